@@ -1,0 +1,86 @@
+"""`coarsefine inspect`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coarsefine.cli.options import JsonOptions
+from coarsefine.data.description import Description
+from coarsefine.data.loading import Pair, load
+from coarsefine.data.options import ReadOptions
+from coarsefine.data.samples import ArraySamples
+from coarsefine.data.tasks import TORCH_IGNORE
+from coarsefine.errors import by
+from coarsefine.files import to_json
+from coarsefine.grids.store import Store
+from coarsefine.report.words import number
+
+SHOWN_CLASSES = 40
+ORIGINS = {"val": "given", "test": "the test split", "seeded": "a seeded split of train"}
+
+
+def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
+    loaded = load(path, reading, Store())
+    data, task = loaded.description, loaded.description.task
+    pairs = {"train": loaded.train} | ({"val": loaded.val} if loaded.val else {})
+    facts = {
+        "layout": loaded.catalogue.layout,
+        "task": task.kind,
+        "input_shape": data.input_shape,
+        "input_dtype": loaded.train[0].dtype.name,
+        "target_shape": data.target_shape,
+        "channel_axis": data.channel_axis,
+        "classes": (data.class_names or list(map(str, range(task.classes or 0)))) or None,
+        "ignore_index": None if task.ignore_index == TORCH_IGNORE else task.ignore_index,
+        "mean": data.input_mean,
+        "std": data.input_std,
+        "validation": loaded.val_origin,
+        "splits": {name: _split(pair, data) for name, pair in pairs.items()},
+    }
+    print(to_json(facts, indent=2) if output.json else _text(facts))
+
+
+def _split(pair: Pair, data: Description) -> dict[str, Any]:
+    inputs, targets = pair
+    facts = {"samples": len(inputs), "range": [float(inputs.min()), float(inputs.max())]}
+    if data.task.classes is None:
+        return facts | {"target_range": [float(targets.min()), float(targets.max())]}
+    counts = np.zeros(data.task.classes, np.int64)
+    for chunk in ArraySamples(*pair, None).all_targets():
+        labels = chunk.long().flatten()
+        counts += labels[labels != data.task.ignore_index].bincount(minlength=len(counts)).numpy()
+    return facts | {"class_counts": counts.tolist()}
+
+
+def _text(facts: dict[str, Any]) -> str:
+    splits = facts["splits"]
+    rows = {
+        "Layout": facts["layout"],
+        "Task": facts["task"],
+        "Input": f"{by(facts['input_shape'])} (channels first), {facts['input_dtype']}",
+        "Target": by(facts["target_shape"]),
+    }
+    for name, split in splits.items():
+        rows[name.capitalize()] = f"{split['samples']:,} samples, values {_span(split['range'])}"
+        if "target_range" in split:
+            rows[name.capitalize()] += f", targets {_span(split['target_range'])}"
+    if "val" in splits:
+        rows["Val"] += f" ({ORIGINS[facts['validation']]})"
+    if facts["ignore_index"] is not None:
+        rows["Ignored"] = f"the label {facts['ignore_index']}"
+    lines = [f"{name:<9}{value}" for name, value in rows.items()]
+    if classes := facts["classes"]:
+        unit = "cells" if facts["task"] == "segment" else "samples"
+        lines.append(f"{'Classes':<9}{len(classes)}, with {unit} in {' and '.join(splits)}:")
+        width = max(map(len, classes[:SHOWN_CLASSES]))
+        for index, name in enumerate(classes[:SHOWN_CLASSES]):
+            counts = "".join(f"{split['class_counts'][index]:>13,}" for split in splits.values())
+            lines.append(f"  {name:<{width}}{counts}")
+        if len(classes) > SHOWN_CLASSES:
+            lines.append(f"  and {len(classes) - SHOWN_CLASSES} more; --json lists all")
+    return "\n".join(lines)
+
+
+def _span(ends: list[float]) -> str:
+    return " to ".join(f"{end:.0f}" if end.is_integer() else number(end) for end in ends)

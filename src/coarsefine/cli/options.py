@@ -1,0 +1,215 @@
+"""Each command's options. Their fields and docstrings become its flags, config keys and help."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from coarsefine.data.options import ReadOptions
+from coarsefine.engine.tuning import Tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions:
+    """How to train.
+
+    Args:
+        model: resnet, unet, or your own as module:callable or file.py:callable. By default the
+            built-in network that suits the data.
+        batch_size: By default up to 32, and fewer for large samples.
+        lr: The peak learning rate. By default 3e-3 for a built-in network and 1e-3 for your own.
+        weight_decay: AdamW's weight decay.
+        label_smoothing: By default 0.1 for classes and none for label maps.
+        flip: Mirror samples along their last axis at random. By default on for image files.
+        shift: The largest random shift, as a share of the edge. By default 0.0625 for image files.
+        standardise: Bring each input channel to zero mean and unit deviation.
+        device: By default CUDA if there is one, else the CPU.
+    """
+
+    model: str | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    weight_decay: float = 0.05
+    label_smoothing: float | None = None
+    flip: bool | None = None
+    shift: float | None = None
+    standardise: bool = True
+    device: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """The run.
+
+    Args:
+        out: The run folder to write.
+        method: auto, plain or progressive, or a mapping of its name and options.
+        epochs: A budget of passes over the data. Give exactly one budget.
+        steps: A budget of optimizer steps.
+        seconds: A budget of training time.
+        seed: Decides the initial weights, the order of samples and augmentation.
+        evaluations: How many times to evaluate. By default up to 20, in a fifth more time.
+        checkpoint_seconds: The time between checkpoints.
+        resume: Continue the run in --out with its own settings, or start it if there is none.
+        overwrite: Replace the run in --out.
+    """
+
+    out: str
+    method: dict[str, Any] | str = "auto"
+    epochs: float | None = None
+    steps: int | None = None
+    seconds: float | None = None
+    seed: int = 0
+    evaluations: int | None = None
+    checkpoint_seconds: float = 30.0
+    resume: bool = False
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    """The comparison.
+
+    Args:
+        out: The folder for compare.json, compare.txt and compare.png.
+        methods: The methods to measure. plain is always added.
+        define: Further methods by label, each a mapping of a name and options.
+        seconds: Each method's budget.
+        seeds: The number of seeds.
+        tries: The settings that each arm tries, such as [{lr: 1e-3, batch_size: 32}, {lr: 3e-3}],
+            or such a list for each arm. By default three rates and a halved batch.
+        baselines: The arms to measure against.
+        ladder: A baseline's other budgets, in multiples of --seconds, or a list for each baseline.
+        tune_at: The budget at which baselines are tuned, in multiples of --seconds.
+        metric: The quality to compare. By default the task's first metric.
+        jobs: How many trials run at once, each with its share of the threads.
+        resume: Keep the trials that --out already holds.
+        overwrite: Discard them.
+    """
+
+    out: str
+    methods: list[str] = field(default_factory=lambda: ["progressive"])
+    define: dict[str, dict[str, Any]] = field(default_factory=dict)
+    seconds: float | None = None
+    seeds: int = 3
+    tries: list[dict[str, Any]] | dict[str, list[dict[str, Any]]] | None = None
+    baselines: list[str] = field(default_factory=lambda: ["plain"])
+    ladder: list[float] | dict[str, list[float]] = field(
+        default_factory=lambda: [0.25, 0.5, 2, 4, 8]
+    )
+    tune_at: float = 1.0
+    metric: str | None = None
+    jobs: int = 1
+    resume: bool = True
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonOptions:
+    """The output.
+
+    Args:
+        json: Print JSON.
+    """
+
+    json: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    """The trained model and its input.
+
+    Args:
+        model: Your own model, as module:callable or file.py:callable, if the run had one.
+        device: By default CUDA if there is one, else the CPU.
+        channel_axis: Where the channels are in an array's samples. By default as in training.
+        input_key: The name of the input array. By default as in training.
+    """
+
+    model: str | None = None
+    device: str | None = None
+    channel_axis: Literal["first", "last", "none"] | None = None
+    input_key: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions:
+    """What to score.
+
+    Args:
+        split: By default the validation split, or everything in data that the run has not seen.
+        target_key: The name of the target array. By default as in training.
+        targets: The .npy file of targets, when DATA is a .npy file of inputs.
+    """
+
+    split: Literal["train", "val", "test"] | None = None
+    target_key: str | None = None
+    targets: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    """Where the predictions go.
+
+    Args:
+        out: A .csv file for classes and vectors, a folder for the masks of images, or a .npy file.
+        overwrite: Replace what is there.
+    """
+
+    out: str
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoOptions:
+    """The race.
+
+    Args:
+        out: A folder for the table, the plot and the JSON. By default nothing is written.
+        seconds: The budget of the default method. plain gets up to four times as much.
+        overwrite: Replace the results in --out.
+    """
+
+    out: str | None = None
+    seconds: float = 12.0
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    arguments: tuple[str, ...]
+    groups: tuple[type, ...]
+
+
+ARGUMENTS = {
+    "data": "Class folders of images, images/ with masks/, a .npz file, or .npy files.",
+    "run": "The folder of a finished run.",
+    "input": "An image, a folder of images, or a .npy or .npz file of samples.",
+}
+COMMANDS = {
+    "demo": Command(
+        "Race plain against the default method, on generated data.", (), (DemoOptions,)
+    ),
+    "inspect": Command(
+        "Show what is read: splits, shapes, classes, value range.",
+        ("data",),
+        (JsonOptions, ReadOptions),
+    ),
+    "train": Command(
+        "Train a model and write a run folder.",
+        ("data",),
+        (TrainOptions, RecipeOptions, ReadOptions, Tuning),
+    ),
+    "compare": Command(
+        "Measure time to the same quality against a tuned baseline.",
+        ("data",),
+        (CompareOptions, RecipeOptions, ReadOptions, Tuning),
+    ),
+    "evaluate": Command(
+        "Score a finished run on data.",
+        ("run", "data"),
+        (EvaluateOptions, OpenOptions, JsonOptions),
+    ),
+    "predict": Command(
+        "Write a finished run's predictions.", ("run", "input"), (PredictOptions, OpenOptions)
+    ),
+}

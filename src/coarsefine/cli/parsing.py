@@ -1,0 +1,124 @@
+"""Flags and config files to option objects. A flag wins over a config file, wherever it stands."""
+
+import types
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from typing import Any, NoReturn, get_args
+
+import docstring_parser
+import yaml
+from jsonargparse import ActionYesNo, ArgumentParser, DefaultHelpFormatter, get_loader
+
+from coarsefine.cli.options import ARGUMENTS, COMMANDS
+from coarsefine.errors import CoarsefineError, check_choice, describe
+
+BUDGETS = {"epochs", "steps", "seconds"}
+CONFIGURABLE = ("train", "compare")
+
+
+class _Help(DefaultHelpFormatter):
+    """Each option's own words, without its Python type."""
+
+    def _get_help_string(self, action: Any) -> str:
+        return str(action.help)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise CoarsefineError(f"{message}\nSee '{self.prog} --help'.")
+
+
+def parse(name: str, argv: list[str]) -> list[Any]:
+    """The command's paths, then one object for each of its groups of options."""
+    command, parser = COMMANDS[name], _parser(name)
+    known = {option.name: option for group in command.groups for option in fields(group)}
+    given = parser.parse_args(argv, defaults=False).as_dict()
+    given = {key: value for key, value in given.items() if value is not None}
+    paths = {key: given.pop(key) for key in command.arguments}
+    if (config := given.pop("config", None)) is not None:
+        given = _over(_read(Path(config), known), given)
+    stored = Path(given.get("out", ""), "config.yaml").expanduser()
+    if name == "train" and given.get("resume") and "out" in given and stored.exists():
+        given = _over(_without_code(_read(stored, known), given), given)
+    checked = parser.parse_object({**paths, **given}, defaults=False).as_dict()
+    values = {key: checked[key] for key in given}
+    if "out" in known and _default(known["out"]) is MISSING and "out" not in values:
+        raise CoarsefineError(f"{name} needs --out, to say where its results go.")
+    groups = [
+        group(**{f.name: values[f.name] for f in fields(group) if f.name in values})
+        for group in command.groups
+    ]
+    return [*(Path(path).expanduser() for path in paths.values()), *groups]
+
+
+def _over(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A budget that is given replaces a stored one in any unit."""
+    replaced = BUDGETS if BUDGETS & given.keys() else set()
+    return {key: value for key, value in stored.items() if key not in replaced} | given
+
+
+def _without_code(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    if ":" in str(stored.get("model")) and "model" not in given:
+        raise CoarsefineError(
+            f"The run was started with --model {stored['model']}, and a run folder never imports "
+            "code by itself. Give that option again."
+        )
+    return stored
+
+
+def _read(path: Path, known: dict[str, Any]) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+        stored = get_loader("yaml")(raw.decode("utf-16" if wide else "utf-8-sig")) or {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise CoarsefineError(
+            f"Cannot read the config {path}{where}: {describe(error)}. It must be YAML in UTF-8."
+        ) from error
+    if not isinstance(stored, dict):
+        raise CoarsefineError(f"The config {path} must hold lines of the form 'option: value'.")
+    stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
+    stored.pop("format_version", None)
+    for key in stored:
+        check_choice(f"A key of {path}", key, known)
+    return {key: value for key, value in stored.items() if value is not None}
+
+
+def _default(option: Field[Any]) -> Any:
+    return option.default if option.default_factory is MISSING else option.default_factory()
+
+
+def _parser(name: str) -> _Parser:
+    command = COMMANDS[name]
+    usage = " ".join(["%(prog)s", *map(str.upper, command.arguments), "[options]"])
+    parser = _Parser(
+        prog=f"coarsefine {name}", usage=usage, description=command.summary, formatter_class=_Help
+    )
+    for argument in command.arguments:
+        parser.add_argument(argument, metavar=argument.upper(), help=ARGUMENTS[argument])
+    if name in CONFIGURABLE:
+        parser.add_argument("--config", metavar="FILE", help="A YAML file of any of these options.")
+    for group in command.groups:
+        doc = docstring_parser.parse(group.__doc__ or "")
+        texts = {param.arg_name: param.description or "" for param in doc.params}
+        section = parser.add_argument_group((doc.short_description or "").rstrip("."))
+        for option in fields(group):
+            text, default = texts[option.name], _default(option)
+            if default not in (MISSING, None, False, {}) or type(default) is int:
+                text += f" Default: {'on' if default is True else default}."
+            flag = "--" + option.name.replace("_", "-")
+            section.add_argument(flag, help=text, default=None, **_form(option.type))
+    return parser
+
+
+def _form(hint: Any) -> dict[str, Any]:
+    """How a value of this type is written on the command line."""
+    union = isinstance(hint, types.UnionType) or type(None) in get_args(hint)
+    kinds = [kind for kind in get_args(hint) if kind is not type(None)] if union else [hint]
+    if kinds == [bool]:
+        return {"action": ActionYesNo(no_prefix="no-")}
+    if kinds in ([list[str]], [list[int]]):
+        return {"type": get_args(kinds[0])[0], "nargs": "+"}
+    return {"type": kinds[0] if len(kinds) == 1 else hint}

@@ -1,0 +1,120 @@
+"""`coarsefine predict`."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from coarsefine.cli.evaluate import open_run
+from coarsefine.cli.options import OpenOptions, PredictOptions
+from coarsefine.data.readers import arrays
+from coarsefine.data.readers.folders import IMAGE_SUFFIXES, image_files
+from coarsefine.data.readers.images import ImageFormat
+from coarsefine.data.sources import check_finite
+from coarsefine.errors import CoarsefineError
+from coarsefine.files import replacing
+from coarsefine.grids.store import Array
+from coarsefine.inference import Trained
+
+
+def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions) -> None:
+    trained, out = open_run(folder, opening), Path(options.out).expanduser()
+    if not path.exists():
+        raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
+    from_arrays = path.suffix.lower() in (".npy", ".npz")
+    task = trained.data.task
+    suffix = out.suffix.lower()
+    masks = task.kind == "segment" and not from_arrays and suffix != ".npy"
+    allowed = (".npy",) if task.spatial else (".csv", ".npy")
+    if not masks and suffix not in allowed:
+        raise CoarsefineError(f"--out must end in {' or '.join(allowed)} for this run; got {out}.")
+
+    if from_arrays:
+        inputs = _array(path, trained, opening)
+        names = [str(row) for row in range(len(inputs))]
+        results: Iterator[Array] = (r for batch in trained.predict(inputs) for r in batch.numpy())
+    else:
+        files = image_files(path) if path.is_dir() else [path]
+        if not files or files[0].suffix.lower() not in IMAGE_SUFFIXES:
+            raise CoarsefineError(f"Found no images in {path}. Give images, a .npy or a .npz file.")
+        names = [
+            file.relative_to(path).as_posix() if path.is_dir() else file.name for file in files
+        ]
+        results = _from_images(files, trained)
+
+    targets = [out]
+    if masks and not (suffix == ".png" and path.is_file()):
+        targets = [out / Path(name).with_suffix(".png") for name in names]
+        if len(set(targets)) < len(targets):
+            raise CoarsefineError(f"Two images in {path} differ only by extension. Rename one.")
+    if not options.overwrite and (taken := next((t for t in targets if t.exists()), None)):
+        raise CoarsefineError(f"{taken} exists. Choose another --out, or add --overwrite.")
+    if masks:
+        for target, labels in zip(targets, results, strict=True):
+            with replacing(target) as file:
+                depth = np.uint8 if labels.max() < 256 else np.uint16
+                Image.fromarray(labels.astype(depth)).save(file, "PNG")
+    else:
+        rows = list(results)
+        if len({row.shape for row in rows}) > 1:
+            raise CoarsefineError("The images differ in size. Give a folder as --out.")
+        with replacing(out) as file:
+            if suffix == ".csv":
+                file.write(_table(names, rows, trained).encode(errors="backslashreplace"))
+            else:
+                np.save(file, np.stack(rows))
+    print(f"Wrote {len(names):,} prediction{'s' * (len(names) != 1)} to {out}")
+
+
+def _array(path: Path, trained: Trained, opening: OpenOptions) -> Array:
+    if path.suffix.lower() == ".npy":
+        inputs = arrays.load(path)
+    else:
+        named, key = arrays.named_arrays(path), opening.input_key or trained.reading.input_key
+        found = named if len(named) == 1 else arrays.by_split(named, key, arrays.INPUT_KEYS)
+        if len(found) != 1:
+            raise CoarsefineError(f"{path} holds {', '.join(named)}. Choose one with --input-key.")
+        inputs = next(iter(found.values()))()
+    inputs = arrays.channels_first(
+        inputs, opening.channel_axis or arrays.axis_like(inputs, trained.data)
+    )
+    if len(inputs) == 0:
+        raise CoarsefineError(f"{path} holds no samples. Check the file.")
+    check_finite(inputs, f"inputs in {path}")
+    return inputs
+
+
+def _from_images(files: list[Path], trained: Trained) -> Iterator[Array]:
+    """One image at a time, since sizes may differ. A mask has the size of its image."""
+    form = ImageFormat.common_to(files, trained.reading.image_grid, trained.data)
+    for file in files:
+        cells = form.decode(file)
+        yield torch.cat(list(trained.predict(form.resized(cells)[None], cells.shape[1:])))[
+            0
+        ].numpy()
+
+
+def _table(names: list[str], rows: list[Array], trained: Trained) -> str:
+    text = io.StringIO()
+    table = csv.writer(text)
+    if trained.data.task.kind == "classify":
+        table.writerow(["sample", "class", "probability"])
+        classes = trained.data.class_names or []
+        for name, row in zip(names, rows, strict=True):
+            best = int(row.argmax())
+            label = _as_text(classes[best]) if best < len(classes) else best
+            table.writerow([_as_text(name), label, f"{row[best]:.4f}"])
+    else:
+        table.writerow(["sample", *(f"output_{i}" for i in range(rows[0].size))])
+        for name, row in zip(names, rows, strict=True):
+            table.writerow([_as_text(name), *row.flatten()])
+    return text.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,55 @@
+"""`coarsefine train`."""
+
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from coarsefine import methods
+from coarsefine.cli.options import RecipeOptions, TrainOptions
+from coarsefine.cli.workload import assemble
+from coarsefine.data.options import ReadOptions
+from coarsefine.engine.budget import Budget
+from coarsefine.engine.tuning import Tuning
+from coarsefine.errors import by
+from coarsefine.fitting import Output, train_model
+from coarsefine.runs.folder import RunFolder
+
+
+def run(
+    path: Path, options: TrainOptions, how: RecipeOptions, reading: ReadOptions, tuning: Tuning
+) -> None:
+    # What needs no data is checked before the data is read.
+    budget = Budget.of(options.epochs, options.steps, options.seconds)
+    method, folder = methods.resolve(options.method), RunFolder(options.out)
+    folder.check_free(options.resume, options.overwrite)
+
+    start = time.perf_counter()
+    print(f"Reading {path}", file=sys.stderr, flush=True)
+    workload, data, design = assemble(path, how, reading, tuning)
+    held_out = len(workload.val[0]) if workload.val else 0
+    print(
+        f"{len(workload.train[0]):,} training and {held_out:,} validation samples of "
+        f"{by(data.input_shape)}; task {data.task.kind}; model {design['name']}",
+        file=sys.stderr,
+    )
+    recipe = replace(
+        workload.recipe,
+        seed=options.seed,
+        evaluations=options.evaluations,
+        checkpoint_seconds=options.checkpoint_seconds,
+    )
+    config = asdict(options) | asdict(how) | asdict(reading) | asdict(tuning)
+    config = {k: v for k, v in config.items() if k not in ("out", "resume", "overwrite")}
+    output = Output(
+        folder,
+        options.resume,
+        options.overwrite,
+        config=config | {"method": methods.settings(method)},
+        description=data,
+        model=design,
+        reading_seconds=time.perf_counter() - start,
+    )
+    model = workload.model(options.seed)
+    train_model(model, workload.train, workload.val, method, budget, recipe, output)
+    print(f"Weights: {folder.weights}\nReport:  {folder.report}")

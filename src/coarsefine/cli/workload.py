@@ -1,0 +1,63 @@
+"""From the options that `train` and `compare` share to a model, data and a recipe."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from coarsefine import models
+from coarsefine.cli.options import RecipeOptions
+from coarsefine.cli.own_model import build_own
+from coarsefine.comparison.trials import Workload
+from coarsefine.data.augment import Augment
+from coarsefine.data.description import Description
+from coarsefine.data.loading import load
+from coarsefine.data.options import ReadOptions
+from coarsefine.data.tasks import TORCH_IGNORE
+from coarsefine.engine.recipe import Recipe
+from coarsefine.engine.tuning import Tuning
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.store import Store
+
+BUILT_IN_LR = 3e-3
+IMAGE_SHIFT = 0.0625
+CLASS_SMOOTHING = 0.1
+
+
+def assemble(
+    path: Path, options: RecipeOptions, reading: ReadOptions, tuning: Tuning
+) -> tuple[Workload, Description, dict[str, Any]]:
+    """The workload, the description of its data, and the record of its model."""
+    loaded = load(path, reading, Store(tuning.cache_gb, tuning.cache_dir))
+    data = loaded.description
+    if not options.standardise:
+        data = replace(data, input_mean=None, input_std=None)
+    built_in = options.model is None or options.model in models.MODELS
+    design = models.design(options.model, data) if built_in else {"name": options.model}
+    make_model = (
+        partial(models.build, **design)
+        if built_in
+        else partial(build_own, str(options.model), data)
+    )
+
+    images, task = data.image_dtype is not None, data.task
+    flip = images if options.flip is None else options.flip
+    shift = IMAGE_SHIFT * images if options.shift is None else options.shift
+    smoothing = options.label_smoothing
+    if smoothing and not task.labelled:
+        raise CoarsefineError(f"--label-smoothing is for labels, and the task is {task.kind!r}.")
+    recipe = Recipe(
+        batch_size=options.batch_size,
+        lr=BUILT_IN_LR if options.lr is None and built_in else options.lr,
+        augment=Augment((-1,) if flip else (), shift) if flip or shift else None,
+        task=task.kind,
+        ignore_index=None if task.ignore_index == TORCH_IGNORE else task.ignore_index,
+        device=options.device,
+        tuning=tuning,
+        standardiser=data.standardiser(),
+        label_smoothing=CLASS_SMOOTHING * (task.kind == "classify")
+        if smoothing is None
+        else smoothing,
+        weight_decay=options.weight_decay,
+    )
+    return Workload(make_model, loaded.train, loaded.val, recipe), data, design

@@ -1,0 +1,1 @@
+"""Time to the same quality, measured side by side."""

@@ -1,0 +1,95 @@
+"""From the options of `compare` to checked arms."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from coarsefine import methods
+from coarsefine.comparison.study import Arm, Setting
+from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+
+LADDER = (0.25, 0.5, 2, 4, 8)
+LOWER_IS_BETTER = ("loss", "err", "mse", "mae")
+HIGHER_IS_BETTER = ("acc", "iou", "jaccard", "dice", "f1", "psnr", "ssim", "auc", "r2")
+
+
+def labelled(given: Any) -> dict[str, dict[str, Any]]:
+    """The settings of each method by its label, with `plain` first."""
+    if not isinstance(given, Mapping):
+        listed = given if isinstance(given, list | tuple) else [given]
+        names = [
+            method if isinstance(method, str) else methods.settings(methods.resolve(method))["name"]
+            for method in listed
+        ]
+        if len(set(names)) < len(names):
+            raise CoarsefineError("Two methods have the same name. Pass a dict to label them.")
+        given = dict(zip(names, listed, strict=True))
+    found = {"plain": "plain", **given}
+    return {str(label): methods.settings(methods.resolve(found[label])) for label in found}
+
+
+def usual_tries(lr: float, batch_size: int, may_rebatch: bool) -> list[dict[str, float]]:
+    tries = [{"lr": lr * factor} for factor in (1, 3, 1 / 3)]
+    if may_rebatch and batch_size >= 4:
+        tries.append({"lr": lr, "batch_size": batch_size // 2})
+    return tries
+
+
+def make_arms(
+    found: dict[str, dict[str, Any]],
+    baselines: Sequence[str],
+    tries: Any,
+    ladder: Any,
+    seconds: float,
+    tune_at: float,
+    usual: Setting,
+) -> dict[str, Arm]:
+    check_positive("tune_at", tune_at)
+    for name in baselines:
+        check_choice("A baseline", name, found)
+    if not baselines or not found.keys() - set(baselines):
+        raise CoarsefineError("Name a method to compare besides the baseline, such as progressive.")
+    tries, ladder = _each("tries", tries, list(found)), _each("ladder", ladder, baselines)
+    if len({len(listed) for listed in tries.values()}) > 1:
+        raise CoarsefineError("Every arm must get the same number of tries, or the race is unfair.")
+    for rung in (rung for rungs in ladder.values() for rung in rungs):
+        check_positive("A rung of ladder", rung)
+    return {
+        name: Arm(
+            method,
+            [_setting(entry, usual) for entry in tries[name] or [{}]],
+            seconds * tune_at if name in baselines else seconds,
+            sorted({float(rung) for rung in ladder[name]} - {1}) if name in baselines else None,
+        )
+        for name, method in found.items()
+    }
+
+
+def _each(option: str, value: Any, names: Sequence[str]) -> dict[str, Sequence[Any]]:
+    """One list for all arms, or a mapping with a list for each."""
+    each = dict(value) if isinstance(value, Mapping) else dict.fromkeys(names, value)
+    if set(each) != set(names) or not all(isinstance(v, list | tuple) for v in each.values()):
+        raise CoarsefineError(
+            f"{option} must be one list, or a dict with a list for each of {', '.join(names)}."
+        )
+    return each
+
+
+def _setting(entry: Any, usual: Setting) -> Setting:
+    if not isinstance(entry, Mapping):
+        raise CoarsefineError(
+            f"A try must look like {{'lr': 3e-3, 'batch_size': 32}}; got {entry!r}."
+        )
+    for key in entry:
+        check_choice("A key of a try", key, ("lr", "batch_size"))
+    lr, batch_size = entry.get("lr", usual.lr), entry.get("batch_size", usual.batch_size)
+    check_positive("lr", lr)
+    check_whole("batch_size", batch_size)
+    return Setting(float(lr), int(batch_size))
+
+
+def direction(metric: str) -> bool:
+    """Whether more is better, going by the metric's name."""
+    lower = any(word in metric.lower() for word in LOWER_IS_BETTER)
+    if not lower and not any(word in metric.lower() for word in HIGHER_IS_BETTER):
+        raise CoarsefineError(f"Is more of {metric!r} better? Say so with higher_is_better.")
+    return not lower

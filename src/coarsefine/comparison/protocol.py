@@ -1,0 +1,215 @@
+"""`compare`: time to the same quality, against a baseline that gets every other advantage."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from coarsefine.comparison.arms import LADDER, direction, labelled, make_arms, usual_tries
+from coarsefine.comparison.record import Record, processor
+from coarsefine.comparison.study import TUNING_SEED, Setting, Study, Trial
+from coarsefine.comparison.trials import Workload, run_trials
+from coarsefine.data.samples import ArraySamples, Samples
+from coarsefine.engine.budget import Budget
+from coarsefine.engine.events import Log
+from coarsefine.engine.recipe import Recipe
+from coarsefine.engine.training import Training
+from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.fitting import prepared
+from coarsefine.report.race import race_table
+from coarsefine.report.words import duration, number
+from coarsefine.runs.identity import data_identity, model_identity, recipe_identity
+
+SHARED_OPTIONS = (
+    *("loss", "metrics", "batch_size", "lr", "optimizer", "scheduler", "augment"),
+    *("task", "ignore_index", "device", "tuning"),
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` returns. Printing it gives the table."""
+
+    speedups: dict[str, float]
+    """Each method's median speed-up over the first baseline. `data` says if it is only a bound."""
+    data: dict[str, Any] = field(repr=False)
+    """The contents of compare.json."""
+
+    def __str__(self) -> str:
+        return race_table(self.data)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The options of `compare` that are its own. It documents them."""
+
+    methods: Any
+    seconds: float | None
+    seeds: int | Sequence[int] = 3
+    tries: Any = None
+    baselines: Sequence[str] = ("plain",)
+    ladder: Any = LADDER
+    tune_at: float = 1.0
+    metric: str | None = None
+    higher_is_better: bool | None = None
+    jobs: int = 1
+    out: str | Path | None = None
+    resume: bool = True
+    overwrite: bool = False
+    progress: bool = True
+
+
+def compare(
+    make_model: Callable[[], nn.Module],
+    train: Any,
+    val: Any = None,
+    *,
+    methods: Sequence[Any] | Mapping[str, Any] = ("progressive",),
+    seconds: float | None = None,
+    seeds: int | Sequence[int] = 3,
+    tries: Sequence[Mapping[str, float]] | Mapping[str, Sequence[Any]] | None = None,
+    baselines: Sequence[str] = ("plain",),
+    ladder: Sequence[float] | Mapping[str, Sequence[float]] = LADDER,
+    tune_at: float = 1.0,
+    metric: str | None = None,
+    higher_is_better: bool | None = None,
+    jobs: int = 1,
+    out: str | Path | None = None,
+    resume: bool = True,
+    overwrite: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Comparison:
+    """Measure how much longer a tuned baseline takes to reach each method's quality.
+
+    Every arm tries the same number of settings and keeps its best. Each then trains for `seconds`
+    with every seed. The baseline also trains at other budgets, each with a complete schedule, until
+    two of them enclose the method's quality.
+
+    Args:
+        make_model: Returns a new, untrained model. It is called under each trial's seed.
+        train: As in `fit`.
+        val: As in `fit`, but required.
+        methods: Names or objects, or a dict of them by label. "plain" is always added.
+        seconds: Each method's budget.
+        seeds: How many seeds, or which.
+        tries: Settings such as `{"lr": 3e-3, "batch_size": 32}`: one list for all arms, or a dict
+            of equally long lists by label. By default three rates and a halved batch. With one
+            setting or none, nothing is tuned.
+        baselines: The labels of the arms to measure against.
+        ladder: The baseline's other budgets, as multiples of `seconds`, or a dict by baseline.
+        tune_at: The budget at which baselines are tuned, as a multiple of `seconds`.
+        metric: The name of the quality. By default the first metric.
+        higher_is_better: Needed only if the metric's name does not tell.
+        jobs: How many trials run at once, each in its own process with its share of the threads.
+        out: The folder for compare.json, compare.txt and compare.png.
+        resume: Keep the trials that `out` already holds.
+        overwrite: Discard them.
+        progress: Report the cost and each trial on standard error.
+        options: What all arms share, as in `fit`: loss, metrics, batch_size, lr, optimizer,
+            scheduler, augment, task, ignore_index, device and tuning.
+    """
+    given = locals()
+    for option in options:
+        check_choice("An option that compare shares with fit", option, SHARED_OPTIONS)
+    recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
+    rules = Rules(**{option.name: given[option.name] for option in fields(Rules)})
+    return race(Workload(make_model, train, val, recipe), rules)
+
+
+def race(workload: Workload, rules: Rules) -> Comparison:
+    workload, study, setup = _prepare(workload, rules)
+    record = Record(study, setup, rules.out)
+    if not rules.overwrite:
+        record.take_up(rules.resume)
+    record.save()
+
+    def say(text: str) -> None:
+        if rules.progress:
+            print(text, file=sys.stderr, flush=True)
+
+    if study.wanted():
+        least, most = (duration(seconds / rules.jobs) for seconds in study.cost())
+        kept = f" {len(study.results)} finished trials are kept." if study.results else ""
+        say(f"This will train for at least {least} and at most {most}, plus evaluation.{kept}")
+        for trial in run_trials(study, workload, rules.jobs):
+            record.save()
+            say(_trial_line(study, trial))
+    data = record.save(complete=True)
+    first = [entry for entry in data["speedups"] if entry["over"] == data["speedups"][0]["over"]]
+    say("")
+    return Comparison({entry["method"]: entry["speedup"] for entry in first}, data)
+
+
+def _trial_line(study: Study, trial: Trial) -> str:
+    metrics = study.results[trial]["metrics"]
+    role = "tuning" if trial.seed == TUNING_SEED else f"seed {trial.seed}"
+    outcome = f"{study.metric} {number(metrics[study.metric])}" if metrics else "diverged"
+    setting = f"lr {trial.lr:.3g}, batch {trial.batch_size}"
+    return f"  {trial.arm}, {duration(trial.budget)}, {role}, {setting}: {outcome}"
+
+
+def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[str, Any]]:
+    """Check everything before any trial, and decode the data once for all of them."""
+    if rules.seconds is None:
+        raise CoarsefineError("compare needs seconds, the time that each method gets.")
+    check_positive("seconds", rules.seconds)
+    check_whole("jobs", rules.jobs)
+    if workload.val is None:
+        raise CoarsefineError("compare needs val: quality is measured on held-out data.")
+    if isinstance(workload.make_model, nn.Module) or not callable(workload.make_model):
+        raise CoarsefineError("make_model must be a function that returns a new model each time.")
+    found, seeds, seconds = labelled(rules.methods), _seeds(rules.seeds), float(rules.seconds)
+    tuning = workload.recipe.tuning
+    threads = tuning.threads or max(1, torch.get_num_threads() // rules.jobs)
+    recipe = replace(workload.recipe, tuning=replace(tuning, threads=threads))
+
+    model = workload.model(0)
+    if workload.model(0) is model:
+        raise CoarsefineError("make_model returns the same model each time. Build a new one in it.")
+    with prepared(model, workload.train, workload.val, recipe) as problem:
+        training = Training(model, problem, Budget("seconds", seconds), Log([]))
+        metrics = training.evaluator.check()
+        setup = {
+            "model": model_identity(model),
+            "training data": data_identity(problem.train),
+            "validation data": data_identity(problem.val),
+            "optimizer": type(training.executor.optimizer).__name__,
+            **recipe_identity(recipe),
+            "processor": processor(problem.feed.device),
+            "jobs": rules.jobs,
+            **{k: v for k, v in asdict(recipe.tuning).items() if k != "cache_dir"},
+        }
+    metric = rules.metric or next(iter(metrics))
+    check_choice("metric", metric, metrics)
+    higher = direction(metric) if rules.higher_is_better is None else rules.higher_is_better
+
+    usual, tries = Setting(training.peak_lr, training.batch_size), rules.tries
+    if tries is None:
+        tries = usual_tries(usual.lr, usual.batch_size, not problem.train.makes_own_batches)
+    baselines = [rules.baselines] if isinstance(rules.baselines, str) else rules.baselines
+    arms = make_arms(found, baselines, tries, rules.ladder, seconds, rules.tune_at, usual)
+    train, val = _decoded(problem.train, workload.train), _decoded(problem.val, workload.val)
+    workload = replace(workload, train=train, val=val, recipe=recipe)
+    return workload, Study(arms, seconds, seeds, metric, higher), setup
+
+
+def _seeds(given: int | Sequence[int]) -> list[int]:
+    if not isinstance(given, Sequence):
+        check_whole("seeds", given)
+        given = range(given)
+    for seed in given:
+        check_whole("A seed", seed, 0)
+    if not given or TUNING_SEED in given or len(set(given)) < len(given):
+        raise CoarsefineError(f"seeds must be distinct, and not the tuning seed, {TUNING_SEED}.")
+    return [int(seed) for seed in given]
+
+
+def _decoded(samples: Samples | None, given: Any) -> Any:
+    if isinstance(samples, ArraySamples):
+        return samples.inputs.full, samples.targets.full
+    return given

@@ -1,0 +1,84 @@
+"""A comparison's folder: its JSON, from which it also resumes, its table and its plot."""
+
+import json
+import os
+import platform
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from coarsefine import __version__
+from coarsefine.comparison.study import Study, Trial
+from coarsefine.errors import CoarsefineError
+from coarsefine.files import read_json, replacing, to_json, write_json, write_text
+from coarsefine.report.race import race_plot, race_table
+
+FORMAT_VERSION = 1
+
+
+class Record:
+    def __init__(self, study: Study, setup: dict[str, Any], out: str | Path | None) -> None:
+        """`setup` is what must be the same for earlier trials to count."""
+        self.study, self.setup = study, json.loads(to_json(setup))
+        self.folder = None if out is None else Path(out).expanduser()
+        self._earlier_methods: dict[str, Any] = {}
+
+    def take_up(self, resume: bool) -> None:
+        """Adopt the trials that an earlier call finished."""
+        if self.folder is None or not (path := self.folder / "compare.json").exists():
+            return
+        remedy = "Choose another folder, or replace it with overwrite (--overwrite)."
+        if not resume:
+            raise CoarsefineError(f"{self.folder} already holds a comparison. {remedy}")
+        stored = read_json(path)
+        if stored.get("format_version", FORMAT_VERSION + 1) > FORMAT_VERSION:
+            raise CoarsefineError(f"{path} is not in a format that this version knows. {remedy}")
+        before = stored["setup"] | {f"method {n}": m for n, m in stored["methods"].items()}
+        now = self.setup | {f"method {n}": m for n, m in self._methods().items()}
+        for name in (name for name in before if name in now and before[name] != now[name]):
+            raise CoarsefineError(
+                f"The comparison in {self.folder} had {name} {before[name]}, and this one has "
+                f"{now[name]}. {remedy}"
+            )
+        self._earlier_methods = stored["methods"]
+        for entry in stored["trials"]:
+            trial = Trial(**{field.name: entry.pop(field.name) for field in fields(Trial)})
+            self.study.results[trial] = entry
+
+    def save(self, complete: bool = False) -> dict[str, Any]:
+        study = self.study
+        data = {
+            "format_version": FORMAT_VERSION,
+            "complete": complete,
+            "metric": study.metric,
+            "higher_is_better": study.higher_is_better,
+            "seconds": study.seconds,
+            "seeds": study.seeds,
+            **(study.report() if complete else {}),
+            "setup": self.setup,
+            "methods": self._earlier_methods | self._methods(),
+            "versions": {"coarsefine": __version__, "torch": str(torch.__version__)},
+            "trials": [asdict(trial) | result for trial, result in study.results.items()],
+        }
+        if self.folder is not None:
+            write_json(self.folder / "compare.json", data)
+            if complete:
+                write_text(self.folder / "compare.txt", race_table(data))
+                with replacing(self.folder / "compare.png") as file:
+                    file.write(race_plot(data))
+        return data
+
+    def _methods(self) -> dict[str, Any]:
+        return {name: json.loads(to_json(arm.method)) for name, arm in self.study.arms.items()}
+
+
+def processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
+    return f"{name}, {os.cpu_count()} cores"

@@ -1,0 +1,59 @@
+"""The arithmetic of time to quality. Quality here is signed so that more is better."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Point = tuple[float, float]
+"""The seconds and the quality of one complete run."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What is known of a value. The two ends are equal where it was measured."""
+
+    low: float
+    high: float
+
+    def over(self, divisor: float) -> "Bounds":
+        return Bounds(self.low / divisor, self.high / divisor)
+
+    def figure(self) -> tuple[float, str]:
+        """One number, and whether it is "measured", "at least" or "at most"."""
+        if self.low == self.high:
+            return self.low, "measured"
+        return (self.high, "at most") if self.low == 0 else (self.low, "at least")
+
+
+def time_to_reach(curve: Sequence[Point], quality: float) -> Bounds:
+    """When a baseline first reaches `quality`: interpolated in log time, never extrapolated."""
+    before: Point | None = None
+    for seconds, reached in sorted(curve):
+        if reached >= quality:
+            if before is None:
+                return Bounds(0.0, seconds)
+            if before[1] == -math.inf:  # A diverged run gives nothing to interpolate from.
+                return Bounds(before[0], seconds)
+            share = (quality - before[1]) / (reached - before[1])
+            time = before[0] * (seconds / before[0]) ** share
+            return Bounds(time, time)
+        before = seconds, reached
+    return Bounds(before[0] if before else 0.0, math.inf)
+
+
+def median(values: Sequence[Bounds]) -> Bounds:
+    return Bounds(
+        statistics.median(value.low for value in values),
+        statistics.median(value.high for value in values),
+    )
+
+
+def next_rung(ladder: Sequence[float], done: dict[float, float], quality: float) -> float | None:
+    """The budget to run next, until two neighbouring rungs enclose `quality` or the ladder ends."""
+    above = min((rung for rung, reached in done.items() if reached >= quality), default=math.inf)
+    below = max((rung for rung in done if rung < above), default=0.0)
+    between = sorted(rung for rung in ladder if below < rung < above)
+    if not between:
+        return None
+    return between[(len(between) - 1) // 2] if above == math.inf else between[-1]

@@ -1,0 +1,87 @@
+"""Running a study's trials, in this process or side by side in several."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from typing import Any
+
+import loky
+from torch import nn
+
+from coarsefine import methods
+from coarsefine.comparison.study import Study, Trial
+from coarsefine.data.seeds import generators_preserved, reseed
+from coarsefine.engine.budget import Budget
+from coarsefine.engine.recipe import Recipe
+from coarsefine.errors import CoarsefineWarning, DivergedError
+from coarsefine.fitting import Output, train_model
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What every arm shares."""
+
+    make_model: Callable[[], nn.Module]
+    train: Any
+    val: Any
+    recipe: Recipe
+
+    def model(self, seed: int) -> nn.Module:
+        with generators_preserved():
+            reseed(seed, "model")
+            return self.make_model()
+
+    def run(self, trial: Trial, method: dict[str, Any]) -> Result:
+        recipe = replace(
+            self.recipe, lr=trial.lr, batch_size=trial.batch_size, seed=trial.seed, evaluations=1
+        )
+        how = (
+            methods.resolve(method),
+            Budget("seconds", trial.budget),
+            recipe,
+            Output(progress=False),
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CoarsefineWarning)  # The comparison's notes have them.
+            try:
+                summary = train_model(self.model(trial.seed), self.train, self.val, *how).summary
+            except DivergedError:
+                return {"metrics": None, "seconds": trial.budget, "warnings": []}
+        kept = ("metrics", "seconds", "steps", "stages", "phases", "warnings")
+        return {key: summary[key] for key in kept}
+
+
+def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:
+    """Fills in `study.results`, and yields each trial as it ends."""
+    if jobs == 1:
+        while wanted := study.wanted():
+            study.results[wanted[0]] = workload.run(wanted[0], study.arms[wanted[0].arm].method)
+            yield wanted[0]
+        return
+    pool = loky.ProcessPoolExecutor(jobs, initializer=_adopt, initargs=(workload,))
+    running: dict[Future[Result], Trial] = {}
+    try:
+        while wanted := study.wanted():
+            for trial in [t for t in wanted if t not in running.values()][: jobs - len(running)]:
+                running[pool.submit(_run, trial, study.arms[trial.arm].method)] = trial
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                trial = running.pop(future)
+                study.results[trial] = future.result()
+                yield trial
+    finally:
+        pool.shutdown(kill_workers=bool(running))
+
+
+_adopted: list[Workload] = []
+"""In a worker process, the workload, which is sent only once."""
+
+
+def _adopt(workload: Workload) -> None:
+    _adopted.append(workload)
+
+
+def _run(trial: Trial, method: dict[str, Any]) -> Result:
+    return _adopted[0].run(trial, method)

@@ -1,0 +1,149 @@
+"""Datasets and loaders that are read afresh for each batch, so that their randomness lives on."""
+
+import time
+from collections.abc import Iterator, Sized
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from coarsefine.data.samples import Batch, Indexed, Samples
+from coarsefine.data.seeds import derive, generators_preserved, reseed
+from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.grids.level import Level
+from coarsefine.grids.pyramid import as_tensor
+from coarsefine.grids.store import Array
+
+
+def as_pair(item: Any, origin: str) -> Batch:
+    """A sample or batch from the user's code, as two tensors."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+        raise CoarsefineError(
+            f"{origin} is a {type(item).__name__}{size}. It must be a pair: (input, target)."
+        )
+    return _as_numbers(item[0], f"The input of {origin}"), _as_numbers(
+        item[1], f"The target of {origin}"
+    )
+
+
+def _as_numbers(value: Any, origin: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(Tensor)
+    if isinstance(value, np.ndarray | np.generic | int | float | list | tuple):
+        try:
+            return as_tensor(np.array(value))
+        except (TypeError, ValueError, RuntimeError):
+            pass
+    raise CoarsefineError(
+        f"{origin} is a {type(value).__name__}. Convert it to a tensor or an array of numbers."
+    )
+
+
+def read_item(dataset: Any, row: int, name: str, like: Batch | None = None) -> Batch:
+    """One sample of a dataset, which must have the shapes of `like`."""
+    try:
+        item = dataset[row]
+    except Exception as error:
+        raise CoarsefineError(
+            f"Reading {name}[{row}] failed: {describe(error)}. Repair or remove that sample."
+        ) from error
+    pair = as_pair(item, f"{name}[{row}]")
+    for part, found, wanted in zip(("input", "target"), pair, like or pair, strict=True):
+        if found.shape != wanted.shape:
+            raise CoarsefineError(
+                f"The {part} of {name}[{row}] is {by(found.shape)}, but that of {name}[0] is "
+                f"{by(wanted.shape)}. Resize or crop all samples to one shape."
+            )
+    return pair
+
+
+def _restrict_timed(samples: Samples, batch: Batch, level: Level) -> Batch:
+    start = time.perf_counter()
+    batch = samples.restrict(batch, level)
+    samples.resampling_seconds += time.perf_counter() - start
+    return batch
+
+
+class DatasetSamples(Indexed):
+    def __init__(self, dataset: Any, name: str) -> None:
+        self.dataset, self.name, self.count = dataset, name, len(dataset)
+        self._first = read_item(dataset, 0, name)
+
+    def fetch(self, rows: Array, level: Level | None = None) -> Batch:
+        items = [read_item(self.dataset, int(row), self.name, self._first) for row in rows]
+        batch = torch.stack([x for x, _ in items]), torch.stack([y for _, y in items])
+        return batch if level is None else _restrict_timed(self, batch, level)
+
+
+class LoaderSamples(Samples):
+    """A loader iterated as it is, with its own sampler, collation and workers."""
+
+    makes_own_batches = True
+
+    def __init__(self, loader: DataLoader[Any], name: str) -> None:
+        self.loader, self.name = loader, name
+        self._first = next(self._pass(0, self._spare()))
+        self.loader_batch_size = self._batch_size = len(self._first[0])
+        self.count = self.epoch_size
+        if loader.batch_size is not None and isinstance(loader.sampler, Sized):
+            self.count = min(self.count, len(loader.sampler))
+
+    @property
+    def epoch_size(self) -> int:
+        # A short last batch counts as a whole one, so that an epoch is one pass of the loader.
+        return len(self.loader) * self._batch_size
+
+    def peek(self, count: int) -> Batch:
+        rows = torch.arange(count) % self._batch_size
+        return self._first[0][rows], self._first[1][rows]
+
+    def stream(self, level: Level, batch_size: int, seed: int, seen: int) -> Iterator[Batch]:
+        epoch, done = divmod(seen // self._batch_size, len(self.loader))
+        while True:
+            if hasattr(self.loader.sampler, "set_epoch"):
+                self.loader.sampler.set_epoch(epoch)
+            for batch in islice(self._pass(derive(seed, "epoch", epoch), self.loader), done, None):
+                yield _restrict_timed(self, batch, level)
+            epoch, done = epoch + 1, 0
+
+    def ordered(self, batch_size: int, most: int | None = None) -> Iterator[Batch]:
+        return islice(self._pass(0, self._spare()), most and -(-most // self._batch_size))
+
+    def shuffled(self, batch_size: int, seed: int) -> Iterator[Batch]:
+        return (batch for batch in self._pass(seed, self._spare()) if len(batch[0]) >= batch_size)
+
+    def _spare(self) -> DataLoader[Any]:
+        """A loader with persistent workers has one iterator, which a second pass would rewind."""
+        if not self.loader.persistent_workers:
+            return self.loader
+        spare = object.__new__(type(self.loader))
+        vars(spare).update(vars(self.loader), persistent_workers=False, _iterator=None)
+        return spare
+
+    def _pass(self, seed: int, loader: DataLoader[Any]) -> Iterator[Batch]:
+        """One pass whose draws depend on `seed` alone, so that a resumed run can replay it."""
+        own = loader.generator or getattr(loader.sampler, "generator", None)
+        batches: Iterator[Any] | None = None
+        for number in range(len(loader)):
+            with generators_preserved():
+                reseed(seed, number)
+                if own is not None:
+                    own.manual_seed(derive(seed, number, "own"))
+                try:
+                    batches = iter(loader) if batches is None else batches
+                    item = next(batches, None)
+                except Exception as error:
+                    raise CoarsefineError(
+                        f"Reading batch {number} of {self.name} failed: {describe(error)}. "
+                        "Check that the loader can be iterated on its own."
+                    ) from error
+            if item is None:
+                raise CoarsefineError(
+                    f"{self.name} ended after {number} of its {len(loader)} batches. "
+                    "Make its length agree with what it yields."
+                )
+            yield as_pair(item, f"a batch of {self.name}")

@@ -1,0 +1,109 @@
+"""From a path to decoded splits with their description."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.data import readers
+from coarsefine.data.description import Description
+from coarsefine.data.options import ReadOptions
+from coarsefine.data.readers.catalogue import Catalogue
+from coarsefine.data.samples import ArraySamples
+from coarsefine.data.sources import check_finite
+from coarsefine.data.splits import held_out
+from coarsefine.data.standardise import Standardiser
+from coarsefine.data.tasks import VOID, Task, default_ignore_index, infer_kind, label_values
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.store import Array, Store
+
+Pair = tuple[Array, Array]
+MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Loaded:
+    train: Pair
+    val: Pair | None
+    description: Description
+    catalogue: Catalogue
+    val_origin: str | None
+    """The split that validates: "val", "test", or "seeded" where it was drawn from train."""
+
+
+def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
+    catalogue = readers.find(path, options, store)
+    parts = catalogue.parts
+    if "train" not in parts:
+        raise CoarsefineError(f"{path} has no train split, only {', '.join(parts)}. Add one.")
+    origin: str | None = next((split for split in ("val", "test") if split in parts), None)
+    held = held_out(parts["train"], 0 if origin else options.val_fraction, options.split_seed)
+    splits = [parts["train"].load(np.flatnonzero(~held))]
+    if origin:
+        splits.append(parts[origin].load(np.arange(parts[origin].count)))
+    elif held.any():
+        origin = "seeded"
+        splits.append(parts["train"].load(np.flatnonzero(held)))
+    for name, (inputs, targets) in zip(("train", "val"), splits, strict=False):
+        check_finite(inputs, f"{name} inputs")
+        check_finite(targets, f"{name} targets")
+
+    inputs, targets = splits[0]
+    kind = infer_kind(ArraySamples(inputs, targets, None), options.task or catalogue.kind)
+    task = Task(kind)
+    if task.labelled:
+        task, splits = _with_labels(task, splits, options.ignore_index, catalogue.class_names)
+    scale = Standardiser.measure(inputs)
+    description = Description(
+        task,
+        list(inputs.shape[1:]),
+        list(targets.shape[1:]),
+        catalogue.class_names,
+        list(scale.mean),
+        list(scale.std),
+        channel_axis=catalogue.channel_axis,
+        image_dtype=None if catalogue.channel_axis else inputs.dtype.name,
+        split_digest=parts["train"].digest() if origin == "seeded" else None,
+    )
+    if not task.labelled:
+        scale = Standardiser.measure(targets.reshape(len(targets), description.outputs, -1))
+        description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
+    val = splits[1] if origin else None
+    return Loaded(splits[0], val, description, catalogue, origin)
+
+
+def labels_of(pair: Pair) -> set[int]:
+    return label_values(ArraySamples(*pair, None).all_targets())
+
+
+def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:
+    """Whether masks paint their one class as 255, and so have to be read as 0 and 1."""
+    return kind == "segment" and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
+
+
+def binarised(pair: Pair) -> Pair:
+    return pair[0], (pair[1] > 0).view(np.uint8)
+
+
+def _with_labels(
+    task: Task, splits: list[Pair], ignore_index: int | None, names: list[str] | None
+) -> tuple[Task, list[Pair]]:
+    labels = set().union(*map(labels_of, splits))
+    if is_black_and_white(task.kind, labels, ignore_index):
+        labels, splits = {0, 1}, [binarised(pair) for pair in splits]
+    if ignore_index is None:
+        ignore_index = default_ignore_index(task.kind, labels)
+    labels -= {ignore_index}
+    if len(labels) < 2:
+        raise CoarsefineError(
+            f"The data has {len(labels)} class, and training needs two or more. "
+            "Check the path and --ignore-index."
+        )
+    if min(labels) < 0 or max(labels) >= MOST_CLASSES:
+        odd = min(labels) if min(labels) < 0 else max(labels)
+        raise CoarsefineError(
+            f"The label {odd} is out of range: classes are numbered from 0. Renumber them, use "
+            f"--ignore-index {odd} if it means unlabelled, or --task regress for measurements."
+        )
+    classes = len(names) if names else max(labels) + 1
+    return replace(task, classes=classes, ignore_index=ignore_index), splits

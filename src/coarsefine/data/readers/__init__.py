@@ -1,0 +1,30 @@
+"""Readers, one for each layout of files. Each finds the samples and leaves decoding for later."""
+
+from pathlib import Path
+
+from coarsefine.data.description import Description
+from coarsefine.data.options import ReadOptions
+from coarsefine.data.readers import arrays, class_folders, mask_folders
+from coarsefine.data.readers.catalogue import Catalogue
+from coarsefine.data.readers.folders import entries
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.store import Store
+
+READERS = (arrays.find, mask_folders.find, class_folders.find)
+
+
+def find(
+    path: Path, options: ReadOptions, store: Store, like: Description | None = None
+) -> Catalogue:
+    """`like` describes the data of a trained model, to which this data is then made to conform."""
+    if not path.exists():
+        raise CoarsefineError(f"{path} does not exist. Check the path to the data.")
+    if path.is_dir() and not entries(path):
+        raise CoarsefineError(f"{path} is empty. Check the path to the data.")
+    for reader in READERS:
+        if catalogue := reader(path, options, store, like):
+            return catalogue
+    raise CoarsefineError(
+        f"Found no data in {path}. Give a folder with one folder of images for each class, a "
+        "folder with images/ and masks/, a .npz file, or .npy files."
+    )

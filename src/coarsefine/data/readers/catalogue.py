@@ -1,0 +1,31 @@
+"""What a reader found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from coarsefine.grids.store import Array
+
+
+@dataclass(frozen=True)
+class Part:
+    """One split, not yet decoded."""
+
+    count: int
+    load: Callable[[Array], tuple[Array, Array]]
+    """Decodes the samples with the given ascending numbers: inputs channels first, and targets."""
+    digest: Callable[[], str]
+    """Tells this data from other data, wherever it is stored."""
+    labels: Array | None = None
+    """Each sample's class, so that a split can keep the classes in proportion."""
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    layout: str
+    parts: dict[str, Part]
+    """By split: "train", "val" or "test". Data that is not split is all "train"."""
+    kind: str | None = None
+    """The task, where the layout tells it."""
+    class_names: list[str] | None = None
+    channel_axis: str | None = None
+    """Where arrays had their channels. None for image files."""

@@ -1,0 +1,169 @@
+"""The interface between any kind of data and the loop, and its form for arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coarsefine.data.seeds import derive
+from coarsefine.grids.level import Level, Rule
+from coarsefine.grids.pyramid import Pyramid, spaced_rows
+from coarsefine.grids.resample import resample
+from coarsefine.grids.store import Array, Store
+
+Batch = tuple[Tensor, Tensor]
+
+
+class Samples(ABC):
+    """Inputs of one shape, channels first, with their targets. Batches keep the stored dtypes."""
+
+    count: int
+    label_maps = False
+    """Whether spatial targets hold labels, which must never be averaged."""
+    loader_batch_size: int | None = None
+    """The batch size of the loader that the samples came from, if they did."""
+    makes_own_batches = False
+    resampling_seconds = 0.0
+
+    @abstractmethod
+    def peek(self, count: int) -> Batch:
+        """`count` samples at full resolution, repeated if there are fewer."""
+
+    @abstractmethod
+    def stream(self, level: Level, batch_size: int, seed: int, seen: int) -> Iterator[Batch]:
+        """Endless shuffled batches, from the point where `seen` samples have been drawn."""
+
+    @abstractmethod
+    def ordered(self, batch_size: int, most: int | None = None) -> Iterator[Batch]:
+        """One pass at full resolution, over all samples or about `most` of them."""
+
+    @abstractmethod
+    def shuffled(self, batch_size: int, seed: int) -> Iterator[Batch]:
+        """One pass of whole batches at full resolution, which leaves `stream` undisturbed."""
+
+    def all_targets(self) -> Iterator[Tensor]:
+        """The targets in chunks: all of them where that is cheap, else a sample."""
+        return (targets for _, targets in self.ordered(16, most=256))
+
+    def retain(self, levels: Iterable[Level]) -> None:  # noqa: B027
+        """Free whatever is cached for other levels."""
+
+    def move_to(self, device: torch.device) -> None:  # noqa: B027
+        """Keep the data on `device` from now on, if that is possible and it fits."""
+
+    @property
+    def epoch_size(self) -> int:
+        return self.count
+
+    def target_rule(self, level: Level) -> Rule:
+        return "decimate" if self.label_maps else level.rule
+
+    def restrict(self, batch: Batch, level: Level) -> Batch:
+        """A full-resolution batch at `level`, with nothing rounded or kept."""
+        inputs, targets = batch
+        if inputs.shape[2:] != level.grid:
+            inputs = resample(_exact(inputs), level.grid, level.rule)
+        if level.target_grid is not None:
+            targets = targets if self.label_maps else _exact(targets)
+            targets = resample(targets, level.target_grid, self.target_rule(level))
+        return inputs, targets
+
+
+def _exact(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.float()
+
+
+class Indexed(Samples):
+    """Samples that can be fetched by number."""
+
+    @abstractmethod
+    def fetch(self, rows: Array, level: Level | None = None) -> Batch: ...
+
+    def peek(self, count: int) -> Batch:
+        return self.fetch(np.resize(spaced_rows(self.count, count), count))
+
+    def stream(self, level: Level, batch_size: int, seed: int, seen: int) -> Iterator[Batch]:
+        # A batch runs on into the next epoch, so every batch is full and no sample is dropped.
+        epoch, offset = divmod(seen, self.count)
+        queue = np.empty(0, np.int64)
+        while True:
+            while len(queue) < batch_size:
+                order = np.random.default_rng(derive(seed, "epoch", epoch)).permutation(self.count)
+                queue, epoch, offset = np.concatenate([queue, order[offset:]]), epoch + 1, 0
+            rows, queue = queue[:batch_size], queue[batch_size:]
+            yield self.fetch(rows, level)
+
+    def ordered(self, batch_size: int, most: int | None = None) -> Iterator[Batch]:
+        rows = spaced_rows(self.count, most or self.count)
+        for start in range(0, len(rows), batch_size):
+            yield self.fetch(rows[start : start + batch_size])
+
+    def shuffled(self, batch_size: int, seed: int) -> Iterator[Batch]:
+        rows = np.random.default_rng(seed).permutation(self.count)
+        for end in range(batch_size, self.count + 1, batch_size):
+            yield self.fetch(rows[end - batch_size : end])
+
+
+class ArraySamples(Indexed):
+    """Decoded samples, in memory or mapped from a file, with each level cached."""
+
+    def __init__(self, inputs: Array, targets: Array, store: Store | None) -> None:
+        self.count = len(inputs)
+        self.inputs, self.targets = Pyramid(inputs, store), Pyramid(targets, store)
+        self._device: torch.device | None = None
+        self._resident: dict[Level, Batch | None] = {}
+
+    def fetch(self, rows: Array, level: Level | None = None) -> Batch:
+        if level is None:
+            return self._from_host(rows, Level(self.inputs.full.shape[2:]))
+        if self._device is not None:
+            if level not in self._resident:
+                self._resident[level] = self._upload(level, self._device)
+            if (resident := self._resident[level]) is not None:
+                index = torch.from_numpy(rows)
+                if self._device.type == "cuda":
+                    index = index.pin_memory().to(self._device, non_blocking=True)
+                return resident[0][index], resident[1][index]
+        return self._from_host(rows, level)
+
+    def all_targets(self) -> Iterator[Tensor]:
+        chunk = max(1, 2**22 // self.targets.full[:1].size)
+        for start in range(0, self.count, chunk):
+            rows = np.arange(start, min(start + chunk, self.count))
+            yield self.targets.fetch(rows, None, "decimate")
+
+    def retain(self, levels: Iterable[Level]) -> None:
+        kept = set(levels)
+        self.inputs.retain({level.grid for level in kept})
+        self.targets.retain({level.target_grid for level in kept})
+        self._resident = {level: data for level, data in self._resident.items() if level in kept}
+
+    def move_to(self, device: torch.device) -> None:
+        self._device = device
+
+    def _from_host(self, rows: Array, level: Level, keep: bool = True) -> Batch:
+        batch = (
+            self.inputs.fetch(rows, level.grid, level.rule, keep),
+            self.targets.fetch(rows, level.target_grid, self.target_rule(level), keep),
+        )
+        self.resampling_seconds = self.inputs.resampling_seconds + self.targets.resampling_seconds
+        return batch
+
+    def _upload(self, level: Level, device: torch.device) -> Batch | None:
+        """The whole of a level on the device, if that leaves most of its memory to the model."""
+        first = self._from_host(np.arange(1), level, keep=False)
+        size = self.count * sum(part.nbytes for part in first)
+        if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] // 4:
+            return None
+        inputs, targets = (
+            torch.empty((self.count, *part.shape[1:]), dtype=part.dtype, device=device)
+            for part in first
+        )
+        chunk = max(1, 2**26 * self.count // size)
+        for start in range(0, self.count, chunk):
+            end = min(start + chunk, self.count)
+            batch = self._from_host(np.arange(start, end), level, keep=False)
+            inputs[start:end], targets[start:end] = batch
+        return inputs, targets

@@ -1,0 +1,39 @@
+"""Bringing each channel to zero mean and unit deviation, as the command does for files."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from coarsefine.grids.pyramid import as_tensor, spaced_rows
+from coarsefine.grids.store import Array, take
+
+
+@dataclass(frozen=True)
+class Standardiser:
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    _tables: dict[object, tuple[Tensor, Tensor]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+    @classmethod
+    def measure(cls, inputs: Array) -> "Standardiser":
+        """From up to 512 samples spread over `inputs`, and fewer if they are large."""
+        rows = spaced_rows(len(inputs), max(2, min(512, 2**23 // inputs[0].size)))
+        channels = as_tensor(take(inputs, rows)).double().movedim(1, 0).flatten(1)
+        std, mean = torch.std_mean(channels, 1, correction=0)
+        return cls(tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1.0).tolist()))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # Broadcasting over a short last axis is slow, so the factors are spread over one sample.
+        key = (x.shape[1:], x.stride()[1:], x.dtype, x.device)
+        if key not in self._tables:
+            shape = (-1,) + (1,) * (x.ndim - 2)
+            mean, std = (
+                torch.empty_like(x[:1]).copy_(torch.tensor(values).view(shape))
+                for values in (self.mean, self.std)
+            )
+            self._tables[key] = mean, 1 / std
+        mean, scale = self._tables[key]
+        return (x - mean).mul_(scale)

@@ -1,0 +1,32 @@
+"""Events: all that the engine tells the outside. docs/runs.md lists them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Event = dict[str, Any]
+Listener = Callable[[Event], None]
+
+
+class Log:
+    def __init__(self, listeners: Iterable[Listener]) -> None:
+        self.events: list[Event] = []
+        self._listeners = list(listeners)
+        self._recorders: list[Listener] = []
+
+    def record_with(self, recorder: Listener) -> None:
+        """Pass on each further event that is kept."""
+        self._recorders.append(recorder)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        event = {"event": kind, **fields}
+        # A tick is for the display only. Keeping them would make a long run's log huge.
+        if kind != "tick":
+            self.events.append(event)
+            for recorder in self._recorders:
+                recorder(event)
+        for listener in self._listeners:
+            listener(event)
+
+
+def select(events: Iterable[Event], kind: str) -> list[Event]:
+    return [event for event in events if event["event"] == kind]

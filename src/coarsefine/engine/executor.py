@@ -1,0 +1,132 @@
+"""The executor: where a step runs. The loop reaches the model through it alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from coarsefine.engine.estimators import Term
+from coarsefine.engine.intake import Problem, rejection
+from coarsefine.engine.optimisation import make_optimizer
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.level import Grid
+from coarsefine.surgery.head import Head
+from coarsefine.surgery.state import laid_out, modes_preserved, set_layout
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """The device and float type of a model's weights."""
+    if not isinstance(model, nn.Module):
+        raise CoarsefineError(f"model must be a torch.nn.Module; got a {type(model).__name__}.")
+    weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+    return weight.device, weight.dtype
+
+
+@contextmanager
+def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Has a model train on `device`, then returns it to its device and modes.
+
+    If only some layers are in eval mode, the user froze them, and they stay so.
+    """
+    home, _ = placement(model)
+    with modes_preserved(model), torch.enable_grad():
+        try:
+            if not model.training:
+                model.train()
+            model.to(device)
+            yield
+        finally:
+            model.zero_grad()
+            model.to(home)
+
+
+class SingleDevice:
+    """Runs every step in this process, on one device."""
+
+    def __init__(self, model: nn.Module, problem: Problem) -> None:
+        self.model, self.objective, self.device = model, problem.objective, problem.feed.device
+        self.channels_last = False
+        example = problem.feed.inputs(problem.train.peek(2)[0]).contiguous()
+        try:
+            self.head = Head(model, example)
+        except Exception as error:
+            raise rejection(example, error) from error
+        recipe = problem.feed.recipe
+        self.optimizer = make_optimizer(model, recipe)
+        self.half: torch.dtype | None = None
+        mixed = recipe.tuning.mixed_precision and problem.feed.dtype == torch.float32
+        if mixed and self.device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            self.half = torch.bfloat16 if native else torch.float16
+        self._scaler = torch.amp.GradScaler("cuda", enabled=self.half == torch.float16)
+
+    def set_layout(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+        set_layout(self.model, channels_last)
+
+    def enter(self, grid: Grid) -> None:
+        """Hand the weights and the optimizer's state over to another grid."""
+        self.head.resize(grid, self.optimizer)
+
+    def release(self) -> None:
+        """Give the model back in the shapes and layout that its owner knows."""
+        self.head.resize(self.head.full)
+        self.set_layout(False)
+
+    def forward(self, inputs: Tensor, mixed: bool = False) -> Any:
+        """The model's output. Only training is `mixed`: quality is that of the model as it is."""
+        half = self.half if mixed else None
+        precision = torch.autocast(self.device.type, half) if half else nullcontext()
+        with precision, self.head.flattening():
+            output = self.model(laid_out(inputs, self.channels_last))
+        if half:
+            return tree_map_only(Tensor, lambda x: x.float() if x.dtype == half else x, output)
+        return output
+
+    def gradient(self, terms: Sequence[Term]) -> Tensor:
+        """Leaves the gradient in the parameters and returns the loss. One graph lives at a time."""
+        self.optimizer.zero_grad()
+        losses = []
+        for inputs, targets, weight in terms:
+            loss = self.objective.loss(self.forward(inputs, mixed=True), targets) * weight
+            self._scaler.scale(loss).backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])
+
+    def step(self, terms: Sequence[Term]) -> Tensor:
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            return self.optimizer.step(lambda: self.gradient(terms))
+        loss = self.gradient(terms)
+        # Looking costs nothing on the CPU, and spares the weights a step that would ruin them.
+        if self.device.type != "cpu" or loss.isfinite():
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        return loss
+
+    def weights_are_finite(self) -> bool:
+        return all(bool(p.isfinite().all()) for p in self.model.parameters())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "grid": self.head.grid,
+            "channels_last": self.channels_last,
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.head.resize(tuple(state["grid"]))
+        self.set_layout(state["channels_last"])
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,51 @@
+"""From a stored batch to what the model and the loss receive."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from coarsefine.data.samples import Batch
+from coarsefine.data.tasks import Task
+from coarsefine.engine.recipe import Recipe
+from coarsefine.errors import CoarsefineError, describe
+
+
+@dataclass(frozen=True)
+class Feed:
+    recipe: Recipe
+    device: torch.device
+    dtype: torch.dtype
+
+    def inputs(self, x: Tensor) -> Tensor:
+        x = self._moved(x).to(self.dtype)
+        return x if self.recipe.standardiser is None else self.recipe.standardiser(x)
+
+    def batch(self, stored: Batch, task: Task, augment: bool = False) -> Batch:
+        x, y = self.inputs(stored[0]), self._moved(stored[1])
+        # The user's own loss may want float masks, or int64 vectors, and then it gets them.
+        theirs = self.recipe.loss is not None
+        if task.labelled and not (theirs and y.is_floating_point()):
+            y = y.long()
+        elif not (theirs and task.kind == "regress" and y.dtype == torch.int64):
+            y = y.to(self.dtype)
+        if not augment or self.recipe.augment is None:
+            return x, y
+        try:
+            pair = self.recipe.augment(x, y)
+        except CoarsefineError:
+            raise
+        except Exception as error:
+            raise CoarsefineError(
+                f"augment failed on inputs of shape {tuple(x.shape)}: {describe(error)}. "
+                "It must take a batch (inputs, targets) of any resolution."
+            ) from error
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise CoarsefineError("augment must return a pair: (inputs, targets).")
+        return pair[0], pair[1]
+
+    def _moved(self, x: Tensor) -> Tensor:
+        """Batches travel in their compact dtype, and to CUDA without waiting."""
+        if self.device.type == "cuda" and x.device.type == "cpu":
+            return x.pin_memory().to(self.device, non_blocking=True)
+        return x.to(self.device)

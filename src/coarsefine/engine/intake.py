@@ -1,0 +1,115 @@
+"""Checks that a model and its data belong together, and works out the task."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from coarsefine.data.samples import Batch, Samples
+from coarsefine.data.sources import check_finite
+from coarsefine.data.tasks import (
+    Task,
+    check_labels,
+    default_ignore_index,
+    infer_kind,
+    label_values,
+)
+from coarsefine.engine.feed import Feed
+from coarsefine.engine.objective import Objective, align, main_output
+from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.surgery.state import modes_preserved
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Data that has been checked against the model."""
+
+    train: Samples
+    val: Samples | None
+    feed: Feed
+    objective: Objective
+
+    @property
+    def task(self) -> Task:
+        return self.objective.task
+
+
+def rejection(inputs: Tensor, error: Exception) -> CoarsefineError:
+    return CoarsefineError(
+        f"The model rejects a batch of shape {tuple(inputs.shape)} (samples, channels, grid): "
+        f"{describe(error)}. Check its input channels, its number of axes and the size it expects."
+    )
+
+
+def take_in(
+    model: nn.Module, train: Samples, val: Samples | None, feed: Feed, train_name: str = "train"
+) -> Problem:
+    recipe = feed.recipe
+    splits = {train_name: train} if val is None else {train_name: train, "val": val}
+    stored = train.peek(2)
+    if val is not None:
+        _check_alike(stored, val.peek(2))
+    inputs = feed.inputs(stored[0]).contiguous()
+    with modes_preserved(model), torch.no_grad():
+        try:
+            output = model.eval()(inputs)
+        except Exception as error:
+            raise rejection(inputs, error) from error
+    shape = tuple(main_output(output).shape[1:])
+
+    task = Task(infer_kind(train, recipe.task, shape))
+    targets = feed.batch(stored, task)[1]
+    pair = align(task, output, targets)
+    if pair is None and recipe.loss is None:
+        raise CoarsefineError(
+            f"The model's output for a sample is {by(shape)}, which does not match a target of "
+            f"{by(targets.shape[1:])} ({stored[1].dtype}, read as the task {task.kind!r}). "
+            "Change the model's last layer, or set the task or the loss."
+        )
+    for name, samples in splits.items():
+        samples.label_maps = task.kind == "segment"
+        done = 0
+        for chunk in samples.all_targets():
+            if chunk.is_floating_point() and recipe.loss is None:
+                check_finite(chunk.float().cpu().numpy(), f"{name} targets", done)
+            done += len(chunk)
+    if task.labelled:
+        labels = {name: label_values(samples.all_targets()) for name, samples in splits.items()}
+        task = replace(task, classes=None if pair is None else pair[0].shape[1])
+        task = _with_ignored(task, set().union(*labels.values()), feed, output, targets)
+        for name, values in labels.items():
+            check_labels(task, values, name)
+    return Problem(train, val, feed, Objective(task, recipe, feed.device, pair is not None))
+
+
+def _check_alike(train: Batch, val: Batch) -> None:
+    """Validation samples may lie on another grid, but must be the same kind of thing."""
+    for part, ours, theirs in zip(("inputs", "targets"), train, val, strict=True):
+        if ours.ndim != theirs.ndim or (part == "inputs" and ours.shape[1] != theirs.shape[1]):
+            raise CoarsefineError(
+                f"The {part} are {by(ours.shape[1:])} in train but {by(theirs.shape[1:])} in val. "
+                "Give both the same channels and axes."
+            )
+
+
+def _with_ignored(task: Task, labels: set[int], feed: Feed, output: Any, targets: Tensor) -> Task:
+    loss, ignored = feed.recipe.loss, feed.recipe.ignore_index
+    if ignored is None:
+        declared = getattr(loss, "keywords", {}).get("ignore_index")
+        ignored = getattr(loss, "ignore_index", declared)
+    if ignored is not None:
+        return replace(task, ignore_index=int(ignored))
+    if loss is None:
+        return replace(task, ignore_index=default_ignore_index(task.kind, labels, task.classes))
+    outside = sorted(v for v in labels if task.classes and not 0 <= v < task.classes)
+    try:
+        # On the CPU, since a label out of range would take a CUDA context down with it.
+        for label in outside[:1] + outside[-1:]:
+            loss(main_output(output).cpu(), torch.full_like(targets.cpu(), label))
+    except Exception:
+        return task
+    # The user's loss takes these labels: one is its ignored value, several are not classes at all.
+    if len(outside) == 1:
+        return replace(task, ignore_index=outside[0])
+    return replace(task, classes=None) if outside else task

@@ -1,0 +1,110 @@
+"""The optimizer and its learning rate, which run through all stages as one schedule."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from coarsefine.engine.recipe import Recipe
+from coarsefine.errors import CoarsefineError, describe
+
+DEFAULT_LR = 1e-3
+WARM_UP, DECAY_FROM = 0.05, 0.5
+TIMED_TICKS = 1000
+"""The length that a scheduler is given under a budget of time, where steps are not known."""
+
+
+def default_rate(progress: float) -> float:
+    """The share of the peak rate: a linear rise, a plateau, and a linear fall to zero."""
+    return max(0.0, min(0.01 + progress / WARM_UP, 1.0, (1 - progress) / (1 - DECAY_FROM)))
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise CoarsefineError("The model has nothing to train. Unfreeze some of its parameters.")
+    lr = recipe.lr or DEFAULT_LR
+    if recipe.optimizer is None:
+        fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+        return torch.optim.AdamW(parameters, lr, weight_decay=recipe.weight_decay, fused=fused)
+    wants_lr = "lr" in _required(recipe.optimizer)
+    try:
+        optimizer = recipe.optimizer(parameters, **({"lr": lr} if wants_lr else {}))
+    except Exception as error:
+        raise CoarsefineError(
+            f"The optimizer factory failed: {describe(error)}. "
+            "It must take the parameters and return an optimizer."
+        ) from error
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise CoarsefineError(f"The optimizer factory must return an optimizer; got {optimizer!r}.")
+    if recipe.lr is not None and not wants_lr:
+        # Groups that the factory gave different rates keep their ratios.
+        top = max(group["lr"] for group in optimizer.param_groups)
+        for group in optimizer.param_groups:
+            group["lr"] = recipe.lr * (group["lr"] / top if top else 1)
+    return optimizer
+
+
+class Schedule:
+    """Sets the learning rate before each step, from the position in the whole budget."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, recipe: Recipe, steps: int | None) -> None:
+        self._groups = lambda: optimizer.param_groups
+        self._peaks = [float(group["lr"]) for group in optimizer.param_groups]
+        self._scheduler: Any = None
+        self._length: int | None = None
+        self._ticks = 0
+        if recipe.scheduler is None:
+            return
+        if len(_required(recipe.scheduler)) > 1:
+            self._length = steps or TIMED_TICKS
+        try:
+            arguments = [optimizer] if self._length is None else [optimizer, self._length]
+            self._scheduler = recipe.scheduler(*arguments)
+            self._scheduler.state_dict()
+        except Exception as error:
+            raise CoarsefineError(
+                f"The scheduler factory failed: {describe(error)}. "
+                "It must take (optimizer) or (optimizer, steps) and return a scheduler."
+            ) from error
+
+    @property
+    def lr(self) -> float:
+        return float(self._groups()[0]["lr"])
+
+    @property
+    def watches_loss(self) -> bool:
+        return isinstance(self._scheduler, ReduceLROnPlateau)
+
+    def before_step(self, steps: int, progress: float) -> None:
+        """`progress` is the share of the budget used at the middle of the coming step."""
+        if self._scheduler is None:
+            for group, peak in zip(self._groups(), self._peaks, strict=True):
+                group["lr"] = peak * default_rate(progress)
+        elif steps and not self.watches_loss:
+            due = steps if self._length is None else int(progress * self._length)
+            while self._ticks < min(due, (self._length or due + 1) - 1):
+                self._scheduler.step()
+                self._ticks += 1
+
+    def after_epoch(self, loss: float) -> None:
+        self._scheduler.step(loss)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ticks": self._ticks, "scheduler": self._scheduler and self._scheduler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ticks = state["ticks"]
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
+
+
+def _required(factory: Callable[..., Any]) -> list[str]:
+    return [
+        name
+        for name, p in inspect.signature(factory).parameters.items()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]

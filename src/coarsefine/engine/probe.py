@@ -1,0 +1,181 @@
+"""Finds the grids that a model accepts and what a step costs on each, changing nothing."""
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from coarsefine.data.samples import Batch
+from coarsefine.engine.budget import Budget
+from coarsefine.engine.estimators import Term
+from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.intake import Problem
+from coarsefine.engine.objective import main_output
+from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.grids.level import Grid, Level, Rule, scaled
+from coarsefine.surgery.state import untouched
+
+# Networks with skip connections want edges that halve evenly several times.
+MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
+TIMING_SHARE = 0.004
+"""A step is timed again, up to three passes, until it has taken this share of a timed budget."""
+LAYOUT_WORK = 2e9
+"""Runs that compute fewer values are over in seconds. Timing their layout would not repay it, and
+would let two runs with one seed round differently."""
+
+
+class Probe:
+    """What a method asks when it makes its plan."""
+
+    def __init__(
+        self, executor: SingleDevice, problem: Problem, budget: Budget, batch_size: int
+    ) -> None:
+        self.budget, self.batch_size = budget, batch_size
+        self.rejected: dict[Grid, str] = {}
+        self.notes: list[str] = []
+        """Warnings for the user, about how the plan differs from what was asked."""
+        self._executor, self._problem = executor, problem
+        self._stored = problem.train.peek(batch_size)
+        self._work: dict[Level, float] = {}
+        self._seconds: dict[Level, float] = {}
+        inputs, targets = self._stored
+        dims = inputs.ndim - 2
+        self.full = Level(
+            tuple(inputs.shape[2:]), tuple(targets.shape[-dims:]) if problem.task.spatial else None
+        )
+
+    def accept_full(self, timed: bool = False) -> None:
+        """Try a step at full resolution. If `timed`, settle the layout and try a whole batch."""
+        try:
+            self._accept(self.full.grid, self.full.rule)
+            if timed:
+                self._choose_layout()
+                if self.full not in self._seconds:
+                    self._time(self.full, passes=3 if self.budget.timed else 1)
+        except CoarsefineError:
+            raise
+        except Exception as error:
+            inputs, targets = self._stored
+            raise CoarsefineError(
+                f"A training step fails on inputs of shape {tuple(inputs.shape)} and targets of "
+                f"shape {tuple(targets.shape)}: {describe(error)}. Check that the model's output "
+                "suits the loss and the targets, and that batch_size suits the model and memory."
+            ) from error
+
+    def level(self, grid: Grid, rule: Rule = "antialias") -> Level | None:
+        """The level on `grid`, or None if training there fails. `rejected` then says why."""
+        if grid == self.full.grid:
+            return self.full
+        if grid not in self.rejected:
+            try:
+                return self._accept(grid, rule)
+            except Exception as error:
+                self.rejected[grid] = describe(error)
+        return None
+
+    def nearest(self, wanted: Grid, rule: Rule = "antialias") -> Level | None:
+        """A coarse level that the model accepts, within about a third of `wanted` on each axis."""
+        full = self.full.grid
+        for multiple in MULTIPLES:
+            for rounding in (round, math.floor, math.ceil):
+                grid = tuple(
+                    edge if edge == top else min(top, multiple * rounding(edge / multiple))
+                    for edge, top in zip(wanted, full, strict=True)
+                )
+                near = all(abs(a - b) <= b / 3 for a, b in zip(grid, wanted, strict=True))
+                if near and grid != full and (level := self.level(grid, rule)):
+                    return level
+        return None
+
+    def cost(self, level: Level) -> float:
+        """A step's cost, as a share of one at full resolution.
+
+        It is timed under a budget of seconds. Otherwise it is counted, so that the plan, and with
+        it the result, is the same on every run.
+        """
+        if not self.budget.timed:
+            return self._work[level] / self._work[self.full]
+        return self.step_seconds(level) / self.step_seconds(self.full)
+
+    def step_seconds(self, level: Level) -> float:
+        return self._seconds.get(level) or self._time(level)
+
+    def accepted(self) -> list[Level]:
+        return list(self._work)
+
+    def findings(self) -> list[dict[str, Any]]:
+        accepted = [{"grid": lv.grid, "step_seconds": self._seconds.get(lv)} for lv in self._work]
+        return accepted + [{"grid": grid, "rejected": why} for grid, why in self.rejected.items()]
+
+    def _batch(self, level: Level, size: int, augment: bool) -> Batch:
+        stored = self._stored[0][:size].clone(), self._stored[1][:size].clone()
+        problem = self._problem
+        return problem.feed.batch(problem.train.restrict(stored, level), problem.task, augment)
+
+    def _accept(self, grid: Grid, rule: Rule) -> Level:
+        executor, size = self._executor, min(2, self.batch_size)
+        inputs, _ = self._batch(Level(grid, None, rule), size, augment=False)
+        work = executor.head.survey(inputs.contiguous()) / size
+        with untouched(executor.model), executor.head.visiting(grid):
+            level = Level(grid, self._target_grid(inputs), rule)
+            executor.gradient([Term(*self._batch(level, size, augment=True))])
+        self._work[level] = work
+        return level
+
+    def _target_grid(self, inputs: torch.Tensor) -> Grid | None:
+        grid, full = tuple(inputs.shape[2:]), self.full.target_grid
+        if full is None or grid == self.full.grid:
+            return full
+        with torch.no_grad():
+            output = tuple(main_output(self._executor.forward(inputs)).shape[-len(grid) :])
+        due = scaled(full, self.full.grid, grid)
+        # An output coarser than the input may round either way. Any other difference is a cropped
+        # border, and a target squeezed to match it would no longer line up.
+        slack = [int(ours < theirs) for ours, theirs in zip(full, self.full.grid, strict=True)]
+        fits = len(output) == len(due) and all(
+            abs(a - b) <= most for a, b, most in zip(output, due, slack, strict=True)
+        )
+        return output if fits or output == full else due
+
+    def _time(self, level: Level, passes: int = 3) -> float:
+        executor = self._executor
+        allowance = self.budget.amount * TIMING_SHARE if self.budget.timed else math.inf
+        terms = [Term(*self._batch(level, self.batch_size, augment=True))]
+        times: list[float] = []
+        with untouched(executor.model), executor.head.visiting(level.grid):
+            while len(times) < passes:
+                start = time.perf_counter()
+                executor.gradient(terms)
+                synchronise(executor.device)
+                times.append(time.perf_counter() - start)
+                # The first pass also builds kernels, so it is trusted only when it is very long.
+                if sum(times) > allowance * (10 if len(times) == 1 else 1):
+                    break
+        self._seconds[level] = min(times)
+        return min(times)
+
+    def _choose_layout(self) -> None:
+        executor, layout = self._executor, self._problem.feed.recipe.tuning.layout
+        if len(self.full.grid) not in (2, 3) or layout == "channels-first":
+            return
+        if layout == "auto":
+            steps = self.budget.steps(self._problem.train.epoch_size, self.batch_size)
+            work = math.inf if steps is None else steps * self.batch_size * self._work[self.full]
+            if work < LAYOUT_WORK or (steps is not None and steps < 60):
+                return
+            if isinstance(executor.optimizer, torch.optim.LBFGS):
+                return
+        first = self._time(self.full) if layout == "auto" else math.inf
+        executor.set_layout(True)
+        try:
+            if self._time(self.full) < first:
+                return
+        except Exception as error:  # `view` after a convolution is the usual reason.
+            if layout != "auto":
+                raise CoarsefineError(
+                    f"The model fails in the channels-last layout at {by(self.full.grid)}: "
+                    f"{describe(error)}. Leave the layout on 'auto'."
+                ) from error
+        executor.set_layout(False)
+        self._seconds[self.full] = first

@@ -1,0 +1,78 @@
+"""Everything about a run apart from its model, data, method and budget."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coarsefine.data.standardise import Standardiser
+from coarsefine.engine.tuning import Tuning
+from coarsefine.errors import CoarsefineError, check_positive, check_whole, describe
+from coarsefine.grids.store import Store
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`fit` documents these fields. The last three are set by the command alone."""
+
+    loss: Callable[..., Tensor] | None = None
+    metrics: Any = None
+    batch_size: int | None = None
+    lr: float | None = None
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    scheduler: Callable[..., Any] | None = None
+    augment: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    task: str | None = None
+    ignore_index: int | None = None
+    seed: int = 0
+    device: str | torch.device | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    evaluations: int | None = None
+    checkpoint_seconds: float = 30.0
+    standardiser: Standardiser | None = None
+    label_smoothing: float = 0.0
+    weight_decay: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name, least in {"batch_size": 1, "evaluations": 1, "seed": 0}.items():
+            if (value := getattr(self, name)) is not None or name == "seed":
+                check_whole(name, value, least)
+                object.__setattr__(self, name, int(value))
+        if self.lr is not None:
+            check_positive("lr", self.lr)
+            object.__setattr__(self, "lr", float(self.lr))
+        for name in ("checkpoint_seconds", "weight_decay"):
+            if getattr(self, name) != 0:
+                check_positive(name, getattr(self, name))
+        if not 0 <= self.label_smoothing < 1:
+            raise CoarsefineError(f"label_smoothing must be in [0, 1); got {self.label_smoothing}.")
+        examples = {
+            "loss": "torch.nn.functional.cross_entropy",
+            "optimizer": "lambda parameters: torch.optim.SGD(parameters, lr=0.1)",
+            "scheduler": "lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)",
+            "augment": "coarsefine.Augment()",
+        }
+        for name, example in examples.items():
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise CoarsefineError(
+                    f"{name} must be a callable, such as {example}; got a {type(value).__name__}."
+                )
+        if not isinstance(self.tuning, Tuning):
+            raise CoarsefineError(f"tuning must be a coarsefine.Tuning; got {self.tuning!r}.")
+
+    def store(self) -> Store | None:
+        return Store(self.tuning.cache_gb, self.tuning.cache_dir) if self.tuning.cache else None
+
+
+def choose_device(asked: str | torch.device | None, home: torch.device) -> torch.device:
+    """The device asked for, else the model's accelerator, else CUDA if there is one."""
+    if asked is None:
+        asked = "cuda" if home.type == "cpu" and torch.cuda.is_available() else home
+    try:
+        return torch.empty(0, device=asked).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise CoarsefineError(
+            f"The device {asked!r} cannot be used: {describe(error)}. Try 'cpu'."
+        ) from error

@@ -1,0 +1,48 @@
+"""The errors and warnings that users see, and checks that many options share."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+class CoarsefineError(Exception):
+    """A mistake in the data, the model or the options. The message names the remedy."""
+
+
+class DivergedError(CoarsefineError):
+    """The loss or the weights stopped being finite."""
+
+
+class CoarsefineWarning(UserWarning):
+    """The run goes on, but not in the way that was asked for."""
+
+
+def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if value not in names:
+        near = difflib.get_close_matches(str(value), names, 1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise CoarsefineError(f"{option} must be one of {', '.join(names)}; got {value!r}.{hint}")
+
+
+def check_positive(option: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise CoarsefineError(f"{option} must be a number above zero; got {value!r}.")
+
+
+def check_whole(option: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise CoarsefineError(f"{option} must be a whole number, {least} or more; got {value!r}.")
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception in one line, to quote in a message of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
+
+
+def by(shape: Iterable[int]) -> str:
+    """A shape as people write it: 3×128×128."""
+    return "×".join(str(edge) for edge in shape) or "a scalar"

@@ -1,0 +1,1 @@
+"""Moving samples between grids, and keeping the results."""

@@ -1,0 +1,76 @@
+"""Restriction and prolongation along any number of trailing axes.
+
+Every grid covers the same extent, and cell `i` of `n` is centred at `(i + 0.5) / n`.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from coarsefine.grids.level import Grid, Rule
+
+
+def resample(x: Tensor, grid: Grid, rule: Rule = "antialias") -> Tensor:
+    """`x` on `grid`, which replaces its last `len(grid)` axes.
+
+    - `antialias` filters with a triangle as wide as two cells of the coarser grid.
+    - `mean` averages what each new cell covers, so it conserves the integral.
+    - `decimate` takes the value under each new cell's centre. It is the rule for label maps.
+
+    Floats keep their dtype. So do integers under `decimate`, and uint8 under `antialias` on the
+    CPU, which is rounded. Other integers become float32.
+    """
+    if tuple(x.shape[x.ndim - len(grid) :]) == tuple(grid):
+        return x
+    if rule != "decimate":
+        if x.dtype in (torch.float16, torch.bfloat16):
+            return resample(x.float(), grid, rule).to(x.dtype)
+        native = rule == "antialias" and x.dtype == torch.uint8 and x.device.type == "cpu"
+        if not (native or x.is_floating_point()):
+            x = x.float()
+    if rule == "antialias":
+        return _antialias(x, grid)
+    along = _mean if rule == "mean" else _decimate
+    for axis, edge in enumerate(grid, x.ndim - len(grid)):
+        if x.shape[axis] != edge:
+            x = along(x, axis, edge)
+    return x
+
+
+def _antialias(x: Tensor, grid: Grid) -> Tensor:
+    # torch filters only images, so each pass folds the other axes away. The last two axes go in
+    # one pass, and a batch of images keeps its layout, since that is torch's vectorised case.
+    pair = grid[-2:] if len(grid) > 1 else (1, *grid)
+    lead = x.shape[: x.ndim - min(len(grid), 2)]
+    if not (x.ndim == 4 and len(grid) == 2):
+        x = x.reshape(math.prod(lead), 1, -1, x.shape[-1])
+    x = F.interpolate(x, pair, mode="bilinear", antialias=True).reshape(*lead, *grid[-2:])
+    for axis, edge in enumerate(grid[:-2], x.ndim - len(grid)):
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        folded = x.reshape(math.prod(before), 1, x.shape[axis], -1)
+        x = F.interpolate(folded, (edge, folded.shape[-1]), mode="bilinear", antialias=True)
+        x = x.reshape(*before, edge, *after)
+    return x
+
+
+def _mean(x: Tensor, axis: int, edge: int) -> Tensor:
+    old = x.shape[axis]
+    if old % edge == 0:
+        return torch.unflatten(x, axis, (edge, old // edge)).mean(axis + 1)
+    # Lengths are in units of 1 / (old * edge), in which every cell boundary is a whole number.
+    starts = torch.arange(edge, device=x.device) * old
+    shape = (edge,) + (1,) * (x.ndim - axis - 1)
+    total = x.new_zeros(())
+    for offset in range(old // edge + 2):
+        cells = starts // edge + offset
+        overlap = ((cells + 1) * edge).minimum(starts + old) - (cells * edge).maximum(starts)
+        weights = overlap.clamp(min=0).to(x.dtype).view(shape) / old
+        total = total + weights * x.index_select(axis, cells.clamp(max=old - 1))
+    return total
+
+
+def _decimate(x: Tensor, axis: int, edge: int) -> Tensor:
+    centres = (2 * torch.arange(edge, device=x.device) + 1) * x.shape[axis] // (2 * edge)
+    return x[(slice(None),) * axis + (centres,)]

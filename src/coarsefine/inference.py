@@ -1,0 +1,134 @@
+"""Using a finished run: its quality on other data, and its predictions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from coarsefine import models
+from coarsefine.data import readers
+from coarsefine.data.description import Description
+from coarsefine.data.loading import Pair, binarised, is_black_and_white, labels_of
+from coarsefine.data.options import ReadOptions
+from coarsefine.data.samples import ArraySamples
+from coarsefine.data.sources import open_samples
+from coarsefine.data.splits import held_out
+from coarsefine.data.tasks import TORCH_IGNORE
+from coarsefine.engine.evaluation import score
+from coarsefine.engine.executor import placement
+from coarsefine.engine.feed import Feed
+from coarsefine.engine.intake import rejection, take_in
+from coarsefine.engine.objective import main_output, two_or_more_classes
+from coarsefine.engine.recipe import Recipe, choose_device
+from coarsefine.errors import CoarsefineError, check_choice
+from coarsefine.grids.level import Grid
+from coarsefine.grids.resample import resample
+from coarsefine.grids.store import Array, Store
+from coarsefine.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: nn.Module
+    data: Description
+    reading: ReadOptions
+    """How the training data was read."""
+    feed: Feed
+    batch_size: int
+
+    @classmethod
+    def open(
+        cls, path: Path, make_model: Callable[[Description], nn.Module] | None, device: str | None
+    ) -> "Trained":
+        """A run folder never imports code: a user's own model has to be named again."""
+        folder = RunFolder(path)
+        summary, config = folder.read_summary(), folder.read_config()
+        data, design = Description.from_dict(summary["data"]), summary["model"]
+        if make_model is not None:
+            model = make_model(data)
+        elif "options" in design:
+            check_choice("The run's model", design["name"], models.MODELS)
+            model = models.build(**design)
+        else:
+            named = design["name"] if ":" in design["name"] else "module:callable"
+            raise CoarsefineError(
+                f"{path} was trained with your own model, {design['name']}, and opening a run "
+                f"never imports code by itself. Name it with --model {named}."
+            )
+        folder.load_weights(model)
+        ignored = data.task.ignore_index
+        recipe = Recipe(
+            task=data.task.kind,
+            ignore_index=None if ignored == TORCH_IGNORE else ignored,
+            standardiser=data.standardiser(),
+        )
+        where = choose_device(device, torch.device("cpu"))
+        kept = ("size", "input_key", "target_key", "val_fraction", "split_seed")
+        reading = ReadOptions(**{name: config[name] for name in kept if name in config})
+        feed = Feed(recipe, where, placement(model)[1])
+        return cls(model.to(where).eval(), data, reading, feed, summary["batch_size"])
+
+    def evaluate(
+        self, path: Path, options: ReadOptions, split: str | None
+    ) -> tuple[str, int, dict[str, float]]:
+        """The split that was scored, its size, and the metrics."""
+        split, pair = self._held_out_data(path, options, split)
+        samples = open_samples(pair, split, None)
+        problem = take_in(self.model, samples, None, self.feed, train_name=str(path))
+        return (
+            split,
+            samples.count,
+            score(self.model, self.model, problem, samples, self.batch_size),
+        )
+
+    def predict(self, inputs: Array, grid: Grid | None = None) -> Iterator[Tensor]:
+        """For each batch: class probabilities, label maps, or values. `grid` resizes the output."""
+        for stored, _ in ArraySamples(inputs, np.zeros(len(inputs)), None).ordered(self.batch_size):
+            x = self.feed.inputs(stored).contiguous()
+            try:
+                with torch.no_grad():
+                    output = main_output(self.model(x)).float().cpu()
+            except Exception as error:
+                raise rejection(x, error) from error
+            kind = self.data.task.kind
+            if kind == "classify":
+                yield two_or_more_classes(output.reshape(len(x), -1)).softmax(1)
+            elif kind == "segment":
+                scores = two_or_more_classes(output[:, None] if output.ndim < x.ndim else output)
+                yield (scores if grid is None else resample(scores, grid)).argmax(1)
+            else:
+                yield output
+
+    def _held_out_data(
+        self, path: Path, options: ReadOptions, split: str | None
+    ) -> tuple[str, Pair]:
+        catalogue = readers.find(path, options, Store(), self.data)
+        parts = catalogue.parts
+        given = next((name for name in ("val", "test") if name in parts), None)
+        seeded = given is None and parts["train"].digest() == self.data.split_digest
+        split = split or given or ("val" if seeded else "train")
+        check_choice("split", split, [*parts, *["val"] * seeded])
+        part = parts["train" if seeded else split]
+        rows = np.arange(part.count)
+        if seeded:
+            held = held_out(part, options.val_fraction, options.split_seed)
+            rows = rows[held if split == "val" else ~held]
+        elif given is None:
+            split = "all"
+        inputs, targets = pair = part.load(rows)
+
+        names, known = catalogue.class_names, self.data.class_names
+        if names and known:
+            if unknown := sorted(set(names) - set(known)):
+                raise CoarsefineError(
+                    f"{path} has the class {unknown[0]!r}, which the run never saw. "
+                    f"It knows {', '.join(known[:20])}."
+                )
+            pair = inputs, np.array([known.index(name) for name in names])[targets]
+        task = self.data.task
+        if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), task.ignore_index):
+            pair = binarised(pair)
+        return split, pair

@@ -1,0 +1,46 @@
+"""Methods: each is a frozen dataclass that turns a probe into a plan, and none has a loop."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any, Protocol, runtime_checkable
+
+from coarsefine.engine.plan import Plan
+from coarsefine.engine.probe import Probe
+from coarsefine.errors import CoarsefineError, check_choice
+from coarsefine.methods.plain import Plain
+from coarsefine.methods.progressive import Progressive
+
+
+@runtime_checkable
+class Method(Protocol):
+    def plan(self, probe: Probe) -> Plan: ...
+
+
+METHODS: dict[str, Any] = {"plain": Plain, "progressive": Progressive}
+AUTO = "progressive"
+
+
+def resolve(method: str | Mapping[str, Any] | Method) -> Method:
+    """A method from its name, from a mapping of `name` and options, or as it is."""
+    if isinstance(method, str):
+        method = {"name": method}
+    if isinstance(method, Mapping):
+        options = dict(method)
+        name = options.pop("name", "auto")
+        check_choice("method", name, [*METHODS, "auto"])
+        kind = METHODS[AUTO if name == "auto" else name]
+        for option in options:
+            check_choice(f"An option of {name}", option, ["name", *(f.name for f in fields(kind))])
+        method = kind(**options)
+    if type(method) not in METHODS.values():
+        raise CoarsefineError(
+            f"method must be a name or an object such as coarsefine.Progressive(); got {method!r}."
+        )
+    assert isinstance(method, Method)
+    return method
+
+
+def settings(method: Any) -> dict[str, Any]:
+    """The mapping from which `resolve` makes the same method."""
+    name = next(name for name, kind in METHODS.items() if type(method) is kind)
+    return {"name": name, **asdict(method)}

@@ -1,0 +1,14 @@
+"""Training at full resolution throughout: the baseline."""
+
+from dataclasses import dataclass
+
+from coarsefine.engine.plan import Plan, Stage
+from coarsefine.engine.probe import Probe
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Full resolution from start to end, on the same tuned path as every other method."""
+
+    def plan(self, probe: Probe) -> Plan:
+        return (Stage(probe.full, 1.0, probe.batch_size),)

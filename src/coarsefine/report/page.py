@@ -1,0 +1,49 @@
+"""report.html: one file, with its pictures inside."""
+
+import base64
+
+import jinja2
+
+from coarsefine.engine.events import Event, select
+from coarsefine.errors import by
+from coarsefine.report.plots import quality_plot, sample_picture
+from coarsefine.report.words import duration, number
+
+PHASES = {
+    "model": "Model and optimizer",
+    "batches": "Fetching and augmenting batches",
+    "resampling": "Making coarse samples",
+    "probing": "Probing",
+    "handover": "Handovers between levels",
+    "calibration": "Calibrating batch norm",
+    "checkpoints": "Checkpoints",
+    "other": "Everything else",
+}
+
+
+def render(events: list[Event], title: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("coarsefine.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        by=by,
+        duration=duration,
+        number=number,
+        percent=lambda share: f"{share:.1%}",
+        inline=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
+    )
+    [start] = select(events, "start")
+    return environment.get_template("run.html").render(
+        title=title,
+        start=start,
+        end=next(iter(select(events, "end")), None),
+        failures=[] if select(events, "end") else select(events, "diverged"),
+        resumes=len(select(events, "resume")),
+        plot=quality_plot(events),
+        pictures=[sample_picture(preview) for preview in start["previews"]],
+        phases=PHASES,
+    )

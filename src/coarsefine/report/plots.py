@@ -1,0 +1,93 @@
+"""Plots of a run, as PNG. They use no pyplot, so the user's own figures are left alone."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from coarsefine.engine.events import Event, select
+from coarsefine.errors import by
+
+COLOURS = ("#0b6bcb", "#d9620b", "#1a8a4a", "#8f4bbf", "#b8860b", "#c2255c")
+GREY = "#5b6470"
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    style = {
+        "text.parse_math": False,  # A metric's or method's name is text, dollars and all.
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.edgecolor": GREY,
+        "font.size": 10,
+        "legend.frameon": False,
+    }
+    with matplotlib.style.context(["default", style]):
+        yield
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def quality_plot(events: list[Event]) -> bytes:
+    """The headline metric and the training loss against time, with the stages marked."""
+    evaluations, losses = select(events, "evaluation"), select(events, "loss")
+    with styled():
+        figure = Figure(figsize=(8.5, 5.2), layout="constrained")
+        top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+        if evaluations:
+            name = next(iter(evaluations[0]["metrics"]))
+            values = [event["metrics"][name] for event in evaluations]
+            top.plot([event["seconds"] for event in evaluations], values, "o-", color=COLOURS[0])
+            top.set_ylabel(f"{name} at full resolution")
+        bottom.plot([e["seconds"] for e in losses], [e["loss"] for e in losses], color=COLOURS[1])
+        bottom.set(xlabel="training time (s)", ylabel="training loss at the level")
+        end = max(event.get("seconds", 0) for event in events)
+        bottom.set_xlim(0, 1.01 * end or 1)
+        _mark_stages(select(events, "stage"), end, top, bottom)
+        return png(figure)
+
+
+def _mark_stages(stages: list[Event], end: float, top: Axes, bottom: Axes) -> None:
+    ends = [stage["seconds"] for stage in stages[1:]] + [end]
+    for number, (stage, until) in enumerate(zip(stages, ends, strict=False)):
+        for axes in (top, bottom):
+            axes.axvspan(
+                stage["seconds"], until, color="#e9eef5" if number % 2 else "#f7f9fb", lw=0
+            )
+        label = by(stage["grid"])
+        narrow = until - stage["seconds"] < 0.012 * len(label) * end
+        top.text(
+            (stage["seconds"] + until) / 2,
+            1.02,
+            label,
+            transform=top.get_xaxis_transform(),
+            ha="center",
+            va="bottom",
+            rotation=90 if narrow else 0,
+            color=GREY,
+            fontsize=9,
+        )
+
+
+def sample_picture(preview: Event) -> bytes:
+    cells = np.frombuffer(base64.b64decode(preview["bytes"]), np.uint8).reshape(preview["shape"])
+    if cells.ndim == 2:
+        with styled():
+            figure = Figure(figsize=(2.4, 1.4))
+            axes = figure.add_axes((0, 0, 1, 1), ylim=(-8, 263))
+            axes.plot(cells[0], color=COLOURS[0], linewidth=0.8, drawstyle="steps-mid")
+            axes.set_axis_off()
+            return png(figure)
+    buffer = io.BytesIO()
+    Image.fromarray(np.moveaxis(cells, 0, -1) if len(cells) == 3 else cells[0]).save(buffer, "PNG")
+    return buffer.getvalue()

@@ -1,0 +1,101 @@
+"""Progress on standard error: a bar on a terminal, and plain lines anywhere else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from coarsefine.engine.events import Event, Listener
+from coarsefine.errors import by
+from coarsefine.report.words import duration, metrics_line, number
+
+LINE_SECONDS, LINE_SHARE = 5.0, 0.02
+"""Without a terminal, a line waits until both have passed, so that a long job's log stays short."""
+LONGEST_SILENCE = 600.0
+
+
+@contextmanager
+def display() -> Iterator[Listener]:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    bar = Progress(
+        TextColumn("{task.fields[level]}"),
+        BarColumn(bar_width=24),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[status]}"),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+    try:
+        yield _Display(console, bar if console.is_terminal else None)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+class _Display:
+    def __init__(self, console: Console, bar: Progress | None) -> None:
+        self._say, self._bar = console.print, bar
+        self._plan: list[Event] = []
+        self._costs: list[float] = []
+        self._last_line = (0.0, 0.0)
+        self._stage_start: Event | None = None
+
+    def __call__(self, event: Event) -> None:
+        kind = event["event"]
+        if kind in ("start", "resume"):
+            self._begin(event)
+        elif kind == "tick":
+            self._tick(event)
+        elif kind == "stage" and self._bar is None:
+            self._say(f"{self._level(event)} starts at {duration(event['seconds'])}")
+        elif kind == "evaluation" and event["seconds"] >= LINE_SECONDS and event["progress"] < 1:
+            self._say(f"at {duration(event['seconds'])}: {metrics_line(event['metrics'])}")
+        elif kind == "end":
+            self._say(
+                f"Trained for {duration(event['seconds'])}, {event['steps']:,} steps. "
+                f"On {event['metrics_on']}: {metrics_line(event['metrics'])}"
+            )
+
+    def _begin(self, event: Event) -> None:
+        self._plan, self._costs = event["plan"], event["costs"]
+        levels = ", ".join(f"{by(s['level']['grid'])} ({s['share']:.0%})" for s in self._plan)
+        self._say(f"Levels: {levels}")
+        if event["event"] == "resume":
+            self._say(f"Resuming at step {event['step']:,}, after {duration(event['seconds'])}")
+        if self._bar is not None:
+            self._bar.add_task("", total=1, level="", status="")
+
+    def _level(self, event: Event) -> str:
+        grid = self._plan[event["stage"]]["level"]["grid"]
+        return f"level {event['stage'] + 1}/{len(self._plan)} {by(grid)}"
+
+    def _tick(self, event: Event) -> None:
+        seconds, progress = event["seconds"], event["progress"]
+        status = f"loss {number(event['loss'])}, {self._time_left(event)} left"
+        if self._bar is not None:
+            self._bar.start()
+            task = self._bar.task_ids[0]
+            self._bar.update(task, completed=progress, level=self._level(event), status=status)
+            self._bar.refresh()
+            return
+        waited, advanced = seconds - self._last_line[0], progress - self._last_line[1]
+        if waited >= (LINE_SECONDS if advanced >= LINE_SHARE else LONGEST_SILENCE):
+            self._last_line = seconds, progress
+            self._say(f"{self._level(event)} {progress:.0%}, {status}")
+
+    def _time_left(self, event: Event) -> str:
+        """The pace in this stage, carried on to the later ones in proportion to their cost."""
+        if self._stage_start is None or self._stage_start["stage"] != event["stage"]:
+            self._stage_start = event
+        seconds = event["seconds"] - self._stage_start["seconds"]
+        progress = event["progress"] - self._stage_start["progress"]
+        if progress <= 0:
+            seconds, progress = event["seconds"], max(event["progress"], 1e-9)
+        end = weighted = 0.0
+        for stage, cost in zip(self._plan, self._costs, strict=True):
+            end += stage["share"]
+            weighted += cost * min(stage["share"], max(0.0, end - event["progress"]))
+        return duration(weighted / self._costs[event["stage"]] * seconds / progress)

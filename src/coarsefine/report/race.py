@@ -1,0 +1,78 @@
+"""The table and the plot of a comparison, from its JSON."""
+
+import io
+import math
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from coarsefine.report.plots import COLOURS, GREY, png, styled
+from coarsefine.report.words import number
+
+SIGNS = {"measured": "", "at least": "at least ", "at most": "at most "}
+
+
+def _times(entry: dict[str, Any]) -> str:
+    return f"{SIGNS[entry['kind']]}{entry['speedup']:.1f}×"
+
+
+def race_table(data: dict[str, Any]) -> str:
+    table = Table("Arm", "lr", "Batch", "Time", "Seeds", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column(f"{data['metric']}: median (range)")
+    for name, arm in data["arms"].items():
+        for row, point in enumerate(arm["budgets"]):
+            values = point["values"]
+            spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
+            table.add_row(
+                *((name, f"{arm['lr']:.3g}", str(arm["batch_size"])) if row == 0 else ("",) * 3),
+                f"{point['seconds']:.1f} s",
+                str(len(values)),
+                number(point["median"]) + spread,
+            )
+    text = io.StringIO()
+    Console(file=text, width=120, markup=False, emoji=False, color_system=None).print(table)
+    lines = [line[1:].rstrip() for line in text.getvalue().splitlines() if line.strip()]
+    lines.append("")
+    for entry in data["speedups"]:
+        seeds = sorted(entry["seeds"], key=lambda seed: seed["speedup"])
+        spread = f" (seeds: {_times(seeds[0])} to {_times(seeds[-1])})" if len(seeds) > 1 else ""
+        lines.append(f"Speed-up of {entry['method']} over {entry['over']}: {_times(entry)}{spread}")
+    return "\n".join([*lines, *(f"Note: {note}" for note in data["notes"])]) + "\n"
+
+
+def race_plot(data: dict[str, Any]) -> bytes:
+    """Quality against time: a dot for each complete run, and an arrow for each speed-up."""
+    with styled():
+        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+        axes = figure.subplots()
+        axes.set(xscale="log", xlabel="training time (s, log scale)", ylabel=data["metric"])
+        for index, (name, arm) in enumerate(data["arms"].items()):
+            colour = GREY if name == "plain" else COLOURS[(index - 1) % len(COLOURS)]
+            points = arm["budgets"]
+            times = [point["seconds"] for point in points]
+            axes.plot(times, [p["median"] for p in points], "o-", color=colour, label=name)
+            for point in points:
+                seeds = [point["seconds"]] * len(point["values"])
+                axes.plot(seeds, point["values"], ".", color=colour, alpha=0.4)
+        for entry in data["speedups"]:
+            [point] = data["arms"][entry["method"]]["budgets"]
+            if entry["over"] == data["speedups"][0]["over"] and math.isfinite(point["median"]):
+                start, end = point["seconds"], point["seconds"] * entry["speedup"]
+                arrow = {"arrowstyle": "<->", "color": GREY, "linestyle": ":"}
+                axes.annotate(
+                    "", (end, point["median"]), (start, point["median"]), arrowprops=arrow
+                )
+                middle = math.sqrt(start * end), point["median"]
+                axes.annotate(
+                    _times(entry), middle, (0, 5), textcoords="offset points", ha="center"
+                )
+        budgets = sorted({p["budget"] for arm in data["arms"].values() for p in arm["budgets"]})
+        axes.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.margins(y=0.1)
+        axes.legend(loc="lower right" if data["higher_is_better"] else "upper right")
+        return png(figure)

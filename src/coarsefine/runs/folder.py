@@ -1,0 +1,126 @@
+"""The files of a run. docs/runs.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import yaml
+from torch import nn
+
+from coarsefine.engine.events import Event
+from coarsefine.errors import CoarsefineError, describe
+from coarsefine.files import PARTIAL, read_json, replacing, to_json, write_json, write_text
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.events = self.path / "events.jsonl"
+        self.checkpoint = self.path / "checkpoint.pt"
+        self.weights = self.path / "model.safetensors"
+        self.report = self.path / "report.html"
+        self.summary = self.path / "summary.json"
+        """Written last: a run has finished if and only if it has one."""
+        self._files = (
+            self.summary,
+            self.checkpoint,
+            self.weights,
+            self.report,
+            self.events,
+            self.config,
+        )
+
+    def check_free(self, resume: bool, overwrite: bool) -> None:
+        """Refuse to write over anything unasked."""
+        if resume and overwrite:
+            raise CoarsefineError("Choose one of resume and overwrite.")
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise CoarsefineError(f"{self.path} is a file. Choose a folder for the run.")
+        present = {path.name.removesuffix(PARTIAL) for path in self.path.iterdir()}
+        ours = present & {file.name for file in self._files}
+        if overwrite or not ours or (resume and self.checkpoint.exists()):
+            return
+        # A run that died before its first checkpoint has nothing to lose.
+        stillborn = ours <= {self.config.name, self.events.name, self.checkpoint.name}
+        if (
+            resume
+            and stillborn
+            and (not self.config.exists() or "format_version" in self.read_config())
+        ):
+            return
+        if resume:
+            raise CoarsefineError(
+                f"{self.path} has no {self.checkpoint.name} to resume from. "
+                "Choose another folder, or start again with overwrite."
+            )
+        raise CoarsefineError(
+            f"{self.path} already holds a run ({', '.join(sorted(ours))}). Choose another folder, "
+            "continue it with resume (--resume), or replace it with overwrite (--overwrite)."
+        )
+
+    def start(self, config: dict[str, Any]) -> None:
+        """Clear away an earlier run's files, and no others."""
+        for file in self._files:
+            if file.exists():
+                file.unlink()
+        plain = json.loads(to_json({"format_version": FORMAT_VERSION, **config}))
+        write_text(self.config, yaml.safe_dump(plain, sort_keys=False, default_flow_style=None))
+
+    def write_events(self, events: list[Event]) -> None:
+        write_text(self.events, "".join(to_json(event) + "\n" for event in events))
+
+    def append(self, event: Event) -> None:
+        try:
+            with self.events.open("a", encoding="utf-8") as file:
+                file.write(to_json(event) + "\n")
+        except OSError as error:
+            raise CoarsefineError(
+                f"Cannot write {self.events}: {error.strerror}. Free some space, then resume."
+            ) from error
+
+    def write_weights(self, model: nn.Module) -> None:
+        # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+        state = {
+            name: value.detach().cpu().contiguous().clone()
+            for name, value in model.state_dict().items()
+            if hasattr(value, "detach")
+        }
+        with replacing(self.weights) as file:
+            file.write(safetensors.torch.save(state))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.summary, {"format_version": FORMAT_VERSION, **summary})
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return dict(yaml.safe_load(self.config.read_bytes()))
+        except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+            raise CoarsefineError(
+                f"Cannot read {self.config}: {describe(error)}. Restore it from a copy."
+            ) from error
+
+    def read_summary(self) -> dict[str, Any]:
+        if not self.summary.exists():
+            if self.checkpoint.exists():
+                raise CoarsefineError(f"The run in {self.path} has not finished. Resume it first.")
+            raise CoarsefineError(f"{self.path} holds no run. Give the folder that train wrote.")
+        summary: dict[str, Any] = read_json(self.summary)
+        if summary.get("format_version", 0) > FORMAT_VERSION:
+            raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to open it.")
+        return summary
+
+    def load_weights(self, model: nn.Module) -> None:
+        try:
+            model.load_state_dict(safetensors.torch.load_file(self.weights))
+        except Exception as error:
+            detail = " ".join(str(error).split())[:300]
+            raise CoarsefineError(
+                f"Cannot load {self.weights} into the model: {detail}. "
+                "Use the model that the run was trained with."
+            ) from error

@@ -1,0 +1,122 @@
+"""Head prolongation: resizing the layers behind a flatten to suit each grid."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from coarsefine.grids.level import Grid
+from coarsefine.grids.resample import resample
+from coarsefine.surgery.state import set_data, tensors, untouched
+from coarsefine.surgery.survey import AnySizeFlatten, Features, Survey, width
+
+
+def transfer(values: Tensor, old: Features, new: Features, summed: bool) -> Tensor:
+    """`values`, whose last axis runs over the features `old`, for the features `new`.
+
+    A weight is shared out among the new cells that its own cell covers. After a prolongation the
+    layer therefore gives, for any feature map, what it gave before for that map's cell means.
+    """
+    parts = values.split([math.prod(shape) for shape in old], -1)
+    moved = []
+    for part, before, after in zip(parts, old, new, strict=True):
+        part = resample(part.unflatten(-1, before), after, "mean").flatten(values.ndim - 1)
+        moved.append(part * (math.prod(before) / math.prod(after)) if summed else part)
+    return torch.cat(moved, -1)
+
+
+class Head:
+    """The tensors of a model whose shapes depend on the grid. There may be none."""
+
+    def __init__(self, model: nn.Module, example: Tensor) -> None:
+        """`example` is a batch at full resolution."""
+        self.model = model
+        self.full = self.grid = tuple(example.shape[2:])
+        self._surveys: dict[Grid, Survey] = {}
+        self._widths: frozenset[int] = frozenset()
+        self._frozen: dict[str, Tensor] = {}
+        self.survey(example)
+        self._widths = frozenset(self._surveys[self.full].flattened_widths)
+
+    def survey(self, example: Tensor) -> int:
+        """Learn the head's shape on the grid of `example`. Returns the work of that pass."""
+        grid = tuple(example.shape[2:])
+        if grid not in self._surveys:
+            survey = Survey(self.model, self._widths)
+            with untouched(self.model), torch.no_grad(), survey:
+                self.model(example)
+            survey.forget_activations()
+            full = self._surveys.get(self.full, survey)
+            if _ranks(survey) != _ranks(full):
+                raise ValueError("its features are flattened in another way at this size")
+            self._surveys[grid] = survey
+        return self._surveys[grid].work
+
+    def resize(self, grid: Grid, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Move to a surveyed grid, with the optimizer's moments."""
+        named = tensors(self.model)
+        before, full = self._surveys[self.grid].flats, self._surveys[self.full].flats
+        for name, flat in self._surveys[grid].flats.items():
+            tensor, old = named[name], before[name].features
+            if old == flat.features:
+                continue
+            if optimizer is not None and tensor in optimizer.state:
+                _transfer_state(optimizer, tensor, old, flat.features)
+            values = tensor.data
+            if self._is_frozen(name, tensor):
+                # What is not trained must come back exactly, so it always starts from full size.
+                values, old = self._frozen.setdefault(name, values), full[name].features
+            self._assign(name, tensor, transfer(values, old, flat.features, flat.summed))
+        self.grid = grid
+
+    @contextmanager
+    def visiting(self, grid: Grid) -> Iterator[None]:
+        """Resize for a while, then put back exactly what was there."""
+        home, named = self.grid, tensors(self.model)
+        saved = {name: named[name].data for name in self._surveys[home].flats}
+        self.resize(grid)
+        try:
+            yield
+        finally:
+            for name, values in saved.items():
+                self._assign(name, named[name], values)
+            self.grid = home
+
+    def flattening(self) -> AbstractContextManager[Any]:
+        """Wraps a forward pass, for a model that has its full-size width written into it."""
+        return AnySizeFlatten(self._widths) if self._surveys[self.grid].needed else nullcontext()
+
+    def _is_frozen(self, name: str, tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return not tensor.requires_grad
+        return not self._owner(name).training
+
+    def _owner(self, name: str) -> nn.Module:
+        return self.model.get_submodule(name.rpartition(".")[0])
+
+    def _assign(self, name: str, tensor: Tensor, values: Tensor) -> None:
+        set_data(tensor, values)
+        owner, size = self._owner(name), values.shape[-1]
+        if isinstance(owner, nn.Linear):
+            owner.in_features = size
+        elif isinstance(owner, nn.BatchNorm1d):
+            owner.num_features = size
+        elif isinstance(owner, nn.LayerNorm | nn.RMSNorm):
+            owner.normalized_shape = (size,)
+
+
+def _ranks(survey: Survey) -> dict[str, list[int]]:
+    return {name: [len(part) for part in flat.features] for name, flat in survey.flats.items()}
+
+
+def _transfer_state(
+    optimizer: torch.optim.Optimizer, parameter: Tensor, old: Features, new: Features
+) -> None:
+    """Moments follow the gradient, which is a value for each cell, so they are not rescaled."""
+    state = optimizer.state[parameter]
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.ndim and value.shape[-1] == width(old):
+            state[key] = transfer(value, old, new, summed=False)

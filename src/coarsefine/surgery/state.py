@@ -1,0 +1,69 @@
+"""Trying things on a model and leaving no trace."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+
+def tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    """Give a parameter or buffer new storage, of any shape, and keep its identity."""
+    if tensor.requires_grad and tensor.shape != values.shape:
+        # A graph that the user still holds remembers the old shape. A change of dtype is the one
+        # thing that makes autograd forget it.
+        other = torch.float64 if tensor.dtype == torch.float32 else torch.float32
+        tensor.data = values.new_empty(0, dtype=other)
+    tensor.data = values
+    tensor.grad = None
+
+
+@contextmanager
+def modes_preserved(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Put back the buffers and the train or eval modes, and drop the gradients."""
+    buffers = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    with modes_preserved(model):
+        try:
+            yield
+        finally:
+            for module, name, buffer, values in buffers:
+                set_data(buffer, values)
+                setattr(module, name, buffer)
+            model.zero_grad()
+
+
+def laid_out(x: Tensor, channels_last: bool) -> Tensor:
+    """`x` with its channels first or last in memory. Only 2D and 3D have a choice."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.contiguous(
+        memory_format=formats[x.ndim]
+        if channels_last and x.ndim in formats
+        else torch.contiguous_format
+    )
+
+
+def set_layout(model: nn.Module, channels_last: bool) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.conv._ConvNd):
+            for parameter in module.parameters():
+                if parameter.ndim > 3:
+                    set_data(parameter, laid_out(parameter.data, channels_last))

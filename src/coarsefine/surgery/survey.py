@@ -1,0 +1,120 @@
+"""Watches a forward pass to learn which weights act on flattened features.
+
+It follows torch's functions, not modules, so it does not matter how the user wrote the flatten.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from coarsefine.surgery.state import tensors
+
+Features = tuple[tuple[int, ...], ...]
+"""What a row of features was flattened from: one shape for each concatenated part."""
+
+_RESHAPES = {Tensor.view, Tensor.reshape, torch.reshape}
+_FLATTENS = _RESHAPES | {Tensor.flatten, torch.flatten, Tensor.squeeze, torch.squeeze}
+_JOINS = {torch.cat, torch.concat, torch.concatenate}
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A tensor whose last axis runs over flattened features."""
+
+    features: Features
+    summed: bool
+    """True for a linear layer's weight, whose products are added up."""
+
+
+def width(features: Features) -> int:
+    return sum(math.prod(part) for part in features)
+
+
+class AnySizeFlatten(TorchFunctionMode):
+    """Reads `x.view(-1, 400)` as `x.flatten(1)`, where 400 is a width at full resolution."""
+
+    def __init__(self, widths: frozenset[int]) -> None:
+        super().__init__()
+        self.widths = widths
+        self.needed = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _RESHAPES and len(args) > 1 and args[0].ndim > 2:
+            x, shape = args[0], args[1] if isinstance(args[1], tuple | list) else args[1:]
+            fixed = len(shape) == 2 and shape[0] in (-1, len(x)) and shape[1] in self.widths
+            if fixed and x.numel() != len(x) * shape[1]:
+                self.needed = True
+                return x.flatten(1)
+        return func(*args, **(kwargs or {}))
+
+
+class Survey(AnySizeFlatten):
+    """Records `flats` by name. A layer of the wrong width is skipped, so that the pass goes on."""
+
+    def __init__(self, model: nn.Module, widths: frozenset[int] = frozenset()) -> None:
+        super().__init__(widths)
+        self.flats: dict[str, Flat] = {}
+        self.flattened_widths: set[int] = set()
+        self.work = 0
+        """How many values the pass computed: a measure of cost that no clock disturbs."""
+        self._names = {id(tensor): name for name, tensor in tensors(model).items()}
+        # Holding each tensor keeps its id from being used again.
+        self._origins: dict[int, tuple[Tensor, Features]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = list(_tensors_in([*args, *(kwargs or {}).values()]))
+        result = None
+        if func in (F.linear, F.batch_norm, F.layer_norm, F.rms_norm) and given[0].ndim == 2:
+            result = self._visit_layer(func is F.linear, given[0], given[1:])
+        if result is None:
+            result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tensor) and given:
+            self.work += result.numel()
+            if func is not F.linear and (features := self._trace(func, given, result)):
+                self._origins[id(result)] = result, features
+        return result
+
+    def forget_activations(self) -> None:
+        self._origins.clear()
+
+    def _visit_layer(self, linear: bool, x: Tensor, weights: list[Tensor]) -> Tensor | None:
+        if id(x) not in self._origins:
+            return None
+        ours = [weight for weight in weights[: 1 if linear else None] if id(weight) in self._names]
+        for weight in ours:
+            self.flats[self._names[id(weight)]] = Flat(self._origins[id(x)][1], summed=linear)
+        if all(weight.shape[-1] == x.shape[1] for weight in ours):
+            return None
+        return x.new_zeros(len(x), len(weights[0])) if linear else x
+
+    def _trace(self, func: Any, given: list[Tensor], result: Tensor) -> Features | None:
+        x = given[0]
+        if func in _FLATTENS and 1 < result.ndim < x.ndim and len(result) == len(x):
+            if result.ndim == 2:
+                self.flattened_widths.add(result.shape[1])
+            return self._features(x)
+        traced = [part for part in given if id(part) in self._origins]
+        if func in _JOINS and traced and result.ndim == 2 and len(result) == len(x):
+            return tuple(shape for part in given for shape in self._features(part))
+        return next((self._features(part) for part in traced if part.shape == result.shape), None)
+
+    def _features(self, x: Tensor) -> Features:
+        return self._origins[id(x)][1] if id(x) in self._origins else (tuple(x.shape[1:]),)
+
+
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors_in(value)
