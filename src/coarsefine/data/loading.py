@@ -10,7 +10,6 @@ from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers.catalogue import Catalogue
 from coarsefine.data.samples import ArraySamples
-from coarsefine.data.sources import check_finite
 from coarsefine.data.splits import held_out
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.tasks import VOID, Task, default_ignore_index, infer_kind, label_values
@@ -44,9 +43,6 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     elif held.any():
         origin = "seeded"
         splits.append(parts["train"].load(np.flatnonzero(held)))
-    for name, (inputs, targets) in zip(("train", "val"), splits, strict=False):
-        check_finite(inputs, f"{name} inputs")
-        check_finite(targets, f"{name} targets")
 
     inputs, targets = splits[0]
     kind = infer_kind(ArraySamples(inputs, targets, None), options.task or catalogue.kind)

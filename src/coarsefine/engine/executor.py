@@ -69,6 +69,10 @@ class SingleDevice:
 
     def enter(self, grid: Grid) -> None:
         """Hand the weights and the optimizer's state over to another grid."""
+        if isinstance(self.optimizer, torch.optim.LBFGS) and grid != self.head.grid:
+            # Its history is of another loss, and is flattened over weights that may change size.
+            self.optimizer.state.clear()
+            self.optimizer._numel_cache = None
         self.head.resize(grid, self.optimizer)
 
     def release(self) -> None:

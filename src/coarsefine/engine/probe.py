@@ -169,7 +169,10 @@ class Probe:
         first = self._time(self.full) if layout == "auto" else math.inf
         executor.set_layout(True)
         try:
-            if self._time(self.full) < first:
+            if (
+                self._time(self.full, passes=3 if layout == "auto" or self.budget.timed else 1)
+                < first
+            ):
                 return
         except Exception as error:  # `view` after a convolution is the usual reason.
             if layout != "auto":

@@ -42,7 +42,7 @@ class Pyramid:
 
     def fetch(self, rows: Array, grid: Grid | None, rule: Rule, keep: bool = True) -> Tensor:
         """The samples `rows` on `grid`. The values do not depend on `keep`."""
-        if grid is None or self.full.shape[-len(grid) :] == grid:
+        if not grid or self.full.shape[-len(grid) :] == grid:
             return as_tensor(take(self.full, rows))
         start = time.perf_counter()
         if self.store is None or not keep:

@@ -46,13 +46,21 @@ def _antialias(x: Tensor, grid: Grid) -> Tensor:
     lead = x.shape[: x.ndim - min(len(grid), 2)]
     if not (x.ndim == 4 and len(grid) == 2):
         x = x.reshape(math.prod(lead), 1, -1, x.shape[-1])
-    x = F.interpolate(x, pair, mode="bilinear", antialias=True).reshape(*lead, *grid[-2:])
+    x = _filter_images(x, pair).reshape(*lead, *grid[-2:])
     for axis, edge in enumerate(grid[:-2], x.ndim - len(grid)):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         folded = x.reshape(math.prod(before), 1, x.shape[axis], -1)
-        x = F.interpolate(folded, (edge, folded.shape[-1]), mode="bilinear", antialias=True)
-        x = x.reshape(*before, edge, *after)
+        x = _filter_images(folded, (edge, folded.shape[-1])).reshape(*before, edge, *after)
     return x
+
+
+def _filter_images(x: Tensor, grid: Grid) -> Tensor:
+    height, width = grid
+    if width == 1 and height != x.shape[2]:
+        # torch filters a single column wrongly, so turn it into a row.
+        row = _filter_images(x, (x.shape[2], 1)).reshape(*x.shape[:2], 1, -1)
+        return F.interpolate(row, (1, height), mode="bilinear", antialias=True).transpose(2, 3)
+    return F.interpolate(x, grid, mode="bilinear", antialias=True)
 
 
 def _mean(x: Tensor, axis: int, edge: int) -> Tensor:

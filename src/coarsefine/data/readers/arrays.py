@@ -12,6 +12,7 @@ from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers.catalogue import Catalogue, Part
 from coarsefine.data.readers.folders import SPLIT_NAMES, digest_of, entries, split_folders
+from coarsefine.data.sources import check_finite
 from coarsefine.errors import CoarsefineError, by, describe
 from coarsefine.grids.pyramid import spaced_rows
 from coarsefine.grids.store import Array, Store, is_channels_last, take
@@ -55,6 +56,8 @@ def find(
         x = channels_first(x, axis)
         if axis == "last" and y.ndim == x.ndim:
             y = channels_first(y, axis)
+        check_finite(x, f"{split} inputs in {path}")
+        check_finite(y, f"{split} targets in {path}")
         parts[split] = _part(x, y, store)
     return Catalogue("arrays", parts, class_names=names, channel_axis=axis)
 

@@ -1,0 +1,122 @@
+import json
+import math
+
+import pytest
+from helpers import bright_or_dark, pooled
+from hypothesis import given
+from hypothesis import strategies as st
+
+import coarsefine as cf
+from coarsefine.comparison.speedup import Bounds, median, time_to_reach
+from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
+from coarsefine.comparison.trials import Workload
+
+DATA = bright_or_dark(), bright_or_dark(seed=1)
+TRIES = [Setting(0.001, 8), Setting(0.01, 8), Setting(0.1, 8)]
+
+
+def simulated(gain, higher=True):
+    """A study in which quality is the log of time, and the method is `gain` times faster."""
+    arms = {"plain": Arm({}, TRIES, 10, [0.25, 0.5, 2, 4, 8]), "fast": Arm({}, TRIES, 10)}
+    study = Study(arms, 10, [0, 1, 2], "quality", higher)
+    least, most = study.cost()
+    while wanted := study.wanted():
+        trial = wanted[0]
+        pace, best = (gain, 0.1) if trial.arm == "fast" else (1, 0.01)
+        quality = math.log(trial.budget * pace) - (trial.lr != best) + trial.seed
+        metrics = {"quality": quality if higher else -quality}
+        study.results[trial] = {"metrics": metrics, "seconds": trial.budget, "warnings": []}
+    assert least <= sum(trial.budget for trial in study.results) <= most
+    return study
+
+
+@given(st.floats(0.26, 7.9), st.booleans())
+def test_a_known_speed_up_is_recovered(gain, higher):
+    report = simulated(gain, higher).report()
+    [entry] = report["speedups"]
+    assert (entry["speedup"], entry["kind"]) == (pytest.approx(gain), "measured")
+    assert [arm["lr"] for arm in report["arms"].values()] == [0.01, 0.1]
+    assert report["notes"] == ["fast did best at the highest rate tried. Try further that way."]
+
+
+@pytest.mark.parametrize(("gain", "figure"), [(30, (8, "at least")), (0.1, (0.25, "at most"))])
+def test_nothing_is_extrapolated(gain, figure):
+    [entry] = simulated(gain).report()["speedups"]
+    assert (entry["speedup"], entry["kind"]) == figure
+
+
+def test_the_baseline_runs_at_the_neighbouring_budgets_and_no_more():
+    trials = simulated(3).results
+    assert {t.budget for t in trials if t.arm == "plain" and t.seed == 0} == {10, 20, 40}
+    assert sorted(t.arm for t in trials if t.seed == TUNING_SEED) == ["fast"] * 3 + ["plain"] * 3
+
+
+def test_the_first_crossing_counts():
+    assert time_to_reach([(1, 0), (4, 1), (8, 0.2), (16, 1)], 0.5) == Bounds(2, 2)
+
+
+def test_a_median_is_a_bound_only_if_a_bound_could_move_it():
+    two, three = Bounds(2, 2), Bounds(3, 3)
+    assert median([two, three, Bounds(8, math.inf)]).figure() == (3, "measured")
+    assert median([two, three, Bounds(1, math.inf)]).figure() == (2, "at least")
+
+
+def compare(make_model=pooled, val=DATA[1], **options):
+    quick = {"seconds": 0.1, "seeds": 1, "ladder": [2], "metric": "loss", "device": "cpu"}
+    return cf.compare(make_model, DATA[0], val, **quick | options)
+
+
+def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys):
+    ran, real = [], Workload.run
+
+    def run(self, trial, method):
+        ran.append(trial)
+        if len(ran) == 4:
+            raise KeyboardInterrupt
+        return real(self, trial, method)
+
+    monkeypatch.setattr(Workload, "run", run)
+    with pytest.raises(KeyboardInterrupt):
+        compare(out=tmp_path)
+    assert capsys.readouterr().err.startswith("This will train for at least 1.0 s and at most 1.2")
+    result = compare(out=tmp_path)
+    assert len(ran) == len(set(ran)) + 1
+    stored = json.loads((tmp_path / "compare.json").read_text())
+    assert len(stored["trials"]) == len(set(ran))
+    assert result.speedups == {"progressive": stored["speedups"][0]["speedup"]}
+    assert str(result) == (tmp_path / "compare.txt").read_text()
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(cf.CoarsefineError, match="had validation data"):
+        compare(val=DATA[0], out=tmp_path)
+
+
+def test_a_try_that_diverges_loses_the_tuning():
+    result = compare(tries=[{"lr": 1e38}, {"lr": 0.01}])
+    assert {arm["lr"] for arm in result.data["arms"].values()} == {0.01}
+
+
+def test_trials_run_in_several_processes():
+    from torch import nn
+
+    def make_model():
+        return nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    result = compare(make_model, tries=[], jobs=2, seeds=2)
+    assert result.data["arms"]["progressive"]["budgets"][0]["seeds"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"val": None}, "held-out"),
+        ({"make_model": pooled()}, "new model each time"),
+        ({"methods": ["plain"]}, "besides the baseline"),
+        ({"tries": {"plain": [{}], "progressive": [{}, {"lr": 1}]}}, "same number of tries"),
+        ({"metric": "acuracy"}, "Did you mean 'accuracy'"),
+        ({"metrics": {"gap": lambda out, y: 0}, "metric": None}, "higher_is_better"),
+        ({"epochs": 3}, "got 'epochs'"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises(cf.CoarsefineError, match=message):
+        compare(**options)

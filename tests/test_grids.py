@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coarsefine import CoarsefineError
+from coarsefine.grids import pyramid
+from coarsefine.grids.level import RULES
+from coarsefine.grids.pyramid import Pyramid
+from coarsefine.grids.resample import resample
+from coarsefine.grids.store import Store
+
+grid_pairs = st.lists(st.tuples(st.integers(1, 13), st.integers(1, 13)), min_size=1, max_size=4)
+
+
+def by_matrices(x, grid, matrix):
+    for axis, edge in enumerate(grid, 2):
+        x = np.moveaxis(np.tensordot(matrix(x.shape[axis], edge), x, (1, axis)), 0, axis)
+    return x
+
+
+def triangle(old, new):
+    distance = (np.arange(old) + 0.5) / old - (np.arange(new)[:, None] + 0.5) / new
+    weights = np.maximum(0, 1 - np.abs(distance) * min(old, new))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def box(old, new):
+    return np.eye(old).repeat(new, 0).reshape(new, old, old).mean(1)
+
+
+@pytest.mark.parametrize(("rule", "matrix"), [("antialias", triangle), ("mean", box)])
+@given(grid_pairs)
+def test_filters_match_their_definitions(rule, matrix, pairs):
+    old, new = zip(*pairs, strict=True)
+    x = torch.randn(2, 2, *old, dtype=torch.float64)
+    np.testing.assert_allclose(
+        resample(x, new, rule), by_matrices(x.numpy(), new, matrix), atol=1e-9
+    )
+
+
+@given(grid_pairs)
+def test_decimation_takes_the_cell_under_each_centre(pairs):
+    old, new = zip(*pairs, strict=True)
+    axes = torch.meshgrid(*map(torch.arange, old), indexing="ij")
+    picked = resample(torch.stack(axes)[None], new, "decimate")[0]
+    centres = torch.meshgrid(*((torch.arange(n) + 0.5) / n for n in new), indexing="ij")
+    for cells, centre, edge in zip(picked, centres, old, strict=True):
+        assert ((cells + 0.5) / edge - centre).abs().max() <= 0.5 / edge + 1e-6
+
+
+def test_block_mean_is_average_pooling():
+    x = torch.randn(2, 3, 8, 12, 6)
+    torch.testing.assert_close(resample(x, (4, 3, 6), "mean"), F.avg_pool3d(x, (2, 4, 1)))
+
+
+def test_antialiasing_removes_what_decimation_folds_back():
+    x = torch.cos(torch.pi * 0.9 * torch.arange(400))[None, None]
+    assert resample(x, (100,))[..., 2:-2].abs().max() < 0.05
+    assert resample(x, (100,), "decimate").abs().max() > 0.7
+
+
+def test_a_mask_stays_on_its_image():
+    mask = torch.zeros(1, 1, 45, 63)
+    mask[..., 9:30, 21:48] = 1
+    assert torch.equal(resample(mask, (15, 21), "decimate"), resample(mask, (15, 21)).round())
+
+
+@pytest.mark.parametrize("grid", [(7,), (9, 14), (5, 9, 14)])
+def test_bytes_stay_bytes_within_rounding(grid):
+    x = torch.randint(256, (2, 3, *[20] * len(grid)), dtype=torch.uint8)
+    small = resample(x, grid)
+    assert small.dtype == torch.uint8
+    assert (small - resample(x.float(), grid)).abs().max() <= 1.5
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("memory_gb", [1, 0])
+def test_each_sample_is_restricted_once(rule, memory_gb, monkeypatch):
+    full = np.random.default_rng(0).normal(size=(10, 2, 12, 12)).astype(np.float32)
+    counts = []
+    monkeypatch.setattr(pyramid, "resample", lambda x, *a: counts.append(len(x)) or resample(x, *a))
+    levels = Pyramid(full, Store(memory_gb))
+    for rows in ([3, 1, 3], [1, 2], list(range(10)), [9, 0]):
+        expected = resample(torch.from_numpy(full[rows]), (5, 6), rule)
+        torch.testing.assert_close(levels.fetch(np.array(rows), (5, 6), rule), expected)
+    assert sum(counts) == 10
+
+
+@pytest.mark.parametrize("dtype", ["uint8", ">u2", "int16"])
+def test_integers_are_rounded_only_where_that_is_harmless(dtype):
+    rng, rows = np.random.default_rng(0), np.arange(4)
+    wide = rng.integers(0, 256, (4, 1, 16, 16)).astype(dtype)
+    assert not Pyramid(wide, Store()).fetch(rows, (8, 8), "mean").is_floating_point()
+    counts = rng.poisson(0.1, wide.shape).astype(dtype)
+    coarse = Pyramid(counts, Store()).fetch(rows, (4, 4), "mean")
+    assert coarse.mean().item() == pytest.approx(counts.mean())
+
+
+def test_the_store_spills_to_disk_and_leaves_nothing(tmp_path):
+    store = Store(1e-6, tmp_path / "cache")
+    first = store.allocate((200,), np.float32)
+    assert not isinstance(first, np.memmap)
+    assert isinstance(store.allocate((200,), np.float32), np.memmap)
+    assert list((tmp_path / "cache").iterdir()) == []
+    del first
+    assert not isinstance(store.allocate((200,), np.float32), np.memmap)
+
+
+def test_a_cache_that_fits_nowhere_is_refused(tmp_path):
+    with pytest.raises(CoarsefineError, match="COARSEFINE_CACHE"):
+        Store(0, tmp_path).allocate((2**55,), np.uint8)
