@@ -37,11 +37,15 @@ CASES = {
     "training step fails.*ZeroDiv": {"loss": lambda out, y: 1 / 0},
     "one number": {"loss": torch.nn.CrossEntropyLoss(reduction="none")},
     "augment must return a pair": {"augment": lambda x, y: x},
-    "augment failed": {"augment": lambda x: x},
+    "fails.*TypeError.*augment takes": {"augment": lambda x: x},
     "optimizer must be a callable": {"optimizer": "adam"},
     "scheduler factory failed": {"scheduler": lambda optimizer: None},
     "device 'gpu' cannot be used": {"device": "gpu"},
     "has 3 entries": {"method": cf.Progressive(factors=[(2, 2, 2)])},
+    "is a class": {"loss": torch.nn.CrossEntropyLoss},
+    "scheduler needs gamma": {"scheduler": torch.optim.lr_scheduler.ExponentialLR},
+    "ignore_index is for labels": {"train": (X, torch.zeros(48, 2)), "ignore_index": -1},
+    "does not leave it out": {"ignore_index": 0, "loss": lambda out, y: (out[:, 0] - y).sum()},
     "resume needs out": {"resume": True, "out": None},
 }
 
@@ -57,7 +61,7 @@ def test_a_mistake_is_named_before_anything_changes(message, tmp_path):
 
 
 def test_a_field_on_the_wrong_grid():
-    with pytest.raises(cf.CoarsefineError, match="1×32×32, which does not match.*1×16×16"):
+    with pytest.raises(cf.CoarsefineError, match=r"1×32×32, which does not match.*1×16×16"):
         fit(dense(outputs=1), (waves(), waves(grid=(16, 16))), steps=1)
 
 

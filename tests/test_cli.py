@@ -54,6 +54,7 @@ def test_classes_from_training_to_prediction(run, tmp_path):
     scored = json.loads(run("evaluate run data --json"))
     assert scored["metrics"] == pytest.approx(summary(tmp_path / "run")["metrics"], abs=1e-3)
     assert scored["samples"] == 4
+    assert "20 samples (all)" in run("evaluate run data --split all")
 
     save(tmp_path / "new/=1+1/big.png", np.full((50, 70), 200, np.uint8))
     assert "1 samples (all): accuracy 1," in run("evaluate run new")
@@ -71,8 +72,10 @@ def test_masks_from_training_to_prediction(run, tmp_path):
     scored = json.loads(run("evaluate run data --json"))["metrics"]
     assert scored == pytest.approx(summary(tmp_path / "run")["metrics"], abs=1e-2)
     run("predict run data/images --out guess")
+    assert "one of the inputs" in run("predict run data/images --out data/images --overwrite", 2)
+    assert "be a folder" in run("predict run data/images --out guess.csv", 2)
     guess, truth = (np.asarray(Image.open(tmp_path / f / "3.png")) for f in ("guess", "data/masks"))
-    assert (guess == (truth > 0)).mean() > 0.85
+    assert (guess == truth).mean() > 0.85
 
 
 @pytest.mark.parametrize(
@@ -117,6 +120,9 @@ def test_flags_win_over_a_config_and_a_runs_config_repeats_it(run, tmp_path):
     run("train data --config a/config.yaml --out b")
     run("train data --out a --resume")
     assert len({(tmp_path / f / "model.safetensors").read_bytes() for f in "ab"}) == 1
+    (tmp_path / "config.yaml").write_text("flip: 0")
+    assert "flip cannot be 0" in run("train data --config config.yaml --out c", 2)
+    assert "not written by a run" in run("train data --steps 1 --out . --overwrite", 2)
     (tmp_path / "c.yaml").write_text("epoch: 3")
     assert "Did you mean 'epochs'" in run("train data --config c.yaml --out c", 2)
 
@@ -145,8 +151,8 @@ def test_mistakes_exit_with_status_2(run, tmp_path, line, message):
 
 def test_compare(run, tmp_path):
     class_folders(tmp_path / "data")
-    config = "define: {half: {name: progressive, factors: [2]}}\ntries: [{lr: 1e-3}]\nladder: []"
-    (tmp_path / "c.yaml").write_text(config)
+    config = "define: {half: {name: progressive, factors: [2]}}\ntries: [{lr: 1e-3}]\n"
+    (tmp_path / "c.yaml").write_text(config + "ladder: {plain: []}")
     table = run("compare data --methods plain --config c.yaml --seconds 0.2 --seeds 1 --out c")
     assert "Speed-up of half over plain" in table
     assert (tmp_path / "c/compare.txt").read_text() in table

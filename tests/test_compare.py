@@ -1,12 +1,16 @@
 import json
 import math
+from functools import partial
 
 import pytest
 from helpers import bright_or_dark, pooled
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
 
 import coarsefine as cf
+from coarsefine.comparison.arms import direction
 from coarsefine.comparison.speedup import Bounds, median, time_to_reach
 from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
 from coarsefine.comparison.trials import Workload
@@ -88,6 +92,13 @@ def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys)
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(cf.CoarsefineError, match="had validation data"):
         compare(val=DATA[0], out=tmp_path)
+    with pytest.raises(cf.CoarsefineError, match="had first loss"):
+        compare(augment=lambda x, y: (-x, y), out=tmp_path)
+
+
+def test_a_metrics_direction_comes_from_whole_words():
+    names = ["terrain_iou", "MulticlassAccuracy", "f1", "MeanSquaredError", "loss"]
+    assert [direction(name) for name in names] == [True, True, True, False, False]
 
 
 def test_a_try_that_diverges_loses_the_tuning():
@@ -96,8 +107,6 @@ def test_a_try_that_diverges_loses_the_tuning():
 
 
 def test_trials_run_in_several_processes():
-    from torch import nn
-
     def make_model():
         return nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
@@ -114,6 +123,8 @@ def test_trials_run_in_several_processes():
         ({"tries": {"plain": [{}], "progressive": [{}, {"lr": 1}]}}, "same number of tries"),
         ({"metric": "acuracy"}, "Did you mean 'accuracy'"),
         ({"metrics": {"gap": lambda out, y: 0}, "metric": None}, "higher_is_better"),
+        ({"make_model": partial(nn.Sequential, pooled())}, "share weights"),
+        ({"scheduler": lambda opt, steps: OneCycleLR(opt, 0.1, steps)}, "its own learning rate"),
         ({"epochs": 3}, "got 'epochs'"),
     ],
 )

@@ -174,9 +174,14 @@ def test_a_counted_budget_covers_all_levels_and_ends_at_full_size(budget, steps)
     assert grids(run)[-1] == (32, 32)
 
 
-@pytest.mark.parametrize("seconds", [1e-4, 0.5])
-def test_a_timed_budget_ends_at_full_size(seconds):
-    run = fit(pooled(), bright_or_dark(), seconds=seconds, method=cf.Progressive(factors=[2]))
+def test_a_budget_that_probing_uses_up_gets_a_warning():
+    with pytest.warns(cf.CoarsefineWarning, match="more seconds"):
+        assert fit(pooled(), bright_or_dark(), seconds=1e-9, method="plain").steps == 1
+
+
+@pytest.mark.filterwarnings("ignore:Probing took")
+def test_a_timed_budget_ends_at_full_size():
+    run = fit(pooled(), bright_or_dark(), seconds=0.5, method=cf.Progressive(factors=[2]))
     assert grids(run)[-1] == (32, 32)
     assert sum(run.summary["phases"].values()) == pytest.approx(run.seconds)
 
@@ -265,3 +270,71 @@ def test_a_model_that_needs_contiguous_tensors_gets_them(monkeypatch, tmp_path):
     )
     fit(Viewing(nn.Conv2d(3, 2, 1), nn.Linear(512, 2)), data, steps=60, out=tmp_path)
     assert events(tmp_path, "start")[0]["layout"] == "channels-first"
+
+
+def test_a_loss_that_knows_nothing_of_the_ignored_value_still_leaves_it_out():
+    x = waves(8)
+    y, results = (x[:, 0] * 1.4 + 1.5).long(), []
+    for loss in (F.cross_entropy, None):
+        model = dense()
+        fit(model, (x, y), loss=loss, ignore_index=0, steps=5, optimizer=SGD, lr=0.1)
+        results.append(weights(model))
+    torch.testing.assert_close(*results)
+
+
+def test_outputs_of_the_users_loss_are_not_misjudged():
+    x, y = bright_or_dark()
+    options = {"steps": 40, "lr": 0.03}
+    model = nn.Sequential(pooled(outputs=1), nn.Sigmoid())
+    run = fit(
+        model, (x, y), loss=lambda p, y: F.binary_cross_entropy(p[:, 0], y.float()), **options
+    )
+    assert run.metrics["accuracy"] == 1
+    run = fit(pooled(outputs=1), (x, y[:, None].float()), loss=nn.BCEWithLogitsLoss(), **options)
+    assert next(iter(run.metrics)) == "loss"
+
+
+def test_augment_moves_targets_by_their_task_and_not_their_shape():
+    x = waves(8, (32,))
+    run = fit(nn.Conv1d(1, 1, 1), (x, x[:, 0]), steps=150, lr=0.05, augment=cf.Augment())
+    assert run.metrics["mse"] < 1e-3
+    points, seen = torch.arange(8.0).view(4, 2).expand(48, 4, 2), []
+    model = nn.Sequential(pooled(outputs=8), nn.Unflatten(1, (4, 2)))
+
+    def loss(outputs, targets):
+        seen.append(targets)
+        return F.mse_loss(outputs, targets)
+
+    fit(
+        model,
+        (bright_or_dark()[0], points),
+        loss=loss,
+        task="regress",
+        steps=5,
+        augment=cf.Augment(),
+    )
+    assert (torch.cat(seen) == points[0]).all()
+
+
+def test_a_models_own_train_method_is_heeded():
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[1].eval()
+            return self
+
+    model = FrozenNorm(*pooled())
+    fit(model, bright_or_dark(), steps=5)
+    assert (model[1].running_var == 1).all()
+
+
+def test_a_target_without_its_border_is_never_squeezed_to_fit():
+    x = waves(8)
+    with pytest.warns(cf.CoarsefineWarning, match="full size only"):
+        assert grids(fit(nn.Conv2d(1, 1, 9), (x, x[..., 4:-4, 4:-4]), steps=5)) == [(32, 32)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_model():
+    run = fit(torch.jit.script(pooled()), bright_or_dark(), steps=30, lr=0.03)
+    assert (run.metrics["accuracy"], len(grids(run))) == (1, 5)

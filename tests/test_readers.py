@@ -1,9 +1,12 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from helpers import class_folders, mask_folders, save
 from PIL import Image
 
-from coarsefine import CoarsefineError
+from coarsefine import CoarsefineError, CoarsefineWarning
 from coarsefine.data.loading import load
 from coarsefine.data.options import ReadOptions
 from coarsefine.grids.store import Store
@@ -164,6 +167,9 @@ def test_an_ambiguous_channel_axis_is_refused(tmp_path):
         ({"x": X, "y": Y[:-1]}, "one target for each input"),
         ({"x": X, "y": Y.astype(object)}, "Cannot read y"),
         ({"x": X, "y": np.arange(20) % 3 - 1}, "label -1"),
+        ({"x": X, "y": np.eye(2)[Y]}, "one-hot"),
+        ({"x": X, "y": Y * 128}, "only 2 values occur"),
+        ({"x": X, "y": Y, "x_val": X[:, :1], "y_val": Y}, "one shape"),
         ({"x": X, "y": Y * 0}, "two or more"),
         ({"x": np.where(np.arange(20)[:, None] == 13, np.nan, X[:, 0, 0]), "y": Y}, "Sample 13"),
     ],
@@ -172,3 +178,39 @@ def test_bad_arrays(arrays, message, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(CoarsefineError, match=message):
         read(tmp_path / "data.npz")
+
+
+def test_masks_with_a_trailing_channel(tmp_path):
+    x = X[:, 0, :, :10]
+    np.savez(tmp_path / "data.npz", x=x, y=(x > 99)[..., None])
+    data = read(tmp_path / "data.npz", val_fraction=0)
+    assert data.description.task.kind == "segment"
+    assert (data.train[1] == (data.train[0] > 99)).all()
+
+
+def test_splits_under_other_names_are_not_taken_for_classes(tmp_path):
+    class_folders(tmp_path / "seg_train", count=2)
+    class_folders(tmp_path / "seg_test", count=2)
+    with pytest.raises(CoarsefineError, match="look like splits"):
+        read(tmp_path)
+    (tmp_path / "seg_train").rename(tmp_path / "train")
+    with pytest.warns(CoarsefineWarning, match="4 files were not read.*seg_test"):
+        assert read(tmp_path).description.class_names == ["dark", "light"]
+
+
+def test_sixteen_bit_colour_is_refused_and_not_cut_to_eight(tmp_path):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+    png = (
+        b"\x89PNG\r\n\x1a\n"
+        + header
+        + chunk(b"IDAT", zlib.compress(bytes(7)))
+        + chunk(b"IEND", b"")
+    )
+    (class_folders(tmp_path) / "dark/deep.png").write_bytes(png)
+    with pytest.raises(CoarsefineError, match=r"deep\.png has several channels of more than 8"):
+        read(tmp_path)

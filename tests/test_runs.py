@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import yaml
 from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, weights
 from test_sources import Counting
+from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
@@ -38,13 +39,13 @@ def interrupt(_):
     raise KeyboardInterrupt
 
 
-def assert_resumes_exactly(folder, data, at, **options):
+def assert_resumes_exactly(folder, data, at, make=flat, **options):
     options = {"loss": F.cross_entropy, "augment": cf.Augment(), "steps": 20, **options}
-    unbroken, resumed = flat(), flat(seed=5)
+    unbroken, resumed = make(), make(seed=5)
     expected = fit(unbroken, data, **options)
     broken = {**options, "loss": loss_that(interrupt, at), "checkpoint_seconds": 0}
     with pytest.raises(KeyboardInterrupt):
-        fit(flat(), data, out=folder, **broken)
+        fit(make(), data, out=folder, **broken)
     run = fit(resumed, data, out=folder, resume=True, **options)
     assert [event["step"] for event in events(folder, "resume")] == [at]
     assert_same(weights(resumed), weights(unbroken))
@@ -72,16 +73,30 @@ def test_resume_under_other_settings(options, tmp_path):
     assert_resumes_exactly(tmp_path, DATA, 7, **options)
 
 
+def test_resume_with_a_frozen_head_and_the_users_own_layout(tmp_path):
+    def make(seed=0):
+        rest = flat(seed=seed)
+        rest[-1].requires_grad_(False)
+        stem = nn.Conv2d(1, 3, 1), nn.Conv2d(3, 1, 3, padding=1)
+        return nn.Sequential(*stem, rest).to(memory_format=torch.channels_last)
+
+    assert_resumes_exactly(tmp_path, DATA, 7, make)
+    model = make()
+    fit(model, DATA, steps=1)
+    assert not model[1].weight.is_contiguous()
+
+
 @pytest.mark.parametrize("loader", [False, True])
 def test_resume_with_data_that_augments_itself(loader, tmp_path):
     data = Counting(lambda: torch.rand(()))
     assert_resumes_exactly(tmp_path, DataLoader(data, 10, shuffle=True) if loader else data, 7)
 
 
+@pytest.mark.filterwarnings("ignore:Probing took")
 def test_a_timed_run_resumes_with_its_clock(tmp_path):
     options = {"seconds": 1.5, "out": tmp_path, "method": "plain", "checkpoint_seconds": 0}
     with pytest.raises(KeyboardInterrupt):
-        fit(flat(), DATA, loss=loss_that(interrupt, 7), **options)
+        fit(flat(), DATA, loss=loss_that(interrupt, 5), **options)
     saved = torch.load(tmp_path / "checkpoint.pt")
     run = fit(flat(), DATA, resume=True, **options)
     assert events(tmp_path, "resume")[0]["seconds"] == saved["seconds"]

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -17,6 +18,10 @@ class DivergedError(CoarsefineError):
 
 class CoarsefineWarning(UserWarning):
     """The run goes on, but not in the way that was asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CoarsefineWarning, stacklevel=2)
 
 
 def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:

@@ -47,11 +47,15 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> dict[str, Any]:
+    """One of our own JSON files, all of which have a `format_version`."""
     try:
-        return json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise CoarsefineError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+        raise CoarsefineError(f"{path} was not written by coarsefine. Choose another folder.")
+    return stored
 
 
 def _finite(value: Any) -> Any:

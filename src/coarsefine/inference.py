@@ -16,14 +16,14 @@ from coarsefine.data.options import ReadOptions
 from coarsefine.data.samples import ArraySamples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.splits import held_out
-from coarsefine.data.tasks import TORCH_IGNORE
+from coarsefine.data.standardise import Standardiser
 from coarsefine.engine.evaluation import score
 from coarsefine.engine.executor import placement
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.intake import rejection, take_in
 from coarsefine.engine.objective import main_output, two_or_more_classes
 from coarsefine.engine.recipe import Recipe, choose_device
-from coarsefine.errors import CoarsefineError, check_choice
+from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.grids.store import Array, Store
@@ -59,10 +59,9 @@ class Trained:
                 f"never imports code by itself. Name it with --model {named}."
             )
         folder.load_weights(model)
-        ignored = data.task.ignore_index
         recipe = Recipe(
             task=data.task.kind,
-            ignore_index=None if ignored == TORCH_IGNORE else ignored,
+            ignore_index=data.task.ignored,
             standardiser=data.standardiser(),
         )
         where = choose_device(device, torch.device("cpu"))
@@ -76,13 +75,25 @@ class Trained:
     ) -> tuple[str, int, dict[str, float]]:
         """The split that was scored, its size, and the metrics."""
         split, pair = self._held_out_data(path, options, split)
+        self.check_scale(pair[0])
         samples = open_samples(pair, split, None)
         problem = take_in(self.model, samples, None, self.feed, train_name=str(path))
-        return (
-            split,
-            samples.count,
-            score(self.model, self.model, problem, samples, self.batch_size),
-        )
+        metrics = score(self.model, self.model, problem, samples, self.batch_size)
+        return split, samples.count, metrics
+
+    def check_scale(self, inputs: Array) -> None:
+        """Warn of values in other units than training's, such as 0 to 1 for 0 to 255."""
+        if self.data.input_mean is None or self.data.input_std is None:
+            return
+        found = Standardiser.measure(inputs)
+        shift = np.abs(np.subtract(found.mean, self.data.input_mean) / self.data.input_std)
+        spread = np.divide(found.std, self.data.input_std)
+        if shift.min() > 10 or spread.min() > 10 or spread.max() < 0.02:
+            warn(
+                f"The inputs have mean {found.mean[0]:.3g} and deviation {found.std[0]:.3g}, "
+                f"against {self.data.input_mean[0]:.3g} and {self.data.input_std[0]:.3g} in "
+                "training. Check that they are in the same units."
+            )
 
     def predict(self, inputs: Array, grid: Grid | None = None) -> Iterator[Tensor]:
         """For each batch: class probabilities, label maps, or values. `grid` resizes the output."""
@@ -109,18 +120,21 @@ class Trained:
         parts = catalogue.parts
         given = next((name for name in ("val", "test") if name in parts), None)
         seeded = given is None and parts["train"].digest() == self.data.split_digest
-        split = split or given or ("val" if seeded else "train")
-        check_choice("split", split, [*parts, *["val"] * seeded])
-        part = parts["train" if seeded else split]
+        choices = list(parts) if given else ["all", *["train", "val"] * seeded]
+        split = split or given or ("val" if seeded else "all")
+        check_choice("split", split, choices)
+        part = parts[split if given else "train"]
         rows = np.arange(part.count)
-        if seeded:
+        if seeded and split != "all":
             held = held_out(part, options.val_fraction, options.split_seed)
             rows = rows[held if split == "val" else ~held]
-        elif given is None:
-            split = "all"
         inputs, targets = pair = part.load(rows)
 
         names, known = catalogue.class_names, self.data.class_names
+        if names and not known and names != [str(n) for n in range(len(names))]:
+            raise CoarsefineError(
+                f"{path} names its classes, but the run knows them by number. Give numbered labels."
+            )
         if names and known:
             if unknown := sorted(set(names) - set(known)):
                 raise CoarsefineError(
@@ -129,6 +143,6 @@ class Trained:
                 )
             pair = inputs, np.array([known.index(name) for name in names])[targets]
         task = self.data.task
-        if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), task.ignore_index):
+        if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), task.ignored):
             pair = binarised(pair)
         return split, pair

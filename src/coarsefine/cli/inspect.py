@@ -10,7 +10,6 @@ from coarsefine.data.description import Description
 from coarsefine.data.loading import Pair, load
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.samples import ArraySamples
-from coarsefine.data.tasks import TORCH_IGNORE
 from coarsefine.errors import by
 from coarsefine.files import to_json
 from coarsefine.grids.store import Store
@@ -32,7 +31,7 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "target_shape": data.target_shape,
         "channel_axis": data.channel_axis,
         "classes": (data.class_names or list(map(str, range(task.classes or 0)))) or None,
-        "ignore_index": None if task.ignore_index == TORCH_IGNORE else task.ignore_index,
+        "ignore_index": task.ignored,
         "mean": data.input_mean,
         "std": data.input_std,
         "validation": loaded.val_origin,

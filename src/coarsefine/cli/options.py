@@ -135,12 +135,13 @@ class EvaluateOptions:
     """What to score.
 
     Args:
-        split: By default the validation split, or everything in data that the run has not seen.
+        split: By default the data's validation split, or the one that the run drew from it. Other
+            data without splits is scored whole.
         target_key: The name of the target array. By default as in training.
         targets: The .npy file of targets, when DATA is a .npy file of inputs.
     """
 
-    split: Literal["train", "val", "test"] | None = None
+    split: Literal["train", "val", "test", "all"] | None = None
     target_key: str | None = None
     targets: str | None = None
 

@@ -1,9 +1,12 @@
 """Builds the user's own model from `module:callable` or `file.py:callable`."""
 
-import importlib
+import copy
+import importlib.util
 import inspect
 import sys
+import traceback
 from pathlib import Path
+from types import ModuleType
 
 from torch import nn
 
@@ -25,23 +28,33 @@ def build_own(name: str, data: Description) -> nn.Module:
         "num_classes": data.outputs,
         "out_channels": data.outputs,
     }
-    folder = Path.cwd()
-    if where.endswith(".py"):
-        file = Path(where).expanduser().resolve()
-        if not file.is_file():
-            raise CoarsefineError(f"{where} does not exist. Check the path in --model.")
-        folder, where = file.parent, file.stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
     try:
-        factory = getattr(importlib.import_module(where), attribute)
+        factory = getattr(_imported(where), attribute)
+        if isinstance(factory, nn.Module):
+            return copy.deepcopy(factory)
         wanted = inspect.signature(factory).parameters
         model = factory(**{key: value for key, value in facts.items() if key in wanted})
     except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        theirs = frame.filename != __file__ and "importlib" not in frame.filename
+        place = f" ({frame.filename}, line {frame.lineno})" if theirs else ""
         raise CoarsefineError(
-            f"Cannot build the model {name}: {describe(error)}. It must be importable, and "
+            f"Cannot build the model {name}: {describe(error)}{place}. It must be importable, and "
             f"callable with no arguments or with any of {', '.join(facts)}."
         ) from error
     if not isinstance(model, nn.Module):
         raise CoarsefineError(f"{name} returned a {type(model).__name__}. It must return a Module.")
     return model
+
+
+def _imported(where: str) -> ModuleType:
+    """A module by name, or a file, with the folder that it needs on the import path."""
+    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    spec = file and importlib.util.spec_from_file_location("coarsefine_own_model", file)
+    if not spec or not spec.loader:
+        return importlib.import_module(where)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -37,11 +37,10 @@ def parse(name: str, argv: list[str]) -> list[Any]:
     paths = {key: given.pop(key) for key in command.arguments}
     if (config := given.pop("config", None)) is not None:
         given = _over(_read(Path(config), known), given)
-    stored = Path(given.get("out", ""), "config.yaml").expanduser()
+    stored = Path(str(given.get("out", "")), "config.yaml").expanduser()
     if name == "train" and given.get("resume") and "out" in given and stored.exists():
         given = _over(_without_code(_read(stored, known), given), given)
-    checked = parser.parse_object({**paths, **given}, defaults=False).as_dict()
-    values = {key: checked[key] for key in given}
+    values = {key: _checked(parser, paths, known[key], value) for key, value in given.items()}
     if "out" in known and _default(known["out"]) is MISSING and "out" not in values:
         raise CoarsefineError(f"{name} needs --out, to say where its results go.")
     groups = [
@@ -49,6 +48,19 @@ def parse(name: str, argv: list[str]) -> list[Any]:
         for group in command.groups
     ]
     return [*(Path(path).expanduser() for path in paths.values()), *groups]
+
+
+def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: Any) -> Any:
+    if "nargs" in _form(option) and not isinstance(value, list | dict):
+        value = [value]
+    try:
+        if isinstance(value, dict) and option.name == "ladder":
+            return value  # `compare` checks each baseline's list.
+        return parser.parse_object({**paths, option.name: value}, defaults=False)[option.name]
+    except CoarsefineError as error:
+        raise CoarsefineError(
+            f"{option.name} cannot be {value!r}. See '{parser.prog} --help' for what it takes."
+        ) from error
 
 
 def _over(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -109,16 +121,17 @@ def _parser(name: str) -> _Parser:
             if default not in (MISSING, None, False, {}) or type(default) is int:
                 text += f" Default: {'on' if default is True else default}."
             flag = "--" + option.name.replace("_", "-")
-            section.add_argument(flag, help=text, default=None, **_form(option.type))
+            section.add_argument(flag, help=text, default=None, **_form(option))
     return parser
 
 
-def _form(hint: Any) -> dict[str, Any]:
-    """How a value of this type is written on the command line."""
+def _form(option: Field[Any]) -> dict[str, Any]:
+    """How an option's value is written on the command line."""
+    hint: Any = option.type
     union = isinstance(hint, types.UnionType) or type(None) in get_args(hint)
     kinds = [kind for kind in get_args(hint) if kind is not type(None)] if union else [hint]
     if kinds == [bool]:
         return {"action": ActionYesNo(no_prefix="no-")}
-    if kinds in ([list[str]], [list[int]]):
+    if kinds[0] in (list[str], list[int], list[float]):
         return {"type": get_args(kinds[0])[0], "nargs": "+"}
     return {"type": kinds[0] if len(kinds) == 1 else hint}

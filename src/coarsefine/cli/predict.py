@@ -2,11 +2,11 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 from coarsefine.cli.evaluate import open_run
@@ -28,13 +28,15 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     from_arrays = path.suffix.lower() in (".npy", ".npz")
     task = trained.data.task
     suffix = out.suffix.lower()
-    masks = task.kind == "segment" and not from_arrays and suffix != ".npy"
+    single = suffix == ".png" and path.is_file()
+    masks = task.kind == "segment" and not from_arrays and (single or not suffix or out.is_dir())
     allowed = (".npy",) if task.spatial else (".csv", ".npy")
     if not masks and suffix not in allowed:
-        raise CoarsefineError(f"--out must end in {' or '.join(allowed)} for this run; got {out}.")
+        or_folder = ", or be a folder," if task.kind == "segment" and not from_arrays else ""
+        raise CoarsefineError(f"--out must end in {' or '.join(allowed)}{or_folder} for this run.")
 
     if from_arrays:
-        inputs = _array(path, trained, opening)
+        files, inputs = [path], _array(path, trained, opening)
         names = [str(row) for row in range(len(inputs))]
         results: Iterator[Array] = (r for batch in trained.predict(inputs) for r in batch.numpy())
     else:
@@ -47,12 +49,18 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
         results = _from_images(files, trained)
 
     targets = [out]
-    if masks and not (suffix == ".png" and path.is_file()):
+    if masks and not single:
         targets = [out / Path(name).with_suffix(".png") for name in names]
         if len(set(targets)) < len(targets):
             raise CoarsefineError(f"Two images in {path} differ only by extension. Rename one.")
+    if same := {target.resolve() for target in targets} & {file.resolve() for file in files}:
+        raise CoarsefineError(f"{same.pop()} is one of the inputs. Choose another --out.")
     if not options.overwrite and (taken := next((t for t in targets if t.exists()), None)):
         raise CoarsefineError(f"{taken} exists. Choose another --out, or add --overwrite.")
+    if trained.data.painted_masks:
+        results = (255 * labels for labels in results)
+    if task.kind == "field" and trained.data.channel_axis == "last":
+        results = (np.moveaxis(field, 0, -1) for field in results)
     if masks:
         for target, labels in zip(targets, results, strict=True):
             with replacing(target) as file:
@@ -80,11 +88,12 @@ def _array(path: Path, trained: Trained, opening: OpenOptions) -> Array:
             raise CoarsefineError(f"{path} holds {', '.join(named)}. Choose one with --input-key.")
         inputs = next(iter(found.values()))()
     inputs = arrays.channels_first(
-        inputs, opening.channel_axis or arrays.axis_like(inputs, trained.data)
+        inputs, arrays.axis_like(inputs, trained.data, opening.channel_axis)
     )
     if len(inputs) == 0:
         raise CoarsefineError(f"{path} holds no samples. Check the file.")
     check_finite(inputs, f"inputs in {path}")
+    trained.check_scale(inputs)
     return inputs
 
 
@@ -93,9 +102,10 @@ def _from_images(files: list[Path], trained: Trained) -> Iterator[Array]:
     form = ImageFormat.common_to(files, trained.reading.image_grid, trained.data)
     for file in files:
         cells = form.decode(file)
-        yield torch.cat(list(trained.predict(form.resized(cells)[None], cells.shape[1:])))[
-            0
-        ].numpy()
+        inputs = form.resized(cells)[None]
+        if file == files[0] and trained.data.image_dtype is None:
+            trained.check_scale(inputs)
+        yield next(trained.predict(inputs, cells.shape[1:]))[0].numpy()
 
 
 def _table(names: list[str], rows: list[Array], trained: Trained) -> str:
@@ -117,4 +127,5 @@ def _table(names: list[str], rows: list[Array], trained: Trained) -> str:
 
 def _as_text(cell: str) -> str:
     """A leading apostrophe stops a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[\d.]+", cell)
+    return f"'{cell}" if formula else cell

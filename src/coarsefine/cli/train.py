@@ -13,6 +13,7 @@ from coarsefine.engine.budget import Budget
 from coarsefine.engine.tuning import Tuning
 from coarsefine.errors import by
 from coarsefine.fitting import Output, train_model
+from coarsefine.report.words import metrics_line
 from coarsefine.runs.folder import RunFolder
 
 
@@ -33,6 +34,14 @@ def run(
         f"{by(data.input_shape)}; task {data.task.kind}; model {design['name']}",
         file=sys.stderr,
     )
+    if names := data.class_names:
+        print(
+            f"{len(names)} classes: {', '.join(names[:10])}{', ...' * (len(names) > 10)}",
+            file=sys.stderr,
+        )
+    elif data.task.classes:
+        ignored = "" if data.task.ignored is None else f"; the label {data.task.ignored} is ignored"
+        print(f"{data.task.classes} classes{ignored}", file=sys.stderr)
     recipe = replace(
         workload.recipe,
         seed=options.seed,
@@ -51,5 +60,8 @@ def run(
         reading_seconds=time.perf_counter() - start,
     )
     model = workload.model(options.seed)
-    train_model(model, workload.train, workload.val, method, budget, recipe, output)
+    finished = options.resume and folder.summary.exists()
+    result = train_model(model, workload.train, workload.val, method, budget, recipe, output)
+    if finished:
+        print(f"This run had already finished: {metrics_line(result.metrics)}")
     print(f"Weights: {folder.weights}\nReport:  {folder.report}")

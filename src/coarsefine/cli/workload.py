@@ -13,7 +13,6 @@ from coarsefine.data.augment import Augment
 from coarsefine.data.description import Description
 from coarsefine.data.loading import load
 from coarsefine.data.options import ReadOptions
-from coarsefine.data.tasks import TORCH_IGNORE
 from coarsefine.engine.recipe import Recipe
 from coarsefine.engine.tuning import Tuning
 from coarsefine.errors import CoarsefineError
@@ -51,7 +50,7 @@ def assemble(
         lr=BUILT_IN_LR if options.lr is None and built_in else options.lr,
         augment=Augment((-1,) if flip else (), shift) if flip or shift else None,
         task=task.kind,
-        ignore_index=None if task.ignore_index == TORCH_IGNORE else task.ignore_index,
+        ignore_index=task.ignored,
         device=options.device,
         tuning=tuning,
         standardiser=data.standardiser(),

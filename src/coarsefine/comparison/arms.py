@@ -1,5 +1,6 @@
 """From the options of `compare` to checked arms."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from coarsefine.comparison.study import Arm, Setting
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
 
 LADDER = (0.25, 0.5, 2, 4, 8)
-LOWER_IS_BETTER = ("loss", "err", "mse", "mae")
-HIGHER_IS_BETTER = ("acc", "iou", "jaccard", "dice", "f1", "psnr", "ssim", "auc", "r2")
+LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae"}
+HIGHER_IS_BETTER = {"accuracy", "acc", "iou", "miou", "dice", "f1", "psnr", "ssim", "auroc", "r2"}
 
 
 def labelled(given: Any) -> dict[str, dict[str, Any]]:
@@ -89,7 +90,8 @@ def _setting(entry: Any, usual: Setting) -> Setting:
 
 def direction(metric: str) -> bool:
     """Whether more is better, going by the metric's name."""
-    lower = any(word in metric.lower() for word in LOWER_IS_BETTER)
-    if not lower and not any(word in metric.lower() for word in HIGHER_IS_BETTER):
+    words = set(re.findall("[a-z]+[12]?", re.sub("([a-z])([A-Z][a-z])", r"\1 \2", metric).lower()))
+    lower, higher = bool(words & LOWER_IS_BETTER), bool(words & HIGHER_IS_BETTER)
+    if lower == higher:
         raise CoarsefineError(f"Is more of {metric!r} better? Say so with higher_is_better.")
-    return not lower
+    return higher

@@ -16,13 +16,14 @@ from coarsefine.comparison.trials import Workload, run_trials
 from coarsefine.data.samples import ArraySamples, Samples
 from coarsefine.engine.budget import Budget
 from coarsefine.engine.events import Log
+from coarsefine.engine.optimisation import Schedule, make_optimizer
 from coarsefine.engine.recipe import Recipe
 from coarsefine.engine.training import Training
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
 from coarsefine.fitting import prepared
 from coarsefine.report.race import race_table
 from coarsefine.report.words import duration, number
-from coarsefine.runs.identity import data_identity, model_identity, recipe_identity
+from coarsefine.runs.identity import behaviour, shared_identity
 
 SHARED_OPTIONS = (
     *("loss", "metrics", "batch_size", "lr", "optimizer", "scheduler", "augment"),
@@ -169,33 +170,48 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
     recipe = replace(workload.recipe, tuning=replace(tuning, threads=threads))
 
     model = workload.model(0)
-    if workload.model(0) is model:
-        raise CoarsefineError("make_model returns the same model each time. Build a new one in it.")
+    trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    if any(id(parameter) in trained for parameter in workload.model(0).parameters()):
+        raise CoarsefineError(
+            "make_model returns models that share weights, so one trial would train the next. "
+            "Build every layer inside it, or return a copy.deepcopy."
+        )
     with prepared(model, workload.train, workload.val, recipe) as problem:
         training = Training(model, problem, Budget("seconds", seconds), Log([]))
         metrics = training.evaluator.check()
         setup = {
-            "model": model_identity(model),
-            "training data": data_identity(problem.train),
-            "validation data": data_identity(problem.val),
-            "optimizer": type(training.executor.optimizer).__name__,
-            **recipe_identity(recipe),
+            **shared_identity(training),
+            "metrics": list(metrics),
+            "first loss, from the model, loss and augment,": behaviour(training),
             "processor": processor(problem.feed.device),
             "jobs": rules.jobs,
             **{k: v for k, v in asdict(recipe.tuning).items() if k != "cache_dir"},
         }
     metric = rules.metric or next(iter(metrics))
     check_choice("metric", metric, metrics)
-    higher = direction(metric) if rules.higher_is_better is None else rules.higher_is_better
+    higher = rules.higher_is_better
+    if higher is None:
+        higher = direction(metric)
 
     usual, tries = Setting(training.peak_lr, training.batch_size), rules.tries
     if tries is None:
         tries = usual_tries(usual.lr, usual.batch_size, not problem.train.makes_own_batches)
     baselines = [rules.baselines] if isinstance(rules.baselines, str) else rules.baselines
     arms = make_arms(found, baselines, tries, rules.ladder, seconds, rules.tune_at, usual)
+    if len({setting.lr for arm in arms.values() for setting in arm.tries}) > 1:
+        _check_rate_is_heeded(model, recipe)
     train, val = _decoded(problem.train, workload.train), _decoded(problem.val, workload.val)
     workload = replace(workload, train=train, val=val, recipe=recipe)
     return workload, Study(arms, seconds, seeds, metric, higher), setup
+
+
+def _check_rate_is_heeded(model: nn.Module, recipe: Recipe) -> None:
+    recipes = [replace(recipe, lr=lr) for lr in (0.01, 0.02)]
+    if len({Schedule(make_optimizer(model, r), r, None).lr for r in recipes}) == 1:
+        raise CoarsefineError(
+            "The scheduler sets its own learning rate, so trying other rates would change nothing. "
+            "Have it read optimizer.param_groups[0]['lr'], or pass tries with one rate."
+        )
 
 
 def _seeds(given: int | Sequence[int]) -> list[int]:

@@ -34,7 +34,7 @@ class Record:
         if not resume:
             raise CoarsefineError(f"{self.folder} already holds a comparison. {remedy}")
         stored = read_json(path)
-        if stored.get("format_version", FORMAT_VERSION + 1) > FORMAT_VERSION:
+        if stored["format_version"] > FORMAT_VERSION:
             raise CoarsefineError(f"{path} is not in a format that this version knows. {remedy}")
         before = stored["setup"] | {f"method {n}": m for n, m in stored["methods"].items()}
         now = self.setup | {f"method {n}": m for n, m in self._methods().items()}

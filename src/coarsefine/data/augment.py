@@ -29,7 +29,10 @@ class Augment:
         if not isinstance(self.shift, Real) or not 0 <= self.shift <= 0.5:
             raise CoarsefineError(f"shift must be from 0 to 0.5; got {self.shift!r}.")
 
-    def __call__(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, inputs: Tensor, targets: Tensor, *, spatial: bool | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`spatial` says whether the targets lie on a grid. By default their shape decides."""
         grid = inputs.shape[2:]
         dims = len(grid)
         if any(not -dims <= axis < dims for axis in self.flip):
@@ -37,13 +40,14 @@ class Augment:
                 f"flip is {tuple(self.flip)}, but the spatial axes of a {by(grid)} sample are "
                 f"0 to {dims - 1}."
             )
-        # On a 1D grid, (samples, k) floats are vectors, while integers are a label map.
-        vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)
-        spatial = targets.ndim > dims and not vectors
+        if spatial is None:
+            vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)
+            spatial = targets.ndim > dims and not vectors
         target_grid = targets.shape[-dims:] if spatial else grid
 
-        # Shifts are counted in the longest units that are whole cells on both grids.
-        units = [math.gcd(a, b) for a, b in zip(grid, target_grid, strict=True)]
+        # Shifts are whole cells of the coarser grid. Grids that do not nest cannot shift together.
+        pairs = zip(grid, target_grid, strict=True)
+        units = [min(pair) if max(pair) % min(pair) == 0 else 1 for pair in pairs]
         draws = torch.rand(dims, 2, len(inputs), 1, device=inputs.device)
         mirrored = {axis % dims for axis in self.flip}
         moves = []

@@ -23,6 +23,8 @@ class Description:
     """Where array files had their channels."""
     image_dtype: str | None = None
     """The bit depth of image files."""
+    painted_masks: bool = False
+    """Whether masks held 0 and 255 for the classes 0 and 1."""
     split_digest: str | None = None
     """Identifies the data from which a seeded split was drawn."""
 

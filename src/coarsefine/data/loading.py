@@ -13,7 +13,7 @@ from coarsefine.data.samples import ArraySamples
 from coarsefine.data.splits import held_out
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.tasks import VOID, Task, default_ignore_index, infer_kind, label_values
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, by, warn
 from coarsefine.grids.store import Array, Store
 
 Pair = tuple[Array, Array]
@@ -45,10 +45,27 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         splits.append(parts["train"].load(np.flatnonzero(held)))
 
     inputs, targets = splits[0]
+    for part, ours, theirs in zip(("inputs", "targets"), splits[0], splits[-1], strict=True):
+        if ours.shape[1:] != theirs.shape[1:]:
+            raise CoarsefineError(
+                f"The {part} are {by(ours.shape[1:])} in train but {by(theirs.shape[1:])} in "
+                f"{origin}. Give all splits one shape."
+            )
+    if options.task in (None, "classify") and _is_one_hot(targets):
+        raise CoarsefineError(
+            "The targets look one-hot. Save class numbers, as targets.argmax(1) gives, or ask for "
+            "--task regress."
+        )
     kind = infer_kind(ArraySamples(inputs, targets, None), options.task or catalogue.kind)
     task = Task(kind)
+    painted = False
     if task.labelled:
-        task, splits = _with_labels(task, splits, options.ignore_index, catalogue.class_names)
+        labels = set().union(*map(labels_of, splits))
+        if painted := is_black_and_white(kind, labels, options.ignore_index):
+            labels, splits = {0, 1}, [binarised(pair) for pair in splits]
+        task = _with_labels(task, labels, options.ignore_index, catalogue.class_names)
+    elif options.task is None and targets.size == len(targets) and (targets % 1 == 0).all():
+        warn("The targets are whole numbers stored as floats. For classes, add --task classify.")
     scale = Standardiser.measure(inputs)
     description = Description(
         task,
@@ -59,6 +76,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         list(scale.std),
         channel_axis=catalogue.channel_axis,
         image_dtype=None if catalogue.channel_axis else inputs.dtype.name,
+        painted_masks=painted,
         split_digest=parts["train"].digest() if origin == "seeded" else None,
     )
     if not task.labelled:
@@ -81,12 +99,15 @@ def binarised(pair: Pair) -> Pair:
     return pair[0], (pair[1] > 0).view(np.uint8)
 
 
+def _is_one_hot(targets: Array) -> bool:
+    if targets.ndim != 2 or targets.shape[1] < 2:
+        return False
+    return bool(((targets != 0).sum(1) == 1).all() and (targets.sum(1) == 1).all())
+
+
 def _with_labels(
-    task: Task, splits: list[Pair], ignore_index: int | None, names: list[str] | None
-) -> tuple[Task, list[Pair]]:
-    labels = set().union(*map(labels_of, splits))
-    if is_black_and_white(task.kind, labels, ignore_index):
-        labels, splits = {0, 1}, [binarised(pair) for pair in splits]
+    task: Task, labels: set[int], ignore_index: int | None, names: list[str] | None
+) -> Task:
     if ignore_index is None:
         ignore_index = default_ignore_index(task.kind, labels)
     labels -= {ignore_index}
@@ -102,4 +123,10 @@ def _with_labels(
             f"--ignore-index {odd} if it means unlabelled, or --task regress for measurements."
         )
     classes = len(names) if names else max(labels) + 1
-    return replace(task, classes=classes, ignore_index=ignore_index), splits
+    if not names and len(labels) < classes / 4:
+        raise CoarsefineError(
+            f"The labels run up to {classes - 1}, but only {len(labels)} values occur. Number the "
+            "classes from 0, or use --ignore-index for an unlabelled value, or --task regress or "
+            "field for measurements."
+        )
+    return replace(task, classes=classes, ignore_index=ignore_index)

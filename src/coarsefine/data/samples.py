@@ -1,5 +1,6 @@
 """The interface between any kind of data and the loop, and its form for arrays."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
@@ -14,6 +15,7 @@ from coarsefine.grids.resample import resample
 from coarsefine.grids.store import Array, Store
 
 Batch = tuple[Tensor, Tensor]
+SCAN_SECONDS = 5.0
 
 
 class Samples(ABC):
@@ -44,8 +46,16 @@ class Samples(ABC):
         """One pass of whole batches at full resolution, which leaves `stream` undisturbed."""
 
     def all_targets(self) -> Iterator[Tensor]:
-        """The targets in chunks: all of them where that is cheap, else a sample."""
-        return (targets for _, targets in self.ordered(16, most=256))
+        """The targets in chunks. Where each means decoding a sample, those of a few seconds."""
+        end = time.perf_counter() + SCAN_SECONDS
+        for _, targets in self.ordered(16):
+            yield targets
+            if time.perf_counter() > end:
+                break
+        else:
+            return
+        # Data is often sorted by class, so look over the rest of it too.
+        yield from (targets for _, targets in self.ordered(16, most=256))
 
     def retain(self, levels: Iterable[Level]) -> None:  # noqa: B027
         """Free whatever is cached for other levels."""

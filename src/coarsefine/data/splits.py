@@ -13,7 +13,7 @@ def held_out(part: Part, fraction: float, seed: int) -> Array:
     if part.labels is not None:
         values, counts = np.unique(part.labels, return_counts=True)
         # Whole-number targets that seldom repeat are measurements, not classes.
-        if len(values) <= part.count / 2:
+        if part.named or len(values) <= part.count / 2:
             ranked = order[np.argsort(part.labels[order], kind="stable")]
             groups = np.split(ranked, counts.cumsum()[:-1])
     held = np.zeros(part.count, bool)

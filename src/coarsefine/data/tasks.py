@@ -23,6 +23,11 @@ class Task:
     ignore_index: int = TORCH_IGNORE
 
     @property
+    def ignored(self) -> int | None:
+        """The label that was set aside, if one was."""
+        return None if self.ignore_index == TORCH_IGNORE else self.ignore_index
+
+    @property
     def labelled(self) -> bool:
         return self.kind in ("classify", "segment")
 
@@ -45,7 +50,7 @@ def infer_kind(
         if not {"classify": single, "regress": True, "segment": one_map, "field": gridded}[asked]:
             raise CoarsefineError(
                 f"A target is {by(shape)}, which does not suit the task {asked!r} on inputs of "
-                f"{by(inputs.shape[1:])}. Choose another task, or leave it to be inferred."
+                f"{by(inputs.shape[1:])}. Check that the targets are of that kind."
             )
         return asked
     whole = not targets.is_floating_point()

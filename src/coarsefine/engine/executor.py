@@ -14,7 +14,7 @@ from coarsefine.engine.optimisation import make_optimizer
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Grid
 from coarsefine.surgery.head import Head
-from coarsefine.surgery.state import laid_out, modes_preserved, set_layout
+from coarsefine.surgery.state import has_channels_last, laid_out, modes_preserved, set_layout
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -34,8 +34,10 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     home, _ = placement(model)
     with modes_preserved(model), torch.enable_grad():
         try:
-            if not model.training:
-                model.train()
+            frozen = [module for module in model.modules() if model.training > module.training]
+            model.train()
+            for module in frozen:
+                module.eval()
             model.to(device)
             yield
         finally:
@@ -48,7 +50,9 @@ class SingleDevice:
 
     def __init__(self, model: nn.Module, problem: Problem) -> None:
         self.model, self.objective, self.device = model, problem.objective, problem.feed.device
+        self._owners_layout = has_channels_last(model)
         self.channels_last = False
+        set_layout(model, False)
         example = problem.feed.inputs(problem.train.peek(2)[0]).contiguous()
         try:
             self.head = Head(model, example)
@@ -56,9 +60,10 @@ class SingleDevice:
             raise rejection(example, error) from error
         recipe = problem.feed.recipe
         self.optimizer = make_optimizer(model, recipe)
+        needs_closure = isinstance(self.optimizer, torch.optim.LBFGS)
         self.half: torch.dtype | None = None
         mixed = recipe.tuning.mixed_precision and problem.feed.dtype == torch.float32
-        if mixed and self.device.type == "cuda":
+        if mixed and self.device.type == "cuda" and not needs_closure:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             self.half = torch.bfloat16 if native else torch.float16
         self._scaler = torch.amp.GradScaler("cuda", enabled=self.half == torch.float16)
@@ -78,7 +83,7 @@ class SingleDevice:
     def release(self) -> None:
         """Give the model back in the shapes and layout that its owner knows."""
         self.head.resize(self.head.full)
-        self.set_layout(False)
+        self.set_layout(self._owners_layout)
 
     def forward(self, inputs: Tensor, mixed: bool = False) -> Any:
         """The model's output. Only training is `mixed`: quality is that of the model as it is."""
@@ -116,6 +121,7 @@ class SingleDevice:
     def state_dict(self) -> dict[str, Any]:
         return {
             "grid": self.head.grid,
+            "frozen_head": self.head.frozen,
             "channels_last": self.channels_last,
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -124,6 +130,7 @@ class SingleDevice:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.head.resize(tuple(state["grid"]))
+        self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
         self.set_layout(state["channels_last"])
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from coarsefine.data.augment import Augment
 from coarsefine.data.samples import Batch
 from coarsefine.data.tasks import Task
 from coarsefine.engine.recipe import Recipe
-from coarsefine.errors import CoarsefineError, describe
+from coarsefine.errors import CoarsefineError
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,9 @@ class Feed:
             y = y.to(self.dtype)
         if not augment or self.recipe.augment is None:
             return x, y
-        try:
-            pair = self.recipe.augment(x, y)
-        except CoarsefineError:
-            raise
-        except Exception as error:
-            raise CoarsefineError(
-                f"augment failed on inputs of shape {tuple(x.shape)}: {describe(error)}. "
-                "It must take a batch (inputs, targets) of any resolution."
-            ) from error
+        if isinstance(self.recipe.augment, Augment):
+            return self.recipe.augment(x, y, spatial=task.spatial)
+        pair = self.recipe.augment(x, y)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise CoarsefineError("augment must return a pair: (inputs, targets).")
         return pair[0], pair[1]

@@ -1,7 +1,6 @@
 """Checks that a model and its data belong together, and works out the task."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,11 @@ from coarsefine.data.sources import check_finite
 from coarsefine.data.tasks import (
     Task,
     check_labels,
-    default_ignore_index,
     infer_kind,
     label_values,
 )
 from coarsefine.engine.feed import Feed
+from coarsefine.engine.ignoring import settle_ignored
 from coarsefine.engine.objective import Objective, align, main_output
 from coarsefine.errors import CoarsefineError, by, describe
 from coarsefine.surgery.state import modes_preserved
@@ -52,8 +51,9 @@ def take_in(
         _check_alike(stored, val.peek(2))
     inputs = feed.inputs(stored[0]).contiguous()
     with modes_preserved(model), torch.no_grad():
+        model.eval()
         try:
-            output = model.eval()(inputs)
+            output = model(inputs)
         except Exception as error:
             raise rejection(inputs, error) from error
     shape = tuple(main_output(output).shape[1:])
@@ -67,20 +67,30 @@ def take_in(
             f"{by(targets.shape[1:])} ({stored[1].dtype}, read as the task {task.kind!r}). "
             "Change the model's last layer, or set the task or the loss."
         )
-    for name, samples in splits.items():
+    for samples in splits.values():
         samples.label_maps = task.kind == "segment"
-        done = 0
-        for chunk in samples.all_targets():
-            if chunk.is_floating_point() and recipe.loss is None:
-                check_finite(chunk.float().cpu().numpy(), f"{name} targets", done)
-            done += len(chunk)
+    stand_in = task.ignore_index
     if task.labelled:
         labels = {name: label_values(samples.all_targets()) for name, samples in splits.items()}
         task = replace(task, classes=None if pair is None else pair[0].shape[1])
-        task = _with_ignored(task, set().union(*labels.values()), feed, output, targets)
+        task, stand_in = settle_ignored(
+            task, set().union(*labels.values()), recipe, output, targets
+        )
         for name, values in labels.items():
             check_labels(task, values, name)
-    return Problem(train, val, feed, Objective(task, recipe, feed.device, pair is not None))
+    elif recipe.ignore_index is not None:
+        raise CoarsefineError(
+            f"ignore_index is for labels, and the task is {task.kind!r}. "
+            "Mask those targets in a loss of your own."
+        )
+    elif recipe.loss is None:  # The user's own loss may take NaN to mean a missing value.
+        for name, samples in splits.items():
+            done = 0
+            for chunk in samples.all_targets():
+                check_finite(chunk.double().cpu().numpy(), f"{name} targets", done)
+                done += len(chunk)
+    objective = Objective(task, recipe, feed.device, pair is not None, stand_in)
+    return Problem(train, val, feed, objective)
 
 
 def _check_alike(train: Batch, val: Batch) -> None:
@@ -91,25 +101,3 @@ def _check_alike(train: Batch, val: Batch) -> None:
                 f"The {part} are {by(ours.shape[1:])} in train but {by(theirs.shape[1:])} in val. "
                 "Give both the same channels and axes."
             )
-
-
-def _with_ignored(task: Task, labels: set[int], feed: Feed, output: Any, targets: Tensor) -> Task:
-    loss, ignored = feed.recipe.loss, feed.recipe.ignore_index
-    if ignored is None:
-        declared = getattr(loss, "keywords", {}).get("ignore_index")
-        ignored = getattr(loss, "ignore_index", declared)
-    if ignored is not None:
-        return replace(task, ignore_index=int(ignored))
-    if loss is None:
-        return replace(task, ignore_index=default_ignore_index(task.kind, labels, task.classes))
-    outside = sorted(v for v in labels if task.classes and not 0 <= v < task.classes)
-    try:
-        # On the CPU, since a label out of range would take a CUDA context down with it.
-        for label in outside[:1] + outside[-1:]:
-            loss(main_output(output).cpu(), torch.full_like(targets.cpu(), label))
-    except Exception:
-        return task
-    # The user's loss takes these labels: one is its ignored value, several are not classes at all.
-    if len(outside) == 1:
-        return replace(task, ignore_index=outside[0])
-    return replace(task, classes=None) if outside else task

@@ -131,7 +131,11 @@ class Loop:
         estimator = ESTIMATORS[stage.estimator](self.problem, stage, position.seen)
         totals, last = position.stages[-1], self.clock.now()
         while self._stage_goes_on():
-            totals["model_seconds"] += self._step(estimator, stage)
+            try:
+                totals["model_seconds"] += self._step(estimator, stage)
+            except Exception as error:
+                error.add_note(f"This was step {position.steps + 1}, in {self._where()}.")
+                raise
             totals["steps"] += 1
             now = self.clock.now()
             totals["seconds"], last = totals["seconds"] + now - last, now
@@ -218,12 +222,15 @@ class Loop:
             interval and max(interval, 20 * (self.clock.now() - start))
         )
 
-    def _diverged(self, what: str) -> DivergedError:
+    def _where(self) -> str:
         plan = self.course.plan
         index = min(self.position.stage, len(plan) - 1)
+        return f"stage {index + 1} of {len(plan)} ({by(plan[index].level.grid)})"
+
+    def _diverged(self, what: str) -> DivergedError:
         message = (
-            f"{what} became NaN or infinite by step {self.position.steps}, in stage {index + 1} of "
-            f"{len(plan)} ({by(plan[index].level.grid)}). Lower lr, or scale the inputs and targets."
+            f"{what} became NaN or infinite by step {self.position.steps}, in {self._where()}. "
+            "Lower lr, or scale the inputs and targets."
         )
         if self.checkpoints is not None and self.checkpoints.path.exists():
             message += f" The last good checkpoint is kept in {self.checkpoints.path}."

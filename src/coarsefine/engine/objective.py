@@ -13,6 +13,7 @@ from torchmetrics import Metric, MetricCollection
 from coarsefine.data.tasks import Task
 from coarsefine.engine.recipe import Recipe
 from coarsefine.errors import CoarsefineError
+from coarsefine.surgery.state import tensors
 
 
 def main_output(output: Any) -> Tensor:
@@ -52,13 +53,17 @@ def two_or_more_classes(scores: Tensor) -> Tensor:
 
 
 class Objective:
-    def __init__(self, task: Task, recipe: Recipe, device: torch.device, aligned: bool) -> None:
-        """`aligned` says whether `align` understands this model's output."""
-        self.task, self.device = task, device
+    def __init__(
+        self, task: Task, recipe: Recipe, device: torch.device, aligned: bool, stand_in: int
+    ) -> None:
+        """`aligned` says whether `align` understands this model's output. `stand_in` is what the
+        user's loss is shown in place of the ignored label."""
+        self.task, self.device, self._stand_in = task, device, stand_in
         self._smoothing = recipe.label_smoothing
         self._loss = recipe.loss
+        self.own_loss = recipe.loss is not None
         if isinstance(self._loss, nn.Module) and any(
-            b.device != device for b in self._loss.buffers()
+            tensor.device != device for tensor in tensors(self._loss).values()
         ):
             self._loss = copy.deepcopy(self._loss).to(device)
         self._theirs = None if recipe.metrics is None else _named(recipe.metrics)
@@ -67,7 +72,10 @@ class Objective:
     def loss(self, output: Any, targets: Tensor, training: bool = True) -> Tensor:
         ignored = self.task.ignore_index
         if self._loss is not None:
-            value = self._loss(output, targets)
+            shown = targets
+            if self._stand_in != ignored:
+                shown = targets.masked_fill(targets == ignored, self._stand_in)
+            value = self._loss(output, shown)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise CoarsefineError("loss must return a tensor of one number. Reduce it by mean.")
             if self.task.labelled:
@@ -86,7 +94,8 @@ class Objective:
         return total / (pair[1] != ignored).sum().clamp(min=1)
 
     def tally(self) -> "Tally":
-        return Tally(self, self._usual() if self._theirs is None else self._theirs, self._theirs)
+        raw = self._theirs is not None
+        return Tally(self, self._usual() if self._theirs is None else self._theirs, raw)
 
     def _usual(self) -> dict[str, Any]:
         if not self._aligned:
@@ -108,8 +117,9 @@ class Objective:
 class Tally:
     """The metrics and the loss over one pass. The first metric is the run's headline."""
 
-    def __init__(self, objective: Objective, metrics: dict[str, Any], theirs: object) -> None:
-        self._objective, self._raw = objective, theirs is not None
+    def __init__(self, objective: Objective, metrics: dict[str, Any], raw: bool) -> None:
+        """`raw` metrics get what the loss gets. Others get flat predictions and targets."""
+        self._objective, self._raw = objective, raw
         self._metrics = {
             name: metric.clone().to(objective.device) if isinstance(metric, Metric) else metric
             for name, metric in metrics.items()
@@ -131,6 +141,8 @@ class Tally:
         self._samples += len(targets)
         given = output, targets
         if self._metrics and not self._raw:
+            if task.classes == 2 and self._objective.own_loss:
+                output = _centred(main_output(output))
             scores, truth = align(task, output, targets) or given
             given = (scores.argmax(1) if task.labelled else scores).flatten(), truth.flatten()
         for name, metric in self._metrics.items():
@@ -146,7 +158,15 @@ class Tally:
             else self._sums[name] / self._samples
             for name, metric in self._metrics.items()
         }
-        return {**values, "loss": float(self._sums["loss"]) / max(1, int(self._weight))}
+        loss = {"loss": float(self._sums["loss"]) / max(1, int(self._weight))}
+        # Under the user's loss the outputs may be logits, and their error would mislead.
+        leads = self._objective.own_loss and not self._raw and not self._objective.task.labelled
+        return loss | values if leads else values | loss
+
+
+def _centred(scores: Tensor) -> Tensor:
+    """Scores that all lie between 0 and 1 came through a sigmoid, and divide at one half."""
+    return scores - 0.5 * ((scores >= 0) & (scores <= 1)).all()
 
 
 def _named(metrics: Any) -> dict[str, Callable[..., Any]]:

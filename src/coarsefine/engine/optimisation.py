@@ -59,7 +59,14 @@ class Schedule:
         self._ticks = 0
         if recipe.scheduler is None:
             return
-        if len(_required(recipe.scheduler)) > 1:
+        required = _required(recipe.scheduler)
+        is_class = isinstance(getattr(recipe.scheduler, "func", recipe.scheduler), type)
+        if is_class and required[1:] not in ([], ["T_max"]):
+            raise CoarsefineError(
+                f"The scheduler needs {required[1]}. Pass a function that supplies it: "
+                f"lambda optimizer, steps: Scheduler(optimizer, {required[1]}=...)."
+            )
+        if len(required) > 1:
             self._length = steps or TIMED_TICKS
         try:
             arguments = [optimizer] if self._length is None else [optimizer, self._length]
@@ -70,10 +77,12 @@ class Schedule:
                 f"The scheduler factory failed: {describe(error)}. "
                 "It must take (optimizer) or (optimizer, steps) and return a scheduler."
             ) from error
+        if self.watches_loss and self._scheduler.mode != "min":
+            raise CoarsefineError("ReduceLROnPlateau is given the training loss. Use mode='min'.")
 
     @property
     def lr(self) -> float:
-        return float(self._groups()[0]["lr"])
+        return max(float(group["lr"]) for group in self._groups())
 
     @property
     def watches_loss(self) -> bool:

@@ -60,7 +60,8 @@ class Probe:
             raise CoarsefineError(
                 f"A training step fails on inputs of shape {tuple(inputs.shape)} and targets of "
                 f"shape {tuple(targets.shape)}: {describe(error)}. Check that the model's output "
-                "suits the loss and the targets, and that batch_size suits the model and memory."
+                "suits the loss and the targets, that augment takes (inputs, targets), and that "
+                "batch_size suits the model and the memory."
             ) from error
 
     def level(self, grid: Grid, rule: Rule = "antialias") -> Level | None:
@@ -116,7 +117,7 @@ class Probe:
     def _accept(self, grid: Grid, rule: Rule) -> Level:
         executor, size = self._executor, min(2, self.batch_size)
         inputs, _ = self._batch(Level(grid, None, rule), size, augment=False)
-        work = executor.head.survey(inputs.contiguous()) / size
+        work = (executor.head.survey(inputs.contiguous()) + inputs.numel()) / size
         with untouched(executor.model), executor.head.visiting(grid):
             level = Level(grid, self._target_grid(inputs), rule)
             executor.gradient([Term(*self._batch(level, size, augment=True))])
@@ -130,9 +131,13 @@ class Probe:
         with torch.no_grad():
             output = tuple(main_output(self._executor.forward(inputs)).shape[-len(grid) :])
         due = scaled(full, self.full.grid, grid)
-        # An output coarser than the input may round either way. Any other difference is a cropped
+        # The output of a stride may round either way. Any other difference is a cropped
         # border, and a target squeezed to match it would no longer line up.
-        slack = [int(ours < theirs) for ours, theirs in zip(full, self.full.grid, strict=True)]
+        strides = [round(edge / out) for out, edge in zip(full, self.full.grid, strict=True)]
+        slack = [
+            int(stride > 1 and abs(out - edge / stride) <= 1)
+            for out, edge, stride in zip(full, self.full.grid, strides, strict=True)
+        ]
         fits = len(output) == len(due) and all(
             abs(a - b) <= most for a, b, most in zip(output, due, slack, strict=True)
         )
@@ -149,8 +154,9 @@ class Probe:
                 executor.gradient(terms)
                 synchronise(executor.device)
                 times.append(time.perf_counter() - start)
-                # The first pass also builds kernels, so it is trusted only when it is very long.
-                if sum(times) > allowance * (10 if len(times) == 1 else 1):
+                # The first pass also builds kernels, so only a very long one on the CPU is trusted.
+                patience = 10 if executor.device.type == "cpu" else math.inf
+                if sum(times) > allowance * (patience if len(times) == 1 else 1):
                     break
         self._seconds[level] = min(times)
         return min(times)

@@ -36,7 +36,8 @@ class Recipe:
     weight_decay: float = 0.05
 
     def __post_init__(self) -> None:
-        for name, least in {"batch_size": 1, "evaluations": 1, "seed": 0}.items():
+        floors = {"batch_size": 1, "evaluations": 1, "seed": 0, "ignore_index": -(2**31)}
+        for name, least in floors.items():
             if (value := getattr(self, name)) is not None or name == "seed":
                 check_whole(name, value, least)
                 object.__setattr__(self, name, int(value))
@@ -59,6 +60,9 @@ class Recipe:
                 raise CoarsefineError(
                     f"{name} must be a callable, such as {example}; got a {type(value).__name__}."
                 )
+        for name in ("loss", "augment"):
+            if isinstance(value := getattr(self, name), type):
+                raise CoarsefineError(f"{name} is a class. Pass an instance: {value.__name__}().")
         if not isinstance(self.tuning, Tuning):
             raise CoarsefineError(f"tuning must be a coarsefine.Tuning; got {self.tuning!r}.")
 

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -21,7 +20,7 @@ from coarsefine.engine.optimisation import Schedule
 from coarsefine.engine.plan import Plan, Stage
 from coarsefine.engine.previews import previews
 from coarsefine.engine.probe import Probe
-from coarsefine.errors import CoarsefineError, CoarsefineWarning, by
+from coarsefine.errors import CoarsefineError, by, warn
 
 CALIBRATION_SAMPLES, CALIBRATION_SHARE = 256, 0.02
 FORWARD_SHARE = 0.4
@@ -47,7 +46,7 @@ class Training:
         self.batch_size = choose_batch_size(problem)
         self.executor = SingleDevice(model, problem)
         self.evaluator = Evaluator(self.executor, problem, self.batch_size)
-        self.peak_lr = float(self.executor.optimizer.param_groups[0]["lr"])
+        self.peak_lr = max(float(group["lr"]) for group in self.executor.optimizer.param_groups)
         self.schedule = Schedule(
             self.executor.optimizer,
             problem.feed.recipe,
@@ -66,6 +65,11 @@ class Training:
             probe = self._probe()
             probe.accept_full(timed=True)
             plan = planner(probe)
+        if self.budget.timed and self.clock.now() > 0.9 * self.budget.amount:
+            probe.notes.append(
+                "Probing took nearly the whole budget, so the model is hardly trained. "
+                "Give it more seconds."
+            )
         with self.clock.phase("evaluation"):
             self.evaluator.check()
             pictures = previews(self.problem.train, [stage.level for stage in plan])
@@ -80,7 +84,7 @@ class Training:
             warnings=probe.notes,
         )
         for note in probe.notes:
-            warnings.warn(note, CoarsefineWarning, stacklevel=4)
+            warn(note)
 
         batches = min(32, max(4, CALIBRATION_SAMPLES // self.batch_size))
         first = last = self.clock.now()
@@ -118,6 +122,8 @@ class Training:
         if device.type == "cuda" and recipe.tuning.resident:
             self.problem.train.move_to(device)
         metrics = loop.run()
+        if not math.isfinite(metrics["loss"]):
+            warn("The final loss is not finite. Lower lr, or look for extreme values in val.")
         seconds, phases = self.clock.now(), self.clock.phases
         counted = {name: spent for name, spent in phases.items() if name not in OFF_THE_CLOCK}
         return {

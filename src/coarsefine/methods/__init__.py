@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, fields
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast
 
 from coarsefine.engine.plan import Plan
 from coarsefine.engine.probe import Probe
@@ -11,7 +11,6 @@ from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
 
 
-@runtime_checkable
 class Method(Protocol):
     def plan(self, probe: Probe) -> Plan: ...
 
@@ -36,8 +35,7 @@ def resolve(method: str | Mapping[str, Any] | Method) -> Method:
         raise CoarsefineError(
             f"method must be a name or an object such as coarsefine.Progressive(); got {method!r}."
         )
-    assert isinstance(method, Method)
-    return method
+    return cast(Method, method)
 
 
 def settings(method: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The files of a run. docs/runs.md describes the format."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ FORMAT_VERSION = 1
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise CoarsefineError(f"out must be the path of a folder; got {path!r}.")
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.events = self.path / "events.jsonl"
@@ -44,15 +47,15 @@ class RunFolder:
             raise CoarsefineError(f"{self.path} is a file. Choose a folder for the run.")
         present = {path.name.removesuffix(PARTIAL) for path in self.path.iterdir()}
         ours = present & {file.name for file in self._files}
+        if self.config.exists() and b"format_version" not in self.config.read_bytes():
+            raise CoarsefineError(
+                f"{self.config} was not written by a run, and a run would replace it. "
+                "Choose another folder."
+            )
         if overwrite or not ours or (resume and self.checkpoint.exists()):
             return
         # A run that died before its first checkpoint has nothing to lose.
-        stillborn = ours <= {self.config.name, self.events.name, self.checkpoint.name}
-        if (
-            resume
-            and stillborn
-            and (not self.config.exists() or "format_version" in self.read_config())
-        ):
+        if resume and ours <= {self.config.name, self.events.name, self.checkpoint.name}:
             return
         if resume:
             raise CoarsefineError(
@@ -111,7 +114,7 @@ class RunFolder:
                 raise CoarsefineError(f"The run in {self.path} has not finished. Resume it first.")
             raise CoarsefineError(f"{self.path} holds no run. Give the folder that train wrote.")
         summary: dict[str, Any] = read_json(self.summary)
-        if summary.get("format_version", 0) > FORMAT_VERSION:
+        if summary["format_version"] > FORMAT_VERSION:
             raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to open it.")
         return summary
 

@@ -9,15 +9,16 @@ from torch import nn
 
 from coarsefine.data.augment import Augment
 from coarsefine.data.samples import ArraySamples, Samples
-from coarsefine.engine.recipe import Recipe
+from coarsefine.data.seeds import reseed
 from coarsefine.engine.training import Training
 from coarsefine.errors import by
 from coarsefine.files import to_json
+from coarsefine.surgery.state import untouched
 
 
 def model_identity(model: nn.Module) -> str:
     shapes = [(name, getattr(value, "shape", None)) for name, value in model.state_dict().items()]
-    digest = hashlib.blake2b(to_json(shapes).encode(), digest_size=4).hexdigest()
+    digest = _digest(to_json(shapes).encode())
     return f"{sum(p.numel() for p in model.parameters()):,} parameters (shapes {digest})"
 
 
@@ -28,36 +29,55 @@ def data_identity(samples: Samples | None) -> str:
     text = f"{samples.count} samples of {by(inputs.shape[1:])}"
     if isinstance(samples, ArraySamples):
         values = torch.cat([inputs.flatten().float(), targets.flatten().float()]).numpy()
-        text += f" (content {hashlib.blake2b(values.tobytes(), digest_size=4).hexdigest()})"
+        text += f" (content {_digest(values.tobytes())})"
     return text
 
 
-def run_identity(training: Training, method: dict[str, Any]) -> dict[str, Any]:
-    """The user's own loss and augmentation cannot be compared, and are not part of it."""
-    problem, budget = training.problem, training.budget
-    recipe = problem.feed.recipe
+def shared_identity(training: Training) -> dict[str, Any]:
+    """What all arms of a comparison have in common."""
+    problem, optimizer = training.problem, training.executor.optimizer
+    recipe, augment = problem.feed.recipe, problem.feed.recipe.augment
+    options = {
+        f"optimizer's {name}": to_json(optimizer.defaults[name])
+        for name in ("momentum", "betas", "weight_decay")
+        if isinstance(optimizer.defaults.get(name), int | float | tuple)
+    }
     return {
         "model": model_identity(training.executor.model),
         "training data": data_identity(problem.train),
-        "method": method["name"],
-        **{f"method's {name}": to_json(value) for name, value in method.items() if name != "name"},
-        "budget": f"{budget.amount:.12g} {budget.unit}",
-        "batch_size": training.batch_size,
-        "optimizer": type(training.executor.optimizer).__name__,
-        "lr": training.peak_lr,
-        "seed": recipe.seed,
-        **recipe_identity(recipe),
-    }
-
-
-def recipe_identity(recipe: Recipe) -> dict[str, Any]:
-    augment = recipe.augment
-    return {
-        "task": recipe.task,
+        "validation data": data_identity(problem.val),
+        "task": problem.task.kind,
         "ignore_index": recipe.ignore_index,
-        "Augment": to_json(asdict(augment)) if isinstance(augment, Augment) else "not used",
+        "optimizer": type(optimizer).__name__,
+        **options,
         "scheduler": "the default" if recipe.scheduler is None else "given",
+        "Augment": to_json(asdict(augment)) if isinstance(augment, Augment) else "not used",
         "standardising": recipe.standardiser is not None,
         "label_smoothing": recipe.label_smoothing,
-        "weight_decay": recipe.weight_decay,
     }
+
+
+def run_identity(training: Training, method: dict[str, Any]) -> dict[str, Any]:
+    """The user's own loss and augmentation may be repaired between attempts, and are left out."""
+    return {
+        **shared_identity(training),
+        "method": method["name"],
+        **{f"method's {name}": to_json(value) for name, value in method.items() if name != "name"},
+        "budget": f"{training.budget.amount:.12g} {training.budget.unit}",
+        "batch_size": training.batch_size,
+        "lr": training.peak_lr,
+        "seed": training.problem.feed.recipe.seed,
+    }
+
+
+def behaviour(training: Training) -> str:
+    """The seeded model's loss on one seeded batch: it moves with the model, loss and augment."""
+    problem, executor = training.problem, training.executor
+    reseed(0, "behaviour")
+    inputs, targets = problem.feed.batch(problem.train.peek(4), problem.task, augment=True)
+    with untouched(executor.model), torch.no_grad():
+        return f"{problem.objective.loss(executor.forward(inputs), targets).item():.5g}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=4).hexdigest()

@@ -37,7 +37,8 @@ class Head:
         self.full = self.grid = tuple(example.shape[2:])
         self._surveys: dict[Grid, Survey] = {}
         self._widths: frozenset[int] = frozenset()
-        self._frozen: dict[str, Tensor] = {}
+        self.frozen: dict[str, Tensor] = {}
+        """The full-size values of the tensors that are resized but not trained."""
         self.survey(example)
         self._widths = frozenset(self._surveys[self.full].flattened_widths)
 
@@ -68,7 +69,7 @@ class Head:
             values = tensor.data
             if self._is_frozen(name, tensor):
                 # What is not trained must come back exactly, so it always starts from full size.
-                values, old = self._frozen.setdefault(name, values), full[name].features
+                values, old = self.frozen.setdefault(name, values), full[name].features
             self._assign(name, tensor, transfer(values, old, flat.features, flat.summed))
         self.grid = grid
 

@@ -29,8 +29,10 @@ def modes_preserved(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        # Through `train`, which some layers override, and parents before their children.
         for module, mode in modes:
-            module.training = mode
+            if module.training != mode:
+                module.train(mode)
 
 
 @contextmanager
@@ -61,9 +63,15 @@ def laid_out(x: Tensor, channels_last: bool) -> Tensor:
     )
 
 
+def _kernels(model: nn.Module) -> list[nn.Parameter]:
+    convolutions = [m for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)]
+    return [p for module in convolutions for p in module.parameters() if p.ndim > 3]
+
+
+def has_channels_last(model: nn.Module) -> bool:
+    return not all(kernel.is_contiguous() for kernel in _kernels(model))
+
+
 def set_layout(model: nn.Module, channels_last: bool) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.conv._ConvNd):
-            for parameter in module.parameters():
-                if parameter.ndim > 3:
-                    set_data(parameter, laid_out(parameter.data, channels_last))
+    for kernel in _kernels(model):
+        set_data(kernel, laid_out(kernel.data, channels_last))

@@ -50,7 +50,8 @@ class AnySizeFlatten(TorchFunctionMode):
         if func in _RESHAPES and len(args) > 1 and args[0].ndim > 2:
             x, shape = args[0], args[1] if isinstance(args[1], tuple | list) else args[1:]
             fixed = len(shape) == 2 and shape[0] in (-1, len(x)) and shape[1] in self.widths
-            if fixed and x.numel() != len(x) * shape[1]:
+            # With the last axis kept, the rows are cells and not samples, at any size.
+            if fixed and x.numel() != len(x) * shape[1] and x.shape[-1] != shape[1]:
                 self.needed = True
                 return x.flatten(1)
         return func(*args, **(kwargs or {}))
@@ -100,7 +101,7 @@ class Survey(AnySizeFlatten):
     def _trace(self, func: Any, given: list[Tensor], result: Tensor) -> Features | None:
         x = given[0]
         if func in _FLATTENS and 1 < result.ndim < x.ndim and len(result) == len(x):
-            if result.ndim == 2:
+            if result.ndim == 2 and func in _RESHAPES:
                 self.flattened_widths.add(result.shape[1])
             return self._features(x)
         traced = [part for part in given if id(part) in self._origins]

@@ -25,6 +25,6 @@ def find(
         if catalogue := reader(path, options, store, like):
             return catalogue
     raise CoarsefineError(
-        f"Found no data in {path}. Give a folder with one folder of images for each class, a "
-        "folder with images/ and masks/, a .npz file, or .npy files."
+        f"Found no data in {path} that can be read. Give a folder with one folder of images for "
+        "each class, a folder with images/ and masks/, a .npz file, or .npy files."
     )

@@ -1,6 +1,5 @@
 """NumPy's files: one .npz, a folder of .npy, or one .npy with its targets in another."""
 
-import re
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +10,16 @@ import numpy as np
 from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers.catalogue import Catalogue, Part
-from coarsefine.data.readers.folders import SPLIT_NAMES, digest_of, entries, split_folders
+from coarsefine.data.readers.folders import (
+    SPLIT_NAMES,
+    digest_of,
+    entries,
+    split_folders,
+    subfolders,
+    words,
+)
 from coarsefine.data.sources import check_finite
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.errors import CoarsefineError, by, describe, warn
 from coarsefine.grids.pyramid import spaced_rows
 from coarsefine.grids.store import Array, Store, is_channels_last, take
 
@@ -32,45 +38,57 @@ def find(
         if options.targets is None:
             raise CoarsefineError(f"{path} holds inputs only. Name their targets with --targets.")
         pairs = {"train": (load(path), load(Path(options.targets)))}
+    elif options.targets is not None:
+        raise CoarsefineError(f"--targets goes with one .npy file of inputs, and not with {path}.")
     elif named := named_arrays(path):
         pairs = _paired(named, options, path)
     else:
         return None
+    if not pairs:
+        return None
     if options.size is not None and like is None:
         raise CoarsefineError("--size is for image files. Arrays are read at their own size.")
-    first_inputs, first_targets = next(iter(pairs.values()))
-    axis = options.channel_axis or (
-        axis_like(first_inputs, like) if like else guess_channel_axis(first_inputs, first_targets)
-    )
-    names = None
-    if first_targets.dtype.kind in "US":
-        names = sorted({str(n) for _, y in pairs.values() for n in np.unique(y).astype(str)})
+    first = next(iter(pairs.values()))
+    axis: str | None = options.channel_axis
+    axis = axis_like(first[0], like, axis) if like else axis or guess_channel_axis(*first)
+    names = _class_names([y for _, y in pairs.values()], path)
     parts = {}
     for split, (x, y) in pairs.items():
-        if y.ndim == 0 or x.ndim == 0 or len(x) != len(y) or len(x) == 0:
+        if y.ndim == 0 or x.ndim == 0 or len(x) != len(y) or 0 in (x.size, y.size):
             raise CoarsefineError(
                 f"The {split} split of {path} has inputs of {by(x.shape)} and targets of "
                 f"{by(y.shape)}. Give one target for each input, with samples along the first axis."
             )
-        y = y if names is None else np.searchsorted(names, y.astype(str))
+        y = y if names is None else np.searchsorted(names, y)
         x = channels_first(x, axis)
-        if axis == "last" and y.ndim == x.ndim:
-            y = channels_first(y, axis)
+        if y.ndim == x.ndim and (axis == "last" or y.shape[1:] == (*x.shape[2:], 1)):
+            y = channels_first(y, "last")
         check_finite(x, f"{split} inputs in {path}")
         check_finite(y, f"{split} targets in {path}")
         parts[split] = _part(x, y, store)
     return Catalogue("arrays", parts, class_names=names, channel_axis=axis)
 
 
+def _class_names(targets: list[Array], path: Path) -> list[str] | None:
+    texts = [y for y in targets if y.dtype.kind == "U"]
+    if texts and len(texts) < len(targets):
+        raise CoarsefineError(f"{path} has text labels in only some splits. Use one kind in all.")
+    return sorted({str(name) for y in texts for name in np.unique(y)}) or None
+
+
 def load(path: Path, key: str | None = None) -> Array:
     """A .npy file mapped into memory, or one array of a .npz file."""
+    if key is None and not (path.is_file() and path.suffix.lower() == ".npy"):
+        raise CoarsefineError(f"There is no .npy file {path}. Check the path.")
     try:
         if key is None:
             array: Array = np.load(path, mmap_mode="r")
         else:
             with np.load(path) as archive:
                 array = archive[key]
-        if array.dtype.kind not in "biufUS":
+        if array.dtype.kind == "S":
+            array = np.char.decode(array, "utf-8")
+        if array.dtype.kind not in "biufU" or array.dtype == np.longdouble:
             raise ValueError(f"it holds {array.dtype}")
     except Exception as error:
         raise CoarsefineError(
@@ -107,10 +125,9 @@ def by_split(named: Named, key: str | None, usual: tuple[str, ...]) -> Named:
     for wanted in usual if key is None else (key.lower(),):
         found: Named = {}
         for name, array in named.items():
-            words = re.split(r"[_/. -]", name.lower())
-            splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
-            rest = [word for word in words if word not in SPLIT_NAMES]
-            if name.lower() == wanted or rest == re.split(r"[_/. -]", wanted):
+            splits = [SPLIT_NAMES[word] for word in words(name) if word in SPLIT_NAMES]
+            rest = [word for word in words(name) if word not in SPLIT_NAMES]
+            if name.lower() == wanted or rest == words(wanted):
                 found[splits[0] if splits else "train"] = array
         if found:
             return found
@@ -122,11 +139,16 @@ def _paired(named: Named, options: ReadOptions, path: Path) -> dict[str, tuple[A
     targets = by_split(named, options.target_key, TARGET_KEYS)
     if "test" not in targets and len(inputs) > 1:
         inputs.pop("test", None)
+    if not inputs and path.is_dir() and subfolders(path):
+        return {}  # A stray array beside folders of images.
     if not inputs or inputs.keys() != targets.keys():
         raise CoarsefineError(
             f"Cannot pair inputs with targets in {path}, which holds: {', '.join(named)}. Name "
-            "them x and y, or x_train, y_train, x_val and y_val, or use --input-key and --target-key."
+            "them x and y, with or without _train and _val, or use --input-key and --target-key."
         )
+    used = [*inputs.values(), *targets.values()]
+    if unread := [name for name, array in named.items() if array not in used]:
+        warn(f"These arrays in {path} were not read: {', '.join(unread)}.")
     return {split: (inputs[split](), targets[split]()) for split in inputs}
 
 
@@ -150,7 +172,7 @@ def guess_channel_axis(inputs: Array, targets: Array) -> str:
     )
 
 
-def axis_like(inputs: Array, like: Description) -> str:
+def axis_like(inputs: Array, like: Description, asked: str | None) -> str:
     """The channel axis that gives samples the channels and axes that a model was trained on."""
     channels, *grid = like.input_shape
     shape = inputs.shape[1:]
@@ -159,12 +181,13 @@ def axis_like(inputs: Array, like: Description) -> str:
         "first": len(shape) == len(grid) + 1 and shape[0] == channels,
         "last": len(shape) == len(grid) + 1 and shape[-1] == channels,
     }
-    for axis in (like.channel_axis or "first", *fits):
+    for axis in [asked] if asked else [like.channel_axis or "first", *fits]:
         if fits[axis]:
             return axis
     raise CoarsefineError(
-        f"The array is {by(inputs.shape)}, but the model takes samples of {by(like.input_shape)}. "
-        "Give it such samples, stacked along the first axis."
+        f"The array holds {len(inputs) if inputs.ndim else 0} samples of {by(shape)}, but the "
+        f"model takes samples of {by(like.input_shape)}. Stack samples along the first axis, even "
+        "a single one, and check --channel-axis."
     )
 
 

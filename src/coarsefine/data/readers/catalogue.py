@@ -17,6 +17,8 @@ class Part:
     """Tells this data from other data, wherever it is stored."""
     labels: Array | None = None
     """Each sample's class, so that a split can keep the classes in proportion."""
+    named: bool = False
+    """Whether `labels` are certainly classes."""
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,14 @@ from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers.catalogue import Catalogue, Part
 from coarsefine.data.readers.folders import (
+    SPLIT_NAMES,
     digest_files,
     image_files,
     split_folders,
     subfolders,
     text,
+    warn_of_unread,
+    words,
 )
 from coarsefine.data.readers.images import ImageFormat
 from coarsefine.errors import CoarsefineError
@@ -28,14 +31,20 @@ def find(
     splits = {split: _classes(folder) for split, folder in folders.items()}
     if not any(splits.values()):
         return None
-    if "test" in splits and not splits["test"]:
+    known = splits.get("train") or next(iter(splits.values()))
+    if "test" in splits and not splits["test"].keys() & known.keys():
         del splits["test"]  # Test images often come without labels.
     for split, classes in splits.items():
         if not classes:
             raise CoarsefineError(
                 f"{folders[split]} has no class folders with images. Fill it or remove it."
             )
-    names = sorted(next(iter(splits.values())) if "train" not in splits else splits["train"])
+    names = sorted(known)
+    if len({SPLIT_NAMES[w] for name in names for w in words(name) if w in SPLIT_NAMES}) > 1:
+        raise CoarsefineError(
+            f"The folders {', '.join(names[:5])} in {root} look like splits, not classes. "
+            "Name the splits train and val, and give each one folder for each class."
+        )
     for split, classes in splits.items():
         if unknown := sorted(set(classes) - set(names)):
             raise CoarsefineError(
@@ -43,6 +52,7 @@ def find(
                 "Add some, or check the folder's spelling."
             )
     every = [file for classes in splits.values() for files in classes.values() for file in files]
+    warn_of_unread(root, every)
     form = ImageFormat.common_to(every, options.image_grid, like)
 
     def part(classes: dict[str, list[Path]]) -> Part:
@@ -52,7 +62,7 @@ def find(
         def load(rows: Array) -> tuple[Array, Array]:
             return form.stack([files[row] for row in rows], every[0], store)[0], labels[rows]
 
-        return Part(len(files), load, lambda: digest_files(files), labels)
+        return Part(len(files), load, lambda: digest_files(files), labels, named=True)
 
     parts = {split: part(classes) for split, classes in splits.items()}
     return Catalogue("class folders", parts, "classify", names)

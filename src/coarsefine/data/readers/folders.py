@@ -1,11 +1,12 @@
 """Walking folders as people have them."""
 
 import hashlib
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 
 SPLIT_NAMES = {
     "train": "train",
@@ -13,10 +14,16 @@ SPLIT_NAMES = {
     "val": "val",
     "valid": "val",
     "validation": "val",
+    "dev": "val",
     "test": "test",
     "testing": "test",
 }
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+}
+NOTE_SUFFIXES = {"", ".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".db", ".ini", ".py", ".pdf"}
+"""What lies beside data without being data."""
 
 
 def text(name: str) -> str:
@@ -39,17 +46,32 @@ def subfolders(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if path.is_dir()]
 
 
-def image_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """The images in and below a folder. A link back to a folder above is not followed."""
+def all_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """The files in and below a folder. A link back to a folder above is not followed."""
     if (real := folder.resolve()) in above:
         return []
     files = []
     for path in entries(folder):
-        if path.is_dir():
-            files += image_files(path, above | {real})
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
-            files.append(path)
+        files += all_files(path, above | {real}) if path.is_dir() else [path]
     return files
+
+
+def image_files(folder: Path) -> list[Path]:
+    return [file for file in all_files(folder) if file.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def warn_of_unread(root: Path, read: Iterable[Path]) -> None:
+    used = set(read)
+    left = [f for f in all_files(root) if f not in used and f.suffix.lower() not in NOTE_SUFFIXES]
+    if left:
+        warn(
+            f"{len(left):,} files were not read, such as {left[0]}. Their format is not supported, "
+            "or they lie outside the splits and the labelled folders."
+        )
+
+
+def words(name: str) -> list[str]:
+    return re.split(r"[_/. -]", name.lower())
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -63,8 +85,8 @@ def split_folders(root: Path) -> dict[str, Path]:
                     f"Both {splits[split]} and {folder} name the {split} split. Keep one of them."
                 )
             splits[split] = folder
-    # A lone "train" among other folders is a class of vehicle, not a split.
-    is_split = len(splits) > 1 or (splits and len(folders) == 1)
+    # A lone "train" of images among other folders is a class of vehicle, not a split.
+    is_split = len(splits) > 1 or any(len(folders) == 1 or subfolders(f) for f in splits.values())
     return splits if is_split else {"train": root}
 
 
@@ -75,5 +97,6 @@ def digest_of(parts: Iterable[str | bytes]) -> str:
     return digest.hexdigest()
 
 
-def digest_files(files: Iterable[Path]) -> str:
-    return digest_of(f"{text(file.name)}:{file.stat().st_size}/" for file in files)
+def digest_files(files: Sequence[Path]) -> str:
+    names = [f"{text(file.name)}:{file.stat().st_size}/" for file in files]
+    return digest_of([*names, *(file.read_bytes() for file in files[:: len(files) // 8 + 1])])

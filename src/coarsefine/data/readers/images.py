@@ -15,6 +15,7 @@ from coarsefine.grids.pyramid import as_tensor
 from coarsefine.grids.resample import resample
 from coarsefine.grids.store import Array, Store
 
+BITS_PER_SAMPLE, SAMPLES_PER_PIXEL = 258, 277  # TIFF tags
 GREY_MODES = ("1", "L", "LA", "La")
 DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
 
@@ -23,15 +24,31 @@ DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int3
 def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-                raise CoarsefineError(f"{path} has several pages. Save volumes as .npy or .npz.")
+            _check_whole(image, path)
             yield image
     except CoarsefineError:
         raise
     except Exception as error:
         raise CoarsefineError(
-            f"Cannot read the image {path}: {describe(error)}. Replace or remove the file."
+            f"Cannot read the image {path}: {describe(error)}. Save it again as PNG, or remove it."
         ) from error
+
+
+def _check_whole(image: Image.Image, path: Path) -> None:
+    """Refuse what Pillow would read only a part of."""
+    tags = getattr(image, "tag_v2", {})
+    deep = max(tags.get(BITS_PER_SAMPLE, (8,))) > 8 or any(
+        ";16B" in str(tile.args) for tile in getattr(image, "tile", ())
+    )
+    if image.format not in ("JPEG", "MPO") and getattr(image, "is_animated", False):
+        reason = "several pages or frames"
+    elif deep and image.mode not in DEEP_MODES:
+        reason = "several channels of more than 8 bits"
+    elif tags.get(SAMPLES_PER_PIXEL, 1) > len(image.getbands()):
+        reason = f"{tags[SAMPLES_PER_PIXEL]} bands"
+    else:
+        return
+    raise CoarsefineError(f"{path} has {reason}, which is not supported. Save it as .npy or .npz.")
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers.catalogue import Catalogue, Part
 from coarsefine.data.readers.folders import (
+    IMAGE_SUFFIXES,
     digest_files,
     image_files,
     split_folders,
     subfolders,
     text,
+    warn_of_unread,
 )
 from coarsefine.data.readers.images import ImageFormat, decode_mask
 from coarsefine.errors import CoarsefineError, by
@@ -34,6 +36,7 @@ def find(
         return None
     splits = {split: _pairs(*pair) for split, pair in folders.items()}
     every = [image for pairs in splits.values() for image, _ in pairs]
+    warn_of_unread(root, (file for pairs in splits.values() for pair in pairs for file in pair))
     form = ImageFormat.common_to(every, options.image_grid, like)
 
     def part(pairs: Pairs) -> Part:
@@ -42,7 +45,7 @@ def find(
             images, sizes = form.stack([image for image, _ in chosen], every[0], store)
             return images, _masks(chosen, sizes, images.shape[2:], store)
 
-        return Part(len(pairs), load, lambda: digest_files(image for image, _ in pairs))
+        return Part(len(pairs), load, lambda: digest_files([image for image, _ in pairs]))
 
     parts = {split: part(pairs) for split, pairs in splits.items()}
     return Catalogue("images and masks", parts, "segment")
@@ -82,7 +85,10 @@ def _by_stem(folder: Path) -> dict[str, Path]:
         if found.setdefault(stem, file) != file:
             raise CoarsefineError(f"{found[stem]} and {file} have the same name. Keep one of them.")
     if not found:
-        raise CoarsefineError(f"{folder} holds no images. Check the path to the data.")
+        raise CoarsefineError(
+            f"{folder} holds no files that can be read ({', '.join(sorted(IMAGE_SUFFIXES))}). "
+            "Save volumes as .npy or .npz."
+        )
     return found
 
 
