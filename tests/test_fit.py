@@ -337,4 +337,4 @@ def test_a_target_without_its_border_is_never_squeezed_to_fit():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_model():
     run = fit(torch.jit.script(pooled()), bright_or_dark(), steps=30, lr=0.03)
-    assert (run.metrics["accuracy"], len(grids(run))) == (1, 5)
+    assert (run.metrics["accuracy"], len(grids(run))) == (1, 6)

@@ -113,7 +113,7 @@ def test_the_run_folder(tmp_path):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["steps"] == 20
     assert_same(safetensors.torch.load_file(tmp_path / "model.safetensors"), model.state_dict())
     page = (tmp_path / "report.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 6
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 7
 
 
 @pytest.mark.parametrize("grid", [(3000,), (16, 16, 16)])
@@ -160,12 +160,12 @@ def test_resuming_something_else_is_refused(name, change, tmp_path):
 
 def test_nan_stops_the_run_and_keeps_a_good_checkpoint(tmp_path):
     model, options = flat(), {"steps": 20, "out": tmp_path, "checkpoint_seconds": 0}
-    with pytest.raises(cf.DivergedError, match=r"step 8, in stage 2 of 5 \(12×12\).*checkpoint"):
-        fit(model, DATA, loss=loss_that(lambda value: value * torch.nan, 7), **options)
+    with pytest.raises(cf.DivergedError, match=r"step 6, in stage 2 of 6 \(12×12\).*checkpoint"):
+        fit(model, DATA, loss=loss_that(lambda value: value * torch.nan, 5), **options)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
-    assert "stage 2 of 5" in (tmp_path / "report.html").read_text()
+    assert "stage 2 of 6" in (tmp_path / "report.html").read_text()
     assert fit(flat(), DATA, resume=True, **options).steps == 20
-    assert events(tmp_path, "resume")[0]["step"] == 7
+    assert events(tmp_path, "resume")[0]["step"] == 5
 
 
 def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, monkeypatch):
@@ -198,5 +198,5 @@ def test_progress_shows_level_loss_and_time_left(terminal, capsys, monkeypatch):
     monkeypatch.setattr("coarsefine.report.progress.LINE_SECONDS", 0)
     fit(flat(), DATA, steps=20, progress=True)
     printed = capsys.readouterr()
-    assert re.search(r"level 1/5 8×8 .*loss [\d.]+, .* left", printed.err)
+    assert re.search(r"level 1/6 8×8 .*loss [\d.]+, .* left", printed.err)
     assert ("\x1b[" in printed.err, printed.out) == (terminal, "")

@@ -70,7 +70,7 @@ class CompareOptions:
 
     Args:
         out: The folder for compare.json, compare.txt and compare.png.
-        methods: The methods to measure. plain is always added.
+        methods: The methods to measure.
         define: Further methods by label, each a mapping of a name and options.
         seconds: Each method's budget.
         seeds: The number of seeds.

@@ -13,8 +13,8 @@ LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae"}
 HIGHER_IS_BETTER = {"accuracy", "acc", "iou", "miou", "dice", "f1", "psnr", "ssim", "auroc", "r2"}
 
 
-def labelled(given: Any) -> dict[str, dict[str, Any]]:
-    """The settings of each method by its label, with `plain` first."""
+def labelled(given: Any, baselines: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """The settings of each method by its label, with `plain` first if it is a baseline."""
     if not isinstance(given, Mapping):
         listed = given if isinstance(given, list | tuple) else [given]
         names = [
@@ -24,7 +24,7 @@ def labelled(given: Any) -> dict[str, dict[str, Any]]:
         if len(set(names)) < len(names):
             raise CoarsefineError("Two methods have the same name. Pass a dict to label them.")
         given = dict(zip(names, listed, strict=True))
-    found = {"plain": "plain", **given}
+    found = {"plain": "plain", **given} if "plain" in baselines else given
     return {str(label): methods.settings(methods.resolve(found[label])) for label in found}
 
 

@@ -95,13 +95,13 @@ def compare(
         make_model: Returns a new, untrained model. It is called under each trial's seed.
         train: As in `fit`.
         val: As in `fit`, but required.
-        methods: Names or objects, or a dict of them by label. "plain" is always added.
+        methods: Names or objects, or a dict of them by label.
         seconds: Each method's budget.
         seeds: How many seeds, or which.
         tries: Settings such as `{"lr": 3e-3, "batch_size": 32}`: one list for all arms, or a dict
             of equally long lists by label. By default three rates and a halved batch. With one
             setting or none, nothing is tuned.
-        baselines: The labels of the arms to measure against.
+        baselines: The labels of the arms to measure against. "plain" need not be in `methods`.
         ladder: The baseline's other budgets, as multiples of `seconds`, or a dict by baseline.
         tune_at: The budget at which baselines are tuned, as a multiple of `seconds`.
         metric: The name of the quality. By default the first metric.
@@ -164,7 +164,12 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
         raise CoarsefineError("compare needs val: quality is measured on held-out data.")
     if isinstance(workload.make_model, nn.Module) or not callable(workload.make_model):
         raise CoarsefineError("make_model must be a function that returns a new model each time.")
-    found, seeds, seconds = labelled(rules.methods), _seeds(rules.seeds), float(rules.seconds)
+    baselines = [rules.baselines] if isinstance(rules.baselines, str) else rules.baselines
+    found, seeds, seconds = (
+        labelled(rules.methods, baselines),
+        _seeds(rules.seeds),
+        float(rules.seconds),
+    )
     tuning = workload.recipe.tuning
     threads = tuning.threads or max(1, torch.get_num_threads() // rules.jobs)
     recipe = replace(workload.recipe, tuning=replace(tuning, threads=threads))
@@ -196,7 +201,6 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
     usual, tries = Setting(training.peak_lr, training.batch_size), rules.tries
     if tries is None:
         tries = usual_tries(usual.lr, usual.batch_size, not problem.train.makes_own_batches)
-    baselines = [rules.baselines] if isinstance(rules.baselines, str) else rules.baselines
     arms = make_arms(found, baselines, tries, rules.ladder, seconds, rules.tune_at, usual)
     if len({setting.lr for arm in arms.values() for setting in arm.tries}) > 1:
         _check_rate_is_heeded(model, recipe)

@@ -49,11 +49,10 @@ def median(values: Sequence[Bounds]) -> Bounds:
     )
 
 
-def next_rung(ladder: Sequence[float], done: dict[float, float], quality: float) -> float | None:
-    """The budget to run next, until two neighbouring rungs enclose `quality` or the ladder ends."""
+def open_rungs(ladder: Sequence[float], done: dict[float, float], quality: float) -> list[float]:
+    """The budgets between those known to fall short of `quality` and to reach it, best first."""
     above = min((rung for rung, reached in done.items() if reached >= quality), default=math.inf)
     below = max((rung for rung in done if rung < above), default=0.0)
     between = sorted(rung for rung in ladder if below < rung < above)
-    if not between:
-        return None
-    return between[(len(between) - 1) // 2] if above == math.inf else between[-1]
+    middle = (len(between) - 1) // 2 if above == math.inf else len(between) - 1
+    return between[middle:] + between[:middle][::-1]

@@ -2,10 +2,12 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Any
 
-from coarsefine.comparison.speedup import Bounds, median, next_rung, time_to_reach
+from coarsefine.comparison.speedup import Bounds, median, open_rungs, time_to_reach
 
 TUNING_SEED = 1000
 """Apart from the measured seeds, so that a lucky try is not counted again as a result."""
@@ -49,18 +51,24 @@ class Study:
         trials = [trial for name in self.arms for trial in self._tuning(name)]
         for seed in self.seeds:
             trials += [t for name in self.arms if (t := self._trial(name, seed))]
-            for baseline, name in self._pairs():
-                if (ours := self._trial(name, seed)) in self.results and (
-                    done := self._rungs(baseline, seed)
-                ):
-                    qualities = {rung: self._quality(trial) for rung, trial in done.items()}
-                    rung = next_rung(
-                        self.arms[baseline].ladder or [], qualities, self._quality(ours)
-                    )
-                    if rung and 1 in done and (trial := self._trial(baseline, seed, rung)):
-                        trials.append(trial)
+        trials += [rungs[0] for rungs in self._climbs()]
         waiting = [trial for trial in dict.fromkeys(trials) if trial not in self.results]
         return sorted(waiting, key=lambda trial: -trial.budget)
+
+    def likely(self) -> list[Trial]:
+        """Trials that may be wanted later, to keep a free worker, and so the load, steady."""
+        return list(dict.fromkeys(trial for rungs in self._climbs() for trial in rungs[1:]))
+
+    def _climbs(self) -> Iterator[list[Trial]]:
+        """For each speed-up that is not yet enclosed, the trials to narrow it, best first."""
+        for seed, (baseline, name) in product(self.seeds, self._pairs()):
+            ours, done = self._rungs(name, seed), self._rungs(baseline, seed)
+            if 1 in ours and 1 in done:
+                qualities = {rung: self._quality(trial) for rung, trial in done.items()}
+                ladder = self.arms[baseline].ladder or []
+                rungs = open_rungs(ladder, qualities, self._quality(ours[1]))
+                if trials := [t for rung in rungs if (t := self._trial(baseline, seed, rung))]:
+                    yield trials
 
     def cost(self) -> tuple[float, float]:
         """The least and the most seconds of training that are still to do."""

@@ -65,7 +65,10 @@ def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:
     running: dict[Future[Result], Trial] = {}
     try:
         while wanted := study.wanted():
-            for trial in [t for t in wanted if t not in running.values()][: jobs - len(running)]:
+            waiting = [
+                t for t in dict.fromkeys(wanted + study.likely()) if t not in running.values()
+            ]
+            for trial in waiting[: jobs - len(running)]:
                 running[pool.submit(_run, trial, study.arms[trial.arm].method)] = trial
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 trial = running.pop(future)

@@ -12,7 +12,9 @@ from coarsefine.engine.recipe import Recipe
 from coarsefine.errors import CoarsefineError, describe
 
 DEFAULT_LR = 1e-3
-WARM_UP, DECAY_FROM = 0.05, 0.5
+BETAS = (0.8, 0.999)
+"""Less momentum than torch's 0.9, which learned faster in runs of a few thousand steps."""
+WARM_UP, DECAY_FROM = 0.1, 0.7
 TIMED_TICKS = 1000
 """The length that a scheduler is given under a budget of time, where steps are not known."""
 
@@ -29,7 +31,9 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     lr = recipe.lr or DEFAULT_LR
     if recipe.optimizer is None:
         fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
-        return torch.optim.AdamW(parameters, lr, weight_decay=recipe.weight_decay, fused=fused)
+        return torch.optim.AdamW(
+            parameters, lr, BETAS, weight_decay=recipe.weight_decay, fused=fused
+        )
     wants_lr = "lr" in _required(recipe.optimizer)
     try:
         optimizer = recipe.optimizer(parameters, **({"lr": lr} if wants_lr else {}))

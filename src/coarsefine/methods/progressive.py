@@ -12,8 +12,8 @@ from coarsefine.grids.level import RULES, Grid, Level, Rule
 
 Factor = float | Sequence[float]
 
-FACTORS = (4, 8 / 3, 2, 4 / 3, 1)
-SHARES = (0.15, 0.30, 0.30, 0.15, 0.10)
+FACTORS = (4, 8 / 3, 2, 8 / 5, 4 / 3, 1)
+SHARES = (0.10, 0.25, 0.28, 0.15, 0.12, 0.10)
 SMALLEST_EDGE = 8
 WORTHWHILE = 0.85
 """A default level is kept only if its step costs less than this share of the next finer one's."""
@@ -26,7 +26,7 @@ class Progressive:
     Args:
         factors: How many times coarser each level is, coarsest first. An entry is one number, or
             one for each spatial axis. Full resolution is added at the end if it is missing.
-            By default the probe chooses among 4, 8/3, 2 and 4/3.
+            By default the probe chooses among 4, 8/3, 2, 8/5 and 4/3.
         shares: Each level's part of the budget, full resolution included. They are scaled to add
             up to one. By default the levels of `factors` get equal parts.
         restriction: How coarse samples are made: "antialias", "mean" or "decimate".

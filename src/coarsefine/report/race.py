@@ -2,6 +2,7 @@
 
 import io
 import math
+from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -50,8 +51,9 @@ def race_plot(data: dict[str, Any]) -> bytes:
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")
         axes = figure.subplots()
         axes.set(xscale="log", xlabel="training time (s, log scale)", ylabel=data["metric"])
-        for index, (name, arm) in enumerate(data["arms"].items()):
-            colour = GREY if name == "plain" else COLOURS[(index - 1) % len(COLOURS)]
+        colours = cycle(COLOURS)
+        for name, arm in data["arms"].items():
+            colour = GREY if name == data["speedups"][0]["over"] else next(colours)
             points = arm["budgets"]
             times = [point["seconds"] for point in points]
             axes.plot(times, [p["median"] for p in points], "o-", color=colour, label=name)
