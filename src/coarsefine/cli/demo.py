@@ -1,18 +1,17 @@
 """`coarsefine demo`: a short race on generated images."""
 
-import math
 import sys
 from functools import partial
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from coarsefine import models
 from coarsefine.cli.options import DemoOptions
 from coarsefine.comparison.protocol import Rules, race
 from coarsefine.comparison.trials import Workload
-from coarsefine.data.augment import Augment
 from coarsefine.data.description import Description
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.tasks import Task
@@ -20,47 +19,40 @@ from coarsefine.engine.recipe import Recipe
 from coarsefine.errors import check_positive
 
 EDGE, TRAIN, VAL = 128, 4000, 800
-PETALS = (2, 3, 4, 5, 6, 7)
+LETTERS = "ABCDEFGHJKLMNPRSTUVY"
 
 
-def flowers(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Flowers of any size, place, turn and colour on a blotched ground, classed by their petals."""
-
-    def uniform(low: float, high: float, channels: int = 1) -> Tensor:
-        return low + (high - low) * torch.rand(count, channels, 1, 1, generator=generator)
-
-    labels = torch.randint(len(PETALS), (count,), generator=generator)
-    axis = torch.linspace(-1, 1, EDGE)
-    x, y = axis - uniform(-0.3, 0.3), axis[:, None] - uniform(-0.3, 0.3)
-    angle = torch.tensor(PETALS)[labels].view(-1, 1, 1, 1) * torch.atan2(y, x)
-    outline = uniform(0.35, 0.6) * (1 + uniform(0.2, 0.35) * (angle + uniform(0, math.tau)).cos())
-    inside = ((outline - torch.hypot(x, y)) * EDGE).sigmoid()
-    blotches = torch.randn(count, 3, 12, 12, generator=generator)
-    ground = F.interpolate(blotches, (EDGE, EDGE), mode="bilinear")
-    colour = F.normalize(uniform(-1, 1, channels=3), dim=1)
-    images = 128 + 22 * ground + 70 * inside * colour
-    return images.clamp(0, 255).to(torch.uint8, memory_format=torch.channels_last), labels
-
-
-def dataset(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    generator = torch.Generator().manual_seed(seed)
-    images, labels = zip(*(flowers(50, generator) for _ in range(count // 50)), strict=True)
-    return torch.cat(images), torch.cat(labels)
+def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Capital letters of any size, place, tilt and colour on a blotched ground."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(len(LETTERS), size=count)
+    images = np.empty((count, EDGE, EDGE, 3), np.uint8)
+    fonts = [ImageFont.load_default(size) for size in range(70, 120, 5)]
+    for row, label in enumerate(labels):
+        ink = Image.new("L", (EDGE, EDGE))
+        place, font = rng.uniform(0.35, 0.65, 2) * EDGE, fonts[rng.integers(len(fonts))]
+        ImageDraw.Draw(ink).text(tuple(place), LETTERS[label], 255, font, "mm", stroke_width=2)
+        blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
+        image = blotches.resize((EDGE, EDGE), Image.Resampling.BILINEAR)
+        colour = tuple(rng.integers(130, 256, 3).tolist())
+        image.paste(colour, mask=ink.rotate(rng.uniform(-30, 30), Image.Resampling.BILINEAR))
+        images[row] = image
+    return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(labels)
 
 
 def run(options: DemoOptions) -> None:
     check_positive("seconds", options.seconds)
     print(
-        f"A small ResNet learns to count the petals in {TRAIN:,} generated {EDGE}×{EDGE} images.\n"
+        f"A small ResNet learns to read the letter in {TRAIN:,} generated {EDGE}×{EDGE} images.\n"
         f"The default method gets {options.seconds:g} s. How long does plain training need to "
         "match it?",
         file=sys.stderr,
         flush=True,
     )
-    train, val = dataset(TRAIN, seed=0), dataset(VAL, seed=1)
-    design = models.design(None, Description(Task("classify", len(PETALS)), [3, EDGE, EDGE], []))
+    train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
+    design = models.design(None, Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], []))
     standardiser = Standardiser.measure(train[0].numpy())
-    recipe = Recipe(lr=3e-3, batch_size=16, augment=Augment(), standardiser=standardiser)
+    recipe = Recipe(lr=3e-3, batch_size=16, standardiser=standardiser)
     rules = Rules(
         ["auto"],
         options.seconds,

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,37 +50,57 @@ class Augment:
         # Shifts are whole cells of the coarser grid. Grids that do not nest cannot shift together.
         pairs = zip(grid, target_grid, strict=True)
         units = [min(pair) if max(pair) % min(pair) == 0 else 1 for pair in pairs]
-        draws = torch.rand(dims, 2, len(inputs), 1, device=inputs.device)
         mirrored = {axis % dims for axis in self.flip}
-        moves = []
-        for axis, unit in enumerate(units):
-            reach = round(unit * self.shift)
-            offsets = (draws[axis, 0] * (2 * reach + 1)).long() - reach
-            moves.append((offsets, unit, draws[axis, 1] < 0.5 if axis in mirrored else None))
-
-        index = _source_cells(grid, moves)
+        moves = tuple(
+            _Moves(unit, round(unit * self.shift), axis in mirrored)
+            for axis, unit in enumerate(units)
+        )
+        draws = [torch.randint(move.count, (len(inputs),), device=inputs.device) for move in moves]
+        index = _source_cells(grid, moves, draws)
         if spatial:
             same = target_grid == grid
-            targets = _gather(targets, index if same else _source_cells(target_grid, moves), dims)
+            sources = index if same else _source_cells(target_grid, moves, draws)
+            targets = _gather(targets, sources, dims)
         return _gather(inputs, index, dims), targets
 
 
-def _source_cells(grid: Sequence[int], moves: list[tuple[Tensor, int, Tensor | None]]) -> Tensor:
-    """For each sample and cell, the flat number of the cell that it is copied from."""
-    index: Tensor | None = None
-    for edge, (offsets, unit, flipped) in zip(grid, moves, strict=True):
-        cells = torch.arange(edge, device=offsets.device) + offsets * (edge // unit)
-        # Mirroring about the outer face, not the last cell, is the same on every grid.
-        cells = cells.maximum(-1 - cells).minimum(2 * edge - 1 - cells)
-        if flipped is not None:
-            cells = torch.where(flipped, edge - 1 - cells, cells)
-        index = cells if index is None else (index[:, :, None] * edge + cells[:, None]).flatten(1)
-    assert index is not None
-    return index
+class _Moves(NamedTuple):
+    """What may happen along one axis: a shift by up to `reach` of its `units`, and a flip."""
+
+    units: int
+    reach: int
+    flips: bool
+
+    @property
+    def count(self) -> int:
+        return (2 * self.reach + 1) * (1 + self.flips)
+
+
+@lru_cache(maxsize=64)
+def _line(edge: int, moves: _Moves, stride: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Cell offsets along the padded axis and then back, where each move starts, and a window."""
+    step = edge // moves.units
+    cells = torch.arange(-moves.reach * step, edge + moves.reach * step, device=device)
+    # Mirroring about the outer face, not the last cell, is the same on every grid.
+    cells = cells.maximum(-1 - cells).minimum(2 * edge - 1 - cells) * stride
+    starts = torch.arange(2 * moves.reach + 1, device=device)[:, None] * step
+    starts = torch.cat([starts, starts + len(cells)])
+    return torch.cat([cells, cells.flip(0)]), starts, torch.arange(edge, device=device)
+
+
+def _source_cells(grid: Sequence[int], moves: Sequence[_Moves], draws: list[Tensor]) -> Tensor:
+    """For each sample and cell, the number of the cell in the whole batch that it comes from."""
+    stride, device = math.prod(grid), draws[0].device
+    index = torch.arange(0, len(draws[0]) * stride, stride, device=device)[:, None]
+    for edge, move, draw in zip(grid, moves, draws, strict=True):
+        stride //= edge
+        line, starts, window = _line(edge, move, stride, device)
+        index = (index[:, :, None] + line.take(starts[draw] + window)[:, None]).flatten(1)
+    return index.flatten()
 
 
 def _gather(x: Tensor, index: Tensor, dims: int) -> Tensor:
-    flat = x.reshape(len(x), -1, math.prod(x.shape[-dims:]))
-    # Writing into a tensor like the source keeps its memory layout.
-    moved = torch.gather(flat, 2, index[:, None].expand_as(flat), out=torch.empty_like(flat))
-    return moved.reshape(x.shape)
+    """Copies each cell's channels together, which suits the channels-last layout of images."""
+    cells = x.reshape(len(x), -1, math.prod(x.shape[-dims:])).transpose(1, 2)
+    moved = cells.reshape(len(index), -1).squeeze(1).index_select(0, index)
+    return moved.view(cells.shape).transpose(1, 2).reshape(x.shape)

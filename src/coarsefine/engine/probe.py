@@ -18,7 +18,7 @@ from coarsefine.surgery.state import untouched
 
 # Networks with skip connections want edges that halve evenly several times.
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
-TIMING_SHARE = 0.004
+TIMING_SHARE = 0.002
 """A step is timed again, up to three passes, until it has taken this share of a timed budget."""
 LAYOUT_WORK = 2e9
 """Runs that compute fewer values are over in seconds. Timing their layout would not repay it, and
@@ -155,7 +155,7 @@ class Probe:
                 synchronise(executor.device)
                 times.append(time.perf_counter() - start)
                 # The first pass also builds kernels, so only a very long one on the CPU is trusted.
-                patience = 10 if executor.device.type == "cpu" else math.inf
+                patience = 20 if executor.device.type == "cpu" else math.inf
                 if sum(times) > allowance * (patience if len(times) == 1 else 1):
                     break
         self._seconds[level] = min(times)
@@ -175,10 +175,8 @@ class Probe:
         first = self._time(self.full) if layout == "auto" else math.inf
         executor.set_layout(True)
         try:
-            if (
-                self._time(self.full, passes=3 if layout == "auto" or self.budget.timed else 1)
-                < first
-            ):
+            passes = 3 if layout == "auto" or self.budget.timed else 1
+            if self._time(self.full, passes) < first:
                 return
         except Exception as error:  # `view` after a convolution is the usual reason.
             if layout != "auto":

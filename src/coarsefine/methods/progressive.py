@@ -13,7 +13,7 @@ from coarsefine.grids.level import RULES, Grid, Level, Rule
 Factor = float | Sequence[float]
 
 FACTORS = (4, 8 / 3, 2, 8 / 5, 4 / 3, 1)
-SHARES = (0.10, 0.25, 0.28, 0.15, 0.12, 0.10)
+SHARES = (0.08, 0.24, 0.31, 0.20, 0.12, 0.05)
 SMALLEST_EDGE = 8
 WORTHWHILE = 0.85
 """A default level is kept only if its step costs less than this share of the next finer one's."""
