@@ -23,7 +23,7 @@ LETTERS = "ABCDEFGHJKLMNPRSTUVY"
 
 
 def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Capital letters of any size, place, tilt and colour on a blotched ground."""
+    """Capital letters of any size, place, turn and colour on a blotched ground."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(len(LETTERS), size=count)
     images = np.empty((count, EDGE, EDGE, 3), np.uint8)
@@ -35,7 +35,7 @@ def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
         blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
         image = blotches.resize((EDGE, EDGE), Image.Resampling.BILINEAR)
         colour = tuple(rng.integers(130, 256, 3).tolist())
-        image.paste(colour, mask=ink.rotate(rng.uniform(-30, 30), Image.Resampling.BILINEAR))
+        image.paste(colour, mask=ink.rotate(rng.uniform(-100, 100), Image.Resampling.BILINEAR))
         images[row] = image
     return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(labels)
 
@@ -52,7 +52,7 @@ def run(options: DemoOptions) -> None:
     train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
     design = models.design(None, Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], []))
     standardiser = Standardiser.measure(train[0].numpy())
-    recipe = Recipe(lr=3e-3, batch_size=16, standardiser=standardiser)
+    recipe = Recipe(lr=3e-3, batch_size=32, standardiser=standardiser)
     rules = Rules(
         ["auto"],
         options.seconds,

@@ -125,14 +125,14 @@ class Loop:
         if not position.stages or position.stages[-1]["stage"] != position.stage:
             with self.clock.phase("handover"):
                 self.executor.enter(stage.level.grid)
-            totals = {"steps": 0, "seconds": 0.0, "model_seconds": 0.0}
+            totals = {"steps": 0, "seconds": 0.0, "model_seconds": 0.0, "resampling_seconds": 0.0}
             position.stages.append({"stage": position.stage, "grid": stage.level.grid, **totals})
             self._emit("stage", grid=stage.level.grid)
         estimator = ESTIMATORS[stage.estimator](self.problem, stage, position.seen)
         totals, last = position.stages[-1], self.clock.now()
         while self._stage_goes_on():
             try:
-                totals["model_seconds"] += self._step(estimator, stage)
+                self._step(estimator, stage, totals)
             except Exception as error:
                 error.add_note(f"This was step {position.steps + 1}, in {self._where()}.")
                 raise
@@ -142,8 +142,7 @@ class Loop:
             self._after_step(stage, now)
         self._read_losses(log=True)
 
-    def _step(self, estimator: Estimator, stage: Stage) -> float:
-        """Returns the seconds spent in the model and the optimizer."""
+    def _step(self, estimator: Estimator, stage: Stage, totals: dict[str, Any]) -> None:
         position, train, phases = self.position, self.problem.train, self.clock.phases
         start, resampled = time.perf_counter(), train.resampling_seconds
         reseed(self._recipe.seed, "step", position.steps)
@@ -158,7 +157,8 @@ class Loop:
         phases["batches"] += drawn - start - resampling
         position.steps += 1
         position.seen += stage.batch_size
-        return computing
+        totals["model_seconds"] += computing
+        totals["resampling_seconds"] += resampling
 
     def _after_step(self, stage: Stage, now: float) -> None:
         position, progress = self.position, self.progress()
@@ -192,7 +192,8 @@ class Loop:
 
     def _read_losses(self, log: bool = False) -> None:
         if self._unread:
-            losses = torch.stack(self._unread).tolist()
+            unread = self._unread
+            losses = [unread[0].item()] if len(unread) == 1 else torch.stack(unread).tolist()
             self._unread.clear()
             if not math.isfinite(sum(losses)):
                 raise self._diverged("The loss")

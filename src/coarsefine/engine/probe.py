@@ -20,6 +20,7 @@ from coarsefine.surgery.state import untouched
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 TIMING_SHARE = 0.002
 """A step is timed again, up to three passes, until it has taken this share of a timed budget."""
+RETIMINGS = 2
 LAYOUT_WORK = 2e9
 """Runs that compute fewer values are over in seconds. Timing their layout would not repay it, and
 would let two runs with one seed round differently."""
@@ -98,6 +99,14 @@ class Probe:
         if not self.budget.timed:
             return self._work[level] / self._work[self.full]
         return self.step_seconds(level) / self.step_seconds(self.full)
+
+    def is_cheaper(self, level: Level, other: Level, ratio: float) -> bool:
+        """Whether a step at `level` costs less than `ratio` of one at `other`."""
+        if self.cost(level) < ratio * self.cost(other):
+            return True
+        # A busy moment on the machine must not cost a level, so time the two again side by side.
+        retries = RETIMINGS if self.budget.timed else 0
+        return any(self._time(level, 1) < ratio * self._time(other, 1) for _ in range(retries))
 
     def step_seconds(self, level: Level) -> float:
         return self._seconds.get(level) or self._time(level)

@@ -110,7 +110,7 @@ def _coarsened(grid: Grid, factor: Factor, smallest: int) -> Grid:
 
 
 def _pays(probe: Probe, level: Level, finer: list[Level]) -> bool:
-    return probe.cost(level) < WORTHWHILE * probe.cost(finer[-1])
+    return probe.is_cheaper(level, finer[-1], WORTHWHILE)
 
 
 def _refusal(probe: Probe, grid: Grid) -> str:
