@@ -1,0 +1,41 @@
+"""Choosing levels under a budget of time, with a scripted clock in place of the real one."""
+
+from types import SimpleNamespace
+
+import pytest
+from helpers import bright_or_dark, events, fit, pooled
+
+import coarsefine as cf
+
+pytestmark = pytest.mark.filterwarnings("ignore:Probing took")
+
+
+def planned(cost, tmp_path, monkeypatch):
+    """The edges chosen when a whole batch at an edge takes `cost(edge)` seconds."""
+    now, model = [0.0], pooled()
+
+    def advance(_, args):
+        if len(args[0]) > 2:
+            now[0] += cost(args[0].shape[-1])
+
+    model.register_forward_pre_hook(advance)
+    monkeypatch.setattr(
+        "coarsefine.engine.probe.time", SimpleNamespace(perf_counter=lambda: now[0])
+    )
+    fit(model, bright_or_dark(8, (64, 64)), seconds=0.05, out=tmp_path)
+    return [stage["level"]["grid"][0] for stage in events(tmp_path, "start")[0]["plan"]]
+
+
+def test_levels_that_are_mostly_overhead_are_left_out(tmp_path, monkeypatch):
+    assert planned(lambda edge: max(edge, 32) ** 2, tmp_path, monkeypatch) == [32, 40, 48, 64]
+
+
+def test_one_slow_timing_does_not_cost_a_level(tmp_path, monkeypatch):
+    hiccups = {40: 1e6}
+    edges = planned(lambda edge: edge**2 + hiccups.pop(edge, 0), tmp_path, monkeypatch)
+    assert edges == [16, 24, 32, 40, 48, 64]
+
+
+def test_no_cheaper_level_means_full_size_with_a_warning(tmp_path, monkeypatch):
+    with pytest.warns(cf.CoarsefineWarning, match="hardly cheaper"):
+        assert planned(lambda edge: 1, tmp_path, monkeypatch) == [64]
