@@ -36,7 +36,7 @@ def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
         image = blotches.resize((EDGE, EDGE), Image.Resampling.BILINEAR)
         colour = tuple(rng.integers(130, 256, 3).tolist())
         image.paste(colour, mask=ink.rotate(rng.uniform(-100, 100), Image.Resampling.BILINEAR))
-        images[row] = image
+        images[row] = np.asarray(image)
     return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(labels)
 
 

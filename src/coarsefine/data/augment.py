@@ -55,7 +55,9 @@ class Augment:
             _Moves(unit, round(unit * self.shift), axis in mirrored)
             for axis, unit in enumerate(units)
         )
-        draws = [torch.randint(move.count, (len(inputs),), device=inputs.device) for move in moves]
+        draws = [
+            torch.randint(move.choices, (len(inputs),), device=inputs.device) for move in moves
+        ]
         index = _source_cells(grid, moves, draws)
         if spatial:
             same = target_grid == grid
@@ -72,7 +74,7 @@ class _Moves(NamedTuple):
     flips: bool
 
     @property
-    def count(self) -> int:
+    def choices(self) -> int:
         return (2 * self.reach + 1) * (1 + self.flips)
 
 
