@@ -34,7 +34,7 @@ class Averaging(torch.nn.Module):
 
 def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **options):
     model = deep(seed=seed + ranks.world().rank).insert(9, Averaging())
-    method = cf.LayerParallel(coupling, stages, **method or {})
+    method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
     run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
     return {"weights": weights(model), "metrics": run.metrics, "summary": run.summary}

@@ -91,7 +91,7 @@ ALIKE = {
     "plateau": lambda: result(net(), method=cf.MRMF(1, patience=1, threshold=0.9), steps=60),
     "adamw": lambda: result(net(), optimizer=None, augment=cf.Augment()),
     "mge": lambda: result(net(), method=cf.MGE(allocation="published"), augment=cf.Augment()),
-    "full-multiscale": lambda: result(net(), method=cf.FullMultiscale(2, "published")),
+    "full-multiscale": lambda: result(net(), method=cf.FullMultiscale(2, schedule="published")),
     "windows": lambda: result(dense(outputs=1).double(), (X, X.sin()), method=cf.Windows([8, 12])),
     "other seeds": lambda: result(net(seed=ranks.world().rank)),
     "vectors": lambda: result(net(), (X, X.mean((1, 3))[:, :2]), (X[:2], X[:2, 0, 0, :2])),
@@ -119,7 +119,7 @@ def caching(cache_gb):
     """How many samples this rank decoded, and how many it restricted."""
     counts, resample, data = [], pyramid.resample, Read()
     pyramid.resample = lambda x, *more: counts.append(len(x)) or resample(x, *more)
-    method, tuning = cf.Progressive([2], [1, 0]), cf.Tuning(cache_gb=cache_gb)
+    method, tuning = cf.Progressive([2], shares=[1, 0]), cf.Tuning(cache_gb=cache_gb)
     fit(net(), data, method=method, epochs=3, batch_size=100, tuning=tuning)
     pyramid.resample = resample
     return data.reads, sum(counts)

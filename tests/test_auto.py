@@ -165,8 +165,7 @@ def test_a_batch_grows_only_where_that_is_nearly_free(overhead, exchange, given,
         batch_is_given=given,
         full=Level((32, 32)),
         work=lambda level: math.prod(level.grid),
-        step_seconds=lambda level: overhead + math.prod(level.grid) / 64,
-        exchange_seconds=exchange,
+        pass_seconds=lambda level: overhead + exchange + math.prod(level.grid) / 64,
         epoch_size=10_000,
         ranks=1,
         reasons=[],
@@ -178,7 +177,7 @@ def test_the_report_says_when_a_coarser_grid_was_enough(tmp_path):
     how = {"steps": 200, "lr": 1e-2, "evaluations": 4}
     fit(pooled(), bright_or_dark(), bright_or_dark(seed=1), out=tmp_path / "easy", **how)
     assert "already reached the final quality" in (tmp_path / "easy/report.html").read_text()
-    method = cf.Progressive([2], [1, 3])
+    method = cf.Progressive([2], shares=[1, 3])
     fit(pooled(), stripes(64, 0), stripes(64, 1), method=method, out=tmp_path / "fine", **how)
     assert "already reached" not in (tmp_path / "fine/report.html").read_text()
 

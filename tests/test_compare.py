@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import coarsefine as cf
-from coarsefine.comparison.arms import direction
 from coarsefine.comparison.speedup import Bounds, median, time_to_reach
 from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
 from coarsefine.comparison.trials import Workload
+from coarsefine.engine.goal import direction
 
 DATA = bright_or_dark(), bright_or_dark(seed=1)
 TRIES = [Setting(0.001, 8), Setting(0.01, 8), Setting(0.1, 8)]
@@ -98,7 +98,7 @@ def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys)
 
 def test_a_metrics_direction_comes_from_whole_words():
     names = ["terrain_iou", "MulticlassAccuracy", "f1", "MeanSquaredError", "loss"]
-    assert [direction(name) for name in names] == [True, True, True, False, False]
+    assert [direction(name, {}) for name in names] == [True, True, True, False, False]
 
 
 def test_a_try_that_diverges_loses_the_tuning():

@@ -50,7 +50,7 @@ def test_a_goal_that_is_missed_costs_the_whole_budget(run, tmp_path, flag):
         ({"stop_at": 0.9, "val": None}, "stop_at needs val"),
         (
             {"stop_at": 1, "metrics": {"spread": lambda out, y: out.std()}},
-            "whether more of 'spread'",
+            "Is more of 'spread'",
         ),
         ({"accumulate": 0}, "accumulate must be a whole number"),
         ({"accumulate": 2, "method": "layer-parallel"}, "does not accumulate"),
@@ -65,7 +65,7 @@ def test_bad_options_are_refused_before_training(options, message):
     assert_same(before, weights(model))
 
 
-@pytest.mark.parametrize("method", ["plain", "progressive", cf.MGE(2, "published")])
+@pytest.mark.parametrize("method", ["plain", "progressive", cf.MGE(2, allocation="published")])
 def test_accumulated_batches_equal_one_large_batch_also_with_ignored_cells(method):
     x = waves(24).double()
     y = (x[:, 0] > 0).long().masked_fill(x[:, 0] > 0.7, 255)

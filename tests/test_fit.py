@@ -190,7 +190,7 @@ def test_a_timed_budget_ends_at_full_size():
 def test_statistics_are_those_of_full_resolution_even_after_coarse_training():
     x = torch.randn(64, 1, 32, 32)
     model = nn.Sequential(nn.BatchNorm2d(1), pooled())
-    run = fit(model, (x, torch.arange(64) % 2), steps=30, method=cf.Progressive([4], [1, 0]))
+    run = fit(model, (x, torch.arange(64) % 2), steps=30, method=cf.Progressive([4], shares=[1, 0]))
     assert grids(run) == [(8, 8)]
     assert model[0].running_var.item() == pytest.approx(x.var().item(), rel=0.01)
     assert model[0].momentum == 0.1

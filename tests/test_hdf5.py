@@ -144,7 +144,10 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
     for count in (300, 3000):
         with h5py.File(tmp_path / f"{count}.h5", "w") as file:
             x = file.create_dataset("x", data=np.broadcast_to(np.float32(1), (count, 1, 128, 128)))
-            options = {"method": cf.Progressive([2], [1, 0]), "tuning": cf.Tuning(cache_gb=0.004)}
+            options = {
+                "method": cf.Progressive([2], shares=[1, 0]),
+                "tuning": cf.Tuning(cache_gb=0.004),
+            }
             data = x, np.arange(count) % 2
             tracemalloc.start()
             fit(pooled(), data, (x[:2], [0, 1]), epochs=1, evaluations=1, **options)

@@ -38,6 +38,7 @@ LAST = np.moveaxis(DEEP, 0, -1)
         (DEEP[:2], {"imagej": True, "metadata": {"axes": "ZYX"}}, DEEP[None, :2]),
         (DEEP, {"compression": "zlib", "bigtiff": True}, DEEP[None]),
         (DEEP[0] / 7, {}, DEEP[:1] / 7),
+        (DEEP[0].astype("f4") / 7, {}, DEEP[:1].astype("f4") / 7),
         (DEEP[0].astype(np.int16), {}, DEEP[:1].astype(np.int16)),
         (DEEP[0].astype(np.int8), {}, DEEP[:1].astype(np.int8)),
         (DEEP[0], {"byteorder": ">"}, DEEP[:1]),
@@ -103,10 +104,69 @@ def test_linked_and_read_only_folders(tmp_path):
     (linked := tmp_path / "linked").mkdir()
     for name in ("dark", "light"):
         (linked / name).symlink_to(real / name)
+    due = read(real).train
     (real / "dark/loop").symlink_to(real / "dark")
+    (real / "dark/up").symlink_to(real)
     before = sorted(tmp_path.rglob("*"))
-    assert np.array_equal(read(linked).train[0], read(real).train[0])
+    for folder in (linked, real / "dark", real / "light"):
+        folder.chmod(0o555)
+    np.testing.assert_equal(read(linked).train, due)
     assert sorted(tmp_path.rglob("*")) == before
+    (real / "val").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(CoarsefineError, match=r"link to .*unmounted"):
+        read(real)
+
+
+def test_files_that_would_lose_values_are_refused(tmp_path):
+    (tmp_path / "a.ppm").write_bytes(b"P6 2 2 4095\n" + bytes(24))
+    tifffile.imwrite(tmp_path / "b.tif", LAST[..., :4], photometric="separated")
+    tifffile.imwrite(tmp_path / "c.tif", DEEP[0], photometric="miniswhite")
+    first, second = (Image.new("L", (4, 4), value) for value in (0, 9))
+    first.save(tmp_path / "d.gif", save_all=True, append_images=[second])
+    for file in tmp_path.iterdir():
+        with pytest.raises(CoarsefineError, match=file.name):
+            media.read(file, None)
+
+
+def test_names_of_folders_are_no_measurements(tmp_path):
+    with pytest.raises(CoarsefineError, match="holds classes"):
+        read(class_folders(tmp_path, names=("5", "10")), task="regress")
+
+
+def test_targets_are_never_ignored(tmp_path):
+    noisy, clean = class_folders(tmp_path).iterdir()
+    with pytest.raises(CoarsefineError, match=r"--targets.*two folders"):
+        read(noisy, task="denoise", targets=str(clean))
+
+
+def test_masks_under_another_name_are_no_class(tmp_path):
+    (mask_folders(tmp_path) / "images").rename(tmp_path / "scans")
+    with pytest.raises(CoarsefineError, match="samples and their masks"):
+        read(tmp_path)
+
+
+def test_smoothed_masks_are_refused(tmp_path):
+    save(mask_folders(tmp_path) / "masks/0.png", np.arange(768).reshape(24, 32).astype(np.uint8))
+    with pytest.raises(CoarsefineError, match="smoothed"):
+        read(tmp_path)
+
+
+def test_splits_with_two_foreground_values_are_refused(tmp_path):
+    mask_folders(tmp_path / "train"), mask_folders(tmp_path / "val", foreground=255)
+    with pytest.raises(CoarsefineError, match="0 and 255"):
+        read(tmp_path)
+
+
+def test_a_named_value_is_unlabelled(tmp_path):
+    save(mask_folders(tmp_path) / "masks/0.png", np.full((24, 32), 11, np.uint8))
+    task = read(tmp_path, ignore_index=11).description.task
+    assert (task.classes, task.ignored) == (2, 11)
+
+
+def test_images_with_their_own_scale_can_be_predicted(run, tmp_path):
+    class_folders(tmp_path / "d")
+    run("train d --own-scale --steps 2 --method plain --evaluations 1 --out r")
+    assert "16 predictions" in run("predict r d --out p.csv")
 
 
 @pytest.mark.parametrize(

@@ -230,7 +230,7 @@ def test_a_loader_that_does_not_shuffle_reaches_every_level():
             else None
         )
     )
-    fit(model, loader, method=cf.MGE(2, "published"), steps=40)
+    fit(model, loader, method=cf.MGE(2, allocation="published"), steps=40)
     assert seen == set(product([16, 8], range(6)))
 
 

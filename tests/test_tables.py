@@ -1,6 +1,7 @@
 """Tables of file names, Zarr and MATLAB's files."""
 
 import json
+import shutil
 
 import h5py
 import numpy as np
@@ -44,6 +45,7 @@ def rows(form, values):
         ("file\tlabel\n", "{}.png\t{}\n", "utf-16"),
         ("", "./img/{}.png,{}\n", "utf-8"),
         ("file,width,note,label\n", "{}.png,8,fine,{}\n", "utf-8"),
+        ("file,label,label_confidence\n", "{}.png,{},0.9\n", "utf-8"),
     ],
 )
 @pytest.mark.parametrize("labels", [["cat", "dog", "dog", "cat"], ["1", "2", "2", "1"]])
@@ -62,6 +64,11 @@ def test_every_way_of_saving_a_table_reads_the_same(table, head, form, encoding,
 def test_numbers_in_any_locale(table, form, cells):
     found = table(form.format("file", "mass").replace(".png", "") + rows(form, cells))
     np.testing.assert_allclose(found, [[0.5], [-2], [1234.25], [0.1]], rtol=1e-6)
+
+
+def test_a_decimal_comma_before_a_path_is_no_delimiter(table):
+    text = "mass;file\n" + rows("{1},5;C:\\data\\img\\{0}.png\n", range(4))
+    assert table(text) == [[n + 0.5] for n in range(4)]
 
 
 def test_several_targets(table):
@@ -83,6 +90,8 @@ def test_several_targets(table):
         (rows("{}.png,{}\n", "xyxy") + "other/b.png,x\n", "Line 5.*other/b.png"),
         (rows("{}.png,{}\n", "xyxy") + "B.png,x\n", "line 2.*line 5"),
         ("file,pet,owner\n" + rows("{}.png,{},z\n", "xyxy"), "--target-key"),
+        ("id,label\ngone,x\n" + rows("{},{}\n", "xyxy"), "Line 2.*gone"),
+        ("f,m,set\n" + rows("{}.png,{}\n", ["x,train", "y,train", "z,val", "x,val"]), "'z' has no"),
         ("x,y\n1,2\n", "No column"),
     ],
 )
@@ -107,6 +116,9 @@ def test_a_row_counter_is_no_column_of_files(tmp_path):
         save(tmp_path / f"images/{number}.png", np.full((8, 8), number, np.uint8))
     (tmp_path / "labels.csv").write_text(",id,label\n0,3,b\n1,0,a\n2,2,b\n3,1,a\n")
     assert read(tmp_path, val_fraction=0).train[1].tolist() == [0, 0, 1, 1]
+    (tmp_path / "labels.csv").write_text("n,file,label\n0,3.png,b\n1,0.png,a\n2,2.png,b\n3,l.png,a")
+    with pytest.raises(CoarsefineError, match=r"Line 5.*l\.png"):
+        read(tmp_path)
 
 
 def test_labels_from_one_come_back_as_they_were_given(run, tmp_path):
@@ -129,6 +141,8 @@ def test_zarr_groups(run, tmp_path, version):
     assert np.array_equal(targets, Y)
     run("train d.zarr --steps 3 --method plain --out r")
     assert "20 predictions" in run("predict r d.zarr --out p.csv")
+    shutil.make_archive(tmp_path / "e.zarr", "zip", tmp_path / "d.zarr")
+    assert np.array_equal(read(tmp_path / "e.zarr.zip", val_fraction=0).train[1], Y)
 
 
 def test_a_pickled_zarr_array_is_not_opened(tmp_path):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, DivergedError
 
 if TYPE_CHECKING:
-    from coarsefine.comparison.protocol import compare
+    from coarsefine.comparison.protocol import Comparison, compare
     from coarsefine.data.augment import Augment
     from coarsefine.data.restoration import Restoration
     from coarsefine.engine.tuning import Tuning
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from coarsefine.methods.progressive import Progressive
     from coarsefine.methods.windows import Windows
     from coarsefine.models.mesh_free import MeshFreeConv
+    from coarsefine.running import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "CoarseLoader",
     "CoarsefineError",
     "CoarsefineWarning",
+    "Comparison",
     "DivergedError",
     "FullMultiscale",
     "LayerParallel",
@@ -38,6 +40,7 @@ __all__ = [
     "Plain",
     "Progressive",
     "Restoration",
+    "Run",
     "Tuning",
     "Windows",
     "compare",
@@ -48,6 +51,7 @@ __all__ = [
 _HOMES = {
     "Augment": "data.augment",
     "CoarseLoader": "hosted.loader",
+    "Comparison": "comparison.protocol",
     "FullMultiscale": "methods.full_multiscale",
     "LayerParallel": "methods.layer_parallel",
     "MGE": "methods.mge",
@@ -57,6 +61,7 @@ _HOMES = {
     "Plain": "methods.plain",
     "Progressive": "methods.progressive",
     "Restoration": "data.restoration",
+    "Run": "running",
     "Tuning": "engine.tuning",
     "Windows": "methods.windows",
     "compare": "comparison.protocol",

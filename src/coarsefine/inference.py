@@ -20,12 +20,12 @@ from coarsefine.data.samples import ArraySamples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.splits import held_out
 from coarsefine.data.standardise import Standardiser
+from coarsefine.engine.devices import choose_device, placement
 from coarsefine.engine.evaluation import score
-from coarsefine.engine.executor import placement
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.intake import rejection, take_in
 from coarsefine.engine.objective import main_output, two_or_more_classes
-from coarsefine.engine.recipe import Recipe, choose_device
+from coarsefine.engine.recipe import Recipe
 from coarsefine.errors import CoarsefineError, by, check_choice, warn
 from coarsefine.grids.filters import mirrored
 from coarsefine.grids.level import Grid
@@ -83,7 +83,8 @@ class Trained:
             options["task"] = data.corruption.kind
         reading = ReadOptions(**options)
         feed = Feed(recipe, where, placement(model)[1])
-        return cls(model.to(where).eval(), data, reading, feed, summary["batch_size"])
+        batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
+        return cls(model.to(where).eval(), data, reading, feed, batch_size)
 
     def evaluate(
         self, path: Path, options: ReadOptions, split: str | None
@@ -167,7 +168,7 @@ class Trained:
                 f"{path} has the targets {', '.join(columns)}, but the run predicts "
                 f"{', '.join(self.data.target_names or [])}. Give data with the run's targets."
             )
-        given = next((name for name in ("val", "test") if name in parts), None)
+        given = catalogue.validation
         seeded = given is None and parts["train"].digest() == self.data.split_digest
         choices = list(parts) if given else ["all", *["train", "val"] * seeded]
         split = split or given or ("val" if seeded else "all")

@@ -31,8 +31,9 @@ class CoarseToFine(Callback):
         network: The name of the submodule that turns inputs into outputs. By default the
             LightningModule itself if it has a `forward`, and else its only child with weights.
         keys: Where a batch has its inputs and its targets, such as `("image", "label")`.
-        task: As in `coarsefine.fit`.
+        task: "classify", "regress", "segment" or "field", if the targets do not tell.
         preprocess: What `training_step` does to the inputs before the network, such as scaling.
+            It must keep their shape.
     """
 
     def __init__(

@@ -19,16 +19,16 @@ from coarsefine.data.sources import open_samples
 from coarsefine.engine.budget import Budget
 from coarsefine.engine.checkpoints import Checkpoints
 from coarsefine.engine.compiling import eager
+from coarsefine.engine.devices import borrowed, choose_device, placement
 from coarsefine.engine.events import Event, Listener, Log, passing_on
-from coarsefine.engine.executor import borrowed, placement
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.handover import copied
 from coarsefine.engine.intake import Problem, take_in
 from coarsefine.engine.interrupts import Interrupted, deferred
 from coarsefine.engine.pipeline.follower import follow
-from coarsefine.engine.recipe import Recipe, choose_device, team_of
+from coarsefine.engine.process import process_tuned
+from coarsefine.engine.recipe import Recipe, team_of
 from coarsefine.engine.training import Training
-from coarsefine.engine.tuning import process_tuned
 from coarsefine.errors import CoarsefineError, DivergedError, describe
 from coarsefine.files import Lock, write_text
 from coarsefine.methods import Method
@@ -285,6 +285,7 @@ def _facts(
         "data": asdict(data),
         "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
         "batch_size": training.batch_size,
+        "evaluation_batch_size": training.evaluator.batch_size,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "ranks": problem.ranks,
         "threads": torch.get_num_threads(),
@@ -303,7 +304,7 @@ def _config(
         "accumulate": recipe.accumulate,
         "lr": training.peak_lr if recipe.optimizer else recipe.lr,
         "task": (facts["data"]["corruption"] or facts["data"]["task"])["kind"],
-        "seed": recipe.seed,
+        **{name: getattr(recipe, name) for name in ("seed", "ignore_index", "stop_at")},
         **asdict(recipe.tuning),
         "data_parallel": recipe.tuning.data_parallel or training.problem.ranks > 1,
     }

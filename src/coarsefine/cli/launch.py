@@ -15,6 +15,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from coarsefine.cli.options import GOING_ON
 from coarsefine.errors import CoarsefineError
 
 LOOPBACK = "127.0.0.1"
@@ -24,6 +25,7 @@ SAVING_SECONDS = 600
 
 def launch(argv: list[str], workers: int, device: str | None) -> int:
     """The exit status. A rank that meets a user's mistake has said so itself."""
+    advice = GOING_ON.get(argv[0], "")
     cards = torch.cuda.device_count() if device in (None, "cuda") else 0
     if 0 < cards < workers or (device or "").startswith("cuda:"):
         raise CoarsefineError(
@@ -56,7 +58,7 @@ def launch(argv: list[str], workers: int, device: str | None) -> int:
         try:
             elastic_launch(config, sys.executable)("-m", "coarsefine", *argv)
         except SignalException as error:
-            print("Stopped. Add --resume to go on from what was last saved.", file=sys.stderr)
+            print(f"Stopped.{advice}", file=sys.stderr)
             return 128 + int(error.sigval)
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
@@ -64,7 +66,7 @@ def launch(argv: list[str], workers: int, device: str | None) -> int:
                 return int(failure.exitcode)
             print(
                 f"error: Rank {rank} was ended by {signal.Signals(-failure.exitcode).name}, as "
-                "when memory runs out. Add --resume to go on from the last checkpoint.",
+                f"when memory runs out.{advice}",
                 file=sys.stderr,
             )
             return 1

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from coarsefine import __version__
-from coarsefine.cli.options import COMMANDS, LaunchOptions
+from coarsefine.cli.options import COMMANDS, GOING_ON, LaunchOptions
 from coarsefine.cli.voice import rank, tell
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice, check_whole
 
@@ -48,9 +48,7 @@ def main(argv: list[str] | None = None) -> int:
         if number := getattr(error, "number", 0):
             tell(f"\n{error}")
             return 128 + int(number)
-        resumable = name in ("train", "compare")
-        advice = " Add --resume to go on from what was last saved." if resumable else ""
-        tell(f"\nInterrupted.{advice}")
+        tell(f"\nInterrupted.{GOING_ON.get(name, '')}")
         return 130
     return 0
 

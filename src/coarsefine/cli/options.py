@@ -103,8 +103,7 @@ class CompareOptions:
         tune_at: The budget at which baselines are tuned, in multiples of --seconds.
         metric: The quality to compare. By default the task's first metric.
         jobs: How many trials run at once, each with its share of the threads.
-        resume: Keep the trials that --out already holds.
-        overwrite: Discard them.
+        overwrite: Discard the trials that --out already holds. By default they are kept.
     """
 
     out: str
@@ -120,7 +119,6 @@ class CompareOptions:
     tune_at: float = 1.0
     metric: str | None = None
     jobs: int = 1
-    resume: bool = True
     overwrite: bool = False
 
 
@@ -211,12 +209,13 @@ class PredictOptions:
             image, or a .npy file.
         tile: Restoration: the edge of the part that one pass keeps. By default 512 for images.
         overlap: Restoration: how far a pass sees beyond that. It should cover the model's reach.
+            By default 32.
         overwrite: Replace what is there.
     """
 
     out: str
     tile: int | None = None
-    overlap: int = 32
+    overlap: int | None = None
     overwrite: bool = False
 
 
@@ -247,6 +246,10 @@ ARGUMENTS = {
     "kind": "cosmology or neuron.",
     "run": "The folder of a finished run.",
     "input": "An image, volume or recording, a folder of them, or a file of arrays.",
+}
+GOING_ON = {
+    "train": " Add --resume to go on from what was last saved.",
+    "compare": " Run it again to go on from the last trial.",
 }
 COMMANDS = {
     "demo": Command(

@@ -14,7 +14,7 @@ from torch import nn
 
 from coarsefine.data.description import Description
 from coarsefine.errors import CoarsefineError, describe
-from coarsefine.models import MODELS
+from coarsefine.models import NAMES
 
 
 def build_own(name: str, given: Mapping[str, Any], data: Description) -> nn.Module:
@@ -22,7 +22,7 @@ def build_own(name: str, given: Mapping[str, Any], data: Description) -> nn.Modu
     where, _, attribute = name.rpartition(":")
     if not where:
         raise CoarsefineError(
-            f"--model must be {', '.join(MODELS)}, module:callable or file.py:callable; "
+            f"--model must be {', '.join(NAMES)}, module:callable or file.py:callable; "
             f"got {name!r}."
         )
     facts = {

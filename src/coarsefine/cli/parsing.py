@@ -41,11 +41,12 @@ def parse(name: str, argv: list[str]) -> list[Any]:
     if (config := given.pop("config", None)) is not None:
         # The plan of a training's config has no use for the options of its run.
         others = {option.name for option in fields(TrainOptions) if name == "plan"}
-        read = _read(Path(config), {*known, *others})
+        read = _read(Path(config), {*known, *others}, given)
         given = _over({key: read[key] for key in read if key in known}, given)
     stored = Path(str(given.get("out", "")), "config.yaml").expanduser()
     if name == "train" and given.get("resume") and "out" in given and stored.exists():
-        given = _over(_without_code(_read(stored, known), given), given)
+        _refuse_code(read := _read(stored, known, given), given)
+        given = _over(read, given)
     values = {key: _checked(parser, paths, known[key], value) for key, value in given.items()}
     if "out" in known and _default(known["out"]) is MISSING and "out" not in values:
         raise CoarsefineError(f"{name} needs --out, to say where its results go.")
@@ -75,16 +76,15 @@ def _over(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if key not in replaced} | given
 
 
-def _without_code(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _refuse_code(stored: dict[str, Any], given: dict[str, Any]) -> None:
     if ":" in str(stored.get("model")) and "model" not in given:
         raise CoarsefineError(
             f"The run was started with --model {stored['model']}, and a run folder never imports "
             "code by itself. Give that option again."
         )
-    return stored
 
 
-def _read(path: Path, known: Collection[str]) -> dict[str, Any]:
+def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(CONFIG_BYTES + 1)
@@ -104,7 +104,8 @@ def _read(path: Path, known: Collection[str]) -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise CoarsefineError(f"The config {path} must hold lines of the form 'option: value'.")
     stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
-    stored.pop("format_version", None)
+    if stored.pop("format_version", None) is not None:  # A run folder wrote it.
+        _refuse_code(stored, given)
     for key in stored:
         check_choice(f"A key of {path}", key, known)
     return {key: value for key, value in stored.items() if value is not None}
@@ -139,7 +140,11 @@ def _parser(name: str) -> _Parser:
     command = COMMANDS[name]
     usage = " ".join(["%(prog)s", *map(str.upper, command.arguments), "[options]"])
     parser = _Parser(
-        prog=f"coarsefine {name}", usage=usage, description=command.summary, formatter_class=_Help
+        prog=f"coarsefine {name}",
+        usage=usage,
+        description=command.summary,
+        formatter_class=_Help,
+        allow_abbrev=False,
     )
     for argument in command.arguments:
         parser.add_argument(argument, metavar=argument.upper(), help=ARGUMENTS[argument])

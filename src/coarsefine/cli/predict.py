@@ -15,6 +15,7 @@ from coarsefine.cli import restore
 from coarsefine.cli.evaluate import open_run
 from coarsefine.cli.options import OpenOptions, PredictOptions
 from coarsefine.cli.prediction_files import (
+    begin_array,
     check_free,
     holds_arrays,
     input_files,
@@ -23,7 +24,6 @@ from coarsefine.cli.prediction_files import (
 )
 from coarsefine.data import media
 from coarsefine.data.readers.masks import colours_of, painted
-from coarsefine.data.readers.sample_files import check_values
 from coarsefine.data.readers.stacking import Stacking, framed
 from coarsefine.errors import CoarsefineError
 from coarsefine.files import replacing
@@ -35,8 +35,8 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     trained, out = open_run(folder, opening), Path(options.out).expanduser()
     if not path.exists():
         raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
-    if options.tile is not None and trained.data.corruption is None:
-        raise CoarsefineError("--tile is for restoration runs. Leave it out.")
+    if (options.tile, options.overlap) != (None, None) and trained.data.corruption is None:
+        raise CoarsefineError("--tile and --overlap are for restoration runs. Leave them out.")
     write = _write if trained.data.corruption is None else restore.run
     count = write(trained, path, out, options, opening)
     print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}")
@@ -102,8 +102,7 @@ def _from_files(files: list[Path], trained: Trained, opening: OpenOptions) -> It
     data, reading = trained.data, replace(trained.reading, channel_axis=opening.channel_axis)
     stacking = Stacking.common_to(files, reading, data)
     for file in files:
-        cells = stacking.form.decode(file)
-        check_values(cells, file)
+        cells = stacking.form.checked(file)
         own, frames = cells.shape[1:], data.task.spatial and not stacking.resizes
         if frames:
             stacking = replace(stacking, grid=tuple(map(max, own, data.input_shape[1:])))
@@ -119,8 +118,7 @@ def _from_files(files: list[Path], trained: Trained, opening: OpenOptions) -> It
 def _write_array(file: IO[bytes], rows: Iterator[Array], count: int) -> None:
     """A .npy file, one row at a time, since fields may not fit in memory together."""
     first = next(rows)
-    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape)}
-    np.lib.format.write_array_header_1_0(file, header)
+    begin_array(file, (count, *first.shape), first.dtype)
     for row in chain([first], rows):
         if row.shape != first.shape:
             raise CoarsefineError("The images differ in size. Give a folder as --out.")

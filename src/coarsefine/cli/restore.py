@@ -22,13 +22,16 @@ from coarsefine.errors import check_whole, warn
 from coarsefine.grids.tiles import TILES, Tiling
 from coarsefine.inference import Trained
 
+OVERLAP = 32
+
 
 def run(
     trained: Trained, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
     """Returns the number of samples."""
     dims = len(trained.data.input_shape) - 1
-    tiling = Tiling(TILES.get(dims, 16) if options.tile is None else options.tile, options.overlap)
+    tile = TILES.get(dims, 16) if options.tile is None else options.tile
+    tiling = Tiling(tile, OVERLAP if options.overlap is None else options.overlap)
     check_whole("tile", tiling.tile)
     check_whole("overlap", tiling.overlap, 0)
     restorer = Restorer(trained, tiling)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from coarsefine.cli.prediction_files import begin_array
 from coarsefine.errors import warn
 from coarsefine.files import replacing
 from coarsefine.grids.rows import Array, Rows
@@ -37,9 +38,8 @@ class Restorer:
         shape = (len(inputs), *((*grid, channels) if last else (channels, *grid)))
         stored = (shape[0], *grid) if axis == "none" and channels == 1 else shape
         dtype = self.dtype(inputs.dtype)
-        header = {"descr": dtype.str, "fortran_order": False, "shape": stored[not stacked :]}
         with replacing(target) as file:
-            np.lib.format.write_array_header_1_0(file, header)
+            begin_array(file, stored[not stacked :], dtype)
             results = np.memmap(file, dtype, "r+", file.tell(), shape)
             for row, result in enumerate(results):
                 self._fill(inputs[row : row + 1][0], np.moveaxis(result, -1, 0) if last else result)

@@ -9,7 +9,8 @@ from rich.progress import track
 
 from coarsefine.cli.options import SimulateOptions
 from coarsefine.data.readers.hdf5_files import SUFFIXES
-from coarsefine.engine.tuning import Tuning, process_tuned
+from coarsefine.engine.process import process_tuned
+from coarsefine.engine.tuning import Tuning
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
 from coarsefine.simulate import cosmology, neuron, writing
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from coarsefine import methods
 from coarsefine.comparison.study import Arm, Setting
-from coarsefine.engine.goal import more_is_better
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
 
 LADDER = (0.25, 0.5, 2, 4, 8)
@@ -29,10 +28,10 @@ def _settings(method: Any) -> dict[str, Any]:
     return methods.settings(methods.resolve(method, methods.ARMS))
 
 
-def usual_tries(lr: float, batch_size: int, may_rebatch: bool) -> list[dict[str, float]]:
-    tries = [{"lr": lr * factor} for factor in (1, 3, 1 / 3)]
+def usual_tries(usual: Setting, may_rebatch: bool) -> list[dict[str, float]]:
+    tries = [{"lr": usual.lr * factor} for factor in (1, 3, 1 / 3)]
     if may_rebatch:
-        tries.append({"lr": lr, "batch_size": batch_size // 2})
+        tries.append({"batch_size": usual.batch_size // 2})
     return tries
 
 
@@ -43,7 +42,7 @@ def make_arms(
     ladder: Any,
     seconds: float,
     tune_at: float,
-    usual: Setting,
+    usual: dict[str, Setting],
 ) -> dict[str, Arm]:
     check_positive("tune_at", tune_at)
     for name in baselines:
@@ -58,7 +57,7 @@ def make_arms(
     return {
         name: Arm(
             method,
-            [_setting(entry, usual) for entry in tries[name] or [{}]],
+            [_setting(entry, usual[name]) for entry in tries[name] or [{}]],
             seconds * tune_at if name in baselines else seconds,
             sorted({float(rung) for rung in ladder[name]} - {1}) if name in baselines else None,
         )
@@ -87,10 +86,3 @@ def _setting(entry: Any, usual: Setting) -> Setting:
     check_positive("lr", lr)
     check_whole("batch_size", batch_size)
     return Setting(float(lr), int(batch_size))
-
-
-def direction(metric: str) -> bool:
-    """Whether more is better, going by the metric's name."""
-    if (higher := more_is_better(metric)) is None:
-        raise CoarsefineError(f"Is more of {metric!r} better? Say so with higher_is_better.")
-    return higher

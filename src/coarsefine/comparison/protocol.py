@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.comparison.arms import LADDER, direction, labelled, make_arms, usual_tries
+from coarsefine.comparison.arms import LADDER, labelled, make_arms, usual_tries
 from coarsefine.comparison.record import Record, processor
 from coarsefine.comparison.study import TUNING_SEED, Setting, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
@@ -17,6 +17,7 @@ from coarsefine.data.samples import ArraySamples, Samples
 from coarsefine.engine.batching import check_batch_size
 from coarsefine.engine.budget import Budget
 from coarsefine.engine.events import Log
+from coarsefine.engine.goal import direction
 from coarsefine.engine.optimisation import Schedule, make_optimizer
 from coarsefine.engine.recipe import Recipe, team_of
 from coarsefine.engine.training import Training
@@ -59,7 +60,6 @@ class Rules:
     ladder: Any = LADDER
     tune_at: float = 1.0
     metric: str | None = None
-    higher_is_better: bool | None = None
     jobs: int = 1
     out: str | Path | None = None
     resume: bool = True
@@ -74,16 +74,14 @@ def compare(
     *,
     methods: Sequence[Any] | Mapping[str, Any] = ("progressive",),
     seconds: float | None = None,
-    seeds: int | Sequence[int] = 3,
+    seeds: int | Sequence[int] = Rules.seeds,
     tries: Sequence[Mapping[str, float]] | Mapping[str, Sequence[Any]] | None = None,
-    baselines: Sequence[str] = ("plain",),
+    baselines: Sequence[str] = Rules.baselines,
     ladder: Sequence[float] | Mapping[str, Sequence[float]] = LADDER,
-    tune_at: float = 1.0,
+    tune_at: float = Rules.tune_at,
     metric: str | None = None,
-    higher_is_better: bool | None = None,
-    jobs: int = 1,
+    jobs: int = Rules.jobs,
     out: str | Path | None = None,
-    resume: bool = True,
     overwrite: bool = False,
     progress: bool = True,
     **options: Any,
@@ -108,11 +106,9 @@ def compare(
         ladder: The baseline's other budgets, as multiples of `seconds`, or a dict by baseline.
         tune_at: The budget at which baselines are tuned, as a multiple of `seconds`.
         metric: The name of the quality. By default the first metric.
-        higher_is_better: Needed only if the metric's name does not tell.
         jobs: How many trials run at once, each in its own process with its share of the threads.
         out: The folder for compare.json, compare.txt and compare.png.
-        resume: Keep the trials that `out` already holds.
-        overwrite: Discard them.
+        overwrite: Discard the trials that `out` already holds. By default they are kept.
         progress: Report the cost and each trial on standard error.
         options: What all arms share, as in `fit`: loss, metrics, batch_size, accumulate, lr,
             optimizer, scheduler, augment, task, ignore_index, device and tuning.
@@ -122,7 +118,9 @@ def compare(
         check_choice("An option that compare shares with fit", option, SHARED_OPTIONS)
     task = options.pop("task", None)
     recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
-    rules = Rules(**{option.name: given[option.name] for option in fields(Rules)})
+    rules = Rules(
+        **{option.name: given[option.name] for option in fields(Rules) if option.name in given}
+    )
     return race(Workload(make_model, *posed(task, train, val, recipe)), rules)
 
 
@@ -208,21 +206,20 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
             "ranks": problem.team.size,
             **{k: v for k, v in asdict(recipe.tuning).items() if k != "cache_dir"},
         }
-        for method in found.values():
+        usual = {}
+        for name, method in found.items():
             arm = resolve(method, ARMS)
-            training_of(model, problem, arm, training.budget, Log([])).try_plan(arm.plan)
+            own = training_of(model, problem, arm, training.budget, Log([]))
+            own.try_plan(arm.plan)
+            usual[name] = Setting(training.peak_lr, own.batch_size // recipe.accumulate)
     metric = rules.metric or next(iter(metrics))
     check_choice("metric", metric, metrics)
-    higher = rules.higher_is_better
-    if higher is None:
-        higher = direction(metric)
+    higher = direction(metric, problem.objective.metrics())
 
-    usual, tries = Setting(training.peak_lr, training.batch_size // recipe.accumulate), rules.tries
-    if tries is None:
-        may_rebatch = (
-            not problem.train.makes_own_batches and usual.batch_size >= 4 * problem.team.size
-        )
-        tries = usual_tries(usual.lr, usual.batch_size, may_rebatch)
+    if (tries := rules.tries) is None:
+        least = min(setting.batch_size for setting in usual.values())
+        may_rebatch = not problem.train.makes_own_batches and least >= 4 * problem.team.size
+        tries = {name: usual_tries(setting, may_rebatch) for name, setting in usual.items()}
     arms = make_arms(found, baselines, tries, rules.ladder, seconds, rules.tune_at, usual)
     for setting in (setting for arm in arms.values() for setting in arm.tries):
         check_batch_size(problem, setting.batch_size * recipe.accumulate)

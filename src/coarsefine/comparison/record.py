@@ -79,6 +79,9 @@ class Record:
                 write_text(self.folder / "compare.txt", race_table(data))
                 with replacing(self.folder / "compare.png") as file:
                     file.write(race_plot(data))
+            else:
+                for name in ("compare.txt", "compare.png"):
+                    (self.folder / name).unlink(missing_ok=True)
         return data
 
     def _methods(self) -> dict[str, Any]:

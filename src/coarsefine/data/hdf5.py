@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from coarsefine.errors import CoarsefineError, by, describe, warn
-from coarsefine.grids.rows import Array, Lazy
+from coarsefine.grids.rows import Array, Lazy, first_not_finite, not_finite
 
 with suppress(ImportError):
     import hdf5plugin  # noqa: F401  Importing it registers Blosc, Zstandard and other filters.
@@ -164,12 +164,8 @@ class _Reader:
                 where = () if shard.single else slice(first, first + end - start)
                 with readable(shard):
                     samples[start:end] = self._dataset(int(numbers[start]))[where]
-        if self._dtype.kind == "f" and not (finite := np.isfinite(samples)).all():
-            row = int(np.argmin(finite.reshape(len(rows), -1).all(1)))
-            raise CoarsefineError(
-                f"Sample {offsets[row]} of {self._shards[numbers[row]]} is not finite. "
-                "Replace its NaN or infinite values, or remove it."
-            )
+        if (row := first_not_finite(samples)) is not None:
+            raise not_finite(offsets[row], self._shards[numbers[row]])
         return samples
 
     def _dataset(self, number: int) -> h5py.Dataset:

@@ -161,9 +161,7 @@ class LoaderSamples(Samples):
         """A loader with persistent workers has one iterator, which a second pass would rewind."""
         if not self.loader.persistent_workers:
             return self.loader
-        spare = object.__new__(type(self.loader))
-        vars(spare).update(vars(self.loader), persistent_workers=False, _iterator=None)
-        return spare
+        return altered(self.loader, persistent_workers=False)
 
     def _pass(self, seed: int, loader: DataLoader[Any]) -> Iterator[Batch]:
         """One pass whose draws depend on `seed` alone, so that a resumed run can replay it."""
@@ -189,3 +187,10 @@ class LoaderSamples(Samples):
                     "Make its length agree with what it yields."
                 )
             yield as_pair(item, f"a batch of {self.name}")
+
+
+def altered(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A copy with workers of its own. A loader refuses most changes once it is made."""
+    copy = object.__new__(type(loader))
+    vars(copy).update(vars(loader), _iterator=None, **changes)
+    return copy

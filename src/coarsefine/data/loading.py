@@ -19,7 +19,7 @@ from coarsefine.grids.rows import Rows, excerpt, mapped
 from coarsefine.grids.store import Store
 
 Pair = tuple[Rows, Rows]
-MOST_CLASSES = 100_000
+MOST_CLASSES, MOST_SHADES = 100_000, 64
 FLOAT_RANGE = 1e18
 
 
@@ -38,7 +38,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     parts = catalogue.parts
     if "train" not in parts:
         raise CoarsefineError(f"{path} has no train split, only {', '.join(parts)}. Add one.")
-    origin: str | None = next((split for split in ("val", "test") if split in parts), None)
+    _check_task(catalogue, options, path)
+    origin = catalogue.validation
     held = held_out(parts["train"], 0 if origin else options.val_fraction, options.split_seed)
     splits = [parts["train"].load(np.flatnonzero(~held))]
     if origin:
@@ -106,6 +107,17 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     return Loaded(splits[0], val, description, catalogue, origin)
 
 
+def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:
+    """The numbers that a reader gives to names, colours and padding are no measurements."""
+    kind = catalogue.kind or "classify"
+    invented = catalogue.class_names or (catalogue.padded and kind == "segment")
+    if invented and options.restoration is None and options.task not in (None, kind):
+        raise CoarsefineError(
+            f"{path} holds classes, as {catalogue.layout}, so it does not suit --task "
+            f"{options.task}. Leave that out, or give the values as a table or as arrays."
+        )
+
+
 def _measured(values: Rows, what: str) -> Standardiser:
     scale = Standardiser.measure(values)
     for mean, std in zip(scale.mean, scale.std, strict=True):
@@ -144,9 +156,21 @@ def _is_one_hot(targets: Rows) -> bool:
     return bool(((targets != 0).sum(1) == 1).all() and (targets.sum(1) == 1).all())
 
 
+def _are_shades(labels: set[int]) -> bool:
+    """Many classes and an unlabelled 255 leave a gap below it, and shades of grey do not."""
+    spans = len(labels) > MOST_SHADES and (min(labels), max(labels)) == (0, VOID)
+    return spans and max(labels - {VOID}) > 0.9 * VOID
+
+
 def _with_labels(
     task: Task, labels: set[int], ignore_index: int | None, names: list[str] | None
 ) -> Task:
+    if ignore_index is None and task.spatial and _are_shades(labels):
+        raise CoarsefineError(
+            f"The masks hold {len(labels)} values from 0 to 255, so their edges were probably "
+            "smoothed. Save them with one flat value a class, or add --ignore-index 255 if there "
+            "are so many classes."
+        )
     if ignore_index is None:
         ignore_index = default_ignore_index(task.kind, labels)
     labels -= {ignore_index}

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from coarsefine.data.corruption import Corruption
-from coarsefine.data.live import as_pair
+from coarsefine.data.live import altered, as_pair
 from coarsefine.data.restoration import INTACT, RESTORATIONS, Restoration
 from coarsefine.data.samples import ArraySamples, Batch
 from coarsefine.data.sources import is_array, open_samples
@@ -191,13 +191,9 @@ class _Degrade:
 def _changed(data: Any, change: Any) -> Any:
     """A dataset or loader with `change` applied to each sample. Other things are left to fail."""
     if isinstance(data, DataLoader):
-        loader = object.__new__(type(data))
-        vars(loader).update(vars(data), _iterator=None)
         if data.collate_fn is default_collate and not isinstance(data.dataset, IterableDataset):
-            vars(loader)["dataset"] = _Changed(data.dataset, change)  # It can still be cached.
-        else:
-            vars(loader)["collate_fn"] = partial(_collated, data.collate_fn, change)
-        return loader
+            return altered(data, dataset=_Changed(data.dataset, change))  # It can still be cached.
+        return altered(data, collate_fn=partial(_collated, data.collate_fn, change))
     indexed = isinstance(data, Sized) and not isinstance(data, str | bytes | dict | IterableDataset)
     return _Changed(data, change) if indexed else data
 

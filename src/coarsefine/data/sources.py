@@ -20,7 +20,15 @@ from coarsefine.data.hdf5 import lazily
 from coarsefine.data.live import DatasetSamples, LoaderSamples, read_item, replicas
 from coarsefine.data.samples import SCAN_SECONDS, ArraySamples, Samples
 from coarsefine.errors import CoarsefineError, by
-from coarsefine.grids.rows import Array, Lazy, Rows, chunks, spaced_rows
+from coarsefine.grids.rows import (
+    Array,
+    Lazy,
+    Rows,
+    chunks,
+    first_not_finite,
+    not_finite,
+    spaced_rows,
+)
 from coarsefine.grids.store import Store
 from coarsefine.seeds import generator_states
 
@@ -116,12 +124,8 @@ def check_finite(array: Rows, origin: str, first: int = 0) -> None:
         return
     end = time.perf_counter() + 4 * SCAN_SECONDS
     for part in chunks(array):
-        finite = np.isfinite(part).all(axis=tuple(range(1, part.ndim)))
-        if not np.all(finite):
-            raise CoarsefineError(
-                f"Sample {first + int(np.argmin(finite))} of the {origin} is not finite. "
-                "Replace its NaN or infinite values, or remove it."
-            )
+        if (row := first_not_finite(part)) is not None:
+            raise not_finite(first + row, f"the {origin}")
         if isinstance(array, Lazy) and time.perf_counter() > end:
             return
         first += len(part)
@@ -178,10 +182,7 @@ def _read_all(dataset: Any, name: str, store: Store, workers: int) -> list[Array
     for row, item in zip(range(len(dataset)), items, strict=False):
         for number, part in enumerate(item):
             values = _as_array(part[None], name)
-            if not np.can_cast(values.dtype, arrays[number].dtype):
-                wider = store.allocate(arrays[number].shape, np.result_type(values, arrays[number]))
-                wider[:row] = arrays[number][:row]
-                arrays[number] = wider
+            arrays[number] = store.widened(arrays[number], row, values.dtype)
             arrays[number][row] = values[0]
     return arrays
 

@@ -4,7 +4,6 @@ Each grid needs a compilation of its own, so a model that its owner compiled wou
 compiled again for every level that the probe tries, and for every evaluation.
 """
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import config
 
-from coarsefine.engine.estimators import Term
-from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
 from coarsefine.engine.plan import Plan, Stage
 from coarsefine.engine.probe import Probe
+from coarsefine.engine.timing import step_term
 from coarsefine.errors import by, describe
 from coarsefine.surgery.state import untouched
 
@@ -52,7 +51,7 @@ def with_compiled_stages(plan: Plan, probe: Probe, model: nn.Module, asked: bool
         if probe.is_short(stage.level):
             return False
         passes = 1 if stage.level.window else probe.passes
-        return stage.share * steps * probe.step_seconds(stage.level) * passes >= least
+        return stage.share * steps * probe.timer.step_seconds(stage.level) * passes >= least
 
     plan = tuple(replace(stage, compiled=repays(stage)) for stage in plan)
     if asked is None and (chosen := [by(stage.level.shape) for stage in plan if stage.compiled]):
@@ -92,15 +91,16 @@ def try_compiling(
     executor: SingleDevice, problem: Problem, stage: Stage, keep: bool
 ) -> tuple[Forward | None, str]:
     """The stage's compiled pass, if it works and is faster or is to be kept anyway, and why."""
-    stored = problem.train.peek(len(range(stage.batch_size)[executor.team.share(stage.batch_size)]))
-    terms = [Term(*problem.batch_at(stored, stage.level, augment=True), stage.level)]
+    count = len(range(stage.batch_size)[executor.team.share(stage.batch_size)])
+    terms = [
+        step_term(
+            problem, problem.train.peek(2 if stage.level.window else count), stage.level, count
+        )
+    ]
 
     def seconds(forward: Forward | None) -> float:
-        start = time.perf_counter()
         with untouched(executor.model), compiled(executor, forward):
-            executor.gradient(terms)
-            synchronise(executor.device)
-        return time.perf_counter() - start
+            return executor.time_gradient(terms)
 
     where = by(stage.level.shape)
     try:

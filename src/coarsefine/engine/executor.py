@@ -10,51 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from coarsefine.engine.devices import synchronise
 from coarsefine.engine.estimators import Term
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.intake import rejection
 from coarsefine.engine.objective import Objective
 from coarsefine.engine.optimisation import make_optimizer
 from coarsefine.engine.plan import Plan, Stage
-from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import showing
 from coarsefine.ranks import ALONE, Team
 from coarsefine.seeds import derive, reseed
 from coarsefine.surgery.head import Head
-from coarsefine.surgery.state import has_channels_last, laid_out, modes_preserved, set_layout
+from coarsefine.surgery.state import has_channels_last, laid_out, set_layout
 
 Emit = Callable[..., None]
 UPDATE_COPIES = 4
 """Updating a weight takes about as long as this many copies of it."""
-
-
-def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """The device and float type of a model's weights."""
-    if not isinstance(model, nn.Module):
-        raise CoarsefineError(f"model must be a torch.nn.Module; got a {type(model).__name__}.")
-    weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    return weight.device, weight.dtype
-
-
-@contextmanager
-def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Has a model train on `device`, then returns it to its device and modes.
-
-    If only some layers are in eval mode, the user froze them, and they stay so.
-    """
-    home, _ = placement(model)
-    with modes_preserved(model), torch.enable_grad():
-        try:
-            frozen = [module for module in model.modules() if model.training > module.training]
-            model.train()
-            for module in frozen:
-                module.eval()
-            model.to(device)
-            yield
-        finally:
-            model.zero_grad()
-            model.to(home)
 
 
 class SingleDevice:
@@ -191,6 +163,12 @@ class SingleDevice:
             seed = None if term.seed is None else derive(term.seed, number)
             yield Term(inputs, targets, term.level, weight, seed)
 
+    def time_gradient(self, terms: Sequence[Term]) -> float:
+        start = time.perf_counter()
+        self.gradient(terms)
+        synchronise(self.device)
+        return time.perf_counter() - start
+
     def time_update(self) -> float:
         """About the seconds of an optimizer's step, without taking one."""
         times = []
@@ -242,8 +220,3 @@ class SingleDevice:
             self.optimizer._numel_cache = None
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-
-
-def synchronise(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)

@@ -3,9 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from coarsefine.data.samples import ArraySamples
 from coarsefine.engine.allocation import work_units
 from coarsefine.engine.estimators import Term
@@ -14,7 +11,7 @@ from coarsefine.engine.intake import Problem
 from coarsefine.engine.pace import Course
 from coarsefine.engine.plan import Stage
 from coarsefine.engine.probe import Probe
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import kept_for_backward, untouched
 
 WEIGHT_COPIES = 4
 """Each trained weight has a gradient and, under Adam, two moments."""
@@ -34,7 +31,7 @@ def forecast(
 
 
 def _step_seconds(stage: Stage, probe: Probe, executor: SingleDevice, problem: Problem) -> float:
-    seconds = probe.time_stage(stage, passes=3)
+    seconds = probe.timer.stage_seconds(stage, passes=3)
     if stage.multiples:
         levels = stage.level, *stage.coarser
         seconds *= work_units(levels, stage.multiples, stage.level.grid)
@@ -48,20 +45,12 @@ def _bytes(stage: Stage, executor: SingleDevice, problem: Problem) -> dict[str, 
     """On one rank. Activations are what autograd keeps for two samples, scaled to a pass."""
     level, train, model = stage.level, problem.train, executor.model
     batch = problem.batch_at(train.peek(2), level, augment=False)
-    saved: dict[int, Tensor] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor
-
     with untouched(model), executor.head.visiting(level.shape):
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with kept_for_backward(model.parameters()) as kept:
             executor.gradient([Term(*batch, level)])
-        for parameter in model.parameters():
-            saved.pop(parameter.untyped_storage().data_ptr(), None)
         weights = sum(p.nbytes * WEIGHT_COPIES**p.requires_grad for p in model.parameters())
     samples = -(-stage.batch_size // problem.team.size // problem.feed.recipe.accumulate)
-    activations = sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) * samples / 2
+    activations = sum(kept.values()) * samples / 2
     cache = 0
     if isinstance(train, ArraySamples) and level.grid != problem.grid:
         cache = train.bytes_at(level) * problem.feed.recipe.tuning.cache

@@ -21,6 +21,17 @@ def more_is_better(metric: str) -> bool | None:
     return None if lower == higher else higher
 
 
+def direction(name: str, metrics: Mapping[str, Any]) -> bool:
+    """Whether more is better. `metrics` are the objects behind some names."""
+    higher = getattr(metrics.get(name), "higher_is_better", None)
+    if (higher := more_is_better(name) if higher is None else higher) is None:
+        raise CoarsefineError(
+            f"Is more of {name!r} better? Put a word such as 'accuracy' or 'error' in its name, or "
+            "set its attribute higher_is_better."
+        )
+    return bool(higher)
+
+
 def check_form(stop_at: Any) -> None:
     values = list(stop_at.values()) if isinstance(stop_at, Mapping) else [stop_at]
     if not values or not all(
@@ -46,13 +57,7 @@ class Goal:
             stop_at if isinstance(stop_at, Mapping) else {names[0]: stop_at}
         ).items():
             check_choice("A metric of stop_at", name, names)
-            higher = getattr(metrics.get(name), "higher_is_better", None)
-            if (higher := more_is_better(name) if higher is None else higher) is None:
-                raise CoarsefineError(
-                    f"stop_at cannot tell whether more of {name!r} is better. Put a word such as "
-                    "'accuracy' or 'error' in its name, or set its attribute higher_is_better."
-                )
-            bounds[name] = float(value), higher
+            bounds[name] = float(value), direction(name, metrics)
         return cls(bounds)
 
     def is_met(self, metrics: Mapping[str, float]) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from coarsefine.engine.devices import synchronise
 from coarsefine.engine.estimators import Term
-from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.handover import copied
 from coarsefine.engine.intake import Problem
 from coarsefine.errors import CoarsefineError

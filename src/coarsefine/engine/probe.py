@@ -1,7 +1,6 @@
 """Finds the grids that a model accepts and what a step costs on each, changing nothing."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,28 +8,23 @@ from typing import Any
 
 import torch
 
-from coarsefine.data.samples import Batch
-from coarsefine.engine.batching import check_batch_size
 from coarsefine.engine.budget import Budget
 from coarsefine.engine.estimators import Term
-from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
 from coarsefine.engine.objective import main_output
 from coarsefine.engine.pipeline.balance import Profile
-from coarsefine.engine.plan import Stage
+from coarsefine.engine.timing import Timer
 from coarsefine.engine.traits import Traits
 from coarsefine.engine.watch import can_review
 from coarsefine.errors import CoarsefineError, by, describe
 from coarsefine.grids.level import Grid, Level, Rule, scaled
 from coarsefine.grids.windows import strides
-from coarsefine.surgery.state import crashes_channels_last, untouched
+from coarsefine.surgery.state import untouched
 
 # Networks with skip connections want edges that halve evenly several times.
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
-TIMING_SHARE = 0.002
-"""A step is timed again, up to three passes, until it has taken this share of a timed budget."""
 RETIMINGS = 2
-LONG_STEP, FEWEST_TIMED = 0.2, 4
 FORWARD_SHARE = 0.4
 """About what a forward pass costs, as a share of a step."""
 LAYOUT_WORK = 2e9
@@ -82,20 +76,23 @@ class Probe:
         self._stored = problem.train.peek(-(-whole_batch // self.ranks))
         self.traits = Traits(executor, problem, self._stored)
         self._work: dict[Level, float] = {}
-        self._seconds: dict[Level, float] = {}
-        self._value_seconds: float | None = None
+        self.timer = Timer(executor, problem, budget, self._stored, batch_size, self._work)
         inputs, targets = self._stored
         dims = inputs.ndim - 2
         self.full = Level(
             tuple(inputs.shape[2:]), tuple(targets.shape[-dims:]) if problem.task.spatial else None
         )
 
-    def accept_full(self, timed: bool = False) -> None:
-        """Try a step at full resolution. If `timed`, settle the layout and try a whole batch."""
+    def accept_full(self, settle: Callable[[], None] | None = None) -> None:
+        """Try a step at full resolution. With `settle`, call that and then try a whole batch."""
         try:
             self._accept(self.full.grid, self.full.rule)
-            if timed:
-                self._try_whole_batch()
+            if settle is not None:
+                # Adam's moments will take as much memory, and do not exist yet.
+                moments = [torch.ones_like(p) for p in self._executor.trained for _ in range(2)]
+                settle()
+                self.timer.run_whole_batch(self.full)
+                moments.clear()
         except CoarsefineError:
             raise
         except Exception as error:
@@ -112,16 +109,6 @@ class Probe:
                 "suits the loss and the targets, that augment takes (inputs, targets), and that "
                 "batch_size suits the model and the memory."
             ) from error
-
-    def _try_whole_batch(self) -> None:
-        """Beside as much memory as Adam's moments will take, which do not exist yet."""
-        moments = [torch.ones_like(p) for p in self._executor.trained for _ in range(2)]
-        self.choose_layout(self.full)
-        if self._samples(self.full) < len(self._stored[0]):
-            self._seconds_of(self._stored, self.full, passes=1)
-        if self.full not in self._seconds:
-            self._time(self.full, passes=3 if self.budget.timed else 1)
-        moments.clear()
 
     def level(
         self, grid: Grid, rule: Rule = "antialias", window: Grid | None = None
@@ -154,7 +141,7 @@ class Probe:
         def attempt() -> Level:
             with untouched(self._executor.model):
                 self._executor.gradient(
-                    [Term(*self._problem.batch_at(self._few(), level, True), level)]
+                    [Term(*self._problem.batch_at(self.timer.few, level, True), level)]
                 )
             return level
 
@@ -168,8 +155,11 @@ class Probe:
         """
         if not self.budget.timed:
             return self._work[level] / self._work[self.full]
-        own, full = (self.step_seconds(one) + self.exchange_seconds for one in (level, self.full))
-        return own / full
+        return self.pass_seconds(level) / self.pass_seconds(self.full)
+
+    def pass_seconds(self, level: Level) -> float:
+        """With its part of a step's exchange between ranks."""
+        return self.timer.step_seconds(level) + self.exchange_seconds / self.passes
 
     def work(self, level: Level) -> float:
         """The number of values that the model computes for one sample."""
@@ -180,37 +170,18 @@ class Probe:
         if self.cost(level) < ratio * self.cost(other):
             return True
         # A busy moment on the machine must not cost a level, so time the two again side by side.
-        retries, exchange = RETIMINGS if self.budget.timed else 0, self.exchange_seconds
+        retries, exchange = (
+            RETIMINGS if self.budget.timed else 0,
+            self.exchange_seconds / self.passes,
+        )
         return any(
-            self._time(level, 1) + exchange < ratio * (self._time(other, 1) + exchange)
+            self.timer.time(level, 1) + exchange < ratio * (self.timer.time(other, 1) + exchange)
             for _ in range(retries)
         )
-
-    def step_seconds(self, level: Level) -> float:
-        return self._seconds.get(level) or self._time(level)
 
     def top(self, first: str | None) -> tuple[str, ...]:
         """The tensors from the layer `first` on. By default, from the first that a grid resizes."""
         return self._executor.head.top(first)
-
-    def time_stage(self, stage: Stage, passes: int = 1) -> float:
-        """The seconds of one of the stage's steps, with its own batch size and trained layers."""
-        executor, size = self._executor, stage.batch_size
-        check_batch_size(self._problem, size)
-        windowed = stage.level.window is not None
-        stored = self._stored if windowed else self._problem.train.peek(-(-size // self.ranks))
-        executor.assign(executor.team, stage.top if stage.handover == "branch" else None)
-        executor.expect(size)
-        try:
-            return self._seconds_of(stored, stage.level, passes)
-        except Exception as error:
-            raise CoarsefineError(
-                f"A step of {size} samples fails at {by(stage.level.shape)}: {describe(error)}. "
-                "Give that level another batch size."
-            ) from error
-        finally:
-            executor.assign(executor.team, None)
-            executor.expect(self.batch_size)
 
     def profile(self, level: Level) -> Profile:
         """Where the model can be cut at `level`, and the time of the layers between."""
@@ -228,7 +199,9 @@ class Probe:
         return list(self._work)
 
     def findings(self) -> list[dict[str, Any]]:
-        accepted = [{"grid": lv.shape, "step_seconds": self._seconds.get(lv)} for lv in self._work]
+        accepted = [
+            {"grid": lv.shape, "step_seconds": self.timer.seconds.get(lv)} for lv in self._work
+        ]
         return accepted + [{"grid": grid, "rejected": why} for grid, why in self.rejected.items()]
 
     def _tried(self, shape: Grid, accept: Callable[[], Level]) -> Level | None:
@@ -251,24 +224,16 @@ class Probe:
             raise ValueError(f"only multiples of {by(strides(level))} cover whole target cells")
         return self._step_at(level)
 
-    def _few(self) -> Batch:
-        size = min(2, self.batch_size // self.passes // self.ranks)
-        return self._stored[0][:size], self._stored[1][:size]
-
     def _step_at(self, level: Level) -> Level:
         """Returns `level` with its target grid, which only a window comes with."""
-        executor, few = self._executor, self._few()
+        executor, few = self._executor, self.timer.few
         inputs, _ = self._problem.batch_at(few, level, augment=False)
-        work = (executor.head.survey(inputs.contiguous()) + inputs.numel()) / len(inputs)
+        work = executor.head.survey(inputs.contiguous()) + inputs[0].numel()
         with untouched(executor.model), executor.head.visiting(level.shape):
             if level.window is None:
                 level = replace(level, target_grid=self._target_grid(inputs))
-            start = time.perf_counter()
-            executor.gradient([Term(*self._problem.batch_at(few, level, augment=True), level)])
-            seconds = time.perf_counter() - start
-        is_whole = len(few[0]) == len(self._stored[0]) and level.window is None
-        if is_whole and self._work and seconds > LONG_STEP and executor.device.type == "cpu":
-            self._seconds[level] = seconds  # Too long to repeat for the sake of a warm start.
+            term = Term(*self._problem.batch_at(few, level, augment=True), level)
+            self.timer.note_first_step(level, executor.time_gradient([term]))
         self._work[level] = work
         return level
 
@@ -290,73 +255,3 @@ class Probe:
             abs(a - b) <= most for a, b, most in zip(output, due, slack, strict=True)
         )
         return output if fits or output == full else due
-
-    def _time(self, level: Level, passes: int = 3) -> float:
-        count, (inputs, targets) = self._samples(level), self._stored
-        seconds = self._seconds_of((inputs[:count], targets[:count]), level, passes)
-        self._seconds[level] = seconds * len(inputs) / count
-        return self._seconds[level]
-
-    def _samples(self, level: Level) -> int:
-        """How many to time. A long step on the CPU is in proportion to them, so a few will do."""
-        whole, is_cpu = len(self._stored[0]), self._executor.device.type == "cpu"
-        if not (self.budget.timed and is_cpu) or level.window or whole <= 2 * FEWEST_TIMED:
-            return whole
-        if self._value_seconds is None:
-            few = self._few()
-            seconds = self._seconds_of(few, self.full, passes=1)
-            self._value_seconds = seconds / len(few[0]) / self._work[self.full]
-        allowed = max(LONG_STEP, TIMING_SHARE * self.budget.amount)
-        count = max(FEWEST_TIMED, int(allowed / max(self._value_seconds * self._work[level], 1e-9)))
-        return count if count < whole / 2 else whole
-
-    def _seconds_of(self, stored: Batch, level: Level, passes: int) -> float:
-        executor = self._executor
-        allowance = self.budget.amount * TIMING_SHARE if self.budget.timed else math.inf
-        batch = self._problem.batch_at(stored, level, augment=True)
-        if level.window is not None:
-            rows = torch.arange(-(-self.batch_size // self.ranks)) % len(batch[0])
-            batch = batch[0][rows], batch[1][rows]
-        terms = [Term(*batch, level)]
-        times: list[float] = []
-        with untouched(executor.model), executor.head.visiting(level.shape):
-            while len(times) < passes:
-                start = time.perf_counter()
-                executor.gradient(terms)
-                synchronise(executor.device)
-                times.append(time.perf_counter() - start)
-                # The first pass also builds kernels, so only a very long one on the CPU is trusted.
-                patience = 20 if executor.device.type == "cpu" else math.inf
-                if sum(times) > allowance * (patience if len(times) == 1 else 1):
-                    break
-        return min(times)
-
-    def choose_layout(self, level: Level) -> None:
-        executor, layout = self._executor, self._problem.feed.recipe.tuning.layout
-        if len(self.full.grid) not in (2, 3) or layout == "channels-first":
-            return
-        if crashes_channels_last(executor.model):
-            (self.reasons if layout == "auto" else self.notes).append(
-                "Channels first: torch can crash on a strided 1×1 convolution of under 8 channels "
-                "in the other layout."
-            )
-            return
-        fixed = self.is_short(level) or isinstance(executor.optimizer, torch.optim.LBFGS)
-        if layout == "auto" and fixed:
-            return
-        first = self._time(level) if layout == "auto" else math.inf
-        executor.set_layout(True)
-        try:
-            passes = 3 if layout == "auto" or self.budget.timed else 1
-            if (last := self._time(level, passes)) < first:
-                if layout == "auto":
-                    self.reasons.append(f"Channels last: a step is {first / last:.2f}× as fast.")
-                return
-        except Exception as error:  # `view` after a convolution is the usual reason.
-            if layout != "auto":
-                raise CoarsefineError(
-                    f"The model fails in the channels-last layout at {by(level.shape)}: "
-                    f"{describe(error)}. Leave the layout on 'auto'."
-                ) from error
-        executor.set_layout(False)
-        self._seconds[level] = first

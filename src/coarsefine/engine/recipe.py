@@ -1,6 +1,5 @@
 """Everything about a run apart from its model, data, method and budget."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from coarsefine.data.corruption import Corruption
 from coarsefine.data.standardise import Standardiser
 from coarsefine.engine.goal import check_form
 from coarsefine.engine.tuning import Tuning
-from coarsefine.errors import CoarsefineError, check_positive, check_whole, describe
+from coarsefine.errors import CoarsefineError, check_positive, check_whole
 from coarsefine.grids.store import Store
 
 
@@ -89,17 +88,3 @@ def team_of(tuning: Tuning) -> ranks.Team:
 
 def open_store(tuning: Tuning) -> Store:
     return Store(tuning.cache_gb, tuning.cache_dir, ranks.machine(team_of(tuning)))
-
-
-def choose_device(asked: str | torch.device | None, home: torch.device) -> torch.device:
-    """The device asked for, else the model's accelerator, else this rank's CUDA card."""
-    if asked is None:
-        asked = "cuda" if home.type == "cpu" and torch.cuda.is_available() else home
-    try:
-        if str(asked) == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-            asked = f"cuda:{os.environ['LOCAL_RANK']}"
-        return torch.empty(0, device=asked).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise CoarsefineError(
-            f"The device {asked!r} cannot be used: {describe(error)}. Try 'cpu'."
-        ) from error

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,13 +12,15 @@ from coarsefine.engine.batching import check_batch_size, choose_batch_sizes
 from coarsefine.engine.budget import OFF_THE_CLOCK, Budget, Clock
 from coarsefine.engine.checkpoints import Checkpoints, check_storable
 from coarsefine.engine.compiling import with_compiled_stages
+from coarsefine.engine.devices import synchronise
 from coarsefine.engine.evaluation import Evaluator
 from coarsefine.engine.events import Log
-from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.forecast import forecast
 from coarsefine.engine.goal import Goal
 from coarsefine.engine.handover import Handovers
 from coarsefine.engine.intake import Problem
+from coarsefine.engine.layout import choose_layout
 from coarsefine.engine.loop import Loop
 from coarsefine.engine.optimisation import Schedule
 from coarsefine.engine.pace import Course, Pace, Position
@@ -26,7 +29,7 @@ from coarsefine.engine.pipeline.leader import Pipeline
 from coarsefine.engine.plan import Plan, Stage
 from coarsefine.engine.previews import previews
 from coarsefine.engine.probe import FORWARD_SHARE, Probe
-from coarsefine.engine.tuning import peak_memory
+from coarsefine.engine.process import peak_memory
 from coarsefine.errors import CoarsefineError, by, warn
 from coarsefine.seeds import reseed
 from coarsefine.surgery.norms import tracking_norms
@@ -172,11 +175,12 @@ class Training:
     def _course(self, planner: Callable[[Probe], Plan]) -> tuple[Course, Probe]:
         with self.clock.phase("probing"):
             probe = self._probe()
-            probe.accept_full(timed=not self._windowed)
+            settle = partial(choose_layout, self.executor, probe)
+            probe.accept_full(None if self._windowed else partial(settle, probe.full))
             plan = planner(probe)
             if self._windowed:
-                probe.choose_layout(max(plan, key=lambda stage: stage.share).level)
-                probe.time_stage(max(plan, key=lambda stage: math.prod(stage.level.shape)))
+                settle(max(plan, key=lambda stage: stage.share).level)
+                probe.timer.stage_seconds(max(plan, key=lambda stage: math.prod(stage.level.shape)))
             asked = self.problem.feed.recipe.tuning.compile
             plan = with_compiled_stages(plan, probe, self.executor.model, asked)
         if self.budget.timed and self.clock.now() > 0.9 * self.budget.amount:
@@ -188,7 +192,7 @@ class Training:
         batches *= bool(tracking_norms(self.executor.model))
         first = last = self.clock.now()
         if self.budget.timed:
-            forward = batches and FORWARD_SHARE * probe.step_seconds(probe.full)
+            forward = batches and FORWARD_SHARE * probe.timer.step_seconds(probe.full)
             batches = batches and min(
                 batches, max(2, int(CALIBRATION_SHARE * self.budget.amount / forward))
             )
@@ -211,7 +215,12 @@ class Training:
 
     def _outline(self, plan: Plan, probe: Probe) -> dict[str, Any]:
         """The plan, and how long a share of the budget takes in each stage, relatively."""
-        costs = [1.0 if self.budget.timed else probe.cost(stage.level) for stage in plan]
+
+        def cost(stage: Stage) -> float:
+            samples = stage.batch_size / self.batch_size if self.budget.unit == "steps" else 1
+            return 1.0 if self.budget.timed else samples * probe.cost(stage.level)
+
+        costs = list(map(cost, plan))
         return {"plan": [asdict(stage) for stage in plan], "costs": costs}
 
     def _probe(self) -> Probe:

@@ -1,23 +1,14 @@
-"""The settings of the tuned path, and the process-wide state that it changes during a run."""
+"""The settings of the tuned path. It imports no torch, because the command's help shows it."""
 
-import ctypes
-import platform
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import Literal
 
 from coarsefine.errors import CoarsefineError, check_choice, check_whole
 
-if TYPE_CHECKING:
-    import torch
 
-# Parameters of glibc's mallopt.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tuning:
     """What makes a step fast under every method.
 
@@ -54,55 +45,10 @@ class Tuning:
             raise CoarsefineError(f"compile must be True, False or None; got {self.compile!r}.")
         if self.threads is not None:
             check_whole("threads", self.threads)
-        if self.cache_gb is not None and not self.cache_gb >= 0:
-            raise CoarsefineError(f"cache_gb must be zero or more; got {self.cache_gb!r}.")
-
-
-@contextmanager
-def process_tuned(tuning: Tuning, cuda: bool) -> Iterator[None]:
-    import torch  # Here, because the command's help reads `Tuning` and should start quickly.
-
-    with ExitStack() as undo:
-        if tuning.threads is not None:
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(tuning.threads)
-        if tuning.cudnn_benchmark and cuda and not torch.backends.cudnn.deterministic:
-            undo.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            torch.backends.cudnn.benchmark = True
-        if tuning.keep_memory and platform.libc_ver()[0] == "glibc":
-            undo.enter_context(_freed_memory_kept())
-        yield
-
-
-def peak_memory(device: "torch.device | None" = None) -> int:
-    """The most bytes that this process has had resident, or on a CUDA `device`."""
-    if device is not None and device.type == "cuda":
-        import torch
-
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        import psutil
-
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-@contextmanager
-def _freed_memory_kept() -> Iterator[None]:
-    """By default glibc unmaps each large activation, and the next step faults it in again."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_MAX, 0)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        # Once set, the thresholds no longer adapt, so leave them where adapting would end.
-        libc.mallopt(M_MMAP_MAX, 65536)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**26)
-        libc.malloc_trim(0)
+            object.__setattr__(self, "threads", int(self.threads))
+        if self.cache_gb is not None:
+            if not 0 <= self.cache_gb < math.inf:
+                raise CoarsefineError(f"cache_gb must be zero or more; got {self.cache_gb!r}.")
+            object.__setattr__(self, "cache_gb", float(self.cache_gb))
+        if self.cache_dir is not None:
+            object.__setattr__(self, "cache_dir", str(Path(self.cache_dir).expanduser()))

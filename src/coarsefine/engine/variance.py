@@ -1,7 +1,6 @@
 """Measures the variance and the cost of the gradient at each level, leaving the model as it is."""
 
 import math
-import time
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from coarsefine.data.samples import Batch
 from coarsefine.engine.allocation import Measurement
 from coarsefine.engine.estimators import Term
-from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
 from coarsefine.grids.level import Level
 from coarsefine.ranks import Team
@@ -44,10 +43,8 @@ def measure(
             seed, gradients = int(torch.randint(2**31, (), device="cpu")), []
             for index, level in enumerate(levels):
                 batch = problem.train.restrict(batch, level)
-                start = time.perf_counter()
-                executor.gradient([Term(batch[0].clone(), batch[1], level, seed=seed)])
-                synchronise(executor.device)
-                seconds[index] = min(seconds[index], time.perf_counter() - start)
+                term = Term(batch[0].clone(), batch[1], level, seed=seed)
+                seconds[index] = min(seconds[index], executor.time_gradient([term]))
                 gradients.append(_flat_gradient(executor))
             squares += _squares(gradients)
             sums = [a.add_(b) for a, b in zip(sums, gradients, strict=True)] if sums else gradients

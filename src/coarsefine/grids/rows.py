@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coarsefine.errors import CoarsefineError
+
 Array = NDArray[Any]
 CHUNK_VALUES = 2**22
 SHORT_VECTOR = 256
@@ -98,3 +100,16 @@ def excerpt(array: Rows) -> Array:
     """Up to 512 samples spread over `array`, and fewer if they are large."""
     most = max(2, min(512, 2 * CHUNK_VALUES // math.prod(array.shape[1:])))
     return take(array, spaced_rows(len(array), most))
+
+
+def first_not_finite(samples: Array) -> int | None:
+    if samples.dtype.kind != "f" or (finite := np.isfinite(samples)).all():
+        return None
+    return int(np.argmin(finite.reshape(len(samples), -1).all(1)))
+
+
+def not_finite(number: int, origin: object) -> CoarsefineError:
+    return CoarsefineError(
+        f"Sample {number} of {origin} is not finite. Replace its NaN or infinite values, or "
+        "remove it."
+    )

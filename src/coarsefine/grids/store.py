@@ -59,6 +59,14 @@ class Store:
         weakref.finalize(array, self._give_back, size)
         return array
 
+    def widened(self, array: Array, filled: int, dtype: np.dtype) -> Array:
+        """`array`, or a copy of its first `filled` rows in a type that can also hold `dtype`."""
+        if np.can_cast(dtype, array.dtype):
+            return array
+        wider = self.allocate(array.shape, np.promote_types(dtype, array.dtype))
+        wider[:filled] = array[:filled]
+        return wider
+
     def once(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
         """The arrays that `make` returns. One rank of a machine makes them, and all map them."""
         if self._machine.size == 1:

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from coarsefine import methods
+from coarsefine.data.tasks import KINDS, VOID
 from coarsefine.engine.budget import Budget
+from coarsefine.engine.devices import placement
 from coarsefine.engine.events import Log
-from coarsefine.engine.executor import placement
 from coarsefine.engine.objective import main_output
 from coarsefine.engine.recipe import Recipe
 from coarsefine.engine.tuning import Tuning
-from coarsefine.errors import CoarsefineError, warn
+from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import showing
 from coarsefine.running import prepared, training_of
@@ -42,7 +43,7 @@ def hosted(method: Any) -> methods.Method:
 
 def _any_loss(output: Any, targets: Tensor) -> Tensor:
     """Gives the probe a backward pass. The real loss is the loop's own affair."""
-    return main_output(output).float().mean()
+    return main_output(output).float().mean() * (targets != VOID).any()  # It must ignore those.
 
 
 class Climb:
@@ -60,6 +61,8 @@ class Climb:
         cache: bool = True,
     ) -> None:
         """The budget of steps makes the plan the same on every rank."""
+        if task is not None:
+            check_choice("task", task, KINDS)
         self._model, self._optimizers, self._steps = model, optimizers, steps
         tuning = Tuning(
             layout="channels-first", keep_memory=False, cache=cache, data_parallel=False

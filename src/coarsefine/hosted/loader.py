@@ -32,8 +32,9 @@ class CoarseLoader:
         epochs: The passes over which the levels are spread. Any further ones are at full size.
         method: "progressive", "windows" or "plain", or such an object with options.
         first_epoch: The passes already done, when a run is resumed.
-        task: As in `fit`.
-        preprocess: What the loop does to the inputs before the model, such as scaling them.
+        task: "classify", "regress", "segment" or "field", if the targets do not tell.
+        preprocess: What the loop does to the inputs before the model, such as scaling them. It must
+            keep their shape.
         cache: Decode a repeatable dataset once, and keep each coarse level.
     """
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any, Protocol, cast
 
+import numpy as np
+from torch.utils._pytree import tree_map_only
+
 from coarsefine.engine.intake import Problem
 from coarsefine.engine.plan import Plan
 from coarsefine.engine.probe import Probe
@@ -69,4 +72,4 @@ def counts_windows(method: Method, problem: Problem) -> bool:
 def settings(method: Any) -> dict[str, Any]:
     """The mapping from which `resolve` makes the same method."""
     name = next(name for name, kind in ARMS.items() if type(method) is kind)
-    return {"name": name, **asdict(method)}
+    return {"name": name, **tree_map_only(np.generic, lambda number: number.item(), asdict(method))}

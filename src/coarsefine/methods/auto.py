@@ -102,7 +102,7 @@ def _grids(probe: Probe) -> Plan:
 
 
 def _rungs(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
-    step = probe.step_seconds(probe.full) * probe.passes if probe.budget.timed else 0
+    step = probe.timer.step_seconds(probe.full) * probe.passes if probe.budget.timed else 0
     if probe.budget.amount >= FEW_STEPS * step:
         return list(zip(FACTORS, SHARES, strict=True)), "antialias"
     probe.reasons.append(
@@ -130,7 +130,7 @@ def _rebatched(probe: Probe, stage: Stage) -> Stage:
         return stage
     level, full = stage.level, probe.full
     part = probe.work(level) / probe.work(full)
-    own, whole = (probe.step_seconds(one) + probe.exchange_seconds for one in (level, full))
+    own, whole = map(probe.pass_seconds, (level, full))
     computing = max(0.0, whole - own) * part / (1 - part) if part < 1 else own
     growth = 1
     # No step may need more memory than one at full resolution, which the probe has tried.

@@ -1,7 +1,7 @@
 """From the coarsest grid upwards, with multiscale gradients from the current level down."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from coarsefine.engine.allocation import work_units
@@ -26,6 +26,7 @@ class FullMultiscale:
     """
 
     levels: int | None = None
+    _: KW_ONLY
     schedule: Literal["adaptive", "published"] = "adaptive"
     shares: Sequence[float] | None = None
     restriction: Rule | None = None

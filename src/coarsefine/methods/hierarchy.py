@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, by, check_choice, check_whole
 from coarsefine.grids.level import RULES, Level, Rule
-from coarsefine.methods.levels import SMALLEST_EDGE, coarsened, note_full_only, refusal
+from coarsefine.methods.levels import SMALLEST_EDGE, coarsened, is_coarser, note_full_only, refusal
 
 ALLOCATIONS = ("adaptive", "published")
 LEVELS = 4
@@ -29,8 +29,7 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
         finer = levels[-1].grid
         wanted = coarsened(finer, 2, SMALLEST_ASKED if asked else SMALLEST_EDGE)
         level = None if wanted == finer else probe.nearest(wanted, rule)
-        coarser = level and level.grid != finer and all(map(int.__le__, level.grid, finer))
-        if level and coarser and probe.joins(level):
+        if level and is_coarser(level, levels[-1]) and probe.joins(level):
             levels.append(level)
         elif asked:
             why = (

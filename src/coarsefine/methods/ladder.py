@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import ClassVar
 
 from coarsefine.engine.plan import Plateau, Stage
@@ -42,6 +43,10 @@ class Ladder:
             check_whole("patience", self.patience)
         if self.threshold != 0:
             check_positive("threshold", self.threshold)
+        if isinstance(
+            self.split, Integral
+        ):  # A config file reads a Sequential's child as a number.
+            object.__setattr__(self, "split", str(self.split))
         if not isinstance(self.split, str | None):
             raise CoarsefineError(f"split must name a layer, such as 'fc1'; got {self.split!r}.")
         if (count := getattr(self, self.COUNT)) is not None:
@@ -87,7 +92,7 @@ class Ladder:
         ]
         for stage in stages:
             if stage.batch_size != probe.batch_size:
-                probe.time_stage(stage)
+                probe.timer.stage_seconds(stage)
         return stages
 
     def _factors(self) -> Sequence[Factor] | None:
@@ -104,9 +109,11 @@ class Ladder:
             grid = levels.coarsened(probe.full.grid, factor, 1 if asked else levels.SMALLEST_EDGE)
             finer = found[0]
             level = finer if grid == finer.grid else probe.nearest(grid, self.restriction)
-            coarser = level is not None and level.grid != finer.grid
-            coarser = coarser and all(a <= b for a, b in zip(grid, finer.grid, strict=True))
-            if level and coarser and (asked or levels.pays(probe, level, finer)):
+            if (
+                level
+                and levels.is_coarser(level, finer)
+                and (asked or levels.pays(probe, level, finer))
+            ):
                 found.insert(0, level)
             elif asked:
                 why = f"{by(grid)} is no coarser than {by(finer.grid)}."

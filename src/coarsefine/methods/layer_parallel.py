@@ -1,7 +1,7 @@
 """The model cut into stages that train at the same time, one on each rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -42,6 +42,7 @@ class LayerParallel:
     """
 
     coupling: Literal["streaming", "penalty", "augmented-lagrangian"] = "streaming"
+    _: KW_ONLY
     stages: int | None = None
     cuts: Sequence[str] | None = None
     progressive: bool | Progressive | Mapping[str, Any] = False
@@ -74,6 +75,7 @@ class LayerParallel:
         if self.eta >= 2:
             raise CoarsefineError(f"eta must be below 2, or λ grows for ever; got {self.eta}.")
         self._check_cuts()
+        self._refuse_idle_options()
         object.__setattr__(self, "progressive", _schedule(self.progressive))
 
     def plan(self, probe: Probe) -> Plan:
@@ -108,6 +110,17 @@ class LayerParallel:
                 "a longer budget, fewer phases or the streaming coupling."
             )
         return tuple(plan)
+
+    def _refuse_idle_options(self) -> None:
+        streams = self.coupling == "streaming"
+        idle = dict.fromkeys(("beta", "eta") if streams else ("delay",), "another coupling")
+        if not self.serial:
+            idle |= dict.fromkeys(("serial_first", "alternations"), "a serial share")
+        for name, needed in idle.items():
+            if getattr(self, name) != getattr(LayerParallel, name):
+                raise CoarsefineError(
+                    f"{name} has no effect here. Choose {needed}, or leave it out."
+                )
 
     def _check_cuts(self) -> None:
         if self.stages is not None:

@@ -56,6 +56,10 @@ def coarsened(grid: Grid, factor: Factor, smallest: int = 1) -> Grid:
     )
 
 
+def is_coarser(level: Level, finer: Level) -> bool:
+    return level.grid != finer.grid and all(map(int.__le__, level.grid, finer.grid))
+
+
 def pays(probe: Probe, level: Level, finer: Level) -> bool:
     if not (cheaper := probe.is_cheaper(level, finer, WORTHWHILE)):
         probe.reasons.append(

@@ -1,6 +1,6 @@
 """Multiscale gradient estimation, at full resolution throughout."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from coarsefine.engine.plan import Plan, Stage
@@ -24,6 +24,7 @@ class MGE:
     """
 
     levels: int | None = None
+    _: KW_ONLY
     allocation: Literal["adaptive", "published"] = "adaptive"
     restriction: Rule | None = None
 

@@ -50,6 +50,7 @@ class MRMF(Ladder):
             check_positive("dense_share", self.dense_share)
             if self.dense_share >= 1:
                 raise CoarsefineError(f"dense_share must be below 1; got {self.dense_share}.")
+            object.__setattr__(self, "dense_share", float(self.dense_share))
 
     def plan(self, probe: Probe) -> Plan:
         rungs = self.rungs(probe, restarts=self.fusion == "published")
@@ -95,4 +96,4 @@ def _effort(probe: Probe, stage: Stage) -> float:
             stage.share * _cost(probe, stage) * (FORWARD_SHARE if stage.handover == "branch" else 1)
         )
     samples = stage.batch_size if probe.budget.unit == "epochs" else 1
-    return stage.share * probe.time_stage(stage, passes=3) / samples
+    return stage.share * probe.timer.stage_seconds(stage, passes=3) / samples

@@ -1,7 +1,9 @@
 """One model, trained on ever finer grids."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from statistics import geometric_mean
 
 from coarsefine.engine.plan import Plan, Stage
 from coarsefine.engine.probe import Probe
@@ -36,6 +38,7 @@ class Progressive:
     """
 
     factors: Sequence[Factor] | None = None
+    _: KW_ONLY
     shares: Sequence[float] | None = None
     restriction: Rule = "antialias"
 
@@ -46,6 +49,9 @@ class Progressive:
                 raise CoarsefineError("shares needs factors, to say which levels they are for.")
             return
         factors = checked_factors(self.factors)
+        coarseness = [geometric_mean(f) if isinstance(f, Sequence) else f for f in factors]
+        if any(later > earlier + 1e-9 for earlier, later in pairwise(coarseness)):
+            raise CoarsefineError(f"factors must start with the coarsest; got {self.factors}.")
         shares = [1.0] * len(factors)
         if self.shares is not None:
             shares = for_each_level("shares", self.shares, factors)

@@ -1,7 +1,7 @@
 """Training on random crops, at full resolution or on coarser grids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
@@ -32,6 +32,7 @@ class Windows:
     """
 
     sizes: int | Sequence[Size] | None = None
+    _: KW_ONLY
     factors: Sequence[Factor] | None = None
     shares: Sequence[float] | None = None
     restriction: Rule = "antialias"

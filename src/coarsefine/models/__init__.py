@@ -33,6 +33,9 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "neuron-inverter": NeuronInverter,
     **RESTORERS,
 }
+NAMES = [name for name in MODELS if not name.startswith("restoration-")]
+"""Those that users give. For a restoration, unet and resnet stand for the other two."""
+FROM_DATA = ("dims", "in_channels", "grid", "outputs", "scale", "target_mean", "target_std")
 
 
 def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,8 +66,9 @@ def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dic
         options["target_mean"], options["target_std"] = data.target_mean, data.target_std
     if restores:
         options |= {key: p.default for key, p in accepted.items() if p.default is not p.empty}
+    known = options if restores else accepted
     for option in given:
-        check_choice(f"An option of {name}", option, options if restores else accepted)
+        check_choice(f"An option of {name}", option, [o for o in known if o not in FROM_DATA])
     options |= given
     try:
         with torch.device("meta"):

@@ -89,10 +89,10 @@ class RunFolder:
 
     def start(self, config: dict[str, Any]) -> None:
         """Clear away an earlier run's files, and no others."""
+        plain = json.loads(to_json({"format_version": FORMAT_VERSION, **config}))
         for file in self._files:
             if file.exists():
                 file.unlink()
-        plain = json.loads(to_json({"format_version": FORMAT_VERSION, **config}))
         write_text(self.config, yaml.safe_dump(plain, sort_keys=False, default_flow_style=None))
 
     def write_events(self, events: list[Event]) -> None:

@@ -44,13 +44,14 @@ class Head:
         self._widths = frozenset(self._surveys[self.full].flattened_widths)
 
     def survey(self, example: Tensor) -> int:
-        """Learn the head's shape on the grid of `example`. Returns the work of that pass."""
+        """Learn the head's shape on the grid of `example`. Returns one sample's work."""
         grid = tuple(example.shape[2:])
         if grid not in self._surveys:
             survey = Survey(self.model, self._widths)
             with untouched(self.model), torch.no_grad(), survey:
                 self.model(example)
             survey.forget_activations()
+            survey.work //= len(example)
             full = self._surveys.get(self.full, survey)
             if _ranks(survey) != _ranks(full):
                 raise ValueError("its features are flattened in another way at this size")

@@ -1,6 +1,6 @@
 """Trying things on a model and leaving no trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -84,3 +84,18 @@ def crashes_channels_last(model: nn.Module) -> bool:
 def set_layout(model: nn.Module, channels_last: bool) -> None:
     for kernel in _kernels(model):
         set_data(kernel, laid_out(kernel.data, channels_last))
+
+
+@contextmanager
+def kept_for_backward(weights: Iterable[Tensor]) -> Iterator[dict[int, int]]:
+    """Afterwards, the bytes of each storage that autograd has saved, apart from `weights`."""
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield kept
+    for weight in weights:
+        kept.pop(weight.untyped_storage().data_ptr(), None)

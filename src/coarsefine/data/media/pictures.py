@@ -1,5 +1,6 @@
 """Ordinary image files, through Pillow: upright, and at their full range."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,7 +98,9 @@ def upright(cells: Array, orientation: int) -> Array:
 def _deep_channels(image: Image.Image, path: Path) -> int:
     """The channels of a 16-bit file that Pillow would cut to 8 bits, and otherwise none."""
     layouts = [str(tile.args) for tile in getattr(image, "tile", ())]
-    if image.mode in DEEP_MODES or not any(";16B" in one or "65535" in one for one in layouts):
+    # A PPM file's layout ends in its highest value.
+    deep = re.findall(r";16[BLN]|(?<=', )\d+(?=\)$)", "".join(layouts[:1]))
+    if image.mode in DEEP_MODES or not any(one[0] == ";" or int(one) > 255 for one in deep):
         return 0
     if image.format != "PNG":
         raise CoarsefineError(f"{path} has 16-bit colour. Save it as PNG or TIFF, which are read.")

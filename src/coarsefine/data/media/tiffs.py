@@ -30,7 +30,7 @@ def is_scientific(path: Path) -> bool:
         if len(_other_axes(series)) > (page.samplesperpixel > 1) or "C" in series.axes:
             return True
         if page.photometric not in (GREY, RGB):
-            return False
+            return bool(page.bitspersample > 8)  # Pillow would cut them, or leave them inverted.
         if page.parent.byteorder == ">" and series.dtype.itemsize == 4:
             return True  # Pillow leaves their bytes swapped if they are compressed.
         usual = ("bool", "uint8", "uint16", "int32", "float32") if _bands(page) == 1 else ("uint8",)
@@ -109,8 +109,8 @@ def _roles(series: Any, path: Path, axis: str | None) -> tuple[str, str]:
     rest = [name for name in others if name not in "CS"]
     if page.photometric not in (GREY, RGB) or series.dtype.kind not in "biuf":
         raise CoarsefineError(
-            f"{path} has several pages of palette, inverted or printing colours, or complex "
-            "values. Save them as grey or RGB."
+            f"{path} has complex values, or palette, inverted or printing colours in several pages "
+            "or over 8 bits. Save it as grey or RGB."
         )
     if len(named) > 1 or len(rest) > 1 + (axis == "first" and not named):
         raise CoarsefineError(

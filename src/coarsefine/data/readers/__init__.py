@@ -13,6 +13,7 @@ from coarsefine.data.readers import (
     mask_folders,
     matlab,
     patches,
+    sides,
     tables,
     zarrs,
 )
@@ -43,6 +44,8 @@ def find(
         raise CoarsefineError(f"{path} does not exist. Check the path to the data.")
     if path.is_dir() and not entries(path):
         raise CoarsefineError(f"{path} is empty. Check the path to the data.")
+    if options.targets is not None:
+        return _with_targets(path, options, store, like)
     for reader in READERS:
         if catalogue := reader.find(path, options, store, like):
             return catalogue
@@ -52,3 +55,17 @@ def find(
         ".npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
         "For a folder of clean images add --task denoise, deblur, inpaint or super-resolve."
     )
+
+
+def _with_targets(
+    path: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue:
+    reader = arrays if path.suffix.lower() == ".npy" and path.is_file() else tables
+    catalogue: Catalogue | None = reader.find(path, options, store, like)
+    if catalogue is None:
+        remedy = "Leave it out." if options.restoration is None else sides.REMEDY
+        raise CoarsefineError(
+            "--targets is the .npy file that goes with one .npy file of inputs, or the table of a "
+            f"folder's classes or values; got {options.targets} with {path}. {remedy}"
+        )
+    return catalogue

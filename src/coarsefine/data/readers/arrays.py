@@ -35,10 +35,6 @@ def find(
         if options.targets is None and options.restoration is None:
             raise CoarsefineError(f"{path} holds inputs only. Name their targets with --targets.")
         pairs["train"] = load(path), load(Path(options.targets or path))
-    elif options.targets is not None:
-        raise CoarsefineError(
-            f"--targets goes with one .npy file of inputs, or as a table with a folder; got {path}."
-        )
     elif named := named_arrays(path):
         usual = INPUT_KEYS if options.restoration is None else RESTORATION_KEYS
         if path.is_dir() and subfolders(path) and not by_split(named, options.input_key, usual):

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from coarsefine.data.tasks import TORCH_IGNORE
 from coarsefine.grids.rows import Array, Rows
 
-PADDING = -100
+PADDING = TORCH_IGNORE
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,8 @@ class Catalogue:
     own_scale: bool = False
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples."""
+
+    @property
+    def validation(self) -> str | None:
+        """The split of its own on which the data is scored."""
+        return next((split for split in ("val", "test") if split in self.parts), None)

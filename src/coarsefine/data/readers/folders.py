@@ -49,6 +49,11 @@ def entries(folder: Path) -> list[Path]:
         raise CoarsefineError(
             f"Cannot list {folder}: {error.strerror}. Check the path and its permissions."
         ) from error
+    for link in (p for p in found if not p.suffix and p.is_symlink() and not p.exists()):
+        raise CoarsefineError(
+            f"{link} is a link to {link.readlink()}, which does not exist. Mount that, or remove "
+            "the link."
+        )
     return sorted(found, key=lambda path: text(path.name))
 
 
@@ -58,7 +63,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 def all_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     """The files in and below a folder. A link back to a folder above is not followed."""
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if any(walked.is_relative_to(real) for walked in above):
         return []
     files = []
     for path in entries(folder):

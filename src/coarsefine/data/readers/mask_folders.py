@@ -36,6 +36,7 @@ def find(
     warn_of_unread(root, (file for pair in every for file in pair))
     stacking = Stacking.common_to([image for image, _ in every], options, like)
     coding = Coding.common_to([mask for _, mask in every], like)
+    tops: dict[int | None, Path] = {}
 
     def part(pairs: Pairs) -> Part:
         def decode(chosen: Pairs) -> tuple[Array, Array]:
@@ -43,13 +44,11 @@ def find(
             masks = store.allocate((len(chosen), *images.shape[2:]), np.uint8)
             for row, (pair, size) in enumerate(zip(chosen, sizes, strict=True)):
                 cells = _fitted(_mask(*pair, size, coding), images.shape[2:], stacking.resizes)
-                if not np.can_cast(cells.dtype, masks.dtype):
-                    wider = store.allocate(masks.shape, cells.dtype)
-                    wider[:row] = masks[:row]
-                    masks = wider
+                masks = store.widened(masks, row, cells.dtype)
                 masks[row] = cells
+                tops.setdefault(_top(cells), pair[1])
             if options.ignore_index is None and like is None:
-                _refuse_two_foregrounds(chosen, masks)
+                _refuse_two_foregrounds(tops)
             return images, masks
 
         def load(rows: Array) -> tuple[Array, Array]:
@@ -67,15 +66,16 @@ def has_masks(root: Path) -> bool:
     return any(folder.name.lower() in MASK_FOLDERS for folder in folders)
 
 
-def _refuse_two_foregrounds(pairs: Pairs, masks: Array) -> None:
+def _top(mask: Array) -> int | None:
+    """Its highest value. None if that is 255, and there are classes below it."""
+    top = int(mask.max())
+    return None if top == VOID and ((mask > 0) & (mask < VOID)).any() else top
+
+
+def _refuse_two_foregrounds(tops: dict[int | None, Path]) -> None:
     """Beside a class 1, the value 255 would pass for unlabelled."""
-    tops = masks.reshape(len(masks), -1).max(1)
-    if {1, VOID} <= set(tops.tolist()) <= {0, 1, VOID} and all(
-        not ((mask > 0) & (mask < VOID)).any()
-        for mask, top in zip(masks, tops, strict=True)
-        if top == VOID
-    ):
-        one, other = (pairs[tops.tolist().index(top)][1] for top in (1, VOID))
+    if {1, VOID} <= tops.keys() <= {0, 1, VOID}:
+        one, other = tops[1], tops[VOID]
         raise CoarsefineError(
             f"{one} holds 0 and 1, and {other} holds 0 and 255. Save all masks alike, or add "
             "--ignore-index 255 if that means unlabelled."

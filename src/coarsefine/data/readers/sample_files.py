@@ -77,6 +77,13 @@ class Format:
             raise CoarsefineError(f"{path} is in colour, and the model takes grey. Convert it.")
         return np.broadcast_to(cells, (self.channels, *cells.shape[1:])).astype(self.dtype)
 
+    def checked(self, path: Path) -> Array:
+        """As `decode`, for a caller that reads all of the file."""
+        cells = self.decode(path)
+        if self.kind == "array":
+            check_values(cells, path)
+        return cells
+
     def grid_of(self, path: Path) -> Grid:
         """The size that `decode` gives."""
         if media.suffix(path) in media.TIFFS and self.kind == "image":
@@ -93,7 +100,11 @@ class Format:
                 f"{by((self.channels, *self.grids[example]))}. Give it files like those it was "
                 "trained on."
             )
-        if self.kind == "image" and like.image_dtype not in (None, self.dtype):
+        if (
+            self.kind == "image"
+            and not like.own_scale
+            and like.image_dtype not in (None, self.dtype)
+        ):
             raise CoarsefineError(
                 f"{example} holds {self.dtype} values, but the model was trained on "
                 f"{like.image_dtype} images. Save it at that bit depth."

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from coarsefine.data.options import ReadOptions
-from coarsefine.data.readers.folders import split_folders, subfolders
+from coarsefine.data.readers.folders import split_folders, subfolders, words
+from coarsefine.data.readers.mask_folders import IMAGE_FOLDERS, MASK_FOLDERS
 from coarsefine.data.readers.naming import CLEAN_NAMES, DEGRADED_NAMES
 from coarsefine.data.readers.partners import Pairs, partner_folders, partners, stems
 from coarsefine.data.restoration import RESTORATIONS
@@ -53,6 +54,12 @@ def refuse_as_classes(root: Path) -> None:
             f"{two[0]} and {two[1]} look like pairs. Add --task {' or '.join(RESTORATIONS)}, or "
             "--task classify if they are classes."
         )
+    masks = [name for name in names if set(words(name)) & set(MASK_FOLDERS)]
+    if len(masks) == 1 and not names & set(IMAGE_FOLDERS) and (two := _twins(root)):
+        raise CoarsefineError(
+            f"{two[0]} and {two[1]} look like samples and their masks. Name them images and masks, "
+            "or add --task classify if they are classes."
+        )
 
 
 def _twins(root: Path) -> list[Path]:
@@ -66,9 +73,9 @@ def _twins(root: Path) -> list[Path]:
 
 def _marked(root: Path, files: list[Path]) -> list[Path]:
     """A file with a word such as gt or noisy in its path and one without, if both are common."""
-    words = [set(re.findall("[a-z]+", str(file.relative_to(root)).lower())) for file in files]
+    parts = [set(re.findall("[a-z]+", str(file.relative_to(root)).lower())) for file in files]
     for names in (CLEAN_NAMES, DEGRADED_NAMES):
-        marks = [bool(own & set(names) - VAGUE) for own in words]
+        marks = [bool(own & set(names) - VAGUE) for own in parts]
         if min(marks.count(True), marks.count(False)) >= max(1, MARKED_SHARE * len(files)):
             return [files[marks.index(True)], files[marks.index(False)]]
     return []

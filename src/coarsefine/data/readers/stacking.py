@@ -11,7 +11,7 @@ from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers.catalogue import Catalogue, Part
 from coarsefine.data.readers.folders import digest_files
-from coarsefine.data.readers.sample_files import Format, check_values
+from coarsefine.data.readers.sample_files import Format
 from coarsefine.errors import CoarsefineError, by, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.pyramid import as_tensor
@@ -101,8 +101,7 @@ class Stacking:
         stacked = store.allocate((len(files), *shape), dtype, channels_last=len(shape) > 2)
         sizes = []
         for row, path in enumerate(files):
-            cells = self.form.decode(path)
-            check_values(cells, path)
+            cells = self.form.checked(path)
             sizes.append(cells.shape[1:])
             if (cells := self.fitted(cells)).shape != shape:
                 raise CoarsefineError(

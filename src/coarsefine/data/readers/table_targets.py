@@ -15,6 +15,7 @@ from coarsefine.grids.rows import Array
 
 CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
 TARGET_WORDS = CLASS_WORDS | {"target", "targets"}
+SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 IDENTIFIER_WORDS = {"id", "index", "unnamed:", "fold", "kfold"}
 MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "?", "-"}
 FEW_CLASSES = 20
@@ -47,10 +48,8 @@ class Targets:
     columns: list[str] | None
 
 
-def read(
-    tables: Sequence[Table], options: ReadOptions, like: Description | None, skip: Sequence[str]
-) -> Targets:
-    names = _chosen(tables[0], options.target_key, like, skip)
+def read(tables: Sequence[Table], options: ReadOptions, like: Description | None) -> Targets:
+    names = _chosen(tables[0], options.target_key, like)
     columns = [[_column(table, name) for name in names] for table in tables]
     task = like.task.kind if like else options.task
     cells = [
@@ -76,19 +75,18 @@ def read(
     return Targets(labels, [f"{value:.15g}" for value in known], None)
 
 
-def _chosen(
-    table: Table, key: str | None, like: Description | None, skip: Sequence[str]
-) -> list[str]:
+def _chosen(table: Table, key: str | None, like: Description | None) -> list[str]:
     if key is not None:
         return [key] if table.column(key) is not None else [one.strip() for one in key.split(",")]
     if like is not None and like.target_names and table.header:
         return like.target_names
     filled = [n for n in range(table.width) if any(row.at(n) for row in table.rows)]
     names = [table.name(n) for n in filled if n != table.file_column]
-    names = [name for name in names if name and name.casefold() not in skip]
+    names = [name for name in names if name and name.casefold() not in SPLIT_COLUMNS]
+    exact = [name for name in names if name.casefold() in TARGET_WORDS]
     usual = [name for name in names if TARGET_WORDS & set(words(name))]
     others = [name for name in names if not _is_identifier(name)]
-    for found in (names, usual, others):
+    for found in (names, exact, usual, others):
         if len(found) == 1:
             return found
     found = usual or others

@@ -11,7 +11,8 @@ from coarsefine.data.limits import TABLE_BYTES, check_limit
 from coarsefine.data.readers.folders import text
 from coarsefine.errors import CoarsefineError, describe, warn
 
-DELIMITERS = ",;\t|"
+DELIMITERS = "\t;|,"
+"""The comma loses a tie, since beside any other it is a decimal mark."""
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+"
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,19 +12,19 @@ from coarsefine.data import media
 from coarsefine.data.description import Description
 from coarsefine.data.options import ReadOptions
 from coarsefine.data.readers import class_folders, mask_folders, table_targets
-from coarsefine.data.readers.catalogue import Catalogue
+from coarsefine.data.readers.catalogue import Catalogue, Part
 from coarsefine.data.readers.file_index import FileIndex
-from coarsefine.data.readers.folders import SPLIT_NAMES, entries
+from coarsefine.data.readers.folders import SPLIT_NAMES, digest_of, entries
 from coarsefine.data.readers.naming import split_of
 from coarsefine.data.readers.stacking import Stacking
-from coarsefine.data.readers.table_targets import Table
+from coarsefine.data.readers.table_targets import SPLIT_COLUMNS, TARGET_WORDS, Table
 from coarsefine.data.readers.table_text import DELIMITERS, Row, is_number, read_text, rows_of
 from coarsefine.errors import CoarsefineError, warn
+from coarsefine.grids.rows import Array
 from coarsefine.grids.store import Store
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 SAMPLED_ROWS = 200
-SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 
 
 def find(
@@ -39,16 +40,19 @@ def find(
     if len(files) < len(index.files) and like is None:
         unlisted = next(iter(sorted(set(index.files) - set(files))), None)
         warn(f"{len(index.files) - len(files):,} files are in no row, such as {unlisted}.")
-    targets = table_targets.read(tables, options, like, SPLIT_COLUMNS)
+    targets = table_targets.read(tables, options, like)
     splits = np.array(
         [_split(table, row, len(tables) > 1) for table in tables for row in table.rows]
     )
+    if targets.classes and like is None and "train" in splits:
+        _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
     stacking, parts = Stacking.common_to(files, options, like), {}
     for split in dict.fromkeys(splits.tolist()):
         # In the order of their names, so that sorting the table does not change a seeded split.
         rows = sorted(np.flatnonzero(splits == split).tolist(), key=files.__getitem__)
         own = [files[row] for row in rows]
-        parts[split] = stacking.part(own, targets.values[rows], store, bool(targets.classes))
+        part = stacking.part(own, targets.values[rows], store, bool(targets.classes))
+        parts[split] = replace(part, digest=partial(_digest, part))
     kind = "classify" if targets.classes else "regress"
     catalogue = Catalogue("a table of files", parts, kind, targets.classes)
     return stacking.described(replace(catalogue, target_names=targets.columns))
@@ -87,7 +91,7 @@ def _tables(path: Path, options: ReadOptions) -> tuple[FileIndex, list[Table]] |
 def _parse(path: Path, index: FileIndex, key: str | None) -> Table | None:
     """The delimiter and the column of files are those under which the most files are found."""
     content = read_text(path)
-    candidates: dict[tuple[int, bool], list[tuple[str, int, list[list[Path]]]]] = defaultdict(list)
+    candidates: dict[tuple[bool, int], list[tuple[str, int, list[list[Path]]]]] = defaultdict(list)
     for delimiter in DELIMITERS:
         some = [r for r in islice(rows_of(content, delimiter, path), SAMPLED_ROWS) if r.cells[1:]]
         for column in range(max((len(row.cells) for row in some), default=0)):
@@ -95,9 +99,10 @@ def _parse(path: Path, index: FileIndex, key: str | None) -> Table | None:
             is_counter = cells[0] in ("", "Unnamed: 0") and all(map(str.isdigit, cells[1:]))
             if key.casefold() in map(str.casefold, cells) if key else not is_counter:
                 found = [index.matches(cell)[:1] for cell in cells]
-                score = len({file for one in found for file in one}), any(map(_is_file_name, cells))
+                count = len({file for one in found for file in one})
+                score = count > 0 and any(map(_is_file_name, cells)), count
                 candidates[score].append((delimiter, column, found))
-    if not (best := max(candidates, default=(0, False)))[0]:
+    if not (best := max(candidates, default=(False, 0)))[1]:
         return None
     (delimiter, column, found), *others = candidates[best]
     if any(other[0] == delimiter and other[2] != found for other in others):
@@ -105,6 +110,9 @@ def _parse(path: Path, index: FileIndex, key: str | None) -> Table | None:
     rows = list(rows_of(content, delimiter, path))
     first = next(n for n, row in enumerate(rows) if _is_data(row, column, index))
     above = [row for row in rows[:first] if row.at(column) and sum(map(bool, row.cells)) > 1]
+    # What follows a header that names its target is data, even if its file is missing.
+    if headers := [row for row in above if TARGET_WORDS & set(map(str.casefold, row.cells))]:
+        above, first = headers, rows.index(headers[-1]) + 1
     return Table(path, delimiter, column, above[-1].cells if above else None, rows[first:])
 
 
@@ -144,11 +152,22 @@ def _refuse_repeats(tables: list[Table], files: list[Path]) -> None:
             raise CoarsefineError(f"{file} is in both {seen[file]} and {place}. Keep one of them.")
 
 
+def _refuse_untrained(classes: list[str], trained: Array, path: Path) -> None:
+    if (absent := np.setdiff1d(np.arange(len(classes)), trained)).size:
+        raise CoarsefineError(
+            f"The class {classes[absent[0]]!r} has no training rows in {path}. Add some, or check "
+            "its spelling."
+        )
+
+
+def _digest(part: Part) -> str:
+    """With the labels, since a seeded split depends on them."""
+    return digest_of([part.digest(), b"" if part.labels is None else part.labels.tobytes()])
+
+
 def _split(table: Table, row: Row, by_name: bool) -> str:
-    if by_name:
-        return split_of(table.path.stem) or "train"
     if (column := table.column(*SPLIT_COLUMNS)) is None:
-        return "train"
+        return (by_name and split_of(table.path.stem)) or "train"
     if (split := SPLIT_NAMES.get(row.at(column).lower())) is None:
         raise CoarsefineError(
             f"Line {row.line} of {table.path} has the split {row.at(column)!r}. Write train, val "

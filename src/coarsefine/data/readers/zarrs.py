@@ -13,7 +13,7 @@ from coarsefine.data.readers import naming
 from coarsefine.data.readers.catalogue import Catalogue
 from coarsefine.data.readers.pairs import catalogue_of
 from coarsefine.errors import CoarsefineError, warn
-from coarsefine.grids.rows import Array, Lazy, Rows, is_small
+from coarsefine.grids.rows import Array, Lazy, Rows, first_not_finite, is_small, not_finite
 from coarsefine.grids.store import Store
 
 MARKS = ("zarr.json", ".zgroup", ".zarray")
@@ -68,9 +68,6 @@ def _rows(path: Path, key: str) -> Rows:
 def _read(array: Any, path: Path, key: str, rows: Array) -> Array:
     with reading(path, REMEDY):
         samples = np.asarray(array.oindex[rows], array.dtype.newbyteorder("="))
-    if not (finite := np.isfinite(samples).all(tuple(range(1, samples.ndim)))).all():
-        raise CoarsefineError(
-            f"Sample {rows[np.argmin(finite)]} of {key} in {path} is not finite. Replace its NaN "
-            "or infinite values, or remove it."
-        )
+    if (row := first_not_finite(samples)) is not None:
+        raise not_finite(rows[row], f"{key} in {path}")
     return samples

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from coarsefine.data.samples import ArraySamples, Batch
-from coarsefine.engine.executor import SingleDevice, synchronise
+from coarsefine.engine.devices import synchronise
+from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
 from coarsefine.engine.pipeline.auxiliary import auxiliary_store, layout, stored_dtype
 from coarsefine.engine.pipeline.checks import checked_chain

@@ -21,10 +21,11 @@ from coarsefine.engine.optimisation import scheduled_settings
 from coarsefine.engine.pipeline.auxiliary import Auxiliary
 from coarsefine.engine.pipeline.filters import prolonged, restricted
 from coarsefine.engine.pipeline.messages import Command, Form, Line, Parcel
-from coarsefine.engine.tuning import peak_memory
+from coarsefine.engine.process import peak_memory
 from coarsefine.grids.level import Level
 from coarsefine.seeds import reseed
 from coarsefine.surgery.cuts import Cut
+from coarsefine.surgery.state import kept_for_backward
 
 
 class Border(NamedTuple):
@@ -281,17 +282,8 @@ class Part:
 
     @contextmanager
     def _weighing(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """Measures what a forward pass keeps for its backward pass."""
-        kept: dict[int, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with kept_for_backward(weights) as kept:
             yield
-        for weight in weights:
-            kept.pop(weight.untyped_storage().data_ptr(), None)
         self.meter.activation_bytes = sum(kept.values()) * (1 + self.lag * self._is_stale)
 
     @contextmanager
