@@ -84,6 +84,7 @@ def test_several_targets(table):
         ("file;m\n" + rows("{}.png;{}\n", ["1,5", "2,5", "3.5", "4,5"]), "Line 4.*'3.5'"),
         ("file,m\n" + rows("{}.png,{}\n", ["1.5", "2,5", "3", "4"]), "Line 3.*more than 2 cells"),
         ("file,m\n" + rows("{}.png,{}\n", ["1.5", "n/a", "3", "4"]), "Line 3.*no value"),
+        ("f,x,y\n" + rows("{}.png,1,{}\n", ["#DIV/0!", 2, 3, 4]), "Line 2.*not a number"),
         ("file,age\n" + rows("{}.png,{}\n", [31, 45, 52, 8]), "--task classify or --task regress"),
         ("file,pet\n" + rows("{}.png,{}\n", ["Cat", "cat", "dog", "dog"]), "'Cat' and 'cat'"),
         ("gone.png,x\n" + rows("{}.png,{}\n", "xyxy"), "Line 1.*gone.png"),

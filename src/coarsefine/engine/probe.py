@@ -186,7 +186,7 @@ class Probe:
     def profile(self, level: Level) -> Profile:
         """Where the model can be cut at `level`, and the time of the layers between."""
         stored = self._problem.train.peek(self.batch_size) if self.ranks > 1 else self._stored
-        return Profile(self._executor, self._problem, level, stored)
+        return Profile(self._executor, self._problem, level, stored, self.timer.affordable(level))
 
     def is_short(self, level: Level) -> bool:
         """Whether the run is so short that it should be repeatable rather than tuned by timing."""

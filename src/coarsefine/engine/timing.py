@@ -51,6 +51,12 @@ class Timer:
     def step_seconds(self, level: Level) -> float:
         return self.seconds.get(level) or self.time(level)
 
+    def affordable(self, level: Level) -> int:
+        """How often to repeat a step whose parts are to be timed."""
+        if not self._budget.timed:
+            return 3
+        return min(3, math.ceil(2 * TIMING_SHARE * self._budget.amount / self.step_seconds(level)))
+
     def note_first_step(self, level: Level, seconds: float) -> None:
         """Keep the time of a step on `few`, if it is too long to repeat for a warm start."""
         is_whole = len(self.few[0]) == len(self._stored[0]) and level.window is None

@@ -22,8 +22,9 @@ WHOLE_SHARE = 0.15
 MULTILEVEL_BATCH = 4
 AMPLE_GAIN, SMOOTH = 2.5, 0.9
 """A coarse step teaches less, so a ladder with fewer times the steps needs inputs this smooth."""
-FEW_STEPS, HALVINGS = 100, ((4, 0.2), (2, 0.65), (1, 0.15))
+FEW_STEPS, FEW_VOLUME_STEPS = 30, 100
 """A budget that buys fewer full steps cannot repay probing and filtering five grids."""
+HALVINGS = (4, 0.2), (2, 0.65), (1, 0.15)
 LEAST_AGREEMENT = 0.6
 NEARLY_FREE, MOST_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
 """A batch is doubled if a step then takes less than `NEARLY_FREE` times as long."""
@@ -103,7 +104,8 @@ def _grids(probe: Probe) -> Plan:
 
 def _rungs(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
     step = probe.timer.step_seconds(probe.full) * probe.passes if probe.budget.timed else 0
-    if probe.budget.amount >= FEW_STEPS * step:
+    few = FEW_STEPS if len(probe.full.grid) < 3 else FEW_VOLUME_STEPS
+    if probe.budget.amount >= few * step:
         return list(zip(FACTORS, SHARES, strict=True)), "antialias"
     probe.reasons.append(
         f"The budget buys only {probe.budget.amount / step:.0f} steps at full resolution, so any "

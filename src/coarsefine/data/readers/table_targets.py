@@ -90,12 +90,17 @@ def _chosen(table: Table, key: str | None, like: Description | None) -> list[str
         if len(found) == 1:
             return found
     found = usual or others
-    if found and all(is_number(table.rows[0].at(_column(table, name))) for name in found):
+    if found and all(_is_mostly_numbers(table, name) for name in found):
         return found
     raise CoarsefineError(
         f"Cannot tell which column of {table.path} is the target: it has "
         f"{', '.join(map(table.name, range(table.width)))}. Name it with --target-key."
     )
+
+
+def _is_mostly_numbers(table: Table, name: str) -> bool:
+    column = _column(table, name)
+    return sum(is_number(row.at(column)) for row in table.rows) > len(table.rows) / 2
 
 
 def _is_identifier(name: str) -> bool:

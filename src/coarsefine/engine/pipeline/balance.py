@@ -26,7 +26,6 @@ from coarsefine.surgery.cuts import Cut
 from coarsefine.surgery.state import laid_out, untouched
 
 PROJECTED = (2, 4, 8, 16)
-PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,9 @@ class Profile:
     """A model's cuts at one level, and the time between them. It leaves the model as it was."""
 
     def __init__(
-        self, executor: SingleDevice, problem: Problem, level: Level, stored: Batch
+        self, executor: SingleDevice, problem: Problem, level: Level, stored: Batch, passes: int
     ) -> None:
+        """The layers are timed in `passes` steps, and their least times count."""
         if isinstance(executor.optimizer, torch.optim.LBFGS):
             raise CoarsefineError(
                 "LBFGS needs the whole gradient at once, and a stage has only its own. "
@@ -82,7 +82,7 @@ class Profile:
             )
         self._executor, self._problem, self._level = executor, problem, level
         stored, self._feeding = problem.train.restrict(stored, level), math.inf
-        for _ in range(PASSES):
+        for _ in range(passes):
             start = time.perf_counter()
             batch = problem.feed.batch((stored[0].clone(), stored[1].clone()), problem.task, True)
             self._feeding = min(self._feeding, time.perf_counter() - start)
@@ -90,7 +90,7 @@ class Profile:
         with executor.head.visiting(level.shape), executor.computing(level):
             self.chain = checked_chain(executor, self._inputs, self._targets)
             if self.chain.cuts:
-                self._seconds = np.min([self._time() for _ in range(PASSES)], 0)
+                self._seconds = np.min([self._time() for _ in range(passes)], 0)
                 self._seconds += self._update_seconds()
 
     def costs(self, downsample: float, link_gbps: float) -> Costs:
