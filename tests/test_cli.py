@@ -9,7 +9,9 @@ import yaml
 from helpers import class_folders, mask_folders, save, waves
 from PIL import Image
 
+from coarsefine import CoarsefineError
 from coarsefine.cli.options import COMMANDS
+from coarsefine.cli.parsing import parse
 
 OWN_MODEL = """
 from torch import nn
@@ -155,3 +157,11 @@ def test_help_needs_no_torch(command):
     done = subprocess.run(line, capture_output=True, text=True, check=True)
     assert f"usage: coarsefine {command}" in done.stdout
     assert "| torch\n" not in done.stderr.replace("  ", "")
+
+
+def test_a_runs_config_imports_no_code_and_flags_are_whole_words(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("format_version: 1\nmodel: net.py:make\nout: r")
+    with pytest.raises(CoarsefineError, match="never imports"):
+        parse("train", ["d", "--config", str(config)])
+    with pytest.raises(CoarsefineError, match="--seed"):
+        parse("compare", ["d", "--out", "r", "--seed", "7"])

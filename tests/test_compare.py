@@ -1,15 +1,18 @@
 import json
 import math
+from dataclasses import asdict
 from functools import partial
 
 import pytest
-from helpers import bright_or_dark, pooled
+from helpers import bright_or_dark, pooled, waves
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import coarsefine as cf
+from coarsefine.cli.options import CompareOptions
+from coarsefine.comparison.protocol import Rules
 from coarsefine.comparison.speedup import Bounds, median, time_to_reach
 from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
 from coarsefine.comparison.trials import Workload
@@ -92,6 +95,8 @@ def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys)
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(cf.CoarsefineError, match="had validation data"):
         compare(val=DATA[0], out=tmp_path)
+    with pytest.raises(cf.CoarsefineError, match="had accumulate"):
+        compare(accumulate=2, out=tmp_path)
     with pytest.raises(cf.CoarsefineError, match="had first loss"):
         compare(augment=lambda x, y: (-x, y), out=tmp_path)
 
@@ -132,3 +137,16 @@ def test_trials_run_in_several_processes():
 def test_mistakes(options, message):
     with pytest.raises(cf.CoarsefineError, match=message):
         compare(**options)
+
+
+def test_each_arm_has_the_batch_that_fit_would_give_it():
+    clean, model = waves(8, (128, 128)), partial(nn.Conv2d, 1, 1, 3, padding=1)
+    how = {"seconds": 0.05, "seeds": 1, "tries": [], "ladder": [], "progress": False}
+    arms = cf.compare(model, clean, clean, methods=["windows"], task="denoise", **how).data["arms"]
+    assert [arm["batch_size"] for arm in arms.values()] == [2, 8]
+
+
+def test_the_command_has_the_same_defaults():
+    flags, rules = asdict(CompareOptions(out="")), asdict(Rules(["progressive"], None, out=""))
+    shared = flags.keys() & rules.keys()
+    assert json.dumps([flags[k] for k in shared]) == json.dumps([rules[k] for k in shared])

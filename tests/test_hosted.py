@@ -213,3 +213,15 @@ def test_lightning_names_what_it_cannot_find(tmp_path):
             trainer(tmp_path, CoarseToFine(**options), max_epochs=1).fit(
                 Module(flat()), DataLoader(DATA)
             )
+
+
+@pytest.mark.parametrize("highest", [1, 33])
+def test_labels_are_the_loops_own_affair(highest):
+    """The loop may renumber them, ignore some, and bring the scores to their grid."""
+    masks = torch.tensor([0, highest, 255, 0]).repeat(8, 32, 8)
+    model = nn.Conv2d(1, 2, 2, 2)
+    loader = DataLoader(TensorDataset(X[:8], masks), 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    assert len(list(cf.CoarseLoader(loader, model, optimizer, epochs=1, task="segment"))) == 2
+    with pytest.raises(cf.CoarsefineError, match="denoise"):
+        cf.CoarseLoader(loader, model, optimizer, epochs=1, task="denoise")

@@ -114,6 +114,20 @@ def test_the_second_visit_has_the_gradient_of_backpropagation_under_any_loss(cou
         torch.testing.assert_close(seen, factor * exact)
 
 
+def test_a_shorter_step_on_the_variables_passes_up_that_share_of_the_gradient():
+    model, Watching.seen = smooth(), []
+    method = cf.LayerParallel("penalty", cuts=["3"], serial=0, eta=0.25)
+    trained(model, method, optimizer=Watching, steps=5)
+    *_, rows = batches(6, 5)
+    [exact] = torch.autograd.grad(F.cross_entropy(model(X[rows]), Y[rows]), model[0].weight)
+    torch.testing.assert_close(Watching.seen, [exact / 4])
+
+
+def test_a_slow_link_lowers_the_projection(tmp_path):
+    trained(smooth(), cf.LayerParallel(cuts=["3"], link_gbps=1e-9), steps=2, out=tmp_path)
+    assert events(tmp_path, "start")[0]["plan"][0]["split"]["projected"] < 0.01
+
+
 def violation(folder, coupling, beta):
     """The mean over the last epoch of a run that hardly moves the weights."""
     method = cf.LayerParallel(coupling, cuts=["3"], serial=0, beta=beta)
@@ -257,6 +271,9 @@ def test_what_cannot_work_is_refused(monkeypatch):
         {"downsample": 0.5},
         {"beta": 0},
         {"eta": 2},
+        {"beta": 3},
+        {"alternations": 2},
+        {"delay": 1, "coupling": "penalty"},
         {"delay": 0},
         {"alternations": 0},
         {"progressive": "yes"},

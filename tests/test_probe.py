@@ -53,3 +53,16 @@ def test_a_layer_on_which_torch_crashes_keeps_its_layout(tmp_path):
             model, bright_or_dark(), steps=3, tuning=cf.Tuning(layout="channels-last"), out=tmp_path
         )
     assert events(tmp_path, "start")[0]["layout"] == "channels-first"
+
+
+def test_one_sample_a_step_counts_the_same_work(tmp_path):
+    for size in (1, 2):
+        fit(pooled(), bright_or_dark(), steps=6, batch_size=size, out=tmp_path / str(size))
+    assert (
+        events(tmp_path / "1", "start")[0]["costs"] == events(tmp_path / "2", "start")[0]["costs"]
+    )
+
+
+def test_factors_that_grow_are_refused():
+    with pytest.raises(cf.CoarsefineError, match="coarsest"):
+        cf.Progressive([2, 4])

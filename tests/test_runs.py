@@ -3,6 +3,7 @@ import re
 from functools import partial
 from itertools import count
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -15,7 +16,6 @@ from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
 import coarsefine as cf
-from coarsefine.engine.pipeline import balance
 from coarsefine.methods import METHODS
 
 DATA = bright_or_dark()
@@ -59,7 +59,7 @@ def assert_resumes_exactly(folder, data, at, make=flat, probes=1, **options):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("at", [0, 3, 7, 19])
 def test_every_method_resumes_exactly(method, at, tmp_path):
-    probes = 1 + balance.PASSES * (method == "layer-parallel")
+    probes = 1 + 3 * (method == "layer-parallel")
     assert_resumes_exactly(tmp_path, DATA, at, probes=probes, method=method, batch_size=10)
 
 
@@ -212,3 +212,11 @@ def test_progress_shows_level_loss_and_time_left(terminal, capsys, monkeypatch):
     printed = capsys.readouterr()
     assert re.search(r"stage 1/6 8×8 .*loss [\d.]+, .* left", printed.err)
     assert ("\x1b[" in printed.err, printed.out) == (terminal, "")
+
+
+def test_numpy_numbers_and_paths_can_be_stored(tmp_path):
+    method = cf.MRMF(np.int64(1), dense_share=np.float64(0.2), threshold=np.float64(0.1), split=4)
+    tuning = cf.Tuning(cache_dir=tmp_path, threads=np.int64(1))
+    how = {"method": method, "tuning": tuning, "stop_at": np.float32(2), "out": tmp_path / "run"}
+    due = fit(flat(), DATA, DATA, steps=10, **how)
+    assert fit(flat(), DATA, DATA, steps=10, resume=True, **how).metrics == due.metrics

@@ -24,7 +24,7 @@ from coarsefine.engine.devices import choose_device, placement
 from coarsefine.engine.evaluation import score
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.intake import rejection, take_in
-from coarsefine.engine.objective import main_output, two_or_more_classes
+from coarsefine.engine.outputs import main_output, two_or_more_classes
 from coarsefine.engine.recipe import Recipe
 from coarsefine.errors import CoarsefineError, by, check_choice, warn
 from coarsefine.grids.filters import mirrored

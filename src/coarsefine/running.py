@@ -22,6 +22,7 @@ from coarsefine.engine.compiling import eager
 from coarsefine.engine.devices import borrowed, choose_device, placement
 from coarsefine.engine.events import Event, Listener, Log, passing_on
 from coarsefine.engine.feed import Feed
+from coarsefine.engine.goal import as_floats
 from coarsefine.engine.handover import copied
 from coarsefine.engine.intake import Problem, take_in
 from coarsefine.engine.interrupts import Interrupted, deferred
@@ -304,7 +305,8 @@ def _config(
         "accumulate": recipe.accumulate,
         "lr": training.peak_lr if recipe.optimizer else recipe.lr,
         "task": (facts["data"]["corruption"] or facts["data"]["task"])["kind"],
-        **{name: getattr(recipe, name) for name in ("seed", "ignore_index", "stop_at")},
+        **{name: getattr(recipe, name) for name in ("seed", "ignore_index")},
+        "stop_at": as_floats(recipe.stop_at),
         **asdict(recipe.tuning),
         "data_parallel": recipe.tuning.data_parallel or training.problem.ranks > 1,
     }

@@ -33,7 +33,7 @@ def assemble(
         models.cosmoflow.check_counts(*map(excerpt, loaded.train))
     if counts or not options.standardise:
         data = replace(data, input_mean=None, input_std=None)
-    built_in = options.model is None or options.model in models.NAMES
+    built_in = options.model is None or options.model in models.MODELS
     if built_in:
         design = models.design(options.model, data, options.model_options)
         make_model = partial(models.build, **design)

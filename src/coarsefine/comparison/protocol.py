@@ -210,8 +210,9 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
         for name, method in found.items():
             arm = resolve(method, ARMS)
             own = training_of(model, problem, arm, training.budget, Log([]))
-            own.try_plan(arm.plan)
-            usual[name] = Setting(training.peak_lr, own.batch_size // recipe.accumulate)
+            plan, _ = own.try_plan(arm.plan)
+            size = (own if any(stage.level.window for stage in plan) else training).batch_size
+            usual[name] = Setting(training.peak_lr, size // recipe.accumulate)
     metric = rules.metric or next(iter(metrics))
     check_choice("metric", metric, metrics)
     higher = direction(metric, problem.objective.metrics())

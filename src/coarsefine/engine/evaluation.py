@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from coarsefine.data.samples import Batch, Samples
 from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
-from coarsefine.engine.objective import main_output
+from coarsefine.engine.outputs import main_output
 from coarsefine.engine.previews import before_and_after
 from coarsefine.engine.tally import Tally
 from coarsefine.errors import CoarsefineError, describe

@@ -44,6 +44,12 @@ def check_form(stop_at: Any) -> None:
         )
 
 
+def as_floats(stop_at: Any) -> float | dict[str, float] | None:
+    if isinstance(stop_at, Mapping):
+        return {name: float(value) for name, value in stop_at.items()}
+    return None if stop_at is None else float(stop_at)
+
+
 @dataclass(frozen=True)
 class Goal:
     bounds: dict[str, tuple[float, bool]]

@@ -32,7 +32,7 @@ def settle_ignored(
         return replace(task, ignore_index=declared), declared
     if ignored is None:
         outside = sorted(v for v in labels if task.classes and not 0 <= v < task.classes)
-        if outside and response(outside[-1]) == "uses":
+        if any(response(label) == "uses" for label in outside[-2:]):
             # Counts or identities, say: whole numbers, but not the model's classes.
             return replace(task, classes=None), TORCH_IGNORE
         ignored = next((label for label in outside[-2:] if response(label) == "ignores"), usual)

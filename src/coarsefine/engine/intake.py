@@ -16,7 +16,8 @@ from coarsefine.data.tasks import (
 )
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.ignoring import settle_ignored
-from coarsefine.engine.objective import Objective, align, main_output
+from coarsefine.engine.objective import Objective
+from coarsefine.engine.outputs import align, main_output
 from coarsefine.errors import CoarsefineError, by, describe
 from coarsefine.grids.level import Grid, Level
 from coarsefine.ranks import ALONE, Team

@@ -12,7 +12,7 @@ from coarsefine.engine.budget import Budget
 from coarsefine.engine.estimators import Term
 from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
-from coarsefine.engine.objective import main_output
+from coarsefine.engine.outputs import main_output
 from coarsefine.engine.pipeline.balance import Profile
 from coarsefine.engine.timing import Timer
 from coarsefine.engine.traits import Traits

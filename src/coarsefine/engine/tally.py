@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from coarsefine.engine.objective import Objective, align, main_output
+from coarsefine.engine.objective import Objective
+from coarsefine.engine.outputs import align, main_output
 from coarsefine.ranks import Team
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from coarsefine.data.samples import Batch
 from coarsefine.engine.executor import SingleDevice
 from coarsefine.engine.intake import Problem
-from coarsefine.engine.objective import main_output
+from coarsefine.engine.outputs import main_output
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box

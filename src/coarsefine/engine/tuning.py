@@ -48,7 +48,9 @@ class Tuning:
             object.__setattr__(self, "threads", int(self.threads))
         if self.cache_gb is not None:
             if not 0 <= self.cache_gb < math.inf:
-                raise CoarsefineError(f"cache_gb must be zero or more; got {self.cache_gb!r}.")
+                raise CoarsefineError(
+                    f"cache_gb must be finite, and zero or more; got {self.cache_gb!r}."
+                )
             object.__setattr__(self, "cache_gb", float(self.cache_gb))
-        if self.cache_dir is not None:
+        if self.cache_dir:
             object.__setattr__(self, "cache_dir", str(Path(self.cache_dir).expanduser()))

@@ -15,7 +15,7 @@ from coarsefine.data.tasks import KINDS, VOID
 from coarsefine.engine.budget import Budget
 from coarsefine.engine.devices import placement
 from coarsefine.engine.events import Log
-from coarsefine.engine.objective import main_output
+from coarsefine.engine.outputs import main_output
 from coarsefine.engine.recipe import Recipe
 from coarsefine.engine.tuning import Tuning
 from coarsefine.errors import CoarsefineError, check_choice, warn

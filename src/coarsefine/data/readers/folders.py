@@ -49,16 +49,17 @@ def entries(folder: Path) -> list[Path]:
         raise CoarsefineError(
             f"Cannot list {folder}: {error.strerror}. Check the path and its permissions."
         ) from error
+    return sorted(found, key=lambda path: text(path.name))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    found = entries(folder)
     for link in (p for p in found if not p.suffix and p.is_symlink() and not p.exists()):
         raise CoarsefineError(
             f"{link} is a link to {link.readlink()}, which does not exist. Mount that, or remove "
             "the link."
         )
-    return sorted(found, key=lambda path: text(path.name))
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if path.is_dir()]
+    return [path for path in found if path.is_dir()]
 
 
 def all_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:

@@ -83,7 +83,7 @@ def _chosen(table: Table, key: str | None, like: Description | None) -> list[str
     filled = [n for n in range(table.width) if any(row.at(n) for row in table.rows)]
     names = [table.name(n) for n in filled if n != table.file_column]
     names = [name for name in names if name and name.casefold() not in SPLIT_COLUMNS]
-    exact = [name for name in names if name.casefold() in TARGET_WORDS]
+    exact = [name for name in names if name.casefold() in CLASS_WORDS]
     usual = [name for name in names if TARGET_WORDS & set(words(name))]
     others = [name for name in names if not _is_identifier(name)]
     for found in (names, exact, usual, others):

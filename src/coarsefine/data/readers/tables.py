@@ -166,9 +166,11 @@ def _digest(part: Part) -> str:
 
 
 def _split(table: Table, row: Row, by_name: bool) -> str:
-    if (column := table.column(*SPLIT_COLUMNS)) is None:
-        return (by_name and split_of(table.path.stem)) or "train"
-    if (split := SPLIT_NAMES.get(row.at(column).lower())) is None:
+    """A column may set rows of train.csv aside, and never brings those of val.csv back."""
+    named = split_of(table.path.stem) if by_name else None
+    if (column := table.column(*SPLIT_COLUMNS)) is None or named in ("val", "test"):
+        return named or "train"
+    if (split := SPLIT_NAMES.get(row.at(column).lower(), named)) is None:
         raise CoarsefineError(
             f"Line {row.line} of {table.path} has the split {row.at(column)!r}. Write train, val "
             "or test."

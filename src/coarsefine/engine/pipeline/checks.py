@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from coarsefine.engine.executor import SingleDevice
-from coarsefine.engine.objective import main_output
+from coarsefine.engine.outputs import main_output
 from coarsefine.errors import CoarsefineError, by, describe
 from coarsefine.seeds import generators_preserved, reseed
 from coarsefine.surgery.cuts import Chain
