@@ -48,27 +48,20 @@ def race_plot(data: dict[str, Any]) -> bytes:
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")
         axes = figure.subplots()
         axes.set(xscale="log", xlabel="training time (s, log scale)", ylabel=data["metric"])
-        colours = cycle(COLOURS)
+        colours, baseline = cycle(COLOURS), data["speedups"][0]["over"]
+        gains = {entry["method"]: entry for entry in data["speedups"] if entry["over"] == baseline}
         for name, arm in data["arms"].items():
-            colour = GREY if name == data["speedups"][0]["over"] else next(colours)
-            points = arm["budgets"]
-            times = [point["seconds"] for point in points]
-            axes.plot(times, [p["median"] for p in points], "o-", color=colour, label=name)
+            colour, points = GREY if name == baseline else next(colours), arm["budgets"]
+            times, medians = ([point[key] for point in points] for key in ("seconds", "median"))
+            label = f"{name}: {_times(gains[name])}" if name in gains else name
+            axes.plot(times, medians, "o-", color=colour, label=label)
             for point in points:
                 seeds = [point["seconds"]] * len(point["values"])
                 axes.plot(seeds, point["values"], ".", color=colour, alpha=0.4)
-        for entry in data["speedups"]:
-            [point] = data["arms"][entry["method"]]["budgets"]
-            if entry["over"] == data["speedups"][0]["over"] and math.isfinite(point["median"]):
-                start, end = point["seconds"], point["seconds"] * entry["speedup"]
-                arrow = {"arrowstyle": "<->", "color": GREY, "linestyle": ":"}
-                axes.annotate(
-                    "", (end, point["median"]), (start, point["median"]), arrowprops=arrow
-                )
-                middle = math.sqrt(start * end), point["median"]
-                axes.annotate(
-                    _times(entry), middle, (0, 5), textcoords="offset points", ha="center"
-                )
+            if name in gains and math.isfinite(medians[0]):
+                ends = [(times[0] * factor, medians[0]) for factor in (gains[name]["speedup"], 1)]
+                arrow = {"arrowstyle": "->", "color": colour, "linestyle": ":"}
+                axes.annotate("", *ends, arrowprops=arrow)
         budgets = sorted({p["budget"] for arm in data["arms"].values() for p in arm["budgets"]})
         axes.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
         axes.xaxis.set_minor_locator(NullLocator())
