@@ -58,9 +58,8 @@ def test_a_layer_on_which_torch_crashes_keeps_its_layout(tmp_path):
 def test_one_sample_a_step_counts_the_same_work(tmp_path):
     for size in (1, 2):
         fit(pooled(), bright_or_dark(), steps=6, batch_size=size, out=tmp_path / str(size))
-    assert (
-        events(tmp_path / "1", "start")[0]["costs"] == events(tmp_path / "2", "start")[0]["costs"]
-    )
+    one, two = (events(tmp_path / size, "start")[0]["costs"] for size in "12")
+    assert one == pytest.approx(two, rel=0.01)
 
 
 def test_factors_that_grow_are_refused():

@@ -110,6 +110,7 @@ def test_splits_from_a_column_or_from_two_tables(table, tmp_path):
     found = read(tmp_path)
     np.testing.assert_equal((found.train, found.val), (due.train, due.val))
     assert found.val[1].tolist() == [0, 1]
+    (tmp_path / "train.csv").write_text("file,label\na 1.png,a\nb.png,b")
     (tmp_path / "val.tsv").write_text("file,label,split\né.png,b,train\nd.png,a,train", "utf-8")
     np.testing.assert_equal(read(tmp_path).val, due.val)
 

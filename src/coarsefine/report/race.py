@@ -59,9 +59,9 @@ def race_plot(data: dict[str, Any]) -> bytes:
                 seeds = [point["seconds"]] * len(point["values"])
                 axes.plot(seeds, point["values"], ".", color=colour, alpha=0.4)
             if name in gains and math.isfinite(medians[0]):
-                ends = [(times[0] * factor, medians[0]) for factor in (gains[name]["speedup"], 1)]
+                tail, tip = ((times[0] * n, medians[0]) for n in (1, gains[name]["speedup"]))
                 arrow = {"arrowstyle": "->", "color": colour, "linestyle": ":"}
-                axes.annotate("", *ends, arrowprops=arrow)
+                axes.annotate("", tip, tail, arrowprops=arrow)
         budgets = sorted({p["budget"] for arm in data["arms"].values() for p in arm["budgets"]})
         axes.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
         axes.xaxis.set_minor_locator(NullLocator())
