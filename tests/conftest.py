@@ -21,6 +21,8 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("COARSEFINE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    # Otherwise a test's precision would depend on the machine and on its timings.
+    monkeypatch.setattr("coarsefine.engine.executor.cpu_has_bfloat16", lambda: False)
     torch.manual_seed(0)
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -34,9 +35,11 @@ class Averaging(torch.nn.Module):
 
 def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **options):
     model = deep(seed=seed + ranks.world().rank).insert(9, Averaging())
+    model.to(options.pop("dtype", torch.float64))
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
-    run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
+    with patch("coarsefine.engine.executor.cpu_has_bfloat16", lambda: True):
+        run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
     return {"weights": weights(model), "metrics": run.metrics, "summary": run.summary}
 
 
@@ -46,6 +49,7 @@ ALIKE = {
     "filtered": {"coupling": "penalty", "method": {"downsample": 2, "alternations": 2}},
     "short batch": {"train": uncached((X, Y), batch_size=10), "batch_size": None},
     "channels last": {"tuning": cf.Tuning(layout="channels-last")},
+    "bfloat16": {"dtype": torch.float32, "tuning": cf.Tuning(mixed_precision=True)},
 }
 
 

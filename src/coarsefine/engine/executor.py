@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from coarsefine.engine.devices import synchronise
+from coarsefine.engine.devices import cpu_has_bfloat16, synchronise
 from coarsefine.engine.estimators import Term
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.intake import rejection
@@ -27,6 +27,13 @@ from coarsefine.surgery.state import has_channels_last, laid_out, set_layout
 Emit = Callable[..., None]
 UPDATE_COPIES = 4
 """Updating a weight takes about as long as this many copies of it."""
+
+
+class Manner(NamedTuple):
+    """How a step is computed. One rank finds the fastest way by timing, and the others adopt it."""
+
+    channels_last: bool
+    bfloat16: bool
 
 
 class SingleDevice:
@@ -47,8 +54,9 @@ class SingleDevice:
         self.optimizer = make_optimizer(model, recipe)
         needs_closure = isinstance(self.optimizer, torch.optim.LBFGS)
         self.half: torch.dtype | None = None
-        mixed = recipe.tuning.mixed_precision and feed.dtype == torch.float32
-        if mixed and self.device.type == "cuda" and not needs_closure:
+        allowed = recipe.tuning.mixed_precision is not False
+        self._may_mix = allowed and feed.dtype == torch.float32 and not needs_closure
+        if self._may_mix and self.device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             self.half = torch.bfloat16 if native else torch.float16
         self._scaler = torch.amp.GradScaler("cuda", enabled=self.half == torch.float16)
@@ -96,6 +104,19 @@ class SingleDevice:
     def set_layout(self, channels_last: bool) -> None:
         self.channels_last = channels_last
         set_layout(self.model, channels_last)
+
+    def set_bfloat16(self, wanted: bool) -> None:
+        """For a CPU that has it. A card's precision is fixed from the start."""
+        if self.device.type == "cpu":
+            self.half = torch.bfloat16 if wanted and self._may_mix and cpu_has_bfloat16() else None
+
+    @property
+    def manner(self) -> Manner:
+        return Manner(self.channels_last, self.half == torch.bfloat16)
+
+    def adopt(self, manner: Manner) -> None:
+        self.set_layout(manner.channels_last)
+        self.set_bfloat16(manner.bfloat16)
 
     def enter(self, grid: Grid) -> None:
         """Hand the weights and the optimizer's state over to another grid."""
@@ -204,7 +225,7 @@ class SingleDevice:
         return {
             "grid": self.head.grid,
             "frozen_head": self.head.frozen,
-            "channels_last": self.channels_last,
+            **self.manner._asdict(),
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
@@ -213,7 +234,7 @@ class SingleDevice:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.head.resize(tuple(state["grid"]))
         self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
-        self.set_layout(state["channels_last"])
+        self.adopt(Manner(state["channels_last"], state.get("bfloat16", False)))
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         if isinstance(self.optimizer, torch.optim.LBFGS):

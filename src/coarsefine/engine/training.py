@@ -15,13 +15,13 @@ from coarsefine.engine.compiling import with_compiled_stages
 from coarsefine.engine.devices import synchronise
 from coarsefine.engine.evaluation import Evaluator
 from coarsefine.engine.events import Log
-from coarsefine.engine.executor import SingleDevice
+from coarsefine.engine.executor import Manner, SingleDevice
 from coarsefine.engine.forecast import forecast
 from coarsefine.engine.goal import Goal
 from coarsefine.engine.handover import Handovers
 from coarsefine.engine.intake import Problem
-from coarsefine.engine.layout import choose_layout
 from coarsefine.engine.loop import Loop
+from coarsefine.engine.manner import choose_manner
 from coarsefine.engine.optimisation import Schedule
 from coarsefine.engine.pace import Course, Pace, Position
 from coarsefine.engine.parallel import DataParallel
@@ -73,9 +73,9 @@ class Training:
             check_storable([self.schedule.state_dict(), self.executor.optimizer.state_dict()])
         self.clock.restore(0.0, {})
         # Timings differ between ranks, so one of them plans for all.
-        course, channels_last = team.from_leader(lambda: self._plan(planner, facts))
+        course, manner = team.from_leader(lambda: self._plan(planner, facts))
         if not team.leads:
-            self.executor.set_layout(channels_last)
+            self.executor.adopt(manner)
             self._accept(course.plan)
             self._check_evaluation()
         return self._loop(course, checkpoints, Position.at_start(course.plan))
@@ -144,7 +144,9 @@ class Training:
             "peak_memory_gb": peak_memory() / 1e9,
         }
 
-    def _plan(self, planner: Callable[[Probe], Plan], facts: dict[str, Any]) -> tuple[Course, bool]:
+    def _plan(
+        self, planner: Callable[[Probe], Plan], facts: dict[str, Any]
+    ) -> tuple[Course, Manner]:
         course, probe = self._course(planner)
         with self.clock.phase("evaluation"):
             self._check_evaluation()
@@ -155,6 +157,7 @@ class Training:
             budget=asdict(self.budget),
             **self._outline(course.plan, probe),
             layout="channels-last" if self.executor.channels_last else "channels-first",
+            half=self.executor.half and str(self.executor.half).removeprefix("torch."),
             probe=probe.findings(),
             previews=pictures,
             reasons=probe.reasons,
@@ -162,7 +165,7 @@ class Training:
         )
         for note in probe.notes:
             warn(note)
-        return course, self.executor.channels_last
+        return course, self.executor.manner
 
     def _check_evaluation(self) -> None:
         names, stop_at = list(self.evaluator.check()), self.problem.feed.recipe.stop_at
@@ -175,7 +178,7 @@ class Training:
     def _course(self, planner: Callable[[Probe], Plan]) -> tuple[Course, Probe]:
         with self.clock.phase("probing"):
             probe = self._probe()
-            settle = partial(choose_layout, self.executor, probe)
+            settle = partial(choose_manner, self.executor, probe)
             probe.accept_full(None if self._windowed else partial(settle, probe.full))
             plan = planner(probe)
             if self._windowed:

@@ -18,7 +18,8 @@ class Tuning:
         compile: Whether training steps go through torch.compile. By default they do in the
             stages that are long enough to repay it.
         keep_memory: Stop glibc from returning freed memory to the system during the run.
-        mixed_precision: On CUDA, compute in bfloat16, or in float16 on cards without it.
+        mixed_precision: Train in 16 bits where the hardware can. By default CUDA does, and a CPU
+            with bfloat16 does for labels, if that is faster.
         cudnn_benchmark: On CUDA, let cuDNN time its algorithms at each level.
         resident: On one CUDA card, keep a level there if it fits in a quarter of free memory.
         cache: Decode a repeatable dataset once, and keep each coarse level.
@@ -31,7 +32,7 @@ class Tuning:
     layout: Literal["auto", "channels-first", "channels-last"] = "auto"
     compile: bool | None = None
     keep_memory: bool = True
-    mixed_precision: bool = True
+    mixed_precision: bool | None = None
     cudnn_benchmark: bool = True
     resident: bool = True
     cache: bool = True
@@ -41,8 +42,9 @@ class Tuning:
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, ("auto", "channels-first", "channels-last"))
-        if not isinstance(self.compile, bool | None):
-            raise CoarsefineError(f"compile must be True, False or None; got {self.compile!r}.")
+        for name in ("compile", "mixed_precision"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise CoarsefineError(f"{name} must be True, False or None; got {value!r}.")
         if self.threads is not None:
             check_whole("threads", self.threads)
             object.__setattr__(self, "threads", int(self.threads))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from coarsefine.engine.executor import SingleDevice
+from coarsefine.engine.executor import Manner, SingleDevice
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.handover import State
 from coarsefine.engine.objective import Objective, Terms
@@ -21,7 +21,7 @@ class Briefing:
     objective: Terms
     sample: Tensor
     """Stored inputs at full resolution."""
-    channels_last: bool
+    manner: Manner
     tensors: dict[str, Tensor]
     optimizer: State
     carried: State
@@ -49,7 +49,7 @@ def _set_up(executor: SingleDevice, briefing: Briefing, crew: Team) -> Station:
     executor.set_layout(False)
     executor.head.survey(inputs)
     executor.head.resize(assignment.stage.level.shape)
-    executor.set_layout(briefing.channels_last)
+    executor.adopt(briefing.manner)
     named = tensors(executor.model)
     for name, values in briefing.tensors.items():
         named[name].data.copy_(values)

@@ -164,7 +164,7 @@ class Pipeline(SingleDevice):
         whole = self.optimizer.state_dict()
         numbered = [id(p) for group in self.optimizer.param_groups for p in group["params"]]
         sample, briefings = self._problem.train.peek(2)[0].cpu(), []
-        shared = self._assignment, self.objective.terms, sample, self.channels_last
+        shared = self._assignment, self.objective.terms, sample, self.manner
         for piece, state in zip(pieces, states, strict=True):
             own = owned(self.model, piece)
             ids = {id(tensor) for tensor in own.values()}

@@ -1,0 +1,104 @@
+"""Training in bfloat16 on the CPU. Where the machine lacks the type, torch emulates it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, waves, weights
+from scenarios import stop_after
+
+import coarsefine as cf
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Probing took", "ignore:One process", "ignore:The . st"
+)
+MIXED = cf.Tuning(mixed_precision=True)
+
+
+@pytest.fixture(autouse=True)
+def capable(isolated, monkeypatch):
+    monkeypatch.setattr("coarsefine.engine.executor.cpu_has_bfloat16", lambda: True)
+
+
+def types_seen(model):
+    """Fills with the type of the first layer's output, and whether the model was training."""
+    seen = []
+    model[0].register_forward_hook(lambda layer, _, y: seen.append((y.dtype, layer.training)))
+    return seen
+
+
+def fussy():
+    def refuse(_, args):
+        if args[0].dtype == torch.bfloat16:
+            raise TypeError("no kernel for this type")
+
+    model = pooled()
+    model[2].register_forward_pre_hook(refuse)
+    return model
+
+
+@pytest.fixture
+def chosen(tmp_path, monkeypatch):
+    """The type that a timed run takes, on a clock by which bfloat16 is `gain` times as fast."""
+
+    def choose(gain, model=None, data=None, **options):
+        now, model = [0.0], model or pooled()
+
+        def advance(_, args, y):
+            now[0] += 1 / gain if y.dtype == torch.bfloat16 else 1
+
+        model[0].register_forward_hook(advance)
+        clock = SimpleNamespace(perf_counter=lambda: now[0])
+        monkeypatch.setattr("coarsefine.engine.executor.time", clock)
+        fit(model, data or bright_or_dark(8), seconds=0.05, method="plain", out=tmp_path, **options)
+        return events(tmp_path, "start")[0]["half"]
+
+    return choose
+
+
+@pytest.mark.parametrize(("gain", "half"), [(0.5, None), (1.1, None), (1.4, "bfloat16")])
+def test_it_is_used_where_it_is_clearly_faster(chosen, gain, half):
+    assert chosen(gain) == half
+
+
+def test_it_is_not_used_for_a_regression(chosen):
+    assert chosen(2, data=(waves(8), torch.randn(8, 2))) is None
+
+
+def test_it_is_not_used_when_turned_off(chosen):
+    assert chosen(2, tuning=cf.Tuning(mixed_precision=False)) is None
+
+
+def test_a_cpu_without_it_stays_at_full_precision(chosen, monkeypatch):
+    monkeypatch.setattr("coarsefine.engine.executor.cpu_has_bfloat16", lambda: False)
+    assert chosen(2, tuning=MIXED) is None
+
+
+def test_a_model_that_fails_in_it_trains_without_unless_it_was_asked_for(chosen):
+    assert chosen(2, fussy()) is None
+    with pytest.raises(cf.CoarsefineError, match=r"no kernel for this type.*mixed_precision off"):
+        fit(fussy(), bright_or_dark(), steps=3, tuning=MIXED)
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["plain", "auto", "progressive", "mrt", "mrmf", "mge", "full-multiscale", "layer-parallel"],
+)
+def test_each_method_learns_in_it_and_is_evaluated_in_float32(method):
+    seen = types_seen(model := flat())
+    data = bright_or_dark(), bright_or_dark(seed=1)
+    run = fit(model, *data, steps=40, batch_size=8, lr=0.01, method=method, tuning=MIXED)
+    assert run.metrics["accuracy"] == 1
+    assert [dtype for dtype, training in seen if training][-1] == torch.bfloat16
+    assert {dtype for dtype, training in seen if not training} == {torch.float32}
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+
+def test_a_resumed_run_keeps_it(tmp_path):
+    options = {"steps": 12, "method": "progressive", "tuning": MIXED}
+    fit(unbroken := flat(), bright_or_dark(), **options)
+    options |= {"out": tmp_path, "checkpoint_seconds": 0}
+    with stop_after(lambda loop: loop._monitor._steps() == 5):
+        fit(flat(), bright_or_dark(), **options)
+    fit(resumed := flat(seed=1), bright_or_dark(), resume=True, **options)
+    assert_same(weights(resumed), weights(unbroken))
