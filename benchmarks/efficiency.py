@@ -3,6 +3,7 @@
 python benchmarks/efficiency.py IMAGENETTE
 
 The stock loop decodes with a DataLoader at every step, and leaves everything else as torch has it.
+Steps are in float32. On a CPU that has bfloat16 they are also timed in that.
 """
 
 import json
@@ -25,6 +26,7 @@ from coarsefine.cli.options import RecipeOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.data.options import ReadOptions
 from coarsefine.engine.budget import Budget
+from coarsefine.engine.devices import cpu_has_bfloat16
 from coarsefine.running import Output, train_model
 
 BATCH, STEPS, ROUNDS = 32, 20, 3
@@ -68,10 +70,8 @@ def operations(edge: int) -> int:
     return counter.get_total_flops()
 
 
-def our_steps(compile: bool) -> dict[int, float]:
-    recipe = replace(
-        work.recipe, evaluations=1, tuning=replace(work.recipe.tuning, compile=compile)
-    )
+def our_steps(**settings: bool) -> dict[int, float]:
+    recipe = replace(work.recipe, evaluations=1, tuning=replace(tuning, **settings))
     how = cf.Progressive([4, 8 / 3, 2, 8 / 5, 4 / 3]), Budget("steps", 6 * STEPS), recipe
     run = train_model(work.model(0), work.train, None, *how, Output(progress=False))
     stages = run.summary["stages"]
@@ -79,16 +79,18 @@ def our_steps(compile: bool) -> dict[int, float]:
     return {s["grid"][0]: (s["seconds"] - s["resampling_seconds"]) / s["steps"] for s in stages}
 
 
-tuning, compiling = cf.Tuning(layout="channels-last"), []
+tuning, compiling = cf.Tuning(layout="channels-last", compile=False, mixed_precision=False), []
 work = assemble(Path(sys.argv[1]), RecipeOptions(batch_size=BATCH), ReadOptions(), tuning)[0]
 work = replace(work, train=tuple(part[::10] for part in work.train))
 stock = median(stock_step() for _ in range(ROUNDS))  # First, since a run tunes the allocator.
-rounds = [(peak(), our_steps(False), our_steps(True)) for _ in range(ROUNDS)]
-best, levels = max(top for top, *_ in rounds), {}
-for edge in rounds[0][1]:
-    eager, compiled = (median(one[side][edge] for one in rounds) for side in (1, 2))
-    share = operations(edge) / eager / best
-    levels[edge] = {"step_seconds": eager, "share_of_peak": share, "compiled_seconds": compiled}
+ways = {"step": {}, "compiled": {"compile": True}}
+if cpu_has_bfloat16():
+    ways["bfloat16"] = {"mixed_precision": True}
+rounds = [(peak(), {way: our_steps(**ways[way]) for way in ways}) for _ in range(ROUNDS)]
+best, levels = max(top for top, _ in rounds), {}
+for edge in rounds[0][1]["step"]:
+    level = {f"{way}_seconds": median(steps[way][edge] for _, steps in rounds) for way in ways}
+    levels[edge] = level | {"share_of_peak": operations(edge) / level["step_seconds"] / best}
 found = {"peak_gflops": best / 1e9, "levels": levels, "first_compiling_seconds": compiling[1]}
 gain = stock / levels[max(levels)]["step_seconds"]
 print(json.dumps(found | {"stock_step_seconds": stock, "gain_over_stock": gain}, indent=2))

@@ -1,8 +1,9 @@
 """Layer-parallel stages on the progressive schedule, against one-thread plain. Prints JSON.
 
-torchrun --nproc-per-node 2 benchmarks/layers/coarse_to_fine.py IMAGENETTE
+torchrun --nproc-per-node 2 benchmarks/layers/coarse_to_fine.py IMAGENETTE COMPARE_JSON
 
-Each arm has the settings that won for plain or for progressive in results/imagenette.json.
+Each arm has the settings that won for plain or for progressive in that comparison, such as
+results/imagenette-bfloat16.json.
 """
 
 import json
@@ -17,7 +18,7 @@ from coarsefine.comparison.speedup import median, time_to_reach
 from coarsefine.engine.budget import Budget
 
 SECONDS, LADDER, SEEDS = 30, (100, 170), range(3)
-tuned = json.loads((Path(__file__).parents[1] / "results" / "imagenette.json").read_text())["arms"]
+tuned = json.loads(Path(sys.argv[2]).read_text())["arms"]
 works = {
     arm: workload(sys.argv[1], json.dumps({key: tuned[arm][key] for key in ("lr", "batch_size")}))
     for arm in ("plain", "progressive")
