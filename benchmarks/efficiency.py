@@ -26,7 +26,7 @@ from coarsefine.cli.options import RecipeOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.data.options import ReadOptions
 from coarsefine.engine.budget import Budget
-from coarsefine.engine.devices import cpu_has_bfloat16
+from coarsefine.engine.devices import has_bfloat16
 from coarsefine.running import Output, train_model
 
 BATCH, STEPS, ROUNDS = 32, 20, 3
@@ -84,7 +84,7 @@ work = assemble(Path(sys.argv[1]), RecipeOptions(batch_size=BATCH), ReadOptions(
 work = replace(work, train=tuple(part[::10] for part in work.train))
 stock = median(stock_step() for _ in range(ROUNDS))  # First, since a run tunes the allocator.
 ways = {"step": {}, "compiled": {"compile": True}}
-if cpu_has_bfloat16():
+if has_bfloat16(torch.device("cpu")):
     ways["bfloat16"] = {"mixed_precision": True}
 rounds = [(peak(), {way: our_steps(**ways[way]) for way in ways}) for _ in range(ROUNDS)]
 best, levels = max(top for top, _ in rounds), {}

@@ -16,13 +16,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+ORDINARY_CPU = {**torch.cpu.get_capabilities(), "avx512_bf16": False}
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("COARSEFINE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     # Otherwise a test's precision would depend on the machine and on its timings.
-    monkeypatch.setattr("coarsefine.engine.executor.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: ORDINARY_CPU)
     torch.manual_seed(0)
 
 

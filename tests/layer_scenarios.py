@@ -38,7 +38,7 @@ def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **op
     model.to(options.pop("dtype", torch.float64))
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
-    with patch("coarsefine.engine.executor.cpu_has_bfloat16", lambda: True):
+    with patch("coarsefine.engine.executor.has_bfloat16", lambda _: True):
         run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
     return {"weights": weights(model), "metrics": run.metrics, "summary": run.summary}
 

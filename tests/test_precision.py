@@ -16,8 +16,8 @@ MIXED = cf.Tuning(mixed_precision=True)
 
 
 @pytest.fixture(autouse=True)
-def capable(isolated, monkeypatch):
-    monkeypatch.setattr("coarsefine.engine.executor.cpu_has_bfloat16", lambda: True)
+def capable(monkeypatch):
+    monkeypatch.setattr("coarsefine.engine.executor.has_bfloat16", lambda _: True)
 
 
 def types_seen(model):
@@ -65,12 +65,31 @@ def test_it_is_not_used_for_a_regression(chosen):
     assert chosen(2, data=(waves(8), torch.randn(8, 2))) is None
 
 
+@pytest.mark.parametrize(("spread", "half"), [(1, None), (0, "bfloat16")])
+def test_it_is_not_used_where_it_would_round_a_channel_away(chosen, spread, half):
+    x, y = bright_or_dark(8)
+    data = torch.cat([x, 290.3 + spread * x], 1), y
+    assert chosen(2, pooled(channels=2), data, loss=torch.nn.functional.cross_entropy) == half
+
+
+def test_a_layer_that_first_runs_without_gradients_is_still_trained():
+    class Twice(torch.nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                super().forward(x)
+            return super().forward(x)
+
+    before = weights(model := Twice(*pooled()))
+    fit(model, bright_or_dark(), steps=3, optimizer=torch.optim.SGD, tuning=MIXED)
+    assert not torch.equal(model[0].weight, before["0.weight"])
+
+
 def test_it_is_not_used_when_turned_off(chosen):
     assert chosen(2, tuning=cf.Tuning(mixed_precision=False)) is None
 
 
 def test_a_cpu_without_it_stays_at_full_precision(chosen, monkeypatch):
-    monkeypatch.setattr("coarsefine.engine.executor.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("coarsefine.engine.executor.has_bfloat16", lambda _: False)
     assert chosen(2, tuning=MIXED) is None
 
 
@@ -100,5 +119,6 @@ def test_a_resumed_run_keeps_it(tmp_path):
     options |= {"out": tmp_path, "checkpoint_seconds": 0}
     with stop_after(lambda loop: loop._monitor._steps() == 5):
         fit(flat(), bright_or_dark(), **options)
-    fit(resumed := flat(seed=1), bright_or_dark(), resume=True, **options)
+    run = fit(resumed := flat(seed=1), bright_or_dark(), resume=True, **options | {"tuning": None})
+    assert run.summary["half"] == "bfloat16"
     assert_same(weights(resumed), weights(unbroken))

@@ -50,7 +50,7 @@ class Workload:
                 summary = train_model(self.model(trial.seed), self.train, self.val, *how).summary
             except DivergedError:
                 return {"metrics": None, "seconds": trial.budget, "warnings": []}
-        kept = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "warnings")
+        kept = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "half", "warnings")
         return {key: summary[key] for key in kept}
 
 

@@ -53,9 +53,11 @@ def choose_device(asked: str | torch.device | None, home: torch.device) -> torch
         ) from error
 
 
-def cpu_has_bfloat16() -> bool:
-    """Without these instructions torch emulates the type, which is slower than float32."""
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Elsewhere torch emulates the type, which is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def synchronise(device: torch.device) -> None:

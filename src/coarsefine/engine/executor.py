@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from coarsefine.engine.devices import cpu_has_bfloat16, synchronise
+from coarsefine.engine.devices import has_bfloat16, synchronise
 from coarsefine.engine.estimators import Term
 from coarsefine.engine.feed import Feed
 from coarsefine.engine.intake import rejection
@@ -53,12 +53,12 @@ class SingleDevice:
         self.recipe = recipe = feed.recipe
         self.optimizer = make_optimizer(model, recipe)
         needs_closure = isinstance(self.optimizer, torch.optim.LBFGS)
+        mixed = recipe.tuning.mixed_precision is not False
+        mixed = mixed and feed.dtype == torch.float32 and not needs_closure
+        self.takes_bfloat16 = mixed and has_bfloat16(self.device)
         self.half: torch.dtype | None = None
-        allowed = recipe.tuning.mixed_precision is not False
-        self._may_mix = allowed and feed.dtype == torch.float32 and not needs_closure
-        if self._may_mix and self.device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-            self.half = torch.bfloat16 if native else torch.float16
+        if mixed and self.device.type == "cuda":
+            self.half = torch.bfloat16 if self.takes_bfloat16 else torch.float16
         self._scaler = torch.amp.GradScaler("cuda", enabled=self.half == torch.float16)
         self.exchange_seconds = 0.0
         self.compiled: Callable[[Tensor], Any] | None = None
@@ -106,9 +106,12 @@ class SingleDevice:
         set_layout(self.model, channels_last)
 
     def set_bfloat16(self, wanted: bool) -> None:
-        """For a CPU that has it. A card's precision is fixed from the start."""
-        if self.device.type == "cpu":
-            self.half = torch.bfloat16 if wanted and self._may_mix and cpu_has_bfloat16() else None
+        if self.takes_bfloat16:
+            self.half = torch.bfloat16 if wanted else None
+
+    @property
+    def half_name(self) -> str | None:
+        return None if self.half is None else str(self.half).removeprefix("torch.")
 
     @property
     def manner(self) -> Manner:
@@ -147,7 +150,8 @@ class SingleDevice:
         """The result of `call` in the precision of training, given back as float32."""
         if (half := self.half) is None:
             return call()
-        with torch.autocast(self.device.type, half):
+        # A weight that was cached under no_grad would get no gradient later in the pass.
+        with torch.autocast(self.device.type, half, cache_enabled=False):
             output = call()
         return tree_map_only(Tensor, lambda x: x.float() if x.dtype == half else x, output)
 
@@ -234,7 +238,10 @@ class SingleDevice:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.head.resize(tuple(state["grid"]))
         self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
-        self.adopt(Manner(state["channels_last"], state.get("bfloat16", False)))
+        self.set_layout(state["channels_last"])
+        self.set_bfloat16(
+            self.recipe.tuning.mixed_precision or state.get("bfloat16", self.manner.bfloat16)
+        )
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         if isinstance(self.optimizer, torch.optim.LBFGS):

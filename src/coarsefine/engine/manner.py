@@ -1,8 +1,9 @@
-"""Chooses how a step is computed: the layout of its activations, and its precision on the CPU."""
+"""Chooses how a step is computed: the layout of its activations, and its precision."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from coarsefine.engine.executor import SingleDevice
@@ -13,42 +14,61 @@ from coarsefine.surgery.state import crashes_channels_last
 
 LEAST_GAIN = 1.15
 """How much faster a step in bfloat16 has to be, for its coarser rounding."""
+MOST_ROUNDING = 0.02
+"""Of an input channel's spread. Standardised data loses a tenth as much."""
 
 
 def choose_manner(executor: SingleDevice, probe: Probe, level: Level) -> None:
     _choose_layout(executor, probe, level)
-    if executor.device.type == "cpu":
-        _choose_precision(executor, probe, level)
+    _choose_precision(executor, probe, level)
 
 
 def _choose_precision(executor: SingleDevice, probe: Probe, level: Level) -> None:
-    asked, loss = executor.recipe.tuning.mixed_precision, executor.recipe.loss
-    # Three digits do for logits, but not for every regression, nor for probabilities near one.
-    on_logits = executor.objective.task.labelled and isinstance(loss, nn.CrossEntropyLoss | None)
-    if not (asked or (asked is None and on_logits and not probe.is_short(level))):
-        return
-    executor.set_bfloat16(True)
-    if executor.half is None:
-        if asked:
+    asked, on_cpu = executor.recipe.tuning.mixed_precision, executor.device.type == "cpu"
+    if not executor.takes_bfloat16:
+        if asked and executor.half is None:
             probe.reasons.append(
-                "Full precision: bfloat16 needs a CPU that has it, float32 weights, and an "
+                "Full precision: bfloat16 needs hardware that has it, float32 weights, and an "
                 "optimizer other than LBFGS."
             )
         return
-    executor.set_bfloat16(False)
-    first = math.inf if asked else probe.timer.step_seconds(level)
+    if on_cpu and not asked and (probe.is_short(level) or not _scores_labels(executor)):
+        return
+    if not asked and probe.traits.lost_in_bfloat16() > MOST_ROUNDING:
+        if not on_cpu:  # A card has been in bfloat16 so far.
+            executor.set_bfloat16(False)
+            probe.timer.seconds.clear()
+        probe.reasons.append(
+            "Full precision: the inputs vary too little beside their size for bfloat16. "
+            "Standardise them to allow it."
+        )
+    elif on_cpu:
+        _try_bfloat16(executor, probe, level, keep=bool(asked))
+
+
+def _scores_labels(executor: SingleDevice) -> bool:
+    """Three digits do for logits, but not for every regression, nor for probabilities near one."""
+    loss = executor.recipe.loss
+    on_logits = loss is F.cross_entropy or isinstance(loss, nn.CrossEntropyLoss | None)
+    return executor.objective.task.labelled and on_logits
+
+
+def _try_bfloat16(executor: SingleDevice, probe: Probe, level: Level, keep: bool) -> None:
+    first = probe.timer.step_seconds(level)
     executor.set_bfloat16(True)
     try:
-        if LEAST_GAIN * (mixed := probe.timer.time(level)) < first:
-            if not asked:
-                probe.reasons.append(f"bfloat16: a step is {first / mixed:.2f}× as fast.")
-            return
+        gain = first / probe.timer.time(level)
     except Exception as error:
-        if asked:
-            raise CoarsefineError(
-                f"The model fails in bfloat16 at {by(level.shape)}: {describe(error)}. Turn "
-                "mixed_precision off."
-            ) from error
+        failure = f"The model fails in bfloat16 at {by(level.shape)}: {describe(error)}."
+        if keep:
+            raise CoarsefineError(f"{failure} Turn mixed_precision off.") from error
+        probe.reasons.append(f"{failure} It trains in full precision.")
+    else:
+        if keep or gain > LEAST_GAIN:
+            probe.mixed_gain = gain
+            probe.reasons.append(f"bfloat16: a step is {gain:.2f}× as fast.")
+            return
+        probe.reasons.append(f"Full precision: a step in bfloat16 is only {gain:.2f}× as fast.")
     executor.set_bfloat16(False)
     probe.timer.seconds[level] = first
 

@@ -72,6 +72,8 @@ class Probe:
         """Warnings for the user, about how the plan differs from what was asked."""
         self.reasons: list[str] = []
         """Why the plan is as it is."""
+        self.mixed_gain = 1.0
+        """How many times as long a pass takes in full precision as the steps timed here."""
         self._executor, self._problem = executor, problem
         self._stored = problem.train.peek(-(-whole_batch // self.ranks))
         self.traits = Traits(executor, problem, self._stored)

@@ -141,6 +141,7 @@ class Training:
             "stages": [stint.record() for stint in position.finished],
             "phases": {**counted, "other": max(0.0, seconds - sum(counted.values()))},
             "off_the_clock": {name: phases[name] for name in OFF_THE_CLOCK},
+            "half": self.executor.half_name,
             "peak_memory_gb": peak_memory() / 1e9,
         }
 
@@ -157,7 +158,7 @@ class Training:
             budget=asdict(self.budget),
             **self._outline(course.plan, probe),
             layout="channels-last" if self.executor.channels_last else "channels-first",
-            half=self.executor.half and str(self.executor.half).removeprefix("torch."),
+            half=self.executor.half_name,
             probe=probe.findings(),
             previews=pictures,
             reasons=probe.reasons,
@@ -195,7 +196,8 @@ class Training:
         batches *= bool(tracking_norms(self.executor.model))
         first = last = self.clock.now()
         if self.budget.timed:
-            forward = batches and FORWARD_SHARE * probe.timer.step_seconds(probe.full)
+            share = FORWARD_SHARE * probe.mixed_gain
+            forward = batches and share * probe.timer.step_seconds(probe.full)
             batches = batches and min(
                 batches, max(2, int(CALIBRATION_SHARE * self.budget.amount / forward))
             )

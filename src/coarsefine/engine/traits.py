@@ -65,6 +65,12 @@ class Traits:
         )
         return float(kept / total) if total > 0 else 1.0
 
+    def lost_in_bfloat16(self) -> float:
+        """The error of rounding the inputs, as a share of their spread, in the worst channel."""
+        inputs = self._problem.feed.inputs(self._stored[0]).transpose(0, 1).flatten(1)
+        error, spread = (x.std(1, correction=0) for x in (inputs - inputs.bfloat16(), inputs))
+        return float((error / spread).nan_to_num(posinf=0).max())
+
     def reach(self) -> int | None:
         """How many cells across one input cell's influence spreads. None if it fills the sample.
 
