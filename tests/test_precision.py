@@ -122,3 +122,26 @@ def test_a_resumed_run_keeps_it(tmp_path):
     run = fit(resumed := flat(seed=1), bright_or_dark(), resume=True, **options | {"tuning": None})
     assert run.summary["half"] == "bfloat16"
     assert_same(weights(resumed), weights(unbroken))
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_a_layer_stage_is_sent_what_it_would_get_in_one_piece(dims, tmp_path):
+    sent, method = [], cf.LayerParallel(cuts=["2"], downsample=2, serial=0)
+    for mixed in (False, True):
+        options = {"tuning": cf.Tuning(mixed_precision=mixed), "out": tmp_path / str(mixed)}
+        fit(
+            pooled(dims),
+            bright_or_dark(32, [round(4096 ** (1 / dims))] * dims),
+            steps=4,
+            method=method,
+            **options,
+        )
+        sent.append(events(options["out"], "layers")[0]["parts"][0]["sent_bytes"])
+    assert sent[1] == pytest.approx(sent[0] / 2, rel=0.02)
+
+
+@pytest.mark.parametrize("coupling", ["penalty", "augmented-lagrangian"])
+def test_stored_couplings_learn_in_it(coupling):
+    options = {"epochs": 12, "batch_size": 8, "lr": 0.01, "tuning": MIXED}
+    run = fit(flat(), bright_or_dark(), method=cf.LayerParallel(coupling), **options)
+    assert (run.metrics["accuracy"], run.summary["half"]) == (1, "bfloat16")

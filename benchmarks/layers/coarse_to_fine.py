@@ -17,7 +17,7 @@ import coarsefine as cf
 from coarsefine.comparison.speedup import median, time_to_reach
 from coarsefine.engine.budget import Budget
 
-SECONDS, LADDER, SEEDS = 30, (100, 170), range(3)
+SECONDS, LADDER, SEEDS = 30, (55, 100, 170), range(3)
 tuned = json.loads(Path(sys.argv[2]).read_text())["arms"]
 works = {
     arm: workload(sys.argv[1], json.dumps({key: tuned[arm][key] for key in ("lr", "batch_size")}))

@@ -146,13 +146,15 @@ class SingleDevice:
         with showing(self.head.full, level or Level(self.head.full)):
             return self.mixed(call) if mixed else call()
 
-    def mixed(self, call: Callable[[], Any]) -> Any:
-        """The result of `call` in the precision of training, given back as float32."""
+    def mixed(self, call: Callable[[], Any], widened: bool = True) -> Any:
+        """The result of `call` in the precision of training, by default given back as float32."""
         if (half := self.half) is None:
             return call()
         # A weight that was cached under no_grad would get no gradient later in the pass.
         with torch.autocast(self.device.type, half, cache_enabled=False):
             output = call()
+        if not widened:
+            return output
         return tree_map_only(Tensor, lambda x: x.float() if x.dtype == half else x, output)
 
     @contextmanager

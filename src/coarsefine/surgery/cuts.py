@@ -1,7 +1,7 @@
 """Where a model can be cut, which is wherever a single tensor crosses, and the pieces between."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,6 +83,11 @@ class Chain:
         """Modules of one input that, called in turn, do what the model does."""
         starts = [0, *(cut.position for cut in cuts)]
         return list(map(self._piece, starts, [*starts[1:], len(self.nodes) - 1]))
+
+    def retyped(self, cuts: Sequence[Cut], inputs: Tensor) -> list[Cut]:
+        """With the types that their values have now, as under autocast."""
+        values = self._outline(inputs)
+        return [replace(cut, dtype=values[self.nodes[cut.position]].dtype) for cut in cuts]
 
     def run(self, inputs: Tensor, watch: Callable[[fx.Node, Any], None]) -> Any:
         """The model's output. `watch` is shown each operation's result as it is made."""

@@ -90,6 +90,7 @@ class Part:
         ]
         self._is_stale = lag > 0 and auxiliary is None
         self._previous = [p.detach().clone() for p in self._parameters] if self._is_stale else []
+        self._widens = self.below is None or auxiliary is not None
         self.flights: deque[Flight] = deque()
         self._pending: deque[Update] = deque()
 
@@ -198,7 +199,7 @@ class Part:
         if self.above is not None:
             inputs = prolonged(inputs, self.above.cut.shape)
         with self._using(weights):
-            output = self._executor.mixed(lambda: self._piece(inputs))
+            output = self._executor.mixed(lambda: self._piece(inputs), widened=self._widens)
         return output if self.below is None else restricted(output, self.below.shape)
 
     def _backward(self, flight: Flight, gradient: Tensor | None) -> list[Tensor | None]:

@@ -1,6 +1,7 @@
 """The parts that one process runs during a stage of the plan: its own, or else all of them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -41,9 +42,13 @@ def cut_up(
     executor: SingleDevice, stage: Stage, inputs: Tensor
 ) -> tuple[list[Cut], list[nn.Module]]:
     assert stage.split is not None
+    inputs = inputs.to(executor.device)
     with executor.computing(stage.level):
-        chain = Chain(executor.model, inputs.to(executor.device))
-    cuts = [chain.find(name) for name in stage.split.cuts]
+        chain = Chain(executor.model, inputs)
+        cuts = [chain.find(name) for name in stage.split.cuts]
+        if executor.half is not None and not stage.split.stores:
+            # Values cross in the type that they have there, or the later parts would lose the gain.
+            cuts = executor.mixed(partial(chain.retyped, cuts, inputs[[0, -1]]), widened=False)
     return cuts, chain.pieces(cuts)
 
 
