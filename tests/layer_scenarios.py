@@ -38,7 +38,8 @@ def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **op
     model.to(options.pop("dtype", torch.float64))
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
-    with patch("coarsefine.engine.executor.has_bfloat16", lambda _: True):
+    has_bfloat16 = options.pop("has_bfloat16", True)
+    with patch("coarsefine.engine.executor.has_bfloat16", lambda _: has_bfloat16):
         run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
     return {"weights": weights(model), "metrics": run.metrics, "summary": run.summary}
 
@@ -79,6 +80,7 @@ def everything(folder, stages):
         options = {"out": folder / f"begun {name}", "resume": True, "seed": 5}
         results[f"resumed {name}"] = result(stages, name, **options)
     results["timed"] = result(stages, steps=None, seconds=1, out=folder / "timed")
+    results["unlike"] = result(stages, has_bfloat16=ranks.world().leads, **ALIKE["bfloat16"])
     results["moments"] = moments_held(stages)
     results["refusals"] = [
         refusal(lambda: result(stages + 1)),

@@ -46,6 +46,11 @@ def test_a_checkpoint_passes_between_the_ranks_and_one_process(job, name):
         assert [event["step"] for event in events(folder / f"{start} {name}", "resume")] == [11]
 
 
+def test_a_rank_without_bfloat16_works_beside_one_with_it(job):
+    unlike, alike = (job[1][0][name]["metrics"]["loss"] for name in ("unlike", "bfloat16"))
+    assert unlike == pytest.approx(alike, rel=0.05)
+
+
 def test_a_rank_holds_only_its_own_optimizer_state(job):
     assert sum(results["moments"] for results in job[1]) == len(list(deep().parameters()))
 

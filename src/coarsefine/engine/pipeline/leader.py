@@ -142,7 +142,8 @@ class Pipeline(SingleDevice):
         self._cuts, pieces = cut_up(self, stage, inputs)
         betas = carried["betas"] if carried else self._betas(stage, pieces, inputs, targets)
         example = inputs[:2].to("cpu", copy=True), targets[:2].to("cpu", copy=True)
-        self._assignment = Assignment(stage, example, problem.train.count, betas)
+        dtypes = [cut.dtype for cut in self._cuts]
+        self._assignment = Assignment(stage, example, problem.train.count, betas, dtypes)
         states = [dict(part) for part in carried["parts"]] if carried else [{} for _ in pieces]
         cells = [state.pop("cells", None) for state in states]
         # What may fail comes before the briefing, after which the others wait for batches.

@@ -197,7 +197,7 @@ class Part:
 
     def _forward(self, inputs: Tensor, weights: Sequence[Tensor]) -> Any:
         if self.above is not None:
-            inputs = prolonged(inputs, self.above.cut.shape)
+            inputs = prolonged(inputs, self.above.cut.shape).to(self.above.cut.dtype)
         with self._using(weights):
             output = self._executor.mixed(lambda: self._piece(inputs), widened=self._widens)
         return output if self.below is None else restricted(output, self.below.shape)

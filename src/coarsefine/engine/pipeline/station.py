@@ -31,6 +31,8 @@ class Assignment:
     """The number of training samples."""
     betas: list[float]
     """The penalty's weight at each cut, where variables are stored."""
+    dtypes: list[torch.dtype]
+    """In which each cut's values travel. A rank on other hardware may compute in another."""
 
     @property
     def split(self) -> Split:
@@ -75,8 +77,8 @@ class Station:
         store = auxiliary_store(executor.recipe.tuning, crew.size)
         self.parts = []
         for index in here:
-            above = self._border(cuts[index - 1], ends[index - 1][1]) if index else None
-            below = self._border(cuts[index], ends[index][0]) if index < len(cuts) else None
+            above = self._border(cuts, index - 1, ends[index - 1][1]) if index else None
+            below = self._border(cuts, index, ends[index][0]) if index < len(cuts) else None
             auxiliary = None
             if split.stores and below is not None:
                 samples = assignment.count, *below.shape
@@ -116,11 +118,11 @@ class Station:
             return Local.pair()
         return Remote(self._crew, index + 1, depth), Remote(self._crew, index, depth)
 
-    def _border(self, cut: Cut, line: Line) -> Border:
-        assignment, executor = self._assignment, self._executor
+    def _border(self, cuts: list[Cut], index: int, line: Line) -> Border:
+        assignment, executor, cut = self._assignment, self._executor, cuts[index]
         size, targets = assignment.stage.batch_size, assignment.example[1]
         shape = shrunk(cut, assignment.split.downsample)
-        values = Field((size, *shape), cut.dtype, executor.channels_last)
+        values = Field((size, *shape), assignment.dtypes[index], executor.channels_last)
         labels = Field((size, *targets.shape[1:]), targets.dtype), Field((size,), torch.int64)
         down = Form(1 + len(settings_of(executor.optimizer)), values, *labels)
         return Border(cut, shape, line, down, Form(2, values))
