@@ -13,6 +13,7 @@ from coarsefine.report.plots import COLOURS, GREY, png, styled
 
 ROWS = [
     ("Imagenette", "imagenette", "auto"),
+    ("Imagenette, bfloat16 machine", "imagenette-bfloat16", "auto"),
     ("Imagenette, flattened head", "imagenette-fusion", "mrmf"),
     ("CamVid", "camvid", "progressive"),
     ("Cosmology", "auto-cosmology", "auto"),
@@ -36,7 +37,9 @@ with styled():
         axes.plot(seeds, [label] * len(seeds), ".", color="black")
         bound = "" if entry["kind"] == "measured" else f"{entry['kind']} "
         text = f"{bound}{entry['speedup']:.1f}×"
-        axes.annotate(text, (max(seeds), label), (6, 0), textcoords="offset points", va="center")
+        axes.annotate(
+            text, (max(1, *seeds), label), (6, 0), textcoords="offset points", va="center"
+        )
     axes.axvline(1, color=GREY, linestyle=":")
-    axes.set(xlim=(0, 5), xlabel="speed-up over tuned plain training; a dot for each seed")
+    axes.set(xlim=(0, 5.3), xlabel="speed-up over tuned plain training; a dot for each seed")
     Path(sys.argv[1]).write_bytes(png(figure))
