@@ -8,6 +8,7 @@ from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, wave
 from scenarios import stop_after
 
 import coarsefine as cf
+from coarsefine.engine.executor import SingleDevice
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Probing took", "ignore:One process", "ignore:The . st"
@@ -70,6 +71,19 @@ def test_it_is_not_used_where_it_would_round_a_channel_away(chosen, spread, half
     x, y = bright_or_dark(8)
     data = torch.cat([x, 290.3 + spread * x], 1), y
     assert chosen(2, pooled(channels=2), data, loss=torch.nn.functional.cross_entropy) == half
+
+
+@pytest.mark.parametrize(("mean", "scale"), [(5000, 1), (7e4, 1e4)])
+def test_float16_warns_of_inputs_that_it_cannot_hold(chosen, monkeypatch, mean, scale):
+    def on_an_older_card(executor, *args, set_up=SingleDevice.__init__):
+        set_up(executor, *args)
+        executor.takes_bfloat16, executor.half = False, torch.float16
+
+    monkeypatch.setattr(SingleDevice, "__init__", on_an_older_card)
+    x, y = bright_or_dark(8)
+    assert chosen(1, data=(x, y)) == "float16"
+    with pytest.raises(cf.CoarsefineWarning, match=r"float16.*Standardise"):
+        fit(pooled(), (mean + scale * x, y), steps=3)
 
 
 def test_a_layer_that_first_runs_without_gradients_is_still_trained():

@@ -31,10 +31,15 @@ def _choose_precision(executor: SingleDevice, probe: Probe, level: Level) -> Non
                 "Full precision: bfloat16 needs hardware that has it, float32 weights, and an "
                 "optimizer other than LBFGS."
             )
+        if executor.half == torch.float16 and probe.traits.lost_in(executor.half) > MOST_ROUNDING:
+            probe.notes.append(
+                "This card trains in float16, for which the inputs are too large or vary too "
+                "little. Standardise them, or turn mixed_precision off."
+            )
         return
     if on_cpu and not asked and (probe.is_short(level) or not _scores_labels(executor)):
         return
-    if not asked and probe.traits.lost_in_bfloat16() > MOST_ROUNDING:
+    if not asked and probe.traits.lost_in(torch.bfloat16) > MOST_ROUNDING:
         if not on_cpu:  # A card has been in bfloat16 so far.
             executor.set_bfloat16(False)
             probe.timer.seconds.clear()

@@ -65,10 +65,12 @@ class Traits:
         )
         return float(kept / total) if total > 0 else 1.0
 
-    def lost_in_bfloat16(self) -> float:
+    def lost_in(self, half: torch.dtype) -> float:
         """The error of rounding the inputs, as a share of their spread, in the worst channel."""
         inputs = self._problem.feed.inputs(self._stored[0]).transpose(0, 1).flatten(1)
-        error, spread = (x.std(1, correction=0) for x in (inputs - inputs.bfloat16(), inputs))
+        if (rounded := inputs.to(half)).isinf().any():
+            return math.inf
+        error, spread = (x.std(1, correction=0) for x in (inputs - rounded, inputs))
         return float((error / spread).nan_to_num(posinf=0).max())
 
     def reach(self) -> int | None:
