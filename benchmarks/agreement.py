@@ -13,12 +13,12 @@ import torch.nn.functional as F
 
 import coarsefine as cf
 from coarsefine import models
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
 from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import showing
-from coarsefine.grids.store import Store
+from coarsefine.io.loading import load
 
 EDGE, NOISE, STEPS, SAMPLES = 128, 0.1, 100, 12
 NETWORKS = {

@@ -24,10 +24,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import coarsefine as cf
 from coarsefine.cli.options import RecipeOptions
 from coarsefine.cli.workload import assemble
-from coarsefine.data.options import ReadOptions
-from coarsefine.engine.budget import Budget
-from coarsefine.engine.devices import has_bfloat16
-from coarsefine.running import Output, train_model
+from coarsefine.config.budget import Budget
+from coarsefine.config.reading import ReadOptions
+from coarsefine.runs.run import Output, train_model
+from coarsefine.runtime.devices import has_bfloat16
 
 BATCH, STEPS, ROUNDS = 32, 20, 3
 torch.set_num_threads(1)

@@ -8,9 +8,9 @@ from PIL import Image
 from torch import nn
 
 import coarsefine as cf
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
-from coarsefine.grids.store import Store
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
+from coarsefine.io.loading import load
 
 CONV = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 NORM = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}

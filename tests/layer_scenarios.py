@@ -12,8 +12,8 @@ from helpers import bright_or_dark, fit, waves, weights
 from scenarios import deep, refusal, stop_after, uncached
 
 import coarsefine as cf
-from coarsefine import ranks
-from coarsefine.engine.pipeline.part import Part
+from coarsefine.executors.pipeline.stage import Part
+from coarsefine.runtime import distributed
 
 X, Y = bright_or_dark(23, (16, 16))
 X = X + 3 * waves(23, (16, 16))
@@ -34,12 +34,12 @@ class Averaging(torch.nn.Module):
 
 
 def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **options):
-    model = deep(seed=seed + ranks.world().rank).insert(9, Averaging())
+    model = deep(seed=seed + distributed.world().rank).insert(9, Averaging())
     model.to(options.pop("dtype", torch.float64))
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
     has_bfloat16 = options.pop("has_bfloat16", True)
-    with patch("coarsefine.engine.executor.has_bfloat16", lambda _: has_bfloat16):
+    with patch("coarsefine.executors.replica.has_bfloat16", lambda _: has_bfloat16):
         run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
     return {"weights": weights(model), "metrics": run.metrics, "summary": run.summary}
 
@@ -80,7 +80,7 @@ def everything(folder, stages):
         options = {"out": folder / f"begun {name}", "resume": True, "seed": 5}
         results[f"resumed {name}"] = result(stages, name, **options)
     results["timed"] = result(stages, steps=None, seconds=1, out=folder / "timed")
-    results["unlike"] = result(stages, has_bfloat16=ranks.world().leads, **ALIKE["bfloat16"])
+    results["unlike"] = result(stages, has_bfloat16=distributed.world().leads, **ALIKE["bfloat16"])
     results["moments"] = moments_held(stages)
     results["refusals"] = [
         refusal(lambda: result(stages + 1)),

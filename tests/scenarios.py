@@ -17,11 +17,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset, default_collate
 
 import coarsefine as cf
-from coarsefine import ranks
-from coarsefine.engine import multilevel
-from coarsefine.engine.allocation import allocate
-from coarsefine.engine.loop import Loop
-from coarsefine.grids import pyramid
+from coarsefine.data import pyramid
+from coarsefine.estimators import multilevel
+from coarsefine.estimators.allocation import allocate
+from coarsefine.runtime import distributed
+from coarsefine.training.trainer import Loop
 
 X, Y = bright_or_dark(35)
 X = X + 3 * waves(35)
@@ -65,7 +65,7 @@ def own_metrics(val=VAL):
 
 def uncached(data, divided=False, **options):
     """A loader whose collation keeps it from being cached."""
-    team, dataset = ranks.world(), TensorDataset(*data)
+    team, dataset = distributed.world(), TensorDataset(*data)
     sampler = DistributedSampler(dataset, team.size, team.rank, shuffle=False) if divided else None
     return DataLoader(dataset, sampler=sampler, collate_fn=lambda b: default_collate(b), **options)
 
@@ -76,7 +76,7 @@ def loader():
 
 
 def distributed_train():
-    train = uncached((X[:30], Y[:30]), divided=True, batch_size=6 // ranks.world().size)
+    train = uncached((X[:30], Y[:30]), divided=True, batch_size=6 // distributed.world().size)
     return result(net(), train, VAL, batch_size=None, method=FUSING["aligned"])
 
 
@@ -93,7 +93,7 @@ ALIKE = {
     "mge": lambda: result(net(), method=cf.MGE(allocation="published"), augment=cf.Augment()),
     "full-multiscale": lambda: result(net(), method=cf.FullMultiscale(2, schedule="published")),
     "windows": lambda: result(dense(outputs=1).double(), (X, X.sin()), method=cf.Windows([8, 12])),
-    "other seeds": lambda: result(net(seed=ranks.world().rank)),
+    "other seeds": lambda: result(net(seed=distributed.world().rank)),
     "vectors": lambda: result(net(), (X, X.mean((1, 3))[:, :2]), (X[:2], X[:2, 0, 0, :2])),
     "ignored labels": ignored_labels,
     "own metrics": own_metrics,
@@ -173,12 +173,12 @@ def refusal(run):
 
 
 def diverges_when_dense(outputs, targets):
-    diverges_when_dense.calls += outputs.requires_grad and not ranks.world().leads
+    diverges_when_dense.calls += outputs.requires_grad and not distributed.world().leads
     return F.cross_entropy(outputs, targets) * (np.nan if diverges_when_dense.calls > 6 else 1)
 
 
 def everything(folder):
-    rank = ranks.world().rank
+    rank = distributed.world().rank
     results = {name: run() for name, run in ALIKE.items()}
     results["caching"] = [caching(None), caching(0)]
     results["timed"] = result(

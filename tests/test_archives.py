@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import coarsefine as cf
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
-from coarsefine.grids.store import Store
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
+from coarsefine.io.loading import load
 
 RNG = np.random.default_rng(0)
 DIGITS, PHOTOS = RNG.integers(0, 256, (12, 5, 7), "u1"), RNG.integers(0, 256, (12, 3, 32, 32), "u1")

@@ -11,11 +11,11 @@ from helpers import assert_same, bright_or_dark, dense, events, fit, grids, pool
 from torch import nn
 
 import coarsefine as cf
-from coarsefine.engine.budget import Budget
-from coarsefine.engine.plan import Stage
-from coarsefine.engine.watch import Finding
+from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
 from coarsefine.methods.auto import _rebatched
+from coarsefine.plan import Stage
+from coarsefine.training.reviews import Finding
 
 LONG = {"steps": 700, "batch_size": 8, "lr": 1e-2, "evaluations": 1}
 

@@ -12,11 +12,11 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import coarsefine as cf
 from coarsefine.cli.options import CompareOptions
-from coarsefine.comparison.protocol import Rules
+from coarsefine.comparison.compare import Rules
 from coarsefine.comparison.speedup import Bounds, median, time_to_reach
 from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
 from coarsefine.comparison.trials import Workload
-from coarsefine.engine.goal import direction
+from coarsefine.tasks.goal import direction
 
 DATA = bright_or_dark(), bright_or_dark(seed=1)
 TRIES = [Setting(0.001, 8), Setting(0.01, 8), Setting(0.1, 8)]

@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import coarsefine as cf
-from coarsefine.engine.pipeline.balance import Costs
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
 from coarsefine.models.unet import UNet
+from coarsefine.planning.balance import Costs
 from coarsefine.surgery.cuts import Chain, Cut
 
 X, Y = bright_or_dark(12, (8, 8))

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from launching import COMMAND, killed, torchrun
 
 from coarsefine.cli.main import main
-from coarsefine.ranks import Team
+from coarsefine.runtime.distributed import Team
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's loopback and /proc")
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import coarsefine as cf
 from coarsefine.cli.main import main
-from coarsefine.engine.budget import Budget
+from coarsefine.config.budget import Budget
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 import coarsefine as cf
-from coarsefine.engine.pair import group_sizes
 from coarsefine.surgery.head import Head
+from coarsefine.training.fusion import group_sizes
 
 X, Y = DATA = bright_or_dark(8, (16, 16))
 LR, MOMENTUM = 0.05, 0.9

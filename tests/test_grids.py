@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coarsefine import CoarsefineError
-from coarsefine.grids import pyramid
+from coarsefine.data import pyramid
+from coarsefine.data.pyramid import Pyramid
+from coarsefine.data.store import Store
 from coarsefine.grids.level import RULES
-from coarsefine.grids.pyramid import Pyramid
 from coarsefine.grids.resample import resample
-from coarsefine.grids.store import Store
 
 grid_pairs = st.lists(st.tuples(st.integers(1, 13), st.integers(1, 13)), min_size=1, max_size=4)
 

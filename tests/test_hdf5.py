@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import coarsefine as cf
 from coarsefine.cli.main import main
+from coarsefine.config.reading import ReadOptions
 from coarsefine.data.hdf5 import Shard, joined
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
-from coarsefine.grids.store import Store
+from coarsefine.data.store import Store
+from coarsefine.io.loading import load
 
 RNG = np.random.default_rng(0)
 BOXES = RNG.poisson(8, (12, 8, 8, 8, 4)).astype(np.int16)

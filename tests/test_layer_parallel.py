@@ -16,8 +16,8 @@ from torch.optim import SGD, lr_scheduler
 
 import coarsefine as cf
 from coarsefine.data.samples import ArraySamples
-from coarsefine.engine.pipeline import part
-from coarsefine.grids.store import Store
+from coarsefine.data.store import Store
+from coarsefine.executors.pipeline import stage
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:One process", "ignore:The . stages", "ignore:A parallel"
@@ -132,9 +132,9 @@ def violation(folder, coupling, beta):
     """The mean over the last epoch of a run that hardly moves the weights."""
     method = cf.LayerParallel(coupling, cuts=["3"], serial=0, beta=beta)
     out, seen = folder / f"{coupling} {beta}", []
-    send = part.Part._conclude
+    send = stage.Part._conclude
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(part.Part, "_conclude", lambda *a: seen.append(a[-1]) or send(*a))
+        patch.setattr(stage.Part, "_conclude", lambda *a: seen.append(a[-1]) or send(*a))
         trained(smooth(), method, steps=40, lr=1e-4, out=out)
     assert any(event.get("violation", 0) > 0 for event in events(out, "loss"))
     return np.mean([value for value in seen if value][-4:])

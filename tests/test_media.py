@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from coarsefine import CoarsefineError, CoarsefineWarning
-from coarsefine.data import media
-from coarsefine.data.media.pictures import upright
-from coarsefine.data.readers.stacking import framed
+from coarsefine.io import formats
+from coarsefine.io.folders.stacking import framed
+from coarsefine.io.formats.images import upright
 
 RNG = np.random.default_rng(0)
 DEEP = RNG.integers(0, 2**16, (5, 10, 12)).astype(np.uint16)
@@ -46,7 +46,7 @@ LAST = np.moveaxis(DEEP, 0, -1)
 )
 def test_tiff_files_keep_every_value(tmp_path, cells, options, due):
     tifffile.imwrite(file := tmp_path / "a.TIF", cells, **options)
-    header, found = media.header(file, None), media.read(file, None)
+    header, found = formats.header(file, None), formats.read(file, None)
     np.testing.assert_array_equal(found, due)
     assert (header.channels, *header.grid) == due.shape
     assert np.dtype(header.dtype) == due.dtype
@@ -56,16 +56,16 @@ def test_a_few_pages_may_be_channels_or_slices(tmp_path):
     first, *rest = map(Image.fromarray, DEEP[:3])
     first.save(file := tmp_path / "a.tif", save_all=True, append_images=rest)
     with pytest.raises(CoarsefineError, match=r"3 pages.*--channel-axis"):
-        media.read(file, None)
-    assert np.array_equal(media.read(file, "first"), DEEP[:3])
-    assert np.array_equal(media.read(file, "none"), DEEP[None, :3])
+        formats.read(file, None)
+    assert np.array_equal(formats.read(file, "first"), DEEP[:3])
+    assert np.array_equal(formats.read(file, "none"), DEEP[None, :3])
 
 
 def test_a_thumbnail_is_no_page(tmp_path):
     with tifffile.TiffWriter(file := tmp_path / "a.tif") as writer:
         writer.write(DEEP[0])
         writer.write(DEEP[0, ::3, ::3], subfiletype=1)
-    assert np.array_equal(media.read(file, None), DEEP[:1])
+    assert np.array_equal(formats.read(file, None), DEEP[:1])
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -77,10 +77,10 @@ def test_rotation_agrees_with_pillow(orientation):
 
 def test_sixteen_bit_colour_png(tmp_path, monkeypatch):
     (file := tmp_path / "a.png").write_bytes(imagecodecs.png_encode(LAST[..., :3].copy()))
-    assert np.array_equal(media.read(file, None), DEEP[:3])
+    assert np.array_equal(formats.read(file, None), DEEP[:3])
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
     with pytest.raises(CoarsefineError, match="pip install imagecodecs"):
-        media.read(file, None)
+        formats.read(file, None)
 
 
 def test_printing_colours_become_rgb(tmp_path):
@@ -125,7 +125,7 @@ def test_files_that_would_lose_values_are_refused(tmp_path):
     first.save(tmp_path / "d.gif", save_all=True, append_images=[second])
     for file in tmp_path.iterdir():
         with pytest.raises(CoarsefineError, match=file.name):
-            media.read(file, None)
+            formats.read(file, None)
 
 
 def test_names_of_folders_are_no_measurements(tmp_path):
@@ -278,8 +278,8 @@ def test_predicted_volumes_keep_their_shape_and_affine(run, tmp_path):
 
 def test_a_finer_volume_covers_the_same_space(tmp_path):
     turn(file := scans(tmp_path) / "imagesTr/scan.0.nii.gz")
-    fine = media.read(file, None).repeat(2, 1).repeat(2, 2).repeat(2, 3)
-    media.write(tmp_path / "fine.nii", fine, file)
+    fine = formats.read(file, None).repeat(2, 1).repeat(2, 2).repeat(2, 3)
+    formats.write(tmp_path / "fine.nii", fine, file)
     coarse, found = nib.load(file), nib.load(tmp_path / "fine.nii")
     assert np.array_equal(found.get_fdata()[::2, ::2, ::2], coarse.get_fdata())
     corner = [-0.5, -0.5, -0.5, 1]

@@ -9,8 +9,8 @@ from torch import nn
 import coarsefine as cf
 from coarsefine import methods, models
 from coarsefine.cli.parsing import parse
-from coarsefine.data.description import Description
-from coarsefine.data.tasks import Task
+from coarsefine.io.description import Description
+from coarsefine.tasks.task import Task
 
 
 def built(name, shape, outputs, **options):

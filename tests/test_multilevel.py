@@ -24,16 +24,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import coarsefine as cf
-from coarsefine.engine import multilevel
-from coarsefine.engine.allocation import Measurement, allocate, sized, work_units
-from coarsefine.engine.budget import Budget
-from coarsefine.engine.events import Log
-from coarsefine.engine.multilevel import telescope
-from coarsefine.engine.recipe import Recipe
-from coarsefine.engine.training import Training
-from coarsefine.engine.variance import measure
+from coarsefine.config.budget import Budget
+from coarsefine.config.training import Recipe
+from coarsefine.estimators import multilevel
+from coarsefine.estimators.allocation import Measurement, allocate, sized, work_units
+from coarsefine.estimators.multilevel import telescope
+from coarsefine.estimators.variance import measure
 from coarsefine.grids.level import Level
-from coarsefine.running import prepared
+from coarsefine.planning.planner import Training
+from coarsefine.runs.run import prepared
+from coarsefine.training.events import Log
 
 PUBLISHED = cf.MGE(allocation="published")
 

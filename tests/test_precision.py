@@ -8,7 +8,7 @@ from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, wave
 from scenarios import stop_after
 
 import coarsefine as cf
-from coarsefine.engine.executor import SingleDevice
+from coarsefine.executors.replica import SingleDevice
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Probing took", "ignore:One process", "ignore:The . st"
@@ -18,7 +18,7 @@ MIXED = cf.Tuning(mixed_precision=True)
 
 @pytest.fixture(autouse=True)
 def capable(monkeypatch):
-    monkeypatch.setattr("coarsefine.engine.executor.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("coarsefine.executors.replica.has_bfloat16", lambda _: True)
 
 
 def types_seen(model):
@@ -50,7 +50,7 @@ def chosen(tmp_path, monkeypatch):
 
         model[0].register_forward_hook(advance)
         clock = SimpleNamespace(perf_counter=lambda: now[0])
-        monkeypatch.setattr("coarsefine.engine.executor.time", clock)
+        monkeypatch.setattr("coarsefine.executors.replica.time", clock)
         fit(model, data or bright_or_dark(8), seconds=0.05, method="plain", out=tmp_path, **options)
         return events(tmp_path, "start")[0]["half"]
 
@@ -103,7 +103,7 @@ def test_it_is_not_used_when_turned_off(chosen):
 
 
 def test_a_cpu_without_it_stays_at_full_precision(chosen, monkeypatch):
-    monkeypatch.setattr("coarsefine.engine.executor.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("coarsefine.executors.replica.has_bfloat16", lambda _: False)
     assert chosen(2, tuning=MIXED) is None
 
 

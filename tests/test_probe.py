@@ -21,7 +21,7 @@ def planned(cost, tmp_path, monkeypatch, method="progressive"):
 
     model.register_forward_pre_hook(advance)
     monkeypatch.setattr(
-        "coarsefine.engine.executor.time", SimpleNamespace(perf_counter=lambda: now[0])
+        "coarsefine.executors.replica.time", SimpleNamespace(perf_counter=lambda: now[0])
     )
     fit(model, bright_or_dark(8, (64, 64)), seconds=0.05, method=method, out=tmp_path)
     return [stage["level"]["grid"][0] for stage in events(tmp_path, "start")[0]["plan"]]

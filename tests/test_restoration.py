@@ -17,10 +17,10 @@ from torchmetrics.functional.image import (
 
 import coarsefine as cf
 from coarsefine import models
-from coarsefine.data.posing import settle
-from coarsefine.engine.fidelity import psnr, ssim
-from coarsefine.grids.tiles import Tiling
+from coarsefine.inference.tiles import Tiling
 from coarsefine.models.restorers import shuffled
+from coarsefine.tasks.restoration.metrics import psnr, ssim
+from coarsefine.tasks.restoration.pairs import settle
 
 GRIDS = [(50,), (21, 26), (13, 12, 15)]
 

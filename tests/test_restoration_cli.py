@@ -7,10 +7,10 @@ from helpers import events, save, waves
 from PIL import Image
 
 from coarsefine.cli.main import main
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
-from coarsefine.grids.store import Store
+from coarsefine.io.loading import load
 
 
 def picture(size, seed=0, dtype=np.uint8, colour=False):

@@ -8,9 +8,9 @@ from colossus.cosmology import cosmology as colossus
 from scipy.integrate import solve_ivp
 
 from coarsefine.cli.main import main
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
-from coarsefine.grids.store import Store
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
+from coarsefine.io.loading import load
 from coarsefine.simulate import cosmology, linear, neuron
 from coarsefine.simulate.linear import Cosmology
 

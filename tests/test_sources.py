@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, Weighte
 import coarsefine as cf
 from coarsefine.data.samples import ArraySamples
 from coarsefine.data.sources import open_samples
+from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
-from coarsefine.grids.store import Store
 
 X, Y = bright_or_dark()
 

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import coarsefine as cf
 from coarsefine.data.sources import open_samples
+from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
-from coarsefine.grids.store import Store
 
 
 def numbered(count, grid):

@@ -14,7 +14,7 @@ import yaml
 from bench import publish, side_by_side, spread, train, workload
 
 import coarsefine as cf
-from coarsefine.engine.budget import Budget
+from coarsefine.config.budget import Budget
 from coarsefine.methods.layer_parallel import COUPLINGS, STORED_SERIAL
 from coarsefine.surgery.cuts import Chain
 

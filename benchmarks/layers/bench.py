@@ -11,17 +11,17 @@ import torch
 import yaml
 
 import coarsefine as cf
-from coarsefine import ranks
 from coarsefine.cli.options import RecipeOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.comparison.trials import Workload
-from coarsefine.data.options import ReadOptions
-from coarsefine.engine.budget import Budget
-from coarsefine.running import Output, train_model
+from coarsefine.config.budget import Budget
+from coarsefine.config.reading import ReadOptions
+from coarsefine.runs.run import Output, train_model
+from coarsefine.runtime import distributed
 
 warnings.simplefilter("ignore", cf.CoarsefineWarning)
 torch.set_num_threads(1)
-WORLD = ranks.world()
+WORLD = distributed.world()
 
 
 def workload(data: str, options: str) -> Workload:

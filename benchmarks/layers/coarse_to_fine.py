@@ -15,7 +15,7 @@ from bench import publish, side_by_side, train, workload
 
 import coarsefine as cf
 from coarsefine.comparison.speedup import median, time_to_reach
-from coarsefine.engine.budget import Budget
+from coarsefine.config.budget import Budget
 
 SECONDS, LADDER, SEEDS = 30, (55, 100, 170), range(3)
 tuned = json.loads(Path(sys.argv[2]).read_text())["arms"]

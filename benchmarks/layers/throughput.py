@@ -15,7 +15,7 @@ import torch_loops
 from bench import WORLD, publish, spread, train, workload
 
 import coarsefine as cf
-from coarsefine.engine.budget import Budget
+from coarsefine.config.budget import Budget
 from coarsefine.runs.folder import RunFolder
 
 ROUNDS, SECONDS, BATCH = 5, 4, 32

@@ -9,8 +9,8 @@ from bench import WORLD
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from coarsefine.engine.process import process_tuned
-from coarsefine.engine.tuning import Tuning
+from coarsefine.config.tuning import Tuning
+from coarsefine.runtime.process import process_tuned
 from coarsefine.surgery.cuts import Chain
 
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, DivergedError
 
 if TYPE_CHECKING:
-    from coarsefine.comparison.protocol import Comparison, compare
+    from coarsefine.api import fit
+    from coarsefine.comparison.compare import Comparison, compare
+    from coarsefine.config.restoration import Restoration
+    from coarsefine.config.tuning import Tuning
     from coarsefine.data.augment import Augment
-    from coarsefine.data.restoration import Restoration
-    from coarsefine.engine.tuning import Tuning
-    from coarsefine.fitting import fit
-    from coarsefine.hosted.loader import CoarseLoader
+    from coarsefine.integrations.loader import CoarseLoader
     from coarsefine.methods.full_multiscale import FullMultiscale
     from coarsefine.methods.layer_parallel import LayerParallel
     from coarsefine.methods.mge import MGE
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from coarsefine.methods.progressive import Progressive
     from coarsefine.methods.windows import Windows
     from coarsefine.models.mesh_free import MeshFreeConv
-    from coarsefine.running import Run
+    from coarsefine.runs.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,8 +50,8 @@ __all__ = [
 # These load on first use, so that `coarsefine --help` does not wait for torch.
 _HOMES = {
     "Augment": "data.augment",
-    "CoarseLoader": "hosted.loader",
-    "Comparison": "comparison.protocol",
+    "CoarseLoader": "integrations.loader",
+    "Comparison": "comparison.compare",
     "FullMultiscale": "methods.full_multiscale",
     "LayerParallel": "methods.layer_parallel",
     "MGE": "methods.mge",
@@ -60,12 +60,12 @@ _HOMES = {
     "MeshFreeConv": "models.mesh_free",
     "Plain": "methods.plain",
     "Progressive": "methods.progressive",
-    "Restoration": "data.restoration",
-    "Run": "running",
-    "Tuning": "engine.tuning",
+    "Restoration": "config.restoration",
+    "Run": "runs.run",
+    "Tuning": "config.tuning",
     "Windows": "methods.windows",
-    "compare": "comparison.protocol",
-    "fit": "fitting",
+    "compare": "comparison.compare",
+    "fit": "api",
 }
 
 

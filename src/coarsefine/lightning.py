@@ -11,10 +11,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from coarsefine.data.samples import window_lots
-from coarsefine.engine.training import CALIBRATION_SAMPLES
 from coarsefine.errors import CoarsefineError, describe
-from coarsefine.hosted.climb import Climb, hosted
+from coarsefine.integrations.levels import Climb, hosted
 from coarsefine.methods import Method
+from coarsefine.planning.planner import CALIBRATION_SAMPLES
 
 __all__ = ["CoarseToFine"]
 KEPT_BATCHES = 8

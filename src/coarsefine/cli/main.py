@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from coarsefine import __version__
+from coarsefine.cli.console import rank, tell
 from coarsefine.cli.options import COMMANDS, GOING_ON, LaunchOptions
-from coarsefine.cli.voice import rank, tell
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice, check_whole
 
 ECHO_SECONDS = 5.0
@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", CoarsefineWarning)
             warnings.showwarning = _show_warning
-            import_module(f"coarsefine.cli.{name}").run(*arguments)
+            import_module(f"coarsefine.cli.commands.{name}").run(*arguments)
     except CoarsefineError as error:
         time.sleep(ECHO_SECONDS if rank() else 0)
         print(f"error{f' on rank {rank()}' if rank() else ''}: {error}", file=sys.stderr)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from coarsefine.data.options import ReadOptions
-from coarsefine.engine.tuning import Tuning
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.tuning import Tuning
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from coarsefine.data.description import Description
 from coarsefine.errors import CoarsefineError, describe
+from coarsefine.io.description import Description
 from coarsefine.models import NAMES
 
 

@@ -12,8 +12,8 @@ import yaml
 from jsonargparse import ActionYesNo, ArgumentParser, DefaultHelpFormatter, get_loader
 
 from coarsefine.cli.options import ARGUMENTS, COMMANDS, TrainOptions
-from coarsefine.data.limits import CONFIG_BYTES, CONFIG_VALUES, check_limit
 from coarsefine.errors import CoarsefineError, check_choice, describe
+from coarsefine.io.limits import CONFIG_BYTES, CONFIG_VALUES, check_limit
 
 BUDGETS = {"epochs", "steps", "seconds"}
 CONFIGURABLE = ("train", "plan", "compare")

@@ -9,14 +9,14 @@ from coarsefine import models
 from coarsefine.cli.options import RecipeOptions
 from coarsefine.cli.own_model import build_own
 from coarsefine.comparison.trials import Workload
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.training import Recipe, open_store
+from coarsefine.config.tuning import Tuning
 from coarsefine.data.augment import Augment
-from coarsefine.data.description import Description
-from coarsefine.data.loading import load
-from coarsefine.data.options import ReadOptions
-from coarsefine.engine.recipe import Recipe, open_store
-from coarsefine.engine.tuning import Tuning
+from coarsefine.data.rows import excerpt
 from coarsefine.errors import CoarsefineError
-from coarsefine.grids.rows import excerpt
+from coarsefine.io.description import Description
+from coarsefine.io.loading import load
 
 BUILT_IN_LRS = {"resnet": 3e-3, "cifar-resnet": 3e-3, "wide-resnet": 3e-3}
 IMAGE_SHIFT = 0.0625

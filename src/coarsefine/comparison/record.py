@@ -13,9 +13,9 @@ import torch
 from coarsefine import __version__
 from coarsefine.comparison.study import Study, Trial
 from coarsefine.errors import CoarsefineError
-from coarsefine.files import read_json, replacing, to_json, write_json, write_text
-from coarsefine.ranks import Team
-from coarsefine.report.race import race_plot, race_table
+from coarsefine.report.comparison import race_plot, race_table
+from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.files import read_json, replacing, to_json, write_json, write_text
 
 FORMAT_VERSION = 1
 

@@ -11,11 +11,11 @@ from torch import nn
 
 from coarsefine import methods
 from coarsefine.comparison.study import Study, Trial
-from coarsefine.engine.budget import Budget
-from coarsefine.engine.recipe import Recipe
+from coarsefine.config.budget import Budget
+from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineWarning, DivergedError
-from coarsefine.running import Output, train_model
-from coarsefine.seeds import generators_preserved, reseed
+from coarsefine.runs.run import Output, train_model
+from coarsefine.runtime.seeds import generators_preserved, reseed
 
 Result = dict[str, Any]
 

@@ -11,8 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from coarsefine.data.rows import Array, Lazy, first_not_finite, not_finite
 from coarsefine.errors import CoarsefineError, by, describe, warn
-from coarsefine.grids.rows import Array, Lazy, first_not_finite, not_finite
 
 with suppress(ImportError):
     import hdf5plugin  # noqa: F401  Importing it registers Blosc, Zstandard and other filters.

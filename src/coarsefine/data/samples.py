@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coarsefine.data.pyramid import Pyramid, as_tensor
+from coarsefine.data.rows import Array, Lazy, Rows, chunks, spaced_rows
+from coarsefine.data.store import Store
 from coarsefine.grids.level import Level, Rule
-from coarsefine.grids.pyramid import Pyramid, as_tensor
 from coarsefine.grids.resample import resample
-from coarsefine.grids.rows import Array, Lazy, Rows, chunks, spaced_rows
-from coarsefine.grids.store import Store
 from coarsefine.grids.windows import Box, boxes, cut
-from coarsefine.ranks import ALONE, Team
-from coarsefine.seeds import derive
+from coarsefine.runtime.distributed import ALONE, Team
+from coarsefine.runtime.seeds import derive
 
 Batch = tuple[Tensor, Tensor]
 SCAN_SECONDS = 5.0

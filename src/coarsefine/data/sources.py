@@ -16,11 +16,9 @@ from torch.utils.data import (
     default_collate,
 )
 
+from coarsefine.data.datasets import DatasetSamples, LoaderSamples, read_item, replicas
 from coarsefine.data.hdf5 import lazily
-from coarsefine.data.live import DatasetSamples, LoaderSamples, read_item, replicas
-from coarsefine.data.samples import SCAN_SECONDS, ArraySamples, Samples
-from coarsefine.errors import CoarsefineError, by
-from coarsefine.grids.rows import (
+from coarsefine.data.rows import (
     Array,
     Lazy,
     Rows,
@@ -29,8 +27,10 @@ from coarsefine.grids.rows import (
     not_finite,
     spaced_rows,
 )
-from coarsefine.grids.store import Store
-from coarsefine.seeds import generator_states
+from coarsefine.data.samples import SCAN_SECONDS, ArraySamples, Samples
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, by
+from coarsefine.runtime.seeds import generator_states
 
 # A dataset counts as repeatable after this many samples have read the same twice. A slow one is
 # given the benefit of the doubt after the smaller number, once the seconds have passed.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from coarsefine.grids.pyramid import as_tensor
-from coarsefine.grids.rows import Rows, excerpt
+from coarsefine.data.pyramid import as_tensor
+from coarsefine.data.rows import Rows, excerpt
 
 MOST_TABLES = 8
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coarsefine.data.rows import Array, Lazy, Rows
 from coarsefine.grids.level import Grid, Level
-from coarsefine.grids.rows import Array, Lazy, Rows
 
 Box = tuple[Any, ...]
 """An index that crops the trailing axes of one sample."""

@@ -7,9 +7,6 @@ from typing import Any, Protocol, cast
 import numpy as np
 from torch.utils._pytree import tree_map_only
 
-from coarsefine.engine.intake import Problem
-from coarsefine.engine.plan import Plan
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, check_choice
 from coarsefine.methods.auto import Auto
 from coarsefine.methods.coarse_only import CoarseOnly
@@ -21,6 +18,9 @@ from coarsefine.methods.mrt import MRT
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
 from coarsefine.methods.windows import Windows
+from coarsefine.plan import Plan
+from coarsefine.planning.probe import Probe
+from coarsefine.tasks.problem import Problem
 
 
 class Method(Protocol):

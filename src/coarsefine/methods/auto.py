@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from coarsefine.engine.intake import Problem
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
-from coarsefine.engine.traits import fine_detail
 from coarsefine.errors import by
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.methods import windows
-from coarsefine.methods.hierarchy import hierarchy
-from coarsefine.methods.levels import coarsened
+from coarsefine.methods.common.halving import hierarchy
+from coarsefine.methods.common.levels import coarsened
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import FACTORS, SHARES, ladder
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
+from coarsefine.planning.traits import fine_detail
+from coarsefine.tasks.problem import Problem
 
 MOSTLY_DETAIL = 0.5
 SMALL_REACH = 48

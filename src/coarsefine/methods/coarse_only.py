@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, check_choice
 from coarsefine.grids.level import RULES, Rule
-from coarsefine.methods import levels
+from coarsefine.methods.common import levels
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)

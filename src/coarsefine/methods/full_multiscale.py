@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from coarsefine.engine.allocation import work_units
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, check_choice, check_positive
+from coarsefine.estimators.allocation import work_units
 from coarsefine.grids.level import Level, Rule
-from coarsefine.methods.hierarchy import ALLOCATIONS, check_options, doubling, hierarchy
-from coarsefine.methods.levels import listed
+from coarsefine.methods.common.halving import ALLOCATIONS, check_options, doubling, hierarchy
+from coarsefine.methods.common.levels import listed
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
-from coarsefine.engine.plan import Coupling, Plan, Split, Stage
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
 from coarsefine.grids.level import Level
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
+from coarsefine.plan import Coupling, Plan, Split, Stage
+from coarsefine.planning.probe import Probe
 
 COUPLINGS = ("streaming", "penalty", "augmented-lagrangian")
 STORED_SERIAL = 0.35

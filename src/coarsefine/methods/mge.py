@@ -3,11 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import check_choice
 from coarsefine.grids.level import Rule
-from coarsefine.methods.hierarchy import ALLOCATIONS, check_options, doubling, hierarchy
+from coarsefine.methods.common.halving import ALLOCATIONS, check_options, doubling, hierarchy
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import FORWARD_SHARE, Probe
 from coarsefine.errors import CoarsefineError, check_choice, check_positive
-from coarsefine.methods.ladder import Ladder
+from coarsefine.methods.common.transfer import Ladder
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import FORWARD_SHARE, Probe
 
 BRANCH_SHARE = 0.1
 """Under aligned fusion, the part of a level's share in which the two models are apart."""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from coarsefine.engine.plan import Plan
-from coarsefine.engine.probe import Probe
-from coarsefine.methods.ladder import Ladder
+from coarsefine.methods.common.transfer import Ladder
+from coarsefine.plan import Plan
+from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)

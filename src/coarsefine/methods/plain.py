@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from statistics import geometric_mean
 
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, by, check_choice, check_positive
 from coarsefine.grids.level import RULES, Level, Rule
-from coarsefine.methods.levels import (
+from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
     Factor,
     checked_factors,
@@ -19,6 +17,8 @@ from coarsefine.methods.levels import (
     pays,
     refusal,
 )
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
 
 FACTORS = (4, 8 / 3, 2, 8 / 5, 4 / 3, 1)
 SHARES = (0.08, 0.24, 0.31, 0.20, 0.12, 0.05)

@@ -5,11 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
-from coarsefine.engine.plan import Plan, Stage
-from coarsefine.engine.probe import Probe
 from coarsefine.errors import CoarsefineError, by, check_choice, check_positive, check_whole
 from coarsefine.grids.level import RULES, Grid, Level, Rule
-from coarsefine.methods.levels import Factor, checked_factor, coarsened, listed, refusal
+from coarsefine.methods.common.levels import Factor, checked_factor, coarsened, listed, refusal
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.probe import Probe
 
 Size = int | Sequence[int] | None
 

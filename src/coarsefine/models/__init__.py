@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.data.description import Description
 from coarsefine.errors import CoarsefineError, by, check_choice, describe
+from coarsefine.io.description import Description
 from coarsefine.models import cosmoflow, restorers
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
 from coarsefine.models.neuron_inverter import NeuronInverter

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError, by
-from coarsefine.grids.rows import Array
 from coarsefine.models.layers import (
     AVERAGE_POOLS,
     CONVOLUTIONS,

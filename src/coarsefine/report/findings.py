@@ -1,7 +1,7 @@
 """What a finished run shows about the resolution that its task needs."""
 
-from coarsefine.engine.events import Event, select
-from coarsefine.engine.goal import more_is_better
+from coarsefine.tasks.goal import more_is_better
+from coarsefine.training.events import Event, select
 
 TOLERANCE = 0.002
 """Of the final value."""

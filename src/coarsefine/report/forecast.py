@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from coarsefine.engine.plan import Stage
+from coarsefine.plan import Stage
+from coarsefine.report.formatting import duration, planned_place, size
 from coarsefine.report.tables import table_lines, text_table
-from coarsefine.report.words import duration, planned_place, size
 
 HEADINGS = "Stage", "Share", "Batch", "Steps", "A step", "Time", "Model's memory", "Cache"
 

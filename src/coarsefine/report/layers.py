@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from coarsefine.engine.events import Event, select
 from coarsefine.report.plots import COLOURS, png, styled
+from coarsefine.training.events import Event, select
 
 
 def layer_stages(events: list[Event]) -> list[Event]:

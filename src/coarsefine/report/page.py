@@ -5,12 +5,9 @@ from itertools import zip_longest
 
 import jinja2
 
-from coarsefine.engine.events import Event, select
 from coarsefine.errors import by
 from coarsefine.report.findings import early_quality
-from coarsefine.report.layers import layer_stages, violation_plot
-from coarsefine.report.plots import quality_plot, sample_picture
-from coarsefine.report.words import (
+from coarsefine.report.formatting import (
     corruption_text,
     duration,
     each_target,
@@ -20,6 +17,9 @@ from coarsefine.report.words import (
     size,
     stage_name,
 )
+from coarsefine.report.layers import layer_stages, violation_plot
+from coarsefine.report.plots import quality_plot, sample_picture
+from coarsefine.training.events import Event, select
 
 PHASES = {
     "model": "Model and optimizer",

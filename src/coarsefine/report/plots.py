@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from coarsefine.engine.events import Event, select
-from coarsefine.report.words import place
+from coarsefine.report.formatting import place
+from coarsefine.training.events import Event, select
 
 COLOURS = ("#0b6bcb", "#d9620b", "#1a8a4a", "#8f4bbf", "#b8860b", "#c2255c")
 GREY = "#5b6470"

@@ -6,10 +6,10 @@ from functools import partial
 
 from rich.console import Console
 
-from coarsefine.engine.events import Event, Listener
-from coarsefine.engine.plan import Stage
+from coarsefine.plan import Stage
 from coarsefine.report.bars import Bar, NotebookBar, TerminalBar
-from coarsefine.report.words import duration, metrics_line, metrics_text, number, planned_place
+from coarsefine.report.formatting import duration, metrics_line, metrics_text, number, planned_place
+from coarsefine.training.events import Event, Listener
 
 LINE_SECONDS, LINE_SHARE = 5.0, 0.02
 """Without a terminal, a line waits until both have passed, so that a long job's log stays short."""

@@ -9,10 +9,9 @@ import safetensors.torch
 import yaml
 from torch import nn
 
-from coarsefine.engine.checkpoints import previous_of
-from coarsefine.engine.events import Event
 from coarsefine.errors import CoarsefineError, describe
-from coarsefine.files import (
+from coarsefine.runs.checkpoints import previous_of
+from coarsefine.runtime.files import (
     LOCK,
     PARTIAL,
     Lock,
@@ -22,6 +21,7 @@ from coarsefine.files import (
     write_json,
     write_text,
 )
+from coarsefine.training.events import Event
 
 FORMAT_VERSION = 1
 

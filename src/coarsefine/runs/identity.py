@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from coarsefine.data.augment import Augment
+from coarsefine.data.rows import CHUNK_VALUES, Lazy, Rows, spaced_rows, take
 from coarsefine.data.samples import ArraySamples, Samples
-from coarsefine.engine.training import Training
 from coarsefine.errors import by
-from coarsefine.files import to_json
-from coarsefine.grids.rows import CHUNK_VALUES, Lazy, Rows, spaced_rows, take
-from coarsefine.seeds import reseed
+from coarsefine.planning.planner import Training
+from coarsefine.runtime.files import to_json
+from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.state import untouched
 
 HELD_VALUES, READ_VALUES = 2**28, 2**25

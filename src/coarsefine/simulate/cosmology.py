@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.grids.rows import Array
+from coarsefine.data.rows import Array
 from coarsefine.simulate.linear import Cosmology
 
 NAMES = ("Omega_m", "sigma_8", "n_s", "H_0")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coarsefine.grids.rows import Array
+from coarsefine.data.rows import Array
 
 OMEGA_BARYON = 0.048
 CMB_KELVIN = 2.7255

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from coarsefine.grids.rows import Array
+from coarsefine.data.rows import Array
 
 COMPARTMENTS = ("axon", "soma", "near", "far")
 SOMA = 1

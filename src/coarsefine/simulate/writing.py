@@ -8,8 +8,8 @@ from typing import Any
 
 import h5py
 
-from coarsefine.files import replacing
-from coarsefine.grids.rows import Array
+from coarsefine.data.rows import Array
+from coarsefine.runtime.files import replacing
 from coarsefine.simulate import cosmology, neuron
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from coarsefine.ranks import ALONE, Team
+from coarsefine.runtime.distributed import ALONE, Team
 from coarsefine.surgery.state import modes_preserved
 
 

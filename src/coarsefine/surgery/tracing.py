@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from coarsefine.errors import describe
-from coarsefine.seeds import generator_states, generators_preserved
+from coarsefine.runtime.seeds import generator_states, generators_preserved
 
 PREFIX = "model."
 

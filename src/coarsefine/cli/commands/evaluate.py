@@ -1,0 +1,37 @@
+"""`coarsefine evaluate`."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from coarsefine.cli.options import EvaluateOptions, JsonOptions, OpenOptions
+from coarsefine.cli.own_model import build_own
+from coarsefine.inference.predictor import Trained
+from coarsefine.models import MODELS
+from coarsefine.report.formatting import metrics_text
+from coarsefine.runtime.files import to_json
+
+
+def open_run(path: Path, options: OpenOptions) -> Trained:
+    own = options.model is not None and options.model not in MODELS
+    return Trained.open(
+        path, partial(build_own, str(options.model)) if own else None, options.device
+    )
+
+
+def run(
+    folder: Path, path: Path, options: EvaluateOptions, opening: OpenOptions, output: JsonOptions
+) -> None:
+    trained = open_run(folder, opening)
+    reading = replace(
+        trained.reading,
+        channel_axis=opening.channel_axis,
+        input_key=opening.input_key or trained.reading.input_key,
+        target_key=options.target_key or trained.reading.target_key,
+        targets=options.targets,
+    )
+    split, count, metrics = trained.evaluate(path, reading, options.split)
+    if output.json:
+        print(to_json({"split": split, "samples": count, "metrics": metrics}, indent=2))
+    else:
+        print(f"{count:,} samples ({split}): {metrics_text(metrics)}")

@@ -1,0 +1,101 @@
+"""`coarsefine inspect`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coarsefine.cli.options import JsonOptions
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.rows import Rows, chunks, excerpt
+from coarsefine.data.samples import ArraySamples
+from coarsefine.data.store import Store
+from coarsefine.errors import by
+from coarsefine.io.description import Description
+from coarsefine.io.loading import Pair, load
+from coarsefine.report.formatting import corruption_text, number
+from coarsefine.runtime.files import to_json
+
+SHOWN_CLASSES = 40
+SCANNED_VALUES = 2**31
+ORIGINS = {"val": "given", "test": "the test split", "seeded": "a seeded split of train"}
+
+
+def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
+    loaded = load(path, reading, Store())
+    data, task = loaded.description, loaded.description.task
+    pairs = {"train": loaded.train} | ({"val": loaded.val} if loaded.val else {})
+    facts = {
+        "layout": loaded.catalogue.layout,
+        "task": data.task_name,
+        "corruption": data.corruption and asdict(data.corruption),
+        "input_shape": data.input_shape,
+        "input_dtype": loaded.train[0].dtype.name,
+        "target_shape": data.target_shape,
+        "target_names": data.target_names,
+        "channel_axis": data.channel_axis,
+        "classes": (data.class_names or list(map(str, range(task.classes or 0)))) or None,
+        "ignore_index": task.ignored,
+        "mean": data.input_mean,
+        "std": data.input_std,
+        "validation": loaded.val_origin,
+        "splits": {name: _split(pair, data) for name, pair in pairs.items()},
+    }
+    print(to_json(facts, indent=2) if output.json else _text(facts))
+
+
+def _split(pair: Pair, data: Description) -> dict[str, Any]:
+    inputs, targets = pair
+    facts = {"samples": len(inputs), "range": _range(inputs)}
+    if data.task.classes is None:
+        return facts | {"target_range": _range(targets)}
+    counts = np.zeros(data.task.classes, np.int64)
+    for chunk in ArraySamples(*pair, None).all_targets():
+        labels = chunk.long().flatten()
+        counts += labels[labels != data.task.ignore_index].bincount(minlength=len(counts)).numpy()
+    return facts | {"class_counts": counts.tolist()}
+
+
+def _range(array: Rows) -> list[float]:
+    """Over all samples, or over an excerpt where that would mean reading many gigabytes."""
+    parts = [excerpt(array)] if array.size > SCANNED_VALUES else chunks(array)
+    lows, highs = zip(*((float(part.min()), float(part.max())) for part in parts), strict=True)
+    return [min(lows), max(highs)]
+
+
+def _text(facts: dict[str, Any]) -> str:
+    splits = facts["splits"]
+    rows = {
+        "Layout": facts["layout"],
+        "Task": facts["task"],
+        "Input": f"{by(facts['input_shape'])} (channels first), {facts['input_dtype']}",
+        "Target": by(facts["target_shape"]),
+    }
+    if facts["corruption"]:
+        rows["Task"] += f": {corruption_text(facts['corruption'])}"
+    if facts["target_names"]:
+        rows["Target"] += f": {', '.join(facts['target_names'])}"
+    for name, split in splits.items():
+        rows[name.capitalize()] = f"{split['samples']:,} samples, values {_span(split['range'])}"
+        if "target_range" in split:
+            rows[name.capitalize()] += f", targets {_span(split['target_range'])}"
+    if "val" in splits:
+        rows["Val"] += f" ({ORIGINS[facts['validation']]})"
+    if facts["ignore_index"] is not None:
+        rows["Ignored"] = f"the label {facts['ignore_index']}"
+    lines = [f"{name:<9}{value}" for name, value in rows.items()]
+    if classes := facts["classes"]:
+        unit = "cells" if facts["task"] == "segment" else "samples"
+        lines.append(f"{'Classes':<9}{len(classes)}, with {unit} in {' and '.join(splits)}:")
+        width = max(map(len, classes[:SHOWN_CLASSES]))
+        for index, name in enumerate(classes[:SHOWN_CLASSES]):
+            counts = "".join(f"{split['class_counts'][index]:>13,}" for split in splits.values())
+            lines.append(f"  {name:<{width}}{counts}")
+        if len(classes) > SHOWN_CLASSES:
+            lines.append(f"  and {len(classes) - SHOWN_CLASSES} more; --json lists all")
+    return "\n".join(lines)
+
+
+def _span(ends: list[float]) -> str:
+    return " to ".join(f"{end:.0f}" if end.is_integer() else number(end) for end in ends)

@@ -1,0 +1,101 @@
+"""What `predict` reads and where it may write, whatever the task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from coarsefine.cli.options import OpenOptions
+from coarsefine.data.rows import Rows
+from coarsefine.data.sources import check_finite
+from coarsefine.errors import CoarsefineError
+from coarsefine.inference.predictor import Trained
+from coarsefine.io import formats
+from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, zarr_files
+from coarsefine.io.arrays.axes import axis_like, channels_first
+from coarsefine.io.arrays.naming import only_input
+from coarsefine.io.paths import sample_files, warn_of_unread
+
+
+def holds_arrays(path: Path) -> bool:
+    return (
+        path.suffix.lower() in (".npy", ".npz", ".mat")
+        or zarr_files.holds_zarr(path)
+        or hdf5_files.holds_hdf5(path)
+    )
+
+
+def stacked_inputs(
+    path: Path, trained: Trained, opening: OpenOptions
+) -> tuple[Rows, str, list[str]]:
+    """The inputs in a file of arrays, where it had their channels, and what each is called."""
+    key, names = opening.input_key or trained.reading.input_key, None
+    inputs: Rows
+    if path.suffix.lower() == ".npy":
+        inputs = numpy_files.load(path)
+    elif zarr_files.holds_zarr(path):
+        inputs = zarr_files.inputs_in(path, key)
+    elif matlab.holds_matlab(path):
+        inputs = matlab.inputs_in(path, key, trained.data)
+    elif path.suffix.lower() != ".npz":
+        inputs, names = hdf5_files.inputs_in(path, key, trained.data)
+    else:
+        inputs = only_input(numpy_files.named_arrays(path), key, path)()
+    axis = axis_like(inputs, trained.data, opening.channel_axis)
+    inputs = channels_first(inputs, axis)
+    if len(inputs) == 0:
+        raise CoarsefineError(f"{path} holds no samples. Check the file.")
+    check_finite(inputs, f"inputs in {path}")
+    return inputs, axis, names or [str(row) for row in range(len(inputs))]
+
+
+def input_files(path: Path) -> dict[Path, Path]:
+    """Each file of one sample, with its name below `path`."""
+    files = sample_files(path) if path.is_dir() else [path]
+    if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
+        raise CoarsefineError(
+            f"Found no images in {path}, and no volumes, recordings or files of arrays. Check the "
+            "path."
+        )
+    if path.is_dir():
+        warn_of_unread(path, files)
+    return {file: file.relative_to(path if path.is_dir() else path.parent) for file in files}
+
+
+def result_files(
+    names: dict[Path, Path], path: Path, out: Path, allowed: Sequence[str]
+) -> list[Path]:
+    """A file for each input: `out` itself for a single one, and else its name inside `out`."""
+    if path.is_file() and out.suffix and not out.is_dir():
+        check_suffix(out, allowed)
+        return [out]
+    if out.is_file() or (formats.suffix(out) in {*formats.SUFFIXES, ".csv"} and not out.is_dir()):
+        raise CoarsefineError(f"{path} is a folder, so --out must be one too.")
+    return [
+        out / (name if formats.suffix(name) in allowed else formats.with_suffix(name, allowed[0]))
+        for name in names.values()
+    ]
+
+
+def check_suffix(out: Path, allowed: Sequence[str]) -> None:
+    if formats.suffix(out) not in allowed:
+        raise CoarsefineError(f"--out must end in {' or '.join(allowed)}, to keep every value.")
+
+
+def check_free(targets: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    if len(set(targets)) < len(targets):
+        twice = next(target for target in targets if targets.count(target) > 1)
+        raise CoarsefineError(
+            f"Two images differ only by extension, and both would become {twice}. Rename one."
+        )
+    if same := {target.resolve() for target in targets} & {file.resolve() for file in inputs}:
+        raise CoarsefineError(f"{same.pop()} is one of the inputs. Choose another --out.")
+    if not overwrite and (taken := next((t for t in targets if t.exists()), None)):
+        raise CoarsefineError(f"{taken} exists. Choose another --out, or add --overwrite.")
+
+
+def begin_array(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """The header of a .npy file, whose values are to follow."""
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)

@@ -1,0 +1,65 @@
+"""`coarsefine simulate`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from coarsefine.cli.options import SimulateOptions
+from coarsefine.config.tuning import Tuning
+from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.io.arrays.hdf5_files import SUFFIXES
+from coarsefine.runtime.process import process_tuned
+from coarsefine.simulate import cosmology, neuron, writing
+
+BOXES, EDGE, CELL = 1000, 32, 16.0
+TRACES, NOISE = 10_000, 0.5
+LARGEST_EDGE = 256
+
+
+def run(kind: Path, options: SimulateOptions) -> None:
+    check_choice("What to simulate", str(kind), ("cosmology", "neuron"))
+    boxes, out = str(kind) == "cosmology", Path(options.out).expanduser()
+    for name in ("noise",) if boxes else ("edge", "box"):
+        if getattr(options, name) is not None:
+            raise CoarsefineError(f"--{name} is not an option of {kind}. Leave it out.")
+    count = (BOXES if boxes else TRACES) if options.samples is None else options.samples
+    check_whole("samples", count, 1 if boxes else 3)
+    check_whole("seed", options.seed, 0)
+    if options.seed >= 2**32:
+        raise CoarsefineError(f"seed must be below 2³²; got {options.seed}.")
+    if out.suffix.lower() not in SUFFIXES or out.is_dir():
+        raise CoarsefineError(f"--out must be a file that ends in .h5; got {out}.")
+    if out.exists() and not options.overwrite:
+        raise CoarsefineError(f"{out} exists. Choose another --out, or add --overwrite.")
+
+    settings = {"seed": options.seed, **(_box(options) if boxes else _recording(options))}
+    samples = (cosmology if boxes else neuron).samples(count, **settings)
+    console = Console(stderr=True)
+    print(f"Simulating {count:,} {'boxes' if boxes else 'cells'}", file=sys.stderr, flush=True)
+    shown = track(
+        samples, "", count, console=console, transient=True, disable=not console.is_terminal
+    )
+    with process_tuned(Tuning(), cuda=False):
+        (writing.write_boxes if boxes else writing.write_traces)(out, iter(shown), count, settings)
+    print(f"Wrote {count:,} samples to {out} ({out.stat().st_size / 1e6:,.0f} MB)")
+
+
+def _box(options: SimulateOptions) -> dict[str, Any]:
+    edge = EDGE if options.edge is None else options.edge
+    check_whole("edge", edge, 4)
+    if edge > LARGEST_EDGE:
+        raise CoarsefineError(f"edge may be up to {LARGEST_EDGE}, which takes 20 GB; got {edge}.")
+    box = CELL * edge if options.box is None else options.box
+    if not 0.1 <= box / edge <= 1000:
+        raise CoarsefineError(f"box must give cells of 0.1 to 1000 Mpc/h; got {box} over {edge}.")
+    return {"edge": edge, "box": box}
+
+
+def _recording(options: SimulateOptions) -> dict[str, Any]:
+    noise = NOISE if options.noise is None else options.noise
+    if noise != 0:
+        check_positive("noise", noise)
+    return {"noise": noise}

@@ -1,0 +1,1 @@
+"""Every option, declared once. Nothing here imports torch, so `--help` is quick."""

@@ -1,0 +1,101 @@
+"""How files are to be read. It imports no torch, because the command's help shows it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
+from coarsefine.errors import CoarsefineError, check_whole
+
+CORRUPTING = (*INTACT, "value_range")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read the data.
+
+    Args:
+        task: What the targets are. By default it is inferred from their type and shape. The last
+            four restore: they corrupt clean samples, or take pairs as they are.
+        ignore_index: The label of unlabelled cells or samples. 255 in masks is found by itself.
+        size: Resize every image to this height and width, as in --size 128 128. Volumes and
+            recordings are cropped or padded to it, and by default padded to the largest.
+        own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ.
+        channel_axis: Where the channels are in an array's samples, if their shape does not tell.
+        input_key: The name of the input array, without its train or val part, or of a
+            table's column of files.
+        target_key: The name of the target array, likewise, or of a table's columns, as in a,b.
+        one_per_file: Each HDF5 file is one sample. By default the shapes tell.
+        targets: The .npy file of targets, when DATA is a .npy file of inputs, or the table
+            of a folder's files.
+        val_fraction: The share to hold out, when the data has no validation split.
+        split_seed: The seed of that split.
+        patch: Restoration: cut the files of a folder into samples of this edge, or one for each
+            axis. By default 128, or whole files if they have one size of up to 256.
+        noise: Restoration: the noise's deviation, as a share of the value range. By default 0.1 to
+            denoise and 0.01 to deblur.
+        blur: Restoration: the blur's deviation in cells. By default 2 to deblur.
+        missing: Restoration: the share of cells in holes. By default 0.25 to inpaint.
+        hole: Restoration: a hole's edge in cells. By default 4.
+        scale: Restoration: how many times coarser the inputs are. By default 2 to super-resolve.
+        value_range: Restoration: black and white, as in --value-range 0 4095. By default 0 and 255
+            for 8 bits, 0 and 1 for floats that fill that range, and else the data's extremes.
+    """
+
+    task: (
+        Literal[
+            "classify",
+            "regress",
+            "segment",
+            "field",
+            "denoise",
+            "deblur",
+            "inpaint",
+            "super-resolve",
+        ]
+        | None
+    ) = None
+    ignore_index: int | None = None
+    size: list[int] | None = None
+    own_scale: bool | None = None
+    channel_axis: Literal["first", "last", "none"] | None = None
+    input_key: str | None = None
+    target_key: str | None = None
+    one_per_file: bool | None = None
+    targets: str | None = None
+    val_fraction: float = 0.15
+    split_seed: int = 0
+    patch: list[int] | None = None
+    noise: float | None = None
+    blur: float | None = None
+    missing: float | None = None
+    hole: int | None = None
+    scale: int | None = None
+    value_range: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.val_fraction < 1:
+            raise CoarsefineError(f"val_fraction must be in [0, 1); got {self.val_fraction}.")
+        if self.size is not None and len(self.size) not in (1, 2, 3):
+            raise CoarsefineError(f"size must be one edge, or one for each axis; got {self.size}.")
+        if self.restoration is not None and self.own_scale:
+            raise CoarsefineError("Restoration keeps each file's values. Leave --own-scale out.")
+        for edge in self.size or ():
+            check_whole("size", edge)
+        check_whole("split_seed", self.split_seed, 0)
+        for edge in self.patch or ():
+            check_whole("patch", edge)
+        given = [name for name in ("patch", *CORRUPTING) if getattr(self, name) is not None]
+        if self.restoration is None and given:
+            raise CoarsefineError(
+                f"{given[0]} is for restoration. Add --task {' or '.join(RESTORATIONS)}."
+            )
+        if self.restoration is not None and self.size is not None:
+            raise CoarsefineError(
+                "Restoration reads images at their own size. Use --patch, not --size."
+            )
+
+    @property
+    def restoration(self) -> Restoration | None:
+        if self.task is None or self.task not in RESTORATIONS:
+            return None
+        return Restoration(self.task, **{name: getattr(self, name) for name in CORRUPTING})

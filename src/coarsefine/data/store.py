@@ -1,0 +1,139 @@
+"""Room for cached arrays: memory while the budget lasts, then the disk; once for each machine."""
+
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import psutil
+from numpy.typing import DTypeLike
+
+from coarsefine.data.rows import Array, is_channels_last
+from coarsefine.errors import CoarsefineError
+from coarsefine.runtime.distributed import ALONE, Team
+
+REMEDY = "Point COARSEFINE_CACHE at a disk with room, or turn the cache off."
+
+
+class Store:
+    """Hands out arrays. Those on disk or shared are nameless files that vanish with the job."""
+
+    def __init__(
+        self, memory_gb: float | None = None, folder: str | None = None, machine: Team = ALONE
+    ) -> None:
+        self.room = _usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
+        self.folder = Path(
+            folder
+            or os.environ.get("COARSEFINE_CACHE")
+            or platformdirs.user_cache_dir("coarsefine")
+        )
+        self._machine = machine
+        self._descriptors: dict[int, int] = {}
+        """The open file behind each mapped array, by the array's address."""
+
+    def allocate(
+        self, shape: tuple[int, ...], dtype: DTypeLike, channels_last: bool = False
+    ) -> Array:
+        """An unfilled array of `shape`. With `channels_last`, axis 1 varies fastest in memory."""
+        if channels_last:
+            return np.moveaxis(self.allocate((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
+        size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
+        if size > self.room:
+            return self._mapped(self._on_disk(size), shape, dtype)
+        if self._machine.size == 1:
+            array = np.empty(shape, dtype)
+        else:
+            # Unlike a file in /dev/shm, this needs no room set aside for a container.
+            descriptor = os.memfd_create("coarsefine")
+            os.ftruncate(descriptor, size)
+            array = self._mapped(descriptor, shape, dtype)
+        self.room -= size
+        weakref.finalize(array, self._give_back, size)
+        return array
+
+    def widened(self, array: Array, filled: int, dtype: np.dtype) -> Array:
+        """`array`, or a copy of its first `filled` rows in a type that can also hold `dtype`."""
+        if np.can_cast(dtype, array.dtype):
+            return array
+        wider = self.allocate(array.shape, np.promote_types(dtype, array.dtype))
+        wider[:filled] = array[:filled]
+        return wider
+
+    def once(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
+        """The arrays that `make` returns. One rank of a machine makes them, and all map them."""
+        if self._machine.size == 1:
+            return list(make())
+        arrays: list[Array] = []
+
+        def publish() -> list[tuple[Any, ...]]:
+            arrays.extend(map(self._shareable, make()))
+            files = [f"/proc/{os.getpid()}/fd/{self._descriptors[a.ctypes.data]}" for a in arrays]
+            return [(f, a.shape, a.dtype, a.strides) for f, a in zip(files, arrays, strict=True)]
+
+        handles = self._machine.from_leader(publish)
+        for path, shape, dtype, strides in [] if self._machine.leads else handles:
+            with Path(path).open("r+b") as file:
+                arrays.append(np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0), 0, strides))
+        self._machine.gather(None)  # The files must stay open until every rank has them.
+        return arrays
+
+    def free_on_disk(self) -> int:
+        folder = self.folder.absolute()
+        return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+
+    def _shareable(self, array: Array) -> Array:
+        if array.ctypes.data in self._descriptors:
+            return array
+        copy = self.allocate(array.shape, array.dtype, is_channels_last(array))
+        copy[...] = array
+        return copy
+
+    def _give_back(self, size: int) -> None:
+        self.room += size
+
+    def _mapped(self, descriptor: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        array: Array = np.ndarray(shape, dtype, mmap.mmap(descriptor, 0))
+        self._descriptors[array.ctypes.data] = descriptor
+        weakref.finalize(array, self._close, array.ctypes.data)
+        return array
+
+    def _close(self, address: int) -> None:
+        os.close(self._descriptors.pop(address))
+
+    def _on_disk(self, size: int) -> int:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if size > self.free_on_disk():
+                raise CoarsefineError(
+                    f"The cache needs {size / 1e9:.1f} GB, which fits neither in memory nor in "
+                    f"{self.folder}. {REMEDY}"
+                )
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                file.truncate(size)
+                if hasattr(os, "posix_fallocate"):
+                    # A mapped file that meets a full disk later would kill the process.
+                    os.posix_fallocate(file.fileno(), 0, size)
+                return os.dup(file.fileno())
+        except OSError as error:
+            raise CoarsefineError(
+                f"Cannot write the cache in {self.folder}: {error.strerror}. {REMEDY}"
+            ) from error
+
+
+def _usable_memory() -> int:
+    """Free memory, or less where a container or a batch scheduler has set a limit."""
+    usable = int(psutil.virtual_memory().available)
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                usable = min(usable, int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    return usable

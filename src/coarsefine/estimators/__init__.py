@@ -1,0 +1,1 @@
+"""Estimators: which batches and losses make up the gradient of a step."""

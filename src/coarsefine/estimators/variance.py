@@ -1,0 +1,93 @@
+"""Measures the variance and the cost of the gradient at each level, leaving the model as it is."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from coarsefine.data.samples import Batch
+from coarsefine.estimators.allocation import Measurement
+from coarsefine.estimators.one_level import Term
+from coarsefine.executors.replica import SingleDevice
+from coarsefine.grids.level import Level
+from coarsefine.runtime.distributed import Team
+from coarsefine.surgery.state import untouched
+from coarsefine.tasks.problem import Problem
+
+PASS_CELLS, DRAWING_SHARE = 4096, 0.03
+"""Where costs are counted, a pass's overhead equals that many cells, and drawing a sample that
+share of computing it. Both are about right for a small network on a CPU."""
+
+
+def measure(
+    executor: SingleDevice,
+    problem: Problem,
+    levels: Sequence[Level],
+    parts: Sequence[Batch],
+    drawing: float | None,
+    team: Team,
+) -> Measurement | None:
+    """From equal batches at the first level. None if their gradients do not differ.
+
+    `drawing` is the seconds that a sample took to draw. Without it costs are counted and not
+    timed, so that a run under a budget of steps is the same every time.
+    """
+    count, size = len(parts), len(parts[0][0])
+    sums: list[Tensor] = []
+    squares = torch.zeros(2 * len(levels) - 1, dtype=torch.float64, device="cpu")
+    seconds = [math.inf] * len(levels)
+    with untouched(executor.model):
+        for batch in parts:
+            seed, gradients = int(torch.randint(2**31, (), device="cpu")), []
+            for index, level in enumerate(levels):
+                batch = problem.train.restrict(batch, level)
+                term = Term(batch[0].clone(), batch[1], level, seed=seed)
+                seconds[index] = min(seconds[index], executor.time_gradient([term]))
+                gradients.append(_flat_gradient(executor))
+            squares += _squares(gradients)
+            sums = [a.add_(b) for a, b in zip(sums, gradients, strict=True)] if sums else gradients
+    of_mean = _squares(sums) / count**2
+    spreads = ((squares - count * of_mean) / (count - 1)).clamp(min=0)
+    ours = [float(of_mean[0] - spreads[0] / count), drawing or 0.0, *seconds]
+    numbers = torch.cat([squares.new_tensor(ours), size * spreads])
+    signal, took, *rest = (team.add_up(numbers) / team.size).tolist()
+    seconds, (finest, *others) = rest[: len(levels)], rest[len(levels) :]
+    if not (0 < finest < math.inf and math.isfinite(signal + sum(others))):
+        return None
+
+    cells = [math.prod(level.shape) for level in levels]
+    if drawing is None:
+        seconds, took = [PASS_CELLS + size * n for n in cells], DRAWING_SHARE * cells[0]
+    costs, overhead = _apart(seconds, cells)
+    sample = costs[0] / size
+    return Measurement(
+        max(0.0, signal / finest),
+        [1.0, *(variance / finest for variance in others[: len(levels) - 1])],
+        [variance / finest for variance in others[len(levels) - 1 :]],
+        [cost / costs[0] for cost in costs],
+        overhead / sample * team.size,  # The ranks share out a batch, but each has every pass.
+        took / sample,
+    )
+
+
+def _apart(seconds: list[float], cells: list[int]) -> tuple[list[float], float]:
+    """Each pass's time without the overhead, which is what would be left at no cells."""
+    slope = (seconds[0] - seconds[-1]) / (cells[0] - cells[-1])
+    slope = min(max(slope, 0.01 * seconds[0] / cells[0]), seconds[0] / cells[0])
+    overhead = seconds[0] - slope * cells[0]
+    return [max(t - overhead, slope * n) for t, n in zip(seconds, cells, strict=True)], overhead
+
+
+def _squares(gradients: list[Tensor]) -> Tensor:
+    """The squared length of each, and then of each one's difference from the next."""
+    vectors = [*gradients, *(fine - coarse for fine, coarse in pairwise(gradients))]
+    return torch.stack([torch.linalg.vector_norm(v) for v in vectors]).cpu().double().square()
+
+
+def _flat_gradient(executor: SingleDevice) -> Tensor:
+    trained = (p for group in executor.optimizer.param_groups for p in group["params"])
+    grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in trained)
+    flat = torch.cat([grad.flatten() for grad in grads])
+    return flat.to(torch.promote_types(flat.dtype, torch.float32))

@@ -1,0 +1,1 @@
+"""Executors: where a step runs. On one device, data-parallel, or in a pipeline."""

@@ -1,1 +1,0 @@
-"""Coarse-to-fine training inside a loop that is not ours."""

@@ -1,0 +1,202 @@
+"""Using a finished run: its quality on other data, and its predictions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from coarsefine import models
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.training import Recipe
+from coarsefine.data.pyramid import as_tensor
+from coarsefine.data.rows import Array, Rows
+from coarsefine.data.samples import ArraySamples
+from coarsefine.data.sources import open_samples
+from coarsefine.data.standardise import Standardiser
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, by, check_choice, warn
+from coarsefine.grids.filters import mirrored
+from coarsefine.grids.level import Grid
+from coarsefine.grids.resample import resample
+from coarsefine.grids.windows import box
+from coarsefine.io import layouts
+from coarsefine.io.catalogue import PADDING
+from coarsefine.io.description import Description
+from coarsefine.io.loading import Pair, binarised, is_black_and_white, labels_of, unpadded
+from coarsefine.io.splits import held_out
+from coarsefine.runs.folder import RunFolder
+from coarsefine.runtime.devices import choose_device, placement
+from coarsefine.tasks.outputs import main_output, two_or_more_classes
+from coarsefine.tasks.preprocessing import Feed
+from coarsefine.tasks.problem import rejection, take_in
+from coarsefine.tasks.restoration.pairs import for_scoring
+from coarsefine.training.evaluation import score
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: nn.Module
+    data: Description
+    reading: ReadOptions
+    """How the training data was read."""
+    feed: Feed
+    batch_size: int
+
+    @classmethod
+    def open(
+        cls,
+        path: Path,
+        make_model: Callable[[Any, Description], nn.Module] | None,
+        device: str | None,
+    ) -> "Trained":
+        """A run folder never imports code: a user's own model has to be named again."""
+        folder = RunFolder(path)
+        summary, config = folder.read_summary(), folder.read_config()
+        data, design = Description.from_dict(summary["data"]), summary["model"]
+        if make_model is not None:
+            model = make_model(config.get("model_options", {}), data)
+        elif "options" in design:
+            check_choice("The run's model", design["name"], models.MODELS)
+            model = models.build(**design)
+        else:
+            named = design["name"] if ":" in design["name"] else "module:callable"
+            raise CoarsefineError(
+                f"{path} was trained with your own model, {design['name']}, and opening a run "
+                f"never imports code by itself. Name it with --model {named}."
+            )
+        folder.load_weights(model)
+        recipe = Recipe(
+            task=data.task.kind,
+            ignore_index=data.task.ignored,
+            corruption=data.corruption,
+            standardiser=data.standardiser(),
+            target_names=data.target_names,
+        )
+        where = choose_device(device, torch.device("cpu"))
+        kept = ("size", "input_key", "target_key", "val_fraction", "split_seed")
+        options = {name: config[name] for name in kept if name in config}
+        if data.corruption is not None:
+            options["task"] = data.corruption.kind
+        reading = ReadOptions(**options)
+        feed = Feed(recipe, where, placement(model)[1])
+        batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
+        return cls(model.to(where).eval(), data, reading, feed, batch_size)
+
+    def evaluate(
+        self, path: Path, options: ReadOptions, split: str | None
+    ) -> tuple[str, int, dict[str, float]]:
+        """The split that was scored, its size, and the metrics."""
+        split, pair = self._held_out_data(path, options, split)
+        self.check_scale(pair[0])
+        feed, corruption = self.feed, self.data.corruption
+        if corruption is not None:
+            pair, corruption = for_scoring(corruption, pair, str(path))
+            feed = replace(feed, recipe=replace(feed.recipe, corruption=corruption))
+        samples = open_samples(pair, split, None)
+        problem = take_in(self.model, samples, None, feed, train_name=str(path))
+        metrics = score(self.model, self.model, problem, samples.ordered(self.batch_size))
+        return split, samples.count, metrics
+
+    def check_scale(self, inputs: Rows) -> None:
+        """Warn of values in other units than training's, such as 0 to 1 for 0 to 255."""
+        if self.data.input_mean is None or self.data.input_std is None:
+            return
+        found = Standardiser.measure(inputs)
+        shift = np.abs(np.subtract(found.mean, self.data.input_mean) / self.data.input_std)
+        spread = np.divide(found.std, self.data.input_std)
+        if shift.min() > 10 or spread.min() > 10 or spread.max() < 0.02:
+            warn(
+                f"The inputs have mean {found.mean[0]:.3g} and deviation {found.std[0]:.3g}, "
+                f"against {self.data.input_mean[0]:.3g} and {self.data.input_std[0]:.3g} in "
+                "training. Check that they are in the same units."
+            )
+
+    def predict(self, inputs: Rows, grid: Grid | None = None) -> Iterator[Tensor]:
+        """For each batch: class probabilities, label maps, or values. `grid` resizes the output."""
+        for stored, _ in ArraySamples(inputs, np.zeros(len(inputs)), None).ordered(self.batch_size):
+            x = self.feed.inputs(stored).contiguous()
+            try:
+                with torch.no_grad():
+                    output = main_output(self.model(x)).float().cpu()
+            except Exception as error:
+                raise rejection(x, error) from error
+            kind = self.data.task.kind
+            if kind == "classify":
+                yield two_or_more_classes(output.reshape(len(x), -1)).softmax(1)
+            elif kind == "segment":
+                scores = two_or_more_classes(output[:, None] if output.ndim < x.ndim else output)
+                yield (scores if grid is None else resample(scores, grid)).argmax(1)
+            else:
+                yield output
+
+    def restore(self, cells: Array) -> Tensor:
+        """One sample or tile. A model that takes only some sizes gets it mirrored out to one."""
+        x = self.feed.inputs(as_tensor(np.array(cells))[None])
+        grid, trained = x.shape[2:], self.data.input_shape[1:]
+        scale = [t // g for t, g in zip(self.data.target_shape[1:], trained, strict=True)]
+        failure: Exception | None = None
+        for multiples in ([1] * len(grid), [32] * len(grid), trained):
+            padded = x
+            for axis, (edge, multiple) in enumerate(zip(grid, multiples, strict=True), 2):
+                padded = mirrored(padded, axis, 0, -edge % multiple)
+            try:
+                with torch.no_grad():
+                    y = main_output(self.model(padded.contiguous()))[0]
+                if list(y.shape[1:]) != [
+                    n * r for n, r in zip(padded.shape[2:], scale, strict=True)
+                ]:
+                    raise ValueError(f"its output is {by(y.shape)}")
+            except Exception as error:
+                failure = failure or error
+                continue
+            y = y[box([0] * len(grid), np.multiply(grid, scale).tolist())]
+            return y.to("cpu", torch.promote_types(y.dtype, torch.float32))
+        assert failure is not None
+        raise rejection(x, failure) from failure
+
+    def _held_out_data(
+        self, path: Path, options: ReadOptions, split: str | None
+    ) -> tuple[str, Pair]:
+        catalogue = layouts.find(path, options, Store(), self.data)
+        parts, columns = catalogue.parts, catalogue.target_names
+        if columns and self.data.target_names not in (None, columns):
+            raise CoarsefineError(
+                f"{path} has the targets {', '.join(columns)}, but the run predicts "
+                f"{', '.join(self.data.target_names or [])}. Give data with the run's targets."
+            )
+        given = catalogue.validation
+        seeded = given is None and parts["train"].digest() == self.data.split_digest
+        choices = list(parts) if given else ["all", *["train", "val"] * seeded]
+        split = split or given or ("val" if seeded else "all")
+        check_choice("split", split, choices)
+        part = parts[split if given else "train"]
+        rows = np.arange(part.count)
+        if seeded and split != "all":
+            held = held_out(part, options.val_fraction, options.split_seed)
+            rows = rows[held if split == "val" else ~held]
+        inputs, targets = pair = part.load(rows)
+
+        names, known = catalogue.class_names, self.data.class_names
+        if names and not known and names != [str(n) for n in range(len(names))]:
+            raise CoarsefineError(
+                f"{path} names its classes, but the run knows them by number. Give numbered labels."
+            )
+        if names and known:
+            if unknown := sorted(set(names) - set(known)):
+                raise CoarsefineError(
+                    f"{path} has the class {unknown[0]!r}, which the run never saw. "
+                    f"It knows {', '.join(known[:20])}."
+                )
+            if names != known:
+                pair = inputs, np.array([known.index(name) for name in names])[targets[:]]
+        task = self.data.task
+        ignored = None if self.data.painted_masks else task.ignored
+        if task.classes == 2 and is_black_and_white(
+            task.kind, labels_of(pair) - {PADDING}, ignored
+        ):
+            pair = binarised(pair)
+        return split, unpadded(pair, task) if catalogue.padded and task.spatial else pair

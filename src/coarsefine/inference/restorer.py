@@ -1,0 +1,81 @@
+"""Restores one sample in tiles, and writes it at its bit depth."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.cli.commands.prediction_files import begin_array
+from coarsefine.data.rows import Array, Rows
+from coarsefine.errors import warn
+from coarsefine.inference.predictor import Trained
+from coarsefine.inference.tiles import Tiling
+from coarsefine.runtime.files import replacing
+
+
+class Restorer:
+    def __init__(self, trained: Trained, tiling: Tiling) -> None:
+        assert trained.data.corruption is not None
+        self.trained, self._tiling, self._corruption = trained, tiling, trained.data.corruption
+        self._checked = False
+
+    def dtype(self, given: np.dtype) -> np.dtype:
+        """That of the input, unless the model maps measurements to targets of another."""
+        return (
+            np.dtype(self._corruption.dtype) if self._corruption.paired else given.newbyteorder("=")
+        )
+
+    def restored(self, cells: Array) -> Array:
+        channels, *grid = self._shape(cells.shape)
+        result = np.moveaxis(np.empty((*grid, channels), self.dtype(cells.dtype)), -1, 0)
+        self._fill(cells, result)
+        return result
+
+    def to_array(self, inputs: Rows, axis: str, target: Path, stacked: bool) -> None:
+        """Written through a map of the file, with the channels where the input had them."""
+        channels, *grid = self._shape(inputs.shape[1:])
+        last = axis == "last"
+        shape = (len(inputs), *((*grid, channels) if last else (channels, *grid)))
+        stored = (shape[0], *grid) if axis == "none" and channels == 1 else shape
+        dtype = self.dtype(inputs.dtype)
+        with replacing(target) as file:
+            begin_array(file, stored[not stacked :], dtype)
+            results = np.memmap(file, dtype, "r+", file.tell(), shape)
+            for row, result in enumerate(results):
+                self._fill(inputs[row : row + 1][0], np.moveaxis(result, -1, 0) if last else result)
+            results.flush()
+
+    def _shape(self, given: Sequence[int]) -> list[int]:
+        data = self.trained.data
+        ends = zip(given[1:], data.input_shape[1:], data.target_shape[1:], strict=True)
+        return [data.outputs, *(edge * (fine // coarse) for edge, coarse, fine in ends)]
+
+    def _fill(self, cells: Array, result: Array) -> None:
+        self._check_range(cells)
+        done = 0
+        for slab in self._tiling.slabs(self.trained.restore, cells):
+            values = slab.numpy()
+            if result.dtype.kind in "iu":
+                limits = np.iinfo(result.dtype)
+                values = values.round().astype(np.float64).clip(limits.min, limits.max)
+            result[:, done : done + values.shape[1]] = (
+                values > 0.5 if result.dtype == bool else values
+            )
+            done += values.shape[1]
+
+    def _check_range(self, cells: Array) -> None:
+        """Warn once of other units than training's, such as 0 to 255 for 0 to 1."""
+        corruption, checked, self._checked = self._corruption, self._checked, True
+        if checked:
+            return
+        strides = [1, *(-(-edge // 64) for edge in cells.shape[1:])]
+        some = cells[tuple(slice(None, None, n) for n in strides)]
+        if corruption.paired:
+            self.trained.check_scale(some[None])
+            return
+        span = (float(some.max()) - float(some.min())) / (corruption.high - corruption.low)
+        if span > 10 + 10 * corruption.noise or 0 < span < 0.01:
+            warn(
+                f"The input runs from {some.min():.3g} to {some.max():.3g}, against "
+                f"{corruption.low:.3g} to {corruption.high:.3g} in training. Check its units."
+            )

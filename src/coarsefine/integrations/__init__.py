@@ -1,0 +1,1 @@
+"""Coarse-to-fine training inside a hand-written loop or Lightning."""

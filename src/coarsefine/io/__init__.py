@@ -1,0 +1,1 @@
+"""Reading data from files: `layouts` finds the samples, and `formats` decodes them."""

@@ -1,0 +1,1 @@
+"""Layouts in which a file holds an array of many samples."""

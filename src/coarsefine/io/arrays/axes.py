@@ -1,0 +1,60 @@
+"""Finding the channel axis of an array's samples."""
+
+import numpy as np
+
+from coarsefine.data.rows import Rows, mapped
+from coarsefine.errors import CoarsefineError, by
+from coarsefine.io.description import Description
+
+MOST_CHANNELS = 4
+"""An end axis up to this long is taken for channels. Anything else has to be named."""
+
+
+def guess_channel_axis(inputs: Rows, targets: Rows) -> str:
+    shape = inputs.shape[1:]
+    if len(shape) < 2:
+        return "none"
+    first, last = shape[0] <= MOST_CHANNELS, shape[-1] <= MOST_CHANNELS
+    if first != last:
+        return "first" if first else "last"
+    label_map = targets.dtype.kind in "biu" and targets.ndim > 1
+    if not first and len(set(shape)) == 1 and not (label_map and targets.shape[1:] == shape[1:]):
+        return "none"
+    if label_map and not first:
+        fits = {"none": shape, "first": shape[1:], "last": shape[:-1]}
+        if len(axes := [axis for axis, grid in fits.items() if targets.shape[1:] == grid]) == 1:
+            return axes[0]
+    raise CoarsefineError(
+        f"A sample is {by(shape)}, which does not tell where its channels are. "
+        "Say so with --channel-axis first, last or none."
+    )
+
+
+def axis_like(inputs: Rows, like: Description, asked: str | None) -> str:
+    """The channel axis that gives samples the channels and axes that a model was trained on."""
+    channels, *grid = like.input_shape
+    shape = inputs.shape[1:]
+    fits = {
+        "none": channels == 1 and len(shape) == len(grid),
+        "first": len(shape) == len(grid) + 1 and shape[0] == channels,
+        "last": len(shape) == len(grid) + 1 and shape[-1] == channels,
+    }
+    for axis in [asked] if asked else [like.channel_axis or "first", *fits]:
+        if fits[axis]:
+            return axis
+    raise CoarsefineError(
+        f"The array holds {len(inputs) if inputs.ndim else 0} samples of {by(shape)}, but the "
+        f"model takes samples of {by(like.input_shape)}. Stack samples along the first axis, even "
+        "a single one, and check --channel-axis."
+    )
+
+
+def channels_first(array: Rows, axis: str) -> Rows:
+    if array.dtype.kind not in "biuf" or array.ndim < (2 if axis == "none" else 3):
+        raise CoarsefineError(
+            f"An array of {array.dtype}, {by(array.shape)}, holds no grids of numbers with the "
+            f"channel axis {axis!r}. Check --input-key and --channel-axis."
+        )
+    if axis == "first":
+        return array
+    return mapped(array, lambda x: np.moveaxis(x, -1, 1) if axis == "last" else x[:, None])

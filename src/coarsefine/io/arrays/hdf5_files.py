@@ -1,0 +1,154 @@
+"""HDF5: one file or a folder of them, with many samples in each or one."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.hdf5 import Shard, datasets, joined, opened, readable, shard_of
+from coarsefine.data.rows import Lazy, Rows, is_small
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, by
+from coarsefine.io import formats
+from coarsefine.io.arrays import naming
+from coarsefine.io.arrays.axes import MOST_CHANNELS
+from coarsefine.io.arrays.pairs import catalogue_of
+from coarsefine.io.catalogue import Catalogue
+from coarsefine.io.description import Description
+from coarsefine.io.paths import all_files, warn_of_unread
+
+SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5"}
+Pair = tuple[Shard, Shard]
+
+
+def find(
+    path: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue | None:
+    files = _placed(path)
+    found: dict[str, list[Pair]] = defaultdict(list)
+    for number, (file, place) in enumerate(files.items()):
+        pairs = _pairs_in(file, options, first=number == 0)
+        for split, pair in pairs.items():
+            found[place if place and len(pairs) == 1 else split].append(pair)
+    if not found:
+        return None
+    if path.is_dir():
+        warn_of_unread(path, files)
+    every = [pair for pairs in found.values() for pair in pairs]
+    single = options.one_per_file
+    if single is None:
+        single = _fits_whole(every[0][0], like) if like else _holds_one(every, len(files))
+    for pair in every:
+        _check(pair, every[0], single)
+
+    def join(pairs: list[Pair]) -> list[Lazy]:
+        return [joined([replace(pair[side], single=single) for pair in pairs]) for side in (0, 1)]
+
+    inputs, targets = join(every)  # Shards must agree across the splits too.
+    arrays: dict[str, tuple[Rows, Rows]] = {}
+    for split, members in found.items():
+        x, y = join(members)
+        arrays[split] = x, y[:] if is_small(y) else y
+    # The published layouts have their channels last, however many there are.
+    shape = inputs.shape[1:]
+    cube = len(shape) == 4 and shape[0] == shape[1] == shape[2] > shape[3]
+    traces = _is_published(every[0][1].key) and len(shape) == 2 and shape[0] > shape[1]
+    if (cube or traces) and options.channel_axis is None and like is None:
+        options = replace(options, channel_axis="last")
+    catalogue = catalogue_of("HDF5", arrays, path, options, like)
+    names = list(every[0][1].names or [])
+    fitting = targets.shape[1:] == (len(set(names)),) == (len(names),)
+    return replace(catalogue, target_names=names if fitting else None)
+
+
+def holds_hdf5(path: Path) -> bool:
+    return bool(_placed(path))
+
+
+def inputs_in(path: Path, key: str | None, like: Description) -> tuple[Lazy, list[str]]:
+    """The samples to predict for, and what each is called."""
+    shards, names = [], []
+    for file in _placed(path):
+        with readable(file), opened(file) as root:
+            named = datasets(root)
+            chosen = naming.only_input({name: name for name in named}, key, file)
+            shard = shard_of(named[chosen], file, chosen)
+        shards.append(shard := replace(shard, single=_fits_whole(shard, like) or not shard.shape))
+        place = [file.relative_to(path).as_posix()] if path.is_dir() else []
+        rows = [[]] if shard.single and place else [[str(row)] for row in range(shard.count)]
+        names += [":".join(place + row) for row in rows]
+    return joined(shards), names
+
+
+def _placed(path: Path) -> dict[Path, str | None]:
+    """Each file, with the split that its folders or its name give it."""
+    if not path.is_dir():
+        return {path: None} if path.suffix.lower() in SUFFIXES else {}
+    files = all_files(path)
+    ours = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if len(ours) < sum(formats.suffix(file) in formats.SUFFIXES - {".npy"} for file in files) / 4:
+        return {}  # Stray files, such as weights, beside folders of images.
+    splits = {
+        file: next(filter(None, map(naming.split_of, file.relative_to(path).parts)), None)
+        for file in ours
+    }
+    return splits if len(set(splits.values())) > 1 else dict.fromkeys(ours)
+
+
+def _pairs_in(file: Path, options: ReadOptions, first: bool) -> dict[str, Pair]:
+    with readable(file), opened(file) as root:
+        named = datasets(root)
+        keys = {name: name for name in named}
+        pairs = naming.paired(keys, options, file)
+        guessed = not (options.input_key and options.target_key)
+        if first and guessed and not _is_published(next(iter(pairs.values()))[1]):
+            naming.warn_of_unpaired(keys, pairs, file)
+        return {
+            split: (shard_of(named[x], file, x), shard_of(named[y], file, y))
+            for split, (x, y) in pairs.items()
+        }
+
+
+def _check(pair: Pair, first: Pair, single: bool) -> None:
+    x, y = pair
+    if not single and (not x.shape or x.shape[:1] != y.shape[:1]):
+        raise CoarsefineError(
+            f"{x} is {by(x.shape)}, but {y.key} is {by(y.shape)}. Give one target for each input, "
+            "with samples along the first axis, or add --one-per-file if a file is one sample."
+        )
+    for ours, theirs in zip(pair, first, strict=True):
+        renamed = ours.names and theirs.names and ours.names != theirs.names
+        if renamed or naming.unsplit(ours.key) != naming.unsplit(theirs.key):
+            raise CoarsefineError(
+                f"{ours} has other names than {theirs}{f': {ours.names}' * bool(renamed)}. "
+                "Move away the files that belong to other data."
+            )
+
+
+def _holds_one(pairs: list[Pair], files: int) -> bool:
+    """Whether each file is one sample: its targets then do not run along its inputs' first axis."""
+    x, y = pairs[0]
+    if not x.shape or not y.shape or (x.key == "full" and len(x.shape) == 4):
+        return True
+    if files == 1:
+        return len(y.shape) == 1 and len(x.shape) == 4 and x.shape[2] == x.shape[0] != y.shape[0]
+    if sum(a.shape[:1] != b.shape[:1] for a, b in pairs) > len(pairs) / 2:
+        return x.shape[0] not in y.shape[1:]  # Else the targets are probably transposed.
+    vector = len(y.shape) == 1 and y.dtype.kind == "f"
+    vector = vector and (x.shape[0] <= MOST_CHANNELS or len(x.shape) == 2)
+    gridded = len(x.shape) <= 4 and len(y.shape) > 1 and x.shape[:2] == y.shape[:2]
+    if (vector or gridded) and all(other.shape == x.shape for other, _ in pairs):
+        raise CoarsefineError(
+            f"{x} is {by(x.shape)} with targets of {by(y.shape)}, which may be one sample or "
+            f"{x.shape[0]}. Say which with --one-per-file or --no-one-per-file."
+        )
+    return False
+
+
+def _fits_whole(shard: Shard, like: Description) -> bool:
+    """Whether an array has the axes of one of the samples that a model was trained on."""
+    return len(shard.shape) == len(like.input_shape) - (like.channel_axis == "none")
+
+
+def _is_published(target_key: str) -> bool:
+    return naming.unsplit(target_key) in map(naming.unsplit, naming.PUBLISHED_TARGETS)

@@ -1,0 +1,103 @@
+"""NumPy's files: one .npz, a folder of .npy, or one .npy with its targets in another."""
+
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.rows import Array, Rows
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, describe
+from coarsefine.io.arrays.naming import (
+    INPUT_KEYS,
+    RESTORATION_KEYS,
+    by_split,
+    paired,
+    warn_of_unpaired,
+)
+from coarsefine.io.arrays.pairs import catalogue_of
+from coarsefine.io.catalogue import Catalogue
+from coarsefine.io.description import Description
+from coarsefine.io.limits import ARCHIVE_BYTES, check_limit
+from coarsefine.io.paths import entries, split_folders, subfolders
+
+Named = dict[str, Callable[[], Array]]
+
+
+def find(
+    path: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue | None:
+    pairs: dict[str, tuple[Rows, Rows]] = {}
+    if path.is_file() and path.suffix.lower() == ".npy":
+        if options.targets is None and options.restoration is None:
+            raise CoarsefineError(f"{path} holds inputs only. Name their targets with --targets.")
+        pairs["train"] = load(path), load(Path(options.targets or path))
+    elif named := named_arrays(path):
+        usual = INPUT_KEYS if options.restoration is None else RESTORATION_KEYS
+        if path.is_dir() and subfolders(path) and not by_split(named, options.input_key, usual):
+            return None  # A stray array beside folders of images.
+        readers = paired(named, options, path)
+        warn_of_unpaired(named, readers, path)
+        for split, pair in readers.items():
+            # A .npy file is mapped, and so shared as it is. An archive has to be unpacked.
+            x, y = _read(pair) if path.is_dir() else store.once(partial(_read, pair))
+            pairs[split] = x, y
+    return catalogue_of("arrays", pairs, path, options, like) if pairs else None
+
+
+def _read(readers: tuple[Callable[[], Array], ...]) -> list[Array]:
+    arrays = {read: read() for read in set(readers)}
+    return [arrays[read] for read in readers]
+
+
+def load(path: Path, key: str | None = None) -> Array:
+    """A .npy file mapped into memory, or one array of a .npz file."""
+    if key is None and not (path.is_file() and path.suffix.lower() == ".npy"):
+        raise CoarsefineError(f"There is no .npy file {path}. Check the path.")
+    try:
+        if key is None:
+            array: Array = np.load(path, mmap_mode="r")
+        else:
+            with np.load(path) as archive:
+                size = max(
+                    f.file_size for f in archive.zip.infolist() if f.filename.startswith(key)
+                )
+                check_limit(f"{key} in {path}", size, "bytes", ARCHIVE_BYTES, "Use .npy or HDF5.")
+                array = archive[key]
+        if array.dtype.kind == "S":
+            array = np.char.decode(array, "utf-8")
+        if array.dtype.kind not in "biufU" or array.dtype == np.longdouble:
+            raise ValueError(f"it holds {array.dtype}")
+    except CoarsefineError:
+        raise
+    except Exception as error:
+        raise CoarsefineError(
+            f"Cannot read {f'{key} in ' if key else ''}{path}: {describe(error)}. "
+            "Save it with NumPy as an array of real numbers, all samples in one shape."
+        ) from error
+    return array
+
+
+def named_arrays(path: Path) -> Named:
+    if path.is_dir():
+        found: Named = {}
+        for split, folder in split_folders(path).items():
+            for file in entries(folder):
+                if file.suffix.lower() == ".npy":
+                    found[file.stem if folder == path else f"{split}/{file.stem}"] = partial(
+                        load, file
+                    )
+        return found
+    if path.suffix.lower() != ".npz":
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy") for name in archive.namelist()]
+    except (OSError, zipfile.BadZipFile) as error:
+        raise CoarsefineError(
+            f"Cannot read {path}: {describe(error)}. Copy it again, or save it with numpy.savez."
+        ) from error
+    return {key: partial(load, path, key) for key in keys}

@@ -1,0 +1,81 @@
+"""From each split's arrays of inputs and targets, in any file format, to a catalogue."""
+
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.rows import Rows, spaced_rows, subset
+from coarsefine.data.sources import check_finite
+from coarsefine.errors import CoarsefineError, by
+from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
+from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.description import Description
+from coarsefine.io.paths import digest_of
+
+
+def catalogue_of(
+    layout: str,
+    pairs: dict[str, tuple[Rows, Rows]],
+    path: Path,
+    options: ReadOptions,
+    like: Description | None,
+) -> Catalogue:
+    if options.size is not None and like is None:
+        raise CoarsefineError("--size is for image files. Arrays are read at their own size.")
+    if options.own_scale:
+        raise CoarsefineError("--own-scale is for a folder with a file for each sample.")
+    if options.patch is not None:
+        raise CoarsefineError("--patch is for a folder with a file for each sample. Leave it out.")
+    if restoring := options.restoration is not None:
+        # Class labels are of no use, and the samples are then their own targets.
+        pairs = {split: (x, x if y.size == len(x) else y) for split, (x, y) in pairs.items()}
+    first = next(iter(pairs.values()))
+    axis: str | None = options.channel_axis
+    axis = axis_like(first[0], like, axis) if like else axis or guess_channel_axis(*first)
+    names = _class_names([y for _, y in pairs.values()], path)
+    parts = {}
+    for split, (x, y) in pairs.items():
+        if y.ndim == 0 or x.ndim == 0 or len(x) != len(y) or 0 in (x.size, y.size):
+            raise CoarsefineError(
+                f"The {split} split of {path} has inputs of {by(x.shape)} and targets of "
+                f"{by(y.shape)}. Give one target for each input, with samples along the first axis."
+            )
+        y = y if names is None else np.searchsorted(names, y[:])
+        x = channels_first(x, axis)
+        if restoring:
+            y = channels_first(y, _own_axis(y, x, axis))
+        elif y.ndim == x.ndim and (axis == "last" or y.shape[1:] == (*x.shape[2:], 1)):
+            y = channels_first(y, "last")
+        check_finite(x, f"{split} inputs in {path}")
+        check_finite(y, f"{split} targets in {path}")
+        parts[split] = _part(x, y)
+    return Catalogue(layout, parts, class_names=names, channel_axis=axis)
+
+
+def _own_axis(targets: Rows, inputs: Rows, axis: str) -> str:
+    """One side of a pair may have an axis for its single channel where the other has none."""
+    if targets.ndim < inputs.ndim:
+        return "none"
+    return axis if axis != "none" else "first" if targets.shape[1] == 1 else "last"
+
+
+def _class_names(targets: list[Rows], path: Path) -> list[str] | None:
+    texts = [y for y in targets if y.dtype.kind == "U"]
+    if texts and len(texts) < len(targets):
+        raise CoarsefineError(f"{path} has text labels in only some splits. Use one kind in all.")
+    return sorted({str(name) for y in texts for name in np.unique(y[:])}) or None
+
+
+def _part(inputs: Rows, targets: Rows) -> Part:
+    def digest() -> str:
+        rows = spaced_rows(len(inputs), 8)
+        return digest_of([str(inputs.shape), inputs[rows].tobytes(), targets[rows].tobytes()])
+
+    classes = targets.dtype.kind in "biu" and targets.size == len(targets)
+    return Part(
+        len(inputs),
+        lambda rows: (subset(inputs, rows), subset(targets, rows)),
+        digest,
+        np.asarray(targets[:]).reshape(-1) if classes else None,
+    )

@@ -1,0 +1,59 @@
+"""What a run remembers of its data, so that new data can be read in the same way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from coarsefine.data.standardise import Standardiser
+from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Description:
+    task: Task
+    input_shape: list[int]
+    target_shape: list[int]
+    class_names: list[str] | None = None
+    input_mean: list[float] | None = None
+    input_std: list[float] | None = None
+    """With `input_mean`, how inputs are standardised. None where they reach the model as given."""
+    target_mean: list[float] | None = None
+    target_std: list[float] | None = None
+    channel_axis: str | None = None
+    """Where array files had their channels."""
+    image_dtype: str | None = None
+    """The bit depth of image files."""
+    painted_masks: bool = False
+    """Whether masks held 0 and 255 for the classes 0 and 1."""
+    split_digest: str | None = None
+    """Identifies the data from which a seeded split was drawn."""
+    target_names: list[str] | None = None
+    corruption: Corruption | None = None
+    """Set for a restoration task, whose `task` is a field."""
+    rate: int | None = None
+    """Of recordings, in Hz."""
+    own_scale: bool = False
+    """Whether each file was standardised by itself, before `input_mean` and `input_std`."""
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
+        corruption = Corruption(**stored["corruption"]) if stored.get("corruption") else None
+        return cls(**{**stored, "task": Task(**stored["task"]), "corruption": corruption})
+
+    @property
+    def task_name(self) -> str:
+        return (self.corruption or self.task).kind
+
+    @property
+    def outputs(self) -> int:
+        """The number of classes, or of a vector's or field's channels."""
+        if self.task.classes is not None:
+            return self.task.classes
+        bare = len(self.input_shape) - 1 if self.task.spatial else 0
+        return self.target_shape[0] if len(self.target_shape) > bare else 1
+
+    def standardiser(self) -> Standardiser | None:
+        if self.input_mean is None or self.input_std is None:
+            return None
+        return Standardiser(tuple(self.input_mean), tuple(self.input_std))

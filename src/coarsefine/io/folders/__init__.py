@@ -1,0 +1,1 @@
+"""Layouts in which each file is one sample."""

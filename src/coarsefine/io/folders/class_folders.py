@@ -1,0 +1,74 @@
+"""One folder of files for each class: [SPLIT/]CLASS/FILE."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError
+from coarsefine.io import formats
+from coarsefine.io.catalogue import Catalogue
+from coarsefine.io.description import Description
+from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.paths import (
+    SPLIT_NAMES,
+    all_files,
+    sample_files,
+    split_folders,
+    subfolders,
+    text,
+    warn_of_unread,
+    words,
+)
+
+
+def find(
+    root: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue | None:
+    if not root.is_dir():
+        return None
+    folders, suffixes = split_folders(root), formats.commonest(all_files(root))
+    splits = {split: _classes(folder, suffixes) for split, folder in folders.items()}
+    if not any(splits.values()):
+        return None
+    known = splits.get("train") or next(iter(splits.values()))
+    if "test" in splits and not splits["test"].keys() & known.keys():
+        del splits["test"]  # Test images often come without labels.
+    for split, classes in splits.items():
+        if not classes:
+            raise CoarsefineError(
+                f"{folders[split]} has no class folders with images. Fill it or remove it."
+            )
+    names = sorted(known)
+    if len({SPLIT_NAMES[w] for name in names for w in words(name) if w in SPLIT_NAMES}) > 1:
+        raise CoarsefineError(
+            f"The folders {', '.join(names[:5])} in {root} look like splits, not classes. "
+            "Name the splits train and val, and give each one folder for each class."
+        )
+    for split, classes in splits.items():
+        if unknown := sorted(set(classes) - set(names)):
+            raise CoarsefineError(
+                f"The class {unknown[0]!r} is in {folders[split]} but has no training images. "
+                "Add some, or check the folder's spelling."
+            )
+    every = [file for classes in splits.values() for files in classes.values() for file in files]
+    warn_of_unread(root, every)
+    stacking, parts = Stacking.common_to(every, options, like), {}
+    for split, classes in splits.items():
+        files = [file for members in classes.values() for file in members]
+        labels = np.repeat([names.index(n) for n in classes], [len(m) for m in classes.values()])
+        parts[split] = stacking.part(files, labels, store, classes=True)
+    return stacking.described(Catalogue("class folders", parts, "classify", names))
+
+
+def has_classes(root: Path) -> bool:
+    folders = split_folders(root)
+    train = folders.get("train") or next(iter(folders.values()))
+    return len(_classes(train, formats.SUFFIXES).keys() - SPLIT_NAMES.keys()) > 1
+
+
+def _classes(folder: Path, suffixes: Collection[str]) -> dict[str, list[Path]]:
+    found = {text(sub.name): sample_files(sub, suffixes) for sub in subfolders(folder)}
+    return {name: files for name, files in found.items() if files}

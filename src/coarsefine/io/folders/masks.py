@@ -1,0 +1,121 @@
+"""Masks as class numbers, whether their files hold numbers, palette indices or colours."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.data.rows import Array
+from coarsefine.errors import CoarsefineError
+from coarsefine.io import formats
+from coarsefine.io.arrays import numpy_files
+from coarsefine.io.description import Description
+from coarsefine.io.formats import images
+
+MOST_COLOURS = 200
+RAREST_COLOUR = 1e-5
+"""Of all cells. Many colours that are rarer still come from smoothed edges."""
+
+
+@dataclass(frozen=True)
+class Coding:
+    colours: list[str] | None
+    """Each class's, as #rrggbb, if the masks are in colour."""
+
+    @classmethod
+    def common_to(cls, files: Sequence[Path], like: Description | None) -> "Coding":
+        if like is not None and (known := colours_of(like)):
+            return cls(known)
+        coloured = next(filter(_is_in_colour, files), None) or _with_other_palette(files)
+        if coloured is None:
+            return cls(None)
+        counts: dict[int, int] = {}
+        for file in files:
+            codes = _codes(file, coloured)
+            for code, count in zip(*np.unique(codes, return_counts=True), strict=True):
+                counts[int(code)] = counts.get(int(code), 0) + int(count)
+            if len(counts) > MOST_COLOURS:
+                break
+        rare = sum(count < RAREST_COLOUR * sum(counts.values()) for count in counts.values())
+        if len(counts) > MOST_COLOURS or rare > len(counts) / 2:
+            raise CoarsefineError(
+                f"The masks, such as {coloured}, are in colour, with {len(counts)} or more shades. "
+                "Their edges were probably smoothed. Save them with one flat colour a class."
+            )
+        return cls([f"#{code:06x}" for code in sorted(counts)])
+
+    def decode(self, path: Path) -> Array:
+        """Labels on the file's own grid."""
+        if self.colours is not None:
+            known, codes = (
+                np.array([int(name[1:], 16) for name in self.colours]),
+                _codes(path, None),
+            )
+            labels = np.searchsorted(known, codes).clip(max=len(known) - 1)
+            if (odd := codes[known[labels] != codes]).size:
+                raise CoarsefineError(
+                    f"The mask {path} has the colour #{odd[0]:06x}, which the run never saw. "
+                    f"It knows {', '.join(self.colours[:20])}."
+                )
+            return labels.astype(np.uint8)
+        cells = _read(path, colours=False)
+        if (cells != cells[:1]).any():
+            raise CoarsefineError(
+                f"The mask {path} has {len(cells)} channels. Save it with one, of class numbers."
+            )
+        if cells.dtype.kind == "f" and (cells != cells.round()).any():
+            raise CoarsefineError(f"The mask {path} holds fractions. Save it as class numbers.")
+        return cells[0].astype(np.uint8 if 0 <= cells.min() <= cells.max() <= 255 else np.int32)
+
+
+def colours_of(data: Description) -> list[str] | None:
+    """The colours of a run's masks, if they had any."""
+    names = data.class_names if data.task.kind == "segment" else None
+    return names if names and all(re.fullmatch("#[0-9a-f]{6}", name) for name in names) else None
+
+
+def painted(labels: Array, colours: Sequence[str]) -> Array:
+    """(3, *grid), from class numbers."""
+    palette = np.array([list(bytes.fromhex(name[1:])) for name in colours], np.uint8)
+    return np.moveaxis(palette[labels], -1, 0)
+
+
+def _read(path: Path, colours: bool) -> Array:
+    if formats.suffix(path) in formats.ARRAYS:
+        return np.squeeze(numpy_files.load(path))[None]
+    if formats.suffix(path) in formats.IMAGES and not formats.is_scientific(path):
+        return images.read_labels(path, colours)
+    return formats.read(path, "none")
+
+
+def _is_in_colour(path: Path) -> bool:
+    if formats.suffix(path) not in formats.IMAGES:
+        return False
+    header = formats.header(path, "none")
+    if (header.channels, header.dtype) != (3, "uint8"):
+        return False
+    cells = _read(path, colours=False)
+    return bool((cells != cells[:1]).any())
+
+
+def _with_other_palette(files: Sequence[Path]) -> Path | None:
+    """A file whose indices stand for other colours than an earlier one's."""
+    colours: dict[int, tuple[int, ...]] = {}
+    for file in files:
+        if formats.suffix(file) in formats.IMAGES and not formats.is_scientific(file):
+            for index, colour in images.used_palette(file):
+                if colours.setdefault(index, colour) != colour:
+                    return file
+    return None
+
+
+def _codes(path: Path, coloured: Path | None) -> Array:
+    cells = _read(path, colours=True).astype(np.int32)
+    if len(cells) == 1 and coloured is not None and ((cells > 0) & (cells < 255)).any():
+        raise CoarsefineError(
+            f"The mask {coloured} is in colour, but {path} holds class numbers. Save all alike."
+        )
+    red, green, blue = cells.repeat(3, 0) if len(cells) == 1 else cells[:3]
+    return red << 16 | green << 8 | blue

@@ -1,0 +1,75 @@
+"""Files of one sample each: images, volumes and recordings. One module reads each format."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from PIL import Image
+
+from coarsefine.data.rows import Array
+from coarsefine.io.formats import audio, images, nifti, tiff
+from coarsefine.io.formats.common import Header
+from coarsefine.runtime.files import replacing
+
+TIFFS = (".tif", ".tiff")
+IMAGES = (".png", *TIFFS, ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".ppm", ".pgm")
+VOLUMES, SOUNDS, ARRAYS = (".nii.gz", ".nii"), (".wav", ".flac"), (".npy",)
+FAMILIES = {one: family for family in (IMAGES, VOLUMES, SOUNDS, ARRAYS) for one in family}
+SUFFIXES = frozenset(FAMILIES)
+
+
+def suffix(path: Path) -> str:
+    return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
+
+
+def with_suffix(path: Path, new: str) -> Path:
+    return path.with_name(path.name[: len(path.name) - len(suffix(path))] + new)
+
+
+def commonest(files: Iterable[Path]) -> tuple[str, ...]:
+    """The suffixes of the format that most of `files` have. Others are strays."""
+    counts = Counter(filter(None, (FAMILIES.get(suffix(file)) for file in files)))
+    return max(counts, key=counts.__getitem__, default=IMAGES)
+
+
+def header(path: Path, axis: str | None) -> Header:
+    """`axis` settles what the pages of a TIFF file are."""
+    if suffix(path) in VOLUMES:
+        return nifti.header(path)
+    if suffix(path) in SOUNDS:
+        return audio.header(path)
+    return tiff.header(path, axis) if is_scientific(path) else images.header(path)
+
+
+def read(path: Path, axis: str | None, grey: bool = False) -> Array:
+    """Channels first. With `grey`, an 8-bit colour image is converted."""
+    if suffix(path) in VOLUMES:
+        return nifti.read(path)
+    if suffix(path) in SOUNDS:
+        return audio.read(path)
+    return tiff.read(path, axis) if is_scientific(path) else images.read(path, grey)
+
+
+def is_scientific(path: Path) -> bool:
+    return suffix(path) in TIFFS and tiff.is_scientific(path)
+
+
+def writable(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, ...]:
+    """The suffixes under which a result for `source` keeps every value, the best first."""
+    if (family := FAMILIES[suffix(source)]) != IMAGES:
+        return (suffix(source),) if family == SOUNDS else family
+    is_picture = dims == 2 and (channels, dtype) in ((1, "uint8"), (1, "uint16"), (3, "uint8"))
+    return (".png", *TIFFS) if is_picture else TIFFS
+
+
+def write(target: Path, cells: Array, source: Path) -> None:
+    """A result for `source`, with what that file says about its place in space or time."""
+    if suffix(target) in VOLUMES:
+        return nifti.write(target, cells, source)
+    if suffix(target) in SOUNDS:
+        return audio.write(target, cells, source)
+    with replacing(target) as file:
+        if suffix(target) in TIFFS:
+            return tiff.write(file, cells)
+        picture = cells[0] if len(cells) == 1 else cells.transpose(1, 2, 0)
+        return Image.fromarray(picture).save(file, "PNG")

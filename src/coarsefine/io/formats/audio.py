@@ -1,0 +1,32 @@
+"""Recordings. Every encoding is read as floats from -1 to 1."""
+
+from pathlib import Path
+
+from coarsefine.data.rows import Array
+from coarsefine.io.formats.common import Header, check_cells, extra, reading
+from coarsefine.runtime.files import replacing
+
+REMEDY = "Save it again as WAV, or remove it."
+
+
+def header(path: Path) -> Header:
+    with reading(path, REMEDY):
+        found = extra("soundfile", path).info(path)
+        if not found.frames:
+            raise ValueError("it holds no sound")
+    check_cells(path, (found.frames,))
+    return Header("recording", found.channels, (found.frames,), "float32", (1 / found.samplerate,))
+
+
+def read(path: Path) -> Array:
+    with reading(path, REMEDY):
+        return extra("soundfile", path).read(path, dtype="float32", always_2d=True)[0].T
+
+
+def write(target: Path, cells: Array, source: Path) -> None:
+    """In the encoding of `source`, and as long in time."""
+    soundfile = extra("soundfile", source)
+    given = soundfile.info(source)
+    rate = given.samplerate * cells.shape[1] // given.frames
+    with replacing(target) as file:
+        soundfile.write(file, cells.T, rate, given.subtype, format=given.format)

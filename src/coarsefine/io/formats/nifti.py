@@ -1,0 +1,91 @@
+"""NIfTI volumes. Each is turned so that its axes run to the right, the front and the top."""
+
+import gzip
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coarsefine.data.rows import Array
+from coarsefine.errors import CoarsefineError, by
+from coarsefine.io.formats.common import Header, check_cells, extra, reading
+from coarsefine.runtime.files import replacing
+
+REMEDY = "Copy it again, or remove it."
+TOLERANCE = 0.25
+"""Of a cell, between the places of an image and its mask."""
+
+
+def header(path: Path) -> Header:
+    image, turn = _open(path)
+    order = turn[:, 0].astype(int).argsort()
+    shape, zooms = _shape(image), (*image.header.get_zooms(), 1.0, 1.0)
+    axes = [axis for axis in order if shape[axis] > 1] or [0]
+    is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
+    dtype = "float32" if is_scaled else image.get_data_dtype().name
+    spacing = tuple(float(zooms[axis]) for axis in axes)
+    return Header("NIfTI volume", shape[3], tuple(shape[axis] for axis in axes), dtype, spacing)
+
+
+def read(path: Path) -> Array:
+    """A fourth axis becomes the channels, and a single slice a 2D sample."""
+    (image, turn), own = _open(path), header(path)
+    with reading(path, REMEDY):
+        cells = np.asarray(image.dataobj).reshape(_shape(image))
+    cells = extra("nibabel", path).orientations.apply_orientation(cells, turn)
+    return np.moveaxis(cells, -1, 0).reshape(own.channels, *own.grid)
+
+
+def write(target: Path, cells: Array, source: Path) -> None:
+    """With the axes, the place and the units of `source`, whose grid may be coarser."""
+    nibabel, (image, turn) = extra("nibabel", source), _open(source)
+    shape = [_shape(image)[axis] for axis in turn[:, 0].astype(int).argsort()]
+    edges = iter(cells.shape[1:])
+    cells = np.moveaxis(cells, 0, -1).reshape(*(next(edges) if n > 1 else 1 for n in shape), -1)
+    back = nibabel.orientations.ornt_transform(np.array([[0, 1], [1, 1], [2, 1]]), turn)
+    cells = nibabel.orientations.apply_orientation(cells, back)
+    ratios = np.divide(_shape(image)[:3], cells.shape[:3])
+    finer = nibabel.affines.from_matvec(np.diag(ratios), (ratios - 1) / 2)
+    cells = cells if cells.shape[3] > 1 else cells.reshape(cells.shape[: min(3, image.ndim)])
+    result = type(image)(cells, image.affine @ finer, image.header)
+    result.set_data_dtype(cells.dtype)
+    result.header["cal_min"] = result.header["cal_max"] = 0
+    with replacing(target) as file:
+        content = result.to_bytes()
+        file.write(gzip.compress(content, 4) if target.suffix.lower() == ".gz" else content)
+
+
+def check_aligned(image: Path, mask: Path) -> None:
+    places = []
+    for path in (image, mask):
+        volume, turn = _open(path)
+        undo = extra("nibabel", path).orientations.inv_ornt_aff(turn, _shape(volume)[:3])
+        places.append(volume.affine @ undo)
+    # A corner, and a point on each axis as far out as the longest edge.
+    points = np.r_[np.eye(3, 4) * max(_shape(volume)[:3]), np.ones((1, 4))]
+    if np.abs((np.linalg.pinv(places[0]) @ places[1] @ points) - points).max() > TOLERANCE:
+        raise CoarsefineError(
+            f"The mask {mask} has another affine than its image {image}, so their cells may not "
+            "line up. Resample it onto the image, or save it with the image's affine."
+        )
+
+
+def _shape(image: Any) -> tuple[int, ...]:
+    """Three axes of space, and the channels."""
+    return (*(*image.shape, 1, 1)[:3], int(np.prod(image.shape[3:])))
+
+
+def _open(path: Path) -> tuple[Any, Array]:
+    nibabel = extra("nibabel", path)
+    with reading(path, REMEDY):
+        image = nibabel.load(path, mmap=False)
+        turn = nibabel.io_orientation(image.affine)
+        if np.isnan(turn).any():
+            raise ValueError("its affine does not span three axes")
+    if image.get_data_dtype().kind not in "iuf" or sum(n > 1 for n in image.shape[3:]) > 1:
+        raise CoarsefineError(
+            f"{path} is {by(image.shape)} of {image.get_data_dtype()}. Save real numbers, with "
+            "three axes of space and at most one more."
+        )
+    check_cells(path, image.shape)
+    return image, turn

@@ -1,0 +1,61 @@
+"""Readers, one for each layout of files. Each finds the samples and leaves decoding for later."""
+
+from pathlib import Path
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError
+from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, zarr_files
+from coarsefine.io.catalogue import Catalogue
+from coarsefine.io.description import Description
+from coarsefine.io.folders import class_folders, mask_folders, patches, sides
+from coarsefine.io.paths import entries
+from coarsefine.io.tables import reader as tables
+
+READERS = (
+    idx,
+    cifar,
+    zarr_files,
+    matlab,
+    patches,
+    tables,
+    numpy_files,
+    mask_folders,
+    hdf5_files,
+    class_folders,
+)
+
+
+def find(
+    path: Path, options: ReadOptions, store: Store, like: Description | None = None
+) -> Catalogue:
+    """`like` describes the data of a trained model, to which this data is then made to conform."""
+    if not path.exists():
+        raise CoarsefineError(f"{path} does not exist. Check the path to the data.")
+    if path.is_dir() and not entries(path):
+        raise CoarsefineError(f"{path} is empty. Check the path to the data.")
+    if options.targets is not None:
+        return _with_targets(path, options, store, like)
+    for reader in READERS:
+        if catalogue := reader.find(path, options, store, like):
+            return catalogue
+    raise CoarsefineError(
+        f"Found no data in {path} that can be read. Give a folder with one folder of images for "
+        "each class, a folder with images/ and masks/, a CSV table of files, HDF5, Zarr, .mat, "
+        ".npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
+        "For a folder of clean images add --task denoise, deblur, inpaint or super-resolve."
+    )
+
+
+def _with_targets(
+    path: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue:
+    reader = numpy_files if path.suffix.lower() == ".npy" and path.is_file() else tables
+    catalogue: Catalogue | None = reader.find(path, options, store, like)
+    if catalogue is None:
+        remedy = "Leave it out." if options.restoration is None else sides.REMEDY
+        raise CoarsefineError(
+            "--targets is the .npy file that goes with one .npy file of inputs, or the table of a "
+            f"folder's classes or values; got {options.targets} with {path}. {remedy}"
+        )
+    return catalogue

@@ -1,0 +1,1 @@
+"""The layout in which a table lists the files and their targets."""

@@ -1,0 +1,92 @@
+"""The cells of a CSV or TSV file, and the numbers in them, as spreadsheets write them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from coarsefine.errors import CoarsefineError, describe, warn
+from coarsefine.io.limits import TABLE_BYTES, check_limit
+from coarsefine.io.paths import text
+
+DELIMITERS = "\t;|,"
+"""The comma loses a tie, since beside any other it is a decimal mark."""
+NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{0}\d{{3}})+"
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def at(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_text(path: Path) -> str:
+    try:
+        check_limit(path, path.stat().st_size, "bytes", TABLE_BYTES, "Leave out unused columns.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise CoarsefineError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        return raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError:
+        warn(f"{path} is not UTF-8, and is read as Windows-1252. Check its accents.")
+        return raw.decode("cp1252", "replace")
+
+
+def rows_of(content: str, delimiter: str, path: Path) -> Iterator[Row]:
+    """Those that are not empty."""
+    reader = csv.reader(
+        io.StringIO(content, newline=None), delimiter=delimiter, skipinitialspace=True
+    )
+    try:
+        for cells in reader:
+            if any(cells := [text(cell.strip()) for cell in cells]):
+                yield Row(reader.line_num, cells)
+    except csv.Error as error:
+        raise CoarsefineError(
+            f"Cannot read line {reader.line_num} of {path}: {describe(error)}. Check its quotes."
+        ) from error
+
+
+def is_number(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(_bare(cell)))
+
+
+def numbers(rows: Sequence[Row], column: int, delimiter: str, path: Path) -> list[float]:
+    """A column has one decimal mark. Where 1,234 may be read in two ways, it is refused."""
+    cells = {row.line: _bare(row.at(column)) for row in rows}
+    readings = [{line: _read(cell, mark) for line, cell in cells.items()} for mark in ".,"]
+    whole = [found for found in readings if None not in found.values()]
+    if not whole:
+        best = min(readings, key=lambda found: list(found.values()).count(None))
+        line = next(line for line, value in best.items() if value is None)
+        raise CoarsefineError(
+            f"Line {line} of {path} has {cells[line]!r}, which is not a number like the others in "
+            "its column. Correct it, or remove the line."
+        )
+    line = next((line for line in cells if whole[0][line] != whole[-1][line]), 0)
+    if line and (delimiter == ";" or "," in cells[line]):
+        raise CoarsefineError(
+            f"Line {line} of {path} has {cells[line]!r}, whose mark may be for decimals or for "
+            "thousands. Save the numbers without thousands, or with more or fewer decimals."
+        )
+    return [float(value or 0) for value in whole[0].values()]
+
+
+def _bare(cell: str) -> str:
+    return re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", cell).replace("−", "-")
+
+
+def _read(cell: str, mark: str) -> float | None:
+    other = "," if mark == "." else "."
+    whole, _, fraction = cell.partition(mark)
+    if not NUMBER.fullmatch(cell) or other in fraction or mark in fraction:
+        return None
+    if other in whole and not re.fullmatch(GROUPED.format(other), whole):
+        return None
+    return float(cell.replace(other, "").replace(mark, "."))

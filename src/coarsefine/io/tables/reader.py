@@ -1,0 +1,179 @@
+"""A table of file names with their classes or numeric targets."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.rows import Array
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, warn
+from coarsefine.io import formats
+from coarsefine.io.arrays.naming import split_of
+from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.description import Description
+from coarsefine.io.folders import class_folders, mask_folders
+from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.paths import SPLIT_NAMES, digest_of, entries
+from coarsefine.io.tables import targets as table_targets
+from coarsefine.io.tables.cells import DELIMITERS, Row, is_number, read_text, rows_of
+from coarsefine.io.tables.file_index import FileIndex
+from coarsefine.io.tables.targets import SPLIT_COLUMNS, TARGET_WORDS, Table
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+SAMPLED_ROWS = 200
+
+
+def find(
+    path: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue | None:
+    if options.restoration is not None or not (found := _tables(path, options)):
+        return None
+    index, tables = found
+    if options.ignore_index is not None:
+        raise CoarsefineError("--ignore-index is not for tables. Remove the unlabelled rows.")
+    files = [_file(table, row, index) for table in tables for row in table.rows]
+    _refuse_repeats(tables, files)
+    if len(files) < len(index.files) and like is None:
+        unlisted = next(iter(sorted(set(index.files) - set(files))), None)
+        warn(f"{len(index.files) - len(files):,} files are in no row, such as {unlisted}.")
+    targets = table_targets.read(tables, options, like)
+    splits = np.array(
+        [_split(table, row, len(tables) > 1) for table in tables for row in table.rows]
+    )
+    if targets.classes and like is None and "train" in splits:
+        _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
+    stacking, parts = Stacking.common_to(files, options, like), {}
+    for split in dict.fromkeys(splits.tolist()):
+        # In the order of their names, so that sorting the table does not change a seeded split.
+        rows = sorted(np.flatnonzero(splits == split).tolist(), key=files.__getitem__)
+        own = [files[row] for row in rows]
+        part = stacking.part(own, targets.values[rows], store, bool(targets.classes))
+        parts[split] = replace(part, digest=partial(_digest, part))
+    kind = "classify" if targets.classes else "regress"
+    catalogue = Catalogue("a table of files", parts, kind, targets.classes)
+    return stacking.described(replace(catalogue, target_names=targets.columns))
+
+
+def _tables(path: Path, options: ReadOptions) -> tuple[FileIndex, list[Table]] | None:
+    named = Path(options.targets).expanduser() if options.targets else path
+    if named.suffix.lower() in SUFFIXES and not named.is_dir():
+        index = FileIndex(path if path.is_dir() else named.parent)
+        if (table := _parse(named, index, options.input_key)) is None:
+            raise CoarsefineError(
+                f"No column of {named} names images, volumes or recordings in {index.root}, beside "
+                "a column of targets. Give their folder as DATA, and the table as --targets."
+            )
+        return index, [table]
+    listed = entries(path) if path.is_dir() else []
+    listed = [file for file in listed if file.suffix.lower() in SUFFIXES[:2]]
+    if options.targets or not listed or mask_folders.has_masks(path):
+        return None
+    index = FileIndex(path)
+    tables = [table for file in listed if (table := _parse(file, index, options.input_key))]
+    if tables and class_folders.has_classes(path):
+        warn(
+            f"The classes are the folders' names. To use {tables[0].path} instead, give it as DATA."
+        )
+        return None
+    if any(split_of(table.path.stem) == "train" for table in tables):
+        tables = [table for table in tables if split_of(table.path.stem)]
+    if len({split_of(table.path.stem) for table in tables}) < len(tables):
+        raise CoarsefineError(
+            f"Choose between {tables[0].path} and {tables[1].path}: give it as DATA."
+        )
+    return (index, tables) if tables else None
+
+
+def _parse(path: Path, index: FileIndex, key: str | None) -> Table | None:
+    """The delimiter and the column of files are those under which the most files are found."""
+    content = read_text(path)
+    candidates: dict[tuple[bool, int], list[tuple[str, int, list[list[Path]]]]] = defaultdict(list)
+    for delimiter in DELIMITERS:
+        some = [r for r in islice(rows_of(content, delimiter, path), SAMPLED_ROWS) if r.cells[1:]]
+        for column in range(max((len(row.cells) for row in some), default=0)):
+            cells = [row.at(column) for row in some]
+            is_counter = cells[0] in ("", "Unnamed: 0") and all(map(str.isdigit, cells[1:]))
+            if key.casefold() in map(str.casefold, cells) if key else not is_counter:
+                found = [index.matches(cell)[:1] for cell in cells]
+                count = len({file for one in found for file in one})
+                score = count > 0 and any(map(_is_file_name, cells)), count
+                candidates[score].append((delimiter, column, found))
+    if not (best := max(candidates, default=(False, 0)))[1]:
+        return None
+    (delimiter, column, found), *others = candidates[best]
+    if any(other[0] == delimiter and other[2] != found for other in others):
+        raise CoarsefineError(f"Several columns of {path} name files. Choose one with --input-key.")
+    rows = list(rows_of(content, delimiter, path))
+    first = next(n for n, row in enumerate(rows) if _is_data(row, column, index))
+    above = [row for row in rows[:first] if row.at(column) and sum(map(bool, row.cells)) > 1]
+    # What follows a header that names its target is data, even if its file is missing.
+    if headers := [row for row in above if TARGET_WORDS & set(map(str.casefold, row.cells))]:
+        above, first = headers, rows.index(headers[-1]) + 1
+    return Table(path, delimiter, column, above[-1].cells if above else None, rows[first:])
+
+
+def _is_file_name(cell: str) -> bool:
+    return cell.lower().endswith(tuple(formats.SUFFIXES))
+
+
+def _is_data(row: Row, column: int, index: FileIndex) -> bool:
+    """A first row whose file is missing must not pass for the header."""
+    cell = row.at(column)
+    is_named = _is_file_name(cell) or len(index.matches(cell)) == 1
+    return len(row.cells) > 1 and (is_named or is_number(cell))
+
+
+def _file(table: Table, row: Row, index: FileIndex) -> Path:
+    cell, where = row.at(table.file_column), f"Line {row.line} of {table.path}"
+    if any(row.cells[table.width :]):
+        raise CoarsefineError(
+            f"{where} has more than {table.width} cells. Put quotes around values with a "
+            f"{table.delimiter!r} in them."
+        )
+    if len(found := index.matches(cell)) > 1:
+        raise CoarsefineError(f"{where} may mean {found[0]} or {found[1]}. Give more of the path.")
+    if not found:
+        raise CoarsefineError(
+            f"{where} names {cell!r}, which is no readable file in {index.root}. Add the file, or "
+            "remove the line."
+        )
+    return found[0]
+
+
+def _refuse_repeats(tables: list[Table], files: list[Path]) -> None:
+    places = [f"line {row.line} of {table.path}" for table in tables for row in table.rows]
+    seen: dict[Path, str] = {}
+    for file, place in zip(files, places, strict=True):
+        if seen.setdefault(file, place) != place:
+            raise CoarsefineError(f"{file} is in both {seen[file]} and {place}. Keep one of them.")
+
+
+def _refuse_untrained(classes: list[str], trained: Array, path: Path) -> None:
+    if (absent := np.setdiff1d(np.arange(len(classes)), trained)).size:
+        raise CoarsefineError(
+            f"The class {classes[absent[0]]!r} has no training rows in {path}. Add some, or check "
+            "its spelling."
+        )
+
+
+def _digest(part: Part) -> str:
+    """With the labels, since a seeded split depends on them."""
+    return digest_of([part.digest(), b"" if part.labels is None else part.labels.tobytes()])
+
+
+def _split(table: Table, row: Row, by_name: bool) -> str:
+    """A column may set rows of train.csv aside, and never brings those of val.csv back."""
+    named = split_of(table.path.stem) if by_name else None
+    if (column := table.column(*SPLIT_COLUMNS)) is None or named in ("val", "test"):
+        return named or "train"
+    if (split := SPLIT_NAMES.get(row.at(column).lower(), named)) is None:
+        raise CoarsefineError(
+            f"Line {row.line} of {table.path} has the split {row.at(column)!r}. Write train, val "
+            "or test."
+        )
+    return split

@@ -1,0 +1,161 @@
+"""Which columns of a table are its targets, and whether they are classes or measurements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.rows import Array
+from coarsefine.errors import CoarsefineError
+from coarsefine.io.description import Description
+from coarsefine.io.paths import words
+from coarsefine.io.tables.cells import Row, is_number, numbers
+
+CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
+TARGET_WORDS = CLASS_WORDS | {"target", "targets"}
+SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+IDENTIFIER_WORDS = {"id", "index", "unnamed:", "fold", "kfold"}
+MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "?", "-"}
+FEW_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    delimiter: str
+    file_column: int
+    header: list[str] | None
+    rows: list[Row]
+
+    @property
+    def width(self) -> int:
+        return len(self.header or self.rows[0].cells)
+
+    def name(self, column: int) -> str:
+        return self.header[column] if self.header else str(column + 1)
+
+    def column(self, *names: str) -> int | None:
+        wanted = [name.strip().casefold() for name in names]
+        return next((n for n in range(self.width) if self.name(n).casefold() in wanted), None)
+
+
+@dataclass(frozen=True)
+class Targets:
+    values: Array
+    classes: list[str] | None
+    columns: list[str] | None
+
+
+def read(tables: Sequence[Table], options: ReadOptions, like: Description | None) -> Targets:
+    names = _chosen(tables[0], options.target_key, like)
+    columns = [[_column(table, name) for name in names] for table in tables]
+    task = like.task.kind if like else options.task
+    cells = [
+        _cell(table, row, column, {""} if task == "classify" else MISSING)
+        for table, own in zip(tables, columns, strict=True)
+        for row in table.rows
+        for column in own
+    ]
+    count = sum(map(is_number, cells))
+    is_numeric = count == len(cells) or (task != "classify" and count > len(cells) / 2)
+    if len(names) == 1 and task != "regress" and not is_numeric:
+        return _classes(cells, task, tables[0].path)
+    values = np.concatenate(
+        [
+            np.transpose([numbers(table.rows, n, table.delimiter, table.path) for n in own])
+            for table, own in zip(tables, columns, strict=True)
+        ]
+    )
+    if len(names) > 1 or not _are_classes(values, names[0], task, tables[0].path):
+        return Targets(values.astype(np.float32), None, names if tables[0].header else None)
+    # They keep their own numbers as names, wherever those start.
+    known, labels = np.unique(values[:, 0], return_inverse=True)
+    return Targets(labels, [f"{value:.15g}" for value in known], None)
+
+
+def _chosen(table: Table, key: str | None, like: Description | None) -> list[str]:
+    if key is not None:
+        return [key] if table.column(key) is not None else [one.strip() for one in key.split(",")]
+    if like is not None and like.target_names and table.header:
+        return like.target_names
+    filled = [n for n in range(table.width) if any(row.at(n) for row in table.rows)]
+    names = [table.name(n) for n in filled if n != table.file_column]
+    names = [name for name in names if name and name.casefold() not in SPLIT_COLUMNS]
+    exact = [name for name in names if name.casefold() in CLASS_WORDS]
+    usual = [name for name in names if TARGET_WORDS & set(words(name))]
+    others = [name for name in names if not _is_identifier(name)]
+    for found in (names, exact, usual, others):
+        if len(found) == 1:
+            return found
+    found = usual or others
+    if found and all(_is_mostly_numbers(table, name) for name in found):
+        return found
+    raise CoarsefineError(
+        f"Cannot tell which column of {table.path} is the target: it has "
+        f"{', '.join(map(table.name, range(table.width)))}. Name it with --target-key."
+    )
+
+
+def _is_mostly_numbers(table: Table, name: str) -> bool:
+    column = _column(table, name)
+    return sum(is_number(row.at(column)) for row in table.rows) > len(table.rows) / 2
+
+
+def _is_identifier(name: str) -> bool:
+    return name.endswith(("ID", "Id")) or bool(IDENTIFIER_WORDS & set(words(name)))
+
+
+def _column(table: Table, name: str) -> int:
+    known = [table.name(n) for n in range(table.width)]
+    if (column := table.column(name)) is None or known.count(known[column]) > 1:
+        raise CoarsefineError(
+            f"{table.path} must have one column {name!r}, and has {', '.join(known)}. Check "
+            "--target-key."
+        )
+    return column
+
+
+def _cell(table: Table, row: Row, column: int, missing: set[str]) -> str:
+    if (cell := row.at(column)).casefold() in missing:
+        raise CoarsefineError(
+            f"Line {row.line} of {table.path} has {cell!r} for {table.name(column)}, which is no "
+            "value. Fill it in, or remove the line."
+        )
+    return cell
+
+
+def _classes(cells: list[str], task: str | None, path: Path) -> Targets:
+    known, labels = np.unique(cells, return_inverse=True)
+    spellings: dict[str, str] = {}
+    for name in known.tolist():
+        if (other := spellings.setdefault(name.casefold(), name)) != name and task is None:
+            raise CoarsefineError(
+                f"{path} has both {other!r} and {name!r}. Spell them alike, or add --task classify "
+                "if they are two classes."
+            )
+    if task is None and len(known) > max(FEW_CLASSES, len(cells) / 2):
+        raise CoarsefineError(
+            f"{path} has {len(known):,} different labels in {len(cells):,} rows, such as "
+            f"{cells[0]!r}. Save numbers without units, or add --task classify."
+        )
+    return Targets(labels, known.tolist(), None)
+
+
+def _are_classes(values: Array, name: str, task: str | None, path: Path) -> bool:
+    if task is None and (values % 1).any() and CLASS_WORDS & set(words(name)):
+        raise CoarsefineError(
+            f"The column {name} of {path} holds fractions or lists. Give each file one class, or "
+            "add --task regress."
+        )
+    if task is not None or (values % 1).any():
+        return task == "classify"
+    if CLASS_WORDS & set(words(name)) or len(np.unique(values)) <= min(
+        FEW_CLASSES, len(values) / 2
+    ):
+        return True
+    raise CoarsefineError(
+        f"The column {name} of {path} holds whole numbers, which may be classes or measurements. "
+        "Add --task classify or --task regress."
+    )

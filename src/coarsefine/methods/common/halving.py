@@ -1,0 +1,58 @@
+"""The halving grids that `mge` and `full-multiscale` share."""
+
+from collections.abc import Sequence
+
+from coarsefine.errors import CoarsefineError, by, check_choice, check_whole
+from coarsefine.grids.level import RULES, Level, Rule
+from coarsefine.methods.common.levels import (
+    SMALLEST_EDGE,
+    coarsened,
+    is_coarser,
+    note_full_only,
+    refusal,
+)
+from coarsefine.planning.probe import Probe
+
+ALLOCATIONS = ("adaptive", "published")
+LEVELS = 4
+SMALLEST_ASKED = 4
+
+
+def check_options(levels: int | None, restriction: Rule | None) -> None:
+    if levels is not None:
+        check_whole("levels", levels)
+    if restriction is not None:
+        check_choice("restriction", restriction, RULES)
+
+
+def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level, ...]:
+    """Full resolution first. Fewer levels than were `asked` for is an error."""
+    full = probe.full
+    # Decimating two different grids would move an input against its target.
+    rule = rule or ("decimate" if probe.corruption and full.grid == full.target_grid else "mean")
+    levels = [full]
+    while len(levels) < (asked or LEVELS):
+        finer = levels[-1].grid
+        wanted = coarsened(finer, 2, SMALLEST_ASKED if asked else SMALLEST_EDGE)
+        level = None if wanted == finer else probe.nearest(wanted, rule)
+        if level and is_coarser(level, levels[-1]) and probe.joins(level):
+            levels.append(level)
+        elif asked:
+            why = (
+                refusal(probe, wanted)
+                if wanted in probe.rejected
+                else "that is too small to halve."
+            )
+            raise CoarsefineError(
+                f"levels is {asked}, but samples of {by(full.grid)} allow {len(levels)}, down to "
+                f"{by(finer)}: {why} Lower levels, or use larger samples."
+            )
+        else:
+            break
+    if levels == [full] and not asked:
+        note_full_only(probe)
+    return tuple(levels)
+
+
+def doubling(levels: Sequence[Level]) -> tuple[int, ...]:
+    return tuple(2**index for index in range(len(levels)))

@@ -1,0 +1,137 @@
+"""What MRT and MRMF have in common: a ladder of levels, and a model split into bottom and top."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import ClassVar
+
+from coarsefine.errors import CoarsefineError, by, check_choice, check_positive, check_whole
+from coarsefine.grids.level import RULES, Level, Rule
+from coarsefine.methods.common import levels
+from coarsefine.methods.common.levels import Factor
+from coarsefine.plan import Plateau, Stage
+from coarsefine.planning.probe import Probe
+
+RESTART_RATE = 0.4
+"""The authors' MRT restarts Adam at 8e-4 after 2e-3."""
+FULL_SHARE, RESTARTED_SHARE, COARSEST_SHARE = 0.15, 0.2, 0.15
+"""By default full resolution gets the first, or the second if its top has yet to be fitted. The
+levels below half resolution share the third."""
+MOST_HANDOVERS = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ladder:
+    """The options of both methods. docs/mrmf.md describes them."""
+
+    factors: Sequence[Factor] | None = None
+    shares: Sequence[float] | None = None
+    batch_sizes: Sequence[int] | None = None
+    lrs: Sequence[float] | None = None
+    split: str | None = None
+    patience: int | None = None
+    threshold: float = 0.01
+    restriction: Rule = "mean"
+
+    COUNT: ClassVar[str]
+    """The option that counts the handovers."""
+    USUAL: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        check_choice("restriction", self.restriction, RULES)
+        if self.patience is not None:
+            check_whole("patience", self.patience)
+        if self.threshold != 0:
+            check_positive("threshold", self.threshold)
+        if isinstance(
+            self.split, Integral
+        ):  # A config file reads a Sequential's child as a number.
+            object.__setattr__(self, "split", str(self.split))
+        if not isinstance(self.split, str | None):
+            raise CoarsefineError(f"split must name a layer, such as 'fc1'; got {self.split!r}.")
+        if (count := getattr(self, self.COUNT)) is not None:
+            check_whole(self.COUNT, count)
+        if self.factors is not None:
+            object.__setattr__(self, "factors", levels.checked_factors(self.factors))
+            if len(self.factors) == 1 or count not in (None, len(self.factors) - 1):
+                raise CoarsefineError(
+                    f"factors needs one coarse level for each of the {self.COUNT}, such as (4, 2) "
+                    f"for two; got {self.factors}."
+                )
+        for option in ("shares", "batch_sizes", "lrs"):
+            if (given := getattr(self, option)) is not None:
+                values = levels.for_each_level(option, given, self._factors() or ())
+                whole = option == "batch_sizes"
+                for value in values:
+                    (check_whole if whole else check_positive)(f"An entry of {option}", value)
+                object.__setattr__(self, option, tuple(map(int if whole else float, values)))
+
+    def rungs(self, probe: Probe, restarts: bool) -> list[Stage]:
+        """A stage for each level, coarsest first. `restarts` lowers the rate after the first."""
+        found = self._levels(probe)
+        count = len(found)
+        shares = self.shares or _usual_shares(count, RESTARTED_SHARE if restarts else FULL_SHARE)
+        sizes = [probe.batch_size] * count
+        if self.batch_sizes:
+            sizes = [size * probe.passes for size in self.batch_sizes]
+        rates = [1.0] + [RESTART_RATE if restarts else 1.0] * (count - 1)
+        if self.lrs is not None:
+            rates = [lr / probe.lr for lr in self.lrs]
+        plateau = Plateau(int(self.patience), float(self.threshold)) if self.patience else None
+        top = probe.top(self.split) if count > 1 else ()
+        stages = [
+            Stage(
+                level,
+                share / sum(shares),
+                size,
+                rate=rate,
+                top=top,
+                plateau=None if level == probe.full else plateau,
+            )
+            for level, share, size, rate in zip(found, shares, sizes, rates, strict=True)
+        ]
+        for stage in stages:
+            if stage.batch_size != probe.batch_size:
+                probe.timer.stage_seconds(stage)
+        return stages
+
+    def _factors(self) -> Sequence[Factor] | None:
+        """The factors, if the options tell how many there are."""
+        count = getattr(self, self.COUNT)
+        for option in ("shares", "batch_sizes", "lrs"):
+            if count is None and (given := getattr(self, option)) is not None:
+                count = max(1, len(levels.listed(option, given)) - 1)
+        return self.factors or (count and _halvings(min(count, MOST_HANDOVERS)))
+
+    def _levels(self, probe: Probe) -> list[Level]:
+        asked, found = self._factors(), [probe.full]
+        for factor in reversed((asked or _halvings(self.USUAL))[:-1]):
+            grid = levels.coarsened(probe.full.grid, factor, 1 if asked else levels.SMALLEST_EDGE)
+            finer = found[0]
+            level = finer if grid == finer.grid else probe.nearest(grid, self.restriction)
+            if (
+                level
+                and levels.is_coarser(level, finer)
+                and (asked or levels.pays(probe, level, finer))
+            ):
+                found.insert(0, level)
+            elif asked:
+                why = f"{by(grid)} is no coarser than {by(finer.grid)}."
+                remedy = f"at most {len(found) - 1}" if len(found) > 1 else "smaller factors"
+                raise CoarsefineError(
+                    f"Too many {self.COUNT} for this model on samples of {by(probe.full.grid)}: "
+                    f"{levels.refusal(probe, grid) if grid in probe.rejected else why} "
+                    f"Ask for {remedy}, with the coarsest level first, or use a shallower model."
+                )
+        if len(found) == 1:
+            levels.note_full_only(probe)
+        return found
+
+
+def _halvings(count: int) -> tuple[float, ...]:
+    return tuple(2.0**power for power in range(count, -1, -1))
+
+
+def _usual_shares(count: int, full: float) -> list[float]:
+    coarsest = [COARSEST_SHARE / (count - 2) for _ in range(count - 2)]
+    return [*coarsest, 1 - full - sum(coarsest), full][-count:]

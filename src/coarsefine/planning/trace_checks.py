@@ -1,0 +1,56 @@
+"""Traced code can differ silently from Python's, so the two are compared before any cut."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.executors.replica import SingleDevice
+from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.surgery.cuts import Chain
+from coarsefine.surgery.state import untouched
+from coarsefine.tasks.outputs import main_output
+
+TOLERANCE = 1e-2
+"""Of the largest norm. Some kernels do not round alike from one call to the next."""
+
+
+def checked_chain(executor: SingleDevice, inputs: Tensor, targets: Tensor) -> Chain:
+    model, few = executor.model, (inputs[[0, -1]], targets[[0, -1]])
+    try:
+        chain = Chain(model, few[0])
+        theirs, ours = (_outcome(executor, run, *few) for run in (model, *chain.pieces([])))
+        for name, part in (("output", slice(1)), ("gradient", slice(1, None))):
+            gap = max((a - b).norm() for a, b in zip(ours[part], theirs[part], strict=True))
+            if gap > TOLERANCE * max(tensor.norm() for tensor in theirs[part]):
+                raise ValueError(f"the traced code gives another {name}")
+    except CoarsefineError:
+        raise
+    except Exception as error:
+        raise CoarsefineError(
+            f"The model cannot be traced at {by(inputs.shape[2:])}: {describe(error)}. Change what "
+            "its forward decides in Python, or use another method."
+        ) from error
+    _, *direct = _outcome(executor, lambda x: tree_map_only(Tensor, Tensor.detach, model(x)), *few)
+    if any(gradient.any() for gradient in direct):
+        raise CoarsefineError(
+            "The loss reads the model's weights or something that it keeps, and the last stage "
+            "has only its own. Use the optimizer's weight decay, or another method."
+        )
+    return chain
+
+
+def _outcome(
+    executor: SingleDevice, run: Callable[[Tensor], Any], inputs: Tensor, targets: Tensor
+) -> list[Tensor]:
+    """The output, and then the gradient of each weight."""
+    with generators_preserved(), untouched(executor.model):
+        reseed(0)
+        output = run(inputs.clone())
+        if (loss := executor.objective.loss(output, targets)).requires_grad:
+            loss.backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in executor.trained]
+    return [main_output(output).detach(), *gradients]

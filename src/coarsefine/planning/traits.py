@@ -1,0 +1,117 @@
+"""Cheap measurements of a model and its data, from which `auto` chooses its levels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from coarsefine.data.samples import Batch
+from coarsefine.executors.replica import SingleDevice
+from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.resample import resample
+from coarsefine.grids.windows import box
+from coarsefine.surgery.norms import on_batch_statistics
+from coarsefine.surgery.state import untouched
+from coarsefine.tasks.outputs import main_output
+from coarsefine.tasks.problem import Problem
+
+DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
+TRAINED_BATCHES = 100
+"""Fewer passes than this were a check of the shapes, and no training."""
+
+
+def fine_detail(problem: Problem) -> float | None:
+    """Of what a field's inputs do not give cell by cell, the share that halving the grid loses."""
+    if problem.task.kind != "field":
+        return None
+    count = max(1, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
+    inputs, targets = (part.cpu().float().nan_to_num() for part in problem.train.peek(count))
+    targets = targets.reshape(count, -1, *targets.shape[-len(problem.grid) :])
+    grid = tuple(targets.shape[2:])
+    x, y = (t.movedim(1, -1).flatten(0, -2) for t in (resample(inputs, grid), targets))
+    x, y = x - x.mean(0), y - y.mean(0)
+    weights = torch.linalg.pinv((x.T @ x).double()) @ (x.T @ y).double()
+    rest = (y - x @ weights.float()).view(count, *grid, -1).movedim(-1, 1)
+    if (total := float(rest.square().mean())) <= 1e-8 * float(y.square().mean()):
+        return None
+    halved = resample(rest, tuple(max(1, edge // 2) for edge in grid), "mean")
+    return 1 - float(halved.square().mean()) / total
+
+
+class Traits:
+    """It leaves the model as it was."""
+
+    def __init__(self, executor: SingleDevice, problem: Problem, stored: Batch) -> None:
+        self._executor, self._problem, self._stored = executor, problem, stored
+        self._full: Tensor | None = None
+
+    @property
+    def is_trained(self) -> bool:
+        """It shows in the running statistics. Older checkpoints have no count of their batches."""
+        norms = (m for m in self._executor.model.modules() if hasattr(m, "running_var"))
+        return any(
+            isinstance(norm.running_var, Tensor)
+            and bool((norm.running_var != 1).any())
+            and not 0 < int(getattr(norm, "num_batches_tracked", None) or 0) < TRAINED_BATCHES
+            for norm in norms
+        )
+
+    def variance_kept(self, grid: Grid) -> float:
+        """The share of the inputs' variance that the cells of `grid` can hold."""
+        inputs = self._problem.feed.inputs(self._stored[0]).float()
+        total, kept = (
+            x.transpose(0, 1).flatten(1).var(1, correction=0).sum()
+            for x in (inputs, resample(inputs, grid, "mean"))
+        )
+        return float(kept / total) if total > 0 else 1.0
+
+    def lost_in(self, half: torch.dtype) -> float:
+        """The error of rounding the inputs, as a share of their spread, in the worst channel."""
+        inputs = self._problem.feed.inputs(self._stored[0]).transpose(0, 1).flatten(1)
+        if (rounded := inputs.to(half)).isinf().any():
+            return math.inf
+        error, spread = (x.std(1, correction=0) for x in (inputs - rounded, inputs))
+        return float((error / spread).nan_to_num(posinf=0).max())
+
+    def reach(self) -> int | None:
+        """How many cells across one input cell's influence spreads. None if it fills the sample.
+
+        A NaN marks all that depends on it, also through weights that are still zero.
+        """
+        model, inputs = self._executor.model, self._problem.feed.inputs(self._stored[0][:1]).clone()
+        grid = inputs.shape[2:]
+        inputs[box([edge // 2 for edge in grid], [1] * len(grid))] = math.nan
+        try:
+            with untouched(model), torch.no_grad():
+                model.eval()
+                marks = main_output(self._executor.forward(inputs)).isnan()
+        except Exception:  # A model may refuse a NaN.
+            return None
+        marks = marks.reshape(-1, *marks.shape[-len(grid) :]).any(0)
+        if marks.all() or not marks.any():
+            return None
+        cells = marks.nonzero()
+        spans = (cells.amax(0) - cells.amin(0) + 1).tolist()
+        return max(s * edge // out for s, edge, out in zip(spans, grid, marks.shape, strict=True))
+
+    def agreement(self, level: Level) -> float:
+        """The correlation between the model's outputs at `level` and at full resolution."""
+        if self._full is None:
+            self._full = self._outputs(Level(self._problem.grid))
+        full, coarse = self._full, self._outputs(level)
+        if full.shape != coarse.shape:
+            full = resample(full, tuple(coarse.shape[-len(level.grid) :]), "mean")
+        axes = [0, *range(2, full.ndim)]
+        a, b = ((part - part.mean(axes, keepdim=True)).flatten() for part in (full, coarse))
+        return float(torch.cosine_similarity(a, b, 0, 1e-20))
+
+    def _outputs(self, level: Level) -> Tensor:
+        problem, executor = self._problem, self._executor
+        stored = problem.train.restrict(self._stored, level)
+        with (
+            untouched(executor.model),
+            on_batch_statistics(executor.model),
+            executor.head.visiting(level.shape),
+            torch.no_grad(),
+        ):
+            return main_output(executor.forward(problem.feed.inputs(stored[0]), level)).float()

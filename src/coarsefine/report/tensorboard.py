@@ -1,0 +1,51 @@
+"""A run's events as TensorBoard scalars and text."""
+
+from pathlib import Path
+from typing import Any
+
+from coarsefine.errors import CoarsefineError, describe
+from coarsefine.report.formatting import place
+from coarsefine.training.events import Event
+
+
+class Board:
+    """A listener. It writes nothing until the run has started."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise CoarsefineError(
+                f"TensorBoard cannot be imported: {describe(error)}. Run 'pip install tensorboard'."
+            ) from error
+        self._open, self._folder = SummaryWriter, folder
+        self._writer: Any = None
+
+    def __enter__(self) -> "Board":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def __call__(self, event: Event) -> None:
+        kind, step = event["event"], event.get("step", 0)
+        if kind in ("start", "resume"):
+            self._begin(step + (kind == "resume"))
+        elif kind == "loss":
+            for name in event.keys() & {"loss", "lr", "violation", "seconds"}:
+                self._writer.add_scalar(f"train/{name}", event[name], step)
+        elif kind == "evaluation":
+            for name, value in event["metrics"].items():
+                self._writer.add_scalar(f"val/{name}", value, step)
+        elif kind in ("stage", "decision"):
+            self._writer.add_text(kind, event.get("text") or place(event), step)
+
+    def _begin(self, step: int) -> None:
+        """What an earlier attempt logged from `step` on is hidden."""
+        try:
+            self._writer = self._open(str(self._folder), purge_step=step)
+        except OSError as error:
+            raise CoarsefineError(
+                f"Cannot log to {self._folder}: {describe(error)}. Name a writable folder."
+            ) from error

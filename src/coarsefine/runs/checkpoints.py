@@ -1,0 +1,109 @@
+"""Checkpoints: written atomically, read without running any code, and matched to their run."""
+
+import io
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from coarsefine.errors import CoarsefineError, describe, warn
+from coarsefine.runtime.files import replacing
+
+FORMAT_VERSION = 2
+MAPPED_BYTES = 2**30
+"""A larger file is mapped and not read: its auxiliary variables may not fit in memory."""
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    path: Path
+    identity: dict[str, Any]
+    """What must not differ on resuming, by the name that an error gives it."""
+
+    def save(self, state: dict[str, Any]) -> None:
+        """The one before is kept. There are never more than two, also while this one is written."""
+        previous = previous_of(self.path)
+        previous.unlink(missing_ok=True)
+        with replacing(self.path) as file:
+            try:
+                torch.save(
+                    {"format_version": FORMAT_VERSION, "identity": self.identity, **state}, file
+                )
+            except RuntimeError as error:
+                # torch reports a failed write as an error of its own.
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
+            with suppress(OSError):  # There is none yet, or the file system has no links.
+                previous.hardlink_to(self.path)
+
+    def load(self) -> dict[str, Any]:
+        """The newest that is whole."""
+        try:
+            return self._checked(_read(self.path))
+        except CoarsefineError:
+            raise
+        except (OSError, MemoryError) as error:
+            raise CoarsefineError(
+                f"The checkpoint {self.path} cannot be read now: {describe(error)}. Try again, or "
+                "remove it to go on from the one before."
+            ) from error
+        except Exception as error:
+            damage = f"The checkpoint {self.path} cannot be read: {describe(error)}."
+        try:
+            state = _read(previous_of(self.path))
+        except Exception as error:
+            raise CoarsefineError(
+                f"{damage} Restore it from a copy, or start again with overwrite."
+            ) from error
+        self._checked(state)
+        previous_of(self.path).replace(self.path)
+        warn(f"{damage} Going on from the one before.")
+        return state
+
+    def _checked(self, state: dict[str, Any]) -> dict[str, Any]:
+        version = state["format_version"]
+        if version > FORMAT_VERSION:
+            raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to resume it.")
+        if version < FORMAT_VERSION:
+            raise CoarsefineError(
+                f"{self.path} is from a development version of coarsefine. Finish the run with "
+                "that version, or start again with overwrite."
+            )
+        for name, then in state["identity"].items():
+            if (now := self.identity.get(name)) != then:
+                raise CoarsefineError(
+                    f"Cannot resume {self.path.parent}: its {name} was {then}, and is now {now}. "
+                    "Resume with what it was, or train into another folder."
+                )
+        return state
+
+
+def previous_of(path: Path) -> Path:
+    return path.with_suffix(".previous.pt")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    # torch stores a checksum for each tensor, and does not look at it.
+    with zipfile.ZipFile(path) as archive:
+        if (member := archive.testzip()) is not None:
+            raise ValueError(f"the checksum of {member} is wrong")
+    large = path.stat().st_size > MAPPED_BYTES
+    return dict(torch.load(path, "cpu", weights_only=True, mmap=large))
+
+
+def check_storable(state: object) -> None:
+    """Refuse, before training, a state that could be saved but never read back."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(state, buffer)
+        buffer.seek(0)
+        torch.load(buffer, weights_only=True)
+    except Exception as error:
+        raise CoarsefineError(
+            "The state of the optimizer or scheduler cannot go into a checkpoint. It may hold only "
+            "tensors and Python's own types. Convert NumPy numbers with float()."
+        ) from error

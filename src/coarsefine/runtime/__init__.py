@@ -1,0 +1,1 @@
+"""What a run needs of its process: devices, ranks, seeds, time and files."""

@@ -1,0 +1,1 @@
+"""What the targets mean, and each task's preprocessing, loss and metrics."""

@@ -1,0 +1,63 @@
+"""Finds which label means "unlabelled", and makes sure that the user's loss leaves it out."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from coarsefine.config.training import Recipe
+from coarsefine.errors import CoarsefineError
+from coarsefine.tasks.task import TORCH_IGNORE, Task, default_ignore_index
+
+
+def settle_ignored(
+    task: Task, labels: set[int], recipe: Recipe, output: Any, targets: Tensor
+) -> tuple[Task, int]:
+    """The task with its ignored label, and the label to show the loss in its place."""
+    loss, ignored = recipe.loss, recipe.ignore_index
+    usual = default_ignore_index(task.kind, labels, task.classes)
+    if loss is None:
+        task = replace(task, ignore_index=usual if ignored is None else ignored)
+        return task, task.ignore_index
+
+    def response(label: int) -> str:
+        return _response(loss, output, torch.full_like(targets, label))
+
+    declared = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index"))
+    if ignored is None and isinstance(declared, int) and declared != TORCH_IGNORE:
+        return replace(task, ignore_index=declared), declared
+    if ignored is None:
+        outside = sorted(v for v in labels if task.classes and not 0 <= v < task.classes)
+        if any(response(label) == "uses" for label in outside[-2:]):
+            # Counts or identities, say: whole numbers, but not the model's classes.
+            return replace(task, classes=None), TORCH_IGNORE
+        ignored = next((label for label in outside[-2:] if response(label) == "ignores"), usual)
+    task = replace(task, ignore_index=ignored)
+    if ignored not in labels:
+        return task, ignored
+    for label in (ignored, TORCH_IGNORE):
+        if response(label) == "ignores":
+            return task, label
+    raise CoarsefineError(
+        f"The label {ignored} means unlabelled, but loss does not leave it out. Use a loss that "
+        f"does, such as CrossEntropyLoss(ignore_index={ignored}), or the default one."
+    )
+
+
+def _response(loss: Callable[..., Tensor], output: Any, targets: Tensor) -> str:
+    """Whether the loss "fails" on these targets, "ignores" them or "uses" them."""
+    # On the CPU, since a label out of range would take a CUDA context down with it.
+    output = tree_map_only(
+        Tensor, lambda x: x.detach().cpu().requires_grad_(x.is_floating_point()), output
+    )
+    leaves = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    try:
+        loss = copy.deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
+        gradients = torch.autograd.grad(loss(output, targets.cpu()), leaves, allow_unused=True)
+    except Exception:
+        return "fails"
+    return "uses" if any(g is not None and g.nan_to_num().any() for g in gradients) else "ignores"

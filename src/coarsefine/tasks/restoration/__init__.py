@@ -1,0 +1,1 @@
+"""Denoising, deblurring, inpainting and super-resolution."""

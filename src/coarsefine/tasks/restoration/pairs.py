@@ -1,0 +1,214 @@
+"""From clean samples, or from pairs, to the inputs and targets of a restoration task."""
+
+from collections.abc import Sized
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
+from coarsefine.data.datasets import altered, as_pair
+from coarsefine.data.pyramid import as_tensor
+from coarsefine.data.rows import (
+    Array,
+    Lazy,
+    Rows,
+    chunks,
+    excerpt,
+    is_channels_last,
+    mapped,
+    spaced_rows,
+    take,
+)
+from coarsefine.data.samples import ArraySamples, Batch
+from coarsefine.data.sources import is_array, open_samples
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, by
+from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.tasks.restoration.corruption import Corruption
+
+LOOKED_AT = 32
+"""How many samples of a dataset or loader give the value range."""
+
+
+def pose(
+    task: Restoration, train: Any, val: Any, store: Store | None
+) -> tuple[Any, Any, Corruption]:
+    """`train` and `val`, in any form that `fit` takes, as pairs of inputs and targets."""
+    train = _doubled(train)
+    corruption = settle(task, *_some(train, "train"))
+    if val is not None:
+        check_like(corruption, *_some(val := _doubled(val), "val"), "val")
+        val = degraded(corruption, val, store)
+    return degraded(corruption, train, store), val, corruption
+
+
+def settle(task: Restoration, inputs: Array, targets: Array) -> Corruption:
+    """`inputs` and `targets` are an excerpt. Where they are the same, they are clean samples."""
+    paired = _are_pairs(inputs, targets)
+    if paired and (given := task._given()):
+        raise CoarsefineError(
+            f"{next(iter(given))} says how to corrupt clean samples, but the data has inputs of "
+            "its own. Leave it out, or give only the clean samples."
+        )
+    if paired:
+        _check_grids(task.kind, inputs.shape[2:], targets.shape[2:])
+    options: dict[str, Any] = INTACT | ({} if paired else RESTORATIONS[task.kind] | task._given())
+    if not paired and options | {"hole": INTACT["hole"]} == INTACT:
+        raise CoarsefineError("Nothing would be corrupted. Raise noise, blur, missing or scale.")
+    if min(targets.shape[2:]) < options["scale"] or max(targets.shape[2:]) < options["blur"]:
+        raise CoarsefineError(f"Samples of {by(targets.shape[2:])} need a lower scale or blur.")
+    low, high = task.value_range or _value_range(targets)
+    options = {name: type(INTACT[name])(value) for name, value in options.items()}
+    return Corruption(task.kind, float(low), float(high), targets.dtype.name, paired, **options)
+
+
+def check_like(corruption: Corruption, inputs: Array, targets: Array, name: str) -> None:
+    if _are_pairs(inputs, targets) != corruption.paired:
+        kinds = ["only clean samples", "pairs of inputs and targets"]
+        raise CoarsefineError(
+            f"{name} holds {kinds[not corruption.paired]}, but the training data holds "
+            f"{kinds[corruption.paired]}. Give both in one form."
+        )
+
+
+def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tuple[Any, Corruption]:
+    """A model that learned from corrupted samples can also be scored on measured pairs."""
+    inputs, targets = excerpts(pair)
+    if _are_pairs(inputs, targets):
+        return pair, replace(trained, paired=True, **INTACT)
+    check_like(trained, inputs, targets, name)
+    return degraded(trained, pair, None), trained
+
+
+def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
+    """Clean `data`, with its inputs blurred or coarsened."""
+    if corruption.paired or (not corruption.blur and corruption.scale == 1):
+        return data
+    if not isinstance(data, tuple | list) or not is_array(data[0]):
+        return _changed(data, _Degrade(corruption))
+    samples = open_samples(data, "the clean samples", None)
+    assert isinstance(samples, ArraySamples)
+    clean = mapped(samples.targets.full, partial(_trimmed, scale=corruption.scale))
+
+    def degrade(x: Array) -> Array:
+        return corruption.degrade(as_tensor(np.array(x))).numpy().astype(x.dtype.newbyteorder("="))
+
+    if isinstance(clean, Lazy):
+        return mapped(clean, degrade), clean
+
+    def make() -> list[Array]:
+        like = degrade(clean[:1])
+        shape, done = (len(clean), *like.shape[1:]), 0
+        inputs = (store or Store()).allocate(shape, like.dtype, is_channels_last(clean))
+        for chunk in chunks(clean):
+            inputs[done : done + len(chunk)] = degrade(chunk)
+            done += len(chunk)
+        return [inputs]
+
+    return (store.once(make) if store else make())[0], clean
+
+
+def excerpts(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
+    """The same few samples of both parts."""
+    targets = excerpt(pair[1])
+    return take(pair[0], spaced_rows(len(pair[0]), len(targets))), targets
+
+
+def _are_pairs(inputs: Array, targets: Array) -> bool:
+    if inputs.ndim != targets.ndim:
+        raise CoarsefineError(
+            f"An input is {by(inputs.shape[1:])} and its target {by(targets.shape[1:])}. To "
+            "restore, give clean samples alone, or pairs that both have channels and a grid."
+        )
+    return not np.array_equal(inputs, targets)
+
+
+def _check_grids(kind: str, given: tuple[int, ...], clean: tuple[int, ...]) -> None:
+    whole = not any(fine % coarse for coarse, fine in zip(given, clean, strict=True))
+    if given != clean and not (kind == "super-resolve" and whole):
+        raise CoarsefineError(
+            f"The inputs are {by(given)}, but the targets are {by(clean)}. Give both one size, or "
+            "for the task super-resolve, targets of a whole multiple of the inputs' size."
+        )
+
+
+def _value_range(clean: Array) -> tuple[float, float]:
+    low, high = float(clean.min()), float(clean.max())
+    if clean.dtype == np.uint8:
+        return 0, 255
+    if low == high:
+        raise CoarsefineError(f"Every clean value is {low:g}. Check the data.")
+    return (0, 1) if low >= 0 and 0.5 < high <= 1 else (low, high)
+
+
+def _trimmed(x: Any, scale: int) -> Any:
+    return x[(..., *(slice(edge - edge % scale) for edge in x.shape[2:]))]
+
+
+def _some(data: Any, name: str) -> tuple[Array, Array]:
+    with generators_preserved():
+        reseed(0, "posing")
+        samples = open_samples(data, name, None)
+        if isinstance(samples, ArraySamples):
+            return excerpts((samples.inputs.full, samples.targets.full))
+        inputs, targets = (
+            (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
+            for x in samples.peek(min(LOOKED_AT, samples.count))
+        )
+    return inputs, targets
+
+
+def _doubled(data: Any) -> Any:
+    """Clean samples become their own targets."""
+    if is_array(data):
+        return data, data
+    if isinstance(data, tuple | list) and data and is_array(data[0]) and len(data) <= 2:
+        return data[0], data[-1]
+    return _changed(data, _twice)
+
+
+def _twice(item: Any, batched: bool) -> Any:
+    if isinstance(item, tuple | list):
+        return (item[0], item[0]) if len(item) == 1 else item
+    return item, item
+
+
+@dataclass(frozen=True)
+class _Degrade:
+    corruption: Corruption
+
+    def __call__(self, item: Any, batched: bool) -> Batch:
+        clean = as_pair(item, "a clean sample")[1]
+        clean = _trimmed(clean if batched else clean[None], self.corruption.scale)
+        inputs = self.corruption.degrade(clean)
+        return (inputs, clean) if batched else (inputs[0], clean[0])
+
+
+def _changed(data: Any, change: Any) -> Any:
+    """A dataset or loader with `change` applied to each sample. Other things are left to fail."""
+    if isinstance(data, DataLoader):
+        if data.collate_fn is default_collate and not isinstance(data.dataset, IterableDataset):
+            return altered(data, dataset=_Changed(data.dataset, change))  # It can still be cached.
+        return altered(data, collate_fn=partial(_collated, data.collate_fn, change))
+    indexed = isinstance(data, Sized) and not isinstance(data, str | bytes | dict | IterableDataset)
+    return _Changed(data, change) if indexed else data
+
+
+def _collated(collate: Any, change: Any, items: Any) -> Any:
+    return change(collate(items), batched=True)
+
+
+@dataclass(frozen=True)
+class _Changed(Dataset[Any]):
+    dataset: Any
+    change: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.change(self.dataset[row], batched=False)

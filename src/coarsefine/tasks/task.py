@@ -1,0 +1,114 @@
+"""What the targets mean: classes, vectors, label maps or fields."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from coarsefine.config.restoration import RESTORATIONS
+from coarsefine.data.samples import Samples
+from coarsefine.errors import CoarsefineError, by, check_choice
+
+KINDS = ("classify", "regress", "segment", "field")
+TORCH_IGNORE = -100
+VOID = 255
+"""What segmentation data sets customarily paint on unlabelled cells."""
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: str
+    classes: int | None = None
+    """None where the targets are not labels, or the model's output does not tell."""
+    ignore_index: int = TORCH_IGNORE
+
+    @property
+    def ignored(self) -> int | None:
+        """The label that was set aside, if one was."""
+        return None if self.ignore_index == TORCH_IGNORE else self.ignore_index
+
+    @property
+    def labelled(self) -> bool:
+        return self.kind in ("classify", "segment")
+
+    @property
+    def spatial(self) -> bool:
+        return self.kind in ("segment", "field")
+
+
+def infer_kind(
+    samples: Samples, asked: str | None = None, output_shape: tuple[int, ...] | None = None
+) -> str:
+    """The kind of target, from its dtype and shape and, if known, one sample's output shape."""
+    inputs, targets = samples.peek(1)
+    dims, shape = inputs.ndim - 2, tuple(targets.shape[1:])
+    single = shape in ((), (1,))
+    gridded = len(shape) in (dims, dims + 1) and not single
+    if asked is not None:
+        check_choice("task", asked, [*KINDS, *RESTORATIONS])
+        one_map = gridded and (len(shape) == dims or shape[0] == 1)
+        if not {"classify": single, "regress": True, "segment": one_map, "field": gridded}[asked]:
+            raise CoarsefineError(
+                f"A target is {by(shape)}, which does not suit the task {asked!r} on inputs of "
+                f"{by(inputs.shape[1:])}. Check that the targets are of that kind."
+            )
+        return asked
+    whole = not targets.is_floating_point()
+    if single:
+        return "classify" if whole else "regress"
+    if dims == 1 and len(shape) == 1:
+        # (samples, k) is a vector, unless it runs along the signal.
+        gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
+    if not gridded or (output_shape is not None and len(output_shape) < dims):
+        return "regress"
+    if not whole or (len(shape) > dims and shape[0] > 1):
+        return "field"
+    one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
+    if one_output and len(label_values([samples.peek(16)[1]], check=False) - {VOID}) > 3:
+        return "field"
+    return "segment"
+
+
+def label_values(chunks: Iterable[Tensor], check: bool = True) -> set[int]:
+    """The distinct labels in some targets."""
+    found: set[int] = set()
+    for chunk in chunks:
+        if chunk.dtype == torch.uint8:
+            values = chunk.flatten().bincount().nonzero().flatten()
+        else:
+            values = chunk.unique()
+        if (
+            check
+            and values.is_floating_point()
+            and (odd := values[values != values.round()]).numel()
+        ):
+            raise CoarsefineError(
+                f"Labels must be whole numbers; found {odd[0].item():g}. "
+                "For continuous targets choose the task 'regress' or 'field'."
+            )
+        found.update(int(value) for value in values.tolist())
+    return found
+
+
+def default_ignore_index(kind: str, labels: set[int], classes: int | None = None) -> int:
+    """255 where it marks the gaps in a label map. In a mask of 0 and 255 it is a class."""
+    others = labels - {VOID}
+    limit = max(others, default=0) + 1 if classes is None else classes
+    gaps = kind == "segment" and VOID in labels and len(others) > 1 and limit < VOID
+    return VOID if gaps else TORCH_IGNORE
+
+
+def check_labels(task: Task, labels: set[int], name: str) -> None:
+    if task.classes is None:
+        return
+    if outside := sorted(v for v in labels - {task.ignore_index} if not 0 <= v < task.classes):
+        raise CoarsefineError(
+            f"{name} has the label {outside[-1]}, but the model tells apart {task.classes} "
+            f"classes, numbered 0 to {task.classes - 1}. Renumber the labels, give the model more "
+            f"outputs, or set ignore_index to {outside[-1]} if it means unlabelled."
+        )
+    if labels == {task.ignore_index}:
+        raise CoarsefineError(
+            f"Every label of {name} is the ignored value {task.ignore_index}. Change ignore_index."
+        )

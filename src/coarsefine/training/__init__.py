@@ -1,0 +1,1 @@
+"""The training loop and its parts. It emits events and prints nothing."""

@@ -1,0 +1,69 @@
+"""Small pictures of samples, for the report. A volume shows its middle slice."""
+
+import base64
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coarsefine.data.samples import Samples
+from coarsefine.grids.level import Level, scaled
+from coarsefine.grids.resample import resample
+from coarsefine.grids.windows import box
+from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.restoration.metrics import normalised, psnr
+
+LARGEST = {1: 2048, 2: 256}
+Picture = dict[str, Any]
+
+
+def previews(samples: Samples, levels: list[Level]) -> list[Picture]:
+    """One sample at each level, on a common scale."""
+    stored = samples.peek(1)
+    whole = _visible(stored[0][0])
+    low, span = whole.min(), (whole.max() - whole.min()).clamp(min=1e-30)
+    pictures = []
+    for level in levels:
+        x = _visible(samples.restrict(stored, level)[0][0])
+        grid = tuple(x.shape[1:])
+        if (edge := max(grid)) > (most := LARGEST[len(grid)]):
+            x = resample(x, scaled(grid, (edge,) * len(grid), (most,) * len(grid)))
+        pictures.append(_picture((x - low) / span))
+    return pictures
+
+
+def before_and_after(
+    inputs: Tensor, outputs: Tensor, targets: Tensor, corruption: Corruption
+) -> list[dict[str, Any]]:
+    """Large samples show their middle, since shrinking them would hide noise and blur."""
+    inputs = resample(inputs, tuple(targets.shape[2:]), "decimate")
+    given = {"input": inputs, "restored": outputs, "target": targets}
+    parts = {name: normalised(x, corruption) for name, x in given.items()}
+    if other_units := not corruption.low <= inputs.mean() <= corruption.high:
+        parts["input"] = (inputs - inputs.min()) / (inputs.max() - inputs.min())
+    examples: list[dict[str, Any]] = [{} for _ in targets]
+    for name, samples in parts.items():
+        scored = name != "target" and samples.shape == targets.shape
+        scored = scored and not (name == "input" and other_units)
+        scores = psnr(samples, parts["target"]).tolist() if scored else [None] * len(samples)
+        for example, sample, score in zip(examples, samples, scores, strict=True):
+            example[name] = _picture(_middle(_visible(sample))) | {"psnr": score}
+    return examples
+
+
+def _visible(sample: Tensor) -> Tensor:
+    x = sample.float().cpu()
+    while x.ndim > 3:
+        x = x[:, x.shape[1] // 2]
+    return x if x.ndim == 3 and len(x) == 3 else x[:1]
+
+
+def _middle(x: Tensor) -> Tensor:
+    most = LARGEST[x.ndim - 1]
+    starts = [max(0, (edge - most) // 2) for edge in x.shape[1:]]
+    return x[box(starts, [most] * len(starts))]
+
+
+def _picture(x: Tensor) -> Picture:
+    cells = (x * 255).nan_to_num().round().clamp(0, 255).to(torch.uint8).numpy()
+    return {"shape": cells.shape, "bytes": base64.b64encode(cells.tobytes()).decode()}
