@@ -17,7 +17,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
 from coarsefine.grids.resample import resample
-from coarsefine.grids.spacing import showing
+from coarsefine.grids.spacing import at_level
 from coarsefine.io.loading import load
 
 EDGE, NOISE, STEPS, SAMPLES = 128, 0.1, 100, 12
@@ -29,7 +29,7 @@ NETWORKS = {
 
 
 def gradient(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    with showing((EDGE, EDGE), Level(tuple(x.shape[2:]))):
+    with at_level((EDGE, EDGE), Level(tuple(x.shape[2:]))):
         loss = F.mse_loss(model(x), y)
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
 

@@ -80,7 +80,9 @@ def everything(folder, stages):
         options = {"out": folder / f"begun {name}", "resume": True, "seed": 5}
         results[f"resumed {name}"] = result(stages, name, **options)
     results["timed"] = result(stages, steps=None, seconds=1, out=folder / "timed")
-    results["unlike"] = result(stages, has_bfloat16=distributed.world().leads, **ALIKE["bfloat16"])
+    results["unlike"] = result(
+        stages, has_bfloat16=distributed.world().is_leader, **ALIKE["bfloat16"]
+    )
     results["moments"] = moments_held(stages)
     results["refusals"] = [
         refusal(lambda: result(stages + 1)),

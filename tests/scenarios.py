@@ -65,8 +65,10 @@ def own_metrics(val=VAL):
 
 def uncached(data, divided=False, **options):
     """A loader whose collation keeps it from being cached."""
-    team, dataset = distributed.world(), TensorDataset(*data)
-    sampler = DistributedSampler(dataset, team.size, team.rank, shuffle=False) if divided else None
+    group, dataset = distributed.world(), TensorDataset(*data)
+    sampler = (
+        DistributedSampler(dataset, group.size, group.rank, shuffle=False) if divided else None
+    )
     return DataLoader(dataset, sampler=sampler, collate_fn=lambda b: default_collate(b), **options)
 
 
@@ -173,7 +175,7 @@ def refusal(run):
 
 
 def diverges_when_dense(outputs, targets):
-    diverges_when_dense.calls += outputs.requires_grad and not distributed.world().leads
+    diverges_when_dense.calls += outputs.requires_grad and not distributed.world().is_leader
     return F.cross_entropy(outputs, targets) * (np.nan if diverges_when_dense.calls > 6 else 1)
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from launching import COMMAND, killed, torchrun
 
 from coarsefine.cli.main import main
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's loopback and /proc")
 
@@ -120,7 +120,9 @@ def test_a_comparison_runs_on_all_ranks(job):
 
 @given(st.integers(0, 100), st.integers(1, 9))
 def test_shares_cover_a_batch_evenly(count, size):
-    parts = [range(count)[Team(tuple(range(size)), rank).share(count)] for rank in range(size)]
+    parts = [
+        range(count)[ProcessGroup(tuple(range(size)), rank).shard(count)] for rank in range(size)
+    ]
     assert [row for part in parts for row in part] == list(range(count))
     assert max(map(len, parts)) == len(parts[0]) <= min(map(len, parts)) + 1
 

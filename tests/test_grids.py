@@ -83,7 +83,7 @@ def test_each_sample_is_restricted_once(rule, memory_gb, monkeypatch):
     counts = []
     monkeypatch.setattr(pyramid, "resample", lambda x, *a: counts.append(len(x)) or resample(x, *a))
     levels = Pyramid(full, Store(memory_gb))
-    levels.hold([((5, 6), rule)])
+    levels.cache_levels([((5, 6), rule)])
     for rows in ([3, 1, 3], [1, 2], list(range(10)), [9, 0]):
         expected = resample(torch.from_numpy(full[rows]), (5, 6), rule)
         torch.testing.assert_close(levels.fetch(np.array(rows), (5, 6), rule), expected)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import coarsefine as cf
 from coarsefine.grids.level import Level
-from coarsefine.grids.spacing import cell_edges, showing
+from coarsefine.grids.spacing import at_level, cell_edges
 
 
 def centres(grid, extent=1.0):
@@ -75,7 +75,7 @@ def test_a_coarse_grid_is_told_from_a_window():
     fixed.load_state_dict(free.state_dict())
     x, seen = torch.randn(1, 1, 32), set()
     for level in (Level((32,)), Level((64,), window=(32,)), Level((48,), window=(32,))):
-        with showing((64,), level):
+        with at_level((64,), level):
             torch.testing.assert_close(free(x), fixed(x))
 
     def record(_, x, y):

@@ -179,7 +179,7 @@ def test_variances_are_those_of_autograd():
     model, (x, y) = dense(outputs=1), fields(6, (16, 16))
     with bench(model, (x, y), cf.MGE(2, restriction="mean")) as b:
         parts = [b.at(0, [row, row + 1]) for row in (0, 2, 4)]
-        found = measure(b.executor, b.problem, b.levels, parts, None, b.problem.team)
+        found = measure(b.executor, b.problem, b.levels, parts, None, b.problem.group)
     fine = torch.stack([autograd(model, *part) for part in parts])
     coarse = torch.stack([autograd(model, *(F.avg_pool2d(p, 2) for p in part)) for part in parts])
     unit = float(fine.var(0).sum())

@@ -58,7 +58,7 @@ def test_every_source_gives_the_same_windows(grid):
     x = numbered(1, (16, 12)).expand(4, -1, -1, -1)
     level = Level(grid, grid, "mean", (4, 4))
     cached, resident = (open_samples((x, -x), "train", Store()) for _ in range(2))
-    cached.hold([level])
+    cached.cache_levels([level])
     resident.move_to(torch.device("cpu"))
     loader = DataLoader(TensorDataset(x, -x), 2, collate_fn=lambda b: default_collate(b))
     others = [open_samples(d, "train", None) for d in ((x, -x), [(a, -a) for a in x], loader)]

@@ -49,7 +49,7 @@ def train(
 def side_by_side(jobs: Sequence[Callable[[], dict]]) -> list[dict]:
     """The results of jobs that each need one rank, in any order."""
     own = [job() for job in jobs[WORLD.rank :: WORLD.size]]
-    return [result for results in WORLD.gather(own) for result in results]
+    return [result for results in WORLD.all_gather(own) for result in results]
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -57,5 +57,5 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def publish(results: dict) -> None:
-    if WORLD.leads:
+    if WORLD.is_leader:
         print(json.dumps(results, indent=2))

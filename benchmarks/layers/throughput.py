@@ -35,13 +35,13 @@ def one_round(seed: int) -> dict:
         return work.model(seed).to(memory_format=torch.channels_last)
 
     def alone(threads: int) -> float:
-        return WORLD.from_leader(lambda: ours(cf.Plain(), seed, threads))
+        return WORLD.run_on_leader(lambda: ours(cf.Plain(), seed, threads))
 
     seconds = {"two threads": alone(2), "data-parallel": ours(cf.Plain(), seed)}
     seconds["one thread"] = alone(1)
     with tempfile.TemporaryDirectory() as scratch:
         seconds["streaming"] = ours(cf.LayerParallel(), seed, out=(folder := RunFolder(scratch)))
-        split = WORLD.from_leader(lambda: first_event(folder)["plan"][0]["split"])
+        split = WORLD.run_on_leader(lambda: first_event(folder)["plan"][0]["split"])
     seconds["streaming, delay 1"] = ours(cf.LayerParallel(delay=1), seed)
     steps = round(SECONDS / seconds["one thread"])
     seconds["torch DDP"] = torch_loops.ddp(model(), x, y, steps)

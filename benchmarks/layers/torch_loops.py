@@ -25,7 +25,7 @@ def one_f_one_b(model: nn.Module, x: Tensor, y: Tensor, steps: int, cut: str, mi
     piece = _ChannelsLast(chain.pieces([chain.find(cut)])[WORLD.rank])
     stage = PipelineStage(piece, WORLD.rank, WORLD.size, torch.device("cpu"))
     schedule = Schedule1F1B(stage, micro, loss_fn=F.cross_entropy)
-    if WORLD.leads:
+    if WORLD.is_leader:
         return _step_seconds(piece, lambda: schedule.step(x.movedim(1, -1)), steps)
     return _step_seconds(piece, lambda: schedule.step(target=y), steps)
 

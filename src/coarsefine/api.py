@@ -15,7 +15,7 @@ from coarsefine.config.training import Recipe
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError
 from coarsefine.methods import Method
-from coarsefine.report.tensorboard import Board
+from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.run import Output, Run, posed, train_model
 
@@ -134,11 +134,11 @@ def _listed(callbacks: Any) -> Any:
     return listed
 
 
-def _board(tensorboard: bool | str | Path, folder: RunFolder | None) -> Board | None:
+def _board(tensorboard: bool | str | Path, folder: RunFolder | None) -> TensorBoardLogger | None:
     if isinstance(tensorboard, str | PathLike):
-        return Board(Path(tensorboard).expanduser())
+        return TensorBoardLogger(Path(tensorboard).expanduser())
     if not tensorboard:
         return None
     if tensorboard is not True or folder is None:
         raise CoarsefineError("tensorboard must be a folder, or True together with out.")
-    return Board(folder.path / "tensorboard")
+    return TensorBoardLogger(folder.path / "tensorboard")

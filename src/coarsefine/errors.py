@@ -37,7 +37,7 @@ def check_positive(option: str, value: Any) -> None:
         raise CoarsefineError(f"{option} must be a number above zero; got {value!r}.")
 
 
-def check_whole(option: str, value: Any, least: int = 1) -> None:
+def check_integer(option: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise CoarsefineError(f"{option} must be a whole number, {least} or more; got {value!r}.")
 
@@ -48,6 +48,6 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
 
 
-def by(shape: Iterable[int]) -> str:
+def format_shape(shape: Iterable[int]) -> str:
     """A shape as people write it: 3×128×128."""
     return "×".join(str(edge) for edge in shape) or "a scalar"

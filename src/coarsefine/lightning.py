@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from coarsefine.data.samples import window_lots
+from coarsefine.data.samples import window_positions
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.integrations.levels import Climb, hosted
 from coarsefine.methods import Method
@@ -59,7 +59,7 @@ class CoarseToFine(Callback):
         climb = self._climb or self._plan(trainer, pl_module, inputs, targets)
         level, self._is_whole = climb.enter(trainer.global_step), False
         self._recent.append(inputs.detach().clone())
-        lots = window_lots(level, trainer.global_step, batch_idx, len(inputs))
+        lots = window_positions(level, trainer.global_step, batch_idx, len(inputs))
         coarse = climb.problem.train.restrict((inputs.data, targets.data), level, lots)
         # A callback cannot replace the batch, so its tensors lend their storage for one step.
         for tensor, values in zip((inputs, targets), coarse, strict=True):

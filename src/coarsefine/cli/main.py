@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 from coarsefine import __version__
-from coarsefine.cli.console import rank, tell
+from coarsefine.cli.console import print_status, rank
 from coarsefine.cli.options import COMMANDS, GOING_ON, LaunchOptions
-from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice, check_whole
+from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice, check_integer
 
 ECHO_SECONDS = 5.0
 """Most errors reach every rank. A later rank waits this long, in which the launcher ends it if the
@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> int:
 
         arguments = parse(name, rest)
         if isinstance(arguments[-1], LaunchOptions):
-            check_whole("workers", workers := arguments.pop().workers)
+            check_integer("workers", workers := arguments.pop().workers)
             if workers > 1 and "RANK" not in os.environ:
                 from coarsefine.cli.launch import launch
 
@@ -46,15 +46,15 @@ def main(argv: list[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt as error:
         if number := getattr(error, "number", 0):
-            tell(f"\n{error}")
+            print_status(f"\n{error}")
             return 128 + int(number)
-        tell(f"\nInterrupted.{GOING_ON.get(name, '')}")
+        print_status(f"\nInterrupted.{GOING_ON.get(name, '')}")
         return 130
     return 0
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    tell(f"warning: {message}")
+    print_status(f"warning: {message}")
 
 
 def _overview() -> str:

@@ -13,7 +13,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import Recipe, open_store
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.augment import Augment
-from coarsefine.data.rows import excerpt
+from coarsefine.data.rows import sample_of
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.description import Description
 from coarsefine.io.loading import load
@@ -30,7 +30,7 @@ def assemble(
     loaded = load(path, reading, open_store(tuning))
     data = loaded.description
     if counts := options.model == "cosmoflow-mlperf":
-        models.cosmoflow.check_counts(*map(excerpt, loaded.train))
+        models.cosmoflow.check_counts(*map(sample_of, loaded.train))
     if counts or not options.standardise:
         data = replace(data, input_mean=None, input_std=None)
     built_in = options.model is None or options.model in models.MODELS

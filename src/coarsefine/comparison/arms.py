@@ -5,7 +5,7 @@ from typing import Any
 
 from coarsefine import methods
 from coarsefine.comparison.study import Arm, Setting
-from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 
 LADDER = (0.25, 0.5, 2, 4, 8)
 
@@ -84,5 +84,5 @@ def _setting(entry: Any, usual: Setting) -> Setting:
         check_choice("A key of a try", key, ("lr", "batch_size"))
     lr, batch_size = entry.get("lr", usual.lr), entry.get("batch_size", usual.batch_size)
     check_positive("lr", lr)
-    check_whole("batch_size", batch_size)
+    check_integer("batch_size", batch_size)
     return Setting(float(lr), int(batch_size))

@@ -14,14 +14,14 @@ from coarsefine.comparison.record import Record, processor
 from coarsefine.comparison.study import TUNING_SEED, Setting, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
 from coarsefine.config.budget import Budget
-from coarsefine.config.training import Recipe, team_of
+from coarsefine.config.training import Recipe, process_group
 from coarsefine.data.samples import ArraySamples, Samples
-from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 from coarsefine.methods import ARMS, resolve
 from coarsefine.optim.schedule import Schedule, make_optimizer
 from coarsefine.planning.batch_size import check_batch_size
 from coarsefine.planning.planner import Training
-from coarsefine.report.comparison import race_table
+from coarsefine.report.comparison import comparison_table
 from coarsefine.report.formatting import duration, number
 from coarsefine.runs.identity import behaviour, shared_identity
 from coarsefine.runs.run import posed, prepared, training_of
@@ -45,7 +45,7 @@ class Comparison:
     """The contents of compare.json."""
 
     def __str__(self) -> str:
-        return race_table(self.data)
+        return comparison_table(self.data)
 
 
 @dataclass(frozen=True)
@@ -126,22 +126,22 @@ def compare(
 
 def race(workload: Workload, rules: Rules) -> Comparison:
     workload, study, setup = _prepare(workload, rules)
-    team = team_of(workload.recipe.tuning)
+    group = process_group(workload.recipe.tuning)
     with Lock() as lock:
         if (out := rules.out) is not None:
-            team.from_leader(lambda: lock.take(Path(out).expanduser()))
+            group.run_on_leader(lambda: lock.take(Path(out).expanduser()))
         return _race(workload, rules, study, setup)
 
 
 def _race(workload: Workload, rules: Rules, study: Study, setup: dict[str, Any]) -> Comparison:
-    team = team_of(workload.recipe.tuning)
-    record = Record(study, setup, rules.out, team)
+    group = process_group(workload.recipe.tuning)
+    record = Record(study, setup, rules.out, group)
     if not rules.overwrite:
         record.take_up(rules.resume)
     record.save()
 
     def say(text: str) -> None:
-        if rules.progress and team.leads:
+        if rules.progress and group.is_leader:
             print(text, file=sys.stderr, flush=True)
 
     if study.wanted():
@@ -170,8 +170,8 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
     if rules.seconds is None:
         raise CoarsefineError("compare needs seconds, the time that each method gets.")
     check_positive("seconds", rules.seconds)
-    check_whole("jobs", rules.jobs)
-    if rules.jobs > 1 and team_of(workload.recipe.tuning).size > 1:
+    check_integer("jobs", rules.jobs)
+    if rules.jobs > 1 and process_group(workload.recipe.tuning).size > 1:
         raise CoarsefineError("With several ranks, all of them run each trial. Leave jobs at 1.")
     if workload.val is None:
         raise CoarsefineError("compare needs val: quality is measured on held-out data.")
@@ -203,7 +203,7 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
             "first loss, from the model, loss and augment,": behaviour(training),
             "processor": processor(problem.feed.device),
             "jobs": rules.jobs,
-            "ranks": problem.team.size,
+            "ranks": problem.group.size,
             **{k: v for k, v in asdict(recipe.tuning).items() if k != "cache_dir"},
         }
         usual = {}
@@ -219,7 +219,7 @@ def _prepare(workload: Workload, rules: Rules) -> tuple[Workload, Study, dict[st
 
     if (tries := rules.tries) is None:
         least = min(setting.batch_size for setting in usual.values())
-        may_rebatch = not problem.train.makes_own_batches and least >= 4 * problem.team.size
+        may_rebatch = not problem.train.makes_own_batches and least >= 4 * problem.group.size
         tries = {name: usual_tries(setting, may_rebatch) for name, setting in usual.items()}
     arms = make_arms(found, baselines, tries, rules.ladder, seconds, rules.tune_at, usual)
     for setting in (setting for arm in arms.values() for setting in arm.tries):
@@ -242,10 +242,10 @@ def _check_rate_is_heeded(model: nn.Module, recipe: Recipe) -> None:
 
 def _seeds(given: int | Sequence[int]) -> list[int]:
     if not isinstance(given, Sequence):
-        check_whole("seeds", given)
+        check_integer("seeds", given)
         given = range(given)
     for seed in given:
-        check_whole("A seed", seed, 0)
+        check_integer("A seed", seed, 0)
     if not given or TUNING_SEED in given or len(set(given)) < len(given):
         raise CoarsefineError(f"seeds must be distinct, and not the tuning seed, {TUNING_SEED}.")
     return [int(seed) for seed in given]

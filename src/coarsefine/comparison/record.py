@@ -13,31 +13,31 @@ import torch
 from coarsefine import __version__
 from coarsefine.comparison.study import Study, Trial
 from coarsefine.errors import CoarsefineError
-from coarsefine.report.comparison import race_plot, race_table
-from coarsefine.runtime.distributed import Team
-from coarsefine.runtime.files import read_json, replacing, to_json, write_json, write_text
+from coarsefine.report.comparison import comparison_plot, comparison_table
+from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.runtime.files import atomic_write, read_json, to_json, write_json, write_text
 
 FORMAT_VERSION = 1
 
 
 class Record:
     def __init__(
-        self, study: Study, setup: dict[str, Any], out: str | Path | None, team: Team
+        self, study: Study, setup: dict[str, Any], out: str | Path | None, group: ProcessGroup
     ) -> None:
         """`setup` is what must be the same for earlier trials to count. One rank has the folder."""
-        self._team = team
+        self._group = group
         self.study, self.setup = study, json.loads(to_json(setup))
         self.folder = None if out is None else Path(out).expanduser()
         self._earlier_methods: dict[str, Any] = {}
 
     def take_up(self, resume: bool) -> None:
         """Adopt the trials that an earlier call finished."""
-        for entry in self._team.from_leader(lambda: self._stored_trials(resume)):
+        for entry in self._group.run_on_leader(lambda: self._stored_trials(resume)):
             trial = Trial(**{field.name: entry.pop(field.name) for field in fields(Trial)})
             self.study.results[trial] = entry
 
     def save(self, complete: bool = False) -> dict[str, Any]:
-        return self._team.from_leader(lambda: self._write(complete))
+        return self._group.run_on_leader(lambda: self._write(complete))
 
     def _stored_trials(self, resume: bool) -> list[dict[str, Any]]:
         if self.folder is None or not (path := self.folder / "compare.json").exists():
@@ -76,9 +76,9 @@ class Record:
         if self.folder is not None:
             write_json(self.folder / "compare.json", data)
             if complete:
-                write_text(self.folder / "compare.txt", race_table(data))
-                with replacing(self.folder / "compare.png") as file:
-                    file.write(race_plot(data))
+                write_text(self.folder / "compare.txt", comparison_table(data))
+                with atomic_write(self.folder / "compare.png") as file:
+                    file.write(comparison_plot(data))
             else:
                 for name in ("compare.txt", "compare.png"):
                     (self.folder / name).unlink(missing_ok=True)

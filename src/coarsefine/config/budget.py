@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from coarsefine.errors import CoarsefineError, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_integer, check_positive
 from coarsefine.runtime import interrupts
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 
 OFF_THE_CLOCK = ("reading", "evaluation")
 
@@ -29,7 +29,7 @@ class Budget:
             )
         [(unit, amount)] = given.items()
         if unit == "steps":
-            check_whole(unit, amount)
+            check_integer(unit, amount)
             return cls(unit, int(amount))
         check_positive(unit, amount)
         return cls(unit, float(amount))
@@ -58,11 +58,11 @@ class Clock:
     def now(self) -> float:
         return time.perf_counter() - self._zero
 
-    def agreed(self, team: Team) -> float:
+    def agreed(self, group: ProcessGroup) -> float:
         """The leader's reading, to which the other clocks are set. Ranks decide by this alone."""
-        now, signalled = team.agree(self.now(), interrupts.received())
+        now, signalled = group.broadcast_numbers(self.now(), interrupts.received())
         self.signalled = bool(signalled)
-        if not team.leads:
+        if not group.is_leader:
             self._zero = time.perf_counter() - now
         return now
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
-from coarsefine.errors import CoarsefineError, check_whole
+from coarsefine.errors import CoarsefineError, check_integer
 
 CORRUPTING = (*INTACT, "value_range")
 
@@ -80,10 +80,10 @@ class ReadOptions:
         if self.restoration is not None and self.own_scale:
             raise CoarsefineError("Restoration keeps each file's values. Leave --own-scale out.")
         for edge in self.size or ():
-            check_whole("size", edge)
-        check_whole("split_seed", self.split_seed, 0)
+            check_integer("size", edge)
+        check_integer("split_seed", self.split_seed, 0)
         for edge in self.patch or ():
-            check_whole("patch", edge)
+            check_integer("patch", edge)
         given = [name for name in ("patch", *CORRUPTING) if getattr(self, name) is not None]
         if self.restoration is None and given:
             raise CoarsefineError(

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Any
 
-from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 
 INTACT: dict[str, Any] = {"noise": 0.0, "blur": 0.0, "missing": 0.0, "hole": 4, "scale": 1}
 RESTORATIONS: dict[str, dict[str, float]] = {
@@ -48,7 +48,7 @@ class Restoration:
         check_choice("A restoration task", self.kind, RESTORATIONS)
         for name, value in self._given().items():
             if name in ("hole", "scale"):
-                check_whole(name, value)
+                check_integer(name, value)
             elif value != 0:
                 check_positive(name, value)
         if self.noise is not None and self.noise > 2:

@@ -10,7 +10,7 @@ from torch import Tensor
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_integer, check_positive
 from coarsefine.runtime import distributed
 from coarsefine.tasks.goal import check_form
 from coarsefine.tasks.restoration.corruption import Corruption
@@ -47,9 +47,9 @@ class Recipe:
         floors = {"batch_size": 1, "evaluations": 1, "seed": 0, "ignore_index": -(2**31)}
         for name, least in floors.items():
             if (value := getattr(self, name)) is not None or name == "seed":
-                check_whole(name, value, least)
+                check_integer(name, value, least)
                 object.__setattr__(self, name, int(value))
-        check_whole("accumulate", self.accumulate)
+        check_integer("accumulate", self.accumulate)
         object.__setattr__(self, "accumulate", int(self.accumulate))
         if self.stop_at is not None:
             check_form(self.stop_at)
@@ -82,9 +82,9 @@ class Recipe:
         return open_store(self.tuning) if self.tuning.cache else None
 
 
-def team_of(tuning: Tuning) -> distributed.Team:
-    return distributed.world() if tuning.data_parallel else distributed.ALONE
+def process_group(tuning: Tuning) -> distributed.ProcessGroup:
+    return distributed.world() if tuning.data_parallel else distributed.SINGLE_PROCESS
 
 
 def open_store(tuning: Tuning) -> Store:
-    return Store(tuning.cache_gb, tuning.cache_dir, distributed.machine(team_of(tuning)))
+    return Store(tuning.cache_gb, tuning.cache_dir, distributed.machine(process_group(tuning)))

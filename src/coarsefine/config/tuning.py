@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from coarsefine.errors import CoarsefineError, check_choice, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Tuning:
             if not isinstance(value := getattr(self, name), bool | None):
                 raise CoarsefineError(f"{name} must be True, False or None; got {value!r}.")
         if self.threads is not None:
-            check_whole("threads", self.threads)
+            check_integer("threads", self.threads)
             object.__setattr__(self, "threads", int(self.threads))
         if self.cache_gb is not None:
             if not 0 <= self.cache_gb < math.inf:

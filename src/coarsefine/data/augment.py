@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Augment:
         dims = len(grid)
         if any(not -dims <= axis < dims for axis in self.flip):
             raise CoarsefineError(
-                f"flip is {tuple(self.flip)}, but the spatial axes of a {by(grid)} sample are "
-                f"0 to {dims - 1}."
+                f"flip is {tuple(self.flip)}, but the spatial axes of a {format_shape(grid)} "
+                f"sample are 0 to {dims - 1}."
             )
         if spatial is None:
             vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)

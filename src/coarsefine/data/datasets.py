@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from coarsefine.data.pyramid import as_tensor
 from coarsefine.data.rows import Array
-from coarsefine.data.samples import Batch, Indexed, Samples, window_lots
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.data.samples import Batch, IndexedSamples, Samples, window_positions
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Level
-from coarsefine.runtime.distributed import ALONE, Team
-from coarsefine.runtime.seeds import derive, generators_preserved, reseed
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.seeds import derive_seed, generators_preserved, reseed
 
 
 def as_pair(item: Any, origin: str) -> Batch:
@@ -57,8 +57,9 @@ def read_item(dataset: Any, row: int, name: str, like: Batch | None = None) -> B
     for part, found, wanted in zip(("input", "target"), pair, like or pair, strict=True):
         if found.shape != wanted.shape:
             raise CoarsefineError(
-                f"The {part} of {name}[{row}] is {by(found.shape)}, but that of {name}[0] is "
-                f"{by(wanted.shape)}. Resize or crop all samples to one shape."
+                f"The {part} of {name}[{row}] is {format_shape(found.shape)}, but that of "
+                f"{name}[0] is {format_shape(wanted.shape)}. Resize or crop all samples to one "
+                "shape."
             )
     return pair
 
@@ -70,7 +71,7 @@ def _restrict_timed(samples: Samples, batch: Batch, level: Level, lots: Array | 
     return batch
 
 
-class DatasetSamples(Indexed):
+class DatasetSamples(IndexedSamples):
     def __init__(self, dataset: Any, name: str) -> None:
         self.dataset, self.name, self.count = dataset, name, len(dataset)
         self._first = read_item(dataset, 0, name)
@@ -114,48 +115,59 @@ class LoaderSamples(Samples):
         return self._first[0][rows], self._first[1][rows]
 
     def stream(
-        self, level: Level, batch_size: int, seed: int, seen: int, team: Team = ALONE
+        self,
+        level: Level,
+        batch_size: int,
+        seed: int,
+        seen: int,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> Iterator[Batch]:
         epoch, done = divmod(seen // self._batch_size, len(self.loader))
         while True:
             if hasattr(self.loader.sampler, "set_epoch"):
                 self.loader.sampler.set_epoch(epoch)
-            for batch in islice(self._pass(derive(seed, "epoch", epoch), self.loader), done, None):
-                part, size = self._part(batch, team), self._batch_size
-                if (lots := window_lots(level, seed, seen, max(size, len(part[0])))) is not None:
-                    lots = np.roll(lots, -team.share(size).start, 0)[: len(part[0])]
+            for batch in islice(
+                self._pass(derive_seed(seed, "epoch", epoch), self.loader), done, None
+            ):
+                part, size = self._part(batch, group), self._batch_size
+                if (
+                    lots := window_positions(level, seed, seen, max(size, len(part[0])))
+                ) is not None:
+                    lots = np.roll(lots, -group.shard(size).start, 0)[: len(part[0])]
                 seen += size
                 yield _restrict_timed(self, part, level, lots)
             epoch, done = epoch + 1, 0
 
     def ordered(
-        self, batch_size: int, most: int | None = None, team: Team = ALONE
+        self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS
     ) -> Iterator[Batch]:
         batches = islice(self._pass(0, self._spare()), most and -(-most // self._batch_size))
         if self.replicas == 1:
-            yield from islice(batches, team.rank, None, team.size)
+            yield from islice(batches, group.rank, None, group.size)
             return
         # The sampler pads the ranks to one length, and no sample may count twice.
-        left = len(range(team.rank, self.count, self.replicas))
+        left = len(range(group.rank, self.count, self.replicas))
         for inputs, targets in batches:
             if left > 0:
                 yield inputs[:left], targets[:left]
             left -= len(inputs)
 
-    def shuffled(self, batch_size: int, seed: int, team: Team = ALONE) -> Iterator[Batch]:
+    def shuffled(
+        self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
+    ) -> Iterator[Batch]:
         batches = self._pass(seed, self._spare())
-        return (self._part(b, team) for b in batches if len(b[0]) * self.replicas >= batch_size)
+        return (self._part(b, group) for b in batches if len(b[0]) * self.replicas >= batch_size)
 
     def pieces(self, most: int | None) -> int:
         batches = -(-(most or self.epoch_size) // self._batch_size)
         return self.replicas * min(batches, len(self.loader))
 
-    def _part(self, batch: Batch, team: Team) -> Batch:
+    def _part(self, batch: Batch, group: ProcessGroup) -> Batch:
         """A short batch goes whole to every rank, since batch norm cannot train on one sample."""
         count = len(batch[0])
-        if self.replicas > 1 or count < min(self._batch_size, 2 * team.size):
+        if self.replicas > 1 or count < min(self._batch_size, 2 * group.size):
             return batch
-        return batch[0][team.share(count)], batch[1][team.share(count)]
+        return batch[0][group.shard(count)], batch[1][group.shard(count)]
 
     def _spare(self) -> DataLoader[Any]:
         """A loader with persistent workers has one iterator, which a second pass would rewind."""
@@ -172,7 +184,7 @@ class LoaderSamples(Samples):
                 reseed(seed, number)
                 if own is not None:
                     undo.callback(own.set_state, own.get_state())
-                    own.manual_seed(derive(seed, number, "own"))
+                    own.manual_seed(derive_seed(seed, number, "own"))
                 try:
                     batches = iter(loader) if batches is None else batches
                     item = next(batches, None)

@@ -11,8 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from coarsefine.data.rows import Array, Lazy, first_not_finite, not_finite
-from coarsefine.errors import CoarsefineError, by, describe, warn
+from coarsefine.data.rows import Array, LazyArray, first_not_finite, not_finite
+from coarsefine.errors import CoarsefineError, describe, format_shape, warn
 
 with suppress(ImportError):
     import hdf5plugin  # noqa: F401  Importing it registers Blosc, Zstandard and other filters.
@@ -112,7 +112,7 @@ def _is_written(dataset: h5py.Dataset) -> bool:
     return bool(dataset.id.get_num_chunks() >= due)
 
 
-def joined(shards: Sequence[Shard]) -> Lazy:
+def joined(shards: Sequence[Shard]) -> LazyArray:
     """The samples of all `shards`, in order. Each is checked for finite values as it is read."""
     first = shards[0]
     for shard in shards:
@@ -124,16 +124,16 @@ def joined(shards: Sequence[Shard]) -> Lazy:
         alike = (shard.dtype.kind == "f") == (first.dtype.kind == "f")
         if shard.sample_shape != first.sample_shape or not alike:
             raise CoarsefineError(
-                f"A sample of {shard} is {by(shard.sample_shape)} of {shard.dtype}, but one of "
-                f"{first} is {by(first.sample_shape)} of {first.dtype}. Move away the files that "
-                "belong to other data."
+                f"A sample of {shard} is {format_shape(shard.sample_shape)} of {shard.dtype}, but "
+                f"one of {first} is {format_shape(first.sample_shape)} of {first.dtype}. Move away "
+                "the files that belong to other data."
             )
     dtype = np.result_type(*{shard.dtype for shard in shards}).newbyteorder("=")
     count = sum(shard.count for shard in shards)
-    return Lazy(_Reader(shards, dtype), (count, *first.sample_shape), dtype)
+    return LazyArray(_Reader(shards, dtype), (count, *first.sample_shape), dtype)
 
 
-def lazily(dataset: Any) -> Lazy | None:
+def lazily(dataset: Any) -> LazyArray | None:
     """A dataset that the user has opened, if it is one of h5py's and lies in a file."""
     if not (isinstance(dataset, h5py.Dataset) and dataset.ndim > 2):
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.rows import Array, Lazy, Rows, is_channels_last, spaced_rows, take
+from coarsefine.data.rows import Array, LazyArray, Rows, is_channels_last, spaced_rows, take
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Grid, Rule
 from coarsefine.grids.resample import resample
@@ -43,22 +43,22 @@ class Pyramid:
         self._read: Cached | None = None
         self._roundable: bool | None = None
 
-    def hold(self, levels: Iterable[tuple[Grid | None, Rule]]) -> None:
+    def cache_levels(self, levels: Iterable[tuple[Grid | None, Rule]]) -> None:
         """Make room for `levels`, and free all others. The ranks of a machine call it together."""
         wanted = [(grid, rule) for grid, rule in levels if grid and not self._is_full(grid)]
         self._levels = {key: level for key, level in self._levels.items() if key in wanted}
         if (store := self.store) is None:
             return
-        if self._read is None and isinstance(self.full, Lazy):
+        if self._read is None and isinstance(self.full, LazyArray):
             # What is on a disk already is worth keeping only in memory, and the levels come first.
             fits = 2 * self.full.size * self.full.dtype.itemsize <= store.room
             room = partial(self._room, store, self.full.shape, self.full.dtype)
-            self._read = store.once(room if fits else list)
+            self._read = store.share_arrays(room if fits else list)
         for grid, rule in wanted:
             if (grid, rule) not in self._levels:
                 shape = (*self.full.shape[: -len(grid)], *grid)
                 room = partial(self._room, store, shape, self._dtype(rule))
-                self._levels[grid, rule] = store.once(room)
+                self._levels[grid, rule] = store.share_arrays(room)
 
     def fetch(
         self,

@@ -16,7 +16,7 @@ SHORT_VECTOR = 256
 
 
 @dataclass(frozen=True)
-class Lazy:
+class LazyArray:
     """An array whose rows are read when they are asked for. Only its first axis can be indexed."""
 
     read: Callable[[Array], Array]
@@ -40,11 +40,11 @@ class Lazy:
         return self.read(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
 
 
-Rows = Array | Lazy
+Rows = Array | LazyArray
 
 
 def is_channels_last(array: Rows) -> bool:
-    if isinstance(array, Lazy):
+    if isinstance(array, LazyArray):
         return array.channels_last
     return array.ndim > 2 and array.shape[1] > 1 and array.strides[1] == array.itemsize
 
@@ -56,7 +56,7 @@ def is_small(array: Rows) -> bool:
 
 def take(array: Rows, rows: Array) -> Array:
     """A copy of some samples, laid out in memory as `array` is."""
-    if not isinstance(array, Lazy) and is_channels_last(array):
+    if not isinstance(array, LazyArray) and is_channels_last(array):
         return np.moveaxis(np.moveaxis(array, 1, -1)[rows], -1, 1)
     return np.asarray(array[rows])
 
@@ -68,12 +68,14 @@ def subset(array: Rows, rows: Array) -> Rows:
     if is_small(array):
         return take(array, rows)
     shape = (len(rows), *array.shape[1:])
-    return Lazy(lambda some: take(array, rows[some]), shape, array.dtype, is_channels_last(array))
+    return LazyArray(
+        lambda some: take(array, rows[some]), shape, array.dtype, is_channels_last(array)
+    )
 
 
 def mapped(array: Rows, change: Callable[[Array], Array]) -> Rows:
     """`array` with `change`, which treats each sample alike, applied as it is read."""
-    if not isinstance(array, Lazy):
+    if not isinstance(array, LazyArray):
         return change(array)
     first = change(array[:1])
     return replace(
@@ -96,7 +98,7 @@ def spaced_rows(count: int, most: int) -> Array:
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
-def excerpt(array: Rows) -> Array:
+def sample_of(array: Rows) -> Array:
     """Up to 512 samples spread over `array`, and fewer if they are large."""
     most = max(2, min(512, 2 * CHUNK_VALUES // math.prod(array.shape[1:])))
     return take(array, spaced_rows(len(array), most))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.pyramid import Pyramid, as_tensor
-from coarsefine.data.rows import Array, Lazy, Rows, chunks, spaced_rows
+from coarsefine.data.rows import Array, LazyArray, Rows, chunks, spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level, Rule
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import Box, boxes, cut
-from coarsefine.runtime.distributed import ALONE, Team
-from coarsefine.runtime.seeds import derive
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.seeds import derive_seed
 
 Batch = tuple[Tensor, Tensor]
 SCAN_SECONDS = 5.0
@@ -24,7 +24,7 @@ SCAN_SECONDS = 5.0
 class Samples(ABC):
     """Inputs of one shape, channels first, with their targets. Batches keep the stored dtypes.
 
-    A `batch_size` is that of a whole `team`, and each member is given its own part.
+    A `batch_size` is that of a whole `group`, and each member is given its own part.
     """
 
     count: int
@@ -43,18 +43,25 @@ class Samples(ABC):
 
     @abstractmethod
     def stream(
-        self, level: Level, batch_size: int, seed: int, seen: int, team: Team = ALONE
+        self,
+        level: Level,
+        batch_size: int,
+        seed: int,
+        seen: int,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> Iterator[Batch]:
         """Endless shuffled batches, from the point where `seen` samples have been drawn."""
 
     @abstractmethod
     def ordered(
-        self, batch_size: int, most: int | None = None, team: Team = ALONE
+        self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS
     ) -> Iterator[Batch]:
         """One pass at full resolution, over all samples or about `most` of them."""
 
     @abstractmethod
-    def shuffled(self, batch_size: int, seed: int, team: Team = ALONE) -> Iterator[Batch]:
+    def shuffled(
+        self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
+    ) -> Iterator[Batch]:
         """One pass of whole batches at full resolution, which leaves `stream` undisturbed."""
 
     def all_targets(self) -> Iterator[Tensor]:
@@ -73,7 +80,7 @@ class Samples(ABC):
         """The most ranks among which `ordered` can divide the samples."""
         return min(self.count, most or self.count)
 
-    def hold(self, levels: Sequence[Level]) -> None:  # noqa: B027
+    def cache_levels(self, levels: Sequence[Level]) -> None:  # noqa: B027
         """Cache `levels` from now on, and no others. All ranks call it together."""
 
     def move_to(self, device: torch.device) -> None:  # noqa: B027
@@ -98,11 +105,13 @@ class Samples(ABC):
         return cut(inputs, ours) if ours else inputs, cut(targets, theirs) if theirs else targets
 
 
-def window_lots(level: Level, seed: int, seen: int, count: int) -> Array | None:
+def window_positions(level: Level, seed: int, seen: int, count: int) -> Array | None:
     """Where the windows of a whole batch lie, however the ranks divide it."""
     if level.window is None:
         return None
-    return np.random.default_rng(derive(seed, "windows", seen)).random((count, len(level.grid)))
+    return np.random.default_rng(derive_seed(seed, "windows", seen)).random(
+        (count, len(level.grid))
+    )
 
 
 def _windows(level: Level, lots: Array | None, count: int) -> list[list[Box] | None]:
@@ -117,7 +126,7 @@ def _exact(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.float()
 
 
-class Indexed(Samples):
+class IndexedSamples(Samples):
     """Samples that can be fetched by number."""
 
     @abstractmethod
@@ -135,34 +144,43 @@ class Indexed(Samples):
         queue = np.empty(0, np.int64)
         while True:
             while len(queue) < batch_size:
-                order = np.random.default_rng(derive(seed, "epoch", epoch)).permutation(self.count)
+                order = np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(
+                    self.count
+                )
                 queue, epoch, offset = np.concatenate([queue, order[offset:]]), epoch + 1, 0
             rows, queue = queue[:batch_size], queue[batch_size:]
             yield rows
 
     def stream(
-        self, level: Level, batch_size: int, seed: int, seen: int, team: Team = ALONE
+        self,
+        level: Level,
+        batch_size: int,
+        seed: int,
+        seen: int,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> Iterator[Batch]:
         for rows in self.order(batch_size, seed, seen):
-            ours, lots = team.share(batch_size), window_lots(level, seed, seen, batch_size)
+            ours, lots = group.shard(batch_size), window_positions(level, seed, seen, batch_size)
             seen += batch_size
             yield self.fetch(rows[ours], level, None if lots is None else lots[ours])
 
     def ordered(
-        self, batch_size: int, most: int | None = None, team: Team = ALONE
+        self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS
     ) -> Iterator[Batch]:
         rows = spaced_rows(self.count, most or self.count)
-        rows, step = rows[team.share(len(rows))], -(-batch_size // team.size)
+        rows, step = rows[group.shard(len(rows))], -(-batch_size // group.size)
         for start in range(0, len(rows), step):
             yield self.fetch(rows[start : start + step])
 
-    def shuffled(self, batch_size: int, seed: int, team: Team = ALONE) -> Iterator[Batch]:
+    def shuffled(
+        self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
+    ) -> Iterator[Batch]:
         rows = np.random.default_rng(seed).permutation(self.count)
         for end in range(batch_size, self.count + 1, batch_size):
-            yield self.fetch(rows[end - batch_size : end][team.share(batch_size)])
+            yield self.fetch(rows[end - batch_size : end][group.shard(batch_size)])
 
 
-class ArraySamples(Indexed):
+class ArraySamples(IndexedSamples):
     """Samples in memory or in files of arrays, with each level cached."""
 
     def __init__(self, inputs: Rows, targets: Rows, store: Store | None) -> None:
@@ -190,13 +208,13 @@ class ArraySamples(Indexed):
 
     def all_targets(self) -> Iterator[Tensor]:
         targets = self.targets.full
-        if isinstance(targets, Lazy) and targets.dtype.kind == "f":
+        if isinstance(targets, LazyArray) and targets.dtype.kind == "f":
             return super().all_targets()
         return (as_tensor(np.array(chunk)) for chunk in chunks(targets))
 
-    def hold(self, levels: Sequence[Level]) -> None:
-        self.inputs.hold((level.grid, level.rule) for level in levels)
-        self.targets.hold((level.target_grid, self.target_rule(level)) for level in levels)
+    def cache_levels(self, levels: Sequence[Level]) -> None:
+        self.inputs.cache_levels((level.grid, level.rule) for level in levels)
+        self.targets.cache_levels((level.target_grid, self.target_rule(level)) for level in levels)
         wholes = {level.whole for level in levels}
         self._resident = {level: data for level, data in self._resident.items() if level in wholes}
 

@@ -20,7 +20,7 @@ from coarsefine.data.datasets import DatasetSamples, LoaderSamples, read_item, r
 from coarsefine.data.hdf5 import lazily
 from coarsefine.data.rows import (
     Array,
-    Lazy,
+    LazyArray,
     Rows,
     chunks,
     first_not_finite,
@@ -29,7 +29,7 @@ from coarsefine.data.rows import (
 )
 from coarsefine.data.samples import SCAN_SECONDS, ArraySamples, Samples
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.runtime.seeds import generator_states
 
 # A dataset counts as repeatable after this many samples have read the same twice. A slow one is
@@ -54,14 +54,14 @@ def open_samples(data: Any, name: str, store: Store | None) -> Samples:
     inputs, _ = samples.peek(1)
     if inputs.ndim < 3 or inputs.numel() == 0:
         raise CoarsefineError(
-            f"An input of {name} is {by(inputs.shape[1:])}, but it needs a channel axis and then "
-            "one or more spatial axes. For a single channel, pass inputs[:, None]."
+            f"An input of {name} is {format_shape(inputs.shape[1:])}, but it needs a channel axis "
+            "and then one or more spatial axes. For a single channel, pass inputs[:, None]."
         )
     return samples
 
 
 def is_array(data: Any) -> bool:
-    return isinstance(data, Tensor | np.ndarray | Lazy) or lazily(data) is not None
+    return isinstance(data, Tensor | np.ndarray | LazyArray) or lazily(data) is not None
 
 
 def _is_list_of_pairs(data: Any) -> bool:
@@ -90,13 +90,13 @@ def _open_arrays(pair: Any, name: str, store: Store | None) -> Samples:
             "Give one target for each input, with samples along the first axis."
         )
     _check_not_empty(len(inputs), name)
-    if not isinstance(pair[0], Lazy):  # A reader has looked at those.
+    if not isinstance(pair[0], LazyArray):  # A reader has looked at those.
         check_finite(inputs, f"{name} inputs")
     return ArraySamples(inputs, targets, store)
 
 
 def _as_rows(values: Any, origin: str) -> Rows:
-    lazy = values if isinstance(values, Lazy) else lazily(values)
+    lazy = values if isinstance(values, LazyArray) else lazily(values)
     return _as_array(values, origin) if lazy is None else lazy
 
 
@@ -126,7 +126,7 @@ def check_finite(array: Rows, origin: str, first: int = 0) -> None:
     for part in chunks(array):
         if (row := first_not_finite(part)) is not None:
             raise not_finite(first + row, f"the {origin}")
-        if isinstance(array, Lazy) and time.perf_counter() > end:
+        if isinstance(array, LazyArray) and time.perf_counter() > end:
             return
         first += len(part)
 
@@ -167,7 +167,7 @@ def _decode(dataset: Any, name: str, store: Store | None, workers: int = 0) -> S
     """A dataset read into the cache, or None if it must be read afresh each time."""
     if type(dataset) is TensorDataset:
         return _open_arrays(dataset.tensors, name, store)
-    arrays = store.once(lambda: _read_all(dataset, name, store, workers)) if store else []
+    arrays = store.share_arrays(lambda: _read_all(dataset, name, store, workers)) if store else []
     return _open_arrays(arrays, name, store) if arrays else None
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.pyramid import as_tensor
-from coarsefine.data.rows import Rows, excerpt
+from coarsefine.data.rows import Rows, sample_of
 
 MOST_TABLES = 8
 
@@ -21,7 +21,7 @@ class Standardiser:
 
     @classmethod
     def measure(cls, inputs: Rows) -> "Standardiser":
-        channels = as_tensor(excerpt(inputs)).double().movedim(1, 0).flatten(1)
+        channels = as_tensor(sample_of(inputs)).double().movedim(1, 0).flatten(1)
         std, mean = torch.std_mean(channels, 1, correction=0)
         return cls(tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1.0).tolist()))
 

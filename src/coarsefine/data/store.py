@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 
 from coarsefine.data.rows import Array, is_channels_last
 from coarsefine.errors import CoarsefineError
-from coarsefine.runtime.distributed import ALONE, Team
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 
 REMEDY = "Point COARSEFINE_CACHE at a disk with room, or turn the cache off."
 
@@ -27,7 +27,10 @@ class Store:
     """Hands out arrays. Those on disk or shared are nameless files that vanish with the job."""
 
     def __init__(
-        self, memory_gb: float | None = None, folder: str | None = None, machine: Team = ALONE
+        self,
+        memory_gb: float | None = None,
+        folder: str | None = None,
+        machine: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.room = _usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
         self.folder = Path(
@@ -67,7 +70,7 @@ class Store:
         wider[:filled] = array[:filled]
         return wider
 
-    def once(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
+    def share_arrays(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
         """The arrays that `make` returns. One rank of a machine makes them, and all map them."""
         if self._machine.size == 1:
             return list(make())
@@ -78,11 +81,11 @@ class Store:
             files = [f"/proc/{os.getpid()}/fd/{self._descriptors[a.ctypes.data]}" for a in arrays]
             return [(f, a.shape, a.dtype, a.strides) for f, a in zip(files, arrays, strict=True)]
 
-        handles = self._machine.from_leader(publish)
-        for path, shape, dtype, strides in [] if self._machine.leads else handles:
+        handles = self._machine.run_on_leader(publish)
+        for path, shape, dtype, strides in [] if self._machine.is_leader else handles:
             with Path(path).open("r+b") as file:
                 arrays.append(np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0), 0, strides))
-        self._machine.gather(None)  # The files must stay open until every rank has them.
+        self._machine.all_gather(None)  # The files must stay open until every rank has them.
         return arrays
 
     def free_on_disk(self) -> int:

@@ -14,8 +14,8 @@ from coarsefine.estimators.one_level import OneLevel, Term, joined
 from coarsefine.estimators.variance import measure
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Level
-from coarsefine.runtime.distributed import Team
-from coarsefine.runtime.seeds import derive, reseed
+from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import mixes_samples
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import Pace, Stint
@@ -65,10 +65,10 @@ class Multilevel:
         pace: Pace,
         stint: Stint,
         clock: Clock,
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
         self._executor, self._problem, self._stint = executor, problem, stint
-        self._clock, self._team, self._timed = clock, team, pace.timed
+        self._clock, self._group, self._timed = clock, group, pace.timed
         self._stage = stage = pace.plan[stint.stage]
         self._levels = (stage.level, *stage.coarser)
         self._memory = memory = stint.memory
@@ -76,7 +76,7 @@ class Multilevel:
             due = FIRST_MEASUREMENT if stage.multiples is None else math.inf
             memory.update(multiples=stage.multiples or (1,), extra=0, due=due, found=None)
         seen = pace.seen(stint) + memory["extra"] * stage.batch_size
-        self._source = OneLevel(problem, stage, seen, team)
+        self._source = OneLevel(problem, stage, seen, group)
         self._seed = problem.feed.recipe.seed
         self._chunked = mixes_samples(executor.model) or not problem.objective.is_plain_mean
         self.work_units = 0.0
@@ -86,14 +86,14 @@ class Multilevel:
         batches: list[list[Batch]] = [[] for _ in multiples]
         # In a fixed order, a loader that does not shuffle would tie each level to a few samples.
         order = [index for index, multiple in enumerate(multiples) for _ in range(multiple)]
-        random.Random(derive(self._seed, "levels", step)).shuffle(order)
+        random.Random(derive_seed(self._seed, "levels", step)).shuffle(order)
         for number, index in enumerate(order):
             batches[index].append(self._at(index, (step, number)))
         self._memory["extra"] += sum(multiples) - 1
         self.work_units = work_units(self._levels, self._sizes(), self._problem.grid)
         if len(multiples) == 1:
             return [Term(*batches[0][0], self._stage.level)]
-        seed = derive(self._seed, "dropout", step, self._team.rank)
+        seed = derive_seed(self._seed, "dropout", step, self._group.rank)
         return telescope(self._levels, batches, restrict, self._chunked, seed)
 
     def measure(self, step: int) -> dict[str, Any] | None:
@@ -101,11 +101,13 @@ class Multilevel:
         if steps < memory["due"] or not self._affordable():
             return None
         with self._clock.phase("measuring"):
-            reseed(self._seed, "measuring", step, self._team.rank)
+            reseed(self._seed, "measuring", step, self._group.rank)
             parts, drawing = self._parts(step)
             seconds = drawing if self._timed else None
-            found = measure(self._executor, self._problem, self._levels, parts, seconds, self._team)
-        samples, self.work_units = PARTS * self._part_size() * self._team.size, self._work()
+            found = measure(
+                self._executor, self._problem, self._levels, parts, seconds, self._group
+            )
+        samples, self.work_units = PARTS * self._part_size() * self._group.size, self._work()
         if found is None:
             memory["due"] = 2 * steps
             return None
@@ -129,10 +131,10 @@ class Multilevel:
     def _work(self) -> float:
         """A measurement's work units."""
         cells = sum(level.work_units(self._problem.grid) for level in self._levels)
-        return PARTS * self._part_size() * self._team.size * cells
+        return PARTS * self._part_size() * self._group.size * cells
 
     def _part_size(self) -> int:
-        ours = self._stage.batch_size // self._team.size
+        ours = self._stage.batch_size // self._group.size
         return max(min(ours, 2), ours // PARTS)
 
     def _sizes(self) -> list[int]:
@@ -146,7 +148,7 @@ class Multilevel:
 
     def _parts(self, step: int) -> tuple[list[Batch], float]:
         """A few small batches of one size, and the seconds that a sample takes to draw."""
-        ours, size = self._stage.batch_size // self._team.size, self._part_size()
+        ours, size = self._stage.batch_size // self._group.size, self._part_size()
         # Every other batch of a loader may be a short one.
         count = math.ceil(PARTS / (ours // size)) * (1 + self._problem.train.makes_own_batches)
         parts: list[Batch] = []

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.rows import Array
-from coarsefine.data.samples import Batch, Indexed
+from coarsefine.data.samples import Batch, IndexedSamples
 from coarsefine.grids.level import Level
 from coarsefine.plan import Stage
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.problem import Problem
 
 
@@ -46,7 +46,7 @@ class Numbered:
     """One batch of samples that are the same at every visit, with their numbers."""
 
     def __init__(self, problem: Problem, stage: Stage, seen: int) -> None:
-        assert isinstance(problem.train, Indexed)
+        assert isinstance(problem.train, IndexedSamples)
         self._problem, self._train, self._level = problem, problem.train, stage.level
         self._rows = problem.train.order(stage.batch_size, problem.feed.recipe.seed, seen)
         self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
@@ -62,11 +62,11 @@ class Numbered:
 class OneLevel:
     """The ordinary estimate: one batch, at the stage's level."""
 
-    def __init__(self, problem: Problem, stage: Stage, seen: int, team: Team) -> None:
-        self._problem, self._team, self._stage = problem, team, stage
+    def __init__(self, problem: Problem, stage: Stage, seen: int, group: ProcessGroup) -> None:
+        self._problem, self._group, self._stage = problem, group, stage
         seed, self._passes = problem.feed.recipe.seed, problem.feed.recipe.accumulate
         self._size = stage.batch_size // self._passes
-        self._batches = problem.train.stream(stage.level, self._size, seed, seen, team)
+        self._batches = problem.train.stream(stage.level, self._size, seed, seen, group)
         self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
 
     def draw(self, step: int) -> list[Term]:
@@ -86,5 +86,5 @@ class OneLevel:
         lots = feed.lots(label, stored[0].ndim - 2, size)
         if lots is not None:
             # A loader's short batch may leave a rank another number of samples than its share.
-            lots = lots.roll(-self._team.share(size).start, 0)[: len(stored[0])]
+            lots = lots.roll(-self._group.shard(size).start, 0)[: len(stored[0])]
         return feed.batch(stored, self._problem.task, augment=True, lots=lots)

@@ -12,8 +12,8 @@ from coarsefine.estimators.allocation import Measurement
 from coarsefine.estimators.one_level import Term
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Level
-from coarsefine.runtime.distributed import Team
-from coarsefine.surgery.state import untouched
+from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 
 PASS_CELLS, DRAWING_SHARE = 4096, 0.03
@@ -27,7 +27,7 @@ def measure(
     levels: Sequence[Level],
     parts: Sequence[Batch],
     drawing: float | None,
-    team: Team,
+    group: ProcessGroup,
 ) -> Measurement | None:
     """From equal batches at the first level. None if their gradients do not differ.
 
@@ -38,7 +38,7 @@ def measure(
     sums: list[Tensor] = []
     squares = torch.zeros(2 * len(levels) - 1, dtype=torch.float64, device="cpu")
     seconds = [math.inf] * len(levels)
-    with untouched(executor.model):
+    with state_preserved(executor.model):
         for batch in parts:
             seed, gradients = int(torch.randint(2**31, (), device="cpu")), []
             for index, level in enumerate(levels):
@@ -52,7 +52,7 @@ def measure(
     spreads = ((squares - count * of_mean) / (count - 1)).clamp(min=0)
     ours = [float(of_mean[0] - spreads[0] / count), drawing or 0.0, *seconds]
     numbers = torch.cat([squares.new_tensor(ours), size * spreads])
-    signal, took, *rest = (team.add_up(numbers) / team.size).tolist()
+    signal, took, *rest = (group.all_reduce(numbers) / group.size).tolist()
     seconds, (finest, *others) = rest[: len(levels)], rest[len(levels) :]
     if not (0 < finest < math.inf and math.isfinite(signal + sum(others))):
         return None
@@ -67,7 +67,7 @@ def measure(
         [1.0, *(variance / finest for variance in others[: len(levels) - 1])],
         [variance / finest for variance in others[len(levels) - 1 :]],
         [cost / costs[0] for cost in costs],
-        overhead / sample * team.size,  # The ranks share out a batch, but each has every pass.
+        overhead / sample * group.size,  # The ranks share out a batch, but each has every pass.
         took / sample,
     )
 

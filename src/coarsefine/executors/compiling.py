@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import config
 
-from coarsefine.errors import by, describe
+from coarsefine.errors import describe, format_shape
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.step_timer import step_term
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 
 FIXED_SECONDS, LAYER_SECONDS = 20.0, 0.5
@@ -54,7 +54,9 @@ def with_compiled_stages(plan: Plan, probe: Probe, model: nn.Module, asked: bool
         return stage.share * steps * probe.timer.step_seconds(stage.level) * passes >= least
 
     plan = tuple(replace(stage, compiled=repays(stage)) for stage in plan)
-    if asked is None and (chosen := [by(stage.level.shape) for stage in plan if stage.compiled]):
+    if asked is None and (
+        chosen := [format_shape(stage.level.shape) for stage in plan if stage.compiled]
+    ):
         probe.reasons.append(
             f"Compiling at {', '.join(chosen)}: a stage of over {least:.0f} s should repay that."
         )
@@ -91,7 +93,7 @@ def try_compiling(
     executor: SingleDevice, problem: Problem, stage: Stage, keep: bool
 ) -> tuple[Forward | None, str]:
     """The stage's compiled pass, if it works and is faster or is to be kept anyway, and why."""
-    count = len(range(stage.batch_size)[executor.team.share(stage.batch_size)])
+    count = len(range(stage.batch_size)[executor.group.shard(stage.batch_size)])
     terms = [
         step_term(
             problem, problem.train.peek(2 if stage.level.window else count), stage.level, count
@@ -99,10 +101,10 @@ def try_compiling(
     ]
 
     def seconds(forward: Forward | None) -> float:
-        with untouched(executor.model), compiled(executor, forward):
+        with state_preserved(executor.model), compiled(executor, forward):
             return executor.time_gradient(terms)
 
-    where = by(stage.level.shape)
+    where = format_shape(stage.level.shape)
     try:
         # The warnings are about torch's own code.
         with warnings.catch_warnings(action="ignore"), config.patch(recompile_limit=MOST_GRAPHS):

@@ -30,15 +30,15 @@ class DataParallel(SingleDevice):
                     "would block the probe. Pass the plain model: fit keeps the ranks in step."
                 )
         if (device := problem.feed.device).type == "cuda":
-            cards = problem.team.gather(str(torch.cuda.get_device_properties(device).uuid))
+            cards = problem.group.all_gather(str(torch.cuda.get_device_properties(device).uuid))
             if len(set(cards)) < len(cards):
                 raise CoarsefineError(
                     "Two ranks are on one card. Start one rank for each card, and leave the model "
                     "on the CPU or give each rank its own device."
                 )
         super().__init__(model, problem.objective, problem.feed, problem.train.peek(2)[0])
-        self.assign(problem.team, None)
-        start = problem.team.from_leader(lambda: copied(model.state_dict()))
+        self.assign(problem.group, None)
+        start = problem.group.run_on_leader(lambda: copied(model.state_dict()))
         model.load_state_dict(start)
 
     def time_exchange(self) -> float:
@@ -46,14 +46,14 @@ class DataParallel(SingleDevice):
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            self.team.add_up(flat)
+            self.group.all_reduce(flat)
             synchronise(self.device)
             times.append(time.perf_counter() - start)
         return min(times)
 
     def _whole_gradient(self, terms: Sequence[Term]) -> Tensor:
         loss = self.gradient(terms)
-        if self.team.size == 1:
+        if self.group.size == 1:
             return loss
         start = time.perf_counter()
         parameters = self.trained
@@ -68,7 +68,7 @@ class DataParallel(SingleDevice):
         if any(missing):
             tail[2:] = ~torch.tensor(missing)
         flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), tail])
-        self.team.add_up(flat.mul_(self.objective.weight(terms[0].targets)))
+        self.group.all_reduce(flat.mul_(self.objective.weight(terms[0].targets)))
         *parts, tail = flat.split([*(gradient.numel() for gradient in gradients), len(tail)])
         weight = tail[1].clamp(min=1)
         for gradient, part in zip(gradients, parts, strict=True):

@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_map_only
 
 from coarsefine.estimators.one_level import Term
 from coarsefine.grids.level import Grid, Level
-from coarsefine.grids.spacing import showing
+from coarsefine.grids.spacing import at_level
 from coarsefine.optim.schedule import make_optimizer
 from coarsefine.plan import Plan, Stage
 from coarsefine.runtime.devices import has_bfloat16, synchronise
-from coarsefine.runtime.distributed import ALONE, Team
-from coarsefine.runtime.seeds import derive, reseed
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.head import Head
-from coarsefine.surgery.state import has_channels_last, laid_out, set_layout
+from coarsefine.surgery.state import has_channels_last, set_layout, with_layout
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.preprocessing import Feed
 from coarsefine.tasks.problem import rejection
@@ -65,7 +65,7 @@ class SingleDevice:
         """What training passes call in place of the model."""
         self.pass_size: int | None = None
         """With accumulated gradients, the most samples in one pass."""
-        self.assign(ALONE, None)
+        self.assign(SINGLE_PROCESS, None)
 
     def drop_float16(self) -> None:
         """It needs one scale for all gradients, which the parts of a pipeline cannot agree on."""
@@ -87,9 +87,9 @@ class SingleDevice:
         """What is to be logged beside the loss, averaged since the last call."""
         return {}
 
-    def assign(self, team: Team, only: Collection[str] | None) -> None:
+    def assign(self, group: ProcessGroup, only: Collection[str] | None) -> None:
         """Set the ranks that take the coming steps, and the tensors that those train."""
-        self.team, self._partial = team, only is not None
+        self.group, self._partial = group, only is not None
         self.trained = [
             parameter
             for name, parameter in self.model.named_parameters()
@@ -99,7 +99,7 @@ class SingleDevice:
     def expect(self, batch_size: int) -> None:
         """The coming steps have this many samples, on all ranks and in all passes together."""
         passes = self.recipe.accumulate
-        self.pass_size = -(-batch_size // passes // self.team.size) if passes > 1 else None
+        self.pass_size = -(-batch_size // passes // self.group.size) if passes > 1 else None
 
     def set_layout(self, channels_last: bool) -> None:
         self.channels_last = channels_last
@@ -139,11 +139,11 @@ class SingleDevice:
 
         Only training is `mixed`: quality is that of the model as it is.
         """
-        inputs = laid_out(inputs, self.channels_last)
+        inputs = with_layout(inputs, self.channels_last)
         call = partial(
             self.head.call, inputs, level.shape if level else None, self.compiled if mixed else None
         )
-        with showing(self.head.full, level or Level(self.head.full)):
+        with at_level(self.head.full, level or Level(self.head.full)):
             return self.mixed(call) if mixed else call()
 
     def mixed(self, call: Callable[[], Any], widened: bool = True) -> Any:
@@ -160,7 +160,7 @@ class SingleDevice:
     @contextmanager
     def computing(self, level: Level) -> Iterator[None]:
         """What `forward` sets up, for code that calls pieces of the model itself."""
-        with showing(self.head.full, level), self.head.flattening(level.shape):
+        with at_level(self.head.full, level), self.head.flattening(level.shape):
             yield
 
     def gradient(self, terms: Sequence[Term]) -> Tensor:
@@ -172,7 +172,7 @@ class SingleDevice:
             if seed is not None:
                 reseed(seed)
             loss = self.objective.loss(self.forward(inputs, level, mixed=True), targets) * weight
-            with showing(self.head.full, level):  # A checkpointed layer runs again.
+            with at_level(self.head.full, level):  # A checkpointed layer runs again.
                 self._scaler.scale(loss).backward(inputs=self.trained if self._partial else None)
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
@@ -187,7 +187,7 @@ class SingleDevice:
         parts = zip(term.inputs.tensor_split(count), term.targets.tensor_split(count), strict=True)
         for number, (inputs, targets) in enumerate(parts):
             weight = term.weight * self.objective.weight(targets) / total
-            seed = None if term.seed is None else derive(term.seed, number)
+            seed = None if term.seed is None else derive_seed(term.seed, number)
             yield Term(inputs, targets, term.level, weight, seed)
 
     def time_gradient(self, terms: Sequence[Term]) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 
 Grid = tuple[int, ...]
 """The number of cells along each spatial axis."""
@@ -38,7 +38,7 @@ class Level:
 
 
 def level_name(grid: Sequence[int], window: Sequence[int] | None) -> str:
-    return f"{by(window)} of {by(grid)}" if window else by(grid)
+    return f"{format_shape(window)} of {format_shape(grid)}" if window else format_shape(grid)
 
 
 def scaled(grid: Grid, old: Grid, new: Grid) -> Grid:

@@ -13,7 +13,7 @@ _shown: list[tuple[Grid, Level]] = []
 
 
 @contextmanager
-def showing(full: Grid, level: Level) -> Iterator[None]:
+def at_level(full: Grid, level: Level) -> Iterator[None]:
     _shown.append((full, level))
     try:
         yield

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.rows import Array, Lazy, Rows
+from coarsefine.data.rows import Array, LazyArray, Rows
 from coarsefine.grids.level import Grid, Level
 
 Box = tuple[Any, ...]
@@ -42,5 +42,5 @@ def cut(samples: Sequence[Tensor] | Tensor, where: Sequence[Box]) -> Tensor:
 
 def take_windows(array: Rows, rows: Array, where: Sequence[Box]) -> Array:
     """Of an array in memory or mapped into it, only the windows are read."""
-    samples = array[rows] if isinstance(array, Lazy) else [array[row] for row in rows]
+    samples = array[rows] if isinstance(array, LazyArray) else [array[row] for row in rows]
     return np.stack([sample[part] for sample, part in zip(samples, where, strict=True)])

@@ -18,7 +18,7 @@ from coarsefine.data.samples import ArraySamples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by, check_choice, warn
+from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
 from coarsefine.grids.filters import mirrored
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
@@ -29,7 +29,7 @@ from coarsefine.io.description import Description
 from coarsefine.io.loading import Pair, binarised, is_black_and_white, labels_of, unpadded
 from coarsefine.io.splits import held_out
 from coarsefine.runs.folder import RunFolder
-from coarsefine.runtime.devices import choose_device, placement
+from coarsefine.runtime.devices import choose_device, device_and_dtype
 from coarsefine.tasks.outputs import main_output, two_or_more_classes
 from coarsefine.tasks.preprocessing import Feed
 from coarsefine.tasks.problem import rejection, take_in
@@ -38,7 +38,7 @@ from coarsefine.training.evaluation import score
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedRun:
     model: nn.Module
     data: Description
     reading: ReadOptions
@@ -52,7 +52,7 @@ class Trained:
         path: Path,
         make_model: Callable[[Any, Description], nn.Module] | None,
         device: str | None,
-    ) -> "Trained":
+    ) -> "TrainedRun":
         """A run folder never imports code: a user's own model has to be named again."""
         folder = RunFolder(path)
         summary, config = folder.read_summary(), folder.read_config()
@@ -82,7 +82,7 @@ class Trained:
         if data.corruption is not None:
             options["task"] = data.corruption.kind
         reading = ReadOptions(**options)
-        feed = Feed(recipe, where, placement(model)[1])
+        feed = Feed(recipe, where, device_and_dtype(model)[1])
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
         return cls(model.to(where).eval(), data, reading, feed, batch_size)
 
@@ -149,7 +149,7 @@ class Trained:
                 if list(y.shape[1:]) != [
                     n * r for n, r in zip(padded.shape[2:], scale, strict=True)
                 ]:
-                    raise ValueError(f"its output is {by(y.shape)}")
+                    raise ValueError(f"its output is {format_shape(y.shape)}")
             except Exception as error:
                 failure = failure or error
                 continue

@@ -8,13 +8,13 @@ import numpy as np
 from coarsefine.cli.commands.prediction_files import begin_array
 from coarsefine.data.rows import Array, Rows
 from coarsefine.errors import warn
-from coarsefine.inference.predictor import Trained
+from coarsefine.inference.predictor import TrainedRun
 from coarsefine.inference.tiles import Tiling
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 
 
 class Restorer:
-    def __init__(self, trained: Trained, tiling: Tiling) -> None:
+    def __init__(self, trained: TrainedRun, tiling: Tiling) -> None:
         assert trained.data.corruption is not None
         self.trained, self._tiling, self._corruption = trained, tiling, trained.data.corruption
         self._checked = False
@@ -38,7 +38,7 @@ class Restorer:
         shape = (len(inputs), *((*grid, channels) if last else (channels, *grid)))
         stored = (shape[0], *grid) if axis == "none" and channels == 1 else shape
         dtype = self.dtype(inputs.dtype)
-        with replacing(target) as file:
+        with atomic_write(target) as file:
             begin_array(file, stored[not stacked :], dtype)
             results = np.memmap(file, dtype, "r+", file.tell(), shape)
             for row, result in enumerate(results):

@@ -16,9 +16,9 @@ from coarsefine.config.training import Recipe
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.grids.level import Grid, Level
-from coarsefine.grids.spacing import showing
+from coarsefine.grids.spacing import at_level
 from coarsefine.runs.run import prepared, training_of
-from coarsefine.runtime.devices import placement
+from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.surgery.norms import recalibrate, tracking_norms
 from coarsefine.surgery.state import set_data, tensors
@@ -67,7 +67,7 @@ class Climb:
         tuning = Tuning(
             layout="channels-first", keep_memory=False, cache=cache, data_parallel=False
         )
-        recipe = Recipe(loss=_any_loss, task=task, device=placement(model)[0], tuning=tuning)
+        recipe = Recipe(loss=_any_loss, task=task, device=device_and_dtype(model)[0], tuning=tuning)
         with prepared(model, data, None, recipe) as problem:
             training = training_of(model, problem, method, Budget("steps", steps), Log([]))
             try:
@@ -113,7 +113,7 @@ class Climb:
                     due = torch.std_mean(self._preprocess(inputs.clone()).float())
                 hook = self._model.register_forward_pre_hook(lambda _, seen: self._note(seen, *due))
                 stack.callback(hook.remove)
-            stack.enter_context(showing(self._head.full, level))
+            stack.enter_context(at_level(self._head.full, level))
             stack.enter_context(self._head.flattening(level.shape))
             yield
 

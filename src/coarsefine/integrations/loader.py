@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from coarsefine.data.datasets import as_pair
-from coarsefine.data.samples import ArraySamples, Batch, window_lots
-from coarsefine.errors import CoarsefineError, check_whole
+from coarsefine.data.samples import ArraySamples, Batch, window_positions
+from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.grids.level import Level
 from coarsefine.integrations.levels import Climb, hosted
 from coarsefine.methods import Method
@@ -51,8 +51,8 @@ class CoarseLoader:
         preprocess: Callable[[Tensor], Tensor] | None = None,
         cache: bool = True,
     ) -> None:
-        check_whole("epochs", epochs)
-        check_whole("first_epoch", first_epoch, 0)
+        check_integer("epochs", epochs)
+        check_integer("first_epoch", first_epoch, 0)
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         if not all(isinstance(one, torch.optim.Optimizer) for one in optimizers):
             raise CoarsefineError(f"optimizer must be the loop's own optimizer; got {optimizer!r}.")
@@ -96,10 +96,12 @@ class CoarseLoader:
         """`item` is the numbers of cached samples, or else a batch."""
         train = self._climb.problem.train
         if isinstance(train, ArraySamples):
-            train.hold([level])
-            return train.fetch(np.array(item), level, window_lots(level, 0, self._step, len(item)))
+            train.cache_levels([level])
+            return train.fetch(
+                np.array(item), level, window_positions(level, 0, self._step, len(item))
+            )
         batch = as_pair(item, "a batch of loader")
-        return train.restrict(batch, level, window_lots(level, 0, self._step, len(batch[0])))
+        return train.restrict(batch, level, window_positions(level, 0, self._step, len(batch[0])))
 
     def _calibration(self) -> Iterator[Tensor]:
         problem = self._climb.problem

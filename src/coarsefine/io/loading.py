@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Rows, excerpt, mapped
+from coarsefine.data.rows import Rows, mapped, sample_of
 from coarsefine.data.samples import ArraySamples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by, warn
+from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.io import layouts
 from coarsefine.io.catalogue import PADDING, Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.splits import held_out
-from coarsefine.tasks.restoration.pairs import check_like, degraded, excerpts, settle
+from coarsefine.tasks.restoration.pairs import check_like, degraded, sample_of_pair, settle
 from coarsefine.tasks.task import VOID, Task, default_ignore_index, infer_kind, label_values
 
 Pair = tuple[Rows, Rows]
@@ -50,8 +50,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
 
     corruption, kind = None, options.task or catalogue.kind
     if (restoration := options.restoration) is not None:
-        corruption = settle(restoration, *excerpts(splits[0]))
-        check_like(corruption, *excerpts(splits[-1]), f"The {origin} split")
+        corruption = settle(restoration, *sample_of_pair(splits[0]))
+        check_like(corruption, *sample_of_pair(splits[-1]), f"The {origin} split")
         splits = [degraded(corruption, pair, store) for pair in splits]
         kind = "field"
 
@@ -59,8 +59,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     for part, ours, theirs in zip(("inputs", "targets"), splits[0], splits[-1], strict=True):
         if ours.shape[1:] != theirs.shape[1:]:
             raise CoarsefineError(
-                f"The {part} are {by(ours.shape[1:])} in train but {by(theirs.shape[1:])} in "
-                f"{origin}. Give all splits one shape."
+                f"The {part} are {format_shape(ours.shape[1:])} in train but "
+                f"{format_shape(theirs.shape[1:])} in {origin}. Give all splits one shape."
             )
     if options.task in (None, "classify") and _is_one_hot(targets):
         raise CoarsefineError(
@@ -100,7 +100,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         own_scale=catalogue.own_scale,
     )
     if not task.labelled:
-        some = excerpt(targets)
+        some = sample_of(targets)
         scale = _measured(some.reshape(len(some), description.outputs, -1), "targets")
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
     val = splits[1] if origin else None
@@ -152,7 +152,7 @@ def unpadded(pair: Pair, task: Task) -> Pair:
 def _is_one_hot(targets: Rows) -> bool:
     if targets.ndim != 2 or targets.shape[1] < 2:
         return False
-    targets = excerpt(targets)
+    targets = sample_of(targets)
     return bool(((targets != 0).sum(1) == 1).all() and (targets.sum(1) == 1).all())
 
 

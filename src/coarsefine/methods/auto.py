@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.methods import windows
 from coarsefine.methods.common.halving import hierarchy
@@ -81,8 +81,8 @@ def _grids(probe: Probe) -> Plan:
             return True
         if (agreement := probe.traits.agreement(level)) < LEAST_AGREEMENT:
             probe.reasons.append(
-                f"No grid of {by(level.grid)} or less: the pretrained model's outputs there have a "
-                f"correlation of only {agreement:.2f} with those at full resolution."
+                f"No grid of {format_shape(level.grid)} or less: the pretrained model's outputs "
+                f"there have a correlation of only {agreement:.2f} with those at full resolution."
             )
         return agreement >= LEAST_AGREEMENT
 
@@ -121,7 +121,7 @@ def _gains_too_little(probe: Probe, gain: float, coarsest: Grid) -> bool:
     if (kept := probe.traits.variance_kept(coarsest)) < SMOOTH:
         probe.reasons.append(
             f"Full resolution throughout: coarser grids would give at most {gain:.1f} times the "
-            f"steps, and {by(coarsest)} loses {1 - kept:.0%} of the inputs' variance."
+            f"steps, and {format_shape(coarsest)} loses {1 - kept:.0%} of the inputs' variance."
         )
     return kept < SMOOTH
 
@@ -141,7 +141,7 @@ def _rebatched(probe: Probe, stage: Stage) -> Stage:
         own, growth = own + growth * computing, 2 * growth
     if growth > 1:
         probe.reasons.append(
-            f"Batches of {growth * stage.batch_size} at {by(level.grid)}: most of a step there is "
-            f"overhead{' and the exchange between ranks' * (probe.ranks > 1)}."
+            f"Batches of {growth * stage.batch_size} at {format_shape(level.grid)}: most of a step "
+            f"there is overhead{' and the exchange between ranks' * (probe.ranks > 1)}."
         )
     return replace(stage, batch_size=growth * stage.batch_size)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
-from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 from coarsefine.grids.level import Level
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
@@ -58,7 +58,7 @@ class LayerParallel:
     def __post_init__(self) -> None:
         check_choice("coupling", self.coupling, COUPLINGS)
         for name in ("alternations", *["delay"] * (self.delay is not None)):
-            check_whole(name, getattr(self, name))
+            check_integer(name, getattr(self, name))
             object.__setattr__(self, name, int(getattr(self, name)))
         if self.serial is None:
             is_exact = self.coupling == "streaming" and self.downsample == 1
@@ -124,7 +124,7 @@ class LayerParallel:
 
     def _check_cuts(self) -> None:
         if self.stages is not None:
-            check_whole("stages", self.stages, 2)
+            check_integer("stages", self.stages, 2)
             object.__setattr__(self, "stages", int(self.stages))
         if self.cuts is None:
             return

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from statistics import geometric_mean
 
-from coarsefine.errors import CoarsefineError, by, check_choice, check_positive
+from coarsefine.errors import CoarsefineError, check_choice, check_positive, format_shape
 from coarsefine.grids.level import RULES, Level, Rule
 from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
@@ -82,7 +82,7 @@ def ladder(
         wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1)
         level = levels[-1] if declined or wanted == full.grid else probe.nearest(wanted, rule)
         if level is None:
-            left_out = f"The level {by(wanted)} is left out: {refusal(probe, wanted)}"
+            left_out = f"The level {format_shape(wanted)} is left out: {refusal(probe, wanted)}"
             (probe.reasons if suits else probe.notes).append(left_out)
         if level is None or level == levels[-1] or (suits and not pays(probe, level, levels[-1])):
             shares[-1] += share

@@ -5,7 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
-from coarsefine.errors import CoarsefineError, by, check_choice, check_positive, check_whole
+from coarsefine.errors import (
+    CoarsefineError,
+    check_choice,
+    check_integer,
+    check_positive,
+    format_shape,
+)
 from coarsefine.grids.level import RULES, Grid, Level, Rule
 from coarsefine.methods.common.levels import Factor, checked_factor, coarsened, listed, refusal
 from coarsefine.plan import Plan, Stage
@@ -72,9 +78,9 @@ class Windows:
         window = (size,) * len(grid) if isinstance(size, int) else tuple(size or grid)
         if len(window) != len(grid) or any(a > b for a, b in zip(window, grid, strict=True)):
             raise CoarsefineError(
-                f"A window of {by(window)} does not fit in samples of {by(grid)}"
-                f"{f', {factor} times coarser' * (whole != probe.full)}. Change sizes, or use "
-                "larger samples (--patch)."
+                f"A window of {format_shape(window)} does not fit in samples of "
+                f"{format_shape(grid)}{f', {factor} times coarser' * (whole != probe.full)}. "
+                "Change sizes, or use larger samples (--patch)."
             )
         if (level := probe.level(grid, self.restriction, window)) is None:
             raise CoarsefineError(f"sizes needs another window: {refusal(probe, window)}")
@@ -114,7 +120,7 @@ def _checked_size(size: Any) -> Size:
         return None
     edges: list[Any] = [size] if isinstance(size, Real) else listed("sizes", size)
     for edge in edges:
-        check_whole("A window's edge", edge)
+        check_integer("A window's edge", edge)
     return int(edges[0]) if isinstance(size, Real) else tuple(map(int, edges))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.errors import CoarsefineError, by, check_choice, describe
+from coarsefine.errors import CoarsefineError, check_choice, describe, format_shape
 from coarsefine.io.description import Description
 from coarsefine.models import cosmoflow, restorers
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
@@ -55,8 +55,8 @@ def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dic
         raise CoarsefineError(f"{name} does not suit the task {data.task_name!r}. Use {suited}.")
     if len(grid) > 3:
         raise CoarsefineError(
-            f"The built-in networks take up to three spatial axes, and a sample is {by(grid)}. "
-            "Check --channel-axis, or name your own network with --model."
+            "The built-in networks take up to three spatial axes, and a sample is "
+            f"{format_shape(grid)}. Check --channel-axis, or name your own network with --model."
         )
     accepted = inspect.signature(MODELS[name]).parameters
     options = {"in_channels": channels, **_sized(name, grid, data)}

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from coarsefine.errors import CoarsefineError, check_whole
+from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.models.layers import CONVOLUTIONS, GLOBAL_POOLS, NORMS, conv_block, target_units
 
 
@@ -55,7 +55,7 @@ class CifarResNet(_Groups):
         target_mean: Sequence[float] | None = None,
         target_std: Sequence[float] | None = None,
     ) -> None:
-        check_whole("width", width)
+        check_integer("width", width)
         stem, widths = conv_block(dims, in_channels, width), [width, width, 2 * width, 4 * width]
         frame = dims, outputs, target_mean, target_std
         super().__init__(stem, _Basic, _blocks(depth, 2), widths, *frame)
@@ -75,8 +75,8 @@ class WideResNet(_Groups):
         target_mean: Sequence[float] | None = None,
         target_std: Sequence[float] | None = None,
     ) -> None:
-        check_whole("widen", widen)
-        check_whole("width", width)
+        check_integer("widen", widen)
+        check_integer("width", width)
         widths = [width, *(width * widen * 2**group for group in range(3))]
         frame = dims, outputs, target_mean, target_std
         stem = _convolution(dims, in_channels, width)

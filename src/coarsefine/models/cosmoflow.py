@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from coarsefine.data.rows import Array
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.models.layers import (
     AVERAGE_POOLS,
     CONVOLUTIONS,
@@ -105,7 +105,7 @@ def check_counts(inputs: Array, targets: Array) -> None:
 def _count(cells: Sequence[int], grid: Sequence[int]) -> int:
     if min(cells) < 1:
         raise CoarsefineError(
-            f"Samples of {by(grid)} are too small for this network. Lower its depth, as with "
-            "--model-options '{depth: 3}'."
+            f"Samples of {format_shape(grid)} are too small for this network. Lower its depth, as "
+            f"with --model-options '{{depth: 3}}'."
         )
     return math.prod(cells)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from coarsefine.errors import CoarsefineError, by, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_integer, check_positive, format_shape
 from coarsefine.grids.filters import mirrored
 from coarsefine.grids.spacing import cell_edges
 from coarsefine.grids.windows import box
@@ -49,7 +49,7 @@ class MeshFreeConv(nn.Module):
             raise CoarsefineError(f"dims must be 1, 2 or 3; got {dims!r}.")
         filters = out_channels if filters is None else filters
         for count in (in_channels, out_channels, filters):
-            check_whole("A number of channels or filters", count)
+            check_integer("A number of channels or filters", count)
         lengths = extent if isinstance(extent, Sequence | None) else [extent] * dims
         self.extent = None if lengths is None else tuple(lengths)
         if self.extent is not None and len(self.extent) != dims:
@@ -70,7 +70,8 @@ class MeshFreeConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != self.dims + 2:
             raise CoarsefineError(
-                f"MeshFreeConv takes samples, channels and {self.dims} axes; got {by(x.shape)}."
+                f"MeshFreeConv takes samples, channels and {self.dims} axes; got "
+                f"{format_shape(x.shape)}."
             )
         x = self.mix_in(x)
         # The FFT has no kernels for half precision.

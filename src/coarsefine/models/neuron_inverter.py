@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.models.layers import CONVOLUTIONS, MAX_POOLS, perceptron, target_units
 
 KERNEL = 4
@@ -34,8 +34,8 @@ class NeuronInverter(nn.Module):
             cells = [(edge - KERNEL + 1) // KERNEL for edge in cells]
         if min(cells) < 1:
             raise CoarsefineError(
-                f"Samples of {by(grid)} are too short for this network. Give it fewer blocks, as "
-                "with --model-options '{widths: [30, 90]}'."
+                f"Samples of {format_shape(grid)} are too short for this network. Give it fewer "
+                f"blocks, as with --model-options '{{widths: [30, 90]}}'."
             )
         width = widths[-1] * math.prod(cells)
         self.features = nn.Sequential(*blocks)

@@ -22,7 +22,7 @@ from coarsefine.plan import Split
 from coarsefine.planning.trace_checks import checked_chain
 from coarsefine.runtime.devices import synchronise
 from coarsefine.surgery.cuts import Cut
-from coarsefine.surgery.state import laid_out, untouched
+from coarsefine.surgery.state import state_preserved, with_layout
 from coarsefine.tasks.problem import Problem
 
 PROJECTED = (2, 4, 8, 16)
@@ -86,8 +86,8 @@ class Profile:
             start = time.perf_counter()
             batch = problem.feed.batch((stored[0].clone(), stored[1].clone()), problem.task, True)
             self._feeding = min(self._feeding, time.perf_counter() - start)
-        self._inputs, self._targets = laid_out(batch[0], executor.channels_last), batch[1]
-        with executor.head.visiting(level.shape), executor.computing(level):
+        self._inputs, self._targets = with_layout(batch[0], executor.channels_last), batch[1]
+        with executor.head.resized_to(level.shape), executor.computing(level):
             self.chain = checked_chain(executor, self._inputs, self._targets)
             if self.chain.cuts:
                 self._seconds = np.min([self._time() for _ in range(passes)], 0)
@@ -149,7 +149,7 @@ class Profile:
                 if value.requires_grad:
                     value.register_hook(partial(mark, backward, places[node]))
 
-        with untouched(executor.model):
+        with state_preserved(executor.model):
             mark(forward, 0)
             output = executor.mixed(partial(chain.run, self._inputs.clone(), watch))
             loss = executor.objective.loss(output, self._targets)

@@ -13,7 +13,7 @@ def choose_batch_sizes(problem: Problem, windowed: bool) -> tuple[int, int]:
 
     As asked. Otherwise up to 32, and fewer where samples are large or every cell is a target.
     """
-    train, cells, least = problem.train, math.prod(problem.grid), 2 * problem.team.size
+    train, cells, least = problem.train, math.prod(problem.grid), 2 * problem.group.size
     usual = min(32, max(2, 2**17 // cells) if problem.task.spatial else max(4, 2**19 // cells))
     if problem.feed.recipe.corruption is not None:
         usual = min(32, max(2, 2**15 // cells))
@@ -26,11 +26,11 @@ def choose_batch_sizes(problem: Problem, windowed: bool) -> tuple[int, int]:
         size = size if windowed else whole  # One sample has room for many windows.
     size *= problem.feed.recipe.accumulate
     check_batch_size(problem, size)
-    return size, max(whole, problem.team.size)
+    return size, max(whole, problem.group.size)
 
 
 def check_batch_size(problem: Problem, size: int) -> None:
-    train, ranks = problem.train, problem.team.size
+    train, ranks = problem.train, problem.group.size
     if size % (passes := problem.feed.recipe.accumulate):
         raise CoarsefineError(
             f"A batch of {size} cannot be made of accumulate={passes} equal ones."

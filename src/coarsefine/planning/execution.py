@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Level
 from coarsefine.planning.probe import Probe
@@ -64,7 +64,7 @@ def _try_bfloat16(executor: SingleDevice, probe: Probe, level: Level, keep: bool
     try:
         gain = first / probe.timer.time(level)
     except Exception as error:
-        failure = f"The model fails in bfloat16 at {by(level.shape)}: {describe(error)}."
+        failure = f"The model fails in bfloat16 at {format_shape(level.shape)}: {describe(error)}."
         if keep:
             raise CoarsefineError(f"{failure} Turn mixed_precision off.") from error
         probe.reasons.append(f"{failure} It trains in full precision.")
@@ -102,7 +102,7 @@ def _choose_layout(executor: SingleDevice, probe: Probe, level: Level) -> None:
     except Exception as error:  # `view` after a convolution is the usual reason.
         if layout != "auto":
             raise CoarsefineError(
-                f"The model fails in the channels-last layout at {by(level.shape)}: "
+                f"The model fails in the channels-last layout at {format_shape(level.shape)}: "
                 f"{describe(error)}. Leave the layout on 'auto'."
             ) from error
     executor.set_layout(False)

@@ -9,7 +9,7 @@ from coarsefine.estimators.one_level import Term
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.plan import Stage
 from coarsefine.planning.probe import Probe
-from coarsefine.surgery.state import kept_for_backward, untouched
+from coarsefine.surgery.state import saved_for_backward, state_preserved
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import Course
 
@@ -37,7 +37,7 @@ def _step_seconds(stage: Stage, probe: Probe, executor: SingleDevice, problem: P
         seconds *= work_units(levels, stage.multiples, stage.level.grid)
     if stage.split and stage.split.coupling != "serial" and problem.ranks > 1:
         seconds /= stage.split.projected
-    with executor.head.visiting(stage.level.shape):
+    with executor.head.resized_to(stage.level.shape):
         return seconds + probe.exchange_seconds + executor.time_update()
 
 
@@ -45,11 +45,11 @@ def _bytes(stage: Stage, executor: SingleDevice, problem: Problem) -> dict[str, 
     """On one rank. Activations are what autograd keeps for two samples, scaled to a pass."""
     level, train, model = stage.level, problem.train, executor.model
     batch = problem.batch_at(train.peek(2), level, augment=False)
-    with untouched(model), executor.head.visiting(level.shape):
-        with kept_for_backward(model.parameters()) as kept:
+    with state_preserved(model), executor.head.resized_to(level.shape):
+        with saved_for_backward(model.parameters()) as kept:
             executor.gradient([Term(*batch, level)])
         weights = sum(p.nbytes * WEIGHT_COPIES**p.requires_grad for p in model.parameters())
-    samples = -(-stage.batch_size // problem.team.size // problem.feed.recipe.accumulate)
+    samples = -(-stage.batch_size // problem.group.size // problem.feed.recipe.accumulate)
     activations = sum(kept.values()) * samples / 2
     cache = 0
     if isinstance(train, ArraySamples) and level.grid != problem.grid:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from coarsefine.config.budget import OFF_THE_CLOCK, Budget, Clock
-from coarsefine.errors import CoarsefineError, by, warn
+from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.executors.compiling import with_compiled_stages
 from coarsefine.executors.data_parallel import DataParallel
 from coarsefine.executors.pipeline.executor import Pipeline
@@ -68,13 +68,13 @@ class Training:
         self, planner: Callable[[Probe], Plan], checkpoints: Checkpoints | None, **facts: Any
     ) -> Loop:
         """Probe and plan. Nothing is trained or written yet. `facts` join the start event."""
-        team = self.problem.team
+        group = self.problem.group
         if checkpoints is not None:
             check_storable([self.schedule.state_dict(), self.executor.optimizer.state_dict()])
         self.clock.restore(0.0, {})
         # Timings differ between ranks, so one of them plans for all.
-        course, manner = team.from_leader(lambda: self._plan(planner, facts))
-        if not team.leads:
+        course, manner = group.run_on_leader(lambda: self._plan(planner, facts))
+        if not group.is_leader:
             self.executor.adopt(manner)
             self._accept(course.plan)
             self._check_evaluation()
@@ -122,12 +122,12 @@ class Training:
     def finish(self, loop: Loop) -> dict[str, Any]:
         """Run the loop, and sum up what it did."""
         recipe, device = self.problem.feed.recipe, self.problem.feed.device
-        if device.type == "cuda" and recipe.tuning.resident and self.problem.team.size == 1:
+        if device.type == "cuda" and recipe.tuning.resident and self.problem.group.size == 1:
             self.problem.train.move_to(device)
         metrics = loop.run()
         if not math.isfinite(metrics["loss"]):
             warn("The final loss is not finite. Lower lr, or look for extreme values in val.")
-        seconds, phases = self.clock.agreed(self.problem.team), self.clock.phases
+        seconds, phases = self.clock.agreed(self.problem.group), self.clock.phases
         position = loop.pace.position
         counted = {name: spent for name, spent in phases.items() if name not in OFF_THE_CLOCK}
         return {
@@ -213,8 +213,8 @@ class Training:
             for level in (stage.level, *stage.coarser):
                 if probe.level(level.grid, level.rule, level.window) is None:
                     raise CoarsefineError(
-                        f"Cannot go on: the run trains at {by(level.shape)}, which now fails: "
-                        f"{probe.rejected[level.shape]}. Use the model and loss that it had."
+                        f"Cannot go on: the run trains at {format_shape(level.shape)}, which now "
+                        f"fails: {probe.rejected[level.shape]}. Use the model and loss that it had."
                     )
         return probe
 
@@ -245,6 +245,6 @@ class Training:
 def _executor(model: nn.Module, problem: Problem, layered: bool) -> SingleDevice:
     if layered:
         return Pipeline(model, problem)
-    if problem.team.size > 1:
+    if problem.group.size > 1:
         return DataParallel(model, problem)
     return SingleDevice(model, problem.objective, problem.feed, problem.train.peek(2)[0])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from coarsefine.config.budget import Budget
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import Term
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Grid, Level, Rule, scaled
@@ -17,7 +17,7 @@ from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import Profile
 from coarsefine.planning.step_timer import Timer
 from coarsefine.planning.traits import Traits
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.reviews import can_review
@@ -64,7 +64,7 @@ class Probe:
         self.batch_is_given = bool(recipe.batch_size or problem.train.loader_batch_size)
         self.can_review = can_review(problem)
         self.budget, self.batch_size, self.lr = budget, batch_size, lr
-        self.ranks, self.corruption = problem.team.size, problem.feed.recipe.corruption
+        self.ranks, self.corruption = problem.group.size, problem.feed.recipe.corruption
         self.all_ranks, self.epoch_size = problem.ranks, problem.train.epoch_size
         self.fixed_batches = problem.train.makes_own_batches
         self.rejected: dict[Grid, str] = {}
@@ -101,9 +101,9 @@ class Probe:
             inputs, targets = self._stored
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
                 raise CoarsefineError(
-                    f"A step on {len(inputs)} samples of {by(inputs.shape[1:])} runs out of "
-                    f"memory: {describe(error)}. Lower batch_size, and raise accumulate to make up "
-                    "for it."
+                    f"A step on {len(inputs)} samples of {format_shape(inputs.shape[1:])} runs out "
+                    f"of memory: {describe(error)}. Lower batch_size, and raise accumulate to make "
+                    "up for it."
                 ) from error
             raise CoarsefineError(
                 f"A training step fails on inputs of shape {tuple(inputs.shape)} and targets of "
@@ -141,7 +141,7 @@ class Probe:
         """Whether `level` can add to the full-size model's gradient. `rejected` says why not."""
 
         def attempt() -> Level:
-            with untouched(self._executor.model):
+            with state_preserved(self._executor.model):
                 self._executor.gradient(
                     [Term(*self._problem.batch_at(self.timer.few, level, True), level)]
                 )
@@ -223,7 +223,9 @@ class Probe:
 
     def _accept_window(self, level: Level) -> Level:
         if any(edge % stride for edge, stride in zip(level.shape, strides(level), strict=True)):
-            raise ValueError(f"only multiples of {by(strides(level))} cover whole target cells")
+            raise ValueError(
+                f"only multiples of {format_shape(strides(level))} cover whole target cells"
+            )
         return self._step_at(level)
 
     def _step_at(self, level: Level) -> Level:
@@ -231,7 +233,7 @@ class Probe:
         executor, few = self._executor, self.timer.few
         inputs, _ = self._problem.batch_at(few, level, augment=False)
         work = executor.head.survey(inputs.contiguous()) + inputs[0].numel()
-        with untouched(executor.model), executor.head.visiting(level.shape):
+        with state_preserved(executor.model), executor.head.resized_to(level.shape):
             if level.window is None:
                 level = replace(level, target_grid=self._target_grid(inputs))
             term = Term(*self._problem.batch_at(few, level, augment=True), level)

@@ -6,13 +6,13 @@ import torch
 
 from coarsefine.config.budget import Budget
 from coarsefine.data.samples import Batch
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import Term
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Level
 from coarsefine.plan import Stage
 from coarsefine.planning.batch_size import check_batch_size
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 
 TIMING_SHARE = 0.002
@@ -42,7 +42,7 @@ class Timer:
         """`stored` is this rank's pass. The probe fills in `work`, full resolution first."""
         self._executor, self._problem, self._budget = executor, problem, budget
         self._stored, self._batch_size, self._work = stored, batch_size, work
-        self._ranks = problem.team.size
+        self._ranks = problem.group.size
         size = min(2, batch_size // problem.feed.recipe.accumulate // self._ranks)
         self.few: Batch = stored[0][:size], stored[1][:size]
         self.seconds: dict[Level, float] = {}
@@ -75,17 +75,17 @@ class Timer:
         check_batch_size(self._problem, size)
         windowed = stage.level.window is not None
         stored = self._stored if windowed else self._problem.train.peek(-(-size // self._ranks))
-        executor.assign(executor.team, stage.top if stage.handover == "branch" else None)
+        executor.assign(executor.group, stage.top if stage.handover == "branch" else None)
         executor.expect(size)
         try:
             return self._seconds_of(stored, stage.level, passes)
         except Exception as error:
             raise CoarsefineError(
-                f"A step of {size} samples fails at {by(stage.level.shape)}: {describe(error)}. "
-                "Give that level another batch size."
+                f"A step of {size} samples fails at {format_shape(stage.level.shape)}: "
+                f"{describe(error)}. Give that level another batch size."
             ) from error
         finally:
-            executor.assign(executor.team, None)
+            executor.assign(executor.group, None)
             executor.expect(self._batch_size)
 
     def time(self, level: Level, passes: int = 3) -> float:
@@ -112,7 +112,7 @@ class Timer:
         allowance = self._budget.amount * TIMING_SHARE if self._budget.timed else math.inf
         terms = [step_term(self._problem, stored, level, -(-self._batch_size // self._ranks))]
         times: list[float] = []
-        with untouched(executor.model), executor.head.visiting(level.shape):
+        with state_preserved(executor.model), executor.head.resized_to(level.shape):
             while len(times) < passes:
                 times.append(executor.time_gradient(terms))
                 # The first pass also builds kernels, so only a very long one on the CPU is trusted.

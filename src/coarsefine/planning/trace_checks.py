@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.surgery.cuts import Chain
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 
 TOLERANCE = 1e-2
@@ -31,8 +31,8 @@ def checked_chain(executor: SingleDevice, inputs: Tensor, targets: Tensor) -> Ch
         raise
     except Exception as error:
         raise CoarsefineError(
-            f"The model cannot be traced at {by(inputs.shape[2:])}: {describe(error)}. Change what "
-            "its forward decides in Python, or use another method."
+            f"The model cannot be traced at {format_shape(inputs.shape[2:])}: {describe(error)}. "
+            "Change what its forward decides in Python, or use another method."
         ) from error
     _, *direct = _outcome(executor, lambda x: tree_map_only(Tensor, Tensor.detach, model(x)), *few)
     if any(gradient.any() for gradient in direct):
@@ -47,7 +47,7 @@ def _outcome(
     executor: SingleDevice, run: Callable[[Tensor], Any], inputs: Tensor, targets: Tensor
 ) -> list[Tensor]:
     """The output, and then the gradient of each weight."""
-    with generators_preserved(), untouched(executor.model):
+    with generators_preserved(), state_preserved(executor.model):
         reseed(0)
         output = run(inputs.clone())
         if (loss := executor.objective.loss(output, targets)).requires_grad:

@@ -11,7 +11,7 @@ from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
 from coarsefine.surgery.norms import on_batch_statistics
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 
@@ -82,7 +82,7 @@ class Traits:
         grid = inputs.shape[2:]
         inputs[box([edge // 2 for edge in grid], [1] * len(grid))] = math.nan
         try:
-            with untouched(model), torch.no_grad():
+            with state_preserved(model), torch.no_grad():
                 model.eval()
                 marks = main_output(self._executor.forward(inputs)).isnan()
         except Exception:  # A model may refuse a NaN.
@@ -109,9 +109,9 @@ class Traits:
         problem, executor = self._problem, self._executor
         stored = problem.train.restrict(self._stored, level)
         with (
-            untouched(executor.model),
+            state_preserved(executor.model),
             on_batch_statistics(executor.model),
-            executor.head.visiting(level.shape),
+            executor.head.resized_to(level.shape),
             torch.no_grad(),
         ):
             return main_output(executor.forward(problem.feed.inputs(stored[0]), level)).float()

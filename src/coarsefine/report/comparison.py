@@ -20,7 +20,7 @@ def _times(entry: dict[str, Any]) -> str:
     return f"{SIGNS[entry['kind']]}{entry['speedup']:.1f}×"
 
 
-def race_table(data: dict[str, Any]) -> str:
+def comparison_table(data: dict[str, Any]) -> str:
     table = text_table("Arm", "lr", "Batch", "Time", "Seeds", f"{data['metric']}: median (range)")
     for name, arm in data["arms"].items():
         for row, point in enumerate(arm["budgets"]):
@@ -42,7 +42,7 @@ def race_table(data: dict[str, Any]) -> str:
     return "\n".join([*lines, *(f"Note: {note}" for note in data["notes"])]) + "\n"
 
 
-def race_plot(data: dict[str, Any]) -> bytes:
+def comparison_plot(data: dict[str, Any]) -> bytes:
     """Quality against time: a dot for each complete run, and an arrow for each speed-up."""
     with styled():
         figure = Figure(figsize=(7.5, 4.2), layout="constrained")

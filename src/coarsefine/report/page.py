@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import jinja2
 
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 from coarsefine.report.findings import early_quality
 from coarsefine.report.formatting import (
     corruption_text,
@@ -47,7 +47,7 @@ def render(events: list[Event], title: str) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        by=by,
+        format_shape=format_shape,
         duration=duration,
         number=number,
         overall=overall,

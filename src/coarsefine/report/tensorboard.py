@@ -8,7 +8,7 @@ from coarsefine.report.formatting import place
 from coarsefine.training.events import Event
 
 
-class Board:
+class TensorBoardLogger:
     """A listener. It writes nothing until the run has started."""
 
     def __init__(self, folder: Path) -> None:
@@ -21,7 +21,7 @@ class Board:
         self._open, self._folder = SummaryWriter, folder
         self._writer: Any = None
 
-    def __enter__(self) -> "Board":
+    def __enter__(self) -> "TensorBoardLogger":
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from coarsefine.errors import CoarsefineError, describe, warn
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 
 FORMAT_VERSION = 2
 MAPPED_BYTES = 2**30
@@ -27,7 +27,7 @@ class Checkpoints:
         """The one before is kept. There are never more than two, also while this one is written."""
         previous = previous_of(self.path)
         previous.unlink(missing_ok=True)
-        with replacing(self.path) as file:
+        with atomic_write(self.path) as file:
             try:
                 torch.save(
                     {"format_version": FORMAT_VERSION, "identity": self.identity, **state}, file

@@ -15,8 +15,8 @@ from coarsefine.runtime.files import (
     LOCK,
     PARTIAL,
     Lock,
+    atomic_write,
     read_json,
-    replacing,
     to_json,
     write_json,
     write_text,
@@ -114,7 +114,7 @@ class RunFolder:
             for name, value in model.state_dict().items()
             if hasattr(value, "detach")
         }
-        with replacing(self.weights) as file:
+        with atomic_write(self.weights) as file:
             file.write(safetensors.torch.save(state))
 
     def write_summary(self, summary: dict[str, Any]) -> None:

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from coarsefine.data.augment import Augment
-from coarsefine.data.rows import CHUNK_VALUES, Lazy, Rows, spaced_rows, take
+from coarsefine.data.rows import CHUNK_VALUES, LazyArray, Rows, spaced_rows, take
 from coarsefine.data.samples import ArraySamples, Samples
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 from coarsefine.planning.planner import Training
 from coarsefine.runtime.files import to_json
 from coarsefine.runtime.seeds import reseed
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 
 HELD_VALUES, READ_VALUES = 2**28, 2**25
 
@@ -31,7 +31,7 @@ def data_identity(samples: Samples | None, thorough: bool) -> str:
     if samples is None:
         return "absent"
     inputs, _ = samples.peek(1)
-    text = f"{samples.count} samples of {by(inputs.shape[1:])}"
+    text = f"{samples.count} samples of {format_shape(inputs.shape[1:])}"
     if isinstance(samples, ArraySamples):
         sums = (_checksum(part.full, thorough) for part in (samples.inputs, samples.targets))
         text += f" (content {'-'.join(sums)})"
@@ -40,7 +40,7 @@ def data_identity(samples: Samples | None, thorough: bool) -> str:
 
 def _checksum(array: Rows, thorough: bool) -> str:
     """Of all samples where that takes a few seconds, and else of some spread over them."""
-    most = (READ_VALUES if isinstance(array, Lazy) else HELD_VALUES) * thorough
+    most = (READ_VALUES if isinstance(array, LazyArray) else HELD_VALUES) * thorough
     size = max(1, array.size // len(array))
     rows, total = spaced_rows(len(array), max(8, most // size)), 0
     for some in np.array_split(rows, min(len(rows), 1 + len(rows) * size // CHUNK_VALUES)):
@@ -94,7 +94,7 @@ def behaviour(training: Training) -> str:
     problem, executor = training.problem, training.executor
     reseed(0, "behaviour")
     inputs, targets = problem.feed.batch(problem.train.peek(4), problem.task, augment=True)
-    with untouched(executor.model), torch.no_grad():
+    with state_preserved(executor.model), torch.no_grad():
         return f"{problem.objective.loss(executor.forward(inputs), targets).item():.5g}"
 
 

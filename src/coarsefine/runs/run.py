@@ -14,7 +14,7 @@ from torch import nn
 from coarsefine import __version__, methods
 from coarsefine.config.budget import Budget
 from coarsefine.config.restoration import Restoration, is_restoration
-from coarsefine.config.training import Recipe, team_of
+from coarsefine.config.training import Recipe, process_group
 from coarsefine.data.sources import open_samples
 from coarsefine.errors import CoarsefineError, DivergedError, describe
 from coarsefine.executors.compiling import eager
@@ -23,12 +23,12 @@ from coarsefine.io.description import Description
 from coarsefine.methods import Method
 from coarsefine.planning.planner import Training
 from coarsefine.report.progress import display
-from coarsefine.report.tensorboard import Board
+from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.checkpoints import Checkpoints
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.identity import model_identity, run_identity
-from coarsefine.runtime.devices import borrowed, choose_device, placement
-from coarsefine.runtime.distributed import ALONE, LostContact, Team
+from coarsefine.runtime.devices import choose_device, device_and_dtype, training_on
+from coarsefine.runtime.distributed import SINGLE_PROCESS, LostRankError, ProcessGroup
 from coarsefine.runtime.files import Lock, write_text
 from coarsefine.runtime.interrupts import Interrupted, deferred
 from coarsefine.runtime.process import process_tuned
@@ -64,7 +64,7 @@ class Output:
     overwrite: bool = False
     progress: bool = True
     callbacks: Sequence[Callable[[Event], object]] = ()
-    board: Board | None = None
+    board: TensorBoardLogger | None = None
     config: dict[str, Any] | None = None
     description: Description | None = None
     model: dict[str, Any] | None = None
@@ -83,14 +83,14 @@ def posed(task: Any, train: Any, val: Any, recipe: Recipe) -> tuple[Any, Any, Re
 @contextmanager
 def _placed(model: nn.Module, recipe: Recipe) -> Iterator[Feed]:
     """Puts the model on its device and tunes the process, and undoes both after."""
-    home, dtype = placement(model)
+    home, dtype = device_and_dtype(model)
     device = choose_device(recipe.device, home)
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         generators_preserved(),
         eager(),
         process_tuned(recipe.tuning, cuda=device.type == "cuda"),
-        borrowed(model, device),
+        training_on(model, device),
     ):
         yield Feed(recipe, device, dtype)
 
@@ -98,9 +98,9 @@ def _placed(model: nn.Module, recipe: Recipe) -> Iterator[Feed]:
 @contextmanager
 def prepared(model: nn.Module, train: Any, val: Any, recipe: Recipe) -> Iterator[Problem]:
     """The checked data, with the model placed."""
-    team = team_of(recipe.tuning)
+    group = process_group(recipe.tuning)
     given = {"val": "absent" if val is None else "given", "setting cache": recipe.tuning.cache}
-    team.check_alike(given)
+    group.check_same(given)
     with _placed(model, recipe) as feed:
         reseed(recipe.seed, "reading")
         store = recipe.store()
@@ -108,14 +108,14 @@ def prepared(model: nn.Module, train: Any, val: Any, recipe: Recipe) -> Iterator
         val_samples = None if val is None else open_samples(val, "val", store)
         problem = take_in(model, train_samples, val_samples, feed)
         found = {"task": problem.task, "metrics": list(problem.objective.metrics())}
-        team.check_alike({"model": model_identity(model), **found})
-        yield replace(problem, team=team)
+        group.check_same({"model": model_identity(model), **found})
+        yield replace(problem, group=group)
 
 
 def training_of(
     model: nn.Module, problem: Problem, method: Method, budget: Budget, log: Log
 ) -> Training:
-    windowed = problem.team.from_leader(lambda: methods.counts_windows(method, problem))
+    windowed = problem.group.run_on_leader(lambda: methods.counts_windows(method, problem))
     layered = isinstance(method, methods.LayerParallel)
     return Training(model, problem, budget, log, windowed, layered)
 
@@ -130,35 +130,39 @@ def train_model(
     output: Output,
 ) -> Run:
     """Under several ranks all call this, and only the first reads and writes the folder."""
-    crew = team_of(recipe.tuning)
-    if crew.size == 1 or not isinstance(method, methods.LayerParallel):
+    pipeline_group = process_group(recipe.tuning)
+    if pipeline_group.size == 1 or not isinstance(method, methods.LayerParallel):
         return _train(model, train, val, method, budget, recipe, output)
-    placement(model)
-    crew.check_alike({"model": model_identity(model)})
-    if not crew.leads:
+    device_and_dtype(model)
+    pipeline_group.check_same({"model": model_identity(model)})
+    if not pipeline_group.is_leader:
         with _placed(model, recipe) as feed, deferred() if output.folder else nullcontext():
-            if isinstance(outcome := follow(model, feed, crew), CoarsefineError | Interrupted):
+            if isinstance(
+                outcome := follow(model, feed, pipeline_group), CoarsefineError | Interrupted
+            ):
                 raise outcome
         model.load_state_dict(outcome[1])
         return outcome[0]
     alone = replace(recipe, tuning=replace(recipe.tuning, data_parallel=False))
     with deferred() if output.folder else nullcontext():
         return _lead(
-            partial(_train, model, train, val, method, budget, alone, output, crew), model, crew
+            partial(_train, model, train, val, method, budget, alone, output, pipeline_group),
+            model,
+            pipeline_group,
         )
 
 
-def _lead(train: Callable[[], Run], model: nn.Module, crew: Team) -> Run:
+def _lead(train: Callable[[], Run], model: nn.Module, pipeline_group: ProcessGroup) -> Run:
     """The other ranks of a layer-parallel run are told how it ended."""
     try:
         run = train()
     except (Exception, Interrupted) as error:
-        if not isinstance(error, LostContact):
+        if not isinstance(error, LostRankError):
             theirs = CoarsefineError(f"Rank 0 failed with {describe(error)}.")
             is_ours = isinstance(error, CoarsefineError | Interrupted)
-            crew.deal([error if is_ours else theirs] * crew.size)
+            pipeline_group.scatter([error if is_ours else theirs] * pipeline_group.size)
         raise
-    crew.deal([(run, copied(model.state_dict()))] * crew.size)
+    pipeline_group.scatter([(run, copied(model.state_dict()))] * pipeline_group.size)
     return run
 
 
@@ -170,31 +174,34 @@ def _train(
     budget: Budget,
     recipe: Recipe,
     output: Output,
-    crew: Team = ALONE,
+    pipeline_group: ProcessGroup = SINGLE_PROCESS,
 ) -> Run:
-    start, team = time.perf_counter(), team_of(recipe.tuning)
-    folder, resume = team.tell((output.folder, output.resume))
+    start, group = time.perf_counter(), process_group(recipe.tuning)
+    folder, resume = group.broadcast((output.folder, output.resume))
     if resume and folder is None:
         raise CoarsefineError("resume needs out, the folder of the run to continue.")
     with ExitStack() as lasting:
         lock = lasting.enter_context(Lock())
         if folder is not None:
-            team.from_leader(lambda: folder.claim(lock, resume, output.overwrite))
+            group.run_on_leader(lambda: folder.claim(lock, resume, output.overwrite))
         with ExitStack() as stack:
-            problem = replace(stack.enter_context(prepared(model, train, val, recipe)), crew=crew)
+            problem = replace(
+                stack.enter_context(prepared(model, train, val, recipe)),
+                pipeline_group=pipeline_group,
+            )
             reading = output.reading_seconds + time.perf_counter() - start
-            log = Log(_listeners(output, stack) if team.leads else [])
+            log = Log(_listeners(output, stack) if group.is_leader else [])
             training = training_of(model, problem, method, budget, log)
             stack.callback(training.executor.release)
             facts = _facts(model, problem, method, training, output)
             identity = run_identity(training, facts["method"], thorough=folder is not None)
-            team.check_alike(identity | {"evaluations": recipe.evaluations})
+            group.check_same(identity | {"evaluations": recipe.evaluations})
 
             checkpoints, state = Checkpoints(folder.checkpoint, identity) if folder else None, None
             if folder is not None and checkpoints is not None and resume:
-                state, finished = team.from_leader(lambda: _stored(folder, checkpoints, model))
+                state, finished = group.run_on_leader(lambda: _stored(folder, checkpoints, model))
                 if finished is not None:
-                    model.load_state_dict(team.from_leader(lambda: copied(model.state_dict())))
+                    model.load_state_dict(group.run_on_leader(lambda: copied(model.state_dict())))
                     return _as_run(finished, folder)
             if checkpoints is not None and state is not None:
                 loop = training.resume(state, checkpoints)
@@ -204,19 +211,19 @@ def _train(
                 config = (
                     None if state else output.config or _config(facts, budget, recipe, training)
                 )
-                team.from_leader(lambda: _open(folder, lock, output, config, log))
+                group.run_on_leader(lambda: _open(folder, lock, output, config, log))
                 lasting.enter_context(deferred())
 
             training.clock.phases["reading"] += reading
             try:
                 summary = training.finish(loop)
             except DivergedError:
-                if folder is not None and team.leads:
+                if folder is not None and group.is_leader:
                     _write_report(folder, log.events)
                 raise
             log.emit("end", **summary)
         summary |= facts | {"budget": asdict(budget)}
-        return _as_run(team.from_leader(lambda: _concluded(folder, model, summary, log)), folder)
+        return _as_run(group.run_on_leader(lambda: _concluded(folder, model, summary, log)), folder)
 
 
 def _listeners(output: Output, stack: ExitStack) -> list[Listener]:

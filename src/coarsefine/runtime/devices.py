@@ -11,7 +11,7 @@ from coarsefine.errors import CoarsefineError, describe
 from coarsefine.surgery.state import modes_preserved
 
 
-def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+def device_and_dtype(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and float type of a model's weights."""
     if not isinstance(model, nn.Module):
         raise CoarsefineError(f"model must be a torch.nn.Module; got a {type(model).__name__}.")
@@ -20,12 +20,12 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 @contextmanager
-def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
+def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Has a model train on `device`, then returns it to its device and modes.
 
     If only some layers are in eval mode, the user froze them, and they stay so.
     """
-    home, _ = placement(model)
+    home, _ = device_and_dtype(model)
     with modes_preserved(model), torch.enable_grad():
         try:
             frozen = [module for module in model.modules() if model.training > module.training]

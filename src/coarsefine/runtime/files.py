@@ -16,7 +16,7 @@ PARTIAL, LOCK = ".partial", ".lock"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -68,7 +68,7 @@ class Lock:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 

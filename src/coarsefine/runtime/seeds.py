@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 
-def derive(seed: int, *labels: object) -> int:
+def derive_seed(seed: int, *labels: object) -> int:
     """An unrelated 32-bit seed for each set of labels."""
     text = "/".join(str(part) for part in (seed, *labels))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest())
@@ -21,7 +21,7 @@ def derive(seed: int, *labels: object) -> int:
 
 def reseed(seed: int, *labels: object) -> None:
     """Seed the global generators of torch, NumPy and Python."""
-    value = derive(seed, *labels)
+    value = derive_seed(seed, *labels)
     torch.default_generator.manual_seed(value)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(value)

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from coarsefine.data.rows import Array
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 from coarsefine.simulate import cosmology, neuron
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ def write_traces(path: Path, samples: Samples, count: int, settings: dict[str, A
 
 @contextmanager
 def _created(path: Path, settings: dict[str, Any]) -> Iterator[h5py.File]:
-    with replacing(path) as raw, h5py.File(raw, "w") as file:
+    with atomic_write(path) as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, **settings)
         yield file
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from coarsefine.errors import CoarsefineError, check_choice
-from coarsefine.surgery.state import tensors, untouched
+from coarsefine.surgery.state import state_preserved, tensors
 from coarsefine.surgery.tracing import PREFIX, trace
 
 SHAPE_METHODS = {"size", "dim", "numel"}
@@ -143,7 +143,7 @@ class Chain:
             kept = value if node in self._sizes else None
             outline[node] = value.to("meta") if isinstance(value, Tensor) else kept
 
-        with untouched(self._model), torch.no_grad():
+        with state_preserved(self._model), torch.no_grad():
             self.run(inputs, note)
         return outline
 

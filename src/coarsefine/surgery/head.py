@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.surgery.split import top_of
-from coarsefine.surgery.state import set_data, tensors, untouched
+from coarsefine.surgery.state import set_data, state_preserved, tensors
 from coarsefine.surgery.survey import AnySizeFlatten, Features, Flat, Survey, width
 
 
@@ -48,7 +48,7 @@ class Head:
         grid = tuple(example.shape[2:])
         if grid not in self._surveys:
             survey = Survey(self.model, self._widths)
-            with untouched(self.model), torch.no_grad(), survey:
+            with state_preserved(self.model), torch.no_grad(), survey:
                 self.model(example)
             survey.forget_activations()
             survey.work //= len(example)
@@ -90,7 +90,7 @@ class Head:
         self.grid = grid
 
     @contextmanager
-    def visiting(self, grid: Grid) -> Iterator[None]:
+    def resized_to(self, grid: Grid) -> Iterator[None]:
         """Resize for a while, then put back exactly what was there."""
         home, named = self.grid, tensors(self.model)
         saved = {name: named[name].data for name in self._surveys[home].flats}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from coarsefine.runtime.distributed import ALONE, Team
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
 
 
@@ -37,7 +37,7 @@ def recalibrate(
     model: nn.Module,
     forward: Callable[[Tensor], object],
     batches: Iterable[Tensor],
-    team: Team = ALONE,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> None:
     """Set the running statistics to their mean over all ranks' `batches`, with dropout off."""
     if not (norms := tracking_norms(model)):
@@ -52,7 +52,7 @@ def recalibrate(
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.momentum = momentum
-    if team.size > 1:
+    if group.size > 1:
         for values in (x for norm in norms for x in (norm.running_mean, norm.running_var)):
             if values is not None:
-                team.add_up(values).div_(team.size)
+                group.all_reduce(values).div_(group.size)

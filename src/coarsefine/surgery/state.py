@@ -36,7 +36,7 @@ def modes_preserved(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
+def state_preserved(model: nn.Module) -> Iterator[None]:
     """Put back the buffers and the train or eval modes, and drop the gradients."""
     buffers = [
         (module, name, buffer, buffer.detach().clone())
@@ -53,7 +53,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
             model.zero_grad()
 
 
-def laid_out(x: Tensor, channels_last: bool) -> Tensor:
+def with_layout(x: Tensor, channels_last: bool) -> Tensor:
     """`x` with its channels first or last in memory. Only 2D and 3D have a choice."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     return x.contiguous(
@@ -83,11 +83,11 @@ def crashes_channels_last(model: nn.Module) -> bool:
 
 def set_layout(model: nn.Module, channels_last: bool) -> None:
     for kernel in _kernels(model):
-        set_data(kernel, laid_out(kernel.data, channels_last))
+        set_data(kernel, with_layout(kernel.data, channels_last))
 
 
 @contextmanager
-def kept_for_backward(weights: Iterable[Tensor]) -> Iterator[dict[int, int]]:
+def saved_for_backward(weights: Iterable[Tensor]) -> Iterator[dict[int, int]]:
     """Afterwards, the bytes of each storage that autograd has saved, apart from `weights`."""
     kept: dict[int, int] = {}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.outputs import align, main_output
 
@@ -15,8 +15,8 @@ from coarsefine.tasks.outputs import align, main_output
 class Tally:
     """The first metric is the run's headline."""
 
-    def __init__(self, objective: Objective, team: Team) -> None:
-        self._objective, self._team = objective, team
+    def __init__(self, objective: Objective, group: ProcessGroup) -> None:
+        self._objective, self._group = objective, group
         self._metrics = {
             name: metric.clone().to(objective.device) if isinstance(metric, Metric) else metric
             for name, metric in objective.metrics().items()
@@ -25,8 +25,8 @@ class Tally:
             if isinstance(metric, Metric):
                 metric.reset()
                 for part in (part for part in metric.modules() if isinstance(part, Metric)):
-                    part.process_group = team.group
-                    part.distributed_available_fn = lambda: team.size > 1
+                    part.process_group = group.handle
+                    part.distributed_available_fn = lambda: group.size > 1
         self._sums: dict[str, Any] = dict.fromkeys([*self._metrics, "loss"], 0.0)
         self._squares = torch.zeros(len(objective.columns), device=objective.device)
         self._samples = 0
@@ -58,7 +58,7 @@ class Tally:
         objective = self._objective
         ours = [self._samples, self._weight, *self._sums.values(), *self._squares.tolist()]
         numbers = torch.tensor(list(map(float, ours)), dtype=torch.float64, device="cpu")
-        samples, weight, *rest = self._team.add_up(numbers).tolist()
+        samples, weight, *rest = self._group.all_reduce(numbers).tolist()
         sums = dict(zip(self._sums, rest, strict=False))
         values = {
             name: float(metric.compute()) if isinstance(metric, Metric) else sums[name] / samples

@@ -9,7 +9,7 @@ from coarsefine.config.training import Recipe
 from coarsefine.data.augment import Augment
 from coarsefine.data.samples import Batch
 from coarsefine.errors import CoarsefineError
-from coarsefine.runtime.seeds import derive
+from coarsefine.runtime.seeds import derive_seed
 from coarsefine.tasks.task import Task
 
 
@@ -33,7 +33,7 @@ class Feed:
         """What `Augment` does to each sample of a whole batch, however the ranks divide it."""
         if type(self.recipe.augment) is not Augment:
             return None
-        generator = torch.Generator().manual_seed(derive(self.recipe.seed, "lots", label))
+        generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "lots", label))
         return torch.rand(count, dims, generator=generator, device="cpu")
 
     def batch(

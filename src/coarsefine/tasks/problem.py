@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from coarsefine.data.samples import Batch, Samples
 from coarsefine.data.sources import check_finite
-from coarsefine.errors import CoarsefineError, by, describe
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
-from coarsefine.runtime.distributed import ALONE, Team
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
 from coarsefine.tasks.ignored_labels import settle_ignored
 from coarsefine.tasks.objective import Objective
@@ -34,14 +34,14 @@ class Problem:
     objective: Objective
     grid: Grid
     """That of the training inputs, at full resolution."""
-    team: Team = ALONE
+    group: ProcessGroup = SINGLE_PROCESS
     """The ranks that divide each batch among them."""
-    crew: Team = ALONE
+    pipeline_group: ProcessGroup = SINGLE_PROCESS
     """The ranks that divide the model among them. Only the first has the data."""
 
     @property
     def ranks(self) -> int:
-        return self.team.size * self.crew.size
+        return self.group.size * self.pipeline_group.size
 
     @property
     def task(self) -> Task:
@@ -82,15 +82,16 @@ def take_in(
     pair = align(task, output, targets)
     if pair is None and recipe.corruption is not None and recipe.loss is None:
         raise CoarsefineError(
-            f"The model turns an input of {by(inputs.shape[1:])} into {by(shape)}, but its target "
-            f"is {by(targets.shape[1:])}. Pad its convolutions, give it the target's channels, "
-            "and have it enlarge the grid by the task's scale."
+            f"The model turns an input of {format_shape(inputs.shape[1:])} into "
+            f"{format_shape(shape)}, but its target is {format_shape(targets.shape[1:])}. Pad its "
+            "convolutions, give it the target's channels, and have it enlarge the grid by the "
+            "task's scale."
         )
     if pair is None and recipe.loss is None:
         raise CoarsefineError(
-            f"The model's output for a sample is {by(shape)}, which does not match a target of "
-            f"{by(targets.shape[1:])} ({stored[1].dtype}, read as the task {task.kind!r}). "
-            "Change the model's last layer, or set the task or the loss."
+            f"The model's output for a sample is {format_shape(shape)}, which does not match a "
+            f"target of {format_shape(targets.shape[1:])} ({stored[1].dtype}, read as the task "
+            f"{task.kind!r}). Change the model's last layer, or set the task or the loss."
         )
     for samples in splits.values():
         samples.label_maps = task.kind == "segment"
@@ -125,6 +126,6 @@ def _check_alike(train: Batch, val: Batch) -> None:
     for part, ours, theirs in zip(("inputs", "targets"), train, val, strict=True):
         if ours.ndim != theirs.ndim or (part == "inputs" and ours.shape[1] != theirs.shape[1]):
             raise CoarsefineError(
-                f"The {part} are {by(ours.shape[1:])} in train but {by(theirs.shape[1:])} in val. "
-                "Give both the same channels and axes."
+                f"The {part} are {format_shape(ours.shape[1:])} in train but "
+                f"{format_shape(theirs.shape[1:])} in val. Give both the same channels and axes."
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from coarsefine.config.restoration import RESTORATIONS
 from coarsefine.data.samples import Samples
-from coarsefine.errors import CoarsefineError, by, check_choice
+from coarsefine.errors import CoarsefineError, check_choice, format_shape
 
 KINDS = ("classify", "regress", "segment", "field")
 TORCH_IGNORE = -100
@@ -50,8 +50,9 @@ def infer_kind(
         one_map = gridded and (len(shape) == dims or shape[0] == 1)
         if not {"classify": single, "regress": True, "segment": one_map, "field": gridded}[asked]:
             raise CoarsefineError(
-                f"A target is {by(shape)}, which does not suit the task {asked!r} on inputs of "
-                f"{by(inputs.shape[1:])}. Check that the targets are of that kind."
+                f"A target is {format_shape(shape)}, which does not suit the task {asked!r} on "
+                f"inputs of {format_shape(inputs.shape[1:])}. Check that the targets are of that "
+                "kind."
             )
         return asked
     whole = not targets.is_floating_point()

@@ -11,10 +11,10 @@ from coarsefine.data.samples import Batch, Samples
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Grid, Level
-from coarsefine.runtime.distributed import ALONE, Team
-from coarsefine.runtime.seeds import derive, reseed
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import recalibrate
-from coarsefine.surgery.state import modes_preserved, untouched
+from coarsefine.surgery.state import modes_preserved, state_preserved
 from coarsefine.tasks.metrics import Tally
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
@@ -31,9 +31,9 @@ def score(
     forward: Callable[[Tensor], Any],
     problem: Problem,
     batches: Iterable[Batch],
-    team: Team = ALONE,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, float]:
-    tally = Tally(problem.objective, team)
+    tally = Tally(problem.objective, group)
     with modes_preserved(model), torch.no_grad():
         model.eval()
         for stored in batches:
@@ -56,7 +56,7 @@ class Evaluator:
     def check(self) -> dict[str, float]:
         """Find out now, not after training, whether evaluation works. It needs no other rank."""
         try:
-            return self._score(2, ALONE)
+            return self._score(2, SINGLE_PROCESS)
         except CoarsefineError:
             raise
         except Exception as error:
@@ -67,39 +67,39 @@ class Evaluator:
 
     def score(self) -> dict[str, float]:
         problem = self._problem
-        return self._score(TRAIN_SAMPLES if problem.val is None else None, problem.team)
+        return self._score(TRAIN_SAMPLES if problem.val is None else None, problem.group)
 
     def calibrate(self, batches: int) -> None:
         """Make the running statistics those of `grid`, for which the head must be sized."""
         problem, executor = self._problem, self._executor
-        stored = self._scored(problem.train, self._shuffled("calibration", problem.team))
+        stored = self._scored(problem.train, self._shuffled("calibration", problem.group))
         inputs = (problem.feed.batch(batch, problem.task)[0] for batch in islice(stored, batches))
-        recalibrate(executor.model, self._forward, inputs, problem.team)
+        recalibrate(executor.model, self._forward, inputs, problem.group)
 
     def score_aside(self, batches: int, level: Level | None = None) -> dict[str, float]:
         """The score if the run ended now, or at `level`. Training goes on undisturbed."""
         self._executor.join()
         control, self.control = self.control, level or self.control
         try:
-            with untouched(self._executor.model), self._executor.head.visiting(self.grid):
+            with state_preserved(self._executor.model), self._executor.head.resized_to(self.grid):
                 self.calibrate(batches)
                 return self.score()
         finally:
             self.control = control
 
-    def training_loss(self, level: Level, team: Team) -> float:
+    def training_loss(self, level: Level, group: ProcessGroup) -> float:
         """The loss at `level` on the same few batches each time, to show what a handover costs."""
         problem, executor = self._problem, self._executor
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
-        with untouched(executor.model), torch.no_grad():
-            for batch in islice(self._shuffled("handover", team), HANDOVER_BATCHES):
+        with state_preserved(executor.model), torch.no_grad():
+            for batch in islice(self._shuffled("handover", group), HANDOVER_BATCHES):
                 stored = problem.train.restrict(batch, level)
                 inputs, targets = problem.feed.batch(stored, problem.task)
                 weight = float(problem.objective.weight(targets))
                 output = executor.forward(inputs, level)
                 sums[0] += weight * problem.objective.loss(output, targets).item()
                 sums[1] += weight
-        total, weight = team.add_up(sums).tolist()
+        total, weight = group.all_reduce(sums).tolist()
         return float(total / max(1, weight))
 
     def examples(self) -> list[dict[str, Any]]:
@@ -119,20 +119,22 @@ class Evaluator:
             return []
         return before_and_after(given, outputs.reshape(targets.shape), targets, corruption)
 
-    def _score(self, most: int | None, team: Team) -> dict[str, float]:
+    def _score(self, most: int | None, group: ProcessGroup) -> dict[str, float]:
         problem, executor = self._problem, self._executor
         reseed(self._seed, "evaluation")
         samples = problem.val or problem.train
-        team = team if samples.pieces(most) >= team.size else ALONE
-        batches = self._scored(samples, samples.ordered(self.batch_size, most, team))
-        return score(executor.model, self._forward, problem, batches, team)
+        group = group if samples.pieces(most) >= group.size else SINGLE_PROCESS
+        batches = self._scored(samples, samples.ordered(self.batch_size, most, group))
+        return score(executor.model, self._forward, problem, batches, group)
 
     def _forward(self, inputs: Tensor) -> Any:
         return self._executor.forward(inputs, self.control)
 
-    def _shuffled(self, purpose: str, team: Team) -> Iterator[Batch]:
+    def _shuffled(self, purpose: str, group: ProcessGroup) -> Iterator[Batch]:
         reseed(self._seed, purpose)
-        return self._problem.train.shuffled(self.batch_size, derive(self._seed, purpose), team)
+        return self._problem.train.shuffled(
+            self.batch_size, derive_seed(self._seed, purpose), group
+        )
 
     def _scored(self, samples: Samples, batches: Iterator[Batch]) -> Iterator[Batch]:
         level = self.control

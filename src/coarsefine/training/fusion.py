@@ -20,7 +20,7 @@ class Pair:
     """Both models' states wait in `loop.aside`, so a checkpoint resumes on any ranks."""
 
     def __init__(self, loop: "Loop") -> None:
-        self._loop, self._world = loop, loop.problem.team
+        self._loop, self._world = loop, loop.problem.group
         self._stints = loop.pace.position.current
         self._stages = [loop.pace.plan[stint.stage] for stint in self._stints]
         self._member = 0
@@ -53,22 +53,22 @@ class Pair:
             loop.handovers.enter(stage)
             loop.aside.append(self._state())
 
-    def _train(self, team: distributed.Team) -> None:
+    def _train(self, group: distributed.ProcessGroup) -> None:
         loop, stint = self._loop, self._stints[self._member]
         if not stint.ended:
             with loop.clock.phase("handover"):
                 self._load(self._member)
-            loop.train(stint, team, self._pause)
+            loop.train(stint, group, self._pause)
             with loop.clock.phase("handover"):
                 loop.aside[self._member] = self._state()
 
     def _run_at_once(self, first: int) -> None:
         loop, world = self._loop, self._world
         self._leaders, self._member = (0, first), int(world.rank >= first)
-        team = distributed.divided([world.members[:first], world.members[first:]])
+        group = distributed.subgroup([world.members[:first], world.members[first:]])
         loop.pace.together = True
         try:
-            self._train(team)
+            self._train(group)
         except DivergedError as error:
             if not loop.pace.together:
                 raise
@@ -94,11 +94,11 @@ class Pair:
         failures = []
         with loop.clock.phase("waiting"):
             for member, leader in enumerate(self._leaders):
-                failed, stint, state, events = self._world.tell(news, leader)
+                failed, stint, state, events = self._world.broadcast(news, leader)
                 failures += [failed] if failed else []
                 if member != mine:
                     self._stints[member], loop.aside[member] = stint, state
-                    for event in events if self._world.leads else []:
+                    for event in events if self._world.is_leader else []:
                         loop.log.emit(event.pop("event"), **event)
         self._sent = len(loop.log.events)
         if failures:

@@ -70,7 +70,7 @@ class Monitor:
             with self.clock.phase("evaluation"):
                 metrics = self.evaluator.score_aside(self.pace.course.calibration_batches)
             self.emit("evaluation", metrics=metrics)
-            if self.goal and self.problem.team.agree(self.goal.is_met(metrics))[0]:
+            if self.goal and self.problem.group.broadcast_numbers(self.goal.is_met(metrics))[0]:
                 stint.ended = "stop_at"
 
     def after_stage(self, stint: Stint) -> None:
@@ -79,7 +79,7 @@ class Monitor:
         whole = stage.level.window is None and not problem.task.spatial
         coarse = stage.level.grid != problem.grid and stint.model is None and not stage.scored
         wanted = problem.feed.recipe.evaluations != 1 and problem.val is not None
-        if whole and coarse and wanted and self._can_evaluate(self.clock.agreed(problem.team)):
+        if whole and coarse and wanted and self._can_evaluate(self.clock.agreed(problem.group)):
             batches = self.pace.course.calibration_batches
             with self.clock.phase("evaluation"):
                 metrics = self.evaluator.score_aside(batches, stage.level)
@@ -139,6 +139,6 @@ class Monitor:
         return self.goal is not None or self._can_evaluate(now)
 
     def _can_evaluate(self, now: float) -> bool:
-        [spent] = self.problem.team.agree(self.clock.phases["evaluation"])
+        [spent] = self.problem.group.broadcast_numbers(self.clock.phases["evaluation"])
         affordable = self.problem.val is not None and spent <= EVALUATION_SHARE * now
         return self.problem.feed.recipe.evaluations is not None or affordable

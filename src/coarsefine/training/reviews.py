@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.samples import Batch
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Level
-from coarsefine.runtime.seeds import derive, reseed
+from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import on_batch_statistics
-from coarsefine.surgery.state import untouched
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import Pace, Stint
 
@@ -70,7 +70,7 @@ class Finding:
 class Watch:
     def __init__(self, executor: SingleDevice, problem: Problem, pace: Pace, batch: int) -> None:
         self._executor, self._problem, self._pace = executor, problem, pace
-        self._batch = max(2, batch // problem.team.size)
+        self._batch = max(2, batch // problem.group.size)
 
     def is_due(self, stint: Stint) -> bool:
         pace = self._pace
@@ -83,9 +83,9 @@ class Watch:
     def review(self, stint: Stint) -> dict[str, Any]:
         """All ranks call it together. Returns the fields of the decision's event."""
         level, finer = (stage.level for stage in self._pace.plan[stint.stage : stint.stage + 2])
-        found = self._problem.team.from_leader(lambda: self._measure(level, finer))
+        found = self._problem.group.run_on_leader(lambda: self._measure(level, finer))
         self._pace.position.reviews += 1
-        here, there = by(level.grid), by(finer.grid)
+        here, there = format_shape(level.grid), format_shape(finer.grid)
         text = f"{here} teaches the model, and the handover to {there} keeps enough of that."
         if found.taught < SIGNIFICANT:
             stint.ended = "decision"
@@ -107,7 +107,7 @@ class Watch:
         """Stops as soon as all is clearly well."""
         model, loss = self._executor.model, self._problem.objective.loss
         found = Finding([], [], [])
-        with untouched(model), on_batch_statistics(model), torch.no_grad():
+        with state_preserved(model), on_batch_statistics(model), torch.no_grad():
             for stored in islice(self._batches(), MOST_BATCHES):
                 output, targets = self._outputs(stored, level)
                 turns = range(1, min(SHUFFLES + 1, len(targets)))
@@ -123,7 +123,7 @@ class Watch:
     def _outputs(self, stored: Batch, level: Level) -> tuple[Any, Tensor]:
         problem, executor = self._problem, self._executor
         inputs, targets = problem.feed.batch(problem.train.restrict(stored, level), problem.task)
-        with executor.head.visiting(level.shape):
+        with executor.head.resized_to(level.shape):
             return executor.forward(inputs, level), targets
 
     def _batches(self) -> Iterator[Batch]:
@@ -131,7 +131,7 @@ class Watch:
         train, val = self._problem.train, self._problem.val
         usable = val and not val.makes_own_batches and val.count >= FEWEST_BATCHES * self._batch
         samples = val if val and usable and not self._problem.task.spatial else train
-        seed = derive(self._problem.feed.recipe.seed, "review", self._pace.position.reviews)
+        seed = derive_seed(self._problem.feed.recipe.seed, "review", self._pace.position.reviews)
         for turn in count():
             reseed(seed, turn)
             yield from (b for b in samples.shuffled(self._batch, seed + turn) if len(b[0]) > 1)

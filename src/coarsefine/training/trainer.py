@@ -18,7 +18,7 @@ from coarsefine.executors.replica import SingleDevice
 from coarsefine.optim.schedule import Schedule
 from coarsefine.runs.checkpoints import Checkpoints
 from coarsefine.runtime import interrupts
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.seeds import reseed
 from coarsefine.tasks.goal import Goal
 from coarsefine.tasks.problem import Problem
@@ -56,13 +56,15 @@ class Loop:
 
     def run(self) -> dict[str, float]:
         """Train to the end of the budget. Returns the metrics at full resolution."""
-        pace, world = self.pace, self.problem.team
+        pace, world = self.pace, self.problem.group
         self.save()
         while pace.position.stage < len(pace.plan):
             stints = pace.open(self.clock.agreed(world))
             if any(stint.steps or pace.goes_on(stint) for stint in stints):
                 with self.clock.phase("handover"):
-                    self.problem.train.hold([pace.plan[stint.stage].level for stint in stints])
+                    self.problem.train.cache_levels(
+                        [pace.plan[stint.stage].level for stint in stints]
+                    )
                     if len(stints) == 1 and not stints[0].steps:
                         self.handovers.enter(pace.plan[stints[0].stage])
                 if len(stints) == 1:
@@ -83,21 +85,21 @@ class Loop:
             self._monitor.emit("examples", examples=examples)
         return metrics
 
-    def train(self, stint: Stint, team: Team, pause: Callable[[], None]) -> None:
-        """Take a stage's steps on the ranks of `team`. `pause` is called to write a checkpoint."""
+    def train(self, stint: Stint, group: ProcessGroup, pause: Callable[[], None]) -> None:
+        """Take a stage's steps on the ranks of `group`. `pause` is called to write a checkpoint."""
         pace, monitor, stage = self.pace, self._monitor, self.pace.plan[stint.stage]
-        self.executor.assign(team, stage.top if stage.handover == "branch" else None)
+        self.executor.assign(group, stage.top if stage.handover == "branch" else None)
         self.executor.expect(stage.batch_size)
         monitor.follow(stint)
-        stint.ranks = team.size * self.problem.crew.size
+        stint.ranks = group.size * self.problem.pipeline_group.size
         stint.coupling = stage.split.coupling if stage.split else None
         if not stint.steps:
-            self._announce(stint, team)
+            self._announce(stint, group)
         with self.executor.running(stage, monitor.emit), self._compiled(stint):
-            self._take_steps(stint, team, pause)
+            self._take_steps(stint, group, pause)
         monitor.read_losses(log=True)
         if stint.stage < len(pace.plan) - 1:
-            stint.last_loss = self._loss_at(stint, team)
+            stint.last_loss = self._loss_at(stint, group)
             monitor.after_stage(stint)
         stint.ended = stint.ended or "budget"
 
@@ -111,29 +113,29 @@ class Loop:
         self._monitor.emit("decision", text=text)
         return compiled(self.executor, fast)
 
-    def _estimator(self, stint: Stint, team: Team) -> Estimator:
+    def _estimator(self, stint: Stint, group: ProcessGroup) -> Estimator:
         stage, seen = self.pace.plan[stint.stage], self.pace.seen(stint)
         if stage.coarser:
-            return Multilevel(self.executor, self.problem, self.pace, stint, self.clock, team)
+            return Multilevel(self.executor, self.problem, self.pace, stint, self.clock, group)
         if stage.split is not None and stage.split.stores:
             return Numbered(self.problem, stage, seen)
-        return OneLevel(self.problem, stage, seen, team)
+        return OneLevel(self.problem, stage, seen, group)
 
-    def _take_steps(self, stint: Stint, team: Team, pause: Callable[[], None]) -> None:
-        pace, monitor, estimator = self.pace, self._monitor, self._estimator(stint, team)
+    def _take_steps(self, stint: Stint, group: ProcessGroup, pause: Callable[[], None]) -> None:
+        pace, monitor, estimator = self.pace, self._monitor, self._estimator(stint, group)
         last = self.clock.now()
         while pace.goes_on(stint):
             try:
                 if found := estimator.measure(pace.steps(stint)):
                     stint.work_units += estimator.work_units
                     monitor.emit("allocation", **found)
-                loss = self._step(estimator, stint, team)
+                loss = self._step(estimator, stint, group)
             except Exception as error:
-                if interrupts.received() and team.size == 1:
+                if interrupts.received() and group.size == 1:
                     pause()  # The signal has also ended a loader's workers.
                 error.add_note(f"This was step {pace.steps(stint) + 1}, in {monitor.where()}.")
                 raise
-            now = self.clock.agreed(team)
+            now = self.clock.agreed(group)
             pace.advance(stint, now)
             stint.seconds, last = stint.seconds + now - last, now
             monitor.after_step(stint, loss, now)
@@ -152,15 +154,15 @@ class Loop:
         """All ranks call it together, and the first writes."""
         if (checkpoints := self.checkpoints) is None:
             return
-        world, start = self.problem.team, self.clock.now()
+        world, start = self.problem.group, self.clock.now()
         with self.clock.phase("checkpoints"):
-            world.from_leader(lambda: checkpoints.save(self.state_dict()))
+            world.run_on_leader(lambda: checkpoints.save(self.state_dict()))
         # However large the model, at least 95% of the time is left to training.
         interval = self._recipe.checkpoint_seconds
         wait = interval and max(interval, 20 * (self.clock.now() - start))
-        [self._next_checkpoint] = world.agree(start + wait)
+        [self._next_checkpoint] = world.broadcast_numbers(start + wait)
         unfinished = self.pace.position.stage < len(self.pace.plan)
-        if (number := max(world.gather(interrupts.received()))) and unfinished:
+        if (number := max(world.all_gather(interrupts.received()))) and unfinished:
             raise interrupts.Interrupted(
                 f"Stopped by {signal.Signals(number).name} and saved in {checkpoints.path.parent}. "
                 "To go on, run it again with resume=True, or --resume.",
@@ -184,12 +186,12 @@ class Loop:
         self.check_weights()
         self.save()
 
-    def _announce(self, stint: Stint, team: Team) -> None:
+    def _announce(self, stint: Stint, group: ProcessGroup) -> None:
         stage, earlier = self.pace.plan[stint.stage], self.pace.position.finished[-2:]
         where = {"grid": stint.grid, "window": stint.window, "coupling": stint.coupling}
         self._monitor.emit("stage", **where, model=stint.model, ranks=stint.ranks)
         if len(self.pace.plan) > 1:
-            stint.first_loss = self._loss_at(stint, team)
+            stint.first_loss = self._loss_at(stint, group)
         fused = bool(earlier) and earlier[-1].model == "dense" and not stage.is_dense
         moved = bool(earlier) and earlier[-1].grid != stint.grid and stage.handover != "fresh"
         if fused or moved:
@@ -200,15 +202,15 @@ class Loop:
                 after=stint.first_loss,
             )
 
-    def _loss_at(self, stint: Stint, team: Team) -> float:
+    def _loss_at(self, stint: Stint, group: ProcessGroup) -> float:
         with self.clock.phase("evaluation"):
-            return self.evaluator.training_loss(self.pace.plan[stint.stage].level, team)
+            return self.evaluator.training_loss(self.pace.plan[stint.stage].level, group)
 
-    def _step(self, estimator: Estimator, stint: Stint, team: Team) -> Tensor | None:
+    def _step(self, estimator: Estimator, stint: Stint, group: ProcessGroup) -> Tensor | None:
         train, executor, phases = self.problem.train, self.executor, self.clock.phases
         start, steps = time.perf_counter(), self.pace.steps(stint)
         resampled, exchanged = train.resampling_seconds, executor.exchange_seconds
-        reseed(self._recipe.seed, "step", steps, team.rank)
+        reseed(self._recipe.seed, "step", steps, group.rank)
         terms = estimator.draw(steps)
         rate = self.pace.plan[stint.stage].rate
         self.schedule.before_step(steps, self.pace.scheduled(stint, 0.5), rate)

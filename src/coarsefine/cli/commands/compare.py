@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from coarsefine.cli.console import answer
+from coarsefine.cli.console import print_result
 from coarsefine.cli.options import CompareOptions, RecipeOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.comparison.compare import Rules, race
@@ -17,5 +17,5 @@ def run(
     rules = asdict(options)
     rules["methods"] = {name: name for name in options.methods} | rules.pop("define")
     workload, _, _ = assemble(path, how, reading, tuning)
-    answer(str(race(workload, Rules(**rules))))
-    answer(f"Table, plot and JSON: {options.out}")
+    print_result(str(race(workload, Rules(**rules))))
+    print_result(f"Table, plot and JSON: {options.out}")

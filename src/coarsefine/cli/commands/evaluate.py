@@ -6,15 +6,15 @@ from pathlib import Path
 
 from coarsefine.cli.options import EvaluateOptions, JsonOptions, OpenOptions
 from coarsefine.cli.own_model import build_own
-from coarsefine.inference.predictor import Trained
+from coarsefine.inference.predictor import TrainedRun
 from coarsefine.models import MODELS
 from coarsefine.report.formatting import metrics_text
 from coarsefine.runtime.files import to_json
 
 
-def open_run(path: Path, options: OpenOptions) -> Trained:
+def open_run(path: Path, options: OpenOptions) -> TrainedRun:
     own = options.model is not None and options.model not in MODELS
-    return Trained.open(
+    return TrainedRun.open(
         path, partial(build_own, str(options.model)) if own else None, options.device
     )
 

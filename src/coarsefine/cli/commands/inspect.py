@@ -8,10 +8,10 @@ import numpy as np
 
 from coarsefine.cli.options import JsonOptions
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Rows, chunks, excerpt
+from coarsefine.data.rows import Rows, chunks, sample_of
 from coarsefine.data.samples import ArraySamples
 from coarsefine.data.store import Store
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 from coarsefine.io.description import Description
 from coarsefine.io.loading import Pair, load
 from coarsefine.report.formatting import corruption_text, number
@@ -59,7 +59,7 @@ def _split(pair: Pair, data: Description) -> dict[str, Any]:
 
 def _range(array: Rows) -> list[float]:
     """Over all samples, or over an excerpt where that would mean reading many gigabytes."""
-    parts = [excerpt(array)] if array.size > SCANNED_VALUES else chunks(array)
+    parts = [sample_of(array)] if array.size > SCANNED_VALUES else chunks(array)
     lows, highs = zip(*((float(part.min()), float(part.max())) for part in parts), strict=True)
     return [min(lows), max(highs)]
 
@@ -69,8 +69,8 @@ def _text(facts: dict[str, Any]) -> str:
     rows = {
         "Layout": facts["layout"],
         "Task": facts["task"],
-        "Input": f"{by(facts['input_shape'])} (channels first), {facts['input_dtype']}",
-        "Target": by(facts["target_shape"]),
+        "Input": f"{format_shape(facts['input_shape'])} (channels first), {facts['input_dtype']}",
+        "Target": format_shape(facts["target_shape"]),
     }
     if facts["corruption"]:
         rows["Task"] += f": {corruption_text(facts['corruption'])}"

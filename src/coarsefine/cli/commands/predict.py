@@ -24,11 +24,11 @@ from coarsefine.cli.commands.prediction_files import (
 from coarsefine.cli.options import OpenOptions, PredictOptions
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
-from coarsefine.inference.predictor import Trained
+from coarsefine.inference.predictor import TrainedRun
 from coarsefine.io import formats
 from coarsefine.io.folders.masks import colours_of, painted
 from coarsefine.io.folders.stacking import Stacking, framed
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 
 
 def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions) -> None:
@@ -43,7 +43,7 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
 
 
 def _write(
-    trained: Trained, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
+    trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
     data, suffix = trained.data, out.suffix.lower()
     if data.task.kind == "segment" and not holds_arrays(path) and suffix != ".npy":
@@ -64,7 +64,7 @@ def _write(
         results = (255 * labels for labels in results)
     if data.task.kind == "field" and data.channel_axis == "last":
         results = (np.moveaxis(field, 0, -1) for field in results)
-    with replacing(out) as file:
+    with atomic_write(out) as file:
         if suffix == ".csv":
             file.write(_table(names, list(results), trained).encode(errors="backslashreplace"))
         else:
@@ -73,7 +73,7 @@ def _write(
 
 
 def _write_masks(
-    trained: Trained, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
+    trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
     """Each in its sample's format, with the values or colours of the training masks."""
     data, names = trained.data, input_files(path)
@@ -90,14 +90,14 @@ def _write_masks(
     ):
         cells = (labels * (255 if data.painted_masks else 1)).astype(dtype)
         if formats.suffix(target) in formats.ARRAYS:
-            with replacing(target) as stream:
+            with atomic_write(target) as stream:
                 np.save(stream, cells)
         else:
             formats.write(target, painted(labels, colours) if colours else cells[None], file)
     return len(files)
 
 
-def _from_files(files: list[Path], trained: Trained, opening: OpenOptions) -> Iterator[Array]:
+def _from_files(files: list[Path], trained: TrainedRun, opening: OpenOptions) -> Iterator[Array]:
     """One at a time, since sizes may differ. A mask has the size of its sample."""
     data, reading = trained.data, replace(trained.reading, channel_axis=opening.channel_axis)
     stacking = Stacking.common_to(files, reading, data)
@@ -125,7 +125,7 @@ def _write_array(file: IO[bytes], rows: Iterator[Array], count: int) -> None:
         file.write(row.tobytes())
 
 
-def _table(names: list[str], rows: list[Array], trained: Trained) -> str:
+def _table(names: list[str], rows: list[Array], trained: TrainedRun) -> str:
     text = io.StringIO()
     table = csv.writer(text)
     if trained.data.task.kind == "classify":

@@ -10,7 +10,7 @@ from coarsefine.cli.options import OpenOptions
 from coarsefine.data.rows import Rows
 from coarsefine.data.sources import check_finite
 from coarsefine.errors import CoarsefineError
-from coarsefine.inference.predictor import Trained
+from coarsefine.inference.predictor import TrainedRun
 from coarsefine.io import formats
 from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, zarr_files
 from coarsefine.io.arrays.axes import axis_like, channels_first
@@ -27,7 +27,7 @@ def holds_arrays(path: Path) -> bool:
 
 
 def stacked_inputs(
-    path: Path, trained: Trained, opening: OpenOptions
+    path: Path, trained: TrainedRun, opening: OpenOptions
 ) -> tuple[Rows, str, list[str]]:
     """The inputs in a file of arrays, where it had their channels, and what each is called."""
     key, names = opening.input_key or trained.reading.input_key, None

@@ -14,8 +14,8 @@ from coarsefine.cli.commands.prediction_files import (
 )
 from coarsefine.cli.options import OpenOptions, PredictOptions
 from coarsefine.data.sources import check_finite
-from coarsefine.errors import check_whole, warn
-from coarsefine.inference.predictor import Trained
+from coarsefine.errors import check_integer, warn
+from coarsefine.inference.predictor import TrainedRun
 from coarsefine.inference.restorer import Restorer
 from coarsefine.inference.tiles import TILES, Tiling
 from coarsefine.io import formats
@@ -26,14 +26,14 @@ OVERLAP = 32
 
 
 def run(
-    trained: Trained, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
+    trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
     """Returns the number of samples."""
     dims = len(trained.data.input_shape) - 1
     tile = TILES.get(dims, 16) if options.tile is None else options.tile
     tiling = Tiling(tile, OVERLAP if options.overlap is None else options.overlap)
-    check_whole("tile", tiling.tile)
-    check_whole("overlap", tiling.overlap, 0)
+    check_integer("tile", tiling.tile)
+    check_integer("overlap", tiling.overlap, 0)
     restorer = Restorer(trained, tiling)
     if holds_arrays(path) and not _is_one_sample(path, trained, opening):
         inputs, axis, _ = stacked_inputs(path, trained, opening)
@@ -62,7 +62,7 @@ def run(
     return len(files)
 
 
-def _is_one_sample(path: Path, trained: Trained, opening: OpenOptions) -> bool:
+def _is_one_sample(path: Path, trained: TrainedRun, opening: OpenOptions) -> bool:
     if path.suffix.lower() != ".npy":
         return False
     shape, (channels, *grid) = numpy_files.load(path).shape, trained.data.input_shape

@@ -9,7 +9,7 @@ from rich.progress import track
 
 from coarsefine.cli.options import SimulateOptions
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import CoarsefineError, check_choice, check_positive, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 from coarsefine.io.arrays.hdf5_files import SUFFIXES
 from coarsefine.runtime.process import process_tuned
 from coarsefine.simulate import cosmology, neuron, writing
@@ -26,8 +26,8 @@ def run(kind: Path, options: SimulateOptions) -> None:
         if getattr(options, name) is not None:
             raise CoarsefineError(f"--{name} is not an option of {kind}. Leave it out.")
     count = (BOXES if boxes else TRACES) if options.samples is None else options.samples
-    check_whole("samples", count, 1 if boxes else 3)
-    check_whole("seed", options.seed, 0)
+    check_integer("samples", count, 1 if boxes else 3)
+    check_integer("seed", options.seed, 0)
     if options.seed >= 2**32:
         raise CoarsefineError(f"seed must be below 2³²; got {options.seed}.")
     if out.suffix.lower() not in SUFFIXES or out.is_dir():
@@ -49,7 +49,7 @@ def run(kind: Path, options: SimulateOptions) -> None:
 
 def _box(options: SimulateOptions) -> dict[str, Any]:
     edge = EDGE if options.edge is None else options.edge
-    check_whole("edge", edge, 4)
+    check_integer("edge", edge, 4)
     if edge > LARGEST_EDGE:
         raise CoarsefineError(f"edge may be up to {LARGEST_EDGE}, which takes 20 GB; got {edge}.")
     box = CELL * edge if options.box is None else options.box

@@ -5,16 +5,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from coarsefine import methods
-from coarsefine.cli.console import answer, tell
+from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.options import PlanOptions, RecipeOptions, TrainOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.config.budget import Budget
 from coarsefine.config.reading import ReadOptions
-from coarsefine.config.training import team_of
+from coarsefine.config.training import process_group
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import by
+from coarsefine.errors import format_shape
 from coarsefine.report.formatting import metrics_line
-from coarsefine.report.tensorboard import Board
+from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.run import Output, train_model
 
@@ -30,22 +30,24 @@ def run(
     # What needs no data is checked before the data is read.
     budget = Budget.of(plan.epochs, plan.steps, plan.seconds)
     method, folder = methods.resolve(plan.method), RunFolder(options.out)
-    board = Board(folder.path / "tensorboard") if options.tensorboard else None
-    team_of(tuning).from_leader(lambda: folder.check_free(options.resume, options.overwrite))
+    board = TensorBoardLogger(folder.path / "tensorboard") if options.tensorboard else None
+    process_group(tuning).run_on_leader(
+        lambda: folder.check_free(options.resume, options.overwrite)
+    )
 
     start = time.perf_counter()
-    tell(f"Reading {path}")
+    print_status(f"Reading {path}")
     workload, data, design = assemble(path, how, reading, tuning)
     held_out = len(workload.val[0]) if workload.val else 0
-    tell(
+    print_status(
         f"{len(workload.train[0]):,} training and {held_out:,} validation samples of "
-        f"{by(data.input_shape)}; task {data.task_name}; model {design['name']}"
+        f"{format_shape(data.input_shape)}; task {data.task_name}; model {design['name']}"
     )
     if names := data.class_names:
-        tell(f"{len(names)} classes: {', '.join(names[:10])}{', ...' * (len(names) > 10)}")
+        print_status(f"{len(names)} classes: {', '.join(names[:10])}{', ...' * (len(names) > 10)}")
     elif data.task.classes:
         ignored = "" if data.task.ignored is None else f"; the label {data.task.ignored} is ignored"
-        tell(f"{data.task.classes} classes{ignored}")
+        print_status(f"{data.task.classes} classes{ignored}")
     recipe = replace(
         workload.recipe,
         seed=plan.seed,
@@ -69,5 +71,5 @@ def run(
     finished = options.resume and folder.summary.exists()
     result = train_model(model, workload.train, workload.val, method, budget, recipe, output)
     if finished:
-        answer(f"This run had already finished: {metrics_line(result.metrics)}")
-    answer(f"Weights: {folder.weights}\nReport:  {folder.report}")
+        print_result(f"This run had already finished: {metrics_line(result.metrics)}")
+    print_result(f"Weights: {folder.weights}\nReport:  {folder.report}")

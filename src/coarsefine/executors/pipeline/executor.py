@@ -24,10 +24,10 @@ from coarsefine.executors.pipeline.worker import Assignment, Station, cut_up, ow
 from coarsefine.executors.replica import Emit, SingleDevice
 from coarsefine.optim.schedule import settings_of
 from coarsefine.plan import Plan, Stage
-from coarsefine.runtime.distributed import LostContact
+from coarsefine.runtime.distributed import LostRankError
 from coarsefine.runtime.interrupts import Interrupted
 from coarsefine.runtime.seeds import reseed
-from coarsefine.surgery.state import laid_out, tensors, untouched
+from coarsefine.surgery.state import state_preserved, tensors, with_layout
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.handover import State, copied
 
@@ -48,7 +48,7 @@ class Pipeline(SingleDevice):
                 "Layer-parallel training does not accumulate gradients. Leave accumulate out: a "
                 "rank holds only its own stage's activations, so a larger batch_size may fit."
             )
-        self._problem, self._crew = problem, problem.crew
+        self._problem, self._pipeline_group = problem, problem.pipeline_group
         self._station: Station | None = None
         self._carried: State | None = None
         """What the parts had under way at the checkpoint that was loaded."""
@@ -58,10 +58,11 @@ class Pipeline(SingleDevice):
 
     def accept(self, plan: Plan) -> None:
         for split in filter(None, (stage.split for stage in plan)):
-            if self._crew.size not in (1, split.parts):
+            if self._pipeline_group.size not in (1, split.parts):
                 raise CoarsefineError(
-                    f"The model is cut into {split.parts} stages, and there are {self._crew.size} "
-                    f"ranks. Start {split.parts}, or one that runs the stages in turn."
+                    f"The model is cut into {split.parts} stages, and there are "
+                    f"{self._pipeline_group.size} ranks. Start {split.parts}, or one that runs the "
+                    "stages in turn."
                 )
 
     @contextmanager
@@ -70,7 +71,7 @@ class Pipeline(SingleDevice):
         try:
             yield
         except (Exception, Interrupted) as error:
-            if self._crew.size > 1 and not isinstance(error, LostContact):
+            if self._pipeline_group.size > 1 and not isinstance(error, LostRankError):
                 self._end()
             raise
         else:
@@ -88,7 +89,7 @@ class Pipeline(SingleDevice):
         rows = term.rows if term.rows is not None else np.zeros(len(term.inputs), np.int64)
         if first.auxiliary and any(np.isin(rows, f.parcel.rows).any() for f in first.flights):
             self._station.obey(Command.DRAIN)  # An epoch has ended, and a sample's λ is not back.
-        inputs, seed = laid_out(term.inputs, self.channels_last), torch.initial_seed()
+        inputs, seed = with_layout(term.inputs, self.channels_last), torch.initial_seed()
         settings = settings_of(self.optimizer)
         first.advance(Parcel(inputs, term.targets, torch.from_numpy(rows), seed, settings))
         for part in others:
@@ -97,7 +98,9 @@ class Pipeline(SingleDevice):
             part.advance(parcel)
         for part in reversed(others):
             part.catch_up()
-        self.exchange_seconds += (first.meter.waiting_seconds - waited) * (self._crew.size > 1)
+        self.exchange_seconds += (first.meter.waiting_seconds - waited) * (
+            self._pipeline_group.size > 1
+        )
         self._left_at = time.perf_counter()
         if update is not None and first.auxiliary:
             self._violations.append(update.violation / len(self._cuts))
@@ -119,14 +122,16 @@ class Pipeline(SingleDevice):
         if self._station is None:
             return super().state_dict() | {"pipeline": self._carried}
         rooms = [self._room(index) for index in range(len(self._assignment.betas))]
-        answers = self._ask(Command.STATE)
-        parts = [part for answer in answers for part in answer["parts"]]
+        replies = self._ask(Command.STATE)
+        parts = [part for reply in replies for part in reply["parts"]]
         for index, room in enumerate(rooms):
             is_here = index < len(self._station.parts)
-            parts[index]["cells"] = room if is_here else self._crew.pass_on(room, index, 0)
+            parts[index]["cells"] = (
+                room if is_here else self._pipeline_group.pass_on(room, index, 0)
+            )
         state: State = super().state_dict()
         state["pipeline"] = {"betas": self._assignment.betas, "parts": parts}
-        state["optimizer"]["state"] = _merged(answers)
+        state["optimizer"]["state"] = _merged(replies)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -147,12 +152,12 @@ class Pipeline(SingleDevice):
         states = [dict(part) for part in carried["parts"]] if carried else [{} for _ in pieces]
         cells = [state.pop("cells", None) for state in states]
         # What may fail comes before the briefing, after which the others wait for batches.
-        self._station = Station(self, self._assignment, self._crew, self._cuts, pieces)
-        if self._crew.size > 1:
+        self._station = Station(self, self._assignment, self._pipeline_group, self._cuts, pieces)
+        if self._pipeline_group.size > 1:
             self._brief(pieces, states)
             for rank, theirs in enumerate(cells[1:], 1):
                 if theirs is not None:
-                    self._crew.pass_on(theirs, 0, rank)
+                    self._pipeline_group.pass_on(theirs, 0, rank)
         for part, state, own in zip(self._station.parts, states, cells, strict=False):
             if state:
                 part.load_state_dict(state)
@@ -173,24 +178,24 @@ class Pipeline(SingleDevice):
             briefings.append(
                 Briefing(*shared, copied(own), copied(whole | {"state": moments}), state)
             )
-        self.optimizer.load_state_dict(self._crew.deal(briefings).optimizer)
+        self.optimizer.load_state_dict(self._pipeline_group.scatter(briefings).optimizer)
 
     def _end(self) -> list[dict[str, Any]]:
-        answers = self._ask(Command.END)
-        if self._crew.size > 1:
-            whole = self.optimizer.state_dict() | {"state": _merged(answers)}
+        replies = self._ask(Command.END)
+        if self._pipeline_group.size > 1:
+            whole = self.optimizer.state_dict() | {"state": _merged(replies)}
             self.optimizer.load_state_dict(whole)
-        return [figures for answer in answers for figures in answer["figures"]]
+        return [figures for reply in replies for figures in reply["figures"]]
 
     def _ask(self, command: Command) -> list[State]:
         """Each rank's answer. Their weights are put into this rank's model."""
         assert self._station is not None
-        answers, named = self._station.obey(command), tensors(self.model)
-        for answer in answers[1:]:
-            for name, values in answer["tensors"].items():
+        replies, named = self._station.obey(command), tensors(self.model)
+        for reply in replies[1:]:
+            for name, values in reply["tensors"].items():
                 named[name].data.copy_(values)
-        self._finite, self._left_at = all(answer["finite"] for answer in answers), None
-        return answers
+        self._finite, self._left_at = all(reply["finite"] for reply in replies), None
+        return replies
 
     def _room(self, index: int) -> Tensor:
         """The auxiliary variables of a cut, or room for those of another rank."""
@@ -199,7 +204,7 @@ class Pipeline(SingleDevice):
             return own.cells
         split, cut = self._assignment.split, self._cuts[index]
         shape = layout(split, (self._assignment.count, *shrunk(cut, split.downsample)))
-        store = auxiliary_store(self.recipe.tuning, self._crew.size**2)
+        store = auxiliary_store(self.recipe.tuning, self._pipeline_group.size**2)
         return torch.from_numpy(store.allocate(shape, stored_dtype(cut.dtype)))
 
     def _betas(
@@ -211,8 +216,8 @@ class Pipeline(SingleDevice):
         if not split.stores:
             return []
         crossing: list[Tensor] = []
-        with untouched(self.model), self.computing(stage.level):
-            x = laid_out(inputs, self.channels_last).clone()
+        with state_preserved(self.model), self.computing(stage.level):
+            x = with_layout(inputs, self.channels_last).clone()
             for piece, cut in zip(pieces, self._cuts, strict=False):
                 crossing.append(restricted(piece(x), shrunk(cut, split.downsample)))
                 crossing[-1].requires_grad_().retain_grad()
@@ -227,5 +232,5 @@ class Pipeline(SingleDevice):
         return [split.beta * slope / (2 * size) for slope, size in zip(slopes, sizes, strict=True)]
 
 
-def _merged(answers: list[State]) -> State:
-    return {number: moments for answer in answers for number, moments in answer["moments"].items()}
+def _merged(replies: list[State]) -> State:
+    return {number: moments for reply in replies for number, moments in reply["moments"].items()}

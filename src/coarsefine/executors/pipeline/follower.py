@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from coarsefine.executors.pipeline.messages import Command, Parcel
 from coarsefine.executors.pipeline.worker import Assignment, Station, cut_up
 from coarsefine.executors.replica import Manner, SingleDevice
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state import tensors
 from coarsefine.tasks.objective import Objective, Terms
 from coarsefine.tasks.preprocessing import Feed
@@ -28,21 +28,21 @@ class Briefing:
     """The part's own state, if the stage resumes."""
 
 
-def follow(model: nn.Module, feed: Feed, crew: Team) -> Any:
+def follow(model: nn.Module, feed: Feed, pipeline_group: ProcessGroup) -> Any:
     """Serve one stage of the plan after another. Returns what the first rank deals out after."""
     executor = None
     try:
-        while isinstance(order := crew.deal(), Briefing):
+        while isinstance(order := pipeline_group.scatter(), Briefing):
             objective = Objective(feed.recipe, feed.device, *order.objective)
             executor = executor or SingleDevice(model, objective, feed, order.sample)
-            _serve(_set_up(executor, order, crew), crew)
+            _serve(_set_up(executor, order, pipeline_group), pipeline_group)
         return order
     finally:
         if executor is not None:
             executor.release()
 
 
-def _set_up(executor: SingleDevice, briefing: Briefing, crew: Team) -> Station:
+def _set_up(executor: SingleDevice, briefing: Briefing, pipeline_group: ProcessGroup) -> Station:
     assignment = briefing.assignment
     inputs = assignment.example[0].to(executor.device).contiguous()
     executor.drop_float16()
@@ -54,16 +54,18 @@ def _set_up(executor: SingleDevice, briefing: Briefing, crew: Team) -> Station:
     for name, values in briefing.tensors.items():
         named[name].data.copy_(values)
     executor.optimizer.load_state_dict(briefing.optimizer)
-    station = Station(executor, assignment, crew, *cut_up(executor, assignment.stage, inputs))
+    station = Station(
+        executor, assignment, pipeline_group, *cut_up(executor, assignment.stage, inputs)
+    )
     [part] = station.parts
     if briefing.carried:
         part.load_state_dict(briefing.carried)
         if part.auxiliary:
-            crew.pass_on(part.auxiliary.cells, 0, crew.rank)
+            pipeline_group.pass_on(part.auxiliary.cells, 0, pipeline_group.rank)
     return station
 
 
-def _serve(station: Station, crew: Team) -> None:
+def _serve(station: Station, pipeline_group: ProcessGroup) -> None:
     [part] = station.parts
     order: Parcel | Command = Command.STATE
     while order is not Command.END:
@@ -74,4 +76,4 @@ def _serve(station: Station, crew: Team) -> None:
             continue
         station.obey(order)
         if order is Command.STATE and part.auxiliary:
-            crew.pass_on(part.auxiliary.cells, crew.rank, 0)
+            pipeline_group.pass_on(part.auxiliary.cells, pipeline_group.rank, 0)

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from coarsefine.errors import CoarsefineError, by
-from coarsefine.runtime.distributed import Team, in_contact
+from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.runtime.distributed import ProcessGroup, reporting_lost_rank
 
 ALIGNMENT, TAG = 64, 1
 
@@ -81,9 +81,9 @@ class Form:
         for room, tensor in zip(rooms, tensors, strict=False):
             if tensor.shape != room[:count].shape:
                 raise CoarsefineError(
-                    f"A batch gave a tensor of {by(tensor.shape)} where the first gave "
-                    f"{by(room.shape)}. Layer-parallel training needs batches of one shape, of "
-                    "which only the last may be shorter. Check the loader and augment."
+                    f"A batch gave a tensor of {format_shape(tensor.shape)} where the first gave "
+                    f"{format_shape(room.shape)}. Layer-parallel training needs batches of one "
+                    "shape, of which only the last may be shorter. Check the loader and augment."
                 )
             room[:count].copy_(tensor.detach())
         return buffer
@@ -139,31 +139,31 @@ class Local:
 class Remote:
     """A line to another rank. Sending returns at once, unless `depth` buffers are under way."""
 
-    def __init__(self, crew: Team, peer: int, depth: int) -> None:
-        self._address: dict[str, Any] = {"group": crew.group, "tag": TAG}
-        self._rank, self._depth = crew.members[peer], depth
-        self._who = f"rank {self._rank}, which has layer stage {peer + 1} of {crew.size}"
+    def __init__(self, pipeline_group: ProcessGroup, peer: int, depth: int) -> None:
+        self._address: dict[str, Any] = {"group": pipeline_group.handle, "tag": TAG}
+        self._rank, self._depth = pipeline_group.members[peer], depth
+        self._who = f"rank {self._rank}, which has layer stage {peer + 1} of {pipeline_group.size}"
         self._sent: deque[tuple[Any, Tensor]] = deque()
         self._expected: deque[tuple[Any, Tensor]] = deque()
 
     def send(self, buffer: Tensor) -> None:
-        with in_contact(self._who):
+        with reporting_lost_rank(self._who):
             self._sent.append((dist.isend(buffer, self._rank, **self._address), buffer))
             if len(self._sent) > self._depth:
                 self._sent.popleft()[0].wait()
 
     def expect(self, form: Form) -> None:
         buffer = form.blank()
-        with in_contact(self._who):
+        with reporting_lost_rank(self._who):
             self._expected.append((dist.irecv(buffer, self._rank, **self._address), buffer))
 
     def receive(self) -> Tensor:
         work, buffer = self._expected.popleft()
-        with in_contact(self._who):
+        with reporting_lost_rank(self._who):
             work.wait()
         return buffer
 
     def flush(self) -> None:
-        with in_contact(self._who):
+        with reporting_lost_rank(self._who):
             while self._sent:
                 self._sent.popleft()[0].wait()

@@ -25,7 +25,7 @@ from coarsefine.optim.schedule import scheduled_settings
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.cuts import Cut
-from coarsefine.surgery.state import kept_for_backward
+from coarsefine.surgery.state import saved_for_backward
 
 
 class Border(NamedTuple):
@@ -283,7 +283,7 @@ class Part:
 
     @contextmanager
     def _weighing(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        with kept_for_backward(weights) as kept:
+        with saved_for_backward(weights) as kept:
             yield
         self.meter.activation_bytes = sum(kept.values()) * (1 + self.lag * self._is_stale)
 

@@ -14,7 +14,7 @@ from coarsefine.executors.pipeline.stage import Border, Part
 from coarsefine.executors.replica import SingleDevice
 from coarsefine.optim.schedule import settings_of
 from coarsefine.plan import Split, Stage
-from coarsefine.runtime.distributed import Team
+from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.cuts import Chain, Cut
 from coarsefine.surgery.state import tensors
 from coarsefine.training.handover import State, copied
@@ -65,16 +65,20 @@ class Station:
         self,
         executor: SingleDevice,
         assignment: Assignment,
-        crew: Team,
+        pipeline_group: ProcessGroup,
         cuts: list[Cut],
         pieces: list[nn.Module],
     ) -> None:
-        self._executor, self._assignment, self._crew = executor, assignment, crew
+        self._executor, self._assignment, self._pipeline_group = (
+            executor,
+            assignment,
+            pipeline_group,
+        )
         split, level = assignment.split, assignment.stage.level
-        here = range(len(pieces)) if crew.size == 1 else [crew.rank]
-        self._names = list(owned(executor.model, pieces[crew.rank]))
+        here = range(len(pieces)) if pipeline_group.size == 1 else [pipeline_group.rank]
+        self._names = list(owned(executor.model, pieces[pipeline_group.rank]))
         ends = [self._ends(index, split.lag(0) + 2) for index in range(len(cuts))]
-        store = auxiliary_store(executor.recipe.tuning, crew.size)
+        store = auxiliary_store(executor.recipe.tuning, pipeline_group.size)
         self.parts = []
         for index in here:
             above = self._border(cuts, index - 1, ends[index - 1][1]) if index else None
@@ -92,7 +96,7 @@ class Station:
 
     def obey(self, command: Command) -> list[State]:
         """Every rank does this in turn. The first is given each rank's answer."""
-        if self._crew.size > 1:
+        if self._pipeline_group.size > 1:
             self.parts[0].pass_on(command)
         for part in reversed(self.parts):
             part.drain()
@@ -100,23 +104,25 @@ class Station:
                 part.catch_up(0)
         if command == Command.DRAIN:
             return []
-        answer: State = {"finite": all(part.is_finite() for part in self.parts)}
-        if not self._crew.leads:
+        reply: State = {"finite": all(part.is_finite() for part in self.parts)}
+        if not self._pipeline_group.is_leader:
             named = tensors(self._executor.model)  # A module may have replaced a buffer.
-            answer["tensors"] = copied({name: named[name] for name in self._names})
+            reply["tensors"] = copied({name: named[name] for name in self._names})
         if command != Command.WEIGHTS:
-            answer["moments"] = copied(self._executor.optimizer.state_dict()["state"])
+            reply["moments"] = copied(self._executor.optimizer.state_dict()["state"])
         if command == Command.STATE:
-            answer["parts"] = [copied(part.state_dict()) for part in self.parts]
+            reply["parts"] = [copied(part.state_dict()) for part in self.parts]
         if command == Command.END:
-            answer["figures"] = [part.figures() for part in self.parts]
-        return self._crew.collect(answer)
+            reply["figures"] = [part.figures() for part in self.parts]
+        return self._pipeline_group.gather(reply)
 
     def _ends(self, index: int, depth: int) -> tuple[Line, Line]:
         """A cut's line, as the part above it and the part below it hold it."""
-        if self._crew.size == 1:
+        if self._pipeline_group.size == 1:
             return Local.pair()
-        return Remote(self._crew, index + 1, depth), Remote(self._crew, index, depth)
+        return Remote(self._pipeline_group, index + 1, depth), Remote(
+            self._pipeline_group, index, depth
+        )
 
     def _border(self, cuts: list[Cut], index: int, line: Line) -> Border:
         assignment, executor, cut = self._assignment, self._executor, cuts[index]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from coarsefine.data.rows import Rows, mapped
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.description import Description
 
 MOST_CHANNELS = 4
@@ -25,7 +25,7 @@ def guess_channel_axis(inputs: Rows, targets: Rows) -> str:
         if len(axes := [axis for axis, grid in fits.items() if targets.shape[1:] == grid]) == 1:
             return axes[0]
     raise CoarsefineError(
-        f"A sample is {by(shape)}, which does not tell where its channels are. "
+        f"A sample is {format_shape(shape)}, which does not tell where its channels are. "
         "Say so with --channel-axis first, last or none."
     )
 
@@ -43,17 +43,17 @@ def axis_like(inputs: Rows, like: Description, asked: str | None) -> str:
         if fits[axis]:
             return axis
     raise CoarsefineError(
-        f"The array holds {len(inputs) if inputs.ndim else 0} samples of {by(shape)}, but the "
-        f"model takes samples of {by(like.input_shape)}. Stack samples along the first axis, even "
-        "a single one, and check --channel-axis."
+        f"The array holds {len(inputs) if inputs.ndim else 0} samples of {format_shape(shape)}, "
+        f"but the model takes samples of {format_shape(like.input_shape)}. Stack samples along the "
+        "first axis, even a single one, and check --channel-axis."
     )
 
 
 def channels_first(array: Rows, axis: str) -> Rows:
     if array.dtype.kind not in "biuf" or array.ndim < (2 if axis == "none" else 3):
         raise CoarsefineError(
-            f"An array of {array.dtype}, {by(array.shape)}, holds no grids of numbers with the "
-            f"channel axis {axis!r}. Check --input-key and --channel-axis."
+            f"An array of {array.dtype}, {format_shape(array.shape)}, holds no grids of numbers "
+            f"with the channel axis {axis!r}. Check --input-key and --channel-axis."
         )
     if axis == "first":
         return array

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.hdf5 import Shard, datasets, joined, opened, readable, shard_of
-from coarsefine.data.rows import Lazy, Rows, is_small
+from coarsefine.data.rows import LazyArray, Rows, is_small
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io import formats
 from coarsefine.io.arrays import naming
 from coarsefine.io.arrays.axes import MOST_CHANNELS
@@ -41,7 +41,7 @@ def find(
     for pair in every:
         _check(pair, every[0], single)
 
-    def join(pairs: list[Pair]) -> list[Lazy]:
+    def join(pairs: list[Pair]) -> list[LazyArray]:
         return [joined([replace(pair[side], single=single) for pair in pairs]) for side in (0, 1)]
 
     inputs, targets = join(every)  # Shards must agree across the splits too.
@@ -65,7 +65,7 @@ def holds_hdf5(path: Path) -> bool:
     return bool(_placed(path))
 
 
-def inputs_in(path: Path, key: str | None, like: Description) -> tuple[Lazy, list[str]]:
+def inputs_in(path: Path, key: str | None, like: Description) -> tuple[LazyArray, list[str]]:
     """The samples to predict for, and what each is called."""
     shards, names = [], []
     for file in _placed(path):
@@ -113,8 +113,9 @@ def _check(pair: Pair, first: Pair, single: bool) -> None:
     x, y = pair
     if not single and (not x.shape or x.shape[:1] != y.shape[:1]):
         raise CoarsefineError(
-            f"{x} is {by(x.shape)}, but {y.key} is {by(y.shape)}. Give one target for each input, "
-            "with samples along the first axis, or add --one-per-file if a file is one sample."
+            f"{x} is {format_shape(x.shape)}, but {y.key} is {format_shape(y.shape)}. Give one "
+            "target for each input, with samples along the first axis, or add --one-per-file if a "
+            "file is one sample."
         )
     for ours, theirs in zip(pair, first, strict=True):
         renamed = ours.names and theirs.names and ours.names != theirs.names
@@ -139,8 +140,8 @@ def _holds_one(pairs: list[Pair], files: int) -> bool:
     gridded = len(x.shape) <= 4 and len(y.shape) > 1 and x.shape[:2] == y.shape[:2]
     if (vector or gridded) and all(other.shape == x.shape for other, _ in pairs):
         raise CoarsefineError(
-            f"{x} is {by(x.shape)} with targets of {by(y.shape)}, which may be one sample or "
-            f"{x.shape[0]}. Say which with --one-per-file or --no-one-per-file."
+            f"{x} is {format_shape(x.shape)} with targets of {format_shape(y.shape)}, which may be "
+            f"one sample or {x.shape[0]}. Say which with --one-per-file or --no-one-per-file."
         )
     return False
 

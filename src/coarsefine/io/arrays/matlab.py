@@ -9,7 +9,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.hdf5 import datasets, opened, readable
 from coarsefine.data.rows import Array, Rows
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays import naming
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
@@ -44,8 +44,9 @@ def inputs_in(path: Path, key: str | None, like: Description) -> Array:
     ends = [end for end in (-1, 0) if sorted(n for n in np.delete(x.shape, end) if n > 1) == wanted]
     if len(ends) != 1:
         raise CoarsefineError(
-            f"The array in {path} is {by(x.shape)}, which does not tell where its samples of "
-            f"{by(like.input_shape)} are. Save them as .npy, along the first axis."
+            f"The array in {path} is {format_shape(x.shape)}, which does not tell where its "
+            f"samples of {format_shape(like.input_shape)} are. Save them as .npy, along the first "
+            "axis."
         )
     return np.moveaxis(x, ends[0], 0)
 
@@ -82,7 +83,8 @@ def _samples_first(x: Array, y: Array, name: str) -> tuple[Array, Array]:
         ends = [(a, b) for a, b in ends if x.shape[a] != x.shape[1 if a == 0 else -2]]
     if len(ends) != 1:
         raise CoarsefineError(
-            f"{name} is {by(x.shape)} with targets of {by(y.shape)}, which does not tell the axis "
-            "of the samples. Save them with h5write or as .npy, samples first."
+            f"{name} is {format_shape(x.shape)} with targets of {format_shape(y.shape)}, which "
+            "does not tell the axis of the samples. Save them with h5write or as .npy, samples "
+            "first."
         )
     return np.moveaxis(x, ends[0][0], 0), np.moveaxis(y, ends[0][1], 0)

@@ -43,7 +43,7 @@ def find(
         warn_of_unpaired(named, readers, path)
         for split, pair in readers.items():
             # A .npy file is mapped, and so shared as it is. An archive has to be unpacked.
-            x, y = _read(pair) if path.is_dir() else store.once(partial(_read, pair))
+            x, y = _read(pair) if path.is_dir() else store.share_arrays(partial(_read, pair))
             pairs[split] = x, y
     return catalogue_of("arrays", pairs, path, options, like) if pairs else None
 

@@ -7,7 +7,7 @@ import numpy as np
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.rows import Rows, spaced_rows, subset
 from coarsefine.data.sources import check_finite
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.description import Description
@@ -38,8 +38,9 @@ def catalogue_of(
     for split, (x, y) in pairs.items():
         if y.ndim == 0 or x.ndim == 0 or len(x) != len(y) or 0 in (x.size, y.size):
             raise CoarsefineError(
-                f"The {split} split of {path} has inputs of {by(x.shape)} and targets of "
-                f"{by(y.shape)}. Give one target for each input, with samples along the first axis."
+                f"The {split} split of {path} has inputs of {format_shape(x.shape)} and targets of "
+                f"{format_shape(y.shape)}. Give one target for each input, with samples along the "
+                "first axis."
             )
         y = y if names is None else np.searchsorted(names, y[:])
         x = channels_first(x, axis)

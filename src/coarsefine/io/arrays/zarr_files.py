@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Array, Lazy, Rows, first_not_finite, is_small, not_finite
+from coarsefine.data.rows import Array, LazyArray, Rows, first_not_finite, is_small, not_finite
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.arrays import naming
@@ -62,7 +62,7 @@ def _rows(path: Path, key: str) -> Rows:
             return np.asarray(array[...])
         if not array.nchunks_initialized:
             warn(f"{key} in {path} was never written, and reads as {array.fill_value}.")
-    return Lazy(partial(_read, array, path, key), array.shape, array.dtype.newbyteorder("="))
+    return LazyArray(partial(_read, array, path, key), array.shape, array.dtype.newbyteorder("="))
 
 
 def _read(array: Any, path: Path, key: str, rows: Array) -> Array:

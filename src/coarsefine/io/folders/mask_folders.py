@@ -8,7 +8,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.pyramid import as_tensor
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.io import formats
@@ -52,7 +52,7 @@ def find(
             return images, masks
 
         def load(rows: Array) -> tuple[Array, Array]:
-            images, masks = store.once(lambda: decode([pairs[row] for row in rows]))
+            images, masks = store.share_arrays(lambda: decode([pairs[row] for row in rows]))
             return images, masks
 
         return Part(len(pairs), load, lambda: digest_files([image for image, _ in pairs]))
@@ -85,8 +85,8 @@ def _refuse_two_foregrounds(tops: dict[int | None, Path]) -> None:
 def _mask(image: Path, path: Path, size: Grid, coding: Coding) -> Array:
     if (cells := coding.decode(path)).shape != size:
         raise CoarsefineError(
-            f"The mask {path} is {by(cells.shape)}, but its image {image} is {by(size)}. "
-            "Give each mask the size of its image."
+            f"The mask {path} is {format_shape(cells.shape)}, but its image {image} is "
+            f"{format_shape(size)}. Give each mask the size of its image."
         )
     if formats.suffix(image) in formats.VOLUMES or formats.suffix(path) in formats.VOLUMES:
         if formats.FAMILIES[formats.suffix(image)] != formats.FAMILIES[formats.suffix(path)]:

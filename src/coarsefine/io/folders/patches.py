@@ -11,7 +11,7 @@ import numpy as np
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by, warn
+from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.windows import box
 from coarsefine.io.arrays import hdf5_files, numpy_files
@@ -68,12 +68,13 @@ def find(
             ]
 
         def load(rows: Array) -> tuple[Array, Array]:
-            stacks = store.once(lambda: decode([pairs[row] for row in rows]))
+            stacks = store.share_arrays(lambda: decode([pairs[row] for row in rows]))
             return stacks[-1], stacks[0]
 
         return Part(len(pairs), load, lambda: digest_files([file for file, _ in pairs]))
 
-    layout = f"{len(every):,} {'pairs of' if paired else 'clean'} files, in patches of {by(patch)}"
+    files = "pairs of files" if paired else "clean files"
+    layout = f"{len(every):,} {files}, in patches of {format_shape(patch)}"
     parts = {split: part(pairs) for split, pairs in splits.items()}
     return Catalogue(layout, parts, channel_axis=forms[0].channel_axis, rate=forms[0].rate)
 
@@ -90,7 +91,9 @@ def _scale(pairs: Pairs, form: Format, grids: dict[Path, Grid], options: ReadOpt
                 if enlarges
                 else "Give both one size, or use --task super-resolve."
             )
-            raise CoarsefineError(f"{file} is {by(ours)}, but {target} is {by(theirs)}. {rule}")
+            raise CoarsefineError(
+                f"{file} is {format_shape(ours)}, but {target} is {format_shape(theirs)}. {rule}"
+            )
     return scale
 
 
@@ -109,11 +112,14 @@ def _patch(grids: dict[Path, Grid], asked: Sequence[int] | None, like: Descripti
     file = list(grids)[(sizes / wanted).min(1).argmin()]
     if (least < (np.minimum(SMALLEST, usual) if asked is None else wanted)).any():
         raise CoarsefineError(
-            f"{file} is {by(grids[file])}, smaller than a patch of {by(wanted)}. Remove it, or "
-            "lower --patch."
+            f"{file} is {format_shape(grids[file])}, smaller than a patch of "
+            f"{format_shape(wanted)}. Remove it, or lower --patch."
         )
     if (least < wanted / 2).any():
-        warn(f"{file} is only {by(grids[file])}, so all patches are small. Consider removing it.")
+        warn(
+            f"{file} is only {format_shape(grids[file])}, so all patches are small. Consider "
+            "removing it."
+        )
     return tuple(np.minimum(wanted, least).tolist())
 
 

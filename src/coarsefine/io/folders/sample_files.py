@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.data.rows import Array
-from coarsefine.errors import CoarsefineError, by, warn
+from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
@@ -96,9 +96,9 @@ class Format:
         convertible = self.kind == "image" and {channels, self.channels} <= {1, 3}
         if len(grid) != len(self.grids[example]) or not (convertible or channels == self.channels):
             raise CoarsefineError(
-                f"The model takes samples of {by(like.input_shape)}, but {example} holds "
-                f"{by((self.channels, *self.grids[example]))}. Give it files like those it was "
-                "trained on."
+                f"The model takes samples of {format_shape(like.input_shape)}, but {example} holds "
+                f"{format_shape((self.channels, *self.grids[example]))}. Give it files like those "
+                "it was trained on."
             )
         if (
             self.kind == "image"
@@ -137,9 +137,9 @@ def _check_alike(first: Path, ours: Header, file: Path, theirs: Header) -> None:
     convertible = ours.kind == "image" and {ours.channels, theirs.channels} <= {1, 3}
     if len(theirs.grid) != len(ours.grid) or not (convertible or ours.channels == theirs.channels):
         raise CoarsefineError(
-            f"{file} is {by((theirs.channels, *theirs.grid))}, but {first} is "
-            f"{by((ours.channels, *ours.grid))}. Give all files the same channels and number of "
-            "axes."
+            f"{file} is {format_shape((theirs.channels, *theirs.grid))}, but {first} is "
+            f"{format_shape((ours.channels, *ours.grid))}. Give all files the same channels and "
+            "number of axes."
         )
     # A NIfTI file's type is only how it stores its values.
     if theirs.dtype != ours.dtype and ours.kind != "NIfTI volume":

@@ -11,7 +11,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.pyramid import as_tensor
 from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by, warn
+from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.io.catalogue import Catalogue, Part
@@ -105,8 +105,9 @@ class Stacking:
             sizes.append(cells.shape[1:])
             if (cells := self.fitted(cells)).shape != shape:
                 raise CoarsefineError(
-                    f"{path} is {by(cells.shape[1:])}, but {first} is {by(shape[1:])}. "
-                    f"Resize all images as they are read, with --size {shape[1]} {shape[2]}."
+                    f"{path} is {format_shape(cells.shape[1:])}, but {first} is "
+                    f"{format_shape(shape[1:])}. Resize all images as they are read, with --size "
+                    f"{shape[1]} {shape[2]}."
                 )
             stacked[row] = cells
         return stacked, sizes
@@ -116,7 +117,7 @@ class Stacking:
 
         def load(rows: Array) -> tuple[Array, Array]:
             chosen = [files[row] for row in rows]
-            [inputs] = store.once(lambda: self.stack(chosen, store)[:1])
+            [inputs] = store.share_arrays(lambda: self.stack(chosen, store)[:1])
             return inputs, targets[rows]
 
         labels = targets if classes else None
@@ -130,7 +131,7 @@ class Stacking:
         if self.resizes or (grid := self.grid) is None:
             return
         if larger := [f for f, own in self.form.grids.items() if np.greater(own, grid).any()]:
-            warn(f"{len(larger):,} files are cropped to {by(grid)}, such as {larger[0]}.")
+            warn(f"{len(larger):,} files are cropped to {format_shape(grid)}, such as {larger[0]}.")
 
 
 def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
@@ -141,8 +142,9 @@ def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
     if math.prod(grid) > MOST_PADDING * math.prod(usual):
         file = max(grids, key=lambda path: math.prod(grids[path]))
         raise CoarsefineError(
-            f"{file} is {by(grids[file])}, and most files are near {by(usual)}, so padding all to "
-            f"one size would mostly add zeros. Crop or pad with --size {' '.join(map(str, usual))}."
+            f"{file} is {format_shape(grids[file])}, and most files are near "
+            f"{format_shape(usual)}, so padding all to one size would mostly add zeros. Crop or "
+            f"pad with --size {' '.join(map(str, usual))}."
         )
     return grid
 

@@ -9,7 +9,7 @@ from PIL import Image
 from coarsefine.data.rows import Array
 from coarsefine.io.formats import audio, images, nifti, tiff
 from coarsefine.io.formats.common import Header
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 
 TIFFS = (".tif", ".tiff")
 IMAGES = (".png", *TIFFS, ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".ppm", ".pgm")
@@ -68,7 +68,7 @@ def write(target: Path, cells: Array, source: Path) -> None:
         return nifti.write(target, cells, source)
     if suffix(target) in SOUNDS:
         return audio.write(target, cells, source)
-    with replacing(target) as file:
+    with atomic_write(target) as file:
         if suffix(target) in TIFFS:
             return tiff.write(file, cells)
         picture = cells[0] if len(cells) == 1 else cells.transpose(1, 2, 0)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from coarsefine.data.rows import Array
 from coarsefine.io.formats.common import Header, check_cells, extra, reading
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 
 REMEDY = "Save it again as WAV, or remove it."
 
@@ -28,5 +28,5 @@ def write(target: Path, cells: Array, source: Path) -> None:
     soundfile = extra("soundfile", source)
     given = soundfile.info(source)
     rate = given.samplerate * cells.shape[1] // given.frames
-    with replacing(target) as file:
+    with atomic_write(target) as file:
         soundfile.write(file, cells.T, rate, given.subtype, format=given.format)

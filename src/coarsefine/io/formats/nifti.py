@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from coarsefine.data.rows import Array
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.formats.common import Header, check_cells, extra, reading
-from coarsefine.runtime.files import replacing
+from coarsefine.runtime.files import atomic_write
 
 REMEDY = "Copy it again, or remove it."
 TOLERANCE = 0.25
@@ -50,7 +50,7 @@ def write(target: Path, cells: Array, source: Path) -> None:
     result = type(image)(cells, image.affine @ finer, image.header)
     result.set_data_dtype(cells.dtype)
     result.header["cal_min"] = result.header["cal_max"] = 0
-    with replacing(target) as file:
+    with atomic_write(target) as file:
         content = result.to_bytes()
         file.write(gzip.compress(content, 4) if target.suffix.lower() == ".gz" else content)
 
@@ -84,8 +84,8 @@ def _open(path: Path) -> tuple[Any, Array]:
             raise ValueError("its affine does not span three axes")
     if image.get_data_dtype().kind not in "iuf" or sum(n > 1 for n in image.shape[3:]) > 1:
         raise CoarsefineError(
-            f"{path} is {by(image.shape)} of {image.get_data_dtype()}. Save real numbers, with "
-            "three axes of space and at most one more."
+            f"{path} is {format_shape(image.shape)} of {image.get_data_dtype()}. Save real "
+            "numbers, with three axes of space and at most one more."
         )
     check_cells(path, image.shape)
     return image, turn

@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 
 from coarsefine.data.rows import Array
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.formats import images
 from coarsefine.io.formats.common import Header, check_cells, reading
 
@@ -72,8 +72,9 @@ def _series(path: Path) -> Iterator[Any]:
         first, *others = [one for one in file.series if not one.keyframe.is_reduced] or file.series
         if others:
             raise CoarsefineError(
-                f"{path} holds {1 + len(others)} separate images, such as {by(first.shape)} and "
-                f"{by(others[0].shape)}. Save them as one stack, or each in a file of its own."
+                f"{path} holds {1 + len(others)} separate images, such as "
+                f"{format_shape(first.shape)} and {format_shape(others[0].shape)}. Save them as "
+                "one stack, or each in a file of its own."
             )
         yield _Squeezed(first)
 
@@ -114,8 +115,8 @@ def _roles(series: Any, path: Path, axis: str | None) -> tuple[str, str]:
         )
     if len(named) > 1 or len(rest) > 1 + (axis == "first" and not named):
         raise CoarsefineError(
-            f"{path} is {by(series.shape)}, with the axes {series.axes}. A sample may have "
-            "channels and three more axes. Save each time point in a file of its own."
+            f"{path} is {format_shape(series.shape)}, with the axes {series.axes}. A sample may "
+            "have channels and three more axes. Save each time point in a file of its own."
         )
     if not named and rest and axis == "first":
         return rest[0], "".join(rest[1:])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from coarsefine.errors import CoarsefineError, by, check_choice, check_whole
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, format_shape
 from coarsefine.grids.level import RULES, Level, Rule
 from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
@@ -20,7 +20,7 @@ SMALLEST_ASKED = 4
 
 def check_options(levels: int | None, restriction: Rule | None) -> None:
     if levels is not None:
-        check_whole("levels", levels)
+        check_integer("levels", levels)
     if restriction is not None:
         check_choice("restriction", restriction, RULES)
 
@@ -44,8 +44,8 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
                 else "that is too small to halve."
             )
             raise CoarsefineError(
-                f"levels is {asked}, but samples of {by(full.grid)} allow {len(levels)}, down to "
-                f"{by(finer)}: {why} Lower levels, or use larger samples."
+                f"levels is {asked}, but samples of {format_shape(full.grid)} allow {len(levels)}, "
+                f"down to {format_shape(finer)}: {why} Lower levels, or use larger samples."
             )
         else:
             break

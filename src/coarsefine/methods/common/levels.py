@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from coarsefine.errors import CoarsefineError, by, check_positive
+from coarsefine.errors import CoarsefineError, check_positive, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.planning.probe import Probe
 
@@ -48,8 +48,8 @@ def coarsened(grid: Grid, factor: Factor, smallest: int = 1) -> Grid:
     factors = factor if isinstance(factor, Sequence) else [factor] * len(grid)
     if len(factors) != len(grid):
         raise CoarsefineError(
-            f"The factor {factor} has {len(factors)} entries, but the samples are {by(grid)}. "
-            "Give one number, or one for each spatial axis."
+            f"The factor {factor} has {len(factors)} entries, but the samples are "
+            f"{format_shape(grid)}. Give one number, or one for each spatial axis."
         )
     return tuple(
         max(min(edge, smallest), round(edge / f)) for edge, f in zip(grid, factors, strict=True)
@@ -63,21 +63,21 @@ def is_coarser(level: Level, finer: Level) -> bool:
 def pays(probe: Probe, level: Level, finer: Level) -> bool:
     if not (cheaper := probe.is_cheaper(level, finer, WORTHWHILE)):
         probe.reasons.append(
-            f"The level {by(level.grid)} is left out: its step is hardly cheaper than one at "
-            f"{by(finer.grid)}."
+            f"The level {format_shape(level.grid)} is left out: its step is hardly cheaper than "
+            f"one at {format_shape(finer.grid)}."
         )
     return cheaper
 
 
 def refusal(probe: Probe, grid: Grid) -> str:
-    return f"a step at {by(grid)} fails with {probe.rejected[grid]}."
+    return f"a step at {format_shape(grid)} fails with {probe.rejected[grid]}."
 
 
 def note_full_only(probe: Probe) -> None:
     full = probe.full.grid
-    why = f"a step is hardly cheaper on a grid coarser than {by(full)}."
+    why = f"a step is hardly cheaper on a grid coarser than {format_shape(full)}."
     if max(full) <= SMALLEST_EDGE:
-        why = f"the samples are only {by(full)}."
+        why = f"the samples are only {format_shape(full)}."
     elif all(level.shape in probe.rejected for level in probe.accepted()[1:]) and probe.rejected:
         why = (
             f"{refusal(probe, next(iter(probe.rejected)))} The model, the loss and augment must "

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import ClassVar
 
-from coarsefine.errors import CoarsefineError, by, check_choice, check_positive, check_whole
+from coarsefine.errors import (
+    CoarsefineError,
+    check_choice,
+    check_integer,
+    check_positive,
+    format_shape,
+)
 from coarsefine.grids.level import RULES, Level, Rule
 from coarsefine.methods.common import levels
 from coarsefine.methods.common.levels import Factor
@@ -40,7 +46,7 @@ class Ladder:
     def __post_init__(self) -> None:
         check_choice("restriction", self.restriction, RULES)
         if self.patience is not None:
-            check_whole("patience", self.patience)
+            check_integer("patience", self.patience)
         if self.threshold != 0:
             check_positive("threshold", self.threshold)
         if isinstance(
@@ -50,7 +56,7 @@ class Ladder:
         if not isinstance(self.split, str | None):
             raise CoarsefineError(f"split must name a layer, such as 'fc1'; got {self.split!r}.")
         if (count := getattr(self, self.COUNT)) is not None:
-            check_whole(self.COUNT, count)
+            check_integer(self.COUNT, count)
         if self.factors is not None:
             object.__setattr__(self, "factors", levels.checked_factors(self.factors))
             if len(self.factors) == 1 or count not in (None, len(self.factors) - 1):
@@ -63,7 +69,7 @@ class Ladder:
                 values = levels.for_each_level(option, given, self._factors() or ())
                 whole = option == "batch_sizes"
                 for value in values:
-                    (check_whole if whole else check_positive)(f"An entry of {option}", value)
+                    (check_integer if whole else check_positive)(f"An entry of {option}", value)
                 object.__setattr__(self, option, tuple(map(int if whole else float, values)))
 
     def rungs(self, probe: Probe, restarts: bool) -> list[Stage]:
@@ -116,12 +122,13 @@ class Ladder:
             ):
                 found.insert(0, level)
             elif asked:
-                why = f"{by(grid)} is no coarser than {by(finer.grid)}."
+                why = f"{format_shape(grid)} is no coarser than {format_shape(finer.grid)}."
                 remedy = f"at most {len(found) - 1}" if len(found) > 1 else "smaller factors"
                 raise CoarsefineError(
-                    f"Too many {self.COUNT} for this model on samples of {by(probe.full.grid)}: "
-                    f"{levels.refusal(probe, grid) if grid in probe.rejected else why} "
-                    f"Ask for {remedy}, with the coarsest level first, or use a shallower model."
+                    f"Too many {self.COUNT} for this model on samples of "
+                    f"{format_shape(probe.full.grid)}: "
+                    f"{levels.refusal(probe, grid) if grid in probe.rejected else why} Ask for "
+                    f"{remedy}, with the coarsest level first, or use a shallower model."
                 )
         if len(found) == 1:
             levels.note_full_only(probe)

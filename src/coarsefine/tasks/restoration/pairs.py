@@ -14,19 +14,19 @@ from coarsefine.data.datasets import altered, as_pair
 from coarsefine.data.pyramid import as_tensor
 from coarsefine.data.rows import (
     Array,
-    Lazy,
+    LazyArray,
     Rows,
     chunks,
-    excerpt,
     is_channels_last,
     mapped,
+    sample_of,
     spaced_rows,
     take,
 )
 from coarsefine.data.samples import ArraySamples, Batch
 from coarsefine.data.sources import is_array, open_samples
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, by
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.tasks.restoration.corruption import Corruption
 
@@ -60,7 +60,9 @@ def settle(task: Restoration, inputs: Array, targets: Array) -> Corruption:
     if not paired and options | {"hole": INTACT["hole"]} == INTACT:
         raise CoarsefineError("Nothing would be corrupted. Raise noise, blur, missing or scale.")
     if min(targets.shape[2:]) < options["scale"] or max(targets.shape[2:]) < options["blur"]:
-        raise CoarsefineError(f"Samples of {by(targets.shape[2:])} need a lower scale or blur.")
+        raise CoarsefineError(
+            f"Samples of {format_shape(targets.shape[2:])} need a lower scale or blur."
+        )
     low, high = task.value_range or _value_range(targets)
     options = {name: type(INTACT[name])(value) for name, value in options.items()}
     return Corruption(task.kind, float(low), float(high), targets.dtype.name, paired, **options)
@@ -77,7 +79,7 @@ def check_like(corruption: Corruption, inputs: Array, targets: Array, name: str)
 
 def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tuple[Any, Corruption]:
     """A model that learned from corrupted samples can also be scored on measured pairs."""
-    inputs, targets = excerpts(pair)
+    inputs, targets = sample_of_pair(pair)
     if _are_pairs(inputs, targets):
         return pair, replace(trained, paired=True, **INTACT)
     check_like(trained, inputs, targets, name)
@@ -97,7 +99,7 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
     def degrade(x: Array) -> Array:
         return corruption.degrade(as_tensor(np.array(x))).numpy().astype(x.dtype.newbyteorder("="))
 
-    if isinstance(clean, Lazy):
+    if isinstance(clean, LazyArray):
         return mapped(clean, degrade), clean
 
     def make() -> list[Array]:
@@ -109,20 +111,21 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
             done += len(chunk)
         return [inputs]
 
-    return (store.once(make) if store else make())[0], clean
+    return (store.share_arrays(make) if store else make())[0], clean
 
 
-def excerpts(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
+def sample_of_pair(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
     """The same few samples of both parts."""
-    targets = excerpt(pair[1])
+    targets = sample_of(pair[1])
     return take(pair[0], spaced_rows(len(pair[0]), len(targets))), targets
 
 
 def _are_pairs(inputs: Array, targets: Array) -> bool:
     if inputs.ndim != targets.ndim:
         raise CoarsefineError(
-            f"An input is {by(inputs.shape[1:])} and its target {by(targets.shape[1:])}. To "
-            "restore, give clean samples alone, or pairs that both have channels and a grid."
+            f"An input is {format_shape(inputs.shape[1:])} and its target "
+            f"{format_shape(targets.shape[1:])}. To restore, give clean samples alone, or pairs "
+            "that both have channels and a grid."
         )
     return not np.array_equal(inputs, targets)
 
@@ -131,8 +134,9 @@ def _check_grids(kind: str, given: tuple[int, ...], clean: tuple[int, ...]) -> N
     whole = not any(fine % coarse for coarse, fine in zip(given, clean, strict=True))
     if given != clean and not (kind == "super-resolve" and whole):
         raise CoarsefineError(
-            f"The inputs are {by(given)}, but the targets are {by(clean)}. Give both one size, or "
-            "for the task super-resolve, targets of a whole multiple of the inputs' size."
+            f"The inputs are {format_shape(given)}, but the targets are {format_shape(clean)}. "
+            "Give both one size, or for the task super-resolve, targets of a whole multiple of "
+            "the inputs' size."
         )
 
 
@@ -154,7 +158,7 @@ def _some(data: Any, name: str) -> tuple[Array, Array]:
         reseed(0, "posing")
         samples = open_samples(data, name, None)
         if isinstance(samples, ArraySamples):
-            return excerpts((samples.inputs.full, samples.targets.full))
+            return sample_of_pair((samples.inputs.full, samples.targets.full))
         inputs, targets = (
             (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
             for x in samples.peek(min(LOOKED_AT, samples.count))
