@@ -2,15 +2,20 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
+
 from coarsefine.errors import CoarsefineError, describe, warn
 from coarsefine.io.limits import TABLE_BYTES, check_limit
 from coarsefine.io.paths import text
 
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+"""In order of preference, since nearly any bytes are valid in the last."""
 DELIMITERS = "\t;|,"
 """The comma loses a tie, since beside any other it is a decimal mark."""
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -31,11 +36,14 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise CoarsefineError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    try:
-        return raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError:
+    # A table of file names is no prose, so a reading is not rejected for looking odd.
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=math.inf)
+    if not readings:
+        raise CoarsefineError(f"{path} is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    best = min(readings, key=lambda reading: ENCODINGS.index(reading.encoding))
+    if best.encoding == "cp1252":
         warn(f"{path} is not UTF-8, and is read as Windows-1252. Check its accents.")
-        return raw.decode("cp1252", "replace")
+    return str(best)
 
 
 def rows_of(content: str, delimiter: str, path: Path) -> Iterator[Row]:
