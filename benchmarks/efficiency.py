@@ -22,11 +22,12 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 import coarsefine as cf
-from coarsefine.cli.options import RecipeOptions
+from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.workload import assemble
-from coarsefine.config.budget import Budget
 from coarsefine.config.reading import ReadOptions
-from coarsefine.runs.run import Output, train_model
+from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import train_model
 from coarsefine.runtime.devices import has_bfloat16
 
 BATCH, STEPS, ROUNDS = 32, 20, 3
@@ -71,17 +72,26 @@ def operations(edge: int) -> int:
 
 
 def our_steps(**settings: bool) -> dict[int, float]:
-    recipe = replace(work.recipe, evaluations=1, tuning=replace(tuning, **settings))
-    how = cf.Progressive([4, 8 / 3, 2, 8 / 5, 4 / 3]), Budget("steps", 6 * STEPS), recipe
-    run = train_model(work.model(0), work.train, None, *how, Output(progress=False))
+    config = TrainConfig.of(
+        work.recipe,
+        method=cf.Progressive([4, 8 / 3, 2, 8 / 5, 4 / 3]),
+        steps=6 * STEPS,
+        evaluations=1,
+        tuning=replace(tuning, **settings),
+        progress=False,
+    )
+    with RunOutput(config) as output:
+        run = train_model(work.model(0), data, config, output)
     stages = run.summary["stages"]
     compiling.append(run.summary["phases"].get("compiling", 0))
     return {s["grid"][0]: (s["seconds"] - s["resampling_seconds"]) / s["steps"] for s in stages}
 
 
 tuning, compiling = cf.Tuning(layout="channels-last", compile=False, mixed_precision=False), []
-work = assemble(Path(sys.argv[1]), RecipeOptions(batch_size=BATCH), ReadOptions(), tuning)[0]
-work = replace(work, train=tuple(part[::10] for part in work.train))
+work = assemble(
+    Path(sys.argv[1]), ModelOptions(), Recipe(batch_size=BATCH, tuning=tuning), ReadOptions()
+).workload
+data = replace(work.data, train=tuple(part[::10] for part in work.data.train), val=None)
 stock = median(stock_step() for _ in range(ROUNDS))  # First, since a run tunes the allocator.
 ways = {"step": {}, "compiled": {"compile": True}}
 if has_bfloat16(torch.device("cpu")):

@@ -22,6 +22,17 @@ def fit(*args, **options):
     return cf.fit(*args, **{"progress": False, "device": "cpu", **options})
 
 
+def time_steps_by(clock, monkeypatch):
+    """Make the planner time its steps by a scripted `clock`. The run's own clock stays real."""
+
+    def seconds_of(work, device, repeats=1):
+        start = clock()
+        work()
+        return clock() - start
+
+    monkeypatch.setattr("coarsefine.executors.replica.seconds_of", seconds_of)
+
+
 def read(path, **options):
     return load(path, ReadOptions(**options), Store())
 

@@ -12,7 +12,7 @@ from helpers import bright_or_dark, fit, flat
 import coarsefine as cf
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["coarsefine.api", "coarsefine.report.page", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["coarsefine.api.fit", "coarsefine.report.page", "torch._dynamo"])
 
 
 def train(folder, method, started=None, steps=24, **options):

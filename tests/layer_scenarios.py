@@ -12,7 +12,7 @@ from helpers import bright_or_dark, fit, waves, weights
 from scenarios import deep, refusal, stop_after, uncached
 
 import coarsefine as cf
-from coarsefine.executors.pipeline.stage import Part
+from coarsefine.executors.pipeline.stage import PipelineStage
 from coarsefine.runtime import distributed
 
 X, Y = bright_or_dark(23, (16, 16))
@@ -39,7 +39,7 @@ def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **op
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
     has_bfloat16 = options.pop("has_bfloat16", True)
-    with patch("coarsefine.executors.replica.has_bfloat16", lambda _: has_bfloat16):
+    with patch("coarsefine.executors.precision.has_bfloat16", lambda _: has_bfloat16):
         run = fit(model, train, (X[:9], Y[:9]), method=method, **shared | options)
     return {"weights": weights(model), "metrics": run.metrics, "summary": run.summary}
 
@@ -55,16 +55,18 @@ ALIKE = {
 
 
 def stopped(stages, coupling, folder):
-    with stop_after(lambda loop: loop._monitor._steps() == 11):
+    with stop_after(lambda controller: controller.total_steps == 11):
         result(stages, coupling, out=folder, checkpoint_seconds=0)
 
 
 def moments_held(stages):
     """The most tensors for which this rank's optimizer had state, during the steps."""
-    advance, counts = Part.advance, []
-    Part.advance = lambda p, x: counts.append(len(p._executor.optimizer.state)) or advance(p, x)
+    forward, counts = PipelineStage.forward, []
+    PipelineStage.forward = lambda p, x: (
+        counts.append(len(p._replica.optimizer.state)) or forward(p, x)
+    )
     result(stages, method={"serial": 0.5})
-    Part.advance = advance
+    PipelineStage.forward = forward
     return max(counts)
 
 

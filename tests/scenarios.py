@@ -21,7 +21,7 @@ from coarsefine.data import pyramid
 from coarsefine.estimators import multilevel
 from coarsefine.estimators.allocation import allocate
 from coarsefine.runtime import distributed
-from coarsefine.training.trainer import Loop
+from coarsefine.training.checkpointer import Checkpointer
 
 X, Y = bright_or_dark(35)
 X = X + 3 * waves(35)
@@ -133,24 +133,24 @@ class Stop(cf.CoarsefineError):
 
 @contextmanager
 def stop_after(is_due):
-    """The run within must stop, just after the first checkpoint at which `is_due(loop)`."""
-    save = Loop.save
+    """The run within must stop, just after the first checkpoint at which `is_due(controller)`."""
+    write = Checkpointer.write
 
-    def save_and_stop(loop):
-        save(loop)
-        if is_due(loop):
+    def write_and_stop(checkpointer):
+        write(checkpointer)
+        if is_due(checkpointer._state.controller):
             raise Stop
 
-    with patch.object(Loop, "save", save_and_stop), pytest.raises(Stop):
+    with patch.object(Checkpointer, "write", write_and_stop), pytest.raises(Stop):
         yield
 
 
 def interrupted(folder, method):
     """Stops every rank in the midst of the second pair."""
 
-    def is_due(loop):
-        stints = loop.pace.position.current
-        return stints and stints[0].grid == (16, 16) and stints[-1].model and stints[-1].steps
+    def is_due(controller):
+        current = controller.position.current
+        return current and current[0].grid == (16, 16) and current[-1].model and current[-1].steps
 
     with stop_after(is_due):
         result(net(), method=method, out=folder, checkpoint_seconds=0)

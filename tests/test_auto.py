@@ -13,7 +13,7 @@ from torch import nn
 import coarsefine as cf
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
-from coarsefine.methods.auto import _rebatched
+from coarsefine.methods.auto import _with_larger_batch
 from coarsefine.plan import Stage
 from coarsefine.training.reviews import Finding
 
@@ -167,10 +167,10 @@ def test_a_batch_grows_only_where_that_is_nearly_free(overhead, exchange, given,
         work=lambda level: math.prod(level.grid),
         pass_seconds=lambda level: overhead + exchange + math.prod(level.grid) / 64,
         epoch_size=10_000,
-        ranks=1,
+        data_ranks=1,
         reasons=[],
     )
-    assert _rebatched(probe, Stage(Level((8, 8)), 0.1, 32)).batch_size == size
+    assert _with_larger_batch(probe, Stage(Level((8, 8)), 0.1, 32)).batch_size == size
 
 
 def test_the_report_says_when_a_coarser_grid_was_enough(tmp_path):

@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import asdict
 from functools import partial
 
 import pytest
@@ -11,8 +10,6 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import coarsefine as cf
-from coarsefine.cli.options import CompareOptions
-from coarsefine.comparison.compare import Rules
 from coarsefine.comparison.speedup import Bounds, median, time_to_reach
 from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
 from coarsefine.comparison.trials import Workload
@@ -76,11 +73,11 @@ def compare(make_model=pooled, val=DATA[1], **options):
 def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys):
     ran, real = [], Workload.run
 
-    def run(self, trial, method):
+    def run(self, trial):
         ran.append(trial)
         if len(ran) == 4:
             raise KeyboardInterrupt
-        return real(self, trial, method)
+        return real(self, trial)
 
     monkeypatch.setattr(Workload, "run", run)
     with pytest.raises(KeyboardInterrupt):
@@ -144,9 +141,3 @@ def test_each_arm_has_the_batch_that_fit_would_give_it():
     how = {"seconds": 0.05, "seeds": 1, "tries": [], "ladder": [], "progress": False}
     arms = cf.compare(model, clean, clean, methods=["windows"], task="denoise", **how).data["arms"]
     assert [arm["batch_size"] for arm in arms.values()] == [2, 8]
-
-
-def test_the_command_has_the_same_defaults():
-    flags, rules = asdict(CompareOptions(out="")), asdict(Rules(["progressive"], None, out=""))
-    shared = flags.keys() & rules.keys()
-    assert json.dumps([flags[k] for k in shared]) == json.dumps([rules[k] for k in shared])

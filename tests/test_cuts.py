@@ -184,7 +184,7 @@ def test_the_best_cuts_are_those_of_a_search_through_all(data, length):
     costs = Costs(cuts, segments, crossings)
     best = costs.best(count)
     assert len(set(best)) == count - 1
-    assert slowest(best) == max(costs.parts(best))
+    assert slowest(best) == max(costs.stage_costs(best))
     assert slowest(best) == min(map(slowest, combinations(cuts, count - 1)))
 
 

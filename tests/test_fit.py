@@ -264,7 +264,7 @@ def test_a_model_that_needs_contiguous_tensors_gets_them(monkeypatch, tmp_path):
         def forward(self, x):
             return self[1](self[0](x).view(len(x), -1))
 
-    monkeypatch.setattr("coarsefine.planning.probe.LAYOUT_WORK", 0)
+    monkeypatch.setattr("coarsefine.planning.probe.SHORT_RUN_WORK", 0)
     data = (
         torch.randn(8, 3, 16, 16).contiguous(memory_format=torch.channels_last),
         torch.arange(8) % 2,

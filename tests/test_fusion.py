@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 import coarsefine as cf
+from coarsefine.data.batch import Batch
 from coarsefine.surgery.head import Head
 from coarsefine.training.fusion import group_sizes
 
@@ -193,8 +194,8 @@ class Recurrent(nn.Module):
     ],
 )
 def test_the_split(model, split, top):
-    head = Head(model, X)
-    head.survey(X[..., :8, :8])
+    head = Head(model, Batch.of_inputs(X))
+    head.survey(Batch.of_inputs(X[..., :8, :8]))
     assert set(head.top(split)) == {n for n in model.state_dict() if n.split(".")[0] in top}
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import coarsefine as cf
+from coarsefine.data.batch import Batch
 from coarsefine.surgery.head import Head, transfer
 
 HALVES = cf.Progressive(factors=(4, 2))
@@ -54,11 +55,11 @@ def test_a_constant_map_gives_the_same_output_on_any_grid(old, new):
 def test_a_handover_keeps_the_function(style):
     model, coarse = Written(FLATTENS[style]), torch.randn(3, 1, 16, 16)
     fine = F.interpolate(coarse, scale_factor=2)
-    head = Head(model, fine)
-    head.survey(coarse)
+    head = Head(model, Batch.of_inputs(fine))
+    head.survey(Batch.of_inputs(coarse))
     head.resize((16, 16))
     assert model.fc.weight.shape == (2, 64)
-    before = head.call(coarse)
+    before = head.call(Batch.of_inputs(coarse))
     head.resize((32, 32))
     torch.testing.assert_close(model(fine), before)
 
@@ -114,8 +115,11 @@ def test_the_head_is_whole_again_after_a_crash():
 
 def test_an_adam_step_moves_the_output_as_far_after_a_prolongation_as_before():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 1, bias=False))
-    head, optimizer = Head(model, torch.ones(2, 1, 8, 8)), torch.optim.Adam(model.parameters())
-    head.survey(torch.ones(2, 1, 4, 4))
+    head, optimizer = (
+        Head(model, Batch.of_inputs(torch.ones(2, 1, 8, 8))),
+        torch.optim.Adam(model.parameters()),
+    )
+    head.survey(Batch.of_inputs(torch.ones(2, 1, 4, 4)))
     moves = []
     for edge, steps in ((4, 200), (8, 1)):
         head.resize((edge, edge), optimizer)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 import coarsefine as cf
-from coarsefine.data.samples import ArraySamples
+from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.store import Store
 from coarsefine.executors.pipeline import stage
 
@@ -38,7 +38,7 @@ def smooth():
 
 
 def batches(size, count):
-    return islice(ArraySamples(X.numpy(), Y.numpy(), None).order(size, 0, 0), count)
+    return islice(ArraySamples((X.numpy(), Y.numpy())).order(size, 0, 0), count)
 
 
 def trained(model, method, **options):
@@ -132,9 +132,11 @@ def violation(folder, coupling, beta):
     """The mean over the last epoch of a run that hardly moves the weights."""
     method = cf.LayerParallel(coupling, cuts=["3"], serial=0, beta=beta)
     out, seen = folder / f"{coupling} {beta}", []
-    send = stage.Part._conclude
+    send = stage.PipelineStage._finish_batch
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stage.Part, "_conclude", lambda *a: seen.append(a[-1]) or send(*a))
+        patch.setattr(
+            stage.PipelineStage, "_finish_batch", lambda *a: seen.append(a[-1]) or send(*a)
+        )
         trained(smooth(), method, steps=40, lr=1e-4, out=out)
     assert any(event.get("violation", 0) > 0 for event in events(out, "loss"))
     return np.mean([value for value in seen if value][-4:])
@@ -153,7 +155,7 @@ def test_a_checkpoint_or_an_evaluation_changes_nothing_and_a_run_resumes(couplin
     options = {"steps": 20, "batch_size": 10, "optimizer": None, "augment": cf.Augment()}
     unbroken = trained(deep(), method, evaluations=1, **options)
     options |= {"out": tmp_path, "checkpoint_seconds": 0, "evaluations": 7}
-    with stop_after(lambda loop: loop._monitor._steps() == at):
+    with stop_after(lambda controller: controller.total_steps == at):
         trained(deep(), method, **options)
     assert_same(trained(deep(seed=1), method, resume=True, **options), unbroken)
     assert [event["step"] for event in events(tmp_path, "resume")] == [at]

@@ -24,16 +24,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import coarsefine as cf
-from coarsefine.config.budget import Budget
-from coarsefine.config.training import Recipe
+from coarsefine.config.training import TrainConfig
 from coarsefine.estimators import multilevel
 from coarsefine.estimators.allocation import Measurement, allocate, sized, work_units
 from coarsefine.estimators.multilevel import telescope
-from coarsefine.estimators.variance import measure
+from coarsefine.estimators.variance import measure_levels
 from coarsefine.grids.level import Level
-from coarsefine.planning.planner import Training
-from coarsefine.runs.run import prepared
-from coarsefine.training.events import Log
+from coarsefine.runs.setup import Setup
+from coarsefine.training.preparation import TrainingData, prepared
 
 PUBLISHED = cf.MGE(allocation="published")
 
@@ -41,29 +39,29 @@ PUBLISHED = cf.MGE(allocation="published")
 class Bench:
     """A model in double precision, with the levels that `mge` chooses for it."""
 
-    def __init__(self, training, method):
-        self.executor, self.problem = training.executor, training.problem
-        [stage] = training.begin(method.plan, None).pace.plan
+    def __init__(self, model, problem, method):
+        setup = Setup(model, problem, method)
+        self.replica, self.problem = setup.replica, problem
+        [stage] = setup.planner().plan(method)
         self.levels = stage.level, *stage.coarser
 
     def at(self, index, rows):
         batch = self.problem.train.fetch(torch.tensor(rows).numpy())
         for level in self.levels[1 : index + 1]:
-            batch = self.problem.train.restrict(batch, level)
+            batch = batch.at(level)
         return batch
 
     def estimate(self, parts, chunked=False):
         batches = [[self.at(index, rows) for rows in own] for index, own in enumerate(parts)]
-        restrict = self.problem.train.restrict
-        self.executor.gradient(telescope(self.levels, batches, restrict, chunked, 0))
-        return torch.cat([p.grad.flatten() for p in self.executor.model.parameters()])
+        self.replica.gradient(telescope(self.levels, batches, chunked, 0))
+        return torch.cat([p.grad.flatten() for p in self.replica.model.parameters()])
 
 
 @contextmanager
 def bench(model, data, method, **options):
-    recipe = Recipe(device="cpu", batch_size=2, **options)
-    with prepared(model.double(), data, None, recipe) as problem:
-        yield Bench(Training(model, problem, Budget("steps", 1), Log([])), method)
+    config = TrainConfig(device="cpu", batch_size=2, steps=1, **options)
+    with prepared(model.double(), TrainingData(data), config) as problem:
+        yield Bench(model, problem, method)
 
 
 def autograd(model, x, y, loss=F.mse_loss):
@@ -179,7 +177,8 @@ def test_variances_are_those_of_autograd():
     model, (x, y) = dense(outputs=1), fields(6, (16, 16))
     with bench(model, (x, y), cf.MGE(2, restriction="mean")) as b:
         parts = [b.at(0, [row, row + 1]) for row in (0, 2, 4)]
-        found = measure(b.executor, b.problem, b.levels, parts, None, b.problem.group)
+        found = measure_levels(b.replica, b.levels, parts, None, b.problem.group)
+    parts = [part.tensors for part in parts]
     fine = torch.stack([autograd(model, *part) for part in parts])
     coarse = torch.stack([autograd(model, *(F.avg_pool2d(p, 2) for p in part)) for part in parts])
     unit = float(fine.var(0).sum())

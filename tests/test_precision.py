@@ -1,14 +1,22 @@
 """Training in bfloat16 on the CPU. Where the machine lacks the type, torch emulates it."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
-from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, waves, weights
+from helpers import (
+    assert_same,
+    bright_or_dark,
+    events,
+    fit,
+    flat,
+    pooled,
+    time_steps_by,
+    waves,
+    weights,
+)
 from scenarios import stop_after
 
 import coarsefine as cf
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.precision import Precision
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Probing took", "ignore:One process", "ignore:The . st"
@@ -18,7 +26,7 @@ MIXED = cf.Tuning(mixed_precision=True)
 
 @pytest.fixture(autouse=True)
 def capable(monkeypatch):
-    monkeypatch.setattr("coarsefine.executors.replica.has_bfloat16", lambda _: True)
+    monkeypatch.setattr("coarsefine.executors.precision.has_bfloat16", lambda _: True)
 
 
 def types_seen(model):
@@ -49,8 +57,7 @@ def chosen(tmp_path, monkeypatch):
             now[0] += 1 / gain if y.dtype == torch.bfloat16 else 1
 
         model[0].register_forward_hook(advance)
-        clock = SimpleNamespace(perf_counter=lambda: now[0])
-        monkeypatch.setattr("coarsefine.executors.replica.time", clock)
+        time_steps_by(lambda: now[0], monkeypatch)
         fit(model, data or bright_or_dark(8), seconds=0.05, method="plain", out=tmp_path, **options)
         return events(tmp_path, "start")[0]["half"]
 
@@ -75,11 +82,13 @@ def test_it_is_not_used_where_it_would_round_a_channel_away(chosen, spread, half
 
 @pytest.mark.parametrize(("mean", "scale"), [(5000, 1), (7e4, 1e4)])
 def test_float16_warns_of_inputs_that_it_cannot_hold(chosen, monkeypatch, mean, scale):
-    def on_an_older_card(executor, *args, set_up=SingleDevice.__init__):
-        set_up(executor, *args)
-        executor.takes_bfloat16, executor.half = False, torch.float16
+    def on_an_older_gpu(precision, *args, set_up=Precision.__init__):
+        set_up(precision, *args)
+        precision.can_use_bfloat16, precision.half = False, torch.float16
 
-    monkeypatch.setattr(SingleDevice, "__init__", on_an_older_card)
+    monkeypatch.setattr(Precision, "__init__", on_an_older_gpu)
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda _, enabled: scaler("cpu", enabled=enabled))
     x, y = bright_or_dark(8)
     assert chosen(1, data=(x, y)) == "float16"
     with pytest.raises(cf.CoarsefineWarning, match=r"float16.*Standardise"):
@@ -103,7 +112,7 @@ def test_it_is_not_used_when_turned_off(chosen):
 
 
 def test_a_cpu_without_it_stays_at_full_precision(chosen, monkeypatch):
-    monkeypatch.setattr("coarsefine.executors.replica.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("coarsefine.executors.precision.has_bfloat16", lambda _: False)
     assert chosen(2, tuning=MIXED) is None
 
 
@@ -131,7 +140,7 @@ def test_a_resumed_run_keeps_it(tmp_path):
     options = {"steps": 12, "method": "progressive", "tuning": MIXED}
     fit(unbroken := flat(), bright_or_dark(), **options)
     options |= {"out": tmp_path, "checkpoint_seconds": 0}
-    with stop_after(lambda loop: loop._monitor._steps() == 5):
+    with stop_after(lambda controller: controller.total_steps == 5):
         fit(flat(), bright_or_dark(), **options)
     run = fit(resumed := flat(seed=1), bright_or_dark(), resume=True, **options | {"tuning": None})
     assert run.summary["half"] == "bfloat16"

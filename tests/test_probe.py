@@ -1,9 +1,7 @@
 """Choosing levels under a budget of time, with a scripted clock in place of the real one."""
 
-from types import SimpleNamespace
-
 import pytest
-from helpers import bright_or_dark, events, fit, pooled
+from helpers import bright_or_dark, events, fit, pooled, time_steps_by
 from torch import nn
 
 import coarsefine as cf
@@ -20,9 +18,7 @@ def planned(cost, tmp_path, monkeypatch, method="progressive"):
             now[0] += cost(args[0].shape[-1])
 
     model.register_forward_pre_hook(advance)
-    monkeypatch.setattr(
-        "coarsefine.executors.replica.time", SimpleNamespace(perf_counter=lambda: now[0])
-    )
+    time_steps_by(lambda: now[0], monkeypatch)
     fit(model, bright_or_dark(8, (64, 64)), seconds=0.05, method=method, out=tmp_path)
     return [stage["level"]["grid"][0] for stage in events(tmp_path, "start")[0]["plan"]]
 

@@ -20,14 +20,14 @@ from coarsefine import models
 from coarsefine.inference.tiles import Tiling
 from coarsefine.models.restorers import shuffled
 from coarsefine.tasks.restoration.metrics import psnr, ssim
-from coarsefine.tasks.restoration.pairs import settle
+from coarsefine.tasks.restoration.pairs import choose_corruption
 
 GRIDS = [(50,), (21, 26), (13, 12, 15)]
 
 
 def corruption(kind, dtype=np.float32, **options):
     clean = np.linspace(0, 1 if dtype == np.float32 else 255, 64).astype(dtype).reshape(1, 1, 8, 8)
-    return settle(cf.Restoration(kind, **options), clean, clean)
+    return choose_corruption(cf.Restoration(kind, **options), clean, clean)
 
 
 def identity():

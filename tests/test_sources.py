@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, WeightedRandomSampler
 
 import coarsefine as cf
-from coarsefine.data.samples import ArraySamples
+from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
@@ -31,13 +31,13 @@ class Counting(Dataset):
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 7))
 def test_a_stream_visits_each_sample_once_an_epoch_from_any_position(count, size, skipped):
-    samples = ArraySamples(np.zeros((count, 1, 2)), np.arange(count), None)
+    samples = ArraySamples((np.zeros((count, 1, 2)), np.arange(count)))
     whole = samples.stream(Level((2,)), size, seed=3, seen=0)
-    rows = torch.cat([next(whole)[1] for _ in range(count + 8)])
+    rows = torch.cat([next(whole).targets for _ in range(count + 8)])
     for epoch in rows[: count * size].view(size, count):
         assert sorted(epoch.tolist()) == list(range(count))
     later = samples.stream(Level((2,)), size, seed=3, seen=skipped * size)
-    assert torch.equal(next(later)[1], rows[skipped * size :][:size])
+    assert torch.equal(next(later).targets, rows[skipped * size :][:size])
 
 
 @pytest.mark.parametrize(
@@ -127,11 +127,11 @@ def test_a_bad_sample_is_named():
 
 def test_a_first_target_of_zero_does_not_make_the_rest_integers():
     samples = open_samples([(X[0], 0), (X[1], 0.5)], "train", Store())
-    assert samples.peek(2)[1].tolist() == [0, 0.5]
+    assert samples.peek(2).targets.tolist() == [0, 0.5]
 
 
 def test_a_level_kept_on_the_device_holds_the_same_values():
-    host, resident = (ArraySamples(X.numpy(), Y.numpy(), Store()) for _ in range(2))
+    host, resident = (ArraySamples((X.numpy(), Y.numpy()), Store()) for _ in range(2))
     resident.move_to(torch.device("cpu"))
     rows, level = np.array([5, 47, 0]), Level((12, 9))
-    torch.testing.assert_close(resident.fetch(rows, level), host.fetch(rows, level))
+    torch.testing.assert_close(resident.fetch(rows, level).tensors, host.fetch(rows, level).tensors)

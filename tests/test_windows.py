@@ -9,9 +9,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import coarsefine as cf
+from coarsefine.data.batch import pair_entries
 from coarsefine.data.sources import open_samples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
+
+
+def fields(data, store=None):
+    samples = open_samples(data, "train", store)
+    samples.entries = pair_entries("field")
+    return samples
 
 
 def numbered(count, grid):
@@ -37,7 +44,7 @@ def test_a_window_covers_one_region_of_input_and_target(grid, scale, finer_targe
     pair = (small, enlarged(small, scale))[:: 1 if finer_target else -1]
     window = tuple(edge * (1 if finer_target else scale) for edge in window)
     level = Level(tuple(pair[0].shape[2:]), tuple(pair[1].shape[2:]), window=window)
-    x, y = next(open_samples(pair, "train", None).stream(level, 4, 0, 0))
+    x, y = next(fields(pair).stream(level, 4, 0, 0)).tensors
     assert x.shape[2:] == window
     assert (
         torch.equal(enlarged(x, scale), y) if finer_target else torch.equal(x, enlarged(y, scale))
@@ -47,7 +54,7 @@ def test_a_window_covers_one_region_of_input_and_target(grid, scale, finer_targe
 def test_every_position_is_as_likely():
     x = numbered(1, (5, 4))
     level = Level((5, 4), (5, 4), window=(3, 3))
-    windows, _ = next(open_samples((x, x), "train", None).stream(level, 3000, 0, 0))
+    windows = next(fields((x, x)).stream(level, 3000, 0, 0)).inputs
     corners, counts = windows[:, 0, 0, 0].unique(return_counts=True)
     assert corners.tolist() == [0, 1, 4, 5, 8, 9]
     assert counts.min() > 430
@@ -57,15 +64,15 @@ def test_every_position_is_as_likely():
 def test_every_source_gives_the_same_windows(grid):
     x = numbered(1, (16, 12)).expand(4, -1, -1, -1)
     level = Level(grid, grid, "mean", (4, 4))
-    cached, resident = (open_samples((x, -x), "train", Store()) for _ in range(2))
+    cached, resident = (fields((x, -x), Store()) for _ in range(2))
     cached.cache_levels([level])
     resident.move_to(torch.device("cpu"))
     loader = DataLoader(TensorDataset(x, -x), 2, collate_fn=lambda b: default_collate(b))
-    others = [open_samples(d, "train", None) for d in ((x, -x), [(a, -a) for a in x], loader)]
-    expected = next(cached.stream(level, 2, 0, 6))
+    others = [fields(d) for d in ((x, -x), [(a, -a) for a in x], loader)]
+    expected = next(cached.stream(level, 2, 0, 6)).tensors
     assert torch.equal(expected[0], -expected[1])
     for samples in (resident, *others):
-        torch.testing.assert_close(next(samples.stream(level, 2, 0, 6)), expected)
+        torch.testing.assert_close(next(samples.stream(level, 2, 0, 6)).tensors, expected)
 
 
 def test_windows_combine_with_coarser_grids_and_whole_samples():

@@ -11,12 +11,15 @@ import torch
 import yaml
 
 import coarsefine as cf
-from coarsefine.cli.options import RecipeOptions
+from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.comparison.trials import Workload
 from coarsefine.config.budget import Budget
+from coarsefine.config.options import names_of
 from coarsefine.config.reading import ReadOptions
-from coarsefine.runs.run import Output, train_model
+from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import train_model
 from coarsefine.runtime import distributed
 
 warnings.simplefilter("ignore", cf.CoarsefineWarning)
@@ -26,8 +29,12 @@ WORLD = distributed.world()
 
 def workload(data: str, options: str) -> Workload:
     """`options` are those of `coarsefine train`, as YAML."""
-    how = RecipeOptions(**yaml.safe_load(options))
-    return assemble(Path(data), how, ReadOptions(), cf.Tuning(layout="channels-last"))[0]
+    given = yaml.safe_load(options)
+    model = ModelOptions(
+        **{name: given.pop(name) for name in names_of(ModelOptions) if name in given}
+    )
+    recipe = Recipe(**given, tuning=cf.Tuning(layout="channels-last"))
+    return assemble(Path(data), model, recipe, ReadOptions()).workload
 
 
 def train(
@@ -41,9 +48,19 @@ def train(
 ) -> dict:
     """The run's summary. With `threads` it is on this rank alone, and otherwise on both."""
     tuning = replace(work.recipe.tuning, threads=threads, data_parallel=threads is None)
-    recipe = replace(work.recipe, seed=seed, evaluations=1, tuning=tuning)
-    model, output = model or work.model(seed), Output(out, overwrite=True, progress=False)
-    return train_model(model, work.train, work.val, method, budget, recipe, output).summary
+    config = TrainConfig.of(
+        work.recipe,
+        method=method,
+        seed=seed,
+        evaluations=1,
+        tuning=tuning,
+        out=out,
+        overwrite=True,
+        progress=False,
+        **{budget.unit: budget.amount},
+    )
+    with RunOutput(config) as output:
+        return train_model(model or work.model(seed), work.data, output.settle(), output).summary
 
 
 def side_by_side(jobs: Sequence[Callable[[], dict]]) -> list[dict]:

@@ -20,9 +20,10 @@ from coarsefine.runs.folder import RunFolder
 
 ROUNDS, SECONDS, BATCH = 5, 4, 32
 work = workload(*sys.argv[1:])
-work = replace(work, val=tuple(part[:BATCH] for part in work.val))
-x = torch.tensor(work.val[0]).float().div(64).sub(2).contiguous(memory_format=torch.channels_last)
-y = torch.tensor(work.val[1]).long()
+val = tuple(part[:BATCH] for part in work.data.val)
+work = replace(work, data=replace(work.data, val=val))
+x = torch.tensor(val[0]).float().div(64).sub(2).contiguous(memory_format=torch.channels_last)
+y = torch.tensor(val[1]).long()
 
 
 def ours(method: object, seed: int, threads: int | None = None, out: object = None) -> float:

@@ -4,13 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, DivergedError
+from coarsefine.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from coarsefine.api import fit
-    from coarsefine.comparison.compare import Comparison, compare
+    from coarsefine.api.compare import compare
+    from coarsefine.api.fit import fit
+    from coarsefine.comparison.compare import Comparison
     from coarsefine.config.restoration import Restoration
     from coarsefine.config.tuning import Tuning
     from coarsefine.data.augment import Augment
+    from coarsefine.grids.level import Level
     from coarsefine.integrations.loader import CoarseLoader
     from coarsefine.methods.full_multiscale import FullMultiscale
     from coarsefine.methods.layer_parallel import LayerParallel
@@ -21,9 +24,9 @@ if TYPE_CHECKING:
     from coarsefine.methods.progressive import Progressive
     from coarsefine.methods.windows import Windows
     from coarsefine.models.mesh_free import MeshFreeConv
+    from coarsefine.plan import Plan, Stage
     from coarsefine.runs.run import Run
 
-__version__ = "0.1.0"
 __all__ = [
     "MGE",
     "MRMF",
@@ -36,11 +39,14 @@ __all__ = [
     "DivergedError",
     "FullMultiscale",
     "LayerParallel",
+    "Level",
     "MeshFreeConv",
     "Plain",
+    "Plan",
     "Progressive",
     "Restoration",
     "Run",
+    "Stage",
     "Tuning",
     "Windows",
     "compare",
@@ -48,31 +54,34 @@ __all__ = [
 ]
 
 # These load on first use, so that `coarsefine --help` does not wait for torch.
-_HOMES = {
+_MODULES = {
     "Augment": "data.augment",
     "CoarseLoader": "integrations.loader",
     "Comparison": "comparison.compare",
     "FullMultiscale": "methods.full_multiscale",
     "LayerParallel": "methods.layer_parallel",
+    "Level": "grids.level",
     "MGE": "methods.mge",
     "MRMF": "methods.mrmf",
     "MRT": "methods.mrt",
     "MeshFreeConv": "models.mesh_free",
     "Plain": "methods.plain",
+    "Plan": "plan",
     "Progressive": "methods.progressive",
     "Restoration": "config.restoration",
     "Run": "runs.run",
+    "Stage": "plan",
     "Tuning": "config.tuning",
     "Windows": "methods.windows",
-    "compare": "comparison.compare",
-    "fit": "api",
+    "compare": "api.compare",
+    "fit": "api.fit",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'coarsefine' has no attribute {name!r}")
-    return getattr(import_module(f"coarsefine.{_HOMES[name]}"), name)
+    return getattr(import_module(f"coarsefine.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -32,22 +32,33 @@ def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:
         raise CoarsefineError(f"{option} must be one of {', '.join(names)}; got {value!r}.{hint}")
 
 
-def check_positive(option: str, value: Any) -> None:
+def check_positive(option: str, value: Any) -> float:
+    """Return `value` as a float, if it is a finite number above zero."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise CoarsefineError(f"{option} must be a number above zero; got {value!r}.")
+    return float(value)
 
 
-def check_integer(option: str, value: Any, least: int = 1) -> None:
+def check_not_negative(option: str, value: Any) -> float:
+    """Return `value` as a float, if it is a finite number of zero or more."""
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise CoarsefineError(f"{option} must be zero or a number above zero; got {value!r}.")
+    return float(value)
+
+
+def check_integer(option: str, value: Any, least: int = 1) -> int:
+    """Return `value` as an int, if it is a whole number of `least` or more."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise CoarsefineError(f"{option} must be a whole number, {least} or more; got {value!r}.")
+    return int(value)
 
 
 def describe(error: BaseException) -> str:
-    """Someone else's exception in one line, to quote in a message of ours."""
+    """Return another library's exception in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0].rstrip('.')}" if lines else type(error).__name__
 
 
 def format_shape(shape: Iterable[int]) -> str:
-    """A shape as people write it: 3×128×128."""
+    """Return a shape as people write it: 3×128×128."""
     return "×".join(str(edge) for edge in shape) or "a scalar"

@@ -1,9 +1,11 @@
-"""A plan: what a method decides, as plain data that the loop carries out."""
+"""A plan: what a method decides, as plain data that the trainer carries out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any, Literal, Protocol
 
+from coarsefine.errors import CoarsefineError, check_integer, check_positive
 from coarsefine.grids.level import Level
 
 Handover = Literal["prolong", "transfer", "branch", "fresh"]
@@ -16,6 +18,12 @@ Handover = Literal["prolong", "transfer", "branch", "fresh"]
   other starts from, and trains only its top. A fresh model starts untrained.
 """
 
+Coupling = Literal["serial", "streaming", "penalty", "augmented-lagrangian"]
+STORED_LAG = 2
+"""With stored variables no gradient goes stale, so a reply is given time to spare."""
+STORED_NAMES = {"lr_factor": "rate", "pipeline": "split", "reviewed": "watched"}
+"""What checkpoints, events and `plan --json` call these fields of a stage."""
+
 
 @dataclass(frozen=True)
 class Plateau:
@@ -25,14 +33,12 @@ class Plateau:
     threshold: float
 
 
-Coupling = Literal["serial", "streaming", "penalty", "augmented-lagrangian"]
-STORED_LAG = 2
-"""With stored variables nothing goes stale, so a reply is given time to spare."""
-
-
 @dataclass(frozen=True)
-class Split:
-    """How the model is cut into parts for layer-parallel training, and what ties them together."""
+class Pipeline:
+    """Where the model is cut into pipeline stages, and how those are coupled.
+
+    `LayerParallel` describes the options. The field names are stored in checkpoints.
+    """
 
     cuts: tuple[str, ...]
     coupling: Coupling
@@ -43,35 +49,51 @@ class Split:
     layer_seconds: float
     """A step of the whole model on one rank, as the probe timed it."""
     projected: float
+    """The speed-up that the layers' times promise for these cuts."""
     projection: tuple[tuple[int, float], ...]
-    """The speed-up that the layers' times promise for these cuts, and for more parts."""
+    """The same for other numbers of pipeline stages."""
 
     @property
-    def parts(self) -> int:
+    def size(self) -> int:
+        """The number of pipeline stages."""
         return len(self.cuts) + 1
 
     @property
-    def stores(self) -> bool:
+    def stores_variables(self) -> bool:
+        """Whether each sample has an auxiliary variable at each cut."""
         return self.coupling in ("penalty", "augmented-lagrangian")
 
-    def lag(self, part: int) -> int:
-        """How many further batches a part sends on before it acts on the reply to one."""
-        each = STORED_LAG if self.stores else self.delay * (self.coupling == "streaming")
-        return each * (len(self.cuts) - part)
+    def lag(self, index: int) -> int:
+        """Return how many more batches a pipeline stage sends before it uses the reply to one."""
+        later_stages = len(self.cuts) - index
+        if self.stores_variables:
+            return STORED_LAG * later_stages
+        return self.delay * later_stages if self.coupling == "streaming" else 0
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A part of the budget that is spent at one level.
+
+    Args:
+        level: Where to train, as `probe.full`, `probe.level` or `probe.nearest` gives it.
+        share: Its part of the budget.
+        batch_size: The samples of one optimizer step, on all ranks together. `probe.batch_size`
+            is the run's own.
+        lr_factor: A factor on the scheduled learning rate.
+
+    The other fields belong to the built-in methods, and may change between releases.
+    """
+
     level: Level
     share: float
-    """The part of the budget spent here. A plan's shares add up to one."""
     batch_size: int
+    _: KW_ONLY
+    lr_factor: float = 1.0
     coarser: tuple[Level, ...] = ()
     """Ever coarser levels, whose batches join a multilevel estimate of the gradient."""
     multiples: tuple[int, ...] | None = None
     """Each level's batch over `batch_size`, this level first. By default they are measured."""
-    rate: float = 1.0
-    """A factor on the scheduled learning rate."""
     handover: Handover = "prolong"
     top: tuple[str, ...] = ()
     """The names of the top's tensors, for the handovers that split the model."""
@@ -80,27 +102,63 @@ class Stage:
     """The stage's work, relative to its partner's, if the two may run at the same time."""
     scored: bool = False
     """For a control: the model is scored at this level, in place of full resolution."""
-    split: Split | None = None
-    watched: bool = False
+    pipeline: Pipeline | None = None
+    reviewed: bool = False
     """Whether a review may end it, and leave out all later stages but the last."""
     compiled: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.level, Level):
+            raise CoarsefineError(
+                f"A stage's level must be a Level; got {self.level!r}. probe.level and "
+                "probe.nearest return None for a grid that fails, and probe.rejected says why."
+            )
+        checks = {"share": check_positive, "batch_size": check_integer, "lr_factor": check_positive}
+        for name, check in checks.items():
+            object.__setattr__(self, name, check(f"A stage's {name}", getattr(self, name)))
+
     @property
     def is_dense(self) -> bool:
+        """Whether it trains the dense model of a pair that will be fused."""
         return self.handover in ("branch", "fresh")
+
+    @property
+    def trained_tensors(self) -> tuple[str, ...] | None:
+        """The names of the tensors that it trains, or None for all."""
+        return self.top if self.handover == "branch" else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Stage":
-        plateau = stored["plateau"] and Plateau(**stored["plateau"])
-        coarser = tuple(Level(**level) for level in stored["coarser"])
-        nested = {"level": Level(**stored["level"]), "coarser": coarser, "plateau": plateau}
-        split = stored.get("split") and Split(**stored["split"])
-        return cls(**{**stored, **nested, "split": split})
+        names = {stored_name: name for name, stored_name in STORED_NAMES.items()}
+        values = {names.get(name, name): value for name, value in stored.items()}
+        values["level"] = Level(**values["level"])
+        values["coarser"] = tuple(Level(**level) for level in values["coarser"])
+        for name, kind in (("plateau", Plateau), ("pipeline", Pipeline)):
+            if values.get(name) is not None:
+                values[name] = kind(**values[name])
+        return cls(**values)
 
 
-Plan = tuple[Stage, ...]
+class Plan(tuple[Stage, ...]):
+    """The stages of a run, in order. Their shares are scaled to add up to one."""
+
+    def __new__(cls, stages: Iterable[Stage]) -> "Plan":
+        listed = list(stages) if isinstance(stages, Iterable) else []
+        if not listed or not all(isinstance(stage, Stage) for stage in listed):
+            raise CoarsefineError(
+                "A plan must be a list of one or more stages, as in "
+                f"Plan([Stage(probe.full, 1, probe.batch_size)]); got {listed or stages!r}."
+            )
+        total = sum(stage.share for stage in listed)
+        if not math.isclose(total, 1, abs_tol=1e-6):
+            listed = [replace(stage, share=stage.share / total) for stage in listed]
+        return super().__new__(cls, listed)
 
 
-def leg(plan: Plan, first: int) -> range:
-    """The stage `first`, and its dense partner if it has one."""
-    return range(first, first + 1 + any(stage.is_dense for stage in plan[first + 1 : first + 2]))
+class Method(Protocol):
+    """Anything that makes a plan. It is given a `planning.probe.Probe`."""
+
+    def plan(self, probe: Any) -> Plan: ...

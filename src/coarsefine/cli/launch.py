@@ -15,7 +15,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from coarsefine.cli.options import GOING_ON
+from coarsefine.cli.options import RESUME_HINTS
 from coarsefine.errors import CoarsefineError
 
 LOOPBACK = "127.0.0.1"
@@ -24,12 +24,12 @@ SAVING_SECONDS = 600
 
 
 def launch(argv: list[str], workers: int, device: str | None) -> int:
-    """The exit status. A rank that meets a user's mistake has said so itself."""
-    advice = GOING_ON.get(argv[0], "")
-    cards = torch.cuda.device_count() if device in (None, "cuda") else 0
-    if 0 < cards < workers or (device or "").startswith("cuda:"):
+    """Run the command and return its exit status. A rank reports a user's mistake itself."""
+    advice = RESUME_HINTS.get(argv[0], "")
+    gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
+    if 0 < gpus < workers or (device or "").startswith("cuda:"):
         raise CoarsefineError(
-            f"Each of the {workers} workers needs a card of its own. Lower --workers, choose cards "
+            f"Each of the {workers} workers needs a GPU of its own. Lower --workers, choose GPUs "
             "with CUDA_VISIBLE_DEVICES, or add --device cpu."
         )
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // workers))}

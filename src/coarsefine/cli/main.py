@@ -2,19 +2,15 @@
 
 import os
 import sys
-import time
 import warnings
 from importlib import import_module
 from typing import Any
 
-from coarsefine import __version__
-from coarsefine.cli.console import print_status, rank
-from coarsefine.cli.options import COMMANDS, GOING_ON, LaunchOptions
-from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice, check_integer
-
-ECHO_SECONDS = 5.0
-"""Most errors reach every rank. A later rank waits this long, in which the launcher ends it if the
-first has reported the error already."""
+from coarsefine.cli.console import print_error, print_status
+from coarsefine.cli.options import COMMANDS, RESUME_HINTS, LaunchOptions
+from coarsefine.config.training import Recipe
+from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice
+from coarsefine.version import __version__
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,19 +23,20 @@ def main(argv: list[str] | None = None) -> int:
         from coarsefine.cli.parsing import parse
 
         arguments = parse(name, rest)
-        if isinstance(arguments[-1], LaunchOptions):
-            check_integer("workers", workers := arguments.pop().workers)
-            if workers > 1 and "RANK" not in os.environ:
-                from coarsefine.cli.launch import launch
+        workers = arguments.pop().workers if isinstance(arguments[-1], LaunchOptions) else 1
+        if workers > 1 and "RANK" not in os.environ:
+            from coarsefine.cli.launch import launch
 
-                return launch([name, *rest], workers, arguments[2].device)
+            [recipe] = [group for group in arguments if isinstance(group, Recipe)]
+            return launch(
+                [name, *rest], workers, None if recipe.device is None else str(recipe.device)
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("always", CoarsefineWarning)
             warnings.showwarning = _show_warning
             import_module(f"coarsefine.cli.commands.{name}").run(*arguments)
     except CoarsefineError as error:
-        time.sleep(ECHO_SECONDS if rank() else 0)
-        print(f"error{f' on rank {rank()}' if rank() else ''}: {error}", file=sys.stderr)
+        print_error(str(error))
         return 2
     except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -48,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         if number := getattr(error, "number", 0):
             print_status(f"\n{error}")
             return 128 + int(number)
-        print_status(f"\nInterrupted.{GOING_ON.get(name, '')}")
+        print_status(f"\nInterrupted.{RESUME_HINTS.get(name, '')}")
         return 130
     return 0
 

@@ -3,19 +3,20 @@
 import types
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-import docstring_parser
 import yaml
 from jsonargparse import ActionYesNo, ArgumentParser, DefaultHelpFormatter, get_loader
 
-from coarsefine.cli.options import ARGUMENTS, COMMANDS, TrainOptions
+from coarsefine.cli.options import ARGUMENTS, COMMANDS
+from coarsefine.config.budget import UNITS
+from coarsefine.config.options import descriptions_of, flag_type, flags_of
+from coarsefine.config.training import RunOptions
 from coarsefine.errors import CoarsefineError, check_choice, describe
 from coarsefine.io.limits import CONFIG_BYTES, CONFIG_VALUES, check_limit
 
-BUDGETS = {"epochs", "steps", "seconds"}
 CONFIGURABLE = ("train", "plan", "compare")
 
 
@@ -32,33 +33,34 @@ class _Parser(ArgumentParser):
 
 
 def parse(name: str, argv: list[str]) -> list[Any]:
-    """The command's paths, then one object for each of its groups of options."""
+    """Return the command's paths, then one object for each of its groups of options."""
     command, parser = COMMANDS[name], _parser(name)
-    known = {option.name: option for group in command.groups for option in fields(group)}
+    known = {key: flag for group in command.groups for key, flag in flags_of(group).items()}
     given = parser.parse_args(argv, defaults=False).as_dict()
     given = {key: value for key, value in given.items() if value is not None}
     paths = {key: given.pop(key) for key in command.arguments}
     if (config := given.pop("config", None)) is not None:
-        # The plan of a training's config has no use for the options of its run.
-        others = {option.name for option in fields(TrainOptions) if name == "plan"}
-        read = _read(Path(config), {*known, *others}, given)
+        # plan takes train's config, and has no use for the options of its run.
+        unused = flags_of(RunOptions) if name == "plan" else {}
+        read = _read(Path(config), {*known, *unused}, given)
         given = _over({key: read[key] for key in read if key in known}, given)
     stored = Path(str(given.get("out", "")), "config.yaml").expanduser()
     if name == "train" and given.get("resume") and "out" in given and stored.exists():
         _refuse_code(read := _read(stored, known, given), given)
         given = _over(read, given)
     values = {key: _checked(parser, paths, known[key], value) for key, value in given.items()}
-    if "out" in known and _default(known["out"]) is MISSING and "out" not in values:
+    if command.needs_out and "out" not in values:
         raise CoarsefineError(f"{name} needs --out, to say where its results go.")
     groups = [
-        group(**{f.name: values[f.name] for f in fields(group) if f.name in values})
+        group(**{key: values[key] for key in flags_of(group) if key in values})
         for group in command.groups
     ]
     return [*(Path(path).expanduser() for path in paths.values()), *groups]
 
 
 def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: Any) -> Any:
-    if "nargs" in _form(option) and not isinstance(value, list | dict):
+    """Return a value from a flag or a file, converted to the option's type."""
+    if "nargs" in _argument_type(option) and not isinstance(value, list | dict):
         value = [value]
     try:
         if isinstance(value, dict) and option.name == "ladder":
@@ -71,8 +73,8 @@ def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: 
 
 
 def _over(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A budget that is given replaces a stored one in any unit."""
-    replaced = BUDGETS if BUDGETS & given.keys() else set()
+    """Return `given` over `stored`. A budget that is given replaces a stored one in any unit."""
+    replaced = UNITS if given.keys() & UNITS else ()
     return {key: value for key, value in stored.items() if key not in replaced} | given
 
 
@@ -91,10 +93,10 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
         check_limit(
             f"The config {path}", len(raw), "bytes or more", CONFIG_BYTES, "Check the path."
         )
-        wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        _check_nodes(yaml.compose(text, yaml.SafeLoader), path)
-        stored = get_loader("yaml")(text) or {}
+        root = yaml.compose(raw, yaml.SafeLoader)
+        _check_nodes(root, path)
+        # Unlike PyYAML's, this loader reads 1e-3 as a number and 2030-01-01 as text.
+        stored = {} if root is None else get_loader("yaml")(yaml.serialize(root)) or {}
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
@@ -132,10 +134,6 @@ def _check_nodes(root: yaml.Node | None, path: Path) -> None:
                 raise CoarsefineError(f"The config {path} gives {key} twice. Keep one of them.")
 
 
-def _default(option: Field[Any]) -> Any:
-    return option.default if option.default_factory is MISSING else option.default_factory()
-
-
 def _parser(name: str) -> _Parser:
     command = COMMANDS[name]
     usage = " ".join(["%(prog)s", *map(str.upper, command.arguments), "[options]"])
@@ -150,22 +148,30 @@ def _parser(name: str) -> _Parser:
         parser.add_argument(argument, metavar=argument.upper(), help=ARGUMENTS[argument])
     if name in CONFIGURABLE:
         parser.add_argument("--config", metavar="FILE", help="A YAML file of any of these options.")
+    added: set[str] = set()
     for group in command.groups:
-        doc = docstring_parser.parse(group.__doc__ or "")
-        texts = {param.arg_name: param.description or "" for param in doc.params}
-        section = parser.add_argument_group((doc.short_description or "").rstrip("."))
-        for option in fields(group):
-            text, default = texts[option.name], _default(option)
-            if default not in (MISSING, None, False, {}) or type(default) is int:
-                text += f" Default: {'on' if default is True else default}."
-            flag = "--" + option.name.replace("_", "-")
-            section.add_argument(flag, help=text, default=None, **_form(option))
+        section = parser.add_argument_group((group.__doc__ or "").partition(".")[0])
+        descriptions = descriptions_of(group)
+        for key, option in flags_of(group).items():
+            if key not in added:  # Two groups may share a base class.
+                added.add(key)
+                text = descriptions[key].replace("`", "") + _default_text(option.default)
+                flag = "--" + key.replace("_", "-")
+                section.add_argument(flag, help=text, default=None, **_argument_type(option))
     return parser
 
 
-def _form(option: Field[Any]) -> dict[str, Any]:
-    """How an option's value is written on the command line."""
-    hint: Any = option.type
+def _default_text(default: Any) -> str:
+    if default is MISSING or default is None or default is False:
+        return ""
+    if isinstance(default, tuple):
+        default = " ".join(map(str, default))
+    return f" Default: {'on' if default is True else default}."
+
+
+def _argument_type(option: Field[Any]) -> dict[str, Any]:
+    """Return the arguments of `add_argument` that say how a flag's value is written."""
+    hint = flag_type(option)
     union = isinstance(hint, types.UnionType) or type(None) in get_args(hint)
     kinds = [kind for kind in get_args(hint) if kind is not type(None)] if union else [hint]
     if kinds == [bool]:

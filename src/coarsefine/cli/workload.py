@@ -1,71 +1,95 @@
-"""From the options that `train` and `compare` share to a model, data and a recipe."""
+"""From the options that `train`, `plan` and `compare` share to a model, its data and its recipe."""
 
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from coarsefine import models
-from coarsefine.cli.options import RecipeOptions
+from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.own_model import build_own
 from coarsefine.comparison.trials import Workload
 from coarsefine.config.reading import ReadOptions
-from coarsefine.config.training import Recipe, open_store
-from coarsefine.config.tuning import Tuning
+from coarsefine.config.training import CommandDefaults, Recipe
 from coarsefine.data.augment import Augment
 from coarsefine.data.rows import sample_of
-from coarsefine.errors import CoarsefineError
+from coarsefine.data.store import open_store
 from coarsefine.io.description import Description
 from coarsefine.io.loading import load
+from coarsefine.runs.stored import StoredSettings
+from coarsefine.training.preparation import TrainingData
 
-BUILT_IN_LRS = {"resnet": 3e-3, "cifar-resnet": 3e-3, "wide-resnet": 3e-3}
-IMAGE_SHIFT = 0.0625
-CLASS_SMOOTHING = 0.1
+RESNETS = ("resnet", "cifar-resnet", "wide-resnet")
+
+
+class Assembled(NamedTuple):
+    workload: Workload
+    description: Description
+    design: dict[str, Any]
+    """The model's name, and a built-in network's arguments."""
 
 
 def assemble(
-    path: Path, options: RecipeOptions, reading: ReadOptions, tuning: Tuning
-) -> tuple[Workload, Description, dict[str, Any]]:
-    """The workload, the description of its data, and the record of its model."""
-    loaded = load(path, reading, open_store(tuning))
+    path: Path,
+    options: ModelOptions,
+    recipe: Recipe,
+    reading: ReadOptions,
+    stored: StoredSettings | None = None,
+) -> Assembled:
+    """Read the data and settle the command's defaults, or take what a resumed run has `stored`."""
+    if stored is not None:
+        reading = stored.complete_reading(reading)
+    loaded = load(path, reading, open_store(recipe.tuning_or_default))
     data = loaded.description
-    if counts := options.model == "cosmoflow-mlperf":
+    design = _design(options, data, stored)
+    if takes_counts := design["name"] == "cosmoflow-mlperf":
         models.cosmoflow.check_counts(*map(sample_of, loaded.train))
-    if counts or not options.standardise:
+    if takes_counts or not options.standardise:
         data = replace(data, input_mean=None, input_std=None)
-    built_in = options.model is None or options.model in models.MODELS
-    if built_in:
-        design = models.design(options.model, data, options.model_options)
-        make_model = partial(models.build, **design)
-    else:
-        design = {"name": options.model}
-        make_model = partial(build_own, str(options.model), options.model_options, data)
+    elif stored is not None and stored.data.input_mean is not None:
+        data = replace(data, input_mean=stored.data.input_mean, input_std=stored.data.input_std)
 
-    images, task = data.image_dtype is not None, data.task
-    # Mirroring a measurement also mirrors its blur or its sensor's pattern.
-    measured = data.corruption is not None and data.corruption.paired
-    flip = images and not measured if options.flip is None else options.flip
-    shift = (
-        IMAGE_SHIFT * (images and not data.corruption) if options.shift is None else options.shift
+    make_model = partial(models.build, **design)
+    if "options" not in design:
+        make_model = partial(build_own, design["name"], options.model_options, data)
+    if recipe.lr is None and design["name"] in RESNETS:
+        recipe = replace(recipe, lr=CommandDefaults.RESNET_LR)
+    if recipe.label_smoothing is None and data.task.kind == "classify":
+        recipe = replace(recipe, label_smoothing=CommandDefaults.LABEL_SMOOTHING)
+    augment = _augment(options, data, stored)
+    recipe = replace(recipe, augment=augment, task=data.task.kind, ignore_index=data.task.ignored)
+    training_data = TrainingData(
+        loaded.train, loaded.val, data.corruption, data.standardiser(), data.target_names
     )
-    smoothing = options.label_smoothing
-    if smoothing and not task.labelled:
-        raise CoarsefineError(f"--label-smoothing is for labels, and the task is {task.kind!r}.")
-    recipe = Recipe(
-        batch_size=options.batch_size,
-        accumulate=options.accumulate,
-        lr=BUILT_IN_LRS.get(design["name"]) if options.lr is None else options.lr,
-        augment=Augment((-1,) if flip else (), shift) if flip or shift else None,
-        task=task.kind,
-        ignore_index=task.ignored,
-        device=options.device,
-        tuning=tuning,
-        corruption=data.corruption,
-        standardiser=data.standardiser(),
-        label_smoothing=CLASS_SMOOTHING * (task.kind == "classify")
-        if smoothing is None
-        else smoothing,
-        weight_decay=options.weight_decay,
-        target_names=data.target_names,
-    )
-    return Workload(make_model, loaded.train, loaded.val, recipe), data, design
+    return Assembled(Workload(make_model, training_data, recipe), data, design)
+
+
+def _design(
+    options: ModelOptions, data: Description, stored: StoredSettings | None
+) -> dict[str, Any]:
+    if options.model is not None and options.model not in models.MODELS:
+        return {"name": options.model}
+    if stored is None or "options" not in stored.model:
+        return models.design(options.model, data, options.model_options)
+    design = models.design(options.model or stored.model["name"], data, options.model_options)
+    if design["name"] == stored.model["name"]:
+        design["options"] = stored.model["options"] | options.model_options
+    return design
+
+
+def _augment(
+    options: ModelOptions, data: Description, stored: StoredSettings | None
+) -> Augment | None:
+    flip, shift = False, 0.0
+    if stored is not None:
+        if stored.augment is not None:
+            flip, shift = bool(stored.augment.flip), stored.augment.shift
+    elif data.image_dtype is not None:
+        # Mirroring a measurement also mirrors its blur or its sensor's pattern.
+        if data.corruption is None or not data.corruption.paired:
+            flip = CommandDefaults.FLIP
+        if data.corruption is None:
+            shift = CommandDefaults.SHIFT
+    flip = flip if options.flip is None else options.flip
+    shift = shift if options.shift is None else options.shift
+    return Augment((-1,) if flip else (), shift) if flip or shift else None

@@ -6,37 +6,33 @@ from typing import Any
 from coarsefine import methods
 from coarsefine.comparison.study import Arm, Setting
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
+from coarsefine.plan import Method
 
-LADDER = (0.25, 0.5, 2, 4, 8)
 
-
-def labelled(given: Any, baselines: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The settings of each method by its label, with `plain` first if it is a baseline."""
+def labelled(given: Any, baselines: Sequence[str]) -> dict[str, Method]:
+    """Return each method by its label, with `plain` first if it is a baseline."""
     if not isinstance(given, Mapping):
-        listed = given if isinstance(given, list | tuple) else [given]
-        names = [
-            method if isinstance(method, str) else _settings(method)["name"] for method in listed
-        ]
-        if len(set(names)) < len(names):
+        listed = [_resolve(one) for one in (given if isinstance(given, list | tuple) else [given])]
+        given = {methods.settings(method)["name"]: method for method in listed}
+        if len(given) < len(listed):
             raise CoarsefineError("Two methods have the same name. Pass a dict to label them.")
-        given = dict(zip(names, listed, strict=True))
     found = {"plain": "plain", **given} if "plain" in baselines else given
-    return {str(label): _settings(found[label]) for label in found}
+    return {str(label): _resolve(method) for label, method in found.items()}
 
 
-def _settings(method: Any) -> dict[str, Any]:
-    return methods.settings(methods.resolve(method, methods.ARMS))
+def _resolve(method: Any) -> Method:
+    return methods.resolve(method, methods.ARMS)
 
 
-def usual_tries(usual: Setting, may_rebatch: bool) -> list[dict[str, float]]:
+def usual_tries(usual: Setting, may_halve_batch: bool) -> list[dict[str, float]]:
     tries = [{"lr": usual.lr * factor} for factor in (1, 3, 1 / 3)]
-    if may_rebatch:
+    if may_halve_batch:
         tries.append({"batch_size": usual.batch_size // 2})
     return tries
 
 
 def make_arms(
-    found: dict[str, dict[str, Any]],
+    found: dict[str, Method],
     baselines: Sequence[str],
     tries: Any,
     ladder: Any,
@@ -44,19 +40,20 @@ def make_arms(
     tune_at: float,
     usual: dict[str, Setting],
 ) -> dict[str, Arm]:
-    check_positive("tune_at", tune_at)
     for name in baselines:
         check_choice("A baseline", name, found)
     if not baselines or not found.keys() - set(baselines):
         raise CoarsefineError("Name a method to compare besides the baseline, such as progressive.")
     tries, ladder = _each("tries", tries, list(found)), _each("ladder", ladder, baselines)
     if len({len(listed) for listed in tries.values()}) > 1:
-        raise CoarsefineError("Every arm must get the same number of tries, or the race is unfair.")
+        raise CoarsefineError(
+            "Every arm must get the same number of tries, or the result is unfair."
+        )
     for rung in (rung for rungs in ladder.values() for rung in rungs):
-        check_positive("A rung of ladder", rung)
+        check_positive("An entry of ladder", rung)
     return {
         name: Arm(
-            method,
+            methods.settings(method),
             [_setting(entry, usual[name]) for entry in tries[name] or [{}]],
             seconds * tune_at if name in baselines else seconds,
             sorted({float(rung) for rung in ladder[name]} - {1}) if name in baselines else None,

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from coarsefine import __version__
 from coarsefine.comparison.study import Study, Trial
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.files import atomic_write, read_json, to_json, write_json, write_text
+from coarsefine.version import __version__
 
 FORMAT_VERSION = 1
 

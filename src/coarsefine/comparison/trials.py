@@ -3,51 +3,53 @@
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import loky
 from torch import nn
 
-from coarsefine import methods
 from coarsefine.comparison.study import Study, Trial
-from coarsefine.config.budget import Budget
-from coarsefine.config.training import Recipe
+from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.errors import CoarsefineWarning, DivergedError
-from coarsefine.runs.run import Output, train_model
+from coarsefine.plan import Method
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import train_model
 from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.training.preparation import TrainingData
 
 Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What every arm shares."""
+    """What the arms of a comparison share, and each arm's method by its label."""
 
     make_model: Callable[[], nn.Module]
-    train: Any
-    val: Any
+    data: TrainingData
     recipe: Recipe
+    methods: dict[str, Method] = field(default_factory=dict)
 
     def model(self, seed: int) -> nn.Module:
         with generators_preserved():
             reseed(seed, "model")
             return self.make_model()
 
-    def run(self, trial: Trial, method: dict[str, Any]) -> Result:
-        recipe = replace(
-            self.recipe, lr=trial.lr, batch_size=trial.batch_size, seed=trial.seed, evaluations=1
+    def run(self, trial: Trial) -> Result:
+        config = TrainConfig.of(
+            self.recipe,
+            method=self.methods[trial.arm],
+            seconds=trial.budget,
+            lr=trial.lr,
+            batch_size=trial.batch_size,
+            seed=trial.seed,
+            evaluations=1,
+            progress=False,
         )
-        how = (
-            methods.resolve(method, methods.ARMS),
-            Budget("seconds", trial.budget),
-            recipe,
-            Output(progress=False),
-        )
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), RunOutput(config) as output:
             warnings.simplefilter("ignore", CoarsefineWarning)  # The comparison's notes have them.
             try:
-                summary = train_model(self.model(trial.seed), self.train, self.val, *how).summary
+                summary = train_model(self.model(trial.seed), self.data, config, output).summary
             except DivergedError:
                 return {"metrics": None, "seconds": trial.budget, "warnings": []}
         kept = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "half", "warnings")
@@ -55,10 +57,10 @@ class Workload:
 
 
 def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:
-    """Fills in `study.results`, and yields each trial as it ends."""
+    """Fill in `study.results`, and yield each trial as it ends."""
     if jobs == 1:
         while wanted := study.wanted():
-            study.results[wanted[0]] = workload.run(wanted[0], study.arms[wanted[0].arm].method)
+            study.results[wanted[0]] = workload.run(wanted[0])
             yield wanted[0]
         return
     pool = loky.ProcessPoolExecutor(jobs, initializer=_adopt, initargs=(workload,))
@@ -69,7 +71,7 @@ def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:
                 t for t in dict.fromkeys(wanted + study.likely()) if t not in running.values()
             ]
             for trial in waiting[: jobs - len(running)]:
-                running[pool.submit(_run, trial, study.arms[trial.arm].method)] = trial
+                running[pool.submit(_run, trial)] = trial
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 trial = running.pop(future)
                 study.results[trial] = future.result()
@@ -85,8 +87,8 @@ _adopted: list[Workload] = []
 def _adopt(workload: Workload) -> None:
     _adopted.append(workload)
     # loky would take the memory that the tuned path keeps for a leak, and restart the worker.
-    loky.process_executor._USE_PSUTIL = False
+    loky.process_executor._USE_PSUTIL = False  # noqa: SLF001
 
 
-def _run(trial: Trial, method: dict[str, Any]) -> Result:
-    return _adopted[0].run(trial, method)
+def _run(trial: Trial) -> Result:
+    return _adopted[0].run(trial)

@@ -1,22 +1,20 @@
-"""How files are to be read. It imports no torch, because the command's help shows it."""
+"""How files are to be read."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
+from coarsefine.config.training import TargetOptions
 from coarsefine.errors import CoarsefineError, check_integer
 
 CORRUPTING = (*INTACT, "value_range")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(TargetOptions):
     """How to read the data.
 
     Args:
-        task: What the targets are. By default it is inferred from their type and shape. The last
-            four restore: they corrupt clean samples, or take pairs as they are.
-        ignore_index: The label of unlabelled cells or samples. 255 in masks is found by itself.
         size: Resize every image to this height and width, as in --size 128 128. Volumes and
             recordings are cropped or padded to it, and by default padded to the largest.
         own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ.
@@ -41,20 +39,6 @@ class ReadOptions:
             for 8 bits, 0 and 1 for floats that fill that range, and else the data's extremes.
     """
 
-    task: (
-        Literal[
-            "classify",
-            "regress",
-            "segment",
-            "field",
-            "denoise",
-            "deblur",
-            "inpaint",
-            "super-resolve",
-        ]
-        | None
-    ) = None
-    ignore_index: int | None = None
     size: list[int] | None = None
     own_scale: bool | None = None
     channel_axis: Literal["first", "last", "none"] | None = None
@@ -73,6 +57,7 @@ class ReadOptions:
     value_range: list[float] | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 <= self.val_fraction < 1:
             raise CoarsefineError(f"val_fraction must be in [0, 1); got {self.val_fraction}.")
         if self.size is not None and len(self.size) not in (1, 2, 3):
@@ -96,6 +81,6 @@ class ReadOptions:
 
     @property
     def restoration(self) -> Restoration | None:
-        if self.task is None or self.task not in RESTORATIONS:
+        if not isinstance(self.task, str) or self.task not in RESTORATIONS:
             return None
         return Restoration(self.task, **{name: getattr(self, name) for name in CORRUPTING})

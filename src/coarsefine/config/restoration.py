@@ -1,8 +1,8 @@
-"""The restoration tasks and their options. It imports no torch, because the command's help does."""
+"""The restoration tasks and their options."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
@@ -46,7 +46,7 @@ class Restoration:
 
     def __post_init__(self) -> None:
         check_choice("A restoration task", self.kind, RESTORATIONS)
-        for name, value in self._given().items():
+        for name, value in given_options(self).items():
             if name in ("hole", "scale"):
                 check_integer(name, value)
             elif value != 0:
@@ -66,10 +66,14 @@ class Restoration:
         ):
             raise CoarsefineError(f"value_range must be a low and a high number; got {ends!r}.")
 
-    def _given(self) -> dict[str, Any]:
-        named = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: named[name] for name in INTACT if named[name] is not None}
+
+def given_options(task: Restoration) -> dict[str, Any]:
+    """Return the options of a corruption that the user has set."""
+    return {name: getattr(task, name) for name in INTACT if getattr(task, name) is not None}
 
 
-def is_restoration(task: object) -> bool:
-    return isinstance(task, Restoration) or (isinstance(task, str) and task in RESTORATIONS)
+def as_restoration(task: object) -> Restoration | None:
+    """Return the restoration that the option `task` asks for, if it asks for one."""
+    if isinstance(task, str) and task in RESTORATIONS:
+        return Restoration(task)
+    return task if isinstance(task, Restoration) else None

@@ -1,90 +1,189 @@
-"""Everything about a run apart from its model, data, method and budget."""
+"""Every training option, and the defaults of `fit` and of the command."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-from torch import Tensor
-
+from coarsefine.config import checks
+from coarsefine.config.budget import Budget
+from coarsefine.config.options import Options, option, values_of
+from coarsefine.config.restoration import Restoration
 from coarsefine.config.tuning import Tuning
-from coarsefine.data.standardise import Standardiser
-from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, check_integer, check_positive
-from coarsefine.runtime import distributed
-from coarsefine.tasks.goal import check_form
-from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.errors import check_not_negative, check_positive
+from coarsefine.plan import Method
+
+if TYPE_CHECKING:
+    import torch
+
+DEFAULT_LR = 1e-3
+DEFAULT_WEIGHT_DECAY = 0.05
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """`fit` documents these fields. The last four are set by the command alone."""
+class CommandDefaults:
+    """Where the command's defaults differ from `fit`'s, since it knows its model and its files."""
 
-    loss: Callable[..., Tensor] | None = None
-    metrics: Any = None
-    batch_size: int | None = None
-    accumulate: int = 1
-    lr: float | None = None
-    optimizer: Callable[..., torch.optim.Optimizer] | None = None
-    scheduler: Callable[..., Any] | None = None
-    augment: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
-    task: str | None = None
-    ignore_index: int | None = None
-    seed: int = 0
-    device: str | torch.device | None = None
-    tuning: Tuning = field(default_factory=Tuning)
-    evaluations: int | None = None
-    stop_at: float | Mapping[str, float] | None = None
-    checkpoint_seconds: float = 30.0
-    corruption: Corruption | None = None
-    """What a restoration task settles on. `task` is then "field"."""
-    standardiser: Standardiser | None = None
-    label_smoothing: float = 0.0
-    weight_decay: float = 0.05
-    target_names: Sequence[str] | None = None
-
-    def __post_init__(self) -> None:
-        floors = {"batch_size": 1, "evaluations": 1, "seed": 0, "ignore_index": -(2**31)}
-        for name, least in floors.items():
-            if (value := getattr(self, name)) is not None or name == "seed":
-                check_integer(name, value, least)
-                object.__setattr__(self, name, int(value))
-        check_integer("accumulate", self.accumulate)
-        object.__setattr__(self, "accumulate", int(self.accumulate))
-        if self.stop_at is not None:
-            check_form(self.stop_at)
-        if self.lr is not None:
-            check_positive("lr", self.lr)
-            object.__setattr__(self, "lr", float(self.lr))
-        for name in ("checkpoint_seconds", "weight_decay"):
-            if getattr(self, name) != 0:
-                check_positive(name, getattr(self, name))
-        if not 0 <= self.label_smoothing < 1:
-            raise CoarsefineError(f"label_smoothing must be in [0, 1); got {self.label_smoothing}.")
-        examples = {
-            "loss": "torch.nn.functional.cross_entropy",
-            "optimizer": "lambda parameters: torch.optim.SGD(parameters, lr=0.1)",
-            "scheduler": "lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)",
-            "augment": "coarsefine.Augment()",
-        }
-        for name, example in examples.items():
-            if (value := getattr(self, name)) is not None and not callable(value):
-                raise CoarsefineError(
-                    f"{name} must be a callable, such as {example}; got a {type(value).__name__}."
-                )
-        for name in ("loss", "augment"):
-            if isinstance(value := getattr(self, name), type):
-                raise CoarsefineError(f"{name} is a class. Pass an instance: {value.__name__}().")
-        if not isinstance(self.tuning, Tuning):
-            raise CoarsefineError(f"tuning must be a coarsefine.Tuning; got {self.tuning!r}.")
-
-    def store(self) -> Store | None:
-        return open_store(self.tuning) if self.tuning.cache else None
+    RESNET_LR = 3e-3
+    """For the three built-in ResNets. `fit` uses `DEFAULT_LR` for every model."""
+    LABEL_SMOOTHING = 0.1
+    """For the task "classify". `fit` uses none."""
+    FLIP = True
+    """For image files, unless they are measured pairs. `fit` does not augment."""
+    SHIFT = 0.0625
+    """For image files, unless they are to be restored. `fit` does not augment."""
+    STANDARDISE = True
+    """`fit` gives the model its inputs as they are."""
 
 
-def process_group(tuning: Tuning) -> distributed.ProcessGroup:
-    return distributed.world() if tuning.data_parallel else distributed.SINGLE_PROCESS
+TaskName = Literal[
+    "classify", "regress", "segment", "field", "denoise", "deblur", "inpaint", "super-resolve"
+]
 
 
-def open_store(tuning: Tuning) -> Store:
-    return Store(tuning.cache_gb, tuning.cache_dir, distributed.machine(process_group(tuning)))
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions(Options):
+    """What the targets mean.
+
+    Args:
+        task: classify, regress, segment or field. By default it is inferred from the targets.
+            denoise, deblur, inpaint and super-resolve (in Python also a `Restoration`) corrupt
+            clean samples, or take pairs as they are.
+        ignore_index: The label of unlabelled cells or samples. 255 in masks is found by itself.
+    """
+
+    task: str | Restoration | None = option(None, flag=TaskName)
+    ignore_index: int | None = option(None, check=checks.integer_from(-(2**31)), identity=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(TargetOptions):
+    """How to train.
+
+    These are the options that all arms of a comparison share.
+
+    Args:
+        loss: `(outputs, targets) -> scalar`. By default cross-entropy, or the mean squared error.
+        metrics: Callables of `(outputs, targets)` or torchmetrics objects, in a list or a dict.
+        label_smoothing: For the default loss on labels. By default none in Python, and 0.1 for
+            classes in the command.
+        batch_size: Of all ranks together. By default a loader's own, or else up to 32, and fewer
+            for large samples.
+        accumulate: How many batches make up one optimizer step.
+        lr: The peak learning rate. By default that of your optimizer, or else 1e-3. The command
+            uses 3e-3 for its three ResNets, except in restoration.
+        weight_decay: By default that of your optimizer, or else 0.05.
+        optimizer: `(parameters) -> Optimizer`. By default fused AdamW.
+        scheduler: `(optimizer, steps) -> LRScheduler`, spread over the budget, or `(optimizer)`,
+            advanced at every step. By default a warm-up, a plateau and a linear decay.
+        augment: `(inputs, targets) -> (inputs, targets)` on a batch at the current level.
+        device: By default the model's accelerator, else CUDA if there is one, else the CPU.
+        tuning: Settings for speed: threads, memory layout, precision, compiling and the cache.
+    """
+
+    loss: "Callable[..., torch.Tensor] | None" = option(
+        None, check=checks.callable_like("torch.nn.functional.cross_entropy"), flag=False
+    )
+    metrics: Any = option(None, flag=False)
+    label_smoothing: float | None = option(None, check=checks.share_below_one, identity=True)
+    batch_size: int | None = option(None, check=checks.integer_from(1))
+    accumulate: int = option(1, check=checks.integer_from(1), identity=True)
+    lr: float | None = option(None, check=check_positive)
+    weight_decay: float | None = option(None, check=check_not_negative)
+    optimizer: "Callable[..., torch.optim.Optimizer] | None" = option(
+        None,
+        check=checks.callable_like(
+            "lambda parameters: torch.optim.SGD(parameters, lr=0.1)", classes_allowed=True
+        ),
+        flag=False,
+    )
+    scheduler: Callable[..., Any] | None = option(
+        None,
+        check=checks.callable_like(
+            "lambda optimizer, steps: CosineAnnealingLR(optimizer, steps)", classes_allowed=True
+        ),
+        flag=False,
+    )
+    augment: "Callable[..., tuple[torch.Tensor, torch.Tensor]] | None" = option(
+        None, check=checks.callable_like("coarsefine.Augment()"), flag=False
+    )
+    device: "str | torch.device | None" = option(None, flag=str)
+    tuning: Tuning | None = option(None, check=checks.tuning_object, flag=False)
+
+    @property
+    def tuning_or_default(self) -> Tuning:
+        return self.tuning or Tuning()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(Options):
+    """The method and its budget.
+
+    Args:
+        method: auto, plain, progressive, mrt, mrmf, mge, full-multiscale, windows or
+            layer-parallel, or a mapping of its name and options. In Python also an object such as
+            `MRMF(2)`, or one of your own with a method `plan(probe)`.
+        epochs: A budget of passes over the data, all levels together. Give exactly one budget.
+        steps: A budget of optimizer steps, all levels together.
+        seconds: A budget of time, which leaves out reading the data and evaluating.
+        seed: Decides the order of samples, augmentation and dropout, and in the command the
+            initial weights.
+    """
+
+    method: str | Mapping[str, Any] | Method = option("auto", flag=dict[str, Any] | str)
+    epochs: float | None = option(None, check=check_positive)
+    steps: int | None = option(None, check=checks.integer_from(1))
+    seconds: float | None = option(None, check=check_positive)
+    seed: int = option(0, check=checks.integer_from(0), identity=True)
+
+    @property
+    def budget(self) -> Budget:
+        return self.check_budget()
+
+    def check_budget(self) -> Budget:
+        """Return the budget, unless there is none or more than one. A resumed run needs none."""
+        return Budget.of(self.epochs, self.steps, self.seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The run.
+
+    Args:
+        out: The folder to write the run to.
+        resume: Continue the run in that folder with its stored settings, or start it if there is
+            none yet.
+        overwrite: Replace the run in that folder.
+        stop_at: End before the budget once validation reaches this value of the first metric, or
+            all values of a mapping such as `{"accuracy": 0.9}`.
+        evaluations: How many times to evaluate, the last at the end. By default up to 20, as long
+            as they add no more than a fifth to the time.
+        checkpoint_seconds: The time between checkpoints. 0 writes one after every step.
+        tensorboard: Also log to `tensorboard` in the run folder. In Python it may name a folder.
+        progress: Show progress on standard error, or in a notebook's cell.
+        callbacks: Functions that are given each event of the run, as a dict, on the first rank.
+    """
+
+    out: str | Path | None = option(None, check=checks.folder_path, flag=str)
+    resume: bool = False
+    overwrite: bool = False
+    stop_at: float | Mapping[str, float] | None = option(
+        None, check=checks.metric_targets, flag=dict[str, float] | float, identity=True
+    )
+    evaluations: int | None = option(None, check=checks.integer_from(1))
+    checkpoint_seconds: float = option(30.0, check=check_not_negative)
+    tensorboard: bool | str | Path = option(False, flag=bool)
+    progress: bool = option(True, flag=False)
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = option(
+        (), check=checks.event_callbacks, flag=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(RunOptions, Recipe, PlanOptions):
+    """All options of one training run."""
+
+    @classmethod
+    def of(cls, *parts: Recipe | PlanOptions | RunOptions, **changes: Any) -> "TrainConfig":
+        """Return the config that has the values of `parts`, and then `changes`."""
+        values = {name: value for part in parts for name, value in values_of(part).items()}
+        return cls(**values | changes)

@@ -1,4 +1,4 @@
-"""The settings of the tuned path. It imports no torch, because the command's help shows it."""
+"""The settings that make a step fast under every method."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from coarsefine.errors import CoarsefineError, check_choice, check_integer
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """What makes a step fast under every method.
+    """Settings for speed.
 
     Args:
         threads: CPU threads for torch during the run. By default they are left as they are.
@@ -21,7 +21,7 @@ class Tuning:
         mixed_precision: Train in 16 bits where the hardware can. By default CUDA does, and a CPU
             with bfloat16 does for labels, if that is faster.
         cudnn_benchmark: On CUDA, let cuDNN time its algorithms at each level.
-        resident: On one CUDA card, keep a level there if it fits in a quarter of free memory.
+        resident: On one GPU, keep a level there if it fits in a quarter of free memory.
         cache: Decode a repeatable dataset once, and keep each coarse level.
         cache_gb: Memory for the cache, past which it goes to disk. By default half of what is free.
         cache_dir: Where it then goes. By default COARSEFINE_CACHE, or the user's cache folder.

@@ -35,43 +35,43 @@ class Augment:
         self, inputs: Tensor, targets: Tensor, *, spatial: bool | None = None
     ) -> tuple[Tensor, Tensor]:
         """`spatial` says whether the targets lie on a grid. By default their shape decides."""
-        lots = torch.rand(len(inputs), inputs.ndim - 2, device=inputs.device)
-        return self._apply(inputs, targets, spatial, lots)
+        draws = torch.rand(len(inputs), inputs.ndim - 2, device=inputs.device)
+        return flip_and_shift(self, inputs, targets, spatial, draws)
 
-    def _apply(
-        self, inputs: Tensor, targets: Tensor, spatial: bool | None, lots: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`lots` decide the moves: a number in [0, 1) for each sample and axis."""
-        grid = inputs.shape[2:]
-        dims = len(grid)
-        if any(not -dims <= axis < dims for axis in self.flip):
-            raise CoarsefineError(
-                f"flip is {tuple(self.flip)}, but the spatial axes of a {format_shape(grid)} "
-                f"sample are 0 to {dims - 1}."
-            )
-        if spatial is None:
-            vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)
-            spatial = targets.ndim > dims and not vectors
-        target_grid = targets.shape[-dims:] if spatial else grid
 
-        # Shifts are whole cells of the coarser grid. Grids that do not nest cannot shift together.
-        pairs = zip(grid, target_grid, strict=True)
-        units = [min(pair) if max(pair) % min(pair) == 0 else 1 for pair in pairs]
-        mirrored = {axis % dims for axis in self.flip}
-        moves = tuple(
-            _Moves(unit, round(unit * self.shift), axis in mirrored)
-            for axis, unit in enumerate(units)
+def flip_and_shift(
+    augment: Augment, inputs: Tensor, targets: Tensor, spatial: bool | None, draws: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the augmented pair. `draws` has a number in [0, 1) for each sample and axis."""
+    grid = inputs.shape[2:]
+    dims = len(grid)
+    if any(not -dims <= axis < dims for axis in augment.flip):
+        raise CoarsefineError(
+            f"flip is {tuple(augment.flip)}, but the spatial axes of a {format_shape(grid)} sample "
+            f"are 0 to {dims - 1}."
         )
-        draws = [
-            (lots[:, axis] * move.choices).long().clamp(max=move.choices - 1)
-            for axis, move in enumerate(moves)
-        ]
-        index = _source_cells(grid, moves, draws)
-        if spatial:
-            same = target_grid == grid
-            sources = index if same else _source_cells(target_grid, moves, draws)
-            targets = _gather(targets, sources, dims)
-        return _gather(inputs, index, dims), targets
+    if spatial is None:
+        vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)
+        spatial = targets.ndim > dims and not vectors
+    target_grid = targets.shape[-dims:] if spatial else grid
+
+    # Shifts are whole cells of the coarser grid. Grids that do not nest cannot shift together.
+    pairs = zip(grid, target_grid, strict=True)
+    units = [min(pair) if max(pair) % min(pair) == 0 else 1 for pair in pairs]
+    mirrored = {axis % dims for axis in augment.flip}
+    moves = tuple(
+        _Moves(unit, round(unit * augment.shift), axis in mirrored)
+        for axis, unit in enumerate(units)
+    )
+    chosen = [
+        (draws[:, axis] * move.choices).long().clamp(max=move.choices - 1)
+        for axis, move in enumerate(moves)
+    ]
+    index = _source_cells(grid, moves, chosen)
+    if spatial:
+        sources = index if target_grid == grid else _source_cells(target_grid, moves, chosen)
+        targets = _gather(targets, sources, dims)
+    return _gather(inputs, index, dims), targets
 
 
 class _Moves(NamedTuple):
@@ -83,7 +83,8 @@ class _Moves(NamedTuple):
 
     @property
     def choices(self) -> int:
-        return (2 * self.reach + 1) * (1 + self.flips)
+        shifts = 2 * self.reach + 1
+        return 2 * shifts if self.flips else shifts
 
 
 @lru_cache(maxsize=64)

@@ -1,18 +1,25 @@
 """An array of samples with cached copies on coarser grids."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from coarsefine.data.rows import Array, LazyArray, Rows, is_channels_last, spaced_rows, take
+from coarsefine.data.rows import (
+    Array,
+    LazyArray,
+    Rows,
+    as_tensor,
+    is_channels_last,
+    spaced_rows,
+    take,
+)
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Grid, Rule
 from coarsefine.grids.resample import resample
-from coarsefine.grids.windows import Box, take_windows
+from coarsefine.grids.windows import Box
+from coarsefine.runtime.clock import Stopwatch
 
 # Rounding adds noise with a deviation of 0.29. Past this spread that is under 2% of the signal.
 ROUNDABLE_SPREAD = 16.0
@@ -21,24 +28,14 @@ Cached = list[Array]
 """The samples, and a flag for each that has been filled in. Empty where nothing is kept."""
 
 
-def as_tensor(array: Array) -> Tensor:
-    """`array` as a tensor, in a byte order and dtype for which torch has kernels."""
-    dtype = array.dtype.newbyteorder("=")
-    if dtype.kind == "u" and dtype.itemsize > 1:
-        dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)
-    return torch.from_numpy(array.astype(dtype, copy=False))
-
-
 class Pyramid:
-    """Restricts each sample when a level that is held first asks for it, and never again.
+    """Restricts each sample when a cached level first asks for it, and never again.
 
     A short stage therefore pays only for the samples that it sees. With no store nothing is kept.
     """
 
-    def __init__(self, full: Rows, store: Store | None) -> None:
-        self.full = full
-        self.store = store
-        self.resampling_seconds = 0.0
+    def __init__(self, full: Rows, store: Store | None, resampling: Stopwatch) -> None:
+        self.full, self.store, self._resampling = full, store, resampling
         self._levels: dict[tuple[Grid, Rule], Cached] = {}
         self._read: Cached | None = None
         self._roundable: bool | None = None
@@ -52,13 +49,13 @@ class Pyramid:
         if self._read is None and isinstance(self.full, LazyArray):
             # What is on a disk already is worth keeping only in memory, and the levels come first.
             fits = 2 * self.full.size * self.full.dtype.itemsize <= store.room
-            room = partial(self._room, store, self.full.shape, self.full.dtype)
-            self._read = store.share_arrays(room if fits else list)
+            allocate = partial(self._allocate, store, self.full.shape, self.full.dtype)
+            self._read = store.share_arrays(allocate if fits else list)
         for grid, rule in wanted:
             if (grid, rule) not in self._levels:
                 shape = (*self.full.shape[: -len(grid)], *grid)
-                room = partial(self._room, store, shape, self._dtype(rule))
-                self._levels[grid, rule] = store.share_arrays(room)
+                allocate = partial(self._allocate, store, shape, self._dtype(rule))
+                self._levels[grid, rule] = store.share_arrays(allocate)
 
     def fetch(
         self,
@@ -68,8 +65,8 @@ class Pyramid:
         keep: bool = True,
         windows: Sequence[Box] | None = None,
     ) -> Tensor:
-        """The samples `rows` on `grid`. The values do not depend on what is held or kept."""
-        pick = take if windows is None else partial(take_windows, where=windows)
+        """Return the samples `rows` on `grid`. The values do not depend on what is cached."""
+        pick = take if windows is None else partial(_take_windows, windows=windows)
         if not grid or self._is_full(grid):
             return as_tensor(pick(self._at_full(rows), rows))
         make = partial(self._restrict, grid=grid, rule=rule)
@@ -80,29 +77,28 @@ class Pyramid:
     def _is_full(self, grid: Grid) -> bool:
         return self.full.shape[-len(grid) :] == grid
 
-    def _room(self, store: Store, shape: tuple[int, ...], dtype: np.dtype) -> Cached:
+    def _allocate(self, store: Store, shape: tuple[int, ...], dtype: np.dtype) -> Cached:
         return [
             store.allocate(shape, dtype, is_channels_last(self.full)),
             np.zeros(len(self.full), bool),
         ]
 
     def _at_full(self, rows: Array) -> Rows:
-        """An array that has the samples `rows` at full resolution, in their own places."""
+        """Return an array that has the samples `rows` at full resolution, in their own places."""
         return _filled(self._read, rows, partial(take, self.full)) if self._read else self.full
 
     def _restrict(self, rows: Array, grid: Grid, rule: Rule) -> Array:
-        start = time.perf_counter()
-        x, dtype = as_tensor(take(self._at_full(rows), rows)), self._dtype(rule)
-        if dtype.kind == "f" and not x.is_floating_point():
-            x = x.float()
-        x = resample(x, grid, rule)
-        if dtype.kind != "f" and x.is_floating_point():
-            x = x.round()
-        self.resampling_seconds += time.perf_counter() - start
+        with self._resampling:
+            x, dtype = as_tensor(take(self._at_full(rows), rows)), self._dtype(rule)
+            if dtype.kind == "f" and not x.is_floating_point():
+                x = x.float()
+            x = resample(x, grid, rule)
+            if dtype.kind != "f" and x.is_floating_point():
+                x = x.round()
         return x.numpy().astype(dtype, copy=False)
 
     def _dtype(self, rule: Rule) -> np.dtype:
-        """The source's dtype, unless means of small integers would be lost by rounding."""
+        """Return the source's dtype, unless means of small integers would be lost by rounding."""
         dtype = self.full.dtype.newbyteorder("=")
         if rule == "decimate" or dtype.kind == "f":
             return dtype
@@ -122,3 +118,9 @@ def _filled(cached: Cached, rows: Array, make: Callable[[Array], Array]) -> Arra
         cells[missing] = make(missing)
         made[missing] = True
     return cells
+
+
+def _take_windows(array: Rows, rows: Array, windows: Sequence[Box]) -> Array:
+    """Return a window of each sample. Of an array that is mapped, nothing else is read."""
+    samples = array[rows] if isinstance(array, LazyArray) else [array[row] for row in rows]
+    return np.stack([sample[part] for sample, part in zip(samples, windows, strict=True)])

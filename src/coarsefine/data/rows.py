@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from coarsefine.errors import CoarsefineError
 
@@ -41,6 +43,14 @@ class LazyArray:
 
 
 Rows = Array | LazyArray
+
+
+def as_tensor(array: Array) -> Tensor:
+    """Return `array` as a tensor, in a byte order and dtype for which torch has kernels."""
+    dtype = array.dtype.newbyteorder("=")
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)
+    return torch.from_numpy(array.astype(dtype, copy=False))
 
 
 def is_channels_last(array: Rows) -> bool:

@@ -1,6 +1,5 @@
 """Turns whatever `fit` was given as data into `Samples`, decoding it once where that is safe."""
 
-import time
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,10 @@ from torch.utils.data import (
     default_collate,
 )
 
-from coarsefine.data.datasets import DatasetSamples, LoaderSamples, read_item, replicas
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.datasets import DatasetSamples, read_item
 from coarsefine.data.hdf5 import lazily
+from coarsefine.data.loaders import LoaderSamples, replicas
 from coarsefine.data.rows import (
     Array,
     LazyArray,
@@ -27,9 +28,10 @@ from coarsefine.data.rows import (
     not_finite,
     spaced_rows,
 )
-from coarsefine.data.samples import SCAN_SECONDS, ArraySamples, Samples
+from coarsefine.data.samples import SCAN_SECONDS, Samples
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.runtime.clock import now
 from coarsefine.runtime.seeds import generator_states
 
 # A dataset counts as repeatable after this many samples have read the same twice. A slow one is
@@ -38,7 +40,7 @@ REREADS, FEWEST_REREADS, REREAD_SECONDS = 256, 48, 2.0
 
 
 def open_samples(data: Any, name: str, store: Store | None) -> Samples:
-    """`name` is what errors call the data. With no `store`, nothing is cached."""
+    """Return `data` as samples. Errors call it `name`. With no `store`, nothing is cached."""
     if isinstance(data, DataLoader):
         samples = _open_loader(data, name, store)
     elif isinstance(data, tuple | list) and not _is_list_of_pairs(data):
@@ -51,7 +53,7 @@ def open_samples(data: Any, name: str, store: Store | None) -> Samples:
             f"{name} must be a pair (inputs, targets), a Dataset with a length, or a DataLoader; "
             f"got a {type(data).__name__}."
         )
-    inputs, _ = samples.peek(1)
+    inputs = samples.peek(1).inputs
     if inputs.ndim < 3 or inputs.numel() == 0:
         raise CoarsefineError(
             f"An input of {name} is {format_shape(inputs.shape[1:])}, but it needs a channel axis "
@@ -92,7 +94,7 @@ def _open_arrays(pair: Any, name: str, store: Store | None) -> Samples:
     _check_not_empty(len(inputs), name)
     if not isinstance(pair[0], LazyArray):  # A reader has looked at those.
         check_finite(inputs, f"{name} inputs")
-    return ArraySamples(inputs, targets, store)
+    return ArraySamples((inputs, targets), store)
 
 
 def _as_rows(values: Any, origin: str) -> Rows:
@@ -119,14 +121,14 @@ def _as_array(values: Any, origin: str) -> Array:
 
 
 def check_finite(array: Rows, origin: str, first: int = 0) -> None:
-    """Files that are read lazily get a few seconds now, and the rest is checked as it is read."""
+    """Refuse NaN and infinity. A lazy array gets some seconds, and is checked as it is read."""
     if array.dtype.kind != "f" or array.size == 0:
         return
-    end = time.perf_counter() + 4 * SCAN_SECONDS
+    end = now() + 4 * SCAN_SECONDS
     for part in chunks(array):
         if (row := first_not_finite(part)) is not None:
             raise not_finite(first + row, f"the {origin}")
-        if isinstance(array, LazyArray) and time.perf_counter() > end:
+        if isinstance(array, LazyArray) and now() > end:
             return
         first += len(part)
 
@@ -147,7 +149,7 @@ def _open_loader(loader: DataLoader[Any], name: str, store: Store | None) -> Sam
 
 
 def _only_batches(loader: DataLoader[Any]) -> bool:
-    """Whether a loader does nothing but stack each of its dataset's samples once an epoch."""
+    """Return whether a loader only stacks each of its dataset's samples once an epoch."""
     sampler = loader.sampler
     every_sample = type(sampler) in (SequentialSampler, DistributedSampler) or (
         type(sampler) is RandomSampler
@@ -164,7 +166,7 @@ def _only_batches(loader: DataLoader[Any]) -> bool:
 
 
 def _decode(dataset: Any, name: str, store: Store | None, workers: int = 0) -> Samples | None:
-    """A dataset read into the cache, or None if it must be read afresh each time."""
+    """Return a dataset read into the cache, or None if it must be read afresh each time."""
     if type(dataset) is TensorDataset:
         return _open_arrays(dataset.tensors, name, store)
     arrays = store.share_arrays(lambda: _read_all(dataset, name, store, workers)) if store else []
@@ -188,25 +190,25 @@ def _read_all(dataset: Any, name: str, store: Store, workers: int) -> list[Array
 
 
 class _Checked(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any, name: str, like: tuple[Tensor, Tensor]) -> None:
+    def __init__(self, dataset: Any, name: str, like: tuple[Tensor, ...]) -> None:
         self.dataset, self.name, self.like = dataset, name, like
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, row: int) -> tuple[Tensor, ...]:
         return read_item(self.dataset, row, self.name, self.like)
 
 
 def _is_repeatable(dataset: Any, name: str) -> bool:
-    """Whether reading a sample draws no random number and gives the same values each time."""
-    start, states = time.perf_counter(), generator_states()
+    """Return whether reading a sample draws no random number and always gives the same."""
+    start, states = now(), generator_states()
     for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS)):
         once = [part.clone() for part in read_item(dataset, int(row), name)]
         again = read_item(dataset, int(row), name)
         if generator_states() != states or not all(map(_identical, once, again)):
             return False
-        if done >= FEWEST_REREADS and time.perf_counter() - start > REREAD_SECONDS:
+        if done >= FEWEST_REREADS and now() - start > REREAD_SECONDS:
             break
     return True
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from coarsefine.data.pyramid import as_tensor
-from coarsefine.data.rows import Rows, sample_of
+from coarsefine.data.rows import Rows, as_tensor, sample_of
 
 MOST_TABLES = 8
 

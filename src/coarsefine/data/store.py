@@ -16,9 +16,15 @@ import platformdirs
 import psutil
 from numpy.typing import DTypeLike
 
+from coarsefine.config.tuning import Tuning
 from coarsefine.data.rows import Array, is_channels_last
 from coarsefine.errors import CoarsefineError
-from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.distributed import (
+    SINGLE_PROCESS,
+    ProcessGroup,
+    machine_group,
+    process_group,
+)
 
 REMEDY = "Point COARSEFINE_CACHE at a disk with room, or turn the cache off."
 
@@ -129,6 +135,16 @@ class Store:
             raise CoarsefineError(
                 f"Cannot write the cache in {self.folder}: {error.strerror}. {REMEDY}"
             ) from error
+
+
+def open_store(tuning: Tuning) -> Store:
+    """Return the store that the ranks of this machine share. All ranks call it together."""
+    return Store(tuning.cache_gb, tuning.cache_dir, machine_group(process_group(tuning)))
+
+
+def open_cache(tuning: Tuning) -> Store | None:
+    """Return the store for decoded samples and levels, or None if the cache is off."""
+    return open_store(tuning) if tuning.cache else None
 
 
 def _usable_memory() -> int:

@@ -43,7 +43,7 @@ class Measurement:
         )
 
     def terms(self, count: int) -> list[tuple[float, float]]:
-        """The variance and the cost of each term of an estimate over `count` levels."""
+        """Return the variance and the cost of each term of an estimate over `count` levels."""
         variances = [*self.differences[: count - 1], self.variances[count - 1]]
         costs = [sum(self.costs[:count][index : index + 2]) for index in range(count)]
         return [(v, cost + self.drawing) for v, cost in zip(variances, costs, strict=True)]
@@ -54,7 +54,7 @@ class Measurement:
         return passes * self.overhead + batch_size * sum(m * cost for m, (_, cost) in pairs)
 
     def effort(self, batch_size: int, multiples: Sequence[int], chunked: bool) -> float:
-        """In proportion to the time that some progress takes.
+        """Return a number in proportion to the time that some progress takes.
 
         A step achieves signal / (signal + variance) of what one on the exact gradient would
         (McCandlish et al., 2018). So removing variance that is already small gains nothing.
@@ -65,7 +65,7 @@ class Measurement:
 
 
 def allocate(found: Measurement, batch_size: int, chunked: bool) -> tuple[int, ...]:
-    """Each level's batch over the finest's, for the levels that pay."""
+    """Return each level's batch over the finest's, for the levels that pay."""
     options = [sized(found, batch_size, count) for count in range(1, len(found.costs) + 1)]
     best = min(options, key=lambda multiples: found.effort(batch_size, multiples, chunked))
     alone = found.effort(batch_size, (1,), chunked)
@@ -73,7 +73,7 @@ def allocate(found: Measurement, batch_size: int, chunked: bool) -> tuple[int, .
 
 
 def sized(found: Measurement, batch_size: int, count: int) -> tuple[int, ...]:
-    """Batches in proportion to sqrt(variance / cost), each a multiple of the one before."""
+    """Return multiples in proportion to sqrt(variance / cost), each divisible by the one before."""
     (variance, cost), *coarser = found.terms(count)
     settled_cost = batch_size * cost + (2 * count - 1) * found.overhead
     settled_variance = max(found.signal + variance / batch_size, 1e-12)
@@ -89,12 +89,12 @@ def sized(found: Measurement, batch_size: int, count: int) -> tuple[int, ...]:
 
 
 def chunk_counts(multiples: Sequence[int], chunked: bool) -> list[int]:
-    """How many passes each level's own batch takes, if they are to be the finer term's size."""
+    """Return how many passes each level's batch takes, if they are the finer term's size."""
     finer = [1, *multiples]
     return [m // before if chunked else 1 for m, before in zip(multiples, finer, strict=False)]
 
 
 def work_units(levels: Sequence[Level], batches: Sequence[int], full: Grid) -> float:
-    """Of one step. Each batch but the last is also computed on the next coarser level."""
+    """Return a step's work. Each batch but the last is also computed on the next coarser level."""
     units = [level.work_units(full) for level in levels[: len(batches)]]
     return sum(size * sum(units[index : index + 2]) for index, size in enumerate(batches))

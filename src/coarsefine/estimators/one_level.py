@@ -1,90 +1,62 @@
-"""Estimators: which losses make up the gradient of a step."""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+"""The ordinary estimate of the gradient: one batch, at the stage's level."""
 
 import torch
-from torch import Tensor
 
-from coarsefine.data.rows import Array
-from coarsefine.data.samples import Batch, IndexedSamples
+from coarsefine.data.batch import Batch
+from coarsefine.data.samples import IndexedSamples
+from coarsefine.estimators.base import Estimator
+from coarsefine.executors.replica import Term
 from coarsefine.grids.level import Level
 from coarsefine.plan import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.problem import Problem
 
 
-class Term(NamedTuple):
-    """One forward and backward pass. A step follows the gradient of the weighted sum of losses."""
-
-    inputs: Tensor
-    targets: Tensor
-    level: Level
-    weight: float | Tensor = 1.0
-    seed: int | None = None
-    """For dropout, where passes are to share their masks."""
-    rows: Array | None = None
-    """The samples' numbers, where something is stored for each."""
+def example_term(problem: Problem, stored: Batch, level: Level, windows: int) -> Term:
+    """Return a pass like those of training, to time. Windows are repeated to make up the number."""
+    batch = problem.prepare_at(stored, level, training=True)
+    if level.window is not None:
+        batch = batch[torch.arange(windows) % len(batch)]
+    return Term(batch, level)
 
 
-def joined(parts: Sequence[Batch]) -> Batch:
-    return torch.cat([x for x, _ in parts]), torch.cat([y for _, y in parts])
-
-
-class Estimator(Protocol):
-    work_units: float
-    """What all ranks have computed for the last `draw` or `measure`."""
+class OneLevel(Estimator):
+    def __init__(self, problem: Problem, stage: Stage, seen: int, group: ProcessGroup) -> None:
+        """The stream of batches goes on from where `seen` samples have been drawn."""
+        self._problem, self._group, self._level = problem, group, stage.level
+        seed, self._passes = problem.config.seed, problem.config.accumulate
+        self._size = stage.batch_size // self._passes
+        self._stream = problem.train.stream(stage.level, self._size, seed, seen, group)
+        self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
 
     def draw(self, step: int) -> list[Term]:
-        """This rank's terms of the next step, which has the number `step`."""
+        return [Term(self.next_batch(step), self._level)]
 
-    def measure(self, step: int) -> dict[str, Any] | None:
-        """Before a step, a chance to look at the model. What it returns becomes an event."""
+    def next_batch(self, label: object) -> Batch:
+        """Return this rank's part of a step's samples. `label` seeds their augmentation."""
+        if self._passes == 1:
+            return self._next_pass(label)
+        return Batch.concatenate([self._next_pass((label, n)) for n in range(self._passes)])
+
+    def _next_pass(self, label: object) -> Batch:
+        stored = next(self._stream)
+        draws = self._problem.preprocessor.augment_draws(label, self._size, len(stored.grid))
+        if draws is not None:
+            # A loader's short batch may leave a rank another number of samples than its shard.
+            draws = draws.roll(-self._group.shard(self._size).start, 0)[: len(stored)]
+        return self._problem.prepare(stored, training=True, draws=draws)
 
 
-class Numbered:
-    """One batch of samples that are the same at every visit, with their numbers."""
+class FixedSamples(Estimator):
+    """Unaugmented samples with their numbers, for an executor that stores something for each."""
 
     def __init__(self, problem: Problem, stage: Stage, seen: int) -> None:
         assert isinstance(problem.train, IndexedSamples)
         self._problem, self._train, self._level = problem, problem.train, stage.level
-        self._rows = problem.train.order(stage.batch_size, problem.feed.recipe.seed, seen)
+        self._order = problem.train.order(stage.batch_size, problem.config.seed, seen)
         self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
 
     def draw(self, step: int) -> list[Term]:
-        stored = self._train.fetch(rows := next(self._rows), self._level)
-        return [Term(*self._problem.feed.batch(stored, self._problem.task), self._level, rows=rows)]
-
-    def measure(self, step: int) -> None:
-        return None
-
-
-class OneLevel:
-    """The ordinary estimate: one batch, at the stage's level."""
-
-    def __init__(self, problem: Problem, stage: Stage, seen: int, group: ProcessGroup) -> None:
-        self._problem, self._group, self._stage = problem, group, stage
-        seed, self._passes = problem.feed.recipe.seed, problem.feed.recipe.accumulate
-        self._size = stage.batch_size // self._passes
-        self._batches = problem.train.stream(stage.level, self._size, seed, seen, group)
-        self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
-
-    def draw(self, step: int) -> list[Term]:
-        return [Term(*self.batch(step), self._stage.level)]
-
-    def measure(self, step: int) -> None:
-        return None
-
-    def batch(self, label: object) -> Batch:
-        """The next batch, augmented by the draw that `label` names."""
-        if self._passes == 1:
-            return self._drawn(label)
-        return joined([self._drawn((label, number)) for number in range(self._passes)])
-
-    def _drawn(self, label: object) -> Batch:
-        feed, stored, size = self._problem.feed, next(self._batches), self._size
-        lots = feed.lots(label, stored[0].ndim - 2, size)
-        if lots is not None:
-            # A loader's short batch may leave a rank another number of samples than its share.
-            lots = lots.roll(-self._group.shard(size).start, 0)[: len(stored[0])]
-        return feed.batch(stored, self._problem.task, augment=True, lots=lots)
+        rows = next(self._order)
+        batch = self._problem.prepare(self._train.fetch(rows, self._level))
+        return [Term(batch, self._level, rows=rows)]

@@ -7,45 +7,42 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from coarsefine.data.samples import Batch
+from coarsefine.data.batch import Batch
 from coarsefine.estimators.allocation import Measurement
-from coarsefine.estimators.one_level import Term
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state import state_preserved
-from coarsefine.tasks.problem import Problem
 
 PASS_CELLS, DRAWING_SHARE = 4096, 0.03
 """Where costs are counted, a pass's overhead equals that many cells, and drawing a sample that
 share of computing it. Both are about right for a small network on a CPU."""
 
 
-def measure(
-    executor: SingleDevice,
-    problem: Problem,
+def measure_levels(
+    replica: Replica,
     levels: Sequence[Level],
-    parts: Sequence[Batch],
+    batches: Sequence[Batch],
     drawing: float | None,
     group: ProcessGroup,
 ) -> Measurement | None:
-    """From equal batches at the first level. None if their gradients do not differ.
+    """Measure on equal batches at the first level. Return None if their gradients do not differ.
 
     `drawing` is the seconds that a sample took to draw. Without it costs are counted and not
     timed, so that a run under a budget of steps is the same every time.
     """
-    count, size = len(parts), len(parts[0][0])
+    count, size = len(batches), len(batches[0])
     sums: list[Tensor] = []
     squares = torch.zeros(2 * len(levels) - 1, dtype=torch.float64, device="cpu")
     seconds = [math.inf] * len(levels)
-    with state_preserved(executor.model):
-        for batch in parts:
+    with state_preserved(replica.model):
+        for batch in batches:
             seed, gradients = int(torch.randint(2**31, (), device="cpu")), []
             for index, level in enumerate(levels):
-                batch = problem.train.restrict(batch, level)
-                term = Term(batch[0].clone(), batch[1], level, seed=seed)
-                seconds[index] = min(seconds[index], executor.time_gradient([term]))
-                gradients.append(_flat_gradient(executor))
+                batch = batch.at(level)
+                term = Term(batch.map_inputs(Tensor.clone), level, seed=seed)
+                seconds[index] = min(seconds[index], replica.time_gradient([term]))
+                gradients.append(_flat_gradient(replica))
             squares += _squares(gradients)
             sums = [a.add_(b) for a, b in zip(sums, gradients, strict=True)] if sums else gradients
     of_mean = _squares(sums) / count**2
@@ -60,7 +57,7 @@ def measure(
     cells = [math.prod(level.shape) for level in levels]
     if drawing is None:
         seconds, took = [PASS_CELLS + size * n for n in cells], DRAWING_SHARE * cells[0]
-    costs, overhead = _apart(seconds, cells)
+    costs, overhead = _without_overhead(seconds, cells)
     sample = costs[0] / size
     return Measurement(
         max(0.0, signal / finest),
@@ -72,8 +69,8 @@ def measure(
     )
 
 
-def _apart(seconds: list[float], cells: list[int]) -> tuple[list[float], float]:
-    """Each pass's time without the overhead, which is what would be left at no cells."""
+def _without_overhead(seconds: list[float], cells: list[int]) -> tuple[list[float], float]:
+    """Return each pass's time without the overhead, and the overhead: the time at no cells."""
     slope = (seconds[0] - seconds[-1]) / (cells[0] - cells[-1])
     slope = min(max(slope, 0.01 * seconds[0] / cells[0]), seconds[0] / cells[0])
     overhead = seconds[0] - slope * cells[0]
@@ -81,13 +78,13 @@ def _apart(seconds: list[float], cells: list[int]) -> tuple[list[float], float]:
 
 
 def _squares(gradients: list[Tensor]) -> Tensor:
-    """The squared length of each, and then of each one's difference from the next."""
+    """Return the squared length of each, and then of each one's difference from the next."""
     vectors = [*gradients, *(fine - coarse for fine, coarse in pairwise(gradients))]
     return torch.stack([torch.linalg.vector_norm(v) for v in vectors]).cpu().double().square()
 
 
-def _flat_gradient(executor: SingleDevice) -> Tensor:
-    trained = (p for group in executor.optimizer.param_groups for p in group["params"])
+def _flat_gradient(replica: Replica) -> Tensor:
+    trained = (p for group in replica.optimizer.param_groups for p in group["params"])
     grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in trained)
     flat = torch.cat([grad.flatten() for grad in grads])
     return flat.to(torch.promote_types(flat.dtype, torch.float32))

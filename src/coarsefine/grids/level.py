@@ -1,4 +1,4 @@
-"""A level: the resolution at which a step sees its samples, and how much of each."""
+"""Grids and levels, as plain data."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,19 @@ RULES: tuple[Rule, ...] = ("antialias", "mean", "decimate")
 
 @dataclass(frozen=True)
 class Level:
+    """The resolution at which a step sees its samples, and how much of each.
+
+    Args:
+        grid: The number of cells along each spatial axis of the inputs.
+        target_grid: That of a label map or field. The probe fills it in.
+        rule: How the coarse samples are made: "antialias", "mean" or "decimate".
+        window: The size of a random crop of `grid`. None is the whole sample.
+    """
+
     grid: Grid
     target_grid: Grid | None = None
-    """The grid of a label map or field. None leaves the targets as they are."""
     rule: Rule = "antialias"
     window: Grid | None = None
-    """The cells of `grid` that a random crop takes. None is the whole sample."""
 
     @property
     def shape(self) -> Grid:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from coarsefine.data.rows import Array, LazyArray, Rows
 from coarsefine.grids.level import Grid, Level
 
 Box = tuple[Any, ...]
@@ -20,27 +20,21 @@ def box(starts: Iterable[int], sizes: Iterable[int]) -> Box:
 
 
 def strides(level: Level) -> Grid:
-    """How many input cells lie between two faces that are also faces of the target's cells."""
+    """Return the spacing, in input cells, of the cell boundaries that the target's grid shares."""
     pairs = zip(level.grid, level.target_grid or level.grid, strict=True)
     return tuple(edge // math.gcd(edge, other) for edge, other in pairs)
 
 
-def boxes(level: Level, lots: Array, grid: Grid) -> list[Box]:
-    """Each sample's window, on the input's or the target's `grid`.
+def boxes(level: Level, positions: NDArray[Any], grid: Grid) -> list[Box]:
+    """Return each sample's window, on the input's or the target's `grid`.
 
-    `lots` place them: a number in [0, 1) for each sample and axis.
+    `positions` place them: a number in [0, 1) for each sample and axis.
     """
     edges, window, stride = np.array(level.grid), np.array(level.shape), np.array(strides(level))
-    starts = (lots * ((edges - window) // stride + 1)).astype(np.int64) * stride
+    starts = (positions * ((edges - window) // stride + 1)).astype(np.int64) * stride
     corners, sizes = ((cells * np.array(grid) // edges).tolist() for cells in (starts, window))
     return [box(corner, sizes) for corner in corners]
 
 
-def cut(samples: Sequence[Tensor] | Tensor, where: Sequence[Box]) -> Tensor:
-    return torch.stack([sample[part] for sample, part in zip(samples, where, strict=True)])
-
-
-def take_windows(array: Rows, rows: Array, where: Sequence[Box]) -> Array:
-    """Of an array in memory or mapped into it, only the windows are read."""
-    samples = array[rows] if isinstance(array, LazyArray) else [array[row] for row in rows]
-    return np.stack([sample[part] for sample, part in zip(samples, where, strict=True)])
+def crop(samples: Sequence[Tensor] | Tensor, windows: Sequence[Box]) -> Tensor:
+    return torch.stack([sample[part] for sample, part in zip(samples, windows, strict=True)])

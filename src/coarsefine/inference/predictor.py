@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from coarsefine import models
 from coarsefine.config.reading import ReadOptions
-from coarsefine.config.training import Recipe
-from coarsefine.data.pyramid import as_tensor
-from coarsefine.data.rows import Array, Rows
-from coarsefine.data.samples import ArraySamples
+from coarsefine.config.training import TrainConfig
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.batch import Batch
+from coarsefine.data.rows import Array, Rows, as_tensor
 from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
@@ -31,8 +31,8 @@ from coarsefine.io.splits import held_out
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runtime.devices import choose_device, device_and_dtype
 from coarsefine.tasks.outputs import main_output, two_or_more_classes
-from coarsefine.tasks.preprocessing import Feed
-from coarsefine.tasks.problem import rejection, take_in
+from coarsefine.tasks.preprocessing import Preprocessor
+from coarsefine.tasks.problem import check_problem, rejection
 from coarsefine.tasks.restoration.pairs import for_scoring
 from coarsefine.training.evaluation import score
 
@@ -43,7 +43,7 @@ class TrainedRun:
     data: Description
     reading: ReadOptions
     """How the training data was read."""
-    feed: Feed
+    preprocessor: Preprocessor
     batch_size: int
 
     @classmethod
@@ -55,10 +55,10 @@ class TrainedRun:
     ) -> "TrainedRun":
         """A run folder never imports code: a user's own model has to be named again."""
         folder = RunFolder(path)
-        summary, config = folder.read_summary(), folder.read_config()
+        summary, flags = folder.read_summary(), folder.read_config()
         data, design = Description.from_dict(summary["data"]), summary["model"]
         if make_model is not None:
-            model = make_model(config.get("model_options", {}), data)
+            model = make_model(flags.get("model_options", {}), data)
         elif "options" in design:
             check_choice("The run's model", design["name"], models.MODELS)
             model = models.build(**design)
@@ -69,22 +69,16 @@ class TrainedRun:
                 f"never imports code by itself. Name it with --model {named}."
             )
         folder.load_weights(model)
-        recipe = Recipe(
-            task=data.task.kind,
-            ignore_index=data.task.ignored,
-            corruption=data.corruption,
-            standardiser=data.standardiser(),
-            target_names=data.target_names,
-        )
-        where = choose_device(device, torch.device("cpu"))
+        config = TrainConfig(task=data.task.kind, ignore_index=data.task.ignored)
+        where, dtype = choose_device(device, torch.device("cpu")), device_and_dtype(model)[1]
+        preprocessor = Preprocessor(config, where, dtype, data.corruption, data.standardiser())
         kept = ("size", "input_key", "target_key", "val_fraction", "split_seed")
-        options = {name: config[name] for name in kept if name in config}
+        options = {name: flags[name] for name in kept if name in flags}
         if data.corruption is not None:
             options["task"] = data.corruption.kind
         reading = ReadOptions(**options)
-        feed = Feed(recipe, where, device_and_dtype(model)[1])
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
-        return cls(model.to(where).eval(), data, reading, feed, batch_size)
+        return cls(model.to(where).eval(), data, reading, preprocessor, batch_size)
 
     def evaluate(
         self, path: Path, options: ReadOptions, split: str | None
@@ -92,13 +86,16 @@ class TrainedRun:
         """The split that was scored, its size, and the metrics."""
         split, pair = self._held_out_data(path, options, split)
         self.check_scale(pair[0])
-        feed, corruption = self.feed, self.data.corruption
+        preprocessor, corruption = self.preprocessor, self.data.corruption
         if corruption is not None:
             pair, corruption = for_scoring(corruption, pair, str(path))
-            feed = replace(feed, recipe=replace(feed.recipe, corruption=corruption))
+            preprocessor = replace(preprocessor, corruption=corruption)
         samples = open_samples(pair, split, None)
-        problem = take_in(self.model, samples, None, feed, train_name=str(path))
-        metrics = score(self.model, self.model, problem, samples.ordered(self.batch_size))
+        problem = check_problem(
+            self.model, samples, None, preprocessor, self.data.target_names, str(path)
+        )
+        batches = samples.ordered(self.batch_size)
+        metrics = score(self.model, lambda batch: batch.call(self.model), problem, batches)
         return split, samples.count, metrics
 
     def check_scale(self, inputs: Rows) -> None:
@@ -117,13 +114,14 @@ class TrainedRun:
 
     def predict(self, inputs: Rows, grid: Grid | None = None) -> Iterator[Tensor]:
         """For each batch: class probabilities, label maps, or values. `grid` resizes the output."""
-        for stored, _ in ArraySamples(inputs, np.zeros(len(inputs)), None).ordered(self.batch_size):
-            x = self.feed.inputs(stored).contiguous()
+        for stored in ArraySamples((inputs, np.zeros(len(inputs)))).ordered(self.batch_size):
+            batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
+            x = batch.inputs
             try:
                 with torch.no_grad():
-                    output = main_output(self.model(x)).float().cpu()
+                    output = main_output(batch.call(self.model)).float().cpu()
             except Exception as error:
-                raise rejection(x, error) from error
+                raise rejection(batch, error) from error
             kind = self.data.task.kind
             if kind == "classify":
                 yield two_or_more_classes(output.reshape(len(x), -1)).softmax(1)
@@ -135,7 +133,8 @@ class TrainedRun:
 
     def restore(self, cells: Array) -> Tensor:
         """One sample or tile. A model that takes only some sizes gets it mirrored out to one."""
-        x = self.feed.inputs(as_tensor(np.array(cells))[None])
+        batch = self.preprocessor.inputs(Batch.of_inputs(as_tensor(np.array(cells))[None]))
+        x = batch.inputs
         grid, trained = x.shape[2:], self.data.input_shape[1:]
         scale = [t // g for t, g in zip(self.data.target_shape[1:], trained, strict=True)]
         failure: Exception | None = None
@@ -156,7 +155,7 @@ class TrainedRun:
             y = y[box([0] * len(grid), np.multiply(grid, scale).tolist())]
             return y.to("cpu", torch.promote_types(y.dtype, torch.float32))
         assert failure is not None
-        raise rejection(x, failure) from failure
+        raise rejection(batch, failure) from failure
 
     def _held_out_data(
         self, path: Path, options: ReadOptions, split: str | None
@@ -170,7 +169,9 @@ class TrainedRun:
             )
         given = catalogue.validation
         seeded = given is None and parts["train"].digest() == self.data.split_digest
-        choices = list(parts) if given else ["all", *["train", "val"] * seeded]
+        choices = list(parts) if given else ["all"]
+        if seeded:
+            choices += ["train", "val"]
         split = split or given or ("val" if seeded else "all")
         check_choice("split", split, choices)
         part = parts[split if given else "train"]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from coarsefine.cli.commands.prediction_files import begin_array
 from coarsefine.data.rows import Array, Rows
 from coarsefine.errors import warn
 from coarsefine.inference.predictor import TrainedRun
 from coarsefine.inference.tiles import Tiling
+from coarsefine.io.formats.npy import begin_array
 from coarsefine.runtime.files import atomic_write
 
 
@@ -39,7 +39,7 @@ class Restorer:
         stored = (shape[0], *grid) if axis == "none" and channels == 1 else shape
         dtype = self.dtype(inputs.dtype)
         with atomic_write(target) as file:
-            begin_array(file, stored[not stacked :], dtype)
+            begin_array(file, stored if stacked else stored[1:], dtype)
             results = np.memmap(file, dtype, "r+", file.tell(), shape)
             for row, result in enumerate(results):
                 self._fill(inputs[row : row + 1][0], np.moveaxis(result, -1, 0) if last else result)

@@ -1,5 +1,6 @@
 """`CoarseLoader`: the schedule and the handovers for a hand-written loop."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -9,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from coarsefine.data.datasets import as_pair
-from coarsefine.data.samples import ArraySamples, Batch, window_positions
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.batch import Batch
+from coarsefine.data.datasets import as_tensors
+from coarsefine.data.samples import window_positions
 from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.grids.level import Level
-from coarsefine.integrations.levels import Climb, hosted
-from coarsefine.methods import Method
-from coarsefine.planning.planner import CALIBRATION_SAMPLES
+from coarsefine.integrations.external_loop import ExternalLoop, supported_method
+from coarsefine.plan import Method
 from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.training.evaluation import CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES
 
 
 class CoarseLoader:
@@ -63,9 +66,11 @@ class CoarseLoader:
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
         own = model.get_submodule("module") if wrapped else model
         steps = max(1, epochs * len(loader))
-        self._climb = Climb(own, optimizers, loader, hosted(method), steps, task, preprocess, cache)
+        self._loop = ExternalLoop(
+            own, optimizers, loader, supported_method(method), steps, task, preprocess, cache
+        )
         if wrapped:
-            self._climb.refuse_resizing()
+            self._loop.refuse_resizing()
         self._loader, self._step = loader, first_epoch * len(loader)
 
     def __len__(self) -> int:
@@ -77,41 +82,40 @@ class CoarseLoader:
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def __iter__(self) -> Iterator[Batch]:
-        climb, problem = self._climb, self._climb.problem
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        loop, problem = self._loop, self._loop.problem
         cached = isinstance(problem.train, ArraySamples)
         source: Any = self._loader.batch_sampler if cached else self._loader
         try:
             for item in source:
-                level = climb.enter(self._step)
-                batch = problem.feed.batch(self._at(level, item), problem.task)
+                level = loop.begin_step(self._step)
+                batch = problem.prepare(self._batch_at(level, item))
                 self._step += 1
-                with climb.computing(level, batch[0]):
-                    yield batch[0].contiguous(), batch[1]
+                with loop.computing(level, batch.inputs):
+                    yield batch.inputs.contiguous(), batch.targets
         finally:
             with generators_preserved():
-                climb.surface(self._calibration())
+                loop.restore_full_size(self._calibration_batches())
 
-    def _at(self, level: Level, item: Any) -> Batch:
-        """`item` is the numbers of cached samples, or else a batch."""
-        train = self._climb.problem.train
+    def _batch_at(self, level: Level, item: Any) -> Batch:
+        """Return a batch at `level`. `item` is the numbers of cached samples, or else a batch."""
+        train = self._loop.problem.train
         if isinstance(train, ArraySamples):
             train.cache_levels([level])
-            return train.fetch(
-                np.array(item), level, window_positions(level, 0, self._step, len(item))
-            )
-        batch = as_pair(item, "a batch of loader")
-        return train.restrict(batch, level, window_positions(level, 0, self._step, len(batch[0])))
+            positions = window_positions(level, 0, self._step, len(item))
+            return train.fetch(np.array(item), level, positions)
+        batch = Batch(as_tensors(item, "a batch of loader"), train.entries)
+        return batch.at(level, window_positions(level, 0, self._step, len(batch)))
 
-    def _calibration(self) -> Iterator[Tensor]:
-        problem = self._climb.problem
+    def _calibration_batches(self) -> Iterator[Batch]:
+        problem = self._loop.problem
         size = min(problem.train.count, problem.train.loader_batch_size or 1)
         if isinstance(problem.train, ArraySamples):
             size = min(size, self._loader.batch_size or size)
         reseed(self._step, "calibration")
-        batches = problem.train.shuffled(size, self._step)
-        for inputs, _ in islice(batches, min(32, -(-CALIBRATION_SAMPLES // size))):
-            yield problem.feed.inputs(inputs).contiguous()
+        count = min(MOST_CALIBRATION_BATCHES, math.ceil(CALIBRATION_SAMPLES / size))
+        for stored in islice(problem.train.shuffled(size, self._step), count):
+            yield problem.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
 
 
 def _has_length(loader: DataLoader[Any]) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.rows import Rows, mapped, sample_of
-from coarsefine.data.samples import ArraySamples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
@@ -15,7 +15,12 @@ from coarsefine.io import layouts
 from coarsefine.io.catalogue import PADDING, Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.splits import held_out
-from coarsefine.tasks.restoration.pairs import check_like, degraded, sample_of_pair, settle
+from coarsefine.tasks.restoration.pairs import (
+    check_like,
+    choose_corruption,
+    degraded,
+    sample_of_pair,
+)
 from coarsefine.tasks.task import VOID, Task, default_ignore_index, infer_kind, label_values
 
 Pair = tuple[Rows, Rows]
@@ -50,7 +55,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
 
     corruption, kind = None, options.task or catalogue.kind
     if (restoration := options.restoration) is not None:
-        corruption = settle(restoration, *sample_of_pair(splits[0]))
+        corruption = choose_corruption(restoration, *sample_of_pair(splits[0]))
         check_like(corruption, *sample_of_pair(splits[-1]), f"The {origin} split")
         splits = [degraded(corruption, pair, store) for pair in splits]
         kind = "field"
@@ -67,7 +72,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
             "The targets look one-hot. Save class numbers, as targets.argmax(1) gives, or ask for "
             "--task regress."
         )
-    kind = infer_kind(ArraySamples(inputs, targets, None), kind)
+    kind = infer_kind(ArraySamples((inputs, targets)), kind)
     task = Task(kind)
     painted = False
     if task.labelled:
@@ -130,7 +135,7 @@ def _measured(values: Rows, what: str) -> Standardiser:
 
 
 def labels_of(pair: Pair) -> set[int]:
-    return label_values(ArraySamples(*pair, None).all_targets())
+    return label_values(ArraySamples(pair).all_targets())
 
 
 def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:

@@ -1,14 +1,14 @@
-"""Methods: each is a frozen dataclass that turns a probe into a plan, and none has a loop."""
+"""Methods: each turns the probe's measurements into a plan, and none has a loop."""
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import asdict, fields
-from typing import Any, Protocol, cast
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_map_only
 
 from coarsefine.errors import CoarsefineError, check_choice
-from coarsefine.methods.auto import Auto
+from coarsefine.methods.auto import Auto, prefers_windows
 from coarsefine.methods.coarse_only import CoarseOnly
 from coarsefine.methods.full_multiscale import FullMultiscale
 from coarsefine.methods.layer_parallel import LayerParallel as LayerParallel
@@ -18,14 +18,9 @@ from coarsefine.methods.mrt import MRT
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
 from coarsefine.methods.windows import Windows
-from coarsefine.plan import Plan
-from coarsefine.planning.probe import Probe
+from coarsefine.plan import Method
+from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.tasks.problem import Problem
-
-
-class Method(Protocol):
-    def plan(self, probe: Probe) -> Plan: ...
-
 
 METHODS: dict[str, Any] = {
     "auto": Auto,
@@ -42,11 +37,8 @@ ARMS = METHODS | {"coarse-only": CoarseOnly}
 """A comparison also has a control, which gives no model for full resolution."""
 
 
-def resolve(
-    method: str | Mapping[str, Any] | Method,
-    known: dict[str, Any] = METHODS,
-) -> Method:
-    """A method from its name, from a mapping of `name` and options, or as it is."""
+def resolve(method: str | Mapping[str, Any] | Method, known: dict[str, Any] = METHODS) -> Method:
+    """Return a method from its name, from a mapping of `name` and options, or as it is."""
     if isinstance(method, str):
         method = {"name": method}
     if isinstance(method, Mapping):
@@ -56,20 +48,47 @@ def resolve(
         kind = known[name]
         for option in options:
             check_choice(f"An option of {name}", option, ["name", *(f.name for f in fields(kind))])
-        method = kind(**options)
-    if type(method) not in known.values():
+        return kind(**options)
+    if isinstance(method, type):
+        raise CoarsefineError(f"method is a class. Pass an instance: {method.__name__}().")
+    if not callable(getattr(method, "plan", None)):
         raise CoarsefineError(
-            f"method must be a name or an object such as coarsefine.Progressive(); got {method!r}."
+            "method must be a name, an object such as coarsefine.Progressive(), or an object of "
+            f"your own with a method plan(probe); got {method!r}."
         )
-    return cast(Method, method)
+    return method
 
 
 def counts_windows(method: Method, problem: Problem) -> bool:
-    """Whether the batch size is a number of windows."""
-    return method.wants_windows(problem) if isinstance(method, Auto) else type(method) is Windows
+    """Return whether the method's batch size is a number of windows."""
+    return prefers_windows(problem) if isinstance(method, Auto) else isinstance(method, Windows)
 
 
 def settings(method: Any) -> dict[str, Any]:
-    """The mapping from which `resolve` makes the same method."""
-    name = next(name for name, kind in ARMS.items() if type(method) is kind)
-    return {"name": name, **tree_map_only(np.generic, lambda number: number.item(), asdict(method))}
+    """Return a method's name and options, as a run stores them.
+
+    From those of a built-in method, `resolve` makes it again. The user's own goes by its class's
+    name, and its options are the plain values that it keeps under its constructor's argument names.
+    """
+    if name := next((name for name, kind in ARMS.items() if type(method) is kind), None):
+        return {"name": name, **_with_python_numbers(asdict(method))}
+    if is_dataclass(method):
+        names = [field.name for field in fields(method) if field.init]
+    else:
+        names = list(inspect.signature(type(method)).parameters)
+    options = {n: _with_python_numbers(getattr(method, n)) for n in names if hasattr(method, n)}
+    plain = {name: value for name, value in options.items() if name != "name" and _is_plain(value)}
+    return {"name": type(method).__name__, **plain}
+
+
+def _with_python_numbers(nested: Any) -> Any:
+    return map_leaves(np.generic, lambda number: number.item(), nested)
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether both JSON and a checkpoint can hold a value."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)

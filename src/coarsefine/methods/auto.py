@@ -1,4 +1,4 @@
-"""The default method: it chooses a plan from measurements, and has the coarse stages watched."""
+"""The default method: it chooses a plan from measurements, and has the coarse stages reviewed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from coarsefine.methods import windows
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import coarsened
 from coarsefine.methods.plain import Plain
-from coarsefine.methods.progressive import FACTORS, SHARES, ladder
+from coarsefine.methods.progressive import FACTORS, SHARES, progressive_plan
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.traits import fine_detail
@@ -21,7 +21,7 @@ SMALL_REACH = 48
 WHOLE_SHARE = 0.15
 MULTILEVEL_BATCH = 4
 AMPLE_GAIN, SMOOTH = 2.5, 0.9
-"""A coarse step teaches less, so a ladder with fewer times the steps needs inputs this smooth."""
+"""A coarse step teaches less. A plan that multiplies the steps by less needs inputs this smooth."""
 FEW_STEPS, FEW_VOLUME_STEPS = 30, 100
 """A budget that buys fewer full steps cannot repay probing and filtering five grids."""
 HALVINGS = (4, 0.2), (2, 0.65), (1, 0.15)
@@ -34,22 +34,22 @@ NEARLY_FREE, MOST_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
 class Auto:
     """Chooses grids or windows, batch sizes and the estimator. It has no options."""
 
-    def wants_windows(self, problem: Problem) -> bool:
-        """Settled before the probe, since the batch size then counts windows."""
-        is_restoration = problem.feed.recipe.corruption is not None
-        return is_restoration or (fine_detail(problem) or 0) > MOSTLY_DETAIL
-
     def plan(self, probe: Probe) -> Plan:
-        return _windows(probe) if probe.windowed else _grids(probe)
+        return _windows(probe) if probe.counts_windows else _grids(probe)
+
+
+def prefers_windows(problem: Problem) -> bool:
+    """Return whether `auto` will use windows, which its batch size then counts."""
+    return problem.objective.spec.is_restoration or (fine_detail(problem) or 0) > MOSTLY_DETAIL
 
 
 def _windows(probe: Probe) -> Plan:
     probe.reasons.append(
         "Windows, not coarser grids: a corruption has a fixed width in cells."
-        if probe.corruption
+        if probe.is_restoration
         else "Windows, not coarser grids: most of what there is to learn is in the finest detail."
     )
-    reach = probe.traits.reach()
+    reach = probe.traits.receptive_field()
     levels = windows.usual(probe, max(1, (reach or 0) / SMALL_REACH))
     shares = list(windows.SHARES)
     if set(levels) == {probe.full}:
@@ -59,7 +59,7 @@ def _windows(probe: Probe) -> Plan:
         levels, shares = [*levels, probe.full], [*shares, WHOLE_SHARE / (1 - WHOLE_SHARE)]
     else:
         probe.reasons.append(f"The windows suit a model that sees {reach} cells across.")
-    return tuple(
+    return Plan(
         replace(stage, batch_size=probe.whole_batch) if stage.level == probe.full else stage
         for stage in windows.stages(probe, levels, shares)
     )
@@ -68,11 +68,11 @@ def _windows(probe: Probe) -> Plan:
 def _whole_samples(probe: Probe) -> Plan:
     stage = Stage(probe.full, 1.0, probe.batch_size if probe.batch_is_given else probe.whole_batch)
     if stage.batch_size < MULTILEVEL_BATCH or not probe.rejected:
-        return (stage,)
+        return Plan([stage])
     coarser = hierarchy(probe, None, None)[1:]
     if coarser:
         probe.reasons.append("The model takes no windows, so coarser grids may join its gradient.")
-    return (replace(stage, coarser=coarser),)
+    return Plan([replace(stage, coarser=coarser)])
 
 
 def _grids(probe: Probe) -> Plan:
@@ -86,24 +86,26 @@ def _grids(probe: Probe) -> Plan:
             )
         return agreement >= LEAST_AGREEMENT
 
-    rungs, rule = _rungs(probe)
-    dims, coarsest = len(probe.full.grid), coarsened(probe.full.grid, rungs[0][0])
-    # The cells bound the gain, so a ladder that is hopeless costs no probing.
-    if _gains_too_little(probe, sum(share * factor**dims for factor, share in rungs), coarsest):
+    proposed, rule = _factors_and_shares(probe)
+    dims, coarsest = len(probe.full.grid), coarsened(probe.full.grid, proposed[0][0])
+    # The cells bound the gain, so a plan that is hopeless costs no probing.
+    if _gains_too_little(probe, sum(share * factor**dims for factor, share in proposed), coarsest):
         return Plain().plan(probe)
-    if len(plan := ladder(probe, rungs, rule, is_safe)) == 1:
+    if len(plan := progressive_plan(probe, proposed, rule, is_safe)) == 1:
         return plan
     gain = sum(stage.share / probe.cost(stage.level) for stage in plan)
     if _gains_too_little(probe, gain, plan[0].level.grid):
         return Plain().plan(probe)
     costs = ", ".join(f"{probe.cost(stage.level):.0%}" for stage in plan[:-1])
     probe.reasons.append(f"Coarser grids first: their steps cost {costs} of a full one.")
-    coarse = [replace(_rebatched(probe, stage), watched=probe.can_review) for stage in plan[:-1]]
-    return (*coarse, plan[-1])
+    coarse = [
+        replace(_with_larger_batch(probe, stage), reviewed=probe.can_review) for stage in plan[:-1]
+    ]
+    return Plan([*coarse, plan[-1]])
 
 
-def _rungs(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
-    step = probe.timer.step_seconds(probe.full) * probe.passes if probe.budget.timed else 0
+def _factors_and_shares(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
+    step = probe.timer.step_seconds(probe.full) * probe.accumulate if probe.budget.timed else 0
     few = FEW_STEPS if len(probe.full.grid) < 3 else FEW_VOLUME_STEPS
     if probe.budget.amount >= few * step:
         return list(zip(FACTORS, SHARES, strict=True)), "antialias"
@@ -115,7 +117,7 @@ def _rungs(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
 
 
 def _gains_too_little(probe: Probe, gain: float, coarsest: Grid) -> bool:
-    """A pretrained model's grids are judged by its own outputs instead."""
+    """Return whether coarse grids lose too much for their gain, in a model trained from scratch."""
     if gain >= AMPLE_GAIN or probe.traits.is_trained:
         return False
     if (kept := probe.traits.variance_kept(coarsest)) < SMOOTH:
@@ -126,8 +128,8 @@ def _gains_too_little(probe: Probe, gain: float, coarsest: Grid) -> bool:
     return kept < SMOOTH
 
 
-def _rebatched(probe: Probe, stage: Stage) -> Stage:
-    """Where overhead and exchanging gradients dominate a step, more samples are nearly free."""
+def _with_larger_batch(probe: Probe, stage: Stage) -> Stage:
+    """Grow the batch where a step is mostly overhead, so that more samples are nearly free."""
     if not probe.budget.timed or probe.batch_is_given:
         return stage
     level, full = stage.level, probe.full
@@ -140,8 +142,9 @@ def _rebatched(probe: Probe, stage: Stage) -> Stage:
     while 2 * growth <= most and growth * computing < (NEARLY_FREE - 1) * own:
         own, growth = own + growth * computing, 2 * growth
     if growth > 1:
+        waste = "overhead and the exchange between ranks" if probe.data_ranks > 1 else "overhead"
         probe.reasons.append(
             f"Batches of {growth * stage.batch_size} at {format_shape(level.grid)}: most of a step "
-            f"there is overhead{' and the exchange between ranks' * (probe.ranks > 1)}."
+            f"there is {waste}."
         )
     return replace(stage, batch_size=growth * stage.batch_size)

@@ -31,4 +31,4 @@ class CoarseOnly:
             raise CoarsefineError(
                 f"coarse-only needs another factor: {levels.refusal(probe, grid)}"
             )
-        return (Stage(level, 1.0, probe.batch_size, scored=True),)
+        return Plan([Stage(level, 1.0, probe.batch_size, scored=True)])

@@ -1,7 +1,7 @@
 """From the coarsest grid upwards, with multiscale gradients from the current level down."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 from coarsefine.errors import CoarsefineError, check_choice, check_positive
@@ -48,20 +48,20 @@ class FullMultiscale:
 
     def plan(self, probe: Probe) -> Plan:
         levels = hierarchy(probe, self.levels, self.restriction)
-        rungs = [
-            (levels[index:], probe.batch_size * (1 if probe.fixed_batches else 2**index))
-            for index in reversed(range(len(levels)))
-        ]
-        shares = self.shares or [_step_cost(probe, *rung) / 2 ** len(rung[0]) for rung in rungs]
-        published = self.schedule == "published"
-        return tuple(
-            Stage(own[0], share / sum(shares), size, own[1:], doubling(own) if published else None)
-            for (own, size), share in zip(rungs, shares, strict=True)
-        )
+        stages = []
+        for index in reversed(range(len(levels))):
+            size = probe.batch_size if probe.fixed_batches else probe.batch_size * 2**index
+            own = levels[index:]
+            multiples = doubling(own) if self.schedule == "published" else None
+            share = _step_cost(probe, own, size) / 2 ** len(own)
+            stages.append(Stage(own[0], share, size, coarser=own[1:], multiples=multiples))
+        shares = self.shares or [stage.share for stage in stages]
+        pairs = zip(stages, shares, strict=True)
+        return Plan(replace(stage, share=share / sum(shares)) for stage, share in pairs)
 
 
 def _step_cost(probe: Probe, levels: Sequence[Level], batch_size: int) -> float:
-    """What a published step takes of the budget, relatively."""
+    """Return what a published step takes of the budget, relatively."""
     if probe.budget.timed:
         return batch_size * work_units(levels, doubling(levels), probe.full.grid)
     return batch_size if probe.budget.unit == "epochs" else 1

@@ -9,7 +9,7 @@ from coarsefine.errors import CoarsefineError, check_choice, check_integer, chec
 from coarsefine.grids.level import Level
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
-from coarsefine.plan import Coupling, Plan, Split, Stage
+from coarsefine.plan import Coupling, Pipeline, Plan, Stage
 from coarsefine.planning.probe import Probe
 
 COUPLINGS = ("streaming", "penalty", "augmented-lagrangian")
@@ -57,9 +57,9 @@ class LayerParallel:
 
     def __post_init__(self) -> None:
         check_choice("coupling", self.coupling, COUPLINGS)
-        for name in ("alternations", *["delay"] * (self.delay is not None)):
-            check_integer(name, getattr(self, name))
-            object.__setattr__(self, name, int(getattr(self, name)))
+        object.__setattr__(self, "alternations", check_integer("alternations", self.alternations))
+        if self.delay is not None:
+            object.__setattr__(self, "delay", check_integer("delay", self.delay))
         if self.serial is None:
             is_exact = self.coupling == "streaming" and self.downsample == 1
             object.__setattr__(self, "serial", 0 if is_exact else STORED_SERIAL)
@@ -87,29 +87,29 @@ class LayerParallel:
                 "or leave out stages and cuts."
             )
         if ranks == 1:
-            probe.notes.append(
+            probe.warnings.append(
                 f"One process runs the {count} stages in turn, which saves no time. Start a rank "
                 f"for each, with torchrun or --workers {count}."
             )
         schedule = self.progressive if isinstance(self.progressive, Progressive) else Plain()
         plan, phases = [], self._phases()
-        ladder = schedule.plan(probe)
-        edges = pairwise([0, *accumulate(stage.share for stage in ladder)])
-        for stage, (start, end) in zip(ladder, edges, strict=True):
-            split = self._split(probe, stage.level, count)
+        levels = schedule.plan(probe)
+        edges = pairwise([0, *accumulate(stage.share for stage in levels)])
+        for stage, (start, end) in zip(levels, edges, strict=True):
+            pipeline = self._pipeline(probe, stage.level, count)
             for coupling, first, last in phases:
                 if (share := min(end, last) - max(start, first)) > 1e-9:
                     # The joined network has no filter, so the serial phases correct for that too.
                     filtered = self.downsample if coupling != "serial" else 1.0
-                    own = replace(split, coupling=coupling, downsample=filtered)
-                    plan.append(replace(stage, share=share, split=own))
+                    own = replace(pipeline, coupling=coupling, downsample=filtered)
+                    plan.append(replace(stage, share=share, pipeline=own))
         if any(_is_too_short(probe, stage) for stage in plan):
-            probe.notes.append(
+            probe.warnings.append(
                 f"A parallel phase is shorter than {count} epochs. Stored variables pass the "
                 "gradient up by one stage an epoch, so the first stage hardly trains in it. Use "
                 "a longer budget, fewer phases or the streaming coupling."
             )
-        return tuple(plan)
+        return Plan(plan)
 
     def _refuse_idle_options(self) -> None:
         streams = self.coupling == "streaming"
@@ -139,7 +139,7 @@ class LayerParallel:
         object.__setattr__(self, "stages", len(cuts) + 1)
 
     def _phases(self) -> list[tuple[Coupling, float, float]]:
-        """Each phase's coupling, and the shares of the budget at which it starts and ends."""
+        """Return each phase's coupling, and the budget shares at which it starts and ends."""
         serial, turns = self.serial or 0.0, self.alternations
         if serial in (0, 1):
             return [("serial" if serial else self.coupling, 0, 1)]
@@ -148,7 +148,7 @@ class LayerParallel:
         spans = enumerate(pairwise([0, *accumulate(shares)]))
         return [(self.coupling if n % 2 else "serial", start, end) for n, (start, end) in spans]
 
-    def _split(self, probe: Probe, level: Level, count: int) -> Split:
+    def _pipeline(self, probe: Probe, level: Level, count: int) -> Pipeline:
         profile = probe.profile(level)
         chain = profile.chain
         cuts = sorted({chain.find(name) for name in self.cuts or ()}, key=lambda cut: cut.position)
@@ -165,7 +165,7 @@ class LayerParallel:
         cuts = cuts or basis.best(count)
         if level == probe.full and (gain := basis.speedup(cuts)) < POOR_BALANCE * count:
             because = "" if self.cuts or not why else f", since {why}"
-            probe.notes.append(
+            probe.warnings.append(
                 f"The {count} stages are uneven or send much, and promise a speed-up of only "
                 f"{gain:.1f}×{because}. Another method, which is data-parallel, may be faster."
             )
@@ -174,19 +174,19 @@ class LayerParallel:
         delay = self.delay or (2 if count == 2 else 1)
         options = self.coupling, self.downsample, self.beta, self.eta, delay
         timings = sum(costs.segments), costs.speedup(cuts), tuple(costs.projection())
-        split = Split(names, *options, *timings)
-        if split.stores and self.serial != 1:
-            profile.check_storable(split)
-        return split
+        pipeline = Pipeline(names, *options, *timings)
+        if pipeline.stores_variables and self.serial != 1:
+            profile.check_storable(pipeline)
+        return pipeline
 
 
 def _is_too_short(probe: Probe, stage: Stage) -> bool:
-    if stage.split is None or not stage.split.stores:
+    if stage.pipeline is None or not stage.pipeline.stores_variables:
         return False
     steps = probe.budget.steps(probe.epoch_size, stage.batch_size) or (
-        probe.budget.amount * stage.split.projected / stage.split.layer_seconds
+        probe.budget.amount * stage.pipeline.projected / stage.pipeline.layer_seconds
     )
-    return steps * stage.share * stage.batch_size < stage.split.parts * probe.epoch_size
+    return steps * stage.share * stage.batch_size < stage.pipeline.size * probe.epoch_size
 
 
 def _schedule(given: Any) -> bool | Progressive:

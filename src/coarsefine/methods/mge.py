@@ -35,4 +35,6 @@ class MGE:
     def plan(self, probe: Probe) -> Plan:
         finest, *coarser = levels = hierarchy(probe, self.levels, self.restriction)
         multiples = doubling(levels) if self.allocation == "published" else None
-        return (Stage(finest, 1.0, probe.batch_size, tuple(coarser), multiples),)
+        return Plan(
+            [Stage(finest, 1.0, probe.batch_size, coarser=tuple(coarser), multiples=multiples)]
+        )

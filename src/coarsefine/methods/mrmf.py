@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Literal
 
 from coarsefine.errors import CoarsefineError, check_choice, check_positive
-from coarsefine.methods.common.transfer import Ladder
+from coarsefine.methods.common.transfer import TransferOptions
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import FORWARD_SHARE, Probe
 
@@ -14,7 +14,7 @@ BRANCH_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class MRMF(Ladder):
+class MRMF(TransferOptions):
     """Trains a coarse and a dense model, and fuses the first's bottom with the second's top.
 
     Args:
@@ -53,25 +53,25 @@ class MRMF(Ladder):
             object.__setattr__(self, "dense_share", float(self.dense_share))
 
     def plan(self, probe: Probe) -> Plan:
-        rungs = self.rungs(probe, restarts=self.fusion == "published")
-        stages = [stage for pair in pairwise(rungs) for stage in self._towards(probe, *pair)]
-        return (*stages, rungs[-1])
+        levels = self.level_stages(probe, restarts=self.fusion == "published")
+        stages = [stage for pair in pairwise(levels) for stage in self._towards(probe, *pair)]
+        return Plan([*stages, levels[-1]])
 
     def _towards(self, probe: Probe, coarse: Stage, finer: Stage) -> list[Stage]:
-        """The stages that spend the share of `coarse`, and end in a fusion at the finer level."""
+        """Return the stages that spend the share of `coarse` and end in a fusion at `finer`."""
         aligned = self.fusion == "aligned"
         dense = replace(
             finer,
             handover="branch" if aligned else "fresh",
-            # A new model learns at the first level's rate, unless its level has one of its own.
-            rate=finer.rate if self.lrs else 1.0,
+            # A new model gets the first level's learning rate, unless its level has its own.
+            lr_factor=finer.lr_factor if self.lrs else 1.0,
             plateau=coarse.plateau,
         )
         # How much of the budget the coarse model spends in the time that the dense one spends 1.
-        pace = _cost(probe, dense) * (FORWARD_SHARE if aligned else 1) / _cost(probe, coarse)
-        pace = 1.0 if probe.budget.timed else pace
-        part = self.dense_share or (BRANCH_SHARE if aligned else 1) / (1 + pace)
-        beside = min(1 - part, part * pace) if aligned else 1 - part
+        speed = _cost(probe, dense) * (FORWARD_SHARE if aligned else 1) / _cost(probe, coarse)
+        speed = 1.0 if probe.budget.timed else speed
+        part = self.dense_share or (BRANCH_SHARE if aligned else 1) / (1 + speed)
+        beside = min(1 - part, part * speed) if aligned else 1 - part
         pair = [
             replace(coarse, share=coarse.share * beside),
             replace(dense, share=coarse.share * part),
@@ -83,15 +83,15 @@ class MRMF(Ladder):
 
 
 def _cost(probe: Probe, stage: Stage) -> float:
-    """The counted cost of a share of steps or epochs, so that the plan is the same on every run."""
+    """Return the cost of a share of steps or epochs. It is counted, so every run gets one plan."""
     return probe.work(stage.level) * (stage.batch_size if probe.budget.unit == "steps" else 1)
 
 
 def _effort(probe: Probe, stage: Stage) -> float:
-    """What the groups of ranks are sized by. Under a budget of time, that is the share itself."""
+    """Return what the groups of ranks are sized by. Under a budget of time, it is the share."""
     if probe.budget.timed:
         return stage.share
-    if probe.ranks <= 2:  # There is no choice yet, but the run may be resumed on more.
+    if probe.data_ranks <= 2:  # There is no choice yet, but the run may be resumed on more.
         return (
             stage.share * _cost(probe, stage) * (FORWARD_SHARE if stage.handover == "branch" else 1)
         )

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from coarsefine.methods.common.transfer import Ladder
+from coarsefine.methods.common.transfer import TransferOptions
 from coarsefine.plan import Plan
 from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)
-class MRT(Ladder):
+class MRT(TransferOptions):
     """Trains on a coarse grid, then keeps the bottom and restarts the top and the optimizer.
 
     Args:
@@ -23,5 +23,5 @@ class MRT(Ladder):
     USUAL = 1
 
     def plan(self, probe: Probe) -> Plan:
-        first, *later = self.rungs(probe, restarts=True)
-        return (first, *(replace(stage, handover="transfer") for stage in later))
+        first, *later = self.level_stages(probe, restarts=True)
+        return Plan([first, *(replace(stage, handover="transfer") for stage in later)])

@@ -11,4 +11,4 @@ class Plain:
     """Full resolution from start to end, on the same tuned path as every other method."""
 
     def plan(self, probe: Probe) -> Plan:
-        return (Stage(probe.full, 1.0, probe.batch_size),)
+        return Plan([Stage(probe.full, 1.0, probe.batch_size)])

@@ -61,29 +61,31 @@ class Progressive:
         object.__setattr__(self, "shares", tuple(map(float, shares)))
 
     def plan(self, probe: Probe) -> Plan:
-        rungs = list(zip(self.factors or FACTORS, self.shares or SHARES, strict=True))
-        return ladder(probe, rungs, self.restriction, None if self.factors else lambda _: True)
+        proposed = list(zip(self.factors or FACTORS, self.shares or SHARES, strict=True))
+        return progressive_plan(
+            probe, proposed, self.restriction, None if self.factors else lambda _: True
+        )
 
 
-def ladder(
+def progressive_plan(
     probe: Probe,
-    rungs: Sequence[tuple[Factor, float]],
+    proposed: Sequence[tuple[Factor, float]],
     rule: Rule,
     suits: Callable[[Level], bool] | None,
 ) -> Plan:
-    """A stage for each factor and share. One that is left out gives its share to the next finer.
+    """Return a stage for each factor and share. One left out gives its share to the next finer.
 
     With `suits` the levels are only proposals: each must pay, and the first that fails that
-    test ends the ladder.
+    test rules out all coarser ones.
     """
     full = probe.full
-    levels, shares, declined = [full], [rungs[-1][1]], False
-    for factor, share in reversed(rungs[:-1]):
+    levels, shares, declined = [full], [proposed[-1][1]], False
+    for factor, share in reversed(proposed[:-1]):
         wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1)
         level = levels[-1] if declined or wanted == full.grid else probe.nearest(wanted, rule)
         if level is None:
             left_out = f"The level {format_shape(wanted)} is left out: {refusal(probe, wanted)}"
-            (probe.reasons if suits else probe.notes).append(left_out)
+            (probe.reasons if suits else probe.warnings).append(left_out)
         if level is None or level == levels[-1] or (suits and not pays(probe, level, levels[-1])):
             shares[-1] += share
         elif suits and not suits(level):
@@ -93,7 +95,7 @@ def ladder(
             shares.append(share)
     if levels == [full] and suits and not declined:
         note_full_only(probe)
-    return tuple(
+    return Plan(
         Stage(level, share / sum(shares), probe.batch_size)
         for level, share in zip(reversed(levels), reversed(shares), strict=True)
         if share > 0

@@ -76,10 +76,11 @@ class Windows:
             raise CoarsefineError(f"The factor {factor} is too large: {refusal(probe, grid)}")
         grid = whole.grid
         window = (size,) * len(grid) if isinstance(size, int) else tuple(size or grid)
+        coarser = "" if whole == probe.full else f", {factor} times coarser"
         if len(window) != len(grid) or any(a > b for a, b in zip(window, grid, strict=True)):
             raise CoarsefineError(
                 f"A window of {format_shape(window)} does not fit in samples of "
-                f"{format_shape(grid)}{f', {factor} times coarser' * (whole != probe.full)}. "
+                f"{format_shape(grid)}{coarser}. "
                 "Change sizes, or use larger samples (--patch)."
             )
         if (level := probe.level(grid, self.restriction, window)) is None:
@@ -92,18 +93,18 @@ def stages(probe: Probe, levels: Sequence[Level], shares: Sequence[float]) -> Pl
     for level, share in zip(levels, shares, strict=True):
         earlier = merged.pop()[1] if merged and merged[-1][0] == level else 0.0
         merged.append((level, earlier + share / sum(shares)))
-    return tuple(Stage(level, share, probe.batch_size) for level, share in merged)
+    return Plan(Stage(level, share, probe.batch_size) for level, share in merged)
 
 
 def usual(probe: Probe, scale: float = 1) -> list[Level]:
-    """The default windows, `scale` times as wide. One that is refused gives way to the next."""
+    """Return the default windows, `scale` times as wide. One that fails gives way to the next."""
     full = probe.full
     levels = [full]
     for cells in reversed(CELLS):
         wanted = _window(cells, full.grid, scale)
         levels.append((wanted != full.grid and probe.nearest_window(full, wanted)) or levels[-1])
     if levels[-1] == full and probe.rejected:
-        probe.notes.append(
+        probe.warnings.append(
             f"Training on whole samples: {refusal(probe, next(iter(probe.rejected)))}"
         )
     return levels[:0:-1]

@@ -1,7 +1,6 @@
-"""Choosing the cuts that give every part the same time, and what more parts would give."""
+"""Choosing the cuts that give every pipeline stage the same time, and what more would give."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,20 +8,22 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, fx
 
-from coarsefine.data.samples import ArraySamples, Batch
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError
-from coarsefine.executors.pipeline.auxiliary import auxiliary_store, layout, stored_dtype
-from coarsefine.executors.pipeline.filters import shrunk
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.pipeline.auxiliary import auxiliary_store, stored_dtype, stored_shape
+from coarsefine.executors.pipeline.filters import filtered_shape
+from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
-from coarsefine.plan import Split
+from coarsefine.optim.updater import needs_closure
+from coarsefine.plan import Pipeline
 from coarsefine.planning.trace_checks import checked_chain
+from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.devices import synchronise
 from coarsefine.surgery.cuts import Cut
-from coarsefine.surgery.state import state_preserved, with_layout
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 
 PROJECTED = (2, 4, 8, 16)
@@ -36,14 +37,14 @@ class Costs:
     segments: Sequence[float]
     crossings: Sequence[float]
 
-    def parts(self, chosen: Sequence[Cut]) -> list[float]:
-        """Each part is charged for the activations and the gradient that it sends."""
+    def stage_costs(self, chosen: Sequence[Cut]) -> list[float]:
+        """Return each pipeline stage's cost, with that of sending activations and gradients."""
         bounds = [0, *(self.cuts.index(cut) + 1 for cut in chosen), len(self.segments)]
         table = self._table()
         return [float(table[start, end]) for start, end in pairwise(bounds)]
 
     def best(self, count: int) -> list[Cut]:
-        """The cuts into `count` parts whose slowest is the fastest."""
+        """Return the cuts into `count` pipeline stages whose slowest is the fastest."""
         table = self._table()
         slowest, choices = table[0], []
         for _ in range(count - 1):
@@ -56,72 +57,76 @@ class Costs:
         return [self.cuts[bound - 1] for bound in reversed(bounds[1:])]
 
     def speedup(self, chosen: Sequence[Cut]) -> float:
-        return sum(self.segments) / max(self.parts(chosen))
+        return sum(self.segments) / max(self.stage_costs(chosen))
 
     def projection(self) -> list[tuple[int, float]]:
         return [(n, self.speedup(self.best(n))) for n in PROJECTED if n <= len(self.segments)]
 
     def _table(self) -> Any:
-        """The cost of the part from one boundary to another."""
+        """Return the cost of a pipeline stage from each boundary to each other."""
         sums, ends = np.cumsum([0, *self.segments]), np.array([0, *self.crossings, 0])
         costs = sums - sums[:, None] + ends + ends[:, None]
         return np.where(np.triu(np.ones_like(costs), 1) > 0, costs, math.inf)
 
 
-class Profile:
+class LayerProfile:
     """A model's cuts at one level, and the time between them. It leaves the model as it was."""
 
     def __init__(
-        self, executor: SingleDevice, problem: Problem, level: Level, stored: Batch, passes: int
+        self, replica: Replica, problem: Problem, level: Level, stored: Batch, passes: int
     ) -> None:
-        """The layers are timed in `passes` steps, and their least times count."""
-        if isinstance(executor.optimizer, torch.optim.LBFGS):
+        """The layers are timed in `passes` steps, and their shortest times count."""
+        if needs_closure(replica.optimizer):
             raise CoarsefineError(
                 "LBFGS needs the whole gradient at once, and a stage has only its own. "
                 "Use another optimizer."
             )
-        self._executor, self._problem, self._level = executor, problem, level
-        stored, self._feeding = problem.train.restrict(stored, level), math.inf
+        self._replica, self._problem, self._level = replica, problem, level
+        stored, self._preparing = stored.at(level), math.inf
         for _ in range(passes):
-            start = time.perf_counter()
-            batch = problem.feed.batch((stored[0].clone(), stored[1].clone()), problem.task, True)
-            self._feeding = min(self._feeding, time.perf_counter() - start)
-        self._inputs, self._targets = with_layout(batch[0], executor.channels_last), batch[1]
-        with executor.head.resized_to(level.shape), executor.computing(level):
-            self.chain = checked_chain(executor, self._inputs, self._targets)
+            with Stopwatch() as preparing:
+                batch = problem.prepare(stored.clone(), training=True)
+            self._preparing = min(self._preparing, preparing.seconds)
+        self._batch = replica.laid_out(batch)
+        with replica.head.resized_to(level.shape), replica.computing_at(level):
+            self.chain = checked_chain(replica, self._batch)
             if self.chain.cuts:
                 self._seconds = np.min([self._time() for _ in range(passes)], 0)
                 self._seconds += self._update_seconds()
 
     def costs(self, downsample: float, link_gbps: float) -> Costs:
-        """In seconds. The first part also draws the batch."""
+        """Return the costs in seconds. The first pipeline stage also prepares the batch."""
         cuts, segments = self.chain.cuts, self._seconds.tolist()
-        segments[0] += self._feeding
-        sizes = [math.prod(shrunk(cut, downsample)) * cut.dtype.itemsize for cut in cuts]
-        return Costs(cuts, segments, [len(self._inputs) * 8e-9 * n / link_gbps for n in sizes])
+        segments[0] += self._preparing
+        sizes = [math.prod(filtered_shape(cut, downsample)) * cut.dtype.itemsize for cut in cuts]
+        return Costs(cuts, segments, [len(self._batch) * 8e-9 * n / link_gbps for n in sizes])
 
     def counts(self) -> Costs:
-        """In values computed, which are the same on every run."""
+        """Return the costs in values computed, which are the same on every run."""
         work = [sum(map(self.chain.values_made, nodes)) for nodes in self._segments()]
         return Costs(self.chain.cuts, work, [0] * len(self.chain.cuts))
 
-    def check_storable(self, split: Split) -> None:
+    def check_storable(self, pipeline: Pipeline) -> None:
         """Refuse auxiliary variables that have no fixed sample to belong to, or no room."""
-        train, tuning = self._problem.train, self._executor.recipe.tuning
+        train, tuning = self._problem.train, self._replica.tuning
         if not isinstance(train, ArraySamples):
             raise CoarsefineError(
-                f"The {split.coupling} coupling stores a variable for each sample, but train is "
+                f"The {pipeline.coupling} coupling stores a variable for each sample, but train is "
                 "read afresh for each batch: it draws at random, is a loader that makes its own "
                 "batches, or the cache is off. Move the augmentation into augment, or use the "
                 "streaming coupling."
             )
         size = sum(
-            math.prod(layout(split, (train.count, *shrunk(cut, split.downsample))))
+            math.prod(
+                stored_shape(pipeline, (train.count, *filtered_shape(cut, pipeline.downsample)))
+            )
             * stored_dtype(cut.dtype).itemsize
-            for cut in map(self.chain.find, split.cuts)
+            for cut in map(self.chain.find, pipeline.cuts)
         )
-        size *= 2 if split.parts > 2 else 1  # For a checkpoint, the first rank copies the others'.
-        store = auxiliary_store(tuning, split.parts)
+        size *= (
+            2 if pipeline.size > 2 else 1
+        )  # For a checkpoint, the first rank copies the others'.
+        store = auxiliary_store(tuning, pipeline.size)
         if size > store.room and size > (free := store.free_on_disk()):
             raise CoarsefineError(
                 f"The auxiliary variables need {size / 1e9:,.1f} GB, and {store.folder} has "
@@ -134,14 +139,14 @@ class Profile:
         return [self.chain.nodes[start:end] for start, end in pairwise(ends)]
 
     def _time(self) -> Any:
-        """Each segment's seconds, forward and backward."""
-        executor, chain = self._executor, self.chain
+        """Return each segment's seconds, forward and backward."""
+        replica, chain = self._replica, self.chain
         places = {chain.nodes[cut.position]: n for n, cut in enumerate(chain.cuts, 1)}
         forward, backward = np.full((2, len(places) + 2), np.nan)
 
         def mark(readings: Any, place: int, gradient: Tensor | None = None) -> None:
-            synchronise(executor.device)
-            readings[place] = time.perf_counter()
+            synchronise(replica.device)
+            readings[place] = now()
 
         def watch(node: fx.Node, value: Any) -> None:
             if node in places:
@@ -149,10 +154,12 @@ class Profile:
                 if value.requires_grad:
                     value.register_hook(partial(mark, backward, places[node]))
 
-        with state_preserved(executor.model):
+        with state_preserved(replica.model):
             mark(forward, 0)
-            output = executor.mixed(partial(chain.run, self._inputs.clone(), watch))
-            loss = executor.objective.loss(output, self._targets)
+            output = replica.precision.autocast(
+                partial(chain.run, self._batch.inputs.clone(), watch)
+            )
+            loss = replica.objective.loss(output, self._batch)
             mark(forward, -1)
             mark(backward, -1)
             loss.backward()
@@ -165,4 +172,4 @@ class Profile:
             sum(t.numel() for node in nodes for t in self.chain.tensors_at(node) if t.requires_grad)
             for nodes in self._segments()
         ]
-        return self._executor.time_update() * np.array(sizes) / max(1, sum(sizes))
+        return self._replica.time_update() * np.array(sizes) / max(1, sum(sizes))

@@ -1,57 +1,68 @@
 """What each stage of a plan should take in time and memory. Nothing is trained."""
 
-from dataclasses import asdict
+import math
 from typing import Any
 
-from coarsefine.data.samples import ArraySamples
+from coarsefine.data.arrays import ArraySamples
 from coarsefine.estimators.allocation import work_units
-from coarsefine.estimators.one_level import Term
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.replica import Replica, Term
 from coarsefine.plan import Stage
 from coarsefine.planning.probe import Probe
 from coarsefine.surgery.state import saved_for_backward, state_preserved
 from coarsefine.tasks.problem import Problem
-from coarsefine.training.stages import Course
+from coarsefine.training.stages import Schedule
 
 WEIGHT_COPIES = 4
 """Each trained weight has a gradient and, under Adam, two moments."""
 
 
 def forecast(
-    course: Course, probe: Probe, executor: SingleDevice, problem: Problem
-) -> list[dict[str, Any]]:
+    schedule: Schedule, probe: Probe, replica: Replica, problem: Problem
+) -> dict[str, Any]:
+    """Return what `coarsefine plan --json` prints."""
     stages = []
-    for stage in course.plan:
-        step = _step_seconds(stage, probe, executor, problem)
-        span = (course.last_second - course.first_second) / step
-        steps = stage.share * (probe.budget.steps(probe.epoch_size, stage.batch_size) or span)
+    for stage in schedule.plan:
+        step = _step_seconds(stage, probe, replica, problem)
+        timed_steps = (schedule.last_second - schedule.first_second) / step
+        steps = stage.share * (
+            probe.budget.steps(probe.epoch_size, stage.batch_size) or timed_steps
+        )
         figures = {"steps": round(steps), "step_seconds": step, "seconds": steps * step}
-        stages.append({"stage": asdict(stage), **figures, **_bytes(stage, executor, problem)})
-    return stages
+        stages.append({"stage": stage.to_dict(), **figures, **_bytes(stage, replica, problem)})
+    return {
+        "probing_seconds": schedule.first_second,
+        "stages": stages,
+        "reasons": probe.reasons,
+        "warnings": probe.warnings,
+    }
 
 
-def _step_seconds(stage: Stage, probe: Probe, executor: SingleDevice, problem: Problem) -> float:
+def _step_seconds(stage: Stage, probe: Probe, replica: Replica, problem: Problem) -> float:
     seconds = probe.timer.stage_seconds(stage, passes=3)
     if stage.multiples:
-        levels = stage.level, *stage.coarser
-        seconds *= work_units(levels, stage.multiples, stage.level.grid)
-    if stage.split and stage.split.coupling != "serial" and problem.ranks > 1:
-        seconds /= stage.split.projected
-    with executor.head.resized_to(stage.level.shape):
-        return seconds + probe.exchange_seconds + executor.time_update()
+        seconds *= work_units((stage.level, *stage.coarser), stage.multiples, stage.level.grid)
+    if stage.pipeline and stage.pipeline.coupling != "serial" and problem.ranks > 1:
+        seconds /= stage.pipeline.projected
+    with replica.head.resized_to(stage.level.shape):
+        return seconds + probe.exchange_seconds + replica.time_update()
 
 
-def _bytes(stage: Stage, executor: SingleDevice, problem: Problem) -> dict[str, int]:
-    """On one rank. Activations are what autograd keeps for two samples, scaled to a pass."""
-    level, train, model = stage.level, problem.train, executor.model
-    batch = problem.batch_at(train.peek(2), level, augment=False)
-    with state_preserved(model), executor.head.resized_to(level.shape):
-        with saved_for_backward(model.parameters()) as kept:
-            executor.gradient([Term(*batch, level)])
-        weights = sum(p.nbytes * WEIGHT_COPIES**p.requires_grad for p in model.parameters())
-    samples = -(-stage.batch_size // problem.group.size // problem.feed.recipe.accumulate)
-    activations = sum(kept.values()) * samples / 2
-    cache = 0
-    if isinstance(train, ArraySamples) and level.grid != problem.grid:
-        cache = train.bytes_at(level) * problem.feed.recipe.tuning.cache
-    return {"weight_bytes": weights, "activation_bytes": round(activations), "cache_bytes": cache}
+def _bytes(stage: Stage, replica: Replica, problem: Problem) -> dict[str, int]:
+    """Return one rank's memory. Activations are what autograd saves for two samples, scaled up."""
+    level, train, model = stage.level, problem.train, replica.model
+    batch = problem.prepare_at(train.peek(2), level)
+    with state_preserved(model), replica.head.resized_to(level.shape):
+        with saved_for_backward(model.parameters()) as saved:
+            replica.gradient([Term(batch, level)])
+        weights = sum(
+            p.nbytes * (WEIGHT_COPIES if p.requires_grad else 1) for p in model.parameters()
+        )
+    samples = math.ceil(stage.batch_size / (problem.group.size * problem.config.accumulate))
+    is_cached = replica.tuning.cache and level.grid != problem.grid
+    return {
+        "weight_bytes": weights,
+        "activation_bytes": round(sum(saved.values()) * samples / 2),
+        "cache_bytes": train.bytes_at(level)
+        if isinstance(train, ArraySamples) and is_cached
+        else 0,
+    }

@@ -1,35 +1,252 @@
 """Finds the grids that a model accepts and what a step costs on each, changing nothing."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
-from coarsefine.config.budget import Budget
-from coarsefine.errors import CoarsefineError, describe, format_shape
-from coarsefine.estimators.one_level import Term
-from coarsefine.executors.replica import SingleDevice
-from coarsefine.grids.level import Grid, Level, Rule, scaled
+from coarsefine.data.batch import Batch
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, describe, format_shape
+from coarsefine.executors.replica import Replica, Term
+from coarsefine.grids.level import RULES, Grid, Level, Rule, scaled
 from coarsefine.grids.windows import strides
-from coarsefine.planning.balance import Profile
-from coarsefine.planning.step_timer import Timer
+from coarsefine.planning.balance import LayerProfile
+from coarsefine.planning.batch_size import BatchSizes, given_batch_size
+from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
 from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.reviews import can_review
 
-# Networks with skip connections want edges that halve evenly several times.
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
+"""Networks with skip connections want edges that halve evenly several times."""
 RETIMINGS = 2
 FORWARD_SHARE = 0.4
 """About what a forward pass costs, as a share of a step."""
-LAYOUT_WORK = 2e9
-"""Runs that compute fewer values are over in seconds. Timing their layout would not repay it, and
-would let two runs with one seed round differently."""
+SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9
+"""Runs with fewer steps, or that compute fewer values, are over in seconds. Timing their layout
+would not repay it, and would let two runs with one seed round differently."""
+
+
+class Probe:
+    """The measurements from which a method makes its plan.
+
+    A method of the user's own may rely on `full`, `batch_size`, `budget`, `epoch_size`, `level`,
+    `nearest`, `cost`, `rejected` and `reasons`. The rest serves the built-in methods.
+    """
+
+    def __init__(
+        self, replica: Replica, problem: Problem, sizes: BatchSizes, exchange_seconds: float
+    ) -> None:
+        self._replica, self._problem = replica, problem
+        self._stored = stored = problem.train.peek(problem.group.largest_shard(sizes.whole))
+        self._work: dict[Level, float] = {}
+        dims = len(stored.grid)
+        target_grid = tuple(stored.targets.shape[-dims:]) if problem.task.spatial else None
+        self.full = Level(stored.grid, target_grid)
+        """The level of the data as it is."""
+        self.batch_size, self.budget = sizes.step, problem.config.budget
+        self.epoch_size = problem.train.epoch_size
+        self.rejected: dict[Grid, str] = {}
+        """For each grid or window that has failed, the error."""
+        self.reasons: list[str] = []
+        """Why the plan is as it is."""
+        self.warnings: list[str] = []
+        """How the plan differs from what was asked."""
+
+        self.counts_windows, self.accumulate = sizes.counts_windows, problem.config.accumulate
+        self.whole_batch = sizes.whole * self.accumulate
+        self.batch_is_given = given_batch_size(problem) is not None
+        self.fixed_batches = problem.train.makes_own_batches
+        self.data_ranks, self.all_ranks = problem.group.size, problem.ranks
+        self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
+        self.is_restoration = problem.objective.spec.is_restoration
+        self.can_review = can_review(problem)
+        self.mixed_gain = 1.0
+        """How many times as long a pass takes in full precision as the steps timed here."""
+        self.traits = Traits(replica, problem, stored)
+        self.timer = StepTimer(replica, problem, stored, sizes.step, self._work)
+
+    def level(
+        self, grid: Sequence[int], rule: Rule = "antialias", window: Sequence[int] | None = None
+    ) -> Level | None:
+        """Return the level on `grid`, or None if a training step fails there.
+
+        `rule` says how its samples are made, and `window` is the size of their random crops.
+        """
+        check_choice("rule", rule, RULES)
+        grid = _checked_grid("grid", grid, self.full.grid)
+        known = (lv for lv in self._work if (lv.grid, lv.rule, lv.window) == (grid, rule, None))
+        whole = self.full if grid == self.full.grid else next(known, None)
+        whole = whole or self._attempt(grid, lambda: self._step_at(Level(grid, None, rule)))
+        if whole is None or window is None or tuple(window) == grid:
+            return whole
+        level = replace(whole, window=_checked_grid("window", window, grid))
+        if level in self._work:
+            return level
+        return self._attempt(level.shape, lambda: self._step_at_window(level))
+
+    def nearest(self, grid: Sequence[int], rule: Rule = "antialias") -> Level | None:
+        """Return a coarse level that works, within a third of `grid` on each axis, or None."""
+        near = _near(_checked_grid("grid", grid, self.full.grid), self.full.grid)
+        return next(filter(None, (self.level(one, rule) for one in near)), None)
+
+    def cost(self, level: Level) -> float:
+        """Return a step's cost at a level, as a share of one at full resolution.
+
+        It is timed under a budget of seconds. Otherwise it is counted, so that the plan, and with
+        it the result, is the same on every run.
+        """
+        if level not in self._work:
+            raise CoarsefineError(f"cost needs a level from probe.level or nearest; got {level!r}.")
+        if not self.budget.timed:
+            return self._work[level] / self._work[self.full]
+        return self.pass_seconds(level) / self.pass_seconds(self.full)
+
+    def check_full(self, choose_settings: Callable[[], None] | None = None) -> None:
+        """Try a step at full resolution. With `choose_settings`, call it and try a whole batch."""
+        try:
+            self._step_at(Level(self.full.grid))
+            if choose_settings is not None:
+                # Adam's moments will take as much memory, and do not exist yet.
+                moments = [torch.ones_like(p) for p in self._replica.trained for _ in range(2)]
+                choose_settings()
+                self.timer.run_whole_batch(self.full)
+                moments.clear()
+        except CoarsefineError:
+            raise
+        except Exception as error:
+            raise _failed_step(self._stored, error) from error
+
+    def nearest_window(self, whole: Level, window: Grid) -> Level | None:
+        """Return a window of `whole` that works, within a third of `window` on each axis."""
+        levels = (self.level(whole.grid, whole.rule, one) for one in _near(window, whole.grid))
+        return next(filter(None, levels), None)
+
+    def can_join(self, level: Level) -> bool:
+        """Return whether `level` can add to the full-size model's gradient."""
+
+        def step() -> Level:
+            batch = self._problem.prepare_at(self.timer.few, level, training=True)
+            with state_preserved(self._replica.model):
+                self._replica.gradient([Term(batch, level)])
+            return level
+
+        return self._attempt(level.shape, step) is not None
+
+    def pass_seconds(self, level: Level) -> float:
+        """Return the seconds of a pass, with its part of a step's exchange between ranks."""
+        return self.timer.step_seconds(level) + self.exchange_seconds / self.accumulate
+
+    def work(self, level: Level) -> float:
+        """Return the number of values that the model computes for one sample."""
+        return self._work[level]
+
+    def is_cheaper(self, level: Level, other: Level, ratio: float) -> bool:
+        """Return whether a step at `level` costs less than `ratio` of one at `other`."""
+        if self.cost(level) < ratio * self.cost(other):
+            return True
+        # A busy moment on the machine must not cost a level, so time the two again side by side.
+        exchange = self.exchange_seconds / self.accumulate
+        return self.budget.timed and any(
+            self.timer.time(level, 1) + exchange < ratio * (self.timer.time(other, 1) + exchange)
+            for _ in range(RETIMINGS)
+        )
+
+    def top(self, first: str | None) -> tuple[str, ...]:
+        """Return the tensors from the layer `first` on, or from the first that is resized."""
+        return self._replica.head.top(first)
+
+    def profile(self, level: Level) -> LayerProfile:
+        """Return where the model can be cut at `level`, and the time of the layers between."""
+        stored = self._problem.train.peek(self.batch_size) if self.data_ranks > 1 else self._stored
+        passes = self.timer.affordable_passes(level)
+        return LayerProfile(self._replica, self._problem, level, stored, passes)
+
+    def is_short(self, level: Level) -> bool:
+        """Return whether the run is so short that it should be repeatable, not tuned by timing."""
+        if (steps := self.budget.steps(self.epoch_size, self.batch_size)) is None:
+            return False
+        return (
+            steps < SHORT_RUN_STEPS or steps * self.batch_size * self._work[level] < SHORT_RUN_WORK
+        )
+
+    def accepted(self) -> list[Level]:
+        """Return the levels that have worked, full resolution first."""
+        return list(self._work)
+
+    def findings(self) -> list[dict[str, Any]]:
+        """Return the field `probe` of the start event."""
+        accepted = [
+            {"grid": lv.shape, "step_seconds": self.timer.seconds.get(lv)} for lv in self._work
+        ]
+        return accepted + [{"grid": grid, "rejected": why} for grid, why in self.rejected.items()]
+
+    def _attempt(self, shape: Grid, step: Callable[[], Level]) -> Level | None:
+        if shape not in self.rejected:
+            try:
+                return step()
+            except Exception as error:
+                self.rejected[shape] = describe(error)
+        return None
+
+    def _step_at_window(self, level: Level) -> Level:
+        if any(edge % stride for edge, stride in zip(level.shape, strides(level), strict=True)):
+            raise ValueError(
+                f"only multiples of {format_shape(strides(level))} cover whole target cells"
+            )
+        return self._step_at(level)
+
+    def _step_at(self, level: Level) -> Level:
+        """Try a step, and return `level` with its target grid, which only a window comes with."""
+        replica, few = self._replica, self.timer.few
+        batch = self._problem.prepare_at(few, level)
+        work = (
+            replica.head.survey(batch.map_inputs(torch.Tensor.contiguous)) + batch.inputs[0].numel()
+        )
+        with state_preserved(replica.model), replica.head.resized_to(level.shape):
+            if level.window is None:
+                level = replace(level, target_grid=self._target_grid(batch))
+            term = Term(self._problem.prepare_at(few, level, training=True), level)
+            self.timer.note_first_step(level, replica.time_gradient([term]))
+        self._work[level] = work
+        return level
+
+    def _target_grid(self, batch: Batch) -> Grid | None:
+        grid, full = batch.grid, self.full.target_grid
+        if full is None or grid == self.full.grid:
+            return full
+        with torch.no_grad():
+            output = tuple(main_output(self._replica.forward(batch)).shape[-len(grid) :])
+        in_proportion = scaled(full, self.full.grid, grid)
+        # The output of a stride may round either way. Any other difference is a cropped
+        # border, and a target squeezed to match it would no longer line up.
+        slack = [
+            1 if _is_strided(*edges) else 0 for edges in zip(self.full.grid, full, strict=True)
+        ]
+        fits = len(output) == len(in_proportion) and all(
+            abs(a - b) <= most for a, b, most in zip(output, in_proportion, slack, strict=True)
+        )
+        return output if fits or output == full else in_proportion
+
+
+def _is_strided(input_edge: int, output_edge: int) -> bool:
+    stride = round(input_edge / output_edge)
+    return stride > 1 and abs(output_edge - input_edge / stride) <= 1
+
+
+def _checked_grid(name: str, edges: Any, largest: Grid) -> Grid:
+    if isinstance(edges, Sequence) and len(edges) == len(largest):
+        grid = tuple(check_integer(f"An edge of a {name}", edge) for edge in edges)
+        if all(edge <= most for edge, most in zip(grid, largest, strict=True)):
+            return grid
+    raise CoarsefineError(
+        f"A {name} must have an edge for each axis of {format_shape(largest)}, and none larger; "
+        f"got {edges!r}."
+    )
 
 
 def _near(wanted: Grid, full: Grid) -> Iterator[Grid]:
@@ -43,219 +260,15 @@ def _near(wanted: Grid, full: Grid) -> Iterator[Grid]:
                 yield grid
 
 
-class Probe:
-    """What a method asks when it makes its plan."""
-
-    def __init__(
-        self,
-        executor: SingleDevice,
-        problem: Problem,
-        budget: Budget,
-        batch_size: int,
-        whole_batch: int,
-        lr: float,
-        windowed: bool,
-        exchange_seconds: float,
-    ) -> None:
-        """Levels are timed on one pass of `whole_batch` samples, or of a batch's windows."""
-        recipe = problem.feed.recipe
-        self.windowed, self.exchange_seconds = windowed, exchange_seconds
-        self.passes, self.whole_batch = recipe.accumulate, whole_batch * recipe.accumulate
-        self.batch_is_given = bool(recipe.batch_size or problem.train.loader_batch_size)
-        self.can_review = can_review(problem)
-        self.budget, self.batch_size, self.lr = budget, batch_size, lr
-        self.ranks, self.corruption = problem.group.size, problem.feed.recipe.corruption
-        self.all_ranks, self.epoch_size = problem.ranks, problem.train.epoch_size
-        self.fixed_batches = problem.train.makes_own_batches
-        self.rejected: dict[Grid, str] = {}
-        self.notes: list[str] = []
-        """Warnings for the user, about how the plan differs from what was asked."""
-        self.reasons: list[str] = []
-        """Why the plan is as it is."""
-        self.mixed_gain = 1.0
-        """How many times as long a pass takes in full precision as the steps timed here."""
-        self._executor, self._problem = executor, problem
-        self._stored = problem.train.peek(-(-whole_batch // self.ranks))
-        self.traits = Traits(executor, problem, self._stored)
-        self._work: dict[Level, float] = {}
-        self.timer = Timer(executor, problem, budget, self._stored, batch_size, self._work)
-        inputs, targets = self._stored
-        dims = inputs.ndim - 2
-        self.full = Level(
-            tuple(inputs.shape[2:]), tuple(targets.shape[-dims:]) if problem.task.spatial else None
+def _failed_step(batch: Batch, error: Exception) -> CoarsefineError:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+        return CoarsefineError(
+            f"A step on {len(batch)} samples of {format_shape(batch.inputs.shape[1:])} runs out of "
+            f"memory: {describe(error)}. Lower batch_size, and raise accumulate to make up for it."
         )
-
-    def accept_full(self, settle: Callable[[], None] | None = None) -> None:
-        """Try a step at full resolution. With `settle`, call that and then try a whole batch."""
-        try:
-            self._accept(self.full.grid, self.full.rule)
-            if settle is not None:
-                # Adam's moments will take as much memory, and do not exist yet.
-                moments = [torch.ones_like(p) for p in self._executor.trained for _ in range(2)]
-                settle()
-                self.timer.run_whole_batch(self.full)
-                moments.clear()
-        except CoarsefineError:
-            raise
-        except Exception as error:
-            inputs, targets = self._stored
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
-                raise CoarsefineError(
-                    f"A step on {len(inputs)} samples of {format_shape(inputs.shape[1:])} runs out "
-                    f"of memory: {describe(error)}. Lower batch_size, and raise accumulate to make "
-                    "up for it."
-                ) from error
-            raise CoarsefineError(
-                f"A training step fails on inputs of shape {tuple(inputs.shape)} and targets of "
-                f"shape {tuple(targets.shape)}: {describe(error)}. Check that the model's output "
-                "suits the loss and the targets, that augment takes (inputs, targets), and that "
-                "batch_size suits the model and the memory."
-            ) from error
-
-    def level(
-        self, grid: Grid, rule: Rule = "antialias", window: Grid | None = None
-    ) -> Level | None:
-        """The level on `grid`, or None if training there fails. `rejected` then says why."""
-        whole = (
-            self.full
-            if grid == self.full.grid
-            else self._tried(grid, partial(self._accept, grid, rule))
-        )
-        if whole is None or window in (None, grid):
-            return whole
-        level = replace(whole, window=window)
-        return self._tried(level.shape, partial(self._accept_window, level))
-
-    def nearest(self, wanted: Grid, rule: Rule = "antialias") -> Level | None:
-        """A coarse level that the model accepts, within about a third of `wanted` on each axis."""
-        return next(
-            filter(None, (self.level(g, rule) for g in _near(wanted, self.full.grid))), None
-        )
-
-    def nearest_window(self, whole: Level, wanted: Grid) -> Level | None:
-        """Likewise, a window of `whole`."""
-        levels = (self.level(whole.grid, whole.rule, w) for w in _near(wanted, whole.grid))
-        return next(filter(None, levels), None)
-
-    def joins(self, level: Level) -> bool:
-        """Whether `level` can add to the full-size model's gradient. `rejected` says why not."""
-
-        def attempt() -> Level:
-            with state_preserved(self._executor.model):
-                self._executor.gradient(
-                    [Term(*self._problem.batch_at(self.timer.few, level, True), level)]
-                )
-            return level
-
-        return self._tried(level.shape, attempt) is not None
-
-    def cost(self, level: Level) -> float:
-        """A step's cost, as a share of one at full resolution.
-
-        It is timed under a budget of seconds. Otherwise it is counted, so that the plan, and with
-        it the result, is the same on every run.
-        """
-        if not self.budget.timed:
-            return self._work[level] / self._work[self.full]
-        return self.pass_seconds(level) / self.pass_seconds(self.full)
-
-    def pass_seconds(self, level: Level) -> float:
-        """With its part of a step's exchange between ranks."""
-        return self.timer.step_seconds(level) + self.exchange_seconds / self.passes
-
-    def work(self, level: Level) -> float:
-        """The number of values that the model computes for one sample."""
-        return self._work[level]
-
-    def is_cheaper(self, level: Level, other: Level, ratio: float) -> bool:
-        """Whether a step at `level` costs less than `ratio` of one at `other`."""
-        if self.cost(level) < ratio * self.cost(other):
-            return True
-        # A busy moment on the machine must not cost a level, so time the two again side by side.
-        retries, exchange = (
-            RETIMINGS if self.budget.timed else 0,
-            self.exchange_seconds / self.passes,
-        )
-        return any(
-            self.timer.time(level, 1) + exchange < ratio * (self.timer.time(other, 1) + exchange)
-            for _ in range(retries)
-        )
-
-    def top(self, first: str | None) -> tuple[str, ...]:
-        """The tensors from the layer `first` on. By default, from the first that a grid resizes."""
-        return self._executor.head.top(first)
-
-    def profile(self, level: Level) -> Profile:
-        """Where the model can be cut at `level`, and the time of the layers between."""
-        stored = self._problem.train.peek(self.batch_size) if self.ranks > 1 else self._stored
-        return Profile(self._executor, self._problem, level, stored, self.timer.affordable(level))
-
-    def is_short(self, level: Level) -> bool:
-        """Whether the run is so short that it should be repeatable rather than tuned by timing."""
-        steps = self.budget.steps(self._problem.train.epoch_size, self.batch_size)
-        if steps is None:
-            return False
-        return steps < 60 or steps * self.batch_size * self._work[level] < LAYOUT_WORK
-
-    def accepted(self) -> list[Level]:
-        return list(self._work)
-
-    def findings(self) -> list[dict[str, Any]]:
-        accepted = [
-            {"grid": lv.shape, "step_seconds": self.timer.seconds.get(lv)} for lv in self._work
-        ]
-        return accepted + [{"grid": grid, "rejected": why} for grid, why in self.rejected.items()]
-
-    def _tried(self, shape: Grid, accept: Callable[[], Level]) -> Level | None:
-        if shape not in self.rejected:
-            try:
-                return accept()
-            except Exception as error:
-                self.rejected[shape] = describe(error)
-        return None
-
-    def _accept(self, grid: Grid, rule: Rule) -> Level:
-        if known := [
-            lv for lv in self._work if (lv.grid, lv.rule, lv.window) == (grid, rule, None)
-        ]:
-            return known[0]
-        return self._step_at(Level(grid, None, rule))
-
-    def _accept_window(self, level: Level) -> Level:
-        if any(edge % stride for edge, stride in zip(level.shape, strides(level), strict=True)):
-            raise ValueError(
-                f"only multiples of {format_shape(strides(level))} cover whole target cells"
-            )
-        return self._step_at(level)
-
-    def _step_at(self, level: Level) -> Level:
-        """Returns `level` with its target grid, which only a window comes with."""
-        executor, few = self._executor, self.timer.few
-        inputs, _ = self._problem.batch_at(few, level, augment=False)
-        work = executor.head.survey(inputs.contiguous()) + inputs[0].numel()
-        with state_preserved(executor.model), executor.head.resized_to(level.shape):
-            if level.window is None:
-                level = replace(level, target_grid=self._target_grid(inputs))
-            term = Term(*self._problem.batch_at(few, level, augment=True), level)
-            self.timer.note_first_step(level, executor.time_gradient([term]))
-        self._work[level] = work
-        return level
-
-    def _target_grid(self, inputs: torch.Tensor) -> Grid | None:
-        grid, full = tuple(inputs.shape[2:]), self.full.target_grid
-        if full is None or grid == self.full.grid:
-            return full
-        with torch.no_grad():
-            output = tuple(main_output(self._executor.forward(inputs)).shape[-len(grid) :])
-        due = scaled(full, self.full.grid, grid)
-        # The output of a stride may round either way. Any other difference is a cropped
-        # border, and a target squeezed to match it would no longer line up.
-        strides = [round(edge / out) for out, edge in zip(full, self.full.grid, strict=True)]
-        slack = [
-            int(stride > 1 and abs(out - edge / stride) <= 1)
-            for out, edge, stride in zip(full, self.full.grid, strides, strict=True)
-        ]
-        fits = len(output) == len(due) and all(
-            abs(a - b) <= most for a, b, most in zip(output, due, slack, strict=True)
-        )
-        return output if fits or output == full else due
+    return CoarsefineError(
+        f"A training step fails on inputs of shape {tuple(batch.inputs.shape)} and targets of "
+        f"shape {tuple(batch.targets.shape)}: {describe(error)}. Check that the model's output "
+        "suits the loss and the targets, that augment takes (inputs, targets), and that "
+        "batch_size suits the model and the memory."
+    )

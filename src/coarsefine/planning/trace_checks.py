@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.replica import Replica
 from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.cuts import Chain
 from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
@@ -18,11 +19,12 @@ TOLERANCE = 1e-2
 """Of the largest norm. Some kernels do not round alike from one call to the next."""
 
 
-def checked_chain(executor: SingleDevice, inputs: Tensor, targets: Tensor) -> Chain:
-    model, few = executor.model, (inputs[[0, -1]], targets[[0, -1]])
+def checked_chain(replica: Replica, batch: Batch) -> Chain:
+    """Return the model's operations, if they give the model's own output and gradients."""
+    model, few = replica.model, batch[[0, -1]]
     try:
-        chain = Chain(model, few[0])
-        theirs, ours = (_outcome(executor, run, *few) for run in (model, *chain.pieces([])))
+        chain = Chain(model, few.inputs)
+        theirs, ours = (_outcome(replica, run, few) for run in (model, *chain.pieces([])))
         for name, part in (("output", slice(1)), ("gradient", slice(1, None))):
             gap = max((a - b).norm() for a, b in zip(ours[part], theirs[part], strict=True))
             if gap > TOLERANCE * max(tensor.norm() for tensor in theirs[part]):
@@ -31,10 +33,10 @@ def checked_chain(executor: SingleDevice, inputs: Tensor, targets: Tensor) -> Ch
         raise
     except Exception as error:
         raise CoarsefineError(
-            f"The model cannot be traced at {format_shape(inputs.shape[2:])}: {describe(error)}. "
+            f"The model cannot be traced at {format_shape(batch.grid)}: {describe(error)}. "
             "Change what its forward decides in Python, or use another method."
         ) from error
-    _, *direct = _outcome(executor, lambda x: tree_map_only(Tensor, Tensor.detach, model(x)), *few)
+    _, *direct = _outcome(replica, lambda x: map_leaves(Tensor, Tensor.detach, model(x)), few)
     if any(gradient.any() for gradient in direct):
         raise CoarsefineError(
             "The loss reads the model's weights or something that it keeps, and the last stage "
@@ -43,14 +45,12 @@ def checked_chain(executor: SingleDevice, inputs: Tensor, targets: Tensor) -> Ch
     return chain
 
 
-def _outcome(
-    executor: SingleDevice, run: Callable[[Tensor], Any], inputs: Tensor, targets: Tensor
-) -> list[Tensor]:
-    """The output, and then the gradient of each weight."""
-    with generators_preserved(), state_preserved(executor.model):
+def _outcome(replica: Replica, run: Callable[[Tensor], Any], batch: Batch) -> list[Tensor]:
+    """Return the output, and then the gradient of each weight."""
+    with generators_preserved(), state_preserved(replica.model):
         reseed(0)
-        output = run(inputs.clone())
-        if (loss := executor.objective.loss(output, targets)).requires_grad:
+        output = run(batch.inputs.clone())
+        if (loss := replica.objective.loss(output, batch)).requires_grad:
             loss.backward()
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in executor.trained]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in replica.trained]
     return [main_output(output).detach(), *gradients]

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from coarsefine.data.samples import Batch
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.data.batch import Batch
+from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
@@ -21,11 +21,12 @@ TRAINED_BATCHES = 100
 
 
 def fine_detail(problem: Problem) -> float | None:
-    """Of what a field's inputs do not give cell by cell, the share that halving the grid loses."""
+    """Return how much of a field's targets, beyond a linear fit to its inputs, halving loses."""
     if problem.task.kind != "field":
         return None
     count = max(1, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
-    inputs, targets = (part.cpu().float().nan_to_num() for part in problem.train.peek(count))
+    some = problem.train.peek(count)
+    inputs, targets = (part.cpu().float().nan_to_num() for part in (some.inputs, some.targets))
     targets = targets.reshape(count, -1, *targets.shape[-len(problem.grid) :])
     grid = tuple(targets.shape[2:])
     x, y = (t.movedim(1, -1).flatten(0, -2) for t in (resample(inputs, grid), targets))
@@ -39,16 +40,16 @@ def fine_detail(problem: Problem) -> float | None:
 
 
 class Traits:
-    """It leaves the model as it was."""
+    """Measures on one batch, and leaves the model as it was."""
 
-    def __init__(self, executor: SingleDevice, problem: Problem, stored: Batch) -> None:
-        self._executor, self._problem, self._stored = executor, problem, stored
+    def __init__(self, replica: Replica, problem: Problem, stored: Batch) -> None:
+        self._replica, self._problem, self._stored = replica, problem, stored
         self._full: Tensor | None = None
 
     @property
     def is_trained(self) -> bool:
-        """It shows in the running statistics. Older checkpoints have no count of their batches."""
-        norms = (m for m in self._executor.model.modules() if hasattr(m, "running_var"))
+        """Whether the running statistics show pretraining. Old weights have no count of batches."""
+        norms = (m for m in self._replica.model.modules() if hasattr(m, "running_var"))
         return any(
             isinstance(norm.running_var, Tensor)
             and bool((norm.running_var != 1).any())
@@ -57,8 +58,8 @@ class Traits:
         )
 
     def variance_kept(self, grid: Grid) -> float:
-        """The share of the inputs' variance that the cells of `grid` can hold."""
-        inputs = self._problem.feed.inputs(self._stored[0]).float()
+        """Return the share of the inputs' variance that the cells of `grid` can hold."""
+        inputs = self._problem.preprocessor.inputs(self._stored).inputs.float()
         total, kept = (
             x.transpose(0, 1).flatten(1).var(1, correction=0).sum()
             for x in (inputs, resample(inputs, grid, "mean"))
@@ -66,25 +67,28 @@ class Traits:
         return float(kept / total) if total > 0 else 1.0
 
     def lost_in(self, half: torch.dtype) -> float:
-        """The error of rounding the inputs, as a share of their spread, in the worst channel."""
-        inputs = self._problem.feed.inputs(self._stored[0]).transpose(0, 1).flatten(1)
+        """Return the inputs' rounding error over their spread, in the worst channel."""
+        inputs = self._problem.preprocessor.inputs(self._stored).inputs.transpose(0, 1).flatten(1)
         if (rounded := inputs.to(half)).isinf().any():
             return math.inf
         error, spread = (x.std(1, correction=0) for x in (inputs - rounded, inputs))
         return float((error / spread).nan_to_num(posinf=0).max())
 
-    def reach(self) -> int | None:
-        """How many cells across one input cell's influence spreads. None if it fills the sample.
+    def receptive_field(self) -> int | None:
+        """Return the width of the receptive field in cells, or None if it fills the sample.
 
         A NaN marks all that depends on it, also through weights that are still zero.
         """
-        model, inputs = self._executor.model, self._problem.feed.inputs(self._stored[0][:1]).clone()
-        grid = inputs.shape[2:]
-        inputs[box([edge // 2 for edge in grid], [1] * len(grid))] = math.nan
+        model, batch = (
+            self._replica.model,
+            self._problem.preprocessor.inputs(self._stored[:1]).clone(),
+        )
+        grid = batch.grid
+        batch.inputs[box([edge // 2 for edge in grid], [1] * len(grid))] = math.nan
         try:
             with state_preserved(model), torch.no_grad():
                 model.eval()
-                marks = main_output(self._executor.forward(inputs)).isnan()
+                marks = main_output(self._replica.forward(batch)).isnan()
         except Exception:  # A model may refuse a NaN.
             return None
         marks = marks.reshape(-1, *marks.shape[-len(grid) :]).any(0)
@@ -95,7 +99,7 @@ class Traits:
         return max(s * edge // out for s, edge, out in zip(spans, grid, marks.shape, strict=True))
 
     def agreement(self, level: Level) -> float:
-        """The correlation between the model's outputs at `level` and at full resolution."""
+        """Return the correlation between the model's outputs at `level` and at full resolution."""
         if self._full is None:
             self._full = self._outputs(Level(self._problem.grid))
         full, coarse = self._full, self._outputs(level)
@@ -106,12 +110,12 @@ class Traits:
         return float(torch.cosine_similarity(a, b, 0, 1e-20))
 
     def _outputs(self, level: Level) -> Tensor:
-        problem, executor = self._problem, self._executor
-        stored = problem.train.restrict(self._stored, level)
+        problem, replica = self._problem, self._replica
+        batch = problem.preprocessor.inputs(self._stored.at(level))
         with (
-            state_preserved(executor.model),
-            on_batch_statistics(executor.model),
-            executor.head.resized_to(level.shape),
+            state_preserved(replica.model),
+            on_batch_statistics(replica.model),
+            replica.head.resized_to(level.shape),
             torch.no_grad(),
         ):
-            return main_output(executor.forward(problem.feed.inputs(stored[0]), level)).float()
+            return main_output(replica.forward(batch, level)).float()

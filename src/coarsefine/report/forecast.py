@@ -29,7 +29,7 @@ def forecast_text(found: dict[str, Any]) -> str:
         table.add_row(*row)
     total = found["probing_seconds"] + sum(one["seconds"] for one in stages)
     reasons = list(found["reasons"])
-    if any(stage.watched for stage in plan):
+    if any(stage.reviewed for stage in plan):
         reasons.append(
             "If a coarse grid teaches nothing, or a handover loses what was learned, the run moves "
             "to full resolution."

@@ -1,4 +1,4 @@
-"""Checkpoints: written atomically, read without running any code, and matched to their run."""
+"""The checkpoint file: written atomically, and read without running any code."""
 
 import io
 import zipfile
@@ -10,27 +10,26 @@ from typing import Any
 import torch
 
 from coarsefine.errors import CoarsefineError, describe, warn
+from coarsefine.runs.migrations import CHECKPOINT_VERSION, migrate
 from coarsefine.runtime.files import atomic_write
 
-FORMAT_VERSION = 2
 MAPPED_BYTES = 2**30
 """A larger file is mapped and not read: its auxiliary variables may not fit in memory."""
 
 
 @dataclass(frozen=True)
-class Checkpoints:
+class CheckpointWriter:
     path: Path
     identity: dict[str, Any]
-    """What must not differ on resuming, by the name that an error gives it."""
 
     def save(self, state: dict[str, Any]) -> None:
-        """The one before is kept. There are never more than two, also while this one is written."""
+        """Write a checkpoint and keep the one before. The disk never holds more than two."""
         previous = previous_of(self.path)
         previous.unlink(missing_ok=True)
         with atomic_write(self.path) as file:
             try:
                 torch.save(
-                    {"format_version": FORMAT_VERSION, "identity": self.identity, **state}, file
+                    {"format_version": CHECKPOINT_VERSION, "identity": self.identity, **state}, file
                 )
             except RuntimeError as error:
                 # torch reports a failed write as an error of its own.
@@ -40,59 +39,33 @@ class Checkpoints:
             with suppress(OSError):  # There is none yet, or the file system has no links.
                 previous.hardlink_to(self.path)
 
-    def load(self) -> dict[str, Any]:
-        """The newest that is whole."""
-        try:
-            return self._checked(_read(self.path))
-        except CoarsefineError:
-            raise
-        except (OSError, MemoryError) as error:
-            raise CoarsefineError(
-                f"The checkpoint {self.path} cannot be read now: {describe(error)}. Try again, or "
-                "remove it to go on from the one before."
-            ) from error
-        except Exception as error:
-            damage = f"The checkpoint {self.path} cannot be read: {describe(error)}."
-        try:
-            state = _read(previous_of(self.path))
-        except Exception as error:
-            raise CoarsefineError(
-                f"{damage} Restore it from a copy, or start again with overwrite."
-            ) from error
-        self._checked(state)
-        previous_of(self.path).replace(self.path)
-        warn(f"{damage} Going on from the one before.")
-        return state
 
-    def _checked(self, state: dict[str, Any]) -> dict[str, Any]:
-        version = state["format_version"]
-        if version > FORMAT_VERSION:
-            raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to resume it.")
-        if version < FORMAT_VERSION:
-            raise CoarsefineError(
-                f"{self.path} is from a development version of coarsefine. Finish the run with "
-                "that version, or start again with overwrite."
-            )
-        for name, then in state["identity"].items():
-            if (now := self.identity.get(name)) != then:
-                raise CoarsefineError(
-                    f"Cannot resume {self.path.parent}: its {name} was {then}, and is now {now}. "
-                    "Resume with what it was, or train into another folder."
-                )
-        return state
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """Return the newest checkpoint that is whole, in today's format."""
+    try:
+        return _read(path)
+    except CoarsefineError:
+        raise
+    except (OSError, MemoryError) as error:
+        raise CoarsefineError(
+            f"The checkpoint {path} cannot be read now: {describe(error)}. Try again, or "
+            "remove it to go on from the one before."
+        ) from error
+    except Exception as error:
+        damage = f"The checkpoint {path} cannot be read: {describe(error)}."
+    try:
+        state = _read(previous_of(path))
+    except Exception as error:
+        raise CoarsefineError(
+            f"{damage} Restore it from a copy, or start again with overwrite."
+        ) from error
+    previous_of(path).replace(path)
+    warn(f"{damage} Going on from the one before.")
+    return state
 
 
 def previous_of(path: Path) -> Path:
     return path.with_suffix(".previous.pt")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    # torch stores a checksum for each tensor, and does not look at it.
-    with zipfile.ZipFile(path) as archive:
-        if (member := archive.testzip()) is not None:
-            raise ValueError(f"the checksum of {member} is wrong")
-    large = path.stat().st_size > MAPPED_BYTES
-    return dict(torch.load(path, "cpu", weights_only=True, mmap=large))
 
 
 def check_storable(state: object) -> None:
@@ -107,3 +80,12 @@ def check_storable(state: object) -> None:
             "The state of the optimizer or scheduler cannot go into a checkpoint. It may hold only "
             "tensors and Python's own types. Convert NumPy numbers with float()."
         ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    # torch stores a checksum for each tensor, and does not look at it.
+    with zipfile.ZipFile(path) as archive:
+        if (member := archive.testzip()) is not None:
+            raise ValueError(f"the checksum of {member} is wrong")
+    large = path.stat().st_size > MAPPED_BYTES
+    return migrate(dict(torch.load(path, "cpu", weights_only=True, mmap=large)), path)

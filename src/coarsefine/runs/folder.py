@@ -1,7 +1,6 @@
 """The files of a run. docs/runs.md describes the format."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from coarsefine.runs.checkpoints import previous_of
 from coarsefine.runtime.files import (
     LOCK,
     PARTIAL,
-    Lock,
     atomic_write,
     read_json,
     to_json,
@@ -28,8 +26,6 @@ FORMAT_VERSION = 1
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise CoarsefineError(f"out must be the path of a folder; got {path!r}.")
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.events = self.path / "events.jsonl"
@@ -48,13 +44,15 @@ class RunFolder:
             self.config,
         )
 
-    def claim(self, lock: Lock, resume: bool, overwrite: bool, create: bool = False) -> None:
-        """A folder that no run has used is left untouched until `create`."""
-        if create or (self.path / LOCK).exists() or self.checkpoint.exists():
-            lock.take(self.path)
-        self.check_free(resume, overwrite)
-        if resume and previous_of(self.checkpoint).exists() and not self.checkpoint.exists():
+    def has_been_used(self) -> bool:
+        """Return whether a run has begun to write here."""
+        return (self.path / LOCK).exists() or self.checkpoint.exists()
+
+    def recover_checkpoint(self) -> bool:
+        """Replace a missing checkpoint with the previous one. Return whether there is one."""
+        if previous_of(self.checkpoint).exists() and not self.checkpoint.exists():
             previous_of(self.checkpoint).replace(self.checkpoint)
+        return self.checkpoint.exists()
 
     def check_free(self, resume: bool, overwrite: bool) -> None:
         """Refuse to write over anything unasked."""
@@ -88,7 +86,7 @@ class RunFolder:
         )
 
     def start(self, config: dict[str, Any]) -> None:
-        """Clear away an earlier run's files, and no others."""
+        """Remove an earlier run's files, and no others, and write config.yaml."""
         plain = json.loads(to_json({"format_version": FORMAT_VERSION, **config}))
         for file in self._files:
             if file.exists():

@@ -1,6 +1,7 @@
-"""The processes of a job, and what they tell each other. One process is a team of one."""
+"""Process groups and their collective calls. A single process is a group of one."""
 
 import atexit
+import math
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, describe
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=12)
+TIMEOUT = timedelta(hours=12)
 """A rank may wait this long, as for another to decode the data. A rank that dies closes its
 connections, which is noticed at once."""
-PASSING_TAG, PASSING_CELLS = 2, 2**26
+TRANSFER_TAG, TRANSFER_VALUES = 2, 2**26
 
 
 class LostRankError(CoarsefineError):
@@ -30,13 +32,14 @@ class LostRankError(CoarsefineError):
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every member must make the same calls in the same order. The first member leads."""
+    """Ranks that must make the same calls in the same order. The first is the leader."""
 
     members: tuple[int, ...] = (0,)
     """Their ranks in the whole job."""
     rank: int = 0
     """This process's place among them."""
     handle: Any = None
+    """torch's own group, if there is more than one member."""
 
     @property
     def size(self) -> int:
@@ -47,11 +50,17 @@ class ProcessGroup:
         return self.rank == 0
 
     def shard(self, count: int) -> slice:
-        """This member's part of `count` things. Parts differ by at most one, the first largest."""
-        return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
+        """Return this rank's part of `count` things. Parts differ in size by at most one."""
+        return slice(
+            self.largest_shard(count * self.rank), self.largest_shard(count * (self.rank + 1))
+        )
+
+    def largest_shard(self, count: int) -> int:
+        """Return the size of the first rank's part of `count` things."""
+        return math.ceil(count / self.size)
 
     def broadcast_numbers(self, *values: float) -> list[float]:
-        """The leader's numbers. They travel between hosts, so no accelerator has to wait."""
+        """Return the leader's numbers. They are sent from CPU memory, so no GPU has to wait."""
         if self.size == 1:
             return list(values)
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -60,7 +69,7 @@ class ProcessGroup:
         return numbers.tolist()
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        """The `value` of the member `source`."""
+        """Return the `value` of the rank `source`."""
         box = [value if self.rank == source else None]
         if self.size > 1:
             with reporting_lost_rank():
@@ -68,6 +77,7 @@ class ProcessGroup:
         return box[0]  # type: ignore[return-value]
 
     def all_gather(self, value: T) -> list[T]:
+        """Return every rank's `value`."""
         values = [value] * self.size
         if self.size > 1:
             with reporting_lost_rank():
@@ -75,7 +85,7 @@ class ProcessGroup:
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Like `all_gather`, but only the leader is given the others' values."""
+        """Return every rank's `value` on the leader, and nothing on the others."""
         values = [value] * (self.size if self.is_leader else 0)
         if self.size > 1:
             with reporting_lost_rank():
@@ -83,22 +93,22 @@ class ProcessGroup:
         return values
 
     def scatter(self, values: Sequence[Any] = ()) -> Any:
-        """This member's own of the leader's `values`."""
+        """Return this rank's entry of the leader's `values`."""
         box = [None]
         with reporting_lost_rank():
             dist.scatter_object_list(box, list(values) or None, self.members[0], self.handle)
         return box[0]
 
-    def pass_on(self, tensor: Tensor, source: int, target: int) -> Tensor:
-        """Fills the target's `tensor` from the source's. No other member takes part."""
+    def transfer(self, tensor: Tensor, source: int, target: int) -> Tensor:
+        """Fill the target's `tensor` from the source's. No other member takes part."""
         move, peer = (dist.send, target) if self.rank == source else (dist.recv, source)
         with reporting_lost_rank():
-            for chunk in tensor.view(-1).split(PASSING_CELLS):
-                move(chunk, self.members[peer], self.handle, PASSING_TAG)
+            for chunk in tensor.view(-1).split(TRANSFER_VALUES):
+                move(chunk, self.members[peer], self.handle, TRANSFER_TAG)
         return tensor
 
     def run_on_leader(self, work: Callable[[], T]) -> T:
-        """The result of `work`, which the leader alone does. If it is refused, all raise."""
+        """Run `work` on the leader alone. All ranks get its result, or its `CoarsefineError`."""
         if self.size == 1:
             return work()
         outcome: Any = None
@@ -112,6 +122,7 @@ class ProcessGroup:
         return outcome
 
     def check_same(self, facts: dict[str, Any]) -> None:
+        """Raise on all ranks if their `facts` differ."""
         first, *others = self.all_gather(facts)
         for rank, other in enumerate(others, 1):
             for name in (name for name in first if first[name] != other.get(name)):
@@ -121,7 +132,7 @@ class ProcessGroup:
                 )
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Replaces `tensor` with its sum over the members."""
+        """Replace `tensor` with its sum over the members."""
         if self.size > 1:
             with reporting_lost_rank():
                 dist.all_reduce(tensor, group=self.handle)
@@ -132,12 +143,12 @@ SINGLE_PROCESS = ProcessGroup()
 
 
 def launched() -> bool:
-    """Whether a launcher such as torchrun started this process as one of several."""
+    """Return whether a launcher such as torchrun started this process as one of several."""
     return int(os.environ.get("WORLD_SIZE") or 1) > 1 and "RANK" in os.environ
 
 
 def world() -> ProcessGroup:
-    """All ranks. It joins the job on first use, unless the user's script already has."""
+    """Return the group of all ranks. It joins the job, unless the user's script already has."""
     if not dist.is_available() or not (dist.is_initialized() or launched()):
         return SINGLE_PROCESS
     if not dist.is_initialized():
@@ -152,18 +163,28 @@ def world() -> ProcessGroup:
     return subgroup([range(dist.get_world_size())])
 
 
+def process_group(tuning: Tuning) -> ProcessGroup:
+    """Return the ranks that train one model together."""
+    return world() if tuning.data_parallel else SINGLE_PROCESS
+
+
 def subgroup(parts: Sequence[Sequence[int]]) -> ProcessGroup:
-    """This process's team, when the whole job divides into `parts`. All ranks must call it."""
-    teams = [_group(tuple(part), dist.group.WORLD) for part in parts]
-    return next(group for group in teams if group is not None)
+    """Divide the job into `parts`, and return this rank's group. All ranks must call it."""
+    groups = [_group(tuple(part), dist.group.WORLD) for part in parts]
+    return next(group for group in groups if group is not None)
 
 
-def machine(group: ProcessGroup) -> ProcessGroup:
-    """Those ranks of the whole job that can map this process's memory."""
+def machine_group(group: ProcessGroup) -> ProcessGroup:
+    """Return the group of the ranks that can map this process's memory."""
     if group.size == 1:
         return group
-    homes = group.all_gather(_home())
-    return subgroup([[r for r, at in enumerate(homes) if at == h] for h in dict.fromkeys(homes)])
+    machines = group.all_gather(_machine_id())
+    return subgroup(
+        [
+            [rank for rank, own in enumerate(machines) if own == one]
+            for one in dict.fromkeys(machines)
+        ]
+    )
 
 
 @cache
@@ -172,13 +193,13 @@ def _group(members: tuple[int, ...], job: object) -> ProcessGroup | None:
     if len(members) > 1:
         cuda = torch.cuda.is_available() and dist.is_nccl_available()
         with reporting_lost_rank():
-            group = dist.new_group(members, PATIENCE, "cpu:gloo,cuda:nccl" if cuda else "gloo")
+            group = dist.new_group(members, TIMEOUT, "cpu:gloo,cuda:nccl" if cuda else "gloo")
     rank = dist.get_rank()
     return ProcessGroup(members, members.index(rank), group) if rank in members else None
 
 
-def _home() -> object:
-    """Ranks open each other's files through /proc. Without it, each has a cache of its own."""
+def _machine_id() -> object:
+    """Return a value that is equal on ranks that can open each other's files through /proc."""
     try:
         processes = Path("/proc/self/ns/pid").readlink()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()

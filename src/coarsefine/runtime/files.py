@@ -1,14 +1,14 @@
 """Writing files so that a reader finds the old one or the new one, never a part."""
 
-import errno
 import json
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+import filelock
 
 from coarsefine.errors import CoarsefineError
 
@@ -17,7 +17,7 @@ PARTIAL, LOCK = ".partial", ".lock"
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
+    """Yield a file that takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,36 +35,26 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         ) from error
 
 
-class Lock:
-    """Keeps two processes from writing to one folder. It ends with its own, even if killed."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing to `folder`. The lock ends with this one, even if killed.
 
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
-        self.is_held = False
-
-    def __enter__(self) -> "Lock":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def take(self, folder: Path) -> None:
-        """Where the folder is read-only or its file system has no locks, it does without."""
-        self.is_held = True
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._file = (folder / LOCK).open("ab")
-            if sys.platform != "win32":
-                import fcntl
-
-                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if self._file is not None and error.errno in (errno.EACCES, errno.EAGAIN):
-                raise CoarsefineError(
-                    f"Another process is writing to {folder}. Wait for it to end, or choose "
-                    "another folder."
-                ) from error
+    A read-only folder, or a file system that has no locks, is used without.
+    """
+    # A soft lock would outlive a killed run, and stop it from being resumed.
+    lock = filelock.FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise CoarsefineError(
+            f"Another process is writing to {folder}. Wait for it to end, or choose another folder."
+        ) from error
+    except OSError:
+        pass
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -73,7 +63,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Return strict JSON, in which a number that is not finite becomes null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
@@ -82,7 +72,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of our own JSON files, all of which have a `format_version`."""
+    """Read one of our own JSON files, all of which have a `format_version`."""
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -25,13 +25,16 @@ class Interrupted(KeyboardInterrupt):
 
 
 def received() -> int:
-    """The number of the signal that is waiting to be obeyed, or 0."""
+    """Return the number of the signal that has been deferred, or 0."""
     return _received[0] if _received else 0
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """A second Ctrl-C is obeyed at once. A signal that the program handles itself is left alone."""
+    """Note Ctrl-C and SIGTERM for `received`, in place of stopping at once.
+
+    A second Ctrl-C does stop at once. A signal that the program handles itself is left alone.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     ours = [n for n, usual in SIGNALS.items() if is_main and signal.getsignal(n) == usual]
     with ExitStack() as undo:

@@ -16,6 +16,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 @contextmanager
 def process_tuned(tuning: Tuning, cuda: bool) -> Iterator[None]:
+    """Apply the process-wide settings of `tuning`, and undo them afterwards."""
     with ExitStack() as undo:
         if tuning.threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -31,7 +32,7 @@ def process_tuned(tuning: Tuning, cuda: bool) -> Iterator[None]:
 
 
 def peak_memory(device: torch.device | None = None) -> int:
-    """The most bytes that this process has had resident, or on a CUDA `device`."""
+    """Return the most bytes that this process has had resident, or on a CUDA `device`."""
     if device is not None and device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

@@ -14,7 +14,10 @@ import torch
 
 
 def derive_seed(seed: int, *labels: object) -> int:
-    """An unrelated 32-bit seed for each set of labels."""
+    """Return an unrelated 32-bit seed for each set of labels.
+
+    The labels are part of the stored format: a changed one changes how a stored run goes on.
+    """
     text = "/".join(str(part) for part in (seed, *labels))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest())
 
@@ -30,7 +33,7 @@ def reseed(seed: int, *labels: object) -> None:
 
 
 def generator_states() -> tuple[object, ...]:
-    """A value that changes when anything draws from a global CPU generator."""
+    """Return a value that changes when anything draws from a global CPU generator."""
     _, key, position, *_ = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), bytes(key), position, random.getstate()  # type: ignore[arg-type]
 

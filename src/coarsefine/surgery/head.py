@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
+from coarsefine.data.batch import Batch
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.surgery.split import top_of
@@ -32,10 +34,10 @@ def transfer(values: Tensor, old: Features, new: Features, summed: bool) -> Tens
 class Head:
     """The tensors of a model whose shapes depend on the grid. There may be none."""
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
+    def __init__(self, model: nn.Module, example: Batch) -> None:
         """`example` is a batch at full resolution."""
         self.model = model
-        self.full = self.grid = tuple(example.shape[2:])
+        self.full = self.grid = example.grid
         self._surveys: dict[Grid, Survey] = {}
         self._widths: frozenset[int] = frozenset()
         self.frozen: dict[str, Tensor] = {}
@@ -43,13 +45,13 @@ class Head:
         self.survey(example)
         self._widths = frozenset(self._surveys[self.full].flattened_widths)
 
-    def survey(self, example: Tensor) -> int:
+    def survey(self, example: Batch) -> int:
         """Learn the head's shape on the grid of `example`. Returns one sample's work."""
-        grid = tuple(example.shape[2:])
+        grid = example.grid
         if grid not in self._surveys:
             survey = Survey(self.model, self._widths)
             with state_preserved(self.model), torch.no_grad(), survey:
-                self.model(example)
+                example.call(self.model)
             survey.forget_activations()
             survey.work //= len(example)
             full = self._surveys.get(self.full, survey)
@@ -106,14 +108,14 @@ class Head:
         """Lets a model run on `grid` although it has its full-size width written into it."""
         return AnySizeFlatten(self._widths) if self._surveys[grid].needed else nullcontext()
 
-    def call(self, inputs: Tensor, grid: Grid | None = None, compiled: Any = None) -> Any:
+    def call(self, batch: Batch, grid: Grid | None = None, compiled: Any = None) -> Any:
         """The model's output. On another `grid` than its own, the head is the restriction of the
         present one, and gradients reach that through it."""
         home, there = self._surveys[self.grid], self._surveys[grid or self.grid]
         moved = {name: flat for name, flat in there.flats.items() if flat != home.flats[name]}
         with self.flattening(grid or self.grid):
             if not moved:
-                return (compiled or self.model)(inputs)
+                return batch.call(compiled or self.model)
             named = tensors(self.model)
             stand_ins = {
                 name: transfer(named[name], home.flats[name].features, flat.features, flat.summed)
@@ -122,7 +124,9 @@ class Head:
             try:
                 for name, values in stand_ins.items():
                     self._declare(name, values.shape[-1])
-                return torch.func.functional_call(self.model, stand_ins, inputs)
+                return batch.call(
+                    lambda *args, **kwargs: functional_call(self.model, stand_ins, args, kwargs)
+                )
             finally:
                 for name in stand_ins:
                     self._declare(name, named[name].shape[-1])

@@ -4,21 +4,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from coarsefine.data.batch import Batch
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.torch_compat import BatchNorm, NormWithStatistics
 from coarsefine.surgery.state import modes_preserved
 
 
 def mixes_samples(model: nn.Module) -> bool:
     """Whether one sample's output depends on the others in its batch."""
-    norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    norms = (m for m in model.modules() if isinstance(m, BatchNorm))
     return any(norm.training or not norm.track_running_stats for norm in norms)
 
 
-def tracking_norms(model: nn.Module) -> list[nn.modules.batchnorm._NormBase]:
+def tracking_norms(model: nn.Module) -> list[NormWithStatistics]:
     """Layers that the user has put in eval mode are frozen, and are not among them."""
-    norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase))
+    norms = (m for m in model.modules() if isinstance(m, NormWithStatistics))
     return [norm for norm in norms if norm.training and norm.track_running_stats]
 
 
@@ -35,8 +37,8 @@ def on_batch_statistics(model: nn.Module) -> Iterator[None]:
 
 def recalibrate(
     model: nn.Module,
-    forward: Callable[[Tensor], object],
-    batches: Iterable[Tensor],
+    forward: Callable[[Batch], object],
+    batches: Iterable[Batch],
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> None:
     """Set the running statistics to their mean over all ranks' `batches`, with dropout off."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from torch import nn
 
 from coarsefine.errors import CoarsefineError, check_choice
+from coarsefine.runtime.torch_compat import child_names
 from coarsefine.surgery.state import tensors
 
 
@@ -54,7 +55,7 @@ def _named(model: nn.Module, names: list[str], first: str) -> str:
     path, _, own = first.rpartition(".")
     parent, candidates = model.get_submodule(path), [own]
     if isinstance(parent, nn.Sequential):
-        siblings = list(parent._modules)
+        siblings = child_names(parent)
         candidates = siblings[siblings.index(own) :]
     prefixes = tuple(f"{path}.{name}.".lstrip(".") for name in candidates)
     if found := next((name for name in names if name.startswith(prefixes)), None):

@@ -1,15 +1,36 @@
 """Trying things on a model and leaving no trace."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from coarsefine.runtime.devices import device_and_dtype
+from coarsefine.runtime.files import to_json
+from coarsefine.runtime.torch_compat import map_leaves
+
+State = dict[str, Any]
+
 
 def tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and buffers by name."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def cpu_copy(state: State) -> State:
+    """Return a copy of a state dict in CPU memory, which later steps cannot change."""
+    return map_leaves(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
+
+
+def model_identity(model: nn.Module) -> str:
+    """Return a short text that differs between models of different shapes."""
+    shapes = [(name, getattr(value, "shape", None)) for name, value in model.state_dict().items()]
+    digest = hashlib.blake2b(to_json(shapes).encode(), digest_size=4).hexdigest()
+    return f"{sum(p.numel() for p in model.parameters()):,} parameters (shapes {digest})"
 
 
 def set_data(tensor: Tensor, values: Tensor) -> None:
@@ -36,6 +57,26 @@ def modes_preserved(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put a model on `device` in train mode, and afterwards back on its own device and modes.
+
+    If only some layers are in eval mode, the user froze them, and they stay so.
+    """
+    home, _ = device_and_dtype(model)
+    frozen = [module for module in model.modules() if model.training and not module.training]
+    with modes_preserved(model), torch.enable_grad():
+        try:
+            model.train()
+            for module in frozen:
+                module.eval()
+            model.to(device)
+            yield
+        finally:
+            model.zero_grad()
+            model.to(home)
+
+
+@contextmanager
 def state_preserved(model: nn.Module) -> Iterator[None]:
     """Put back the buffers and the train or eval modes, and drop the gradients."""
     buffers = [
@@ -51,39 +92,6 @@ def state_preserved(model: nn.Module) -> Iterator[None]:
                 set_data(buffer, values)
                 setattr(module, name, buffer)
             model.zero_grad()
-
-
-def with_layout(x: Tensor, channels_last: bool) -> Tensor:
-    """`x` with its channels first or last in memory. Only 2D and 3D have a choice."""
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return x.contiguous(
-        memory_format=formats[x.ndim]
-        if channels_last and x.ndim in formats
-        else torch.contiguous_format
-    )
-
-
-def _kernels(model: nn.Module) -> list[nn.Parameter]:
-    convolutions = [m for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd)]
-    return [p for module in convolutions for p in module.parameters() if p.ndim > 3]
-
-
-def has_channels_last(model: nn.Module) -> bool:
-    return not all(kernel.is_contiguous() for kernel in _kernels(model))
-
-
-def crashes_channels_last(model: nn.Module) -> bool:
-    """On the CPU, torch 2.13 corrupts memory in the backward pass of a narrow strided 1×1 layer."""
-    return any(
-        set(layer.kernel_size) == {1} and max(layer.stride) > 1 and 1 < layer.weight.shape[1] < 8
-        for layer in model.modules()
-        if isinstance(layer, nn.modules.conv._ConvNd) and layer.weight.is_cpu
-    )
-
-
-def set_layout(model: nn.Module, channels_last: bool) -> None:
-    for kernel in _kernels(model):
-        set_data(kernel, with_layout(kernel.data, channels_last))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from coarsefine.errors import describe
 from coarsefine.runtime.seeds import generator_states, generators_preserved
+from coarsefine.runtime.torch_compat import buffer_dict, has_hooks, saved_tensor_hooks
 
 PREFIX = "model."
 
@@ -109,9 +110,9 @@ class _Tracer(fx.Tracer):
 
     def _through(self, m: nn.Module, call: Callable[[], Any]) -> Any:
         """What Python does while it is traced would never happen again, so it may do nothing."""
-        if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
+        if has_hooks(m):
             raise _Untraceable(type(m), "it has hooks")
-        holders = vars(m), m._buffers
+        holders = vars(m), buffer_dict(m)
         before, generators = [dict(holder) for holder in holders], generator_states()
         self._callers.append(m)
         try:
@@ -140,5 +141,4 @@ def _modes() -> tuple[object, ...]:
     """What `with` blocks change, and a graph does not record."""
     autocasts = torch.autocast_increment_nesting()
     torch.autocast_decrement_nesting()
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return torch.is_grad_enabled(), autocasts, hooks
+    return torch.is_grad_enabled(), autocasts, saved_tensor_hooks()

@@ -1,10 +1,8 @@
 """`stop_at`: the validation quality at which a run ends, and which way a metric improves."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from coarsefine.errors import CoarsefineError, check_choice
@@ -14,7 +12,7 @@ HIGHER_IS_BETTER = {"accuracy", "acc", "iou", "miou", "dice", "f1", "psnr", "ssi
 
 
 def more_is_better(metric: str) -> bool | None:
-    """Going by the metric's name, if that tells."""
+    """Return whether more is better, going by the metric's name. None if that does not tell."""
     spaced = re.sub("([a-z])([A-Z][a-z])", r"\1 \2", metric.partition("[")[0])
     words = set(re.findall("[a-z]+[12]?", spaced.lower()))
     lower, higher = bool(words & LOWER_IS_BETTER), bool(words & HIGHER_IS_BETTER)
@@ -22,7 +20,7 @@ def more_is_better(metric: str) -> bool | None:
 
 
 def direction(name: str, metrics: Mapping[str, Any]) -> bool:
-    """Whether more is better. `metrics` are the objects behind some names."""
+    """Return whether more is better. `metrics` are the objects behind some names."""
     higher = getattr(metrics.get(name), "higher_is_better", None)
     if (higher := more_is_better(name) if higher is None else higher) is None:
         raise CoarsefineError(
@@ -30,24 +28,6 @@ def direction(name: str, metrics: Mapping[str, Any]) -> bool:
             "set its attribute higher_is_better."
         )
     return bool(higher)
-
-
-def check_form(stop_at: Any) -> None:
-    values = list(stop_at.values()) if isinstance(stop_at, Mapping) else [stop_at]
-    if not values or not all(
-        isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-        for value in values
-    ):
-        raise CoarsefineError(
-            "stop_at must be a number for the first metric, or a mapping such as "
-            f"{{'accuracy': 0.9}}; got {stop_at!r}."
-        )
-
-
-def as_floats(stop_at: Any) -> float | dict[str, float] | None:
-    if isinstance(stop_at, Mapping):
-        return {name: float(value) for name, value in stop_at.items()}
-    return None if stop_at is None else float(stop_at)
 
 
 @dataclass(frozen=True)
@@ -58,10 +38,8 @@ class Goal:
     @classmethod
     def of(cls, stop_at: Any, names: list[str], metrics: Mapping[str, Any]) -> "Goal":
         """`names` are all that an evaluation reports, and `metrics` the objects behind some."""
-        bounds = {}
-        for name, value in (
-            stop_at if isinstance(stop_at, Mapping) else {names[0]: stop_at}
-        ).items():
+        wanted, bounds = stop_at if isinstance(stop_at, Mapping) else {names[0]: stop_at}, {}
+        for name, value in wanted.items():
             check_choice("A metric of stop_at", name, names)
             bounds[name] = float(value), direction(name, metrics)
         return cls(bounds)

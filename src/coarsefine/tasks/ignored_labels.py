@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineError
+from coarsefine.runtime.torch_compat import map_leaves, tensors_in
 from coarsefine.tasks.task import TORCH_IGNORE, Task, default_ignore_index
 
 
-def settle_ignored(
+def find_ignored_label(
     task: Task, labels: set[int], recipe: Recipe, output: Any, targets: Tensor
 ) -> tuple[Task, int]:
-    """The task with its ignored label, and the label to show the loss in its place."""
+    """Return the task with its ignored label, and the label to show the loss in its place."""
     loss, ignored = recipe.loss, recipe.ignore_index
     usual = default_ignore_index(task.kind, labels, task.classes)
     if loss is None:
@@ -49,12 +49,12 @@ def settle_ignored(
 
 
 def _response(loss: Callable[..., Tensor], output: Any, targets: Tensor) -> str:
-    """Whether the loss "fails" on these targets, "ignores" them or "uses" them."""
+    """Return whether the loss "fails" on these targets, "ignores" them or "uses" them."""
     # On the CPU, since a label out of range would take a CUDA context down with it.
-    output = tree_map_only(
+    output = map_leaves(
         Tensor, lambda x: x.detach().cpu().requires_grad_(x.is_floating_point()), output
     )
-    leaves = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    leaves = [x for x in tensors_in(output) if x.requires_grad]
     try:
         loss = copy.deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
         gradients = torch.autograd.grad(loss(output, targets.cpu()), leaves, allow_unused=True)

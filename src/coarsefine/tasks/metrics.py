@@ -1,80 +1,163 @@
-"""The metrics and the loss over one pass, added up across ranks."""
+"""The metrics: the user's, or the usual ones for the task, and their sums over a pass."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torchmetrics
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
+from coarsefine.data.batch import Batch
+from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.outputs import align, main_output
+from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.restoration.metrics import fidelity_metrics
+from coarsefine.tasks.task import Task
+
+MOST_COLUMNS = 64
 
 
-class Tally:
-    """The first metric is the run's headline."""
+@dataclass(frozen=True)
+class Metrics:
+    """What an evaluation reports beside the loss. The first metric is the run's headline."""
 
-    def __init__(self, objective: Objective, group: ProcessGroup) -> None:
-        self._objective, self._group = objective, group
-        self._metrics = {
-            name: metric.clone().to(objective.device) if isinstance(metric, Metric) else metric
-            for name, metric in objective.metrics().items()
+    by_name: dict[str, Callable[..., Any]]
+    are_users: bool = False
+    """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
+    columns: Sequence[object] = ()
+    """The names of a vector's entries, if each is to have its own error."""
+
+
+def users_metrics(given: Any) -> Metrics:
+    """Return the option `metrics`, checked and named."""
+    if isinstance(given, Mapping | MetricCollection):
+        named = {str(name): metric for name, metric in given.items()}
+    else:
+        listed = given if isinstance(given, tuple | list) else [given]
+        named = {getattr(m, "__name__", type(m).__name__).strip("<>"): m for m in listed}
+        if len(named) < len(listed):
+            raise CoarsefineError("Two metrics have the same name. Pass a dict to name them.")
+    if "loss" in named or not all(callable(metric) for metric in named.values()):
+        raise CoarsefineError(
+            "metrics must be callables of (outputs, targets), in a list or a dict, "
+            "and none may be named 'loss'."
+        )
+    return Metrics(named, are_users=True)
+
+
+def default_metrics(
+    task: Task, corruption: Corruption | None, target_size: int, names: Sequence[str] | None
+) -> Metrics:
+    """Return a task's usual metrics. One target has `target_size` values, perhaps with `names`."""
+    if corruption is not None:
+        return Metrics(fidelity_metrics(corruption))
+    if not task.labelled:
+        errors: dict[str, Any] = {
+            "mse": torchmetrics.MeanSquaredError(),
+            "mae": torchmetrics.MeanAbsoluteError(),
         }
-        for metric in self._metrics.values():
-            if isinstance(metric, Metric):
-                metric.reset()
-                for part in (part for part in metric.modules() if isinstance(part, Metric)):
-                    part.process_group = group.handle
-                    part.distributed_available_fn = lambda: group.size > 1
-        self._sums: dict[str, Any] = dict.fromkeys([*self._metrics, "loss"], 0.0)
-        self._squares = torch.zeros(len(objective.columns), device=objective.device)
+        if task.kind == "regress" and 1 < target_size <= MOST_COLUMNS:
+            return Metrics(errors, columns=names or range(target_size))
+        return Metrics(errors)
+    if task.classes is None:
+        return Metrics({})
+    options: dict[str, Any] = {
+        "task": "multiclass",
+        "num_classes": task.classes,
+        "ignore_index": task.ignore_index,
+        "validate_args": False,
+    }
+    named: dict[str, Any] = {}
+    if task.kind == "segment":
+        named["mean_iou"] = torchmetrics.JaccardIndex(average="macro", **options)
+    named["accuracy"] = torchmetrics.Accuracy(average="micro", **options)
+    return Metrics(named)
+
+
+class MetricSums:
+    """The metrics and the loss over one pass, added up across ranks."""
+
+    def __init__(
+        self, metrics: Metrics, objective: Objective, group: ProcessGroup, device: torch.device
+    ) -> None:
+        self._metrics, self._objective, self._group = metrics, objective, group
+        self._running = {
+            name: _fresh(metric, group, device) if isinstance(metric, Metric) else metric
+            for name, metric in metrics.by_name.items()
+        }
+        self._sums: dict[str, Any] = dict.fromkeys([*self._running, "loss"], 0.0)
+        self._squares = torch.zeros(len(metrics.columns), device=device)
         self._samples = 0
         self._weight: Any = 0
 
-    def add(self, output: Any, targets: Tensor) -> None:
-        objective, task = self._objective, self._objective.task
-        weight = objective.weight(targets)
-        self._sums["loss"] += objective.loss(output, targets, training=False) * weight
+    def add(self, output: Any, batch: Batch) -> None:
+        weight = self._objective.weight(batch)
+        self._sums["loss"] += self._objective.loss(output, batch, training=False) * weight
         self._weight += weight
-        self._samples += len(targets)
-        given = output, targets
-        if self._metrics and not objective.raw_metrics:
-            if task.classes == 2 and objective.own_loss:
-                output = _centred(main_output(output))
-            scores, truth = align(task, output, targets) or given
-            given = scores.argmax(1) if task.labelled else scores, truth
-            if objective.corruption is None:
-                given = given[0].flatten(), truth.flatten()
-            if objective.columns:
-                self._squares += (scores - truth).float().flatten(1).square().sum(0)
-        for name, metric in self._metrics.items():
+        self._samples += len(batch)
+        arguments = output, batch.targets
+        if self._running and not self._metrics.are_users:
+            arguments = self._predictions(*arguments)
+        if self._metrics.columns:
+            errors = (arguments[0] - arguments[1]).float().view(len(batch), -1)
+            self._squares += errors.square().sum(0)
+        for name, metric in self._running.items():
             if isinstance(metric, Metric):
-                metric.update(*given)
+                metric.update(*arguments)
             else:
-                self._sums[name] += float(metric(*given)) * len(targets)
+                self._sums[name] += float(metric(*arguments)) * len(batch)
 
     def result(self) -> dict[str, float]:
-        objective = self._objective
-        ours = [self._samples, self._weight, *self._sums.values(), *self._squares.tolist()]
-        numbers = torch.tensor(list(map(float, ours)), dtype=torch.float64, device="cpu")
+        """Return every value by name. All ranks of the group call it together."""
+        own = [self._samples, self._weight, *self._sums.values(), *self._squares.tolist()]
+        numbers = torch.tensor(list(map(float, own)), dtype=torch.float64, device="cpu")
         samples, weight, *rest = self._group.all_reduce(numbers).tolist()
         sums = dict(zip(self._sums, rest, strict=False))
         values = {
             name: float(metric.compute()) if isinstance(metric, Metric) else sums[name] / samples
-            for name, metric in self._metrics.items()
+            for name, metric in self._running.items()
         }
         loss = {"loss": sums["loss"] / max(1, weight)}
         each = {
             f"rmse[{column}]": math.sqrt(total / samples)
-            for column, total in zip(objective.columns, rest[len(sums) :], strict=True)
+            for column, total in zip(self._metrics.columns, rest[len(sums) :], strict=True)
         }
+        return (loss | values if self._loss_comes_first() else values | loss) | each
+
+    def _loss_comes_first(self) -> bool:
         # Under the user's loss the outputs may be logits, and their error would mislead.
-        leads = objective.own_loss and not objective.raw_metrics and not objective.task.labelled
-        leads = leads and objective.corruption is None
-        return (loss | values if leads else values | loss) | each
+        spec = self._objective.spec
+        are_errors = not (self._metrics.are_users or spec.task.labelled or spec.is_restoration)
+        return are_errors and self._objective.own_loss
+
+    def _predictions(self, output: Any, targets: Tensor) -> tuple[Any, Tensor]:
+        """Return what the default metrics take: classes or values, and targets of that shape."""
+        task = self._objective.task
+        if task.classes == 2 and self._objective.own_loss:
+            output = _centred(main_output(output))
+        scores, truth = align(task, output, targets) or (output, targets)
+        predicted = scores.argmax(1) if task.labelled else scores
+        if self._objective.spec.is_restoration:
+            return predicted, truth
+        return predicted.flatten(), truth.flatten()
+
+
+def _fresh(metric: Metric, group: ProcessGroup, device: torch.device) -> Metric:
+    """Return an empty copy of a torchmetrics object, which adds up over `group`."""
+    metric = metric.clone().to(device)
+    metric.reset()
+    for part in metric.modules():
+        if isinstance(part, Metric):
+            part.process_group = group.handle
+            part.distributed_available_fn = lambda: group.size > 1
+    return metric
 
 
 def _centred(scores: Tensor) -> Tensor:
-    """Scores that all lie between 0 and 1 came through a sigmoid, and divide at one half."""
-    return scores - 0.5 * ((scores >= 0) & (scores <= 1)).all()
+    """Return scores that divide at zero. Those that all lie in [0, 1] came through a sigmoid."""
+    return torch.where(((scores >= 0) & (scores <= 1)).all(), scores - 0.5, scores)

@@ -5,64 +5,82 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from coarsefine.config.training import Recipe
-from coarsefine.data.augment import Augment
-from coarsefine.data.samples import Batch
+from coarsefine.config.training import TrainConfig
+from coarsefine.data.augment import Augment, flip_and_shift
+from coarsefine.data.batch import Batch
+from coarsefine.data.standardise import Standardiser
 from coarsefine.errors import CoarsefineError
+from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
+from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Feed:
-    recipe: Recipe
+class Preprocessor:
+    """Moves a batch to the device in its stored dtype, then casts, corrupts and standardises it."""
+
+    config: TrainConfig
     device: torch.device
     dtype: torch.dtype
+    corruption: Corruption | None = None
+    standardiser: Standardiser | None = None
 
-    def inputs(self, x: Tensor) -> Tensor:
-        return self._standardised(self._moved(x).to(self.dtype))
+    def inputs(self, stored: Batch) -> Batch:
+        """Return the batch with its inputs ready for the model. Nothing is corrupted."""
+        return self._standardised(stored.map_inputs(self._cast))
 
-    def corrupted(self, x: Tensor, fresh: bool = False) -> Tensor:
-        """Stored inputs with a restoration task's noise and holes, in their own units."""
-        x, corruption = self._moved(x).to(self.dtype), self.recipe.corruption
-        if corruption is None:
-            return x
-        return corruption.spoil(x) if fresh else corruption.spoil_repeatably(x)
-
-    def lots(self, label: object, dims: int, count: int) -> Tensor | None:
-        """What `Augment` does to each sample of a whole batch, however the ranks divide it."""
-        if type(self.recipe.augment) is not Augment:
-            return None
-        generator = torch.Generator().manual_seed(derive_seed(self.recipe.seed, "lots", label))
-        return torch.rand(count, dims, generator=generator, device="cpu")
+    def corrupted(self, stored: Batch, training: bool = False) -> Batch:
+        """Return the batch with a restoration task's noise and holes, in the data's own units."""
+        batch = stored.map_inputs(self._cast)
+        if self.corruption is None:
+            return batch
+        spoil = self.corruption.spoil if training else self.corruption.spoil_repeatably
+        return batch.with_inputs(spoil(batch.inputs))
 
     def batch(
-        self, stored: Batch, task: Task, augment: bool = False, lots: Tensor | None = None
+        self, stored: Batch, task: Task, training: bool = False, draws: Tensor | None = None
     ) -> Batch:
-        """`augment` marks a training step, which also draws fresh noise and holes."""
-        x, y = self._standardised(self.corrupted(stored[0], augment)), self._moved(stored[1])
-        # The user's own loss may want float masks, or int64 vectors, and then it gets them.
-        theirs = self.recipe.loss is not None
-        if task.labelled and not (theirs and y.is_floating_point()):
-            y = y.long()
-        elif not (theirs and task.kind == "regress" and y.dtype == torch.int64):
-            y = y.to(self.dtype)
-        if not augment or self.recipe.augment is None:
-            return x, y
-        if isinstance(self.recipe.augment, Augment):
-            if lots is not None and len(lots) == len(x):
-                return self.recipe.augment._apply(x, y, task.spatial, self._moved(lots))
-            return self.recipe.augment(x, y, spatial=task.spatial)
-        pair = self.recipe.augment(x, y)
+        """Return the batch for the model and the loss.
+
+        A `training` batch gets fresh noise and is augmented, by `draws` if they are given.
+        """
+        batch = self._standardised(self.corrupted(stored, training))
+        batch = batch.with_targets(self._cast_targets(batch.targets, task))
+        if not training or (augment := self.config.augment) is None:
+            return batch
+        if not isinstance(augment, Augment):
+            pair = augment(batch.inputs, batch.targets)
+        elif draws is not None and len(draws) == len(batch):
+            draws = to_device(draws, self.device)
+            pair = flip_and_shift(augment, batch.inputs, batch.targets, task.spatial, draws)
+        else:
+            pair = augment(batch.inputs, batch.targets, spatial=task.spatial)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise CoarsefineError("augment must return a pair: (inputs, targets).")
-        return pair[0], pair[1]
+        return batch.with_inputs(pair[0]).with_targets(pair[1])
 
-    def _standardised(self, x: Tensor) -> Tensor:
-        return x if self.recipe.standardiser is None else self.recipe.standardiser(x)
+    def augment_draws(self, label: object, count: int, dims: int) -> Tensor | None:
+        """Return `Augment`'s random numbers for a whole batch, however the ranks divide it."""
+        if type(self.config.augment) is not Augment:
+            return None
+        generator = torch.Generator().manual_seed(derive_seed(self.config.seed, "lots", label))
+        return torch.rand(count, dims, generator=generator, device="cpu")
 
-    def _moved(self, x: Tensor) -> Tensor:
-        """Batches travel in their compact dtype, and to CUDA without waiting."""
-        if self.device.type == "cuda" and x.device.type == "cpu":
-            return x.pin_memory().to(self.device, non_blocking=True)
-        return x.to(self.device)
+    def _cast(self, inputs: Tensor) -> Tensor:
+        return to_device(inputs, self.device).to(self.dtype)
+
+    def _cast_targets(self, targets: Tensor, task: Task) -> Tensor:
+        targets = to_device(targets, self.device)
+        # The user's own loss may want float masks, or int64 vectors, and then it gets them.
+        own_loss = self.config.loss is not None
+        if task.labelled and not (own_loss and targets.is_floating_point()):
+            return targets.long()
+        if own_loss and task.kind == "regress" and targets.dtype == torch.int64:
+            return targets
+        return targets.to(self.dtype)
+
+    def _standardised(self, batch: Batch) -> Batch:
+        if self.standardiser is None:
+            return batch
+        return batch.with_inputs(self.standardiser(batch.inputs))

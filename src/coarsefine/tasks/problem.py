@@ -1,37 +1,38 @@
 """Checks that a model and its data belong together, and works out the task."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from coarsefine.data.samples import Batch, Samples
+from coarsefine.config.training import TrainConfig
+from coarsefine.data.batch import Batch, pair_entries
+from coarsefine.data.samples import Samples
 from coarsefine.data.sources import check_finite
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
-from coarsefine.tasks.ignored_labels import settle_ignored
-from coarsefine.tasks.objective import Objective
+from coarsefine.tasks.ignored_labels import find_ignored_label
+from coarsefine.tasks.metrics import Metrics, default_metrics, users_metrics
+from coarsefine.tasks.objective import Objective, TaskSpec
 from coarsefine.tasks.outputs import align, main_output
-from coarsefine.tasks.preprocessing import Feed
-from coarsefine.tasks.task import (
-    Task,
-    check_labels,
-    infer_kind,
-    label_values,
-)
+from coarsefine.tasks.preprocessing import Preprocessor
+from coarsefine.tasks.task import Task, check_labels, infer_kind, label_values
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Data that has been checked against the model."""
+    """Data that has been checked against the model, with its preprocessing, loss and metrics."""
 
     train: Samples
     val: Samples | None
-    feed: Feed
+    preprocessor: Preprocessor
     objective: Objective
+    metrics: Metrics
     grid: Grid
     """That of the training inputs, at full resolution."""
     group: ProcessGroup = SINGLE_PROCESS
@@ -40,92 +41,155 @@ class Problem:
     """The ranks that divide the model among them. Only the first has the data."""
 
     @property
-    def ranks(self) -> int:
-        return self.group.size * self.pipeline_group.size
+    def config(self) -> TrainConfig:
+        return self.preprocessor.config
+
+    @property
+    def device(self) -> torch.device:
+        return self.preprocessor.device
 
     @property
     def task(self) -> Task:
         return self.objective.task
 
-    def batch_at(self, stored: Batch, level: Level, augment: bool) -> Batch:
-        """What a step at `level` would be given. `stored` is copied, so it can be used again."""
-        copy = stored[0].clone(), stored[1].clone()
-        return self.feed.batch(self.train.restrict(copy, level), self.task, augment)
+    @property
+    def ranks(self) -> int:
+        return self.group.size * self.pipeline_group.size
+
+    def prepare(self, stored: Batch, training: bool = False, draws: Tensor | None = None) -> Batch:
+        """Return a stored batch as the model and the loss receive it."""
+        return self.preprocessor.batch(stored, self.task, training, draws)
+
+    def prepare_at(self, stored: Batch, level: Level, training: bool = False) -> Batch:
+        """Return what a step at `level` would receive. `stored` is copied, so it can be reused."""
+        return self.prepare(stored.clone().at(level), training)
+
+    def example(self) -> Batch:
+        """Return two samples at full resolution, to show the model."""
+        return self.preprocessor.inputs(self.train.peek(2))
 
 
-def rejection(inputs: Tensor, error: Exception) -> CoarsefineError:
+def rejection(batch: Batch, error: Exception) -> CoarsefineError:
+    """Return the error to raise when the model fails on a batch."""
     return CoarsefineError(
-        f"The model rejects a batch of shape {tuple(inputs.shape)} (samples, channels, grid): "
-        f"{describe(error)}. Check its input channels, its number of axes and the size it expects."
+        f"The model rejects a batch of shape {tuple(batch.inputs.shape)} (samples, channels, "
+        f"grid): {describe(error)}. Check its input channels, its number of axes and the size it "
+        "expects."
     )
 
 
-def take_in(
-    model: nn.Module, train: Samples, val: Samples | None, feed: Feed, train_name: str = "train"
+def check_problem(
+    model: nn.Module,
+    train: Samples,
+    val: Samples | None,
+    preprocessor: Preprocessor,
+    target_names: Sequence[str] | None = None,
+    train_name: str = "train",
 ) -> Problem:
-    recipe = feed.recipe
+    """Run the model on two samples, work out the task from its output, and check the targets."""
+    config, corruption = preprocessor.config, preprocessor.corruption
     splits = {train_name: train} if val is None else {train_name: train, "val": val}
     stored = train.peek(2)
     if val is not None:
-        _check_alike(stored, val.peek(2))
-    inputs = feed.inputs(stored[0]).contiguous()
+        _check_same_axes(stored, val.peek(2))
+    output = _eval_output(model, preprocessor.inputs(stored))
+    shape = tuple(main_output(output).shape[1:])
+
+    task = Task(infer_kind(train, config.task if corruption is None else "field", shape))
+    for samples in splits.values():
+        samples.entries = pair_entries(task.target_kind)
+    targets = preprocessor.batch(stored, task).targets
+    aligned = align(task, output, targets)
+    if aligned is None and config.loss is None:
+        raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
+    _check_options(config, task)
+
+    loss_ignore_index = task.ignore_index
+    if task.labelled:
+        labels = {name: label_values(samples.all_targets()) for name, samples in splits.items()}
+        task = replace(task, classes=None if aligned is None else aligned[0].shape[1])
+        every_label = set().union(*labels.values())
+        task, loss_ignore_index = find_ignored_label(task, every_label, config, output, targets)
+        for name, values in labels.items():
+            check_labels(task, values, name)
+    elif config.loss is None:  # The user's own loss may take NaN to mean a missing value.
+        for name, samples in splits.items():
+            _check_finite_targets(samples, name)
+
+    if config.metrics is not None:
+        metrics = users_metrics(config.metrics)
+    elif aligned is None:
+        metrics = Metrics({})
+    else:
+        metrics = default_metrics(task, corruption, math.prod(targets.shape[1:]), target_names)
+    spec = TaskSpec(
+        task,
+        is_restoration=corruption is not None,
+        loss_ignore_index=loss_ignore_index,
+        output_ndim=len(shape) + 1,
+        single_output=isinstance(output, Tensor),
+    )
+    objective = Objective(config, spec, preprocessor.device)
+    return Problem(train, val, preprocessor, objective, metrics, stored.grid)
+
+
+def _eval_output(model: nn.Module, batch: Batch) -> Any:
     with modes_preserved(model), torch.no_grad():
         model.eval()
         try:
-            output = model(inputs)
+            return batch.map_inputs(Tensor.contiguous).call(model)
         except Exception as error:
-            raise rejection(inputs, error) from error
-    shape = tuple(main_output(output).shape[1:])
+            raise rejection(batch, error) from error
 
-    task = Task(infer_kind(train, recipe.task, shape))
-    targets = feed.batch(stored, task)[1]
-    pair = align(task, output, targets)
-    if pair is None and recipe.corruption is not None and recipe.loss is None:
-        raise CoarsefineError(
-            f"The model turns an input of {format_shape(inputs.shape[1:])} into "
-            f"{format_shape(shape)}, but its target is {format_shape(targets.shape[1:])}. Pad its "
-            "convolutions, give it the target's channels, and have it enlarge the grid by the "
-            "task's scale."
+
+def _mismatch(
+    stored: Batch, output_shape: Sequence[int], task: Task, is_restoration: bool
+) -> CoarsefineError:
+    output, target = format_shape(output_shape), format_shape(stored.targets.shape[1:])
+    if is_restoration:
+        return CoarsefineError(
+            f"The model turns an input of {format_shape(stored.inputs.shape[1:])} into {output}, "
+            f"but its target is {target}. Pad its convolutions, give it the target's channels, "
+            "and have it enlarge the grid by the task's scale."
         )
-    if pair is None and recipe.loss is None:
-        raise CoarsefineError(
-            f"The model's output for a sample is {format_shape(shape)}, which does not match a "
-            f"target of {format_shape(targets.shape[1:])} ({stored[1].dtype}, read as the task "
-            f"{task.kind!r}). Change the model's last layer, or set the task or the loss."
-        )
-    for samples in splits.values():
-        samples.label_maps = task.kind == "segment"
-    stand_in = task.ignore_index
-    if task.labelled:
-        labels = {name: label_values(samples.all_targets()) for name, samples in splits.items()}
-        task = replace(task, classes=None if pair is None else pair[0].shape[1])
-        task, stand_in = settle_ignored(
-            task, set().union(*labels.values()), recipe, output, targets
-        )
-        for name, values in labels.items():
-            check_labels(task, values, name)
-    elif recipe.ignore_index is not None:
+    return CoarsefineError(
+        f"The model's output for a sample is {output}, which does not match a target of {target} "
+        f"({stored.targets.dtype}, read as the task {task.kind!r}). "
+        "Change the model's last layer, or set the task or the loss."
+    )
+
+
+def _check_options(config: TrainConfig, task: Task) -> None:
+    """Refuse the options that would have no effect on this task."""
+    if config.ignore_index is not None and not task.labelled:
         raise CoarsefineError(
             f"ignore_index is for labels, and the task is {task.kind!r}. "
             "Mask those targets in a loss of your own."
         )
-    elif recipe.loss is None:  # The user's own loss may take NaN to mean a missing value.
-        for name, samples in splits.items():
-            done = 0
-            for chunk in samples.all_targets():
-                check_finite(chunk.double().cpu().numpy(), f"{name} targets", done)
-                done += len(chunk)
-    width = math.prod(targets.shape[1:]) if task.kind == "regress" else 0
-    shown = len(shape) + 1, isinstance(output, Tensor)
-    objective = Objective(recipe, feed.device, task, pair is not None, stand_in, width, shown)
-    return Problem(train, val, feed, objective, tuple(inputs.shape[2:]))
+    if config.label_smoothing and not task.labelled:
+        raise CoarsefineError(
+            f"label_smoothing (--label-smoothing) is for labels, and the task is {task.kind!r}. "
+            "Leave it out."
+        )
+    if config.label_smoothing and config.loss is not None:
+        raise CoarsefineError(
+            "label_smoothing is for the default loss. Leave it out and smooth in your own, as "
+            f"CrossEntropyLoss(label_smoothing={config.label_smoothing}) does."
+        )
 
 
-def _check_alike(train: Batch, val: Batch) -> None:
+def _check_finite_targets(samples: Samples, name: str) -> None:
+    done = 0
+    for chunk in samples.all_targets():
+        check_finite(chunk.double().cpu().numpy(), f"{name} targets", done)
+        done += len(chunk)
+
+
+def _check_same_axes(train: Batch, val: Batch) -> None:
     """Validation samples may lie on another grid, but must be the same kind of thing."""
-    for part, ours, theirs in zip(("inputs", "targets"), train, val, strict=True):
-        if ours.ndim != theirs.ndim or (part == "inputs" and ours.shape[1] != theirs.shape[1]):
+    for entry, ours, theirs in zip(train.entries, train.tensors, val.tensors, strict=True):
+        if ours.ndim != theirs.ndim or (entry.role == "input" and ours.shape[1] != theirs.shape[1]):
             raise CoarsefineError(
-                f"The {part} are {format_shape(ours.shape[1:])} in train but "
+                f"The {entry.role}s are {format_shape(ours.shape[1:])} in train but "
                 f"{format_shape(theirs.shape[1:])} in val. Give both the same channels and axes."
             )

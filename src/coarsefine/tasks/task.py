@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from coarsefine.config.restoration import RESTORATIONS
+from coarsefine.data.batch import Kind
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
 
@@ -36,12 +38,20 @@ class Task:
     def spatial(self) -> bool:
         return self.kind in ("segment", "field")
 
+    @property
+    def target_kind(self) -> Kind:
+        """How the targets follow a level."""
+        if not self.spatial:
+            return "other"
+        return "label map" if self.labelled else "field"
+
 
 def infer_kind(
-    samples: Samples, asked: str | None = None, output_shape: tuple[int, ...] | None = None
+    samples: Samples, asked: Any = None, output_shape: tuple[int, ...] | None = None
 ) -> str:
     """The kind of target, from its dtype and shape and, if known, one sample's output shape."""
-    inputs, targets = samples.peek(1)
+    first = samples.peek(1)
+    inputs, targets = first.inputs, first.targets
     dims, shape = inputs.ndim - 2, tuple(targets.shape[1:])
     single = shape in ((), (1,))
     gridded = len(shape) in (dims, dims + 1) and not single
@@ -66,7 +76,7 @@ def infer_kind(
     if not whole or (len(shape) > dims and shape[0] > 1):
         return "field"
     one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
-    if one_output and len(label_values([samples.peek(16)[1]], check=False) - {VOID}) > 3:
+    if one_output and len(label_values([samples.peek(16).targets], check=False) - {VOID}) > 3:
         return "field"
     return "segment"
 

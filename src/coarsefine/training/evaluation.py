@@ -5,58 +5,64 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from coarsefine.data.samples import Batch, Samples
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import recalibrate
 from coarsefine.surgery.state import modes_preserved, state_preserved
-from coarsefine.tasks.metrics import Tally
+from coarsefine.tasks.goal import Goal
+from coarsefine.tasks.metrics import MetricSums
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.previews import before_and_after
 
 TRAIN_SAMPLES = 2048
 """With no validation data, the metrics come from this many training samples."""
+CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES = 256, 32
+"""About how many samples recompute batch norm's statistics."""
 HANDOVER_BATCHES = 4
 EXAMPLES = 3
 
 
 def score(
     model: nn.Module,
-    forward: Callable[[Tensor], Any],
+    forward: Callable[[Batch], Any],
     problem: Problem,
     batches: Iterable[Batch],
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, float]:
-    tally = Tally(problem.objective, group)
+    """Return the metrics and the loss over stored `batches`, in eval mode."""
+    sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
         model.eval()
-        for stored in batches:
-            inputs, targets = problem.feed.batch(stored, problem.task)
-            tally.add(forward(inputs), targets)
-    return tally.result()
+        for batch in map(problem.prepare, batches):
+            sums.add(forward(batch), batch)
+    return sums.result()
 
 
 class Evaluator:
-    def __init__(self, executor: SingleDevice, problem: Problem, batch_size: int) -> None:
-        self._executor, self._problem, self.batch_size = executor, problem, batch_size
-        self._seed = problem.feed.recipe.seed
-        self.control: Level | None = None
-        """The coarse level at which a control is scored."""
+    def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
+        self._replica, self._problem, self.batch_size = replica, problem, batch_size
+        self._seed = problem.config.seed
+        self.level: Level | None = None
+        """A coarse level to score at in place of full resolution, as a control does."""
+        self.goal: Goal | None = None
+        """The option `stop_at`, once `check` has found the metrics' names."""
 
     @property
     def grid(self) -> Grid:
-        return self._executor.head.full if self.control is None else self.control.grid
+        return self._replica.head.full if self.level is None else self.level.grid
 
     def check(self) -> dict[str, float]:
-        """Find out now, not after training, whether evaluation works. It needs no other rank."""
+        """Score two samples, to find out before training whether evaluation and `stop_at` work."""
+        problem = self._problem
         try:
-            return self._score(2, SINGLE_PROCESS)
+            metrics = self._score(2, SINGLE_PROCESS)
         except CoarsefineError:
             raise
         except Exception as error:
@@ -64,78 +70,81 @@ class Evaluator:
                 f"Evaluation fails: {describe(error)}. Check that val has the shapes of train, and "
                 "that each metric takes (outputs, targets) and gives one number."
             ) from error
+        if problem.config.stop_at is not None:
+            if problem.val is None:
+                raise CoarsefineError("stop_at needs val, since it is reached on held-out data.")
+            self.goal = Goal.of(problem.config.stop_at, list(metrics), problem.metrics.by_name)
+        return metrics
 
     def score(self) -> dict[str, float]:
+        """Return the metrics of the model as it is, which must be sized for `grid`."""
         problem = self._problem
         return self._score(TRAIN_SAMPLES if problem.val is None else None, problem.group)
 
     def calibrate(self, batches: int) -> None:
-        """Make the running statistics those of `grid`, for which the head must be sized."""
-        problem, executor = self._problem, self._executor
-        stored = self._scored(problem.train, self._shuffled("calibration", problem.group))
-        inputs = (problem.feed.batch(batch, problem.task)[0] for batch in islice(stored, batches))
-        recalibrate(executor.model, self._forward, inputs, problem.group)
+        """Make the running statistics those of `grid`, for which the model must be sized."""
+        problem = self._problem
+        stored = islice(self._at_level(self._shuffled("calibration", problem.group)), batches)
+        recalibrate(self._replica.model, self._forward, map(problem.prepare, stored), problem.group)
 
-    def score_aside(self, batches: int, level: Level | None = None) -> dict[str, float]:
-        """The score if the run ended now, or at `level`. Training goes on undisturbed."""
-        self._executor.join()
-        control, self.control = self.control, level or self.control
+    def score_during_training(self, batches: int, level: Level | None = None) -> dict[str, float]:
+        """Return the metrics if the run ended now, or those at `level`. Nothing is changed."""
+        usual, self.level = self.level, level or self.level
         try:
-            with state_preserved(self._executor.model), self._executor.head.resized_to(self.grid):
+            with state_preserved(self._replica.model), self._replica.head.resized_to(self.grid):
                 self.calibrate(batches)
                 return self.score()
         finally:
-            self.control = control
+            self.level = usual
 
     def training_loss(self, level: Level, group: ProcessGroup) -> float:
-        """The loss at `level` on the same few batches each time, to show what a handover costs."""
-        problem, executor = self._problem, self._executor
+        """Return the loss at `level` on the same few batches, to show what a handover costs."""
+        objective, replica = self._problem.objective, self._replica
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
-        with state_preserved(executor.model), torch.no_grad():
-            for batch in islice(self._shuffled("handover", group), HANDOVER_BATCHES):
-                stored = problem.train.restrict(batch, level)
-                inputs, targets = problem.feed.batch(stored, problem.task)
-                weight = float(problem.objective.weight(targets))
-                output = executor.forward(inputs, level)
-                sums[0] += weight * problem.objective.loss(output, targets).item()
+        with state_preserved(replica.model), torch.no_grad():
+            for stored in islice(self._shuffled("handover", group), HANDOVER_BATCHES):
+                batch = self._problem.prepare(stored.at(level))
+                weight = float(objective.weight(batch))
+                sums[0] += weight * objective.loss(replica.forward(batch, level), batch).item()
                 sums[1] += weight
         total, weight = group.all_reduce(sums).tolist()
         return float(total / max(1, weight))
 
     def examples(self) -> list[dict[str, Any]]:
-        """A few samples as they are given, as the model restores them, and as they should be."""
-        problem, model = self._problem, self._executor.model
-        if (corruption := problem.feed.recipe.corruption) is None:
+        """Return pictures of a few samples: as given, as restored, and as they should be."""
+        problem, model = self._problem, self._replica.model
+        if (corruption := problem.preprocessor.corruption) is None:
             return []
         samples = problem.val or problem.train
         reseed(self._seed, "examples")
         stored = samples.peek(min(EXAMPLES, samples.count))
-        given = problem.feed.corrupted(stored[0]).clone()
-        inputs, targets = problem.feed.batch(stored, problem.task)
+        given, batch = (
+            problem.preprocessor.corrupted(stored).inputs.clone(),
+            problem.prepare(stored),
+        )
         with modes_preserved(model), torch.no_grad():
             model.eval()
-            outputs = torch.cat([main_output(self._forward(x)) for x in inputs.split(1)])
-        if outputs.numel() != targets.numel():
+            outputs = torch.cat([main_output(self._forward(x)) for x in batch.split(len(batch))])
+        if outputs.numel() != batch.targets.numel():
             return []
-        return before_and_after(given, outputs.reshape(targets.shape), targets, corruption)
+        return before_and_after(given, outputs.reshape_as(batch.targets), batch.targets, corruption)
 
     def _score(self, most: int | None, group: ProcessGroup) -> dict[str, float]:
-        problem, executor = self._problem, self._executor
         reseed(self._seed, "evaluation")
-        samples = problem.val or problem.train
-        group = group if samples.pieces(most) >= group.size else SINGLE_PROCESS
-        batches = self._scored(samples, samples.ordered(self.batch_size, most, group))
-        return score(executor.model, self._forward, problem, batches, group)
+        samples = self._problem.val or self._problem.train
+        if samples.most_shards(most) < group.size:
+            group = SINGLE_PROCESS
+        batches = self._at_level(samples.ordered(self.batch_size, most, group))
+        return score(self._replica.model, self._forward, self._problem, batches, group)
 
-    def _forward(self, inputs: Tensor) -> Any:
-        return self._executor.forward(inputs, self.control)
+    def _forward(self, batch: Batch) -> Any:
+        return self._replica.forward(batch, self.level)
 
     def _shuffled(self, purpose: str, group: ProcessGroup) -> Iterator[Batch]:
         reseed(self._seed, purpose)
-        return self._problem.train.shuffled(
-            self.batch_size, derive_seed(self._seed, purpose), group
-        )
+        seed = derive_seed(self._seed, purpose)
+        return self._problem.train.shuffled(self.batch_size, seed, group)
 
-    def _scored(self, samples: Samples, batches: Iterator[Batch]) -> Iterator[Batch]:
-        level = self.control
-        return batches if level is None else (samples.restrict(b, level) for b in batches)
+    def _at_level(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        level = self.level
+        return batches if level is None else (batch.at(level) for batch in batches)

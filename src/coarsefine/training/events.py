@@ -1,4 +1,4 @@
-"""Events: all that the engine tells the outside. docs/runs.md lists them."""
+"""Events: all that the trainer tells the outside. docs/runs.md lists them."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -29,8 +29,8 @@ class Log:
             listener(event)
 
 
-def passing_on(callback: Callable[[Event], object]) -> Listener:
-    """The user's callback gets its own copy of each event that is kept."""
+def as_listener(callback: Callable[[Event], object]) -> Listener:
+    """Return a listener that gives the user's callback its own copy of each event that is kept."""
 
     def listen(event: Event) -> None:
         if event["event"] != "tick":

@@ -1,117 +1,130 @@
 """A coarse and a dense model that are to be fused: trained in turn, or at once by two groups."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from coarsefine.errors import DivergedError
-from coarsefine.runtime import distributed
-from coarsefine.training.handover import State, copied
+from coarsefine.runtime.distributed import ProcessGroup, subgroup
+from coarsefine.surgery.state import State, cpu_copy
+from coarsefine.training.checkpointer import Checkpointer
+from coarsefine.training.handover import fuse, hand_over
+from coarsefine.training.stages import StageState
+from coarsefine.training.state import TrainingState
 
-if TYPE_CHECKING:
-    from coarsefine.training.trainer import Loop
+COARSE, DENSE = 0, 1
+TrainStage = Callable[[StageState, ProcessGroup, Callable[[], None]], None]
+"""The trainer's loop over one stage. Its last argument writes a checkpoint."""
 
 
 def group_sizes(efforts: tuple[float, float], count: int) -> tuple[int, int]:
-    """The division of `count` ranks under which the later of two stages ends soonest."""
+    """Return the division of `count` ranks under which the later of two stages ends soonest."""
     first = min(range(1, count), key=lambda n: max(efforts[0] / n, efforts[1] / (count - n)))
     return first, count - first
 
 
-class Pair:
-    """Both models' states wait in `loop.aside`, so a checkpoint resumes on any ranks."""
+class FusionPair:
+    """Both models wait in `TrainingState.pair`, so a checkpoint resumes on any number of ranks."""
 
-    def __init__(self, loop: "Loop") -> None:
-        self._loop, self._world = loop, loop.problem.group
-        self._stints = loop.pace.position.current
-        self._stages = [loop.pace.plan[stint.stage] for stint in self._stints]
-        self._member = 0
-        self._sent = len(loop.log.events)
+    def __init__(
+        self, state: TrainingState, checkpointer: Checkpointer, train_stage: TrainStage
+    ) -> None:
+        self._state, self._checkpointer, self._train_stage = state, checkpointer, train_stage
+        self._world, self._clock, self._controller = (
+            state.problem.group,
+            state.clock,
+            state.controller,
+        )
+        self._progress = state.controller.position.current
+        self._stages = [state.controller.plan[progress.stage] for progress in self._progress]
+        self._model = COARSE
+        """The one that this rank is training."""
+        self._events_sent = len(state.log.events)
 
     def run(self) -> None:
-        loop = self._loop
-        if not loop.aside:
-            with loop.clock.phase("handover"):
+        """Train both models, and leave the fused one in the executor."""
+        state = self._state
+        if not state.pair:
+            with self._clock.phase("handover"):
                 self._fork()
         coarse, dense = (stage.effort for stage in self._stages)
-        unfinished = not any(stint.ended for stint in self._stints)
+        neither_ended = not any(progress.ended for progress in self._progress)
         # A group could not reach the samples that a loader's sampler has given to the other.
-        divisible = self._world.size > 1 and loop.problem.train.replicas == 1
-        if divisible and coarse and dense and unfinished:
-            self._run_at_once(group_sizes((coarse, dense), self._world.size)[0])
+        divisible = self._world.size > 1 and state.problem.train.replicas == 1
+        if divisible and coarse and dense and neither_ended:
+            self._train_at_once(group_sizes((coarse, dense), self._world.size)[COARSE])
         else:
-            for self._member in (0, 1):
-                self._train(self._world)
-        with loop.clock.phase("handover"):
-            self._load(0)
-            loop.handovers.fuse(loop.aside[1]["executor"], self._stages[1])
-            loop.aside = []
+            for model in (COARSE, DENSE):
+                self._train(model, self._world)
+        with self._clock.phase("handover"):
+            self._load(state.pair[COARSE])
+            fuse(state.executor.replica, state.pair[DENSE]["executor"], self._stages[DENSE])
+            state.pair = []
 
     def _fork(self) -> None:
-        loop = self._loop
-        start = self._state()
+        state, start = self._state, self._snapshot()
         for stage in self._stages:
-            loop.executor.load_state_dict(copied(start["executor"]))
-            loop.handovers.enter(stage)
-            loop.aside.append(self._state())
+            state.executor.load_state_dict(cpu_copy(start["executor"]))
+            hand_over(state.executor.replica, stage, state.untrained)
+            state.pair.append(self._snapshot())
 
-    def _train(self, group: distributed.ProcessGroup) -> None:
-        loop, stint = self._loop, self._stints[self._member]
-        if not stint.ended:
-            with loop.clock.phase("handover"):
-                self._load(self._member)
-            loop.train(stint, group, self._pause)
-            with loop.clock.phase("handover"):
-                loop.aside[self._member] = self._state()
+    def _train(self, model: int, group: ProcessGroup) -> None:
+        self._model = model
+        if self._progress[model].ended:
+            return
+        with self._clock.phase("handover"):
+            self._load(self._state.pair[model])
+        self._train_stage(self._progress[model], group, self._save)
+        with self._clock.phase("handover"):
+            self._state.pair[model] = self._snapshot()
 
-    def _run_at_once(self, first: int) -> None:
-        loop, world = self._loop, self._world
-        self._leaders, self._member = (0, first), int(world.rank >= first)
-        group = distributed.subgroup([world.members[:first], world.members[first:]])
-        loop.pace.together = True
+    def _train_at_once(self, coarse_ranks: int) -> None:
+        members = self._world.members
+        self._leaders = 0, coarse_ranks
+        group = subgroup([members[:coarse_ranks], members[coarse_ranks:]])
+        self._controller.concurrent = True
         try:
-            self._train(group)
+            self._train(COARSE if self._world.rank < coarse_ranks else DENSE, group)
         except DivergedError as error:
-            if not loop.pace.together:
+            if not self._controller.concurrent:  # Both groups have heard of it.
                 raise
-            self._meet(error)
-        self._meet()
-        while not all(stint.ended for stint in self._stints):
-            loop.save()
-            self._meet()
+            self._exchange(error)
+        self._exchange()
+        while not all(progress.ended for progress in self._progress):
+            self._checkpointer.write()
+            self._exchange()
 
-    def _pause(self) -> None:
-        loop = self._loop
-        loop.check_weights()
-        with loop.clock.phase("checkpoints"):
-            loop.aside[self._member] = self._state()
-        if loop.pace.together:
-            self._meet()
-        loop.save()
+    def _save(self) -> None:
+        self._checkpointer.check_finite()
+        with self._clock.phase("checkpoints"):
+            self._state.pair[self._model] = self._snapshot()
+        if self._controller.concurrent:
+            self._exchange()
+        self._checkpointer.write()
 
-    def _meet(self, failure: DivergedError | None = None) -> None:
-        """The groups tell each other where they are. One that has ended waits for the other."""
-        loop, mine = self._loop, self._member
-        news = failure, self._stints[mine], loop.aside[mine], loop.log.events[self._sent :]
+    def _exchange(self, failure: DivergedError | None = None) -> None:
+        """Swap progress, weights and events with the other group, once it has come here too."""
+        pair, log, own = self._state.pair, self._state.log, self._model
+        message = failure, self._progress[own], pair[own], log.events[self._events_sent :]
         failures = []
-        with loop.clock.phase("waiting"):
-            for member, leader in enumerate(self._leaders):
-                failed, stint, state, events = self._world.broadcast(news, leader)
-                failures += [failed] if failed else []
-                if member != mine:
-                    self._stints[member], loop.aside[member] = stint, state
-                    for event in events if self._world.is_leader else []:
-                        loop.log.emit(event.pop("event"), **event)
-        self._sent = len(loop.log.events)
+        with self._clock.phase("waiting"):
+            for model, leader in enumerate(self._leaders):
+                failed, progress, snapshot, events = self._world.broadcast(message, leader)
+                if failed:
+                    failures.append(failed)
+                if model != own:
+                    self._progress[model], pair[model] = progress, snapshot
+                    if self._world.is_leader:
+                        for event in events:
+                            log.emit(event.pop("event"), **event)
+        self._events_sent = len(log.events)
         if failures:
-            loop.pace.together = False
+            self._controller.concurrent = False
             raise failures[0]
 
-    def _state(self) -> State:
-        loop = self._loop
-        return copied(
-            {"executor": loop.executor.state_dict(), "schedule": loop.schedule.state_dict()}
-        )
+    def _snapshot(self) -> State:
+        executor, lr_schedule = self._state.executor, self._state.lr_schedule
+        return cpu_copy({"executor": executor.state_dict(), "schedule": lr_schedule.state_dict()})
 
-    def _load(self, member: int) -> None:
-        state = copied(self._loop.aside[member])
-        self._loop.executor.load_state_dict(state["executor"])
-        self._loop.schedule.load_state_dict(state["schedule"])
+    def _load(self, snapshot: State) -> None:
+        copy = cpu_copy(snapshot)
+        self._state.executor.load_state_dict(copy["executor"])
+        self._state.lr_schedule.load_state_dict(copy["schedule"])

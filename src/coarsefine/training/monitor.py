@@ -1,144 +1,182 @@
-"""What happens between steps: reading the loss, telling the outside, and evaluating."""
+"""What happens between steps: reading the loss, evaluating, and emitting events."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from coarsefine.config.budget import Clock
 from coarsefine.errors import DivergedError
-from coarsefine.grids.level import level_name
-from coarsefine.optim.schedule import Schedule
-from coarsefine.tasks.goal import Goal
-from coarsefine.tasks.problem import Problem
-from coarsefine.training.evaluation import Evaluator
-from coarsefine.training.events import Log
-from coarsefine.training.stages import Pace, Stint
+from coarsefine.grids.level import Level, level_name
+from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.training.stages import StageState
+from coarsefine.training.state import TrainingState
 
 TICK_SECONDS = 0.25
 """How often the loss is read, which on an accelerator means waiting for it."""
-LOSS_POINTS = 200
+LOSS_POINTS, SMOOTHED_STEPS = 200, 20
 EVALUATION_POINTS, EVALUATION_SHARE = 20, 0.2
 """Unless told how often, evaluate at up to this many points, within this share of extra time."""
 
 
-@dataclass
 class Monitor:
-    problem: Problem
-    evaluator: Evaluator
-    schedule: Schedule
-    pace: Pace
-    clock: Clock
-    log: Log
-    checkpoint: Path | None
-    readings: Callable[[], dict[str, float]]
-    goal: Goal | None
-    stint: Stint | None = None
-    _unread: list[Tensor] = field(default_factory=list)
-    _unlogged: list[float] = field(default_factory=list)
-    _next_tick: float = 0.0
-    _next_loss: float = 0.0
-    _loss: float = math.nan
+    """Each of its decisions rests on values that all ranks of the stage agree on."""
 
-    def follow(self, stint: Stint | None) -> None:
-        self.stint, self._next_tick, self._next_loss = stint, 0.0, 0.0
+    def __init__(self, state: TrainingState, checkpoint: Path | None) -> None:
+        self._state, self._checkpoint = state, checkpoint
+        self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
+        self._unread: list[Tensor] = []
+        self._unlogged: list[float] = []
+        self._recent_loss = math.nan
+        self.follow(None)
 
-    def after_step(self, stint: Stint, loss: Tensor | None, now: float) -> None:
-        """Every decision here rests on values that all ranks of the stage agree on."""
-        self._unread += [] if loss is None else [loss]
-        stage, epoch = self.pace.plan[stint.stage], self.problem.train.epoch_size
-        ticks = now >= self._next_tick
-        run_epoch = self.schedule.watches_loss and self.pace.seen(stint) % epoch < stage.batch_size
-        own_epoch = (
-            bool(stage.plateau) and stint.steps * stage.batch_size % epoch < stage.batch_size
-        )
-        if (loss is not None and loss.is_cpu) or ticks or run_epoch or own_epoch:
-            self.read_losses(log=ticks and self.pace.progress() >= self._next_loss)
-        if ticks and loss is not None:
+    def follow(self, state: StageState | None) -> None:
+        """Name the stage that the coming events belong to. None is the end of the run."""
+        self._current = state
+        self._next_tick = self._next_loss_event = 0.0
+
+    def before_stage(self, state: StageState, group: ProcessGroup) -> None:
+        """Announce a stage that is not being resumed, and what its handover did to the loss."""
+        self.follow(state)
+        state.ranks = group.size * self._problem.pipeline_group.size
+        if state.steps > 0:
+            return
+        plan = self._controller.plan
+        stage, earlier = plan[state.stage], self._controller.position.finished[-2:]
+        level = {"grid": state.grid, "window": state.window, "coupling": state.coupling}
+        self.emit("stage", **level, model=state.model, ranks=state.ranks)
+        if len(plan) > 1:
+            state.first_loss = self._training_loss(stage.level, group)
+        if not earlier:
+            return
+        if earlier[-1].model == "dense" and not stage.is_dense:
+            before = [other.last_loss for other in earlier]
+            self.emit("handover", rule="fusion", before=before, after=state.first_loss)
+        elif earlier[-1].grid != state.grid and stage.handover != "fresh":
+            before = [earlier[-1].last_loss]
+            self.emit("handover", rule=stage.handover, before=before, after=state.first_loss)
+
+    def after_step(self, state: StageState, loss: Tensor | None, now: float) -> None:
+        controller, lr_schedule = self._controller, self._state.lr_schedule
+        stage, epoch = controller.plan[state.stage], self._problem.train.epoch_size
+        size, tick_is_due = stage.batch_size, now >= self._next_tick
+        ends_run_epoch = lr_schedule.watches_loss and controller.seen(state) % epoch < size
+        ends_stage_epoch = stage.plateau is not None and state.steps * size % epoch < size
+        if loss is not None:
+            self._unread.append(loss)
+        if (loss is not None and loss.is_cpu) or tick_is_due or ends_run_epoch or ends_stage_epoch:
+            self.read_losses(log=tick_is_due and controller.progress() >= self._next_loss_event)
+        if tick_is_due and loss is not None:
             self._next_tick = now + TICK_SECONDS
-            self.emit("tick", loss=self._loss)
-        if run_epoch:
-            self.schedule.after_epoch()
-        if own_epoch:
-            self.pace.after_epoch(stint)
-        if stint.model is None and self._evaluation_due(now):
+            self.emit("tick", loss=self._recent_loss)
+        if ends_run_epoch:
+            lr_schedule.after_epoch()
+        if ends_stage_epoch:
+            controller.after_epoch(state)
+        if state.model is None and self._evaluation_is_due(now):
             self.read_losses()
-            with self.clock.phase("evaluation"):
-                metrics = self.evaluator.score_aside(self.pace.course.calibration_batches)
-            self.emit("evaluation", metrics=metrics)
-            if self.goal and self.problem.group.broadcast_numbers(self.goal.is_met(metrics))[0]:
-                stint.ended = "stop_at"
+            self.emit("evaluation", metrics=(metrics := self._evaluate()))
+            goal = self._state.evaluator.goal
+            if goal and self._problem.group.broadcast(goal.is_met(metrics)):
+                state.ended = "stop_at"
 
-    def after_stage(self, stint: Stint) -> None:
-        """Score a coarse stage on its own grid, to show whether the task needs a finer one."""
-        stage, problem = self.pace.plan[stint.stage], self.problem
-        whole = stage.level.window is None and not problem.task.spatial
-        coarse = stage.level.grid != problem.grid and stint.model is None and not stage.scored
-        wanted = problem.feed.recipe.evaluations != 1 and problem.val is not None
-        if whole and coarse and wanted and self._can_evaluate(self.clock.agreed(problem.group)):
-            batches = self.pace.course.calibration_batches
-            with self.clock.phase("evaluation"):
-                metrics = self.evaluator.score_aside(batches, stage.level)
-            self.emit("coarse-evaluation", grid=stage.level.grid, metrics=metrics)
+    def after_stage(self, state: StageState, group: ProcessGroup) -> None:
+        """Log a stage's last loss. Score a coarse grid, to show if the task needs a finer one."""
+        self.read_losses(log=True)
+        stage, problem = self._controller.plan[state.stage], self._problem
+        if state.stage == len(self._controller.plan) - 1:
+            return
+        state.last_loss = self._training_loss(stage.level, group)
+        comparable = stage.level.window is None and not problem.task.spatial
+        coarse = stage.level.grid != problem.grid and state.model is None and not stage.scored
+        wanted = problem.config.evaluations != 1 and problem.val is not None
+        if (
+            comparable
+            and coarse
+            and wanted
+            and self._has_time(self._clock.broadcast(problem.group))
+        ):
+            self.emit(
+                "coarse-evaluation", grid=stage.level.grid, metrics=self._evaluate(stage.level)
+            )
 
     def read_losses(self, log: bool = False) -> None:
-        if (unread := self._unread) and self.stint is not None:
+        """Fetch the recent steps' losses from the device. With `log`, emit their mean."""
+        lr_schedule = self._state.lr_schedule
+        if (unread := self._unread) and self._current is not None:
             losses = [unread[0].item()] if len(unread) == 1 else torch.stack(unread).tolist()
             unread.clear()
             if not math.isfinite(sum(losses)):
                 raise self.diverged("The loss")
             self._unlogged += losses
-            self._loss = math.fsum(self._unlogged[-20:]) / len(self._unlogged[-20:])
-            if self.schedule.watches_loss:
-                self.schedule.epoch_losses += losses
-            if self.pace.plan[self.stint.stage].plateau:
-                self.stint.epoch_losses += losses
+            self._recent_loss = _mean(self._unlogged[-SMOOTHED_STEPS:])
+            if lr_schedule.watches_loss:
+                lr_schedule.epoch_losses += losses
+            if self._controller.plan[self._current.stage].plateau:
+                self._current.epoch_losses += losses
         if log and self._unlogged:
-            mean = math.fsum(self._unlogged) / len(self._unlogged)
-            self.emit("loss", loss=mean, lr=self.schedule.lr, **self.readings())
+            statistics = self._state.executor.pop_statistics()
+            self.emit("loss", loss=_mean(self._unlogged), lr=lr_schedule.lr, **statistics)
             self._unlogged.clear()
-            self._next_loss = self.pace.progress() + 1 / LOSS_POINTS
+            self._next_loss_event = self._controller.progress() + 1 / LOSS_POINTS
 
     def where(self) -> str:
-        plan, index = self.pace.plan, self._stage()
+        """Return the current stage in words, for a message."""
+        plan, index = self._controller.plan, self._stage_index()
         level = plan[index].level
         return f"stage {index + 1} of {len(plan)} ({level_name(level.grid, level.window)})"
 
     def diverged(self, what: str) -> DivergedError:
+        """Emit the event `diverged`, and return the error to raise."""
         message = (
-            f"{what} became NaN or infinite by step {self._steps()}, in {self.where()}. "
-            "Lower lr, or scale the inputs and targets."
+            f"{what} became NaN or infinite by step {self._controller.total_steps}, in "
+            f"{self.where()}. Lower lr, or scale the inputs and targets."
         )
-        if self.checkpoint is not None and self.checkpoint.exists():
-            message += f" The last good checkpoint is kept in {self.checkpoint}."
+        if self._checkpoint is not None and self._checkpoint.exists():
+            message += f" The last good checkpoint is kept in {self._checkpoint}."
         self.emit("diverged", message=message)
         return DivergedError(message)
 
     def emit(self, kind: str, **fields: Any) -> None:
-        place = {"step": self._steps(), "stage": self._stage(), "progress": self.pace.progress()}
-        self.log.emit(kind, seconds=self.clock.now(), **place, **fields)
+        """Emit an event, with the run's time and position."""
+        self._state.log.emit(
+            kind,
+            seconds=self._clock.read(),
+            step=self._controller.total_steps,
+            stage=self._stage_index(),
+            progress=self._controller.progress(),
+            **fields,
+        )
 
-    def _steps(self) -> int:
-        position = self.pace.position
-        return position.steps + sum(stint.steps for stint in position.current)
+    def _stage_index(self) -> int:
+        return len(self._controller.plan) - 1 if self._current is None else self._current.stage
 
-    def _stage(self) -> int:
-        return len(self.pace.plan) - 1 if self.stint is None else self.stint.stage
+    def _training_loss(self, level: Level, group: ProcessGroup) -> float:
+        with self._clock.phase("evaluation"):
+            return self._state.evaluator.training_loss(level, group)
 
-    def _evaluation_due(self, now: float) -> bool:
-        asked, position = self.problem.feed.recipe.evaluations, self.pace.position
-        points = asked or EVALUATION_POINTS
-        point = int(self.pace.progress() * points + 1e-9)
+    def _evaluate(self, level: Level | None = None) -> dict[str, float]:
+        batches = self._controller.schedule.calibration_batches
+        with self._clock.phase("evaluation"):
+            self._state.executor.gather_weights()
+            return self._state.evaluator.score_during_training(batches, level)
+
+    def _evaluation_is_due(self, now: float) -> bool:
+        position = self._controller.position
+        points = self._problem.config.evaluations or EVALUATION_POINTS
+        point = int(self._controller.progress() * points + 1e-9)
         if not position.evaluations < point < points:
             return False
         position.evaluations = point
-        return self.goal is not None or self._can_evaluate(now)
+        return self._state.evaluator.goal is not None or self._has_time(now)
 
-    def _can_evaluate(self, now: float) -> bool:
-        [spent] = self.problem.group.broadcast_numbers(self.clock.phases["evaluation"])
-        affordable = self.problem.val is not None and spent <= EVALUATION_SHARE * now
-        return self.problem.feed.recipe.evaluations is not None or affordable
+    def _has_time(self, now: float) -> bool:
+        """Return whether evaluations were asked for, or are within their share of the time."""
+        [spent] = self._problem.group.broadcast_numbers(self._clock.phases["evaluation"])
+        affordable = self._problem.val is not None and spent <= EVALUATION_SHARE * now
+        return self._problem.config.evaluations is not None or affordable
+
+
+def _mean(values: list[float]) -> float:
+    return math.fsum(values) / len(values)

@@ -18,13 +18,13 @@ Picture = dict[str, Any]
 
 
 def previews(samples: Samples, levels: list[Level]) -> list[Picture]:
-    """One sample at each level, on a common scale."""
+    """Return one sample at each level, on a common scale."""
     stored = samples.peek(1)
-    whole = _visible(stored[0][0])
+    whole = _visible(stored.inputs[0])
     low, span = whole.min(), (whole.max() - whole.min()).clamp(min=1e-30)
     pictures = []
     for level in levels:
-        x = _visible(samples.restrict(stored, level)[0][0])
+        x = _visible(stored.at(level).inputs[0])
         grid = tuple(x.shape[1:])
         if (edge := max(grid)) > (most := LARGEST[len(grid)]):
             x = resample(x, scaled(grid, (edge,) * len(grid), (most,) * len(grid)))
@@ -35,7 +35,7 @@ def previews(samples: Samples, levels: list[Level]) -> list[Picture]:
 def before_and_after(
     inputs: Tensor, outputs: Tensor, targets: Tensor, corruption: Corruption
 ) -> list[dict[str, Any]]:
-    """Large samples show their middle, since shrinking them would hide noise and blur."""
+    """Return pictures of each sample. Large ones show their middle, as shrinking hides noise."""
     inputs = resample(inputs, tuple(targets.shape[2:]), "decimate")
     given = {"input": inputs, "restored": outputs, "target": targets}
     parts = {name: normalised(x, corruption) for name, x in given.items()}

@@ -12,17 +12,16 @@ from statistics import fmean, stdev
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from coarsefine.data.samples import Batch
+from coarsefine.data.batch import Batch
 from coarsefine.errors import format_shape
-from coarsefine.executors.replica import SingleDevice
 from coarsefine.grids.level import Level
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
-from coarsefine.training.stages import Pace, Stint
+from coarsefine.training.stages import StageState
+from coarsefine.training.state import TrainingState
 
 FIRST_REVIEW, LEAST_STEPS = 0.04, 50
 """The first review waits for this share of the budget and this many steps."""
@@ -44,6 +43,7 @@ class Finding:
 
     @property
     def taught(self) -> float:
+        """By how many standard errors the loss is lower with the right targets."""
         return _standard_errors(
             [s - own for own, s in zip(self.losses, self.shuffled, strict=True)]
         )
@@ -60,42 +60,46 @@ class Finding:
 
     @property
     def carried(self) -> float:
-        """How surely more than `LEAST_KEPT` is left."""
+        """By how many standard errors more than `LEAST_KEPT` is left."""
         batches = zip(self.losses, self.shuffled, self.finer, strict=True)
         return _standard_errors(
             [(1 - LEAST_KEPT) * (s - own) / 2 - (finer - own) for own, s, finer in batches]
         )
 
 
-class Watch:
-    def __init__(self, executor: SingleDevice, problem: Problem, pace: Pace, batch: int) -> None:
-        self._executor, self._problem, self._pace = executor, problem, pace
-        self._batch = max(2, batch // problem.group.size)
+class Reviewer:
+    def __init__(self, state: TrainingState) -> None:
+        self._replica, self._problem = state.executor.replica, state.problem
+        self._controller, self._clock = state.controller, state.clock
+        self._batch_size = max(2, state.evaluator.batch_size // state.problem.group.size)
 
-    def is_due(self, stint: Stint) -> bool:
-        pace = self._pace
-        if not pace.plan[stint.stage].watched or stint.ended or pace.steps(stint) < LEAST_STEPS:
+    def is_due(self, state: StageState) -> bool:
+        controller = self._controller
+        if not controller.plan[state.stage].reviewed or state.ended:
             return False
-        if pace.position.reviews:
-            return not pace.goes_on(stint) and pace.progress() < LAST_REVIEW
-        return pace.progress() >= FIRST_REVIEW
+        if controller.steps(state) < LEAST_STEPS:
+            return False
+        if controller.position.reviews > 0:
+            return not controller.continues(state) and controller.progress() < LAST_REVIEW
+        return controller.progress() >= FIRST_REVIEW
 
-    def review(self, stint: Stint) -> dict[str, Any]:
-        """All ranks call it together. Returns the fields of the decision's event."""
-        level, finer = (stage.level for stage in self._pace.plan[stint.stage : stint.stage + 2])
-        found = self._problem.group.run_on_leader(lambda: self._measure(level, finer))
-        self._pace.position.reviews += 1
+    def review(self, state: StageState) -> dict[str, Any]:
+        """End the stage if it leads nowhere, and return the event's fields. All ranks call it."""
+        level, finer = (s.level for s in self._controller.plan[state.stage : state.stage + 2])
+        with self._clock.phase("reviews"):
+            found = self._problem.group.run_on_leader(lambda: self._measure(level, finer))
+        self._controller.position.reviews += 1
         here, there = format_shape(level.grid), format_shape(finer.grid)
         text = f"{here} teaches the model, and the handover to {there} keeps enough of that."
         if found.taught < SIGNIFICANT:
-            stint.ended = "decision"
+            state.ended = "decision"
             text = f"{here} has taught nothing: the loss is as low with other samples' targets."
         elif found.carried < -SIGNIFICANT:
-            stint.ended = "decision"
+            state.ended = "decision"
             text = f"The handover from {here} to {there} loses what was learned."
         return {
-            "text": text + " Moving to full resolution." * bool(stint.ended),
-            "to_full": bool(stint.ended),
+            "text": f"{text} Moving to full resolution." if state.ended else text,
+            "to_full": bool(state.ended),
             "loss": fmean(found.losses),
             "shuffled_loss": fmean(found.shuffled),
             "finer_loss": fmean(found.finer),
@@ -104,54 +108,58 @@ class Watch:
         }
 
     def _measure(self, level: Level, finer: Level) -> Finding:
-        """Stops as soon as all is clearly well."""
-        model, loss = self._executor.model, self._problem.objective.loss
-        found = Finding([], [], [])
+        """Collect losses on more and more batches, until all is clearly well or it is enough."""
+
+        def loss(output: Any, batch: Batch) -> float:
+            return self._problem.objective.loss(output, batch, training=False).item()
+
+        model, found = self._replica.model, Finding([], [], [])
         with state_preserved(model), on_batch_statistics(model), torch.no_grad():
             for stored in islice(self._batches(), MOST_BATCHES):
-                output, targets = self._outputs(stored, level)
-                turns = range(1, min(SHUFFLES + 1, len(targets)))
-                others = (_misplaced(targets, turn, level) for turn in turns)
-                found.losses.append(loss(output, targets, False).item())
-                found.shuffled.append(fmean(loss(output, y, False).item() for y in others))
-                found.finer.append(loss(*self._outputs(stored, finer), False).item())
+                output, batch = self._forward(stored, level)
+                shifts = range(1, min(SHUFFLES + 1, len(batch)))
+                wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
+                found.losses.append(loss(output, batch))
+                found.shuffled.append(fmean(loss(output, other) for other in wrong))
+                found.finer.append(loss(*self._forward(stored, finer)))
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.taught > CLEAR and found.carried > 0:
                     break
         return found
 
-    def _outputs(self, stored: Batch, level: Level) -> tuple[Any, Tensor]:
-        problem, executor = self._problem, self._executor
-        inputs, targets = problem.feed.batch(problem.train.restrict(stored, level), problem.task)
-        with executor.head.resized_to(level.shape):
-            return executor.forward(inputs, level), targets
+    def _forward(self, stored: Batch, level: Level) -> tuple[Any, Batch]:
+        batch = self._problem.prepare(stored.at(level))
+        with self._replica.head.resized_to(level.shape):
+            return self._replica.forward(batch, level), batch
 
     def _batches(self) -> Iterator[Batch]:
-        """Held-out samples if there are enough, since a model can learn its own by heart."""
-        train, val = self._problem.train, self._problem.val
-        usable = val and not val.makes_own_batches and val.count >= FEWEST_BATCHES * self._batch
-        samples = val if val and usable and not self._problem.task.spatial else train
-        seed = derive_seed(self._problem.feed.recipe.seed, "review", self._pace.position.reviews)
-        for turn in count():
-            reseed(seed, turn)
-            yield from (b for b in samples.shuffled(self._batch, seed + turn) if len(b[0]) > 1)
+        """Yield held-out samples if there are enough, since a model can learn its own by heart."""
+        problem, size = self._problem, self._batch_size
+        samples, val = problem.train, problem.val
+        if val and not (val.makes_own_batches or problem.task.spatial):
+            samples = val if val.count >= FEWEST_BATCHES * size else samples
+        seed = derive_seed(problem.config.seed, "review", self._controller.position.reviews)
+        for epoch in count():
+            reseed(seed, epoch)
+            yield from (batch for batch in samples.shuffled(size, seed + epoch) if len(batch) > 1)
 
 
 def can_review(problem: Problem) -> bool:
-    """A review exchanges targets within a batch."""
+    """Return whether a batch has two or more samples, between which to exchange targets."""
     train = problem.train
-    own = (train.loader_batch_size or 0) // train.replicas
-    return own > 1 if train.makes_own_batches else train.count > 1
+    if train.makes_own_batches:
+        return (train.loader_batch_size or 0) // train.replicas > 1
+    return train.count > 1
 
 
-def _misplaced(targets: Tensor, turn: int, level: Level) -> Tensor:
-    """Other samples' targets. A map is also shifted, since aligned scans have much the same one."""
+def _with_wrong_targets(batch: Batch, shift: int, level: Level) -> Batch:
+    """Give each sample another's target. A map is also shifted, as aligned scans look alike."""
     halves = [edge // 2 for edge in level.target_grid or ()]
-    return targets.roll([turn, *halves], [0, *range(-len(halves), 0)])
+    return batch.with_targets(batch.targets.roll([shift, *halves], [0, *range(-len(halves), 0)]))
 
 
 def _standard_errors(values: list[float]) -> float:
-    """How far their mean is above zero."""
+    """Return by how many standard errors their mean is above zero."""
     if not all(map(math.isfinite, values)):
         return 0.0
     return fmean(values) / max(stdev(values) / math.sqrt(len(values)), 1e-30)

@@ -1,6 +1,7 @@
-"""How far a run has come through its plan and its budget, and when a stage is over."""
+"""The stage controller: how far a run has come through its plan, and when a stage is over."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import accumulate
@@ -8,33 +9,43 @@ from typing import Any
 
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Grid
-from coarsefine.plan import Plan, leg
+from coarsefine.plan import Plan, Stage
 
 ROUNDING = 1e-9
 
+# The field names of the three dataclasses here are stored in checkpoints.
+
 
 @dataclass(frozen=True)
-class Course:
-    """What was settled before the first step."""
+class Schedule:
+    """A plan, with what else was settled before the first step."""
 
     plan: Plan
-    calibration_batches: int
-    first_second: float
-    last_second: float
+    calibration_batches: int = 0
+    """How many batches recompute batch norm's statistics before an evaluation."""
+    first_second: float = 0.0
+    last_second: float = 0.0
     """Under a budget of time, the steps run between these two readings of the clock."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"plan": [stage.to_dict() for stage in self.plan]}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Schedule":
+        return cls(**{**stored, "plan": Plan(map(Stage.from_dict, stored["plan"]))})
 
 
 @dataclass
-class Stint:
+class StageState:
     """What one stage has done so far."""
 
     stage: int
+    """Its index in the plan."""
     grid: Grid
     model: str | None = None
-    """In a pair that will be fused, whether it is the coarse or the dense one."""
+    """In a pair that will be fused, whether it trains the "coarse" or the "dense" model."""
     window: Grid | None = None
     coupling: str | None = None
-    """Between the parts of a model that is cut."""
     ranks: int = 1
     steps: int = 0
     work_units: float = 0.0
@@ -55,17 +66,18 @@ class Stint:
     memory: dict[str, Any] = field(default_factory=dict)
     """What the estimator has to remember, as plain data."""
 
-    def record(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
+        """Return its entry in summary.json."""
         working = ("used", "epoch_losses", "best_loss", "stale_epochs", "memory")
         return {name: value for name, value in asdict(self).items() if name not in working}
 
 
 @dataclass
 class Position:
-    """With the weights and the optimizer's state, it is all that a resume needs.
+    """Where a run is in its plan.
 
-    A leg is one stage, or a pair to be fused. Both of a pair count on from where their leg began,
-    so each does the same whether they run at once or in turn.
+    The current stages are one stage, or a pair to be fused. Both of a pair count on from where the
+    pair began, so each does the same whether they run at once or in turn.
     """
 
     ends: list[float]
@@ -74,122 +86,160 @@ class Position:
     begin: float = 0.0
     steps: int = 0
     seen: int = 0
-    """With `stage`, `begin` and `steps`, as at the start of the current leg."""
+    """These four are the index, share, steps and samples at which the current stages began."""
     evaluations: int = 0
     reviews: int = 0
-    current: list[Stint] = field(default_factory=list)
-    finished: list[Stint] = field(default_factory=list)
-
-    @classmethod
-    def at_start(cls, plan: Plan) -> "Position":
-        return cls([*accumulate(stage.share for stage in plan[:-1]), 1.0])
+    current: list[StageState] = field(default_factory=list)
+    finished: list[StageState] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Position":
-        stints = {key: [Stint(**s) for s in stored[key]] for key in ("current", "finished")}
-        return cls(**{**stored, **stints})
+        states = {key: [StageState(**s) for s in stored[key]] for key in ("current", "finished")}
+        return cls(**{**stored, **states})
 
 
-class Pace:
-    def __init__(self, course: Course, budget: Budget, epoch_size: int, position: Position) -> None:
-        self.course, self.plan, self.position = course, course.plan, position
+class StageController:
+    """Spends a budget on the stages of a plan. It knows nothing of the model or the data."""
+
+    def __init__(self, schedule: Schedule, budget: Budget, epoch_size: int) -> None:
+        self.schedule, self.plan = schedule, schedule.plan
+        self.position = Position([*accumulate(stage.share for stage in self.plan[:-1]), 1.0])
         self._budget, self._epoch_size = budget, epoch_size
-        self._span = course.last_second - course.first_second
-        self._mark, self.timed = 0.0, budget.timed
-        self.together = False
-        """Whether the two stages of the current leg run at the same time."""
+        self._span = schedule.last_second - schedule.first_second
+        self._last_time = 0.0
+        self.concurrent = False
+        """Whether the two stages of the current pair run at the same time."""
 
-    def open(self, now: float) -> list[Stint]:
-        """Begin the next leg, or take up the one that a checkpoint left."""
-        position, self._mark = self.position, now
-        if not position.current:
-            stages = leg(self.plan, position.stage)
-            models = ["coarse", "dense"] if len(stages) > 1 else [None]
+    @property
+    def finished(self) -> bool:
+        return self.position.stage >= len(self.plan)
+
+    @property
+    def total_steps(self) -> int:
+        return self.position.steps + sum(state.steps for state in self.position.current)
+
+    def stage_at(self, step: int) -> Stage:
+        """Return the stage of a step, for a loop that counts the steps of its budget itself."""
+        if step + 1 >= self._budget.amount:
+            return self.plan[-1]
+        middle = (step + 0.5) / self._budget.amount
+        return self.plan[bisect_right(self.position.ends[:-1], middle)]
+
+    def begin(self, now: float) -> list[StageState]:
+        """Begin the next stage or pair, or take up what a checkpoint left. Return its states."""
+        position, self._last_time = self.position, now
+        if position.current:
+            return position.current
+        index = position.stage
+        if index + 1 < len(self.plan) and self.plan[index + 1].is_dense:
             position.current = [
-                Stint(index, self.plan[index].level.grid, model, self.plan[index].level.window)
-                for index, model in zip(stages, models, strict=False)
+                self._new_state(index, "coarse"),
+                self._new_state(index + 1, "dense"),
             ]
-            size = self.plan[position.stage].batch_size
-            done = position.seen / size if self._budget.unit == "epochs" else position.steps
-            position.begin = done * self._step_share(size)
-            if self.timed:
-                position.begin = (now - self.course.first_second) / self._span
+        else:
+            position.current = [self._new_state(index, None)]
+        size = self.plan[index].batch_size
+        if self._budget.timed:
+            position.begin = self._share_of_time(now)
+        elif self._budget.unit == "epochs":
+            position.begin = position.seen / size * self._share_of_step(size)
+        else:
+            position.begin = position.steps * self._share_of_step(size)
         return position.current
 
-    def close(self, now: float) -> None:
-        """End the leg. What a plateau left of its budget goes to the later ones, in proportion."""
-        position, stints = self.position, self.position.current
-        later = stints[-1].stage + 1
-        if any(stint.ended == "plateau" for stint in stints):
-            reached, due = position.begin + sum(s.used for s in stints), position.ends[later - 1]
-            if self.timed:
-                reached = (now - self.course.first_second) / self._span
-            position.ends[later:] = [
-                1 - (1 - end) * (1 - reached) / (1 - due) for end in position.ends[later:]
-            ]
-        if stints[0].ended in ("decision", "stop_at"):
-            position.ends[later - 1 : -1] = [self.progress()] * (len(self.plan) - later)
-        position.steps += sum(stint.steps for stint in stints)
-        position.seen += sum(stint.steps * self.plan[stint.stage].batch_size for stint in stints)
-        position.finished += stints if any(stint.steps for stint in stints) else []
-        skipped = {"decision": len(self.plan) - 1, "stop_at": len(self.plan)}
-        position.stage = skipped.get(stints[0].ended or "", later)
-        position.begin, position.current, self.together = position.ends[later - 1], [], False
+    def end(self, now: float) -> None:
+        """End the current stage or pair, and choose the next."""
+        position, states = self.position, self.position.current
+        following = after = states[-1].stage + 1
+        if any(state.ended == "plateau" for state in states):
+            self._pass_on_unused_budget(now, following)
+        if states[0].ended in ("decision", "stop_at"):
+            position.ends[following - 1 : -1] = [self.progress()] * (len(self.plan) - following)
+            after = len(self.plan) - 1 if states[0].ended == "decision" else len(self.plan)
+        position.steps += sum(state.steps for state in states)
+        position.seen += sum(state.steps * self.plan[state.stage].batch_size for state in states)
+        if any(state.steps for state in states):
+            position.finished += states
+        position.stage, position.begin = after, position.ends[following - 1]
+        position.current, self.concurrent = [], False
 
-    def goes_on(self, stint: Stint) -> bool:
-        if stint.ended:
+    def continues(self, state: StageState) -> bool:
+        """Return whether a current stage is to take another step."""
+        if state.ended:
             return False
         end = self.position.ends[self.position.current[-1].stage]
-        left = (end - self.position.begin) * self._part(stint) - stint.used
-        if stint.stage == len(self.plan) - 1:
-            return left > ROUNDING or not stint.steps
+        left = (end - self.position.begin) * self._part_of_pair(state) - state.used
+        if state.stage == len(self.plan) - 1:
+            return left > ROUNDING or state.steps == 0
         # Looking a step ahead leaves the last step to the last stage, however few there are.
-        return left + ROUNDING >= self._step_share(self.plan[stint.stage].batch_size)
+        return left + ROUNDING >= self._share_of_step(self.plan[state.stage].batch_size)
 
-    def advance(self, stint: Stint, now: float) -> None:
+    def count_step(self, state: StageState, now: float) -> None:
         """Count a step that ended at `now`."""
-        stint.steps += 1
-        if self.timed:
-            stint.used += (
-                (now - self._mark) / self._span * (self._part(stint) if self.together else 1)
-            )
+        state.steps += 1
+        if self._budget.timed:
+            share = (now - self._last_time) / self._span
+            state.used += share * self._part_of_pair(state) if self.concurrent else share
         else:
-            stint.used = stint.steps * self._step_share(self.plan[stint.stage].batch_size)
-        self._mark = now
+            state.used = state.steps * self._share_of_step(self.plan[state.stage].batch_size)
+        self._last_time = now
 
-    def steps(self, stint: Stint) -> int:
-        return self.position.steps + stint.steps
+    def steps(self, state: StageState) -> int:
+        """Return the steps that the model of a current stage has had, in all stages."""
+        return self.position.steps + state.steps
 
-    def seen(self, stint: Stint) -> int:
-        return self.position.seen + stint.steps * self.plan[stint.stage].batch_size
+    def seen(self, state: StageState) -> int:
+        """Return the samples that the model of a current stage has seen, in all stages."""
+        return self.position.seen + state.steps * self.plan[state.stage].batch_size
 
-    def scheduled(self, stint: Stint, steps_ahead: float = 0) -> float:
-        """The stage's place in the learning-rate schedule. Each of a pair spans their whole leg."""
-        ahead = steps_ahead * self._step_share(self.plan[stint.stage].batch_size)
-        return min(1.0, self.position.begin + (stint.used + ahead) / self._part(stint))
+    def lr_progress(self, state: StageState, steps_ahead: float = 0) -> float:
+        """Return a stage's place in the learning-rate schedule. Both of a pair span the pair."""
+        ahead = steps_ahead * self._share_of_step(self.plan[state.stage].batch_size)
+        return min(1.0, self.position.begin + (state.used + ahead) / self._part_of_pair(state))
 
     def progress(self) -> float:
-        """The share of the budget used."""
-        stints = self.position.current
-        if self.together:
-            return max(self.scheduled(stint) for stint in stints)
-        return min(1.0, self.position.begin + sum(stint.used for stint in stints))
+        """Return the share of the budget that has been used."""
+        states = self.position.current
+        if self.concurrent:
+            return max(self.lr_progress(state) for state in states)
+        return min(1.0, self.position.begin + sum(state.used for state in states))
 
-    def after_epoch(self, stint: Stint) -> None:
+    def after_epoch(self, state: StageState) -> None:
         """End a stage that has a plateau rule, if its loss has stopped falling."""
-        rule = self.plan[stint.stage].plateau
+        rule = self.plan[state.stage].plateau
         assert rule is not None
-        loss, best = math.fsum(stint.epoch_losses) / len(stint.epoch_losses), stint.best_loss
-        better = best == math.inf or loss < best - rule.threshold * abs(best)
-        stint.epoch_losses, stint.best_loss = [], loss if better else best
-        stint.stale_epochs = 0 if better else stint.stale_epochs + 1
-        if stint.stale_epochs >= rule.patience:
-            stint.ended = "plateau"
+        loss, best = math.fsum(state.epoch_losses) / len(state.epoch_losses), state.best_loss
+        state.epoch_losses = []
+        if best == math.inf or loss < best - rule.threshold * abs(best):
+            state.best_loss, state.stale_epochs = loss, 0
+        else:
+            state.stale_epochs += 1
+        if state.stale_epochs >= rule.patience:
+            state.ended = "plateau"
 
-    def _part(self, stint: Stint) -> float:
+    def _new_state(self, index: int, model: str | None) -> StageState:
+        stage = self.plan[index]
+        coupling = stage.pipeline.coupling if stage.pipeline else None
+        return StageState(index, stage.level.grid, model, stage.level.window, coupling)
+
+    def _pass_on_unused_budget(self, now: float, following: int) -> None:
+        """Stretch the stages from `following` on, in proportion, over what a plateau has left."""
+        position = self.position
+        reached = position.begin + sum(state.used for state in position.current)
+        if self._budget.timed:
+            reached = self._share_of_time(now)
+        planned = position.ends[following - 1]
+        position.ends[following:] = [
+            1 - (1 - end) * (1 - reached) / (1 - planned) for end in position.ends[following:]
+        ]
+
+    def _part_of_pair(self, state: StageState) -> float:
         shares = [self.plan[other.stage].share for other in self.position.current]
-        return self.plan[stint.stage].share / sum(shares)
+        return self.plan[state.stage].share / sum(shares)
 
-    def _step_share(self, batch_size: int) -> float:
+    def _share_of_time(self, now: float) -> float:
+        return (now - self.schedule.first_second) / self._span
+
+    def _share_of_step(self, batch_size: int) -> float:
         steps = self._budget.steps(self._epoch_size, batch_size)
         return 0.0 if steps is None else 1 / steps

@@ -1,21 +1,28 @@
 """`coarsefine compare`."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 from coarsefine.cli.console import print_result
-from coarsefine.cli.options import CompareOptions, RecipeOptions
+from coarsefine.cli.options import DefineOptions, ModelOptions
 from coarsefine.cli.workload import assemble
-from coarsefine.comparison.compare import Rules, race
+from coarsefine.comparison.compare import run_comparison
+from coarsefine.config.comparison import CompareOptions
 from coarsefine.config.reading import ReadOptions
+from coarsefine.config.training import Recipe
 from coarsefine.config.tuning import Tuning
 
 
 def run(
-    path: Path, options: CompareOptions, how: RecipeOptions, reading: ReadOptions, tuning: Tuning
+    path: Path,
+    options: CompareOptions,
+    defined: DefineOptions,
+    model: ModelOptions,
+    recipe: Recipe,
+    reading: ReadOptions,
+    tuning: Tuning,
 ) -> None:
-    rules = asdict(options)
-    rules["methods"] = {name: name for name in options.methods} | rules.pop("define")
-    workload, _, _ = assemble(path, how, reading, tuning)
-    print_result(str(race(workload, Rules(**rules))))
+    methods = {name: name for name in options.methods} | defined.define
+    workload = assemble(path, model, replace(recipe, tuning=tuning), reading).workload
+    print_result(str(run_comparison(workload, replace(options, methods=methods))))
     print_result(f"Table, plot and JSON: {options.out}")

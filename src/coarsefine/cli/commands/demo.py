@@ -10,13 +10,15 @@ from torch import Tensor
 
 from coarsefine import models
 from coarsefine.cli.options import DemoOptions
-from coarsefine.comparison.compare import Rules, race
+from coarsefine.comparison.compare import run_comparison
 from coarsefine.comparison.trials import Workload
+from coarsefine.config.comparison import CompareOptions
 from coarsefine.config.training import Recipe
 from coarsefine.data.standardise import Standardiser
 from coarsefine.errors import check_positive
 from coarsefine.io.description import Description
 from coarsefine.tasks.task import Task
+from coarsefine.training.preparation import TrainingData
 
 EDGE, TRAIN, VAL = 128, 4000, 800
 LETTERS = "ABCDEFGHJKLMNPRSTUVY"
@@ -53,17 +55,16 @@ def run(options: DemoOptions) -> None:
     design = models.design(
         None, Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], []), {}
     )
-    standardiser = Standardiser.measure(train[0].numpy())
-    recipe = Recipe(lr=3e-3, batch_size=32, standardiser=standardiser)
-    rules = Rules(
-        ["auto"],
-        options.seconds,
+    data = TrainingData(train, val, standardiser=Standardiser.measure(train[0].numpy()))
+    workload = Workload(partial(models.build, **design), data, Recipe(lr=3e-3, batch_size=32))
+    comparison = CompareOptions(
+        methods=["auto"],
+        seconds=options.seconds,
         seeds=1,
         tries=[],
         ladder=(0.5, 2, 4),
         out=options.out,
-        resume=False,
         overwrite=options.overwrite,
     )
-    print(race(Workload(partial(models.build, **design), train, val, recipe), rules))
+    print(run_comparison(workload, comparison, resume=False))
     print("This was one seed. For tuned figures on your own data, run 'coarsefine compare DATA'.")

@@ -8,8 +8,8 @@ import numpy as np
 
 from coarsefine.cli.options import JsonOptions
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.rows import Rows, chunks, sample_of
-from coarsefine.data.samples import ArraySamples
 from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
 from coarsefine.io.description import Description
@@ -51,7 +51,7 @@ def _split(pair: Pair, data: Description) -> dict[str, Any]:
     if data.task.classes is None:
         return facts | {"target_range": _range(targets)}
     counts = np.zeros(data.task.classes, np.int64)
-    for chunk in ArraySamples(*pair, None).all_targets():
+    for chunk in ArraySamples(pair).all_targets():
         labels = chunk.long().flatten()
         counts += labels[labels != data.task.ignore_index].bincount(minlength=len(counts)).numpy()
     return facts | {"class_counts": counts.tolist()}

@@ -14,7 +14,6 @@ import numpy as np
 from coarsefine.cli.commands import restore
 from coarsefine.cli.commands.evaluate import open_run
 from coarsefine.cli.commands.prediction_files import (
-    begin_array,
     check_free,
     holds_arrays,
     input_files,
@@ -28,6 +27,7 @@ from coarsefine.inference.predictor import TrainedRun
 from coarsefine.io import formats
 from coarsefine.io.folders.masks import colours_of, painted
 from coarsefine.io.folders.stacking import Stacking, framed
+from coarsefine.io.formats.npy import begin_array
 from coarsefine.runtime.files import atomic_write
 
 
@@ -39,7 +39,7 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
         raise CoarsefineError("--tile and --overlap are for restoration runs. Leave them out.")
     write = _write if trained.data.corruption is None else restore.run
     count = write(trained, path, out, options, opening)
-    print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}")
+    print(f"Wrote {count:,} {'prediction' if count == 1 else 'predictions'} to {out}")
 
 
 def _write(

@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
-
-import numpy as np
 
 from coarsefine.cli.options import OpenOptions
 from coarsefine.data.rows import Rows
@@ -93,9 +90,3 @@ def check_free(targets: Sequence[Path], inputs: Sequence[Path], overwrite: bool)
         raise CoarsefineError(f"{same.pop()} is one of the inputs. Choose another --out.")
     if not overwrite and (taken := next((t for t in targets if t.exists()), None)):
         raise CoarsefineError(f"{taken} exists. Choose another --out, or add --overwrite.")
-
-
-def begin_array(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """The header of a .npy file, whose values are to follow."""
-    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(file, header)

@@ -1,75 +1,64 @@
 """`coarsefine train`."""
 
-import time
-from dataclasses import asdict, replace
 from pathlib import Path
 
-from coarsefine import methods
 from coarsefine.cli.console import print_result, print_status
-from coarsefine.cli.options import PlanOptions, RecipeOptions, TrainOptions
+from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.workload import assemble
-from coarsefine.config.budget import Budget
+from coarsefine.config.options import flags_of
 from coarsefine.config.reading import ReadOptions
-from coarsefine.config.training import process_group
+from coarsefine.config.training import PlanOptions, Recipe, RunOptions, TrainConfig
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import format_shape
+from coarsefine.io.description import Description
 from coarsefine.report.formatting import metrics_line
-from coarsefine.report.tensorboard import TensorBoardLogger
-from coarsefine.runs.folder import RunFolder
-from coarsefine.runs.run import Output, train_model
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.record import CommandRecord
+from coarsefine.runs.run import train_model
+from coarsefine.runtime.clock import Stopwatch
+from coarsefine.training.preparation import TrainingData
+
+NOT_STORED = ("out", "resume", "overwrite")
 
 
 def run(
     path: Path,
     plan: PlanOptions,
-    how: RecipeOptions,
-    options: TrainOptions,
+    model: ModelOptions,
+    recipe: Recipe,
+    options: RunOptions,
     reading: ReadOptions,
     tuning: Tuning,
 ) -> None:
+    groups = plan, options, model, recipe, reading, tuning
+    flags = {key: getattr(group, key) for group in groups for key in flags_of(group)}
+    flags = {key: value for key, value in flags.items() if key not in NOT_STORED}
     # What needs no data is checked before the data is read.
-    budget = Budget.of(plan.epochs, plan.steps, plan.seconds)
-    method, folder = methods.resolve(plan.method), RunFolder(options.out)
-    board = TensorBoardLogger(folder.path / "tensorboard") if options.tensorboard else None
-    process_group(tuning).run_on_leader(
-        lambda: folder.check_free(options.resume, options.overwrite)
-    )
-
-    start = time.perf_counter()
-    print_status(f"Reading {path}")
-    workload, data, design = assemble(path, how, reading, tuning)
-    held_out = len(workload.val[0]) if workload.val else 0
-    print_status(
-        f"{len(workload.train[0]):,} training and {held_out:,} validation samples of "
-        f"{format_shape(data.input_shape)}; task {data.task_name}; model {design['name']}"
-    )
-    if names := data.class_names:
-        print_status(f"{len(names)} classes: {', '.join(names[:10])}{', ...' * (len(names) > 10)}")
-    elif data.task.classes:
-        ignored = "" if data.task.ignored is None else f"; the label {data.task.ignored} is ignored"
-        print_status(f"{data.task.classes} classes{ignored}")
-    recipe = replace(
-        workload.recipe,
-        seed=plan.seed,
-        evaluations=options.evaluations,
-        stop_at=options.stop_at,
-        checkpoint_seconds=options.checkpoint_seconds,
-    )
-    config = asdict(plan) | asdict(options) | asdict(how) | asdict(reading) | asdict(tuning)
-    config = {k: v for k, v in config.items() if k not in ("out", "resume", "overwrite")}
-    output = Output(
-        folder,
-        options.resume,
-        options.overwrite,
-        config=config | {"method": methods.settings(method)},
-        description=data,
-        board=board,
-        model=design,
-        reading_seconds=time.perf_counter() - start,
-    )
-    model = workload.model(plan.seed)
-    finished = options.resume and folder.summary.exists()
-    result = train_model(model, workload.train, workload.val, method, budget, recipe, output)
-    if finished:
+    with RunOutput(TrainConfig.of(plan, recipe, options, tuning=tuning)) as output:
+        config, folder = output.settle(), output.folder
+        assert folder is not None
+        had_finished = options.resume and folder.summary.exists()
+        print_status(f"Reading {path}")
+        with Stopwatch() as loading:
+            workload, description, design = assemble(path, model, config, reading, output.stored)
+        _describe(workload.data, description, design["name"])
+        record = CommandRecord(flags, description, design, loading.seconds)
+        config = TrainConfig.of(config, workload.recipe)
+        result = train_model(workload.model(config.seed), workload.data, config, output, record)
+    if had_finished:
         print_result(f"This run had already finished: {metrics_line(result.metrics)}")
     print_result(f"Weights: {folder.weights}\nReport:  {folder.report}")
+
+
+def _describe(data: TrainingData, description: Description, model: str) -> None:
+    held_out, task = len(data.val[0]) if data.val else 0, description.task
+    print_status(
+        f"{len(data.train[0]):,} training and {held_out:,} validation samples of "
+        f"{format_shape(description.input_shape)}; task {description.task_name}; model {model}"
+    )
+    if names := description.class_names:
+        shown = names if len(names) <= 10 else [*names[:10], "..."]
+        print_status(f"{len(names)} classes: {', '.join(shown)}")
+    elif task.classes:
+        ignored = "" if task.ignored is None else f"; the label {task.ignored} is ignored"
+        print_status(f"{task.classes} classes{ignored}")

@@ -1,1 +1,1 @@
-"""Layer-parallel training. A model's stages are called parts here, since a plan has stages too."""
+"""Layer-parallel training. The model is cut into pipeline stages, which are not a plan's stages."""

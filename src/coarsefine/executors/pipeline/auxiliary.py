@@ -1,58 +1,101 @@
 """The stored variables of one cut, under the penalty and augmented Lagrangian couplings.
 
-For each sample, y is what the part above puts out, λ is what the part below reads in its place,
-and p is the gradient that the part below finds at λ. The multiplier is kept as u = κ / 2β, which
-has the units of y, so that half precision can hold both.
+For each sample, y is what the pipeline stage before the cut puts out, λ is what the next one reads
+in its place, and p is the gradient that the next one finds at λ. The multiplier is kept as
+u = κ / 2β, which has the units of y, so that half precision can hold both.
 """
 
 import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from coarsefine.config.tuning import Tuning
+from coarsefine.data.batch import Batch
 from coarsefine.data.store import Store
-from coarsefine.plan import Split
+from coarsefine.executors.pipeline.filters import filtered_shape, prolonged, restricted
+from coarsefine.executors.replica import Replica
+from coarsefine.grids.level import Level
+from coarsefine.plan import Pipeline
+from coarsefine.surgery.cuts import Cut
+from coarsefine.surgery.state import state_preserved
 
 
 def stored_dtype(dtype: torch.dtype) -> np.dtype:
     return np.dtype(np.float64 if dtype == torch.float64 else np.float16)
 
 
-def layout(split: Split, samples: tuple[int, ...]) -> tuple[int, ...]:
-    """For `samples` of y, the shape that holds each one's λ and then any multiplier."""
-    return samples[0], 1 + (split.coupling == "augmented-lagrangian"), math.prod(samples[1:])
+def stored_shape(pipeline: Pipeline, samples: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape that holds λ and then any multiplier, for y of the shape `samples`."""
+    variables = 2 if pipeline.coupling == "augmented-lagrangian" else 1
+    return samples[0], variables, math.prod(samples[1:])
 
 
 def auxiliary_store(tuning: Tuning, sharers: int) -> Store:
+    """Return a store that has an equal part of the memory, among so many `sharers`."""
     store = Store(tuning.cache_gb, tuning.cache_dir)
     store.room //= sharers
     return store
 
 
-class Auxiliary:
-    """Kept by the part above the cut. A sample's first visit sets its λ to y."""
+def initial_betas(
+    replica: Replica,
+    pipeline: Pipeline,
+    level: Level,
+    cuts: list[Cut],
+    pieces: list[nn.Module],
+    batch: Batch,
+) -> list[float]:
+    """Return for each cut the β at which p / 2β is now as large as y / `pipeline.beta`."""
+    if not pipeline.stores_variables:
+        return []
+    crossing: list[Tensor] = []
+    with state_preserved(replica.model), replica.computing_at(level):
+        x = replica.laid_out(batch).inputs.clone()
+        for piece, cut in zip(pieces, cuts, strict=False):
+            crossing.append(restricted(piece(x), filtered_shape(cut, pipeline.downsample)))
+            crossing[-1].requires_grad_().retain_grad()
+            x = prolonged(crossing[-1], cut.shape)
+        (replica.objective.loss(pieces[-1](x), batch) * len(batch)).backward()
+    betas = []
+    for y in crossing:
+        size = max(float(y.detach().norm()), 1e-12)
+        slope = 0.0 if y.grad is None else float(y.grad.norm())
+        # With no gradient yet, as under a last layer of zeros, a change of y is taken to cost one.
+        betas.append(pipeline.beta * (slope or len(batch) / size) / (2 * size))
+    return betas
+
+
+class AuxiliaryVariables:
+    """Kept by the pipeline stage before the cut. A sample's first visit sets its λ to y."""
 
     def __init__(
-        self, split: Split, beta: float, samples: tuple[int, ...], dtype: torch.dtype, store: Store
+        self,
+        pipeline: Pipeline,
+        beta: float,
+        samples: tuple[int, ...],
+        dtype: torch.dtype,
+        store: Store,
     ) -> None:
-        self.beta, self._eta = beta, split.eta
-        room = store.allocate(layout(split, samples), stored_dtype(dtype))
+        self.beta, self._eta = beta, pipeline.eta
+        room = store.allocate(stored_shape(pipeline, samples), stored_dtype(dtype))
         self.cells = torch.from_numpy(room).zero_()
         self.known = np.zeros(samples[0], bool)
         self._largest = torch.finfo(self.cells.dtype).max
 
     def read(self, rows: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
-        """λ and u for the samples `rows`."""
+        """Return λ and u for the samples `rows`."""
         stored = self.cells[rows].to(y.device).to(y.dtype)
         values, *multipliers = (_shaped(part, y) for part in stored.unbind(1))
         if len(new := np.flatnonzero(~self.known[rows.numpy()])):
             values[new] = y[new]
         return values, next(iter(multipliers), None)
 
-    def pull(self, rows: Tensor, y: Tensor, values: Tensor, u: Tensor | None) -> Tensor | None:
-        """The gradient by y of the batch's mean of β‖λ − y‖² − ⟨κ, λ − y⟩, if it is not zero."""
+    def penalty_gradient(
+        self, rows: Tensor, y: Tensor, values: Tensor, u: Tensor | None
+    ) -> Tensor | None:
+        """Return the gradient by y of the mean of β‖λ − y‖² − ⟨κ, λ − y⟩, or None if it is zero."""
         if not self.known[rows.numpy()].any():
             return None
         gap = y - values
@@ -61,7 +104,7 @@ class Auxiliary:
     def update(
         self, rows: Tensor, y: Tensor, values: Tensor, u: Tensor | None, gradient: Tensor
     ) -> None:
-        """A step on λ, of `eta` / 2β, then one on κ. `gradient` is of the batch's mean loss."""
+        """Step on λ by `eta` / 2β, and then on κ. `gradient` is of the batch's mean loss."""
         slope = (values - y).add_(gradient, alpha=len(y) / (2 * self.beta))
         values = torch.add(values, slope if u is None else slope.sub_(u), alpha=-self._eta)
         new = [values] if u is None else [values, (y - values).add_(u)]

@@ -8,8 +8,8 @@ from torch import Tensor
 from coarsefine.surgery.cuts import Cut
 
 
-def shrunk(cut: Cut, factor: float) -> tuple[int, ...]:
-    """A sample's shape after the filter. What has no grid of one to three axes stays as it is."""
+def filtered_shape(cut: Cut, factor: float) -> tuple[int, ...]:
+    """Return a sample's shape after the filter. Only a grid of one to three axes is filtered."""
     if not cut.spatial or len(cut.shape) > 4:
         return cut.shape
     return cut.shape[0], *(math.ceil(edge / factor) for edge in cut.shape[1:])
@@ -20,7 +20,7 @@ def restricted(batch: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def prolonged(batch: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Always a new tensor, since the operation after a cut may work in place."""
+    """Return a new tensor, even of the same shape: the operation after a cut may work in place."""
     if batch.shape[1:] == shape:
         return batch.clone()
     return F.interpolate(batch, shape[1:], mode="nearest-exact")

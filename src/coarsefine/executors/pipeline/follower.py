@@ -1,79 +1,85 @@
-"""What every rank but the first does in a layer-parallel run: it runs the part that it is given."""
+"""What every rank but the first does in a layer-parallel run: it runs one pipeline stage."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from coarsefine.executors.pipeline.messages import Command, Parcel
-from coarsefine.executors.pipeline.worker import Assignment, Station, cut_up
-from coarsefine.executors.replica import Manner, SingleDevice
+from coarsefine.config.training import Recipe
+from coarsefine.data.batch import Batch
+from coarsefine.executors.pipeline.messages import Command, Message
+from coarsefine.executors.pipeline.worker import PipelineSetup, Worker, cut_model
+from coarsefine.executors.replica import ExecutionSettings, Replica
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.surgery.state import tensors
-from coarsefine.tasks.objective import Objective, Terms
-from coarsefine.tasks.preprocessing import Feed
-from coarsefine.training.handover import State
+from coarsefine.surgery.state import State, tensors
+from coarsefine.tasks.objective import Objective, TaskSpec
 
 
 @dataclass(frozen=True)
-class Briefing:
-    assignment: Assignment
-    objective: Terms
-    sample: Tensor
-    """Stored inputs at full resolution."""
-    manner: Manner
+class Assignment:
+    """What the first rank sends to another when a stage of the plan begins."""
+
+    setup: PipelineSetup
+    task: TaskSpec
+    full_example: Batch
+    """Inputs at full resolution."""
+    settings: ExecutionSettings
     tensors: dict[str, Tensor]
     optimizer: State
-    carried: State
-    """The part's own state, if the stage resumes."""
+    resumed: State
+    """The pipeline stage's own state, if it was under way at the checkpoint."""
 
 
-def follow(model: nn.Module, feed: Feed, pipeline_group: ProcessGroup) -> Any:
-    """Serve one stage of the plan after another. Returns what the first rank deals out after."""
-    executor = None
+def follow(model: nn.Module, recipe: Recipe, device: torch.device, group: ProcessGroup) -> Any:
+    """Run one assignment after another. Return the first thing sent that is no assignment."""
+    replica = None
     try:
-        while isinstance(order := pipeline_group.scatter(), Briefing):
-            objective = Objective(feed.recipe, feed.device, *order.objective)
-            executor = executor or SingleDevice(model, objective, feed, order.sample)
-            _serve(_set_up(executor, order, pipeline_group), pipeline_group)
-        return order
+        while isinstance(received := group.scatter(), Assignment):
+            if replica is None:
+                objective = Objective(recipe, received.task, device)
+                example = received.full_example.map(lambda tensor: tensor.to(device))
+                replica = Replica(model, recipe, objective, example, allow_float16=False)
+            _serve(_make_worker(replica, received, group), group)
+        return received
     finally:
-        if executor is not None:
-            executor.release()
+        if replica is not None:
+            replica.release()
 
 
-def _set_up(executor: SingleDevice, briefing: Briefing, pipeline_group: ProcessGroup) -> Station:
-    assignment = briefing.assignment
-    inputs = assignment.example[0].to(executor.device).contiguous()
-    executor.drop_float16()
-    executor.set_layout(False)
-    executor.head.survey(inputs)
-    executor.head.resize(assignment.stage.level.shape)
-    executor.adopt(briefing.manner)
-    named = tensors(executor.model)
-    for name, values in briefing.tensors.items():
+def _make_worker(replica: Replica, assignment: Assignment, group: ProcessGroup) -> Worker:
+    setup = assignment.setup
+    example = setup.example.map(lambda tensor: tensor.to(replica.device).contiguous())
+    replica.set_layout(False)
+    replica.head.survey(example)
+    replica.head.resize(setup.level.shape)
+    replica.adopt(assignment.settings)
+    named = tensors(replica.model)
+    for name, values in assignment.tensors.items():
         named[name].data.copy_(values)
-    executor.optimizer.load_state_dict(briefing.optimizer)
-    station = Station(
-        executor, assignment, pipeline_group, *cut_up(executor, assignment.stage, inputs)
-    )
-    [part] = station.parts
-    if briefing.carried:
-        part.load_state_dict(briefing.carried)
-        if part.auxiliary:
-            pipeline_group.pass_on(part.auxiliary.cells, 0, pipeline_group.rank)
-    return station
+    replica.optimizer.load_state_dict(assignment.optimizer)
+    cuts, pieces = cut_model(replica, setup.pipeline, setup.level, example.inputs)
+    worker = Worker(replica, setup, group, cuts, pieces)
+    [stage] = worker.stages
+    if assignment.resumed:
+        stage.load_state_dict(assignment.resumed)
+        if stage.auxiliary:
+            group.transfer(stage.auxiliary.cells, 0, group.rank)
+    return worker
 
 
-def _serve(station: Station, pipeline_group: ProcessGroup) -> None:
-    [part] = station.parts
-    order: Parcel | Command = Command.STATE
-    while order is not Command.END:
-        order = part.listen(counted=isinstance(order, Parcel) or order is Command.DRAIN)
-        if isinstance(order, Parcel):
-            part.advance(order)
-            part.catch_up()
-            continue
-        station.obey(order)
-        if order is Command.STATE and part.auxiliary:
-            pipeline_group.pass_on(part.auxiliary.cells, pipeline_group.rank, 0)
+def _serve(worker: Worker, group: ProcessGroup) -> None:
+    [stage], paused = worker.stages, True
+    while True:
+        received = stage.receive(count_wait=not paused)
+        if isinstance(received, Message):
+            stage.forward(received)
+            stage.apply_updates()
+        else:
+            worker.execute(received)
+        if received is Command.END:
+            return
+        if received is Command.STATE and stage.auxiliary:
+            group.transfer(stage.auxiliary.cells, group.rank, 0)
+        # After these the first rank evaluates or writes a checkpoint.
+        paused = received is Command.WEIGHTS or received is Command.STATE

@@ -1,11 +1,10 @@
-"""One part of the model at work: its forward passes, its late backward passes and its updates.
+"""One pipeline stage at work: its forward passes, its late backward passes and its updates.
 
 The gradient of batch t is applied after the forward pass of batch t + lag, whenever it arrived. So
 the result does not depend on timing, nor on when a checkpoint drained the batches under way.
 """
 
 import math
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,50 +13,45 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from coarsefine.executors.pipeline.auxiliary import Auxiliary
+from coarsefine.data.batch import Batch
+from coarsefine.executors.pipeline.auxiliary import AuxiliaryVariables
 from coarsefine.executors.pipeline.filters import prolonged, restricted
-from coarsefine.executors.pipeline.messages import Command, Form, Line, Parcel
-from coarsefine.executors.replica import SingleDevice
+from coarsefine.executors.pipeline.messages import Command, Link, Message
+from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
-from coarsefine.optim.schedule import scheduled_settings
+from coarsefine.optim.schedule import using_scheduled_values
+from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
-from coarsefine.surgery.cuts import Cut
-from coarsefine.surgery.state import saved_for_backward
+from coarsefine.runtime.torch_compat import parameter_dict, tensors_in
+from coarsefine.surgery.state import State, saved_for_backward
 
 
-class Border(NamedTuple):
-    """A cut, as one of the two parts beside it sees it."""
+class ForwardPass(NamedTuple):
+    """What a batch's backward pass needs, kept until its gradient comes back."""
 
-    cut: Cut
-    shape: tuple[int, ...]
-    """Of a sample as it travels."""
-    line: Line
-    down: Form
-    up: Form
-
-
-class Flight(NamedTuple):
-    """A batch that has been sent on, and whose gradient has not come back."""
-
-    parcel: Parcel
+    message: Message
     output: Tensor
     weights: Sequence[Tensor]
     stored: tuple[Tensor, Tensor | None] | None = None
+    """The auxiliary variables that were sent in place of `output`."""
     violation: float = 0.0
 
 
 class Update(NamedTuple):
+    """A gradient that waits for its turn. Checkpoints store these fields in this order."""
+
     gradients: list[Tensor | None]
-    settings: list[float]
+    scheduled_values: list[float]
     loss: float
     violation: float
 
 
 @dataclass
-class Meter:
+class Usage:
+    """A pipeline stage's time and bytes, for the report."""
+
     busy_seconds: float = 0.0
     waiting_seconds: float = 0.0
     sent_bytes: int = 0
@@ -66,237 +60,244 @@ class Meter:
     activation_bytes: int = 0
 
 
-class Part:
+class PipelineStage:
     def __init__(
         self,
-        executor: SingleDevice,
+        replica: Replica,
         level: Level,
         index: int,
-        piece: nn.Module,
-        borders: tuple[Border | None, Border | None],
+        layers: nn.Module,
+        links: tuple[Link | None, Link | None],
         lag: int,
-        auxiliary: Auxiliary | None,
+        auxiliary: AuxiliaryVariables | None,
     ) -> None:
-        self._executor, self._level, self._piece = executor, level, piece
-        self.index, self.lag, self.auxiliary, self.meter = index, lag, auxiliary, Meter()
-        self.above, self.below = borders
-        self._parameters = [p for p in piece.parameters() if p.requires_grad]
+        """`links` lead to the previous and the next pipeline stage."""
+        self._replica, self._level, self._index, self._layers = replica, level, index, layers
+        self._previous, self._next = links
+        self._lag, self.auxiliary, self.usage = lag, auxiliary, Usage()
+        self._parameters = [p for p in layers.parameters() if p.requires_grad]
         numbers = {id(parameter): n for n, parameter in enumerate(self._parameters)}
-        self._slots: list[tuple[dict[str, Any], str, int]] = [
-            (module._parameters, name, numbers[id(parameter)])
-            for module in piece.modules()
-            for name, parameter in module._parameters.items()
+        self._slots = [
+            (parameter_dict(module), name, numbers[id(parameter)])
+            for module in layers.modules()
+            for name, parameter in parameter_dict(module).items()
             if id(parameter) in numbers
         ]
-        self._is_stale = lag > 0 and auxiliary is None
-        self._previous = [p.detach().clone() for p in self._parameters] if self._is_stale else []
-        self._widens = self.below is None or auxiliary is not None
-        self.flights: deque[Flight] = deque()
-        self._pending: deque[Update] = deque()
+        self._predicts_weights = lag > 0 and auxiliary is None
+        self._old_weights: list[Tensor] = []
+        if self._predicts_weights:
+            self._old_weights = [parameter.detach().clone() for parameter in self._parameters]
+        self.unanswered: deque[ForwardPass] = deque()
+        self._updates: deque[Update] = deque()
 
-    def listen(self, counted: bool = True) -> Parcel | Command:
-        """What the part above sends next. The wait is not `counted` while the run is paused."""
-        above = self.above
-        assert above is not None
-        with self._waiting() if counted else nullcontext():
-            buffer = above.line.receive()
-        command, (seed, *settings), (values, targets, rows) = above.down.unpack(buffer)
+    def receive(self, count_wait: bool = True) -> Message | Command:
+        """Return what the previous pipeline stage sends next."""
+        link = self._previous
+        assert link is not None
+        with Stopwatch() as wait:
+            buffer = link.channel.receive()
+        if count_wait:
+            self.usage.waiting_seconds += wait.seconds
+        command, (seed, *scheduled), (*tensors, rows) = link.forward.unpack(buffer)
         if command != Command.END:
-            above.line.expect(above.down)
+            link.channel.expect(link.forward)
         if command != Command.TRAIN:
             return command
-        values, targets = values.to(self._executor.device), targets.to(self._executor.device)
-        return Parcel(values.requires_grad_(), targets, rows, int(seed), settings)
+        batch = Batch(tuple(tensor.to(self._replica.device) for tensor in tensors), link.entries)
+        batch.inputs.requires_grad_()
+        return Message(batch, rows, int(seed), scheduled)
 
-    def pass_on(self, command: Command) -> None:
-        if self.below is not None:
-            self.below.line.send(self.below.down.pack(command))
+    def relay(self, command: Command) -> None:
+        """Pass a command on to the next pipeline stage, if there is one."""
+        if self._next is not None:
+            self._next.channel.send(self._next.forward.pack(command))
 
-    def advance(self, parcel: Parcel) -> None:
-        """The forward pass of a new batch, and whatever needs no reply."""
-        with self._working():
-            reseed(parcel.seed, self.index)
-            weights = self._foreseen() if self._is_stale else self._parameters
-            with nullcontext() if self.meter.activation_bytes else self._weighing(weights):
-                output = self._forward(parcel.values, weights)
-            if self.below is None:
-                loss = self._executor.objective.loss(output, parcel.targets)
-                gradients = self._backward(Flight(parcel, loss, weights), None)
-                self._conclude(parcel, gradients, loss.item(), 0.0)
+    def forward(self, message: Message) -> None:
+        """Do the forward pass of a new batch, and whatever else needs no reply."""
+        with self._busy():
+            reseed(message.seed, self._index)
+            weights = self._predicted_weights() if self._predicts_weights else self._parameters
+            with nullcontext() if self.usage.activation_bytes else self._counting_bytes(weights):
+                output = self._run_layers(message.batch.inputs, weights)
+            if self._next is None:
+                loss = self._replica.objective.loss(output, message.batch)
+                gradients = self._backward(ForwardPass(message, loss, weights), None)
+                self._finish_batch(message, gradients, loss.item(), 0.0)
             elif self.auxiliary is None:
-                self._send(self.below, parcel, output)
-                self.flights.append(Flight(parcel, output, weights))
+                self._send_forward(self._next, message, output)
+                self.unanswered.append(ForwardPass(message, output, weights))
             else:
-                self._advance_alone(self.below, self.auxiliary, Flight(parcel, output, weights))
+                done = ForwardPass(message, output, weights)
+                self._step_on_penalty(self._next, self.auxiliary, done)
 
-    def catch_up(self, lag: int | None = None) -> Update | None:
-        """Apply the gradients that are due. Returns the last."""
-        update = None
-        with self._working():
-            while len(self.flights) + len(self._pending) > (self.lag if lag is None else lag):
-                if not self._pending:
-                    self._land()
-                update = self._pending.popleft()
+    def apply_updates(self, lag: int | None = None) -> Update | None:
+        """Apply the gradients that are due. Return the last."""
+        update, lag = None, self._lag if lag is None else lag
+        with self._busy():
+            while len(self.unanswered) + len(self._updates) > lag:
+                if not self._updates:
+                    self._receive_gradient()
+                update = self._updates.popleft()
                 if math.isfinite(update.loss):
-                    self._apply(update.gradients, update.settings)
+                    self._apply(update.gradients, update.scheduled_values)
         return update
 
     def drain(self) -> None:
-        with self._working():
-            while self.flights:
-                self._land()
-        for border in filter(None, (self.above, self.below)):
-            border.line.flush()
+        """Finish the backward passes of all batches under way."""
+        with self._busy():
+            while self.unanswered:
+                self._receive_gradient()
+        for link in filter(None, (self._previous, self._next)):
+            link.channel.flush()
 
-    def is_finite(self) -> bool:
-        gradients = [g for update in self._pending for g in update.gradients if g is not None]
-        return all(math.isfinite(update.loss) for update in self._pending) and all(
+    def updates_are_finite(self) -> bool:
+        gradients = tensors_in([update.gradients for update in self._updates])
+        return all(math.isfinite(update.loss) for update in self._updates) and all(
             bool(gradient.isfinite().all()) for gradient in gradients
         )
 
-    def figures(self) -> dict[str, Any]:
-        """For the report."""
-        state = self._executor.optimizer.state
-        moments = tree_leaves([state[p] for p in self._parameters if p in state])
-        size = sum(parameter.nbytes for parameter in self._parameters)
+    def statistics(self) -> dict[str, Any]:
+        """Return its entry in the event `layers`."""
+        state = self._replica.optimizer.state
+        moments = tensors_in([state[p] for p in self._parameters if p in state])
         return {
-            **asdict(self.meter),
-            "parameters": sum(parameter.numel() for parameter in self._piece.parameters()),
-            "optimizer_bytes": sum(x.nbytes for x in moments if isinstance(x, Tensor)),
-            "stashed_bytes": (self.lag + 2) * size * self._is_stale,
+            **asdict(self.usage),
+            "parameters": sum(parameter.numel() for parameter in self._layers.parameters()),
+            "optimizer_bytes": sum(moment.nbytes for moment in moments),
+            "stashed_bytes": (self._lag + 2) * sum(weight.nbytes for weight in self._old_weights),
             "auxiliary_bytes": self.auxiliary.cells.nbytes if self.auxiliary else 0,
-            "peak_bytes": peak_memory(self._executor.device),
+            "peak_bytes": peak_memory(self._replica.device),
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """After `drain`. The auxiliary variables are large, and travel by themselves."""
+    def state_dict(self) -> State:
+        """Call it after `drain`. The auxiliary variables are large, and are sent by themselves."""
         return {
-            "meter": asdict(self.meter),
-            "previous": self._previous,
-            "pending": [list(update) for update in self._pending],
+            "meter": asdict(self.usage),
+            "previous": self._old_weights,
+            "pending": [list(update) for update in self._updates],
             "known": torch.from_numpy(self.auxiliary.known) if self.auxiliary else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         def like_weights(values: Sequence[Tensor | None]) -> list[Any]:
             pairs = zip(values, self._parameters, strict=False)
             return [x if x is None else torch.empty_like(p).copy_(x) for x, p in pairs]
 
-        self.meter, self._previous = Meter(**state["meter"]), like_weights(state["previous"])
-        self._pending = deque(Update(like_weights(g), *rest) for g, *rest in state["pending"])
+        self.usage, self._old_weights = Usage(**state["meter"]), like_weights(state["previous"])
+        self._updates = deque(Update(like_weights(g), *rest) for g, *rest in state["pending"])
         if self.auxiliary is not None:
             self.auxiliary.known[:] = state["known"].numpy()
 
-    def _foreseen(self) -> list[Tensor]:
-        """The weights when this batch's gradient is applied, if their last update repeats.
+    def _predicted_weights(self) -> list[Tensor]:
+        """Return the weights when this batch's gradient is applied, if their last update repeats.
 
         They are copies, so the backward pass finds them unchanged by the updates in between.
         """
-        pairs = zip(self._previous, self._parameters, strict=True)
-        return [torch.lerp(old, new.detach(), 1 + self.lag).requires_grad_() for old, new in pairs]
+        pairs = zip(self._old_weights, self._parameters, strict=True)
+        return [torch.lerp(old, new.detach(), 1 + self._lag).requires_grad_() for old, new in pairs]
 
-    def _forward(self, inputs: Tensor, weights: Sequence[Tensor]) -> Any:
-        if self.above is not None:
-            inputs = prolonged(inputs, self.above.cut.shape).to(self.above.cut.dtype)
+    def _run_layers(self, inputs: Tensor, weights: Sequence[Tensor]) -> Any:
+        if self._previous is not None:
+            inputs = prolonged(inputs, self._previous.cut.shape).to(self._previous.cut.dtype)
+        to_float32 = self._next is None or self.auxiliary is not None
         with self._using(weights):
-            output = self._executor.mixed(lambda: self._piece(inputs), widened=self._widens)
-        return output if self.below is None else restricted(output, self.below.shape)
+            output = self._replica.precision.autocast(lambda: self._layers(inputs), to_float32)
+        return output if self._next is None else restricted(output, self._next.shape)
 
-    def _backward(self, flight: Flight, gradient: Tensor | None) -> list[Tensor | None]:
-        """The weights' gradients. That of the input is left in it."""
-        if flight.output.requires_grad:
-            with self._using(flight.weights):  # A checkpointed layer runs again.
-                flight.output.backward(gradient)
-        gradients = [weight.grad for weight in flight.weights]
-        for weight in flight.weights:
+    def _backward(self, done: ForwardPass, gradient: Tensor | None) -> list[Tensor | None]:
+        """Return the weights' gradients. That of the input is left in its `grad`."""
+        if done.output.requires_grad:
+            with self._using(done.weights):  # A checkpointed layer runs again.
+                done.output.backward(gradient)
+        gradients = [weight.grad for weight in done.weights]
+        for weight in done.weights:
             weight.grad = None
         return gradients
 
-    def _advance_alone(self, below: Border, auxiliary: Auxiliary, flight: Flight) -> None:
-        """With stored variables a part has its own loss, and updates at once."""
-        rows, y = flight.parcel.rows, flight.output.detach()
-        stored = auxiliary.read(rows, y)
-        self._send(below, flight.parcel, stored[0])
-        if (pull := auxiliary.pull(rows, y, *stored)) is not None:
-            self._apply(self._backward(flight, pull), flight.parcel.settings)
-        violation = float((stored[0] - y).norm() / y.norm().clamp(min=1e-30))
-        self.flights.append(Flight(flight.parcel, y, [], stored, violation))
-
-    def _send(self, below: Border, parcel: Parcel, values: Tensor) -> None:
-        numbers, tensors = [parcel.seed, *parcel.settings], (values, parcel.targets, parcel.rows)
-        below.line.expect(below.up)
-        self._post(below, below.down.pack(Command.TRAIN, numbers, tensors), len(values))
-
-    def _post(self, border: Border, buffer: Tensor, count: int) -> None:
-        border.line.send(buffer)
-        cells = math.prod(border.cut.shape) - math.prod(border.shape)
-        self.meter.sent_bytes += len(buffer)
-        self.meter.saved_bytes += count * cells * border.cut.dtype.itemsize
-
-    def _land(self) -> None:
-        """Take the reply for the oldest batch under way."""
-        assert self.below is not None
-        flight = self.flights.popleft()
-        with self._waiting(within_work=True):
-            buffer = self.below.line.receive()
-        _, (loss, violation), (gradient,) = self.below.up.unpack(buffer)
-        gradient, gradients = gradient.to(flight.output), []
-        if self.auxiliary is None or flight.stored is None:
-            gradients = self._backward(flight, gradient)
-        else:
-            self.auxiliary.update(flight.parcel.rows, flight.output, *flight.stored, gradient)
-        self._conclude(flight.parcel, gradients, loss, violation + flight.violation)
-
-    def _conclude(
-        self, parcel: Parcel, gradients: list[Tensor | None], loss: float, violation: float
+    def _step_on_penalty(
+        self, link: Link, auxiliary: AuxiliaryVariables, done: ForwardPass
     ) -> None:
-        self._pending.append(Update(gradients, parcel.settings, loss, violation))
-        if self.above is not None:
-            gradient = parcel.values.grad
-            gradient = torch.zeros_like(parcel.values) if gradient is None else gradient
-            buffer = self.above.up.pack(Command.TRAIN, (loss, violation), [gradient])
-            self._post(self.above, buffer, len(gradient))
+        """With stored variables a pipeline stage has a loss of its own, and updates at once."""
+        rows, y = done.message.rows, done.output.detach()
+        stored = auxiliary.read(rows, y)
+        self._send_forward(link, done.message, stored[0])
+        if (gradient := auxiliary.penalty_gradient(rows, y, *stored)) is not None:
+            self._apply(self._backward(done, gradient), done.message.scheduled_values)
+        violation = float((stored[0] - y).norm() / y.norm().clamp(min=1e-30))
+        self.unanswered.append(ForwardPass(done.message, y, [], stored, violation))
 
-    def _apply(self, gradients: list[Tensor | None], settings: list[float]) -> None:
+    def _send_forward(self, link: Link, message: Message, activations: Tensor) -> None:
+        numbers = [message.seed, *message.scheduled_values]
+        tensors = [*message.batch.with_inputs(activations).tensors, message.rows]
+        link.channel.expect(link.backward)
+        self._send(link, link.forward.pack(Command.TRAIN, numbers, tensors), len(activations))
+
+    def _send(self, link: Link, buffer: Tensor, samples: int) -> None:
+        link.channel.send(buffer)
+        filtered_out = math.prod(link.cut.shape) - math.prod(link.shape)
+        self.usage.sent_bytes += len(buffer)
+        self.usage.saved_bytes += samples * filtered_out * link.cut.dtype.itemsize
+
+    def _receive_gradient(self) -> None:
+        """Take the reply to the oldest batch under way."""
+        assert self._next is not None
+        done = self.unanswered.popleft()
+        with Stopwatch() as wait:
+            buffer = self._next.channel.receive()
+        self.usage.waiting_seconds += wait.seconds
+        self.usage.busy_seconds -= wait.seconds
+        _, (loss, violation), (gradient,) = self._next.backward.unpack(buffer)
+        gradient, gradients = gradient.to(done.output), []
+        if self.auxiliary is None or done.stored is None:
+            gradients = self._backward(done, gradient)
+        else:
+            self.auxiliary.update(done.message.rows, done.output, *done.stored, gradient)
+        self._finish_batch(done.message, gradients, loss, violation + done.violation)
+
+    def _finish_batch(
+        self, message: Message, gradients: list[Tensor | None], loss: float, violation: float
+    ) -> None:
+        """Queue the weights' gradients, and send the input's back."""
+        self._updates.append(Update(gradients, message.scheduled_values, loss, violation))
+        if self._previous is not None:
+            inputs = message.batch.inputs
+            gradient = torch.zeros_like(inputs) if inputs.grad is None else inputs.grad
+            buffer = self._previous.backward.pack(Command.TRAIN, (loss, violation), [gradient])
+            self._send(self._previous, buffer, len(gradient))
+
+    def _apply(self, gradients: list[Tensor | None], scheduled_values: list[float]) -> None:
         if not gradients:
             return
-        optimizer = self._executor.optimizer
-        for previous, parameter in zip(self._previous, self._parameters, strict=False):
-            previous.copy_(parameter.detach())
+        for old, parameter in zip(self._old_weights, self._parameters, strict=False):
+            old.copy_(parameter.detach())
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
-        with scheduled_settings(optimizer, settings):
-            optimizer.step()
+        with using_scheduled_values(self._replica.optimizer, scheduled_values):
+            self._replica.updater.apply_gradients()
         for parameter in self._parameters:
             parameter.grad = None
 
     @contextmanager
     def _using(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """Have the layers compute with `weights` in place of their parameters."""
         try:
             for holder, name, number in self._slots:
                 holder[name] = weights[number]
-            with self._executor.computing(self._level):
+            with self._replica.computing_at(self._level):
                 yield
         finally:
             for holder, name, number in self._slots:
                 holder[name] = self._parameters[number]
 
     @contextmanager
-    def _weighing(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        with saved_for_backward(weights) as kept:
+    def _counting_bytes(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        with saved_for_backward(weights) as saved:
             yield
-        self.meter.activation_bytes = sum(kept.values()) * (1 + self.lag * self._is_stale)
+        graphs_alive = 1 + self._lag if self._predicts_weights else 1
+        self.usage.activation_bytes = graphs_alive * sum(saved.values())
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.meter.busy_seconds += time.perf_counter() - start
-
-    @contextmanager
-    def _waiting(self, within_work: bool = False) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        waited = time.perf_counter() - start
-        self.meter.waiting_seconds += waited
-        self.meter.busy_seconds -= waited * within_work
+    def _busy(self) -> Iterator[None]:
+        with Stopwatch() as work:
+            yield
+        self.usage.busy_seconds += work.seconds

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.pyramid import as_tensor
-from coarsefine.data.rows import Array
+from coarsefine.data.rows import Array, as_tensor
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.pyramid import as_tensor
-from coarsefine.data.rows import Array, spaced_rows
+from coarsefine.data.rows import Array, as_tensor, spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid

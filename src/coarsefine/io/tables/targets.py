@@ -126,7 +126,7 @@ def _cell(table: Table, row: Row, column: int, missing: set[str]) -> str:
     return cell
 
 
-def _classes(cells: list[str], task: str | None, path: Path) -> Targets:
+def _classes(cells: list[str], task: object, path: Path) -> Targets:
     known, labels = np.unique(cells, return_inverse=True)
     spellings: dict[str, str] = {}
     for name in known.tolist():
@@ -143,7 +143,7 @@ def _classes(cells: list[str], task: str | None, path: Path) -> Targets:
     return Targets(labels, known.tolist(), None)
 
 
-def _are_classes(values: Array, name: str, task: str | None, path: Path) -> bool:
+def _are_classes(values: Array, name: str, task: object, path: Path) -> bool:
     if task is None and (values % 1).any() and CLASS_WORDS & set(words(name)):
         raise CoarsefineError(
             f"The column {name} of {path} holds fractions or lists. Give each file one class, or "

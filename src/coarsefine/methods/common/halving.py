@@ -26,16 +26,18 @@ def check_options(levels: int | None, restriction: Rule | None) -> None:
 
 
 def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level, ...]:
-    """Full resolution first. Fewer levels than were `asked` for is an error."""
+    """Return halving levels, full resolution first. Fewer than were `asked` for is an error."""
     full = probe.full
     # Decimating two different grids would move an input against its target.
-    rule = rule or ("decimate" if probe.corruption and full.grid == full.target_grid else "mean")
+    rule = rule or (
+        "decimate" if probe.is_restoration and full.grid == full.target_grid else "mean"
+    )
     levels = [full]
     while len(levels) < (asked or LEVELS):
         finer = levels[-1].grid
         wanted = coarsened(finer, 2, SMALLEST_ASKED if asked else SMALLEST_EDGE)
         level = None if wanted == finer else probe.nearest(wanted, rule)
-        if level and is_coarser(level, levels[-1]) and probe.joins(level):
+        if level and is_coarser(level, levels[-1]) and probe.can_join(level):
             levels.append(level)
         elif asked:
             why = (

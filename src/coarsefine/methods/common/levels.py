@@ -83,7 +83,7 @@ def note_full_only(probe: Probe) -> None:
             f"{refusal(probe, next(iter(probe.rejected)))} The model, the loss and augment must "
             "all accept smaller grids for coarse levels to be used."
         )
-    probe.notes.append(f"Training at full size only: {why}")
+    probe.warnings.append(f"Training at full size only: {why}")
 
 
 def _factor(value: Any) -> float:

@@ -1,4 +1,4 @@
-"""What MRT and MRMF have in common: a ladder of levels, and a model split into bottom and top."""
+"""What MRT and MRMF share: halving levels, and a model that is split into bottom and top."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from coarsefine.methods.common.levels import Factor
 from coarsefine.plan import Plateau, Stage
 from coarsefine.planning.probe import Probe
 
-RESTART_RATE = 0.4
+RESTART_LR_FACTOR = 0.4
 """The authors' MRT restarts Adam at 8e-4 after 2e-3."""
 FULL_SHARE, RESTARTED_SHARE, COARSEST_SHARE = 0.15, 0.2, 0.15
 """By default full resolution gets the first, or the second if its top has yet to be fitted. The
@@ -27,7 +27,7 @@ MOST_HANDOVERS = 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ladder:
+class TransferOptions:
     """The options of both methods. docs/mrmf.md describes them."""
 
     factors: Sequence[Factor] | None = None
@@ -72,17 +72,17 @@ class Ladder:
                     (check_integer if whole else check_positive)(f"An entry of {option}", value)
                 object.__setattr__(self, option, tuple(map(int if whole else float, values)))
 
-    def rungs(self, probe: Probe, restarts: bool) -> list[Stage]:
-        """A stage for each level, coarsest first. `restarts` lowers the rate after the first."""
+    def level_stages(self, probe: Probe, restarts: bool) -> list[Stage]:
+        """Return a stage a level, coarsest first. `restarts` lowers the later learning rates."""
         found = self._levels(probe)
         count = len(found)
         shares = self.shares or _usual_shares(count, RESTARTED_SHARE if restarts else FULL_SHARE)
         sizes = [probe.batch_size] * count
         if self.batch_sizes:
-            sizes = [size * probe.passes for size in self.batch_sizes]
-        rates = [1.0] + [RESTART_RATE if restarts else 1.0] * (count - 1)
+            sizes = [size * probe.accumulate for size in self.batch_sizes]
+        lr_factors = [1.0] + [RESTART_LR_FACTOR if restarts else 1.0] * (count - 1)
         if self.lrs is not None:
-            rates = [lr / probe.lr for lr in self.lrs]
+            lr_factors = [lr / probe.lr for lr in self.lrs]
         plateau = Plateau(int(self.patience), float(self.threshold)) if self.patience else None
         top = probe.top(self.split) if count > 1 else ()
         stages = [
@@ -90,11 +90,11 @@ class Ladder:
                 level,
                 share / sum(shares),
                 size,
-                rate=rate,
+                lr_factor=lr_factor,
                 top=top,
                 plateau=None if level == probe.full else plateau,
             )
-            for level, share, size, rate in zip(found, shares, sizes, rates, strict=True)
+            for level, share, size, lr_factor in zip(found, shares, sizes, lr_factors, strict=True)
         ]
         for stage in stages:
             if stage.batch_size != probe.batch_size:
@@ -102,7 +102,7 @@ class Ladder:
         return stages
 
     def _factors(self) -> Sequence[Factor] | None:
-        """The factors, if the options tell how many there are."""
+        """Return the factors, if the options tell how many there are."""
         count = getattr(self, self.COUNT)
         for option in ("shares", "batch_sizes", "lrs"):
             if count is None and (given := getattr(self, option)) is not None:

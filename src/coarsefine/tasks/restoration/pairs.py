@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
-from coarsefine.data.datasets import altered, as_pair
-from coarsefine.data.pyramid import as_tensor
+from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration, given_options
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.datasets import as_tensors
 from coarsefine.data.rows import (
     Array,
     LazyArray,
     Rows,
+    as_tensor,
     chunks,
     is_channels_last,
     mapped,
@@ -23,40 +25,42 @@ from coarsefine.data.rows import (
     spaced_rows,
     take,
 )
-from coarsefine.data.samples import ArraySamples, Batch
 from coarsefine.data.sources import is_array, open_samples
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.runtime.torch_compat import copy_loader
 from coarsefine.tasks.restoration.corruption import Corruption
 
 LOOKED_AT = 32
 """How many samples of a dataset or loader give the value range."""
 
 
-def pose(
+def make_pairs(
     task: Restoration, train: Any, val: Any, store: Store | None
 ) -> tuple[Any, Any, Corruption]:
-    """`train` and `val`, in any form that `fit` takes, as pairs of inputs and targets."""
+    """Return `train` and `val`, in any form that `fit` takes, as pairs, and their corruption."""
     train = _doubled(train)
-    corruption = settle(task, *_some(train, "train"))
+    corruption = choose_corruption(task, *_some(train, "train"))
     if val is not None:
         check_like(corruption, *_some(val := _doubled(val), "val"), "val")
         val = degraded(corruption, val, store)
     return degraded(corruption, train, store), val, corruption
 
 
-def settle(task: Restoration, inputs: Array, targets: Array) -> Corruption:
-    """`inputs` and `targets` are an excerpt. Where they are the same, they are clean samples."""
+def choose_corruption(task: Restoration, inputs: Array, targets: Array) -> Corruption:
+    """Return the corruption, from some samples. Inputs that equal their targets are clean."""
     paired = _are_pairs(inputs, targets)
-    if paired and (given := task._given()):
+    if paired and (given := given_options(task)):
         raise CoarsefineError(
             f"{next(iter(given))} says how to corrupt clean samples, but the data has inputs of "
             "its own. Leave it out, or give only the clean samples."
         )
     if paired:
         _check_grids(task.kind, inputs.shape[2:], targets.shape[2:])
-    options: dict[str, Any] = INTACT | ({} if paired else RESTORATIONS[task.kind] | task._given())
+    options: dict[str, Any] = INTACT | (
+        {} if paired else RESTORATIONS[task.kind] | given_options(task)
+    )
     if not paired and options | {"hole": INTACT["hole"]} == INTACT:
         raise CoarsefineError("Nothing would be corrupted. Raise noise, blur, missing or scale.")
     if min(targets.shape[2:]) < options["scale"] or max(targets.shape[2:]) < options["blur"]:
@@ -70,10 +74,11 @@ def settle(task: Restoration, inputs: Array, targets: Array) -> Corruption:
 
 def check_like(corruption: Corruption, inputs: Array, targets: Array, name: str) -> None:
     if _are_pairs(inputs, targets) != corruption.paired:
-        kinds = ["only clean samples", "pairs of inputs and targets"]
+        found, trained = "pairs of inputs and targets", "only clean samples"
+        if corruption.paired:
+            found, trained = trained, found
         raise CoarsefineError(
-            f"{name} holds {kinds[not corruption.paired]}, but the training data holds "
-            f"{kinds[corruption.paired]}. Give both in one form."
+            f"{name} holds {found}, but the training data holds {trained}. Give both in one form."
         )
 
 
@@ -94,7 +99,7 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
         return _changed(data, _Degrade(corruption))
     samples = open_samples(data, "the clean samples", None)
     assert isinstance(samples, ArraySamples)
-    clean = mapped(samples.targets.full, partial(_trimmed, scale=corruption.scale))
+    clean = mapped(samples.arrays[1], partial(_trimmed, scale=corruption.scale))
 
     def degrade(x: Array) -> Array:
         return corruption.degrade(as_tensor(np.array(x))).numpy().astype(x.dtype.newbyteorder("="))
@@ -158,10 +163,10 @@ def _some(data: Any, name: str) -> tuple[Array, Array]:
         reseed(0, "posing")
         samples = open_samples(data, name, None)
         if isinstance(samples, ArraySamples):
-            return sample_of_pair((samples.inputs.full, samples.targets.full))
+            return sample_of_pair((samples.arrays[0], samples.arrays[1]))
         inputs, targets = (
             (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
-            for x in samples.peek(min(LOOKED_AT, samples.count))
+            for x in samples.peek(min(LOOKED_AT, samples.count)).tensors
         )
     return inputs, targets
 
@@ -185,8 +190,8 @@ def _twice(item: Any, batched: bool) -> Any:
 class _Degrade:
     corruption: Corruption
 
-    def __call__(self, item: Any, batched: bool) -> Batch:
-        clean = as_pair(item, "a clean sample")[1]
+    def __call__(self, item: Any, batched: bool) -> tuple[Tensor, Tensor]:
+        clean = as_tensors(item, "a clean sample")[1]
         clean = _trimmed(clean if batched else clean[None], self.corruption.scale)
         inputs = self.corruption.degrade(clean)
         return (inputs, clean) if batched else (inputs[0], clean[0])
@@ -196,8 +201,10 @@ def _changed(data: Any, change: Any) -> Any:
     """A dataset or loader with `change` applied to each sample. Other things are left to fail."""
     if isinstance(data, DataLoader):
         if data.collate_fn is default_collate and not isinstance(data.dataset, IterableDataset):
-            return altered(data, dataset=_Changed(data.dataset, change))  # It can still be cached.
-        return altered(data, collate_fn=partial(_collated, data.collate_fn, change))
+            return copy_loader(
+                data, dataset=_Changed(data.dataset, change)
+            )  # It can still be cached.
+        return copy_loader(data, collate_fn=partial(_collated, data.collate_fn, change))
     indexed = isinstance(data, Sized) and not isinstance(data, str | bytes | dict | IterableDataset)
     return _Changed(data, change) if indexed else data
 

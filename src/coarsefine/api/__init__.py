@@ -1,0 +1,1 @@
+"""`fit` and `compare`. Their keyword arguments are declared in `config`."""

@@ -1,0 +1,37 @@
+"""Gives `fit` and `compare` the signature and the documentation of their options."""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast, get_type_hints
+
+import torch
+
+from coarsefine.config.options import descriptions_of
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def takes(
+    arguments: Callable[Parameters, object],
+) -> Callable[[Callable[..., Result]], Callable[Parameters, Result]]:
+    """Give a function the arguments of a dataclass, for editors, type checkers and `help`."""
+
+    def decorate(function: Callable[..., Result]) -> Callable[Parameters, Result]:
+        hints = get_type_hints(arguments, localns={"torch": torch})
+        listed = inspect.signature(arguments).parameters.values()
+        signature = inspect.signature(function).replace(
+            parameters=[parameter.replace(annotation=hints[parameter.name]) for parameter in listed]
+        )
+        described = descriptions_of(cast(type, arguments))
+        lines = [
+            textwrap.fill(f"{name}: {described.get(name, '')}", 92, subsequent_indent="    ")
+            for name in signature.parameters
+        ]
+        listing = textwrap.indent("\n".join(lines), "    ")
+        function.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{listing}"
+        function.__signature__ = signature  # type: ignore[attr-defined]
+        return function
+
+    return decorate

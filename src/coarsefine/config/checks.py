@@ -1,0 +1,70 @@
+"""Checks of single training options. Each returns the value to keep."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from os import PathLike
+from typing import Any
+
+from coarsefine.config.options import Check
+from coarsefine.config.tuning import Tuning
+from coarsefine.errors import CoarsefineError, check_integer
+
+
+def integer_from(least: int) -> Check:
+    return lambda name, value: check_integer(name, value, least)
+
+
+def share_below_one(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise CoarsefineError(f"{name} must be in [0, 1); got {value!r}.")
+    return float(value)
+
+
+def callable_like(example: str, classes_allowed: bool = False) -> Check:
+    """Return a check that a value is callable, whose message shows `example`."""
+
+    def check(name: str, value: Any) -> Any:
+        if not callable(value):
+            raise CoarsefineError(
+                f"{name} must be a callable, such as {example}; got a {type(value).__name__}."
+            )
+        if isinstance(value, type) and not classes_allowed:
+            raise CoarsefineError(f"{name} is a class. Pass an instance: {value.__name__}().")
+        return value
+
+    return check
+
+
+def tuning_object(name: str, value: Any) -> Tuning:
+    if not isinstance(value, Tuning):
+        raise CoarsefineError(f"{name} must be a coarsefine.Tuning; got {value!r}.")
+    return value
+
+
+def folder_path(name: str, value: Any) -> Any:
+    if not isinstance(value, str | PathLike):
+        raise CoarsefineError(f"{name} must be the path of a folder; got {value!r}.")
+    return value
+
+
+def event_callbacks(name: str, value: Any) -> tuple[Any, ...]:
+    callbacks = tuple(value) if isinstance(value, list | tuple) else (value,)
+    for callback in callbacks:
+        if not callable(callback) or isinstance(callback, type):
+            raise CoarsefineError(f"A callback must be a function of one event; got {callback!r}.")
+    return callbacks
+
+
+def metric_targets(name: str, value: Any) -> float | dict[str, float]:
+    def is_finite(number: Any) -> bool:
+        return isinstance(number, Real) and not isinstance(number, bool) and math.isfinite(number)
+
+    if is_finite(value):
+        return float(value)
+    if isinstance(value, Mapping) and value and all(map(is_finite, value.values())):
+        return {metric: float(number) for metric, number in value.items()}
+    raise CoarsefineError(
+        f"{name} must be a number for the first metric, or a mapping such as "
+        f"{{'accuracy': 0.9}}; got {value!r}."
+    )

@@ -1,0 +1,91 @@
+"""Samples in arrays, in memory or in files, with each level cached."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coarsefine.data.batch import Batch
+from coarsefine.data.pyramid import Pyramid
+from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
+from coarsefine.data.samples import IndexedSamples
+from coarsefine.data.store import Store
+from coarsefine.grids.level import Level
+from coarsefine.grids.windows import crop
+from coarsefine.runtime.devices import to_device
+
+UPLOAD_BYTES = 2**26
+
+
+class ArraySamples(IndexedSamples):
+    def __init__(self, arrays: Sequence[Rows], store: Store | None = None) -> None:
+        """`arrays` has one array for each entry of a batch. With no `store`, nothing is cached."""
+        super().__init__()
+        self.arrays, self.count = tuple(arrays), len(arrays[0])
+        self._pyramids = [Pyramid(array, store, self.resampling) for array in arrays]
+        self._device: torch.device | None = None
+        self._on_device: dict[Level, Batch | None] = {}
+
+    def fetch(
+        self, rows: Array, level: Level | None = None, positions: Array | None = None
+    ) -> Batch:
+        if level is None:
+            return self._from_host(rows, Level(self.arrays[0].shape[2:]))
+        if self._device is not None and level.whole not in self._on_device:
+            self._on_device[level.whole] = self._upload(level.whole, self._device)
+        if self._device is None or (everything := self._on_device[level.whole]) is None:
+            return self._from_host(rows, level, positions)
+        index, tensors = to_device(torch.from_numpy(rows), self._device), []
+        for tensor, entry in zip(everything.tensors, self.entries, strict=True):
+            windows = entry.windows_at(level, positions, len(rows))
+            tensors.append(
+                crop([tensor[row] for row in rows], windows) if windows else tensor[index]
+            )
+        return Batch(tuple(tensors), self.entries)
+
+    def all_targets(self) -> Iterator[Tensor]:
+        targets = self.arrays[[entry.role for entry in self.entries].index("target")]
+        if isinstance(targets, LazyArray) and targets.dtype.kind == "f":
+            return super().all_targets()
+        return (as_tensor(np.array(chunk)) for chunk in chunks(targets))
+
+    def cache_levels(self, levels: Sequence[Level]) -> None:
+        for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
+            pyramid.cache_levels((entry.grid_at(level), entry.rule_at(level)) for level in levels)
+        wanted = {level.whole for level in levels}
+        self._on_device = {key: data for key, data in self._on_device.items() if key in wanted}
+
+    def move_to(self, device: torch.device) -> None:
+        self._device = device
+
+    def bytes_at(self, level: Level) -> int:
+        """Return the size of all samples on the grid of `level`."""
+        first = self._from_host(np.arange(1), level.whole, keep=False)
+        return self.count * sum(tensor.nbytes for tensor in first.tensors)
+
+    def _from_host(
+        self, rows: Array, level: Level, positions: Array | None = None, keep: bool = True
+    ) -> Batch:
+        tensors = []
+        for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
+            grid, rule = entry.grid_at(level), entry.rule_at(level)
+            windows = entry.windows_at(level, positions, len(rows))
+            tensors.append(pyramid.fetch(rows, grid, rule, keep, windows))
+        return Batch(tuple(tensors), self.entries)
+
+    def _upload(self, level: Level, device: torch.device) -> Batch | None:
+        """Return all of a level on the device, if that leaves most of its memory to the model."""
+        size = self.bytes_at(level)
+        if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] // 4:
+            return None
+        everything = self._from_host(np.arange(1), level, keep=False).map(
+            lambda first: first.new_empty((self.count, *first.shape[1:]), device=device)
+        )
+        step = max(1, UPLOAD_BYTES * self.count // size)
+        for start in range(0, self.count, step):
+            end = min(start + step, self.count)
+            part = self._from_host(np.arange(start, end), level, keep=False)
+            for whole, values in zip(everything.tensors, part.tensors, strict=True):
+                whole[start:end] = values
+        return everything

@@ -1,0 +1,136 @@
+"""A batch: the tensors of some samples, from the source to the loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coarsefine.data.rows import Array
+from coarsefine.grids.level import Grid, Level, Rule
+from coarsefine.grids.resample import resample
+from coarsefine.grids.windows import Box, boxes, crop
+
+Kind = Literal["field", "label map", "other"]
+"""A field is averaged onto a coarser grid, a label map is decimated, and the rest has no grid."""
+
+
+class Entry(NamedTuple):
+    """What one tensor of a batch is, which decides how it follows a level."""
+
+    role: Literal["input", "target"]
+    kind: Kind
+
+    def grid_at(self, level: Level) -> Grid | None:
+        """Return its grid at `level`, or None if it stays as it is."""
+        if self.kind == "other":
+            return None
+        return level.grid if self.role == "input" else level.target_grid
+
+    def rule_at(self, level: Level) -> Rule:
+        return "decimate" if self.kind == "label map" else level.rule
+
+    def windows_at(self, level: Level, positions: Array | None, count: int) -> list[Box] | None:
+        """Return each sample's window, if it has one. With no `positions` they are centred."""
+        if level.window is None or (grid := self.grid_at(level)) is None:
+            return None
+        if positions is None:
+            positions = np.full((count, len(grid)), 0.5)
+        return boxes(level, positions, grid)
+
+
+def pair_entries(target: Kind = "other") -> tuple[Entry, ...]:
+    """Return the entries of a batch with one input and one target."""
+    return Entry("input", "field"), Entry("target", target)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Tensors with a row for each sample: the model's inputs, and then the targets.
+
+    The first input decides the grid, and the first target decides the task. Code that handles whole
+    batches uses the methods here, so it does not depend on how many tensors there are.
+    """
+
+    tensors: tuple[Tensor, ...]
+    entries: tuple[Entry, ...] = pair_entries()
+
+    __iter__ = None  # Indexing picks samples, so `x, y = batch` would give a wrong result.
+
+    @classmethod
+    def of_inputs(cls, inputs: Tensor) -> "Batch":
+        """Return a batch with no targets."""
+        return cls((inputs,), pair_entries()[:1])
+
+    @classmethod
+    def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
+        columns = zip(*(batch.tensors for batch in batches), strict=True)
+        return cls(tuple(torch.cat(column) for column in columns), batches[0].entries)
+
+    @property
+    def inputs(self) -> Tensor:
+        """The first input, of shape (samples, channels, *grid)."""
+        return self.tensors[0]
+
+    @property
+    def targets(self) -> Tensor:
+        """The first target."""
+        return self.tensors[self._input_count]
+
+    @property
+    def grid(self) -> Grid:
+        return tuple(self.inputs.shape[2:])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice | Tensor | list[int]) -> "Batch":
+        return self.map(lambda tensor: tensor[rows])
+
+    def call(self, model: Callable[..., Any]) -> Any:
+        """Return the model's output for the inputs."""
+        return model(*self.tensors[: self._input_count])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(tuple(map(change, self.tensors)), self.entries)
+
+    def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        count = self._input_count
+        return Batch((*map(change, self.tensors[:count]), *self.tensors[count:]), self.entries)
+
+    def clone(self) -> "Batch":
+        return self.map(Tensor.clone)
+
+    def with_inputs(self, inputs: Tensor) -> "Batch":
+        """Return the batch with its first input replaced."""
+        return Batch((inputs, *self.tensors[1:]), self.entries)
+
+    def with_targets(self, targets: Tensor) -> "Batch":
+        """Return the batch with its first target replaced."""
+        at = self._input_count
+        return Batch((*self.tensors[:at], targets, *self.tensors[at + 1 :]), self.entries)
+
+    def split(self, count: int) -> list["Batch"]:
+        """Return `count` parts whose sizes differ by at most one."""
+        parts = zip(*(tensor.tensor_split(count) for tensor in self.tensors), strict=True)
+        return [Batch(tensors, self.entries) for tensors in parts]
+
+    def at(self, level: Level, positions: Array | None = None) -> "Batch":
+        """Return the batch at a coarser `level`, unrounded. `positions` place its windows."""
+        moved = []
+        for tensor, entry in zip(self.tensors, self.entries, strict=True):
+            grid = entry.grid_at(level)
+            if grid is not None and tensor.shape[-len(grid) :] != grid:
+                if entry.kind == "field" and not tensor.is_floating_point():
+                    tensor = tensor.float()
+                tensor = resample(tensor, grid, entry.rule_at(level))
+            if windows := entry.windows_at(level, positions, len(self)):
+                tensor = crop(tensor, windows)
+            moved.append(tensor)
+        return Batch(tuple(moved), self.entries)
+
+    @property
+    def _input_count(self) -> int:
+        return [entry.role for entry in self.entries].count("input")

@@ -1,0 +1,202 @@
+"""A plan's levels and handovers, for a model that someone else's loop trains."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from coarsefine import methods
+from coarsefine.config.training import TrainConfig
+from coarsefine.config.tuning import Tuning
+from coarsefine.data.batch import Batch
+from coarsefine.errors import CoarsefineError, check_choice, warn
+from coarsefine.executors.replica import Replica
+from coarsefine.grids.level import Grid, Level
+from coarsefine.plan import Method
+from coarsefine.planning.batch_size import choose_batch_sizes
+from coarsefine.planning.planner import Planner
+from coarsefine.runtime.devices import device_and_dtype
+from coarsefine.runtime.seeds import generators_preserved
+from coarsefine.surgery.norms import recalibrate, tracking_norms
+from coarsefine.surgery.state import set_data, tensors
+from coarsefine.tasks.outputs import main_output
+from coarsefine.tasks.task import KINDS, VOID
+from coarsefine.training.preparation import TrainingData, prepared
+from coarsefine.training.stages import Schedule, StageController
+
+SUPPORTED = {name: methods.METHODS[name] for name in ("progressive", "windows", "plain")}
+SETTLING_STEPS = 50
+"""After this many steps at full resolution, the loop's own running statistics are right."""
+
+
+def supported_method(method: Any) -> Method:
+    """Return the method, if it needs nothing of a loop but to take batches at its levels."""
+    chosen = methods.resolve(method)
+    if type(chosen) not in SUPPORTED.values():
+        raise CoarsefineError(
+            f"The method {methods.settings(chosen)['name']} needs the loop of coarsefine.fit. "
+            f"In another loop use one of {', '.join(SUPPORTED)}."
+        )
+    return chosen
+
+
+def _stand_in_loss(output: Any, targets: Tensor) -> Tensor:
+    """Give the probe a backward pass. Like a real loss, it leaves out unlabelled cells."""
+    return torch.where((targets != VOID).any(), main_output(output).float().mean(), 0)
+
+
+class CoarseHead(NamedTuple):
+    """The head as it was before it was given its full size, to go on from."""
+
+    grid: Grid
+    values: dict[str, Tensor]
+    optimizer_states: list[tuple[Optimizer, Tensor, dict[str, Any]]]
+    prolonged: dict[str, Tensor]
+    """The full-size weights made from it, which show whether the loop has loaded others since."""
+
+
+class ExternalLoop:
+    """Call `begin_step` and `computing` at each step, and `restore_full_size` before other uses."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        data: Any,
+        method: Method,
+        steps: int,
+        task: str | None,
+        preprocess: Callable[[Tensor], Tensor] | None,
+        cache: bool = True,
+    ) -> None:
+        """Make the plan. Its budget of `steps` makes it the same on every rank."""
+        if task is not None:
+            check_choice("task", task, KINDS)
+        self._model, self._optimizers = model, optimizers
+        self._preprocess = preprocess or (lambda inputs: inputs)
+        tuning = Tuning(
+            layout="channels-first", keep_memory=False, cache=cache, data_parallel=False
+        )
+        device = device_and_dtype(model)[0]
+        config = TrainConfig(
+            steps=steps, loss=_stand_in_loss, task=task, device=device, tuning=tuning
+        )
+        with prepared(model, TrainingData(data), config) as problem:
+            sizes = choose_batch_sizes(problem, methods.counts_windows(method, problem))
+            self._replica = Replica(model, config, problem.objective, problem.example())
+            try:
+                planner = Planner(self._replica, problem, sizes)
+                plan = planner.plan(method)
+            finally:
+                self._replica.release()
+            self._modules = list(model.modules())
+            self._planned_modes = self._loop_modes = self._modes()
+        self.problem, self._head = problem, self._replica.head
+        self._controller = StageController(Schedule(plan), config.budget, problem.train.epoch_size)
+        self._inspect_next_step, self._can_calibrate, self._full_steps = True, True, 0
+        self._coarse_head: CoarseHead | None = None
+        for warning in planner.probe.warnings:
+            warn(warning)
+
+    def refuse_resizing(self) -> None:
+        if names := self._head.resized:
+            raise CoarsefineError(
+                f"The shape of {names[0]} depends on the grid, and DistributedDataParallel fixes "
+                "all shapes. Pool before the flatten, or use coarsefine.fit with no wrapper."
+            )
+
+    def begin_step(self, step: int) -> Level:
+        """Size the model and the optimizers' state for a step, and return its level."""
+        level = self._controller.stage_at(step).level
+        self._full_steps = self._full_steps + 1 if level.shape == self._head.full else 0
+        if self._coarse_head is not None or level.shape != self._head.grid:
+            with self._in_modes(self._planned_modes):
+                self._restore_coarse_head()
+                self._head.resize(level.shape, *self._optimizers)
+        return level
+
+    @contextmanager
+    def computing(self, level: Level, inputs: Tensor) -> Iterator[None]:
+        """Surround the loop's own forward and backward passes on `inputs`."""
+        with ExitStack() as stack:
+            if self._inspect_next_step:
+                with torch.no_grad(), generators_preserved():
+                    std, mean = torch.std_mean(self._preprocess(inputs.clone()).float())
+                hook = self._model.register_forward_pre_hook(
+                    lambda _, arguments: self._inspect(arguments, std, mean)
+                )
+                stack.callback(hook.remove)
+            stack.enter_context(self._replica.computing_at(level))
+            yield
+
+    def restore_full_size(self, batches: Iterable[Batch]) -> None:
+        """Give the model its full size, and the running statistics of full-size `batches`."""
+        self._inspect_next_step = True
+        if self._head.grid != self._head.full:
+            with self._in_modes(self._planned_modes):
+                self._coarse_head = self._prolong_head()
+        if self._can_calibrate and self._full_steps < SETTLING_STEPS:
+            given = (batch.with_inputs(self._preprocess(batch.inputs)) for batch in batches)
+            with self._in_modes(self._loop_modes):
+                recalibrate(self._model, lambda batch: batch.call(self._model), given)
+
+    def _inspect(self, arguments: tuple[Any, ...], std: Tensor, mean: Tensor) -> None:
+        """At an epoch's first step, note which layers are frozen and what the model is given."""
+        if not (self._inspect_next_step and torch.is_grad_enabled()):
+            return
+        self._inspect_next_step, self._loop_modes = False, self._modes()
+        has_inputs = bool(arguments) and isinstance(arguments[0], Tensor)
+        if self._can_calibrate and has_inputs and tracking_norms(self._model):
+            given_std, given_mean = torch.std_mean(arguments[0].detach().float())
+            if not (std / 2 <= given_std <= 2 * std and abs(given_mean - mean) <= std):
+                self._can_calibrate = False
+                warn(
+                    "The loop rescales the inputs before the model, so batch norm cannot be "
+                    "calibrated for full resolution. Pass that function as preprocess."
+                )
+
+    def _prolong_head(self) -> CoarseHead:
+        """Give the head its full size, and return what it was."""
+        grid, named = self._head.grid, tensors(self._model)
+        resized = {name: named[name] for name in self._head.resized}
+        values = {name: tensor.data for name, tensor in resized.items()}
+        states = [
+            (optimizer, tensor, dict(optimizer.state[tensor]))
+            for optimizer in self._optimizers
+            for tensor in resized.values()
+            if tensor in optimizer.state
+        ]
+        self._head.resize(self._head.full, *self._optimizers)
+        prolonged = {name: x.detach().clone() for name, x in resized.items() if x.requires_grad}
+        return CoarseHead(grid, values, states, prolonged)
+
+    def _restore_coarse_head(self) -> None:
+        """Take up the head that was put aside, as restricting the prolonged one would blur it."""
+        head, self._coarse_head, named = self._coarse_head, None, tensors(self._model)
+        if head is None or not all(torch.equal(named[n], x) for n, x in head.prolonged.items()):
+            return
+        self._head.resize(head.grid)
+        for name, values in head.values.items():
+            set_data(named[name], values)
+        for optimizer, tensor, state in head.optimizer_states:
+            optimizer.state[tensor] = state
+
+    def _modes(self) -> list[bool]:
+        """Return whether each module is in train mode."""
+        return [module.training for module in self._modules]
+
+    @contextmanager
+    def _in_modes(self, modes: Sequence[bool]) -> Iterator[None]:
+        before = self._modes()
+        self._set_modes(modes)
+        try:
+            yield
+        finally:
+            self._set_modes(before)
+
+    def _set_modes(self, modes: Sequence[bool]) -> None:
+        for module, mode in zip(self._modules, modes, strict=True):
+            module.training = mode

@@ -1,0 +1,73 @@
+"""Making the optimizer: ours, or the user's with the options `lr` and `weight_decay` applied."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from coarsefine.config.training import DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Recipe
+from coarsefine.errors import CoarsefineError, describe
+
+BETAS = (0.8, 0.999)
+"""Less momentum than torch's 0.9, which learned faster in runs of a few thousand steps."""
+RESTORATION_BETAS = (0.8, 0.95)
+"""With a long memory, one rough sample in a small batch takes a step that ruins the model."""
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe, is_restoration: bool = False) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise CoarsefineError("The model has nothing to train. Unfreeze some of its parameters.")
+    if recipe.optimizer is not None:
+        return _users_optimizer(recipe.optimizer, parameters, recipe)
+    return torch.optim.AdamW(
+        parameters,
+        recipe.lr or DEFAULT_LR,
+        RESTORATION_BETAS if is_restoration else BETAS,
+        weight_decay=DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay,
+        fused=all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters),
+    )
+
+
+def required_arguments(factory: Callable[..., Any]) -> list[str]:
+    """Return the names of the arguments that a callable has no default for."""
+    return [
+        name
+        for name, p in inspect.signature(factory).parameters.items()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+
+def _users_optimizer(
+    factory: Callable[..., Any], parameters: list[nn.Parameter], recipe: Recipe
+) -> Optimizer:
+    takes_lr = "lr" in required_arguments(factory)
+    try:
+        optimizer = factory(parameters, **({"lr": recipe.lr or DEFAULT_LR} if takes_lr else {}))
+    except Exception as error:
+        raise CoarsefineError(
+            f"The optimizer factory failed: {describe(error)}. "
+            "It must take the parameters and return an optimizer."
+        ) from error
+    if not isinstance(optimizer, Optimizer):
+        raise CoarsefineError(f"The optimizer factory must return an optimizer; got {optimizer!r}.")
+    if recipe.lr is not None and not takes_lr:
+        _set_largest(optimizer, "lr", recipe.lr)
+    if recipe.weight_decay is not None:
+        if "weight_decay" not in optimizer.defaults:
+            raise CoarsefineError(
+                f"{type(optimizer).__name__} has no weight decay. Leave weight_decay out."
+            )
+        _set_largest(optimizer, "weight_decay", recipe.weight_decay)
+        optimizer.defaults["weight_decay"] = recipe.weight_decay
+    return optimizer
+
+
+def _set_largest(optimizer: Optimizer, name: str, value: float) -> None:
+    """Set a hyperparameter. Groups that the factory gave different values keep their ratios."""
+    largest = max(group[name] for group in optimizer.param_groups)
+    for group in optimizer.param_groups:
+        group[name] = value * (group[name] / largest if largest else 1)

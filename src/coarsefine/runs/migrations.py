@@ -1,0 +1,46 @@
+"""Bringing a released checkpoint up to today's format.
+
+A migration spells out what its release did, and never refers to a default: those change.
+"""
+
+import ast
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from coarsefine.errors import CoarsefineError
+
+CHECKPOINT_VERSION = 3
+
+
+def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the checkpoint `state` in today's format. `path` is for messages."""
+    version = state["format_version"]
+    if version > CHECKPOINT_VERSION:
+        raise CoarsefineError(f"{path} is from a newer coarsefine. Upgrade to resume it.")
+    if version < min(MIGRATIONS):
+        raise CoarsefineError(
+            f"{path} is from a development version of coarsefine. Finish the run with "
+            "that version, or start again with overwrite."
+        )
+    for older in range(version, CHECKPOINT_VERSION):
+        MIGRATIONS[older](state)
+    return state
+
+
+def _from_2(state: dict[str, Any]) -> None:
+    """Format 3 stores the shape of the default learning-rate schedule, and `stop_at` as a value."""
+    for snapshot in (state, *state["aside"]):
+        snapshot["schedule"]["plateau"] = 0.1, 0.7
+    identity, start = state["identity"], state["events"][0]
+    start.setdefault("evaluation_batch_size", start["batch_size"])
+    try:
+        without_numpy = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", identity["stop_at"])
+        identity["stop_at"] = ast.literal_eval(without_numpy)
+    except (SyntaxError, ValueError):  # It was a mapping of another class, and cannot be compared.
+        del identity["stop_at"]
+
+
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2}
+"""For each older format, what changes a checkpoint into the next one."""

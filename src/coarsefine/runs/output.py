@@ -1,0 +1,118 @@
+"""Where a run is written and shown, and what an earlier attempt left there."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from coarsefine import methods
+from coarsefine.config.training import TrainConfig
+from coarsefine.errors import CoarsefineError
+from coarsefine.report.progress import display
+from coarsefine.report.tensorboard import TensorBoardLogger
+from coarsefine.runs.checkpoints import load_checkpoint
+from coarsefine.runs.folder import RunFolder
+from coarsefine.runs.stored import StoredSettings
+from coarsefine.runtime.distributed import process_group
+from coarsefine.runtime.files import locked, write_text
+from coarsefine.training.events import Listener, Log, as_listener
+
+
+class RunOutput(ExitStack):
+    """Entering it locks and checks the run folder. All ranks enter, and only the first writes."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__()
+        self._config, self._group = config, process_group(config.tuning_or_default)
+        out, self._resume = self._group.broadcast((config.out, config.resume))
+        self.folder = None if out is None else RunFolder(out)
+        if self._resume and self.folder is None:
+            raise CoarsefineError("resume needs out, the folder of the run to continue.")
+        self._tensorboard = _tensorboard(config.tensorboard, self.folder)
+        self._is_locked = False
+        self.checkpoint: dict[str, Any] | None = None
+        """The state to resume from. Only the first rank has it."""
+        self.stored: StoredSettings | None = None
+        """The settings of the run that is being resumed, on every rank."""
+
+    def __enter__(self) -> "RunOutput":
+        try:
+            self.stored = self._group.run_on_leader(self._claim)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def settle(self, left_out: Collection[str] = ()) -> TrainConfig:
+        """Return the config with any stored settings, its method made and its budget checked."""
+        config = (
+            self._config if self.stored is None else self.stored.complete(self._config, left_out)
+        )
+        config.check_budget()
+        return replace(config, method=methods.resolve(config.method))
+
+    def listeners(self, stack: ExitStack) -> list[Listener]:
+        """Return what is to be given each event, open for as long as `stack` is."""
+        listeners = [as_listener(callback) for callback in self._config.callbacks]
+        if self._config.progress:
+            listeners.append(stack.enter_context(display()))
+        if self._tensorboard is not None:
+            listeners.append(stack.enter_context(self._tensorboard))
+        return listeners
+
+    def begin(self, config_file: dict[str, Any], log: Log) -> None:
+        """Start writing, once the run has passed its checks."""
+        folder = self.folder
+        assert folder is not None
+        if not self._is_locked:  # The folder is new, and another run may have had the same idea.
+            self.enter_context(locked(folder.path))
+            folder.check_free(
+                self._resume and not folder.checkpoint.exists(), self._config.overwrite
+            )
+        if self.checkpoint is None:
+            folder.start(config_file)
+        self.checkpoint = None
+        folder.write_events(log.events)
+        log.record_with(folder.append)
+
+    def finish(self, model: nn.Module, summary: dict[str, Any], log: Log) -> dict[str, Any]:
+        """Write the results. Return the summary as the file has it, but with NaN metrics kept."""
+        if self.folder is None:
+            return summary
+        self.folder.write_weights(model)
+        self.write_report(log)
+        self.folder.write_summary(summary)
+        return self.folder.read_summary() | {"metrics": summary["metrics"]}
+
+    def write_report(self, log: Log) -> None:
+        if self.folder is not None:
+            from coarsefine.report.page import render  # matplotlib is slow to import.
+
+            write_text(self.folder.report, render(log.events, self.folder.path.resolve().name))
+
+    def _claim(self) -> StoredSettings | None:
+        if (folder := self.folder) is None:
+            return None
+        # A folder that no run has used is left untouched until `begin`.
+        self._is_locked = folder.has_been_used()
+        if self._is_locked:
+            self.enter_context(locked(folder.path))
+        folder.check_free(self._resume, self._config.overwrite)
+        if not (self._resume and folder.recover_checkpoint()):
+            return None
+        self.checkpoint = load_checkpoint(folder.checkpoint)
+        return StoredSettings(self.checkpoint["identity"], self.checkpoint["events"][0])
+
+
+def _tensorboard(option: bool | str | Path, folder: RunFolder | None) -> TensorBoardLogger | None:
+    if isinstance(option, str | PathLike):
+        return TensorBoardLogger(Path(option).expanduser())
+    if not option:
+        return None
+    if option is not True or folder is None:
+        raise CoarsefineError("tensorboard must be a folder, or True together with out.")
+    return TensorBoardLogger(folder.path / "tensorboard")

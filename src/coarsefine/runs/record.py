@@ -1,0 +1,70 @@
+"""What a run writes down about its set-up: the facts in its summary, and its config.yaml."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from coarsefine import methods
+from coarsefine.config.options import flags_of, identity_of
+from coarsefine.io.description import Description
+from coarsefine.planning.batch_size import given_batch_size
+from coarsefine.runs.setup import Setup
+from coarsefine.runtime.devices import device_name
+from coarsefine.version import __version__
+
+
+@dataclass(frozen=True)
+class CommandRecord:
+    """What the command knows of a run, and `fit` does not."""
+
+    flags: dict[str, Any]
+    description: Description
+    model: dict[str, Any]
+    reading_seconds: float
+
+
+def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
+    """Return the fields that the start event and the summary share."""
+    problem, model = setup.problem, setup.replica.model
+    if command is None:
+        first = problem.train.peek(1)
+        shapes = list(first.inputs.shape[1:]), list(first.targets.shape[1:])
+        data = Description(problem.task, *shapes, corruption=problem.preprocessor.corruption)
+    else:
+        data = command.description
+    return {
+        "method": methods.settings(problem.config.method),
+        "model": {"name": type(model).__name__} if command is None else command.model,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "data": asdict(data),
+        "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
+        "batch_size": setup.batch_sizes.step,
+        "evaluation_batch_size": setup.batch_sizes.whole,
+        "device": device_name(problem.device),
+        "ranks": problem.ranks,
+        "threads": torch.get_num_threads(),
+        "versions": {"coarsefine": __version__, "torch": str(torch.__version__)},
+        "budget": asdict(problem.config.budget),
+    }
+
+
+def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
+    """Return the contents of config.yaml. Callables that were given to `fit` are left out."""
+    problem, config, tuning = setup.problem, setup.problem.config, setup.replica.tuning
+    weight_decay = config.weight_decay
+    if config.optimizer is None:
+        weight_decay = setup.replica.optimizer.defaults["weight_decay"]
+    settled = {"method": methods.settings(config.method), "weight_decay": weight_decay}
+    if command is not None:
+        return command.flags | settled
+    return {
+        **settled,
+        config.budget.unit: config.budget.amount,
+        "batch_size": given_batch_size(problem),
+        "lr": setup.replica.updater.peak_lr if config.optimizer else config.lr,
+        "task": (problem.preprocessor.corruption or problem.task).kind,
+        **{name: getattr(config, name) for name in identity_of(config) if name in flags_of(config)},
+        **asdict(tuning),
+        "data_parallel": tuning.data_parallel or problem.ranks > 1,
+    }

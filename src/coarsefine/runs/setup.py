@@ -1,0 +1,131 @@
+"""Builds a run's executor, evaluator and planner, and from them its first or its stored state."""
+
+from typing import Any
+
+from torch import nn
+
+from coarsefine import methods
+from coarsefine.errors import warn
+from coarsefine.executors.base import Executor
+from coarsefine.executors.data_parallel import DataParallel, check_data_parallel
+from coarsefine.executors.pipeline.executor import PipelineExecutor
+from coarsefine.executors.replica import ExecutionSettings, Replica
+from coarsefine.executors.single_device import SingleDevice
+from coarsefine.optim.schedule import LRSchedule
+from coarsefine.plan import Method, Plan
+from coarsefine.planning.batch_size import BatchSizes, choose_batch_sizes, resumed_batch_sizes
+from coarsefine.planning.planner import Planner
+from coarsefine.planning.probe import Probe
+from coarsefine.runtime.clock import Clock
+from coarsefine.tasks.problem import Problem
+from coarsefine.training.evaluation import Evaluator
+from coarsefine.training.events import Log
+from coarsefine.training.previews import previews
+from coarsefine.training.stages import Schedule, StageController
+from coarsefine.training.state import TrainingState
+
+
+class Setup:
+    """All ranks of the problem's group make it together. Call `replica.release` when done."""
+
+    def __init__(
+        self, model: nn.Module, problem: Problem, method: Method, stored: BatchSizes | None = None
+    ) -> None:
+        self.problem, self._method, config = problem, method, problem.config
+        if stored is None:
+            windows = problem.group.run_on_leader(lambda: methods.counts_windows(method, problem))
+            self.batch_sizes = choose_batch_sizes(problem, windows)
+        else:
+            self.batch_sizes = resumed_batch_sizes(problem, stored)
+        self.executor = _make_executor(model, problem, method)
+        self.replica = self.executor.replica
+        self.evaluator = Evaluator(self.replica, problem, self.batch_sizes.whole)
+        steps = config.budget.steps(problem.train.epoch_size, self.batch_sizes.step)
+        self.lr_schedule = LRSchedule(self.replica.optimizer, config.scheduler, steps)
+        self._exchange_seconds = self.executor.time_exchange()
+
+    def planner(self) -> Planner:
+        return Planner(self.replica, self.problem, self.batch_sizes, self._exchange_seconds)
+
+    def start(self, log: Log, facts: dict[str, Any]) -> TrainingState:
+        """Start the clock and make a plan. `facts` join the start event."""
+        group, clock = self.problem.group, Clock(self.problem.device)
+        # Timings differ between ranks, so one of them plans for all.
+        schedule, settings = group.run_on_leader(lambda: self._plan(clock, log, facts))
+        if not group.is_leader:
+            self.replica.adopt(settings)
+            self._accept(schedule.plan)
+        return self._state(schedule, clock, log)
+
+    def resume(self, log: Log, checkpoint: dict[str, Any]) -> TrainingState:
+        """Take up the stored plan, since a new probe might time things differently."""
+        schedule = Schedule.from_dict(checkpoint["course"])
+        probe = self._accept(schedule.plan)
+        state = self._state(schedule, Clock(self.problem.device), log)
+        state.load_state_dict(checkpoint)
+        log.emit(
+            "resume",
+            seconds=checkpoint["seconds"],
+            step=state.controller.total_steps,
+            ranks=self.problem.ranks,
+            **_outline(schedule.plan, probe),
+        )
+        return state
+
+    def _plan(
+        self, clock: Clock, log: Log, facts: dict[str, Any]
+    ) -> tuple[Schedule, ExecutionSettings]:
+        planner = self.planner()
+        schedule, probe = planner.schedule(self._method, clock), planner.probe
+        with clock.phase("evaluation"):
+            self.evaluator.check()
+            pictures = previews(self.problem.train, [stage.level for stage in schedule.plan])
+        log.emit(
+            "start",
+            **facts,
+            **_outline(schedule.plan, probe),
+            layout="channels-last" if self.replica.channels_last else "channels-first",
+            half=self.replica.precision.name,
+            probe=probe.findings(),
+            previews=pictures,
+            reasons=probe.reasons,
+            warnings=probe.warnings,
+        )
+        for warning in probe.warnings:
+            warn(warning)
+        return schedule, self.replica.settings
+
+    def _accept(self, plan: Plan) -> Probe:
+        planner = self.planner()
+        planner.accept(plan)
+        self.evaluator.check()
+        return planner.probe
+
+    def _state(self, schedule: Schedule, clock: Clock, log: Log) -> TrainingState:
+        problem = self.problem
+        self.evaluator.level = next((stage.level for stage in schedule.plan if stage.scored), None)
+        controller = StageController(schedule, problem.config.budget, problem.train.epoch_size)
+        return TrainingState(
+            problem, self.executor, self.evaluator, self.lr_schedule, controller, clock, log
+        )
+
+
+def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Executor:
+    parts = model, problem.config, problem.objective, problem.example()
+    if isinstance(method, methods.LayerParallel):
+        # float16 needs one scale for all gradients, which pipeline stages cannot agree on.
+        return PipelineExecutor(Replica(*parts, allow_float16=False), problem)
+    if problem.group.size > 1:
+        check_data_parallel(model, problem.device, problem.group)
+        return DataParallel(Replica(*parts), problem.group)
+    return SingleDevice(Replica(*parts))
+
+
+def _outline(plan: Plan, probe: Probe) -> dict[str, Any]:
+    """Return the plan, and how long a share of the budget takes in each stage, relatively."""
+    costs = [1.0] * len(plan)
+    if probe.budget.unit == "epochs":
+        costs = [probe.cost(stage.level) for stage in plan]
+    elif probe.budget.unit == "steps":
+        costs = [stage.batch_size / probe.batch_size * probe.cost(stage.level) for stage in plan]
+    return {"plan": [stage.to_dict() for stage in plan], "costs": costs}

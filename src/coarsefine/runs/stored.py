@@ -1,0 +1,104 @@
+"""The settings that a run stored. On resuming they take the place of every default.
+
+So a run goes on as it began, whatever a later release would choose. An option that the user gives
+is never replaced: if it differs, the run's identity refuses it.
+"""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from coarsefine import methods
+from coarsefine.config.budget import UNITS
+from coarsefine.config.options import identity_of, values_of
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.restoration import INTACT, Restoration, as_restoration
+from coarsefine.config.training import TrainConfig
+from coarsefine.data.augment import Augment
+from coarsefine.io.description import Description
+from coarsefine.optim.optimizers import required_arguments
+from coarsefine.planning.batch_size import BatchSizes
+from coarsefine.training.events import Event
+
+
+@dataclass(frozen=True)
+class StoredSettings:
+    identity: dict[str, Any]
+    start: Event
+    """The run's first event."""
+
+    @property
+    def data(self) -> Description:
+        return Description.from_dict(self.start["data"])
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """The model's name, and a built-in network's arguments."""
+        return self.start["model"]
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        return BatchSizes(self.start["batch_size"], self.start["evaluation_batch_size"])
+
+    @property
+    def augment(self) -> Augment | None:
+        stored = self.identity["Augment"]
+        return None if stored == "not used" else Augment(**json.loads(stored))
+
+    def complete(self, config: TrainConfig, left_out: Collection[str] = ()) -> TrainConfig:
+        """Return `config` with the stored values of the options that are `left_out` or None."""
+        identity, budget = self.identity, self.start["budget"]
+        stored = {name: identity[name] for name in identity_of(config) if name in identity}
+        stored |= {"task": self.data.task_name, "augment": self.augment}
+        if self.start["method"]["name"] in methods.METHODS:
+            stored["method"] = self.start["method"]
+        if all(getattr(config, unit) is None for unit in UNITS):
+            stored[budget["unit"]] = budget["amount"]
+        # Otherwise the user's optimizer has set these itself.
+        if config.optimizer is None or "lr" in required_arguments(config.optimizer):
+            stored["lr"] = identity["lr"]
+        if config.optimizer is None and "optimizer's weight_decay" in identity:
+            stored["weight_decay"] = json.loads(identity["optimizer's weight_decay"])
+        config = _filled(config, stored, left_out)
+        return replace(config, method=self._method(config.method), task=self._task(config.task))
+
+    def complete_reading(self, options: ReadOptions) -> ReadOptions:
+        """Return `options` with what the reader had chosen by itself."""
+        data = self.data
+        stored: dict[str, Any] = {"task": data.task_name, "own_scale": data.own_scale}
+        stored |= {"channel_axis": data.channel_axis, **self._corruption(options.task)}
+        if data.task.kind == "segment" and not data.painted_masks:
+            stored["ignore_index"] = data.task.ignored
+        if data.image_dtype is not None:  # Each sample was a file.
+            if data.corruption is None:
+                stored["size"] = data.input_shape[1:]
+            elif data.corruption.scale == 1:  # With a scale, patches were trimmed afterwards.
+                stored["patch"] = data.target_shape[1:]
+        return _filled(options, stored) if options.task in (None, data.task_name) else options
+
+    def _method(self, given: Any) -> Any:
+        """Give the stored options to a method that is given by its name or as a mapping."""
+        stored = self.start["method"]
+        options = {"name": given} if isinstance(given, str) else given
+        if isinstance(options, Mapping) and options.get("name") == stored["name"]:
+            return {**stored, **options}
+        return given
+
+    def _task(self, given: str | Restoration | None) -> str | Restoration | None:
+        restoration = as_restoration(given)
+        return _filled(restoration, self._corruption(restoration.kind)) if restoration else given
+
+    def _corruption(self, kind: object) -> dict[str, Any]:
+        """Return the stored options of `Restoration`, unless another `kind` is asked for."""
+        corruption = self.data.corruption
+        if corruption is None or kind not in (None, corruption.kind):
+            return {}
+        options = {} if corruption.paired else {name: getattr(corruption, name) for name in INTACT}
+        return options | {"value_range": [corruption.low, corruption.high]}
+
+
+def _filled(options: Any, stored: dict[str, Any], left_out: Collection[str] = ()) -> Any:
+    values = values_of(options)
+    missing = {name: stored[name] for name in stored if name in left_out or values[name] is None}
+    return replace(options, **missing)

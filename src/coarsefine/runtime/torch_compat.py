@@ -1,0 +1,77 @@
+"""Every use of torch's private API. Check this module when a new torch is released."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader
+
+# The base classes that cover 1D, 2D and 3D. NormWithStatistics also covers instance norm.
+BatchNorm = _BatchNorm
+NormWithStatistics = _NormBase
+Conv = _ConvNd
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    """Apply `function` to each value of type `kind` in nested tuples, lists and dicts."""
+    return tree_map_only(kind, function, nested)
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    """Return the tensors in nested tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Return whether the model came from `torch.compile` or `Module.compile`."""
+    return hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    """Let `torch.compile` keep up to `limit` graphs of one function."""
+    from torch._dynamo import config  # It is slow to import.
+
+    return config.patch(recompile_limit=limit)
+
+
+def forget_parameter_count(optimizer: torch.optim.LBFGS) -> None:
+    """Make LBFGS count its parameters again, after some have been resized."""
+    optimizer._numel_cache = None
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's own parameters. It accepts plain tensors too."""
+    return module._parameters
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's own buffers."""
+    return module._buffers
+
+
+def child_names(module: nn.Module) -> list[str]:
+    """Return the names of a module's children, including a child that is registered twice."""
+    return list(module._modules)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a module has forward or backward hooks."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def saved_tensor_hooks() -> object:
+    """Return autograd's current saved-tensor hooks, which activation checkpointing sets."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """Return a changed copy of a loader, with its own workers. A loader refuses most changes."""
+    copy = object.__new__(type(loader))
+    vars(copy).update(vars(loader), _iterator=None, **changes)
+    return copy

@@ -1,0 +1,40 @@
+"""The memory layout of kernels and activations: channels first or channels last."""
+
+import torch
+from torch import Tensor, nn
+
+from coarsefine.runtime.torch_compat import Conv
+from coarsefine.surgery.state import set_data
+
+
+def with_layout(x: Tensor, channels_last: bool) -> Tensor:
+    """`x` with its channels first or last in memory. Only 2D and 3D have a choice."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.contiguous(
+        memory_format=formats[x.ndim]
+        if channels_last and x.ndim in formats
+        else torch.contiguous_format
+    )
+
+
+def _kernels(model: nn.Module) -> list[nn.Parameter]:
+    convolutions = [m for m in model.modules() if isinstance(m, Conv)]
+    return [p for module in convolutions for p in module.parameters() if p.ndim > 3]
+
+
+def has_channels_last(model: nn.Module) -> bool:
+    return not all(kernel.is_contiguous() for kernel in _kernels(model))
+
+
+def crashes_channels_last(model: nn.Module) -> bool:
+    """On the CPU, torch 2.13 corrupts memory in the backward pass of a narrow strided 1×1 layer."""
+    return any(
+        set(layer.kernel_size) == {1} and max(layer.stride) > 1 and 1 < layer.weight.shape[1] < 8
+        for layer in model.modules()
+        if isinstance(layer, Conv) and layer.weight.is_cpu
+    )
+
+
+def set_layout(model: nn.Module, channels_last: bool) -> None:
+    for kernel in _kernels(model):
+        set_data(kernel, with_layout(kernel.data, channels_last))
