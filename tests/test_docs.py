@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import CONV, POOL, bright_or_dark, class_folders, dense, waves
-from test_hosted import Module
+from lightning_module import Module
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

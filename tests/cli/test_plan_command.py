@@ -1,0 +1,31 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import bright_or_dark, events, waves
+
+
+@pytest.mark.parametrize("method", ["auto", "mrmf", "full-multiscale", "layer-parallel"])
+@pytest.mark.filterwarnings("ignore::coarsefine.CoarsefineWarning")
+def test_plan_shows_what_train_then_does(run, tmp_path, method):
+    x, y = bright_or_dark()
+    np.savez("d.npz", x=x, y=y)
+    (tmp_path / "c.yaml").write_text(f"steps: 100\nmethod: {method}\nevaluations: 1\nbatch_size: 4")
+    planned = json.loads(run("plan d.npz --config c.yaml --json"))["stages"]
+    assert "A step" in run("plan d.npz --config c.yaml")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c.yaml", "d.npz"]
+    run("train d.npz --config c.yaml --out r")
+    [start] = events(tmp_path / "r", "start")
+    assert [one["stage"]["level"] for one in planned] == [s["level"] for s in start["plan"]]
+    assert sum(one["steps"] for one in planned) == pytest.approx(100, abs=3)
+
+
+def test_plan_counts_the_activations_that_autograd_keeps(run, tmp_path):
+    np.savez("d.npz", x=waves(40), y=waves(40, seed=1))
+    layers = "nn.Conv2d(1, 8, 1), nn.Tanh(), nn.Conv2d(8, 1, 1)"
+    (tmp_path / "own.py").write_text(f"from torch import nn\nm = lambda: nn.Sequential({layers})")
+    line = "plan d.npz --model own.py:m --method plain --steps 9 --batch-size 10 --json"
+    [stage] = json.loads(run(line))["stages"]
+    # The input, tanh's result, and the loss's two arguments.
+    assert stage["activation_bytes"] == 10 * 32 * 32 * 4 * (1 + 8 + 2)
+    assert stage["weight_bytes"] == 4 * 4 * (16 + 9)

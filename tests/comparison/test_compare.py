@@ -1,0 +1,85 @@
+import json
+from functools import partial
+
+import pytest
+from helpers import bright_or_dark, pooled, waves
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
+
+import coarsefine as cf
+from coarsefine.comparison.trials import Workload
+
+DATA = bright_or_dark(), bright_or_dark(seed=1)
+
+
+def compare(make_model=pooled, val=DATA[1], **options):
+    quick = {"seconds": 0.1, "seeds": 1, "ladder": [2], "metric": "loss", "device": "cpu"}
+    return cf.compare(make_model, DATA[0], val, **quick | options)
+
+
+def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys):
+    ran, real = [], Workload.run
+
+    def run(self, trial):
+        ran.append(trial)
+        if len(ran) == 4:
+            raise KeyboardInterrupt
+        return real(self, trial)
+
+    monkeypatch.setattr(Workload, "run", run)
+    with pytest.raises(KeyboardInterrupt):
+        compare(out=tmp_path)
+    assert capsys.readouterr().err.startswith("This will train for at least 1.0 s and at most 1.2")
+    result = compare(out=tmp_path)
+    assert len(ran) == len(set(ran)) + 1
+    stored = json.loads((tmp_path / "compare.json").read_text())
+    assert len(stored["trials"]) == len(set(ran))
+    assert result.speedups == {"progressive": stored["speedups"][0]["speedup"]}
+    assert str(result) == (tmp_path / "compare.txt").read_text()
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(cf.CoarsefineError, match="had validation data"):
+        compare(val=DATA[0], out=tmp_path)
+    with pytest.raises(cf.CoarsefineError, match="had accumulate"):
+        compare(accumulate=2, out=tmp_path)
+    with pytest.raises(cf.CoarsefineError, match="had first loss"):
+        compare(augment=lambda x, y: (-x, y), out=tmp_path)
+
+
+def test_a_try_that_diverges_loses_the_tuning():
+    constant = partial(LambdaLR, lr_lambda=lambda _: 1)  # A run of one step has the rate too.
+    result = compare(tries=[{"lr": 1e60}, {"lr": 0.01}], scheduler=constant)
+    assert {arm["lr"] for arm in result.data["arms"].values()} == {0.01}
+
+
+def test_trials_run_in_several_processes():
+    def make_model():
+        return nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    result = compare(make_model, tries=[], jobs=2, seeds=2)
+    assert result.data["arms"]["progressive"]["budgets"][0]["seeds"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"val": None}, "held-out"),
+        ({"make_model": pooled()}, "new model each time"),
+        ({"methods": ["plain"]}, "besides the baseline"),
+        ({"tries": {"plain": [{}], "progressive": [{}, {"lr": 1}]}}, "same number of tries"),
+        ({"metric": "acuracy"}, "Did you mean 'accuracy'"),
+        ({"metrics": {"gap": lambda out, y: 0}, "metric": None}, "higher_is_better"),
+        ({"make_model": partial(nn.Sequential, pooled())}, "share weights"),
+        ({"scheduler": lambda opt, steps: OneCycleLR(opt, 0.1, steps)}, "its own learning rate"),
+        ({"epochs": 3}, "got 'epochs'"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises(cf.CoarsefineError, match=message):
+        compare(**options)
+
+
+def test_each_arm_has_the_batch_that_fit_would_give_it():
+    clean, model = waves(8, (128, 128)), partial(nn.Conv2d, 1, 1, 3, padding=1)
+    how = {"seconds": 0.05, "seeds": 1, "tries": [], "ladder": [], "progress": False}
+    arms = cf.compare(model, clean, clean, methods=["windows"], task="denoise", **how).data["arms"]
+    assert [arm["batch_size"] for arm in arms.values()] == [2, 8]

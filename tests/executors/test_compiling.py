@@ -1,0 +1,50 @@
+"""Which stages are compiled, and what happens when the compiler fails."""
+
+import torch
+from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, weights
+from torch import nn
+
+import coarsefine as cf
+
+TRAIN, VAL = bright_or_dark(), bright_or_dark(seed=1)
+
+
+class Counting:
+    """A compiler's backend that changes nothing, and notes the grids that it is given."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.edges = []
+
+    def __call__(self, graph, examples):
+        self.edges += [x.shape[-1] for x in examples if x.ndim == 4 and x.shape[-1] > 3]
+        return graph
+
+
+def test_a_compiled_model_is_not_compiled_for_probes_and_short_stages():
+    backend, eager = Counting(), flat()
+    fit(eager, TRAIN, VAL, steps=20)
+    fit(torch.compile(model := flat(), backend=backend), TRAIN, VAL, steps=20)
+    assert backend.edges == []
+    assert_same(weights(eager), weights(model))
+
+
+def test_each_stage_is_compiled_once_if_asked_and_trains_alike():
+    backend, how = Counting(), {"steps": 20, "method": cf.Progressive([2]), "evaluations": 4}
+    fit(eager := flat(), TRAIN, VAL, **how)
+    fast = torch.compile(model := flat(), backend=backend, dynamic=False)
+    run = fit(fast, TRAIN, VAL, tuning=cf.Tuning(compile=True), **how)
+    assert backend.edges == [16, 32]
+    assert [stage["compiled"] for stage in run.summary["stages"]] == [True, True]
+    torch.testing.assert_close(weights(eager), weights(model))
+
+
+def test_a_compiler_that_fails_does_not_end_the_run(tmp_path):
+    def broken(graph, examples):
+        raise OSError("no C++ compiler")
+
+    torch.compiler.reset()
+    model = torch.compile(nn.Sequential(*pooled()), backend=broken)
+    run = fit(model, TRAIN, steps=5, method="plain", tuning=cf.Tuning(compile=True), out=tmp_path)
+    assert run.summary["stages"][0]["compiled"] is False
+    assert "Going on without" in events(tmp_path, "decision")[0]["text"]

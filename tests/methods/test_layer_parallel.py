@@ -1,0 +1,48 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import bright_or_dark, events, waves
+
+import coarsefine as cf
+
+X, Y = bright_or_dark(24, (16, 16))
+X = (X + 3 * waves(24, (16, 16))).double()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"coupling": "lagrangian"},
+        {"stages": 1},
+        {"cuts": []},
+        {"cuts": ["a"], "stages": 3},
+        {"serial": 1.5},
+        {"serial": -0.1},
+        {"downsample": 0.5},
+        {"beta": 0},
+        {"eta": 2},
+        {"beta": 3},
+        {"alternations": 2},
+        {"delay": 1, "coupling": "penalty"},
+        {"delay": 0},
+        {"alternations": 0},
+        {"progressive": "yes"},
+        {"progressive": {"factor": [2]}},
+    ],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(cf.CoarsefineError, match=next(iter(options))):
+        cf.LayerParallel(**options)
+
+
+@pytest.mark.filterwarnings("ignore:One process", "ignore:The . stages")
+def test_the_command_trains_resumes_and_evaluates(run, tmp_path):
+    np.savez(tmp_path / "data.npz", x=X.float().numpy(), y=Y.numpy())
+    method = {"name": "layer-parallel", "cuts": ["groups.0"], "progressive": {"factors": [2]}}
+    config = {"method": method, "model": "wide-resnet", "model_options": {"depth": 10, "widen": 1}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    run("train data.npz --config config.yaml --steps 4 --out run")
+    assert "already finished" in run("train data.npz --out run --resume")
+    assert "accuracy" in run("evaluate run data.npz")
+    assert [e["coupling"] for e in events(tmp_path / "run", "stage")] == ["streaming"] * 2

@@ -1,0 +1,76 @@
+"""The published networks have their published layers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import coarsefine as cf
+from coarsefine import models
+from coarsefine.io.description import Description
+from coarsefine.models.restorers import shuffled
+from coarsefine.tasks.task import Task
+
+
+def built(name, shape, outputs, **options):
+    design = models.design(name, Description(Task("regress"), shape, [outputs]), options)
+    with torch.device("meta"):
+        model = models.build(**design)
+        assert model(torch.empty(2, *shape)).shape == (2, outputs)
+    convolutions = [m.out_channels for m in model.modules() if hasattr(m, "out_channels")]
+    linears = [m.in_features for m in model.modules() if isinstance(m, nn.Linear)]
+    return convolutions, linears
+
+
+def test_cosmoflow():
+    widths = [16, 32, 64, 128, 256, 256, 256]
+    assert built("cosmoflow", [4, 128, 128, 128], 4) == (widths, [256 * 2**3, 2048, 256])
+    assert built("cosmoflow", [4, 32, 32, 32], 4) == (widths[:3], [64 * 4**3, 256, 64])
+    assert built("cosmoflow", [1, 75, 90], 2, depth=4)[1][0] == 128 * 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "millions"),
+    [
+        ("cifar-resnet", {}, 0.27),
+        ("cifar-resnet", {"depth": 110}, 1.73),
+        ("wide-resnet", {"depth": 28, "widen": 10}, 36.5),
+    ],
+)
+def test_the_cifar_networks_have_their_published_sizes(name, options, millions):
+    data = Description(Task("classify", 10), [3, 32, 32], [])
+    with torch.device("meta"):
+        model = models.build(**models.design(name, data, options))
+        assert model(torch.empty(2, 3, 32, 32)).shape == (2, 10)
+    assert sum(p.numel() for p in model.parameters()) == pytest.approx(millions * 1e6, rel=0.01)
+    with pytest.raises(cf.CoarsefineError, match="6n"):
+        models.design(name, data, {"depth": 21})
+
+
+def test_mlperf_cosmoflow():
+    widths = [32, 64, 128, 256, 512]
+    assert built("cosmoflow-mlperf", [4, 128, 128, 128], 4) == (widths, [512 * 4**3, 128, 64])
+
+
+def test_neuron_inverter():
+    linears = [180 * 24, 512, 512, 512, 256, 128]
+    assert built("neuron-inverter", [4, 1600], 15) == ([30, 90, 180], linears)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"depth": 7}, "too small"),
+        ({"depth": 9}, "from 1 to 7"),
+        ({"dept": 3}, "Did you mean 'depth'"),
+        ({"hidden": 8}, "--model-options"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(cf.CoarsefineError, match=message):
+        built("cosmoflow", [4, 32, 32, 32], 4, **options)
+
+
+def test_the_shuffle_is_torchs():
+    x = torch.randn(2, 18, 4, 5)
+    assert torch.equal(shuffled(x, (3, 3)), F.pixel_shuffle(x, 3))

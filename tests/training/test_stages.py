@@ -1,0 +1,56 @@
+from itertools import pairwise
+
+import pytest
+import torch
+from helpers import (
+    bright_or_dark,
+    fit,
+    grids,
+    pooled,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import coarsefine as cf
+from coarsefine.training.fusion import group_sizes
+
+
+@pytest.mark.parametrize(
+    ("budget", "steps"), [({"steps": 1}, 1), ({"steps": 13}, 13), ({"epochs": 3}, 18)]
+)
+def test_a_counted_budget_covers_all_levels_and_ends_at_full_size(budget, steps):
+    run = fit(pooled(), bright_or_dark(), batch_size=8, **budget)
+    assert run.steps == sum(stage["steps"] for stage in run.summary["stages"]) == steps
+    assert grids(run)[-1] == (32, 32)
+
+
+def test_a_budget_that_probing_uses_up_gets_a_warning():
+    with pytest.warns(cf.CoarsefineWarning, match="more seconds"):
+        assert fit(pooled(), bright_or_dark(), seconds=1e-9, method="plain").steps == 1
+
+
+@pytest.mark.filterwarnings("ignore:Probing took")
+def test_a_timed_budget_ends_at_full_size():
+    run = fit(pooled(), bright_or_dark(), seconds=0.5, method=cf.Progressive(factors=[2]))
+    assert grids(run)[-1] == (32, 32)
+    assert sum(run.summary["phases"].values()) == pytest.approx(run.seconds)
+
+
+def test_statistics_are_those_of_full_resolution_even_after_coarse_training():
+    x = torch.randn(64, 1, 32, 32)
+    model = nn.Sequential(nn.BatchNorm2d(1), pooled())
+    run = fit(model, (x, torch.arange(64) % 2), steps=30, method=cf.Progressive([4], shares=[1, 0]))
+    assert grids(run) == [(8, 8)]
+    assert model[0].running_var.item() == pytest.approx(x.var().item(), rel=0.01)
+    assert model[0].momentum == 0.1
+
+
+@given(st.floats(0.01, 100), st.integers(2, 64))
+def test_no_other_division_of_the_ranks_ends_sooner(ratio, count):
+    first, second = group_sizes((ratio, 1.0), count)
+    assert first + second == count
+    assert abs(first - count * ratio / (1 + ratio)) < 1 or 1 in (first, second)
+    times = [max(ratio / n, 1 / (count - n)) for n in range(1, count)]
+    assert all(a >= b for a, b in pairwise(times[:first]))
+    assert all(a <= b for a, b in pairwise(times[first - 1 :]))
