@@ -1,4 +1,4 @@
-"""What a reader found."""
+"""The samples that a reader found in some files, before they are decoded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from coarsefine.data.rows import Array, Rows
 from coarsefine.tasks.task import TORCH_IGNORE
 
 PADDING = TORCH_IGNORE
+"""The label around a mask that was padded to the common grid."""
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,17 @@ class Part:
     load: Callable[[Array], tuple[Rows, Rows]]
     """Decodes the samples with the given ascending numbers: inputs channels first, and targets."""
     digest: Callable[[], str]
-    """Tells this data from other data, wherever it is stored."""
+    """Returns a hash that identifies the data, wherever it is stored."""
     labels: Array | None = None
     """Each sample's class, so that a split can keep the classes in proportion."""
-    named: bool = False
+    has_classes: bool = False
     """Whether `labels` are certainly classes."""
 
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The splits of a data set, and what its files say about the samples."""
+
     layout: str
     parts: dict[str, Part]
     """By split: "train", "val" or "test". Data that is not split is all "train"."""
@@ -36,11 +39,13 @@ class Catalogue:
     """Where arrays had their channels. None for image files."""
     target_names: list[str] | None = None
     rate: int | None = None
+    """The sample rate of recordings, in Hz."""
     own_scale: bool = False
+    """Whether each file is standardised by itself."""
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples."""
 
     @property
     def validation(self) -> str | None:
-        """The split of its own on which the data is scored."""
+        """The name of the data's own validation split, if it has one."""
         return next((split for split in ("val", "test") if split in self.parts), None)

@@ -11,6 +11,8 @@ from coarsefine.tasks.task import Task
 
 @dataclass(frozen=True)
 class Description:
+    """The task, shapes and scaling of a run's data. It is stored with the run."""
+
     task: Task
     input_shape: list[int]
     target_shape: list[int]
@@ -32,7 +34,7 @@ class Description:
     corruption: Corruption | None = None
     """Set for a restoration task, whose `task` is a field."""
     rate: int | None = None
-    """Of recordings, in Hz."""
+    """The sample rate of recordings, in Hz."""
     own_scale: bool = False
     """Whether each file was standardised by itself, before `input_mean` and `input_std`."""
 
@@ -50,8 +52,8 @@ class Description:
         """The number of classes, or of a vector's or field's channels."""
         if self.task.classes is not None:
             return self.task.classes
-        bare = len(self.input_shape) - 1 if self.task.spatial else 0
-        return self.target_shape[0] if len(self.target_shape) > bare else 1
+        grid_axes = len(self.input_shape) - 1 if self.task.spatial else 0
+        return self.target_shape[0] if len(self.target_shape) > grid_axes else 1
 
     def standardiser(self) -> Standardiser | None:
         if self.input_mean is None or self.input_std is None:

@@ -8,7 +8,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, zarr_files
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.folders import class_folders, mask_folders, patches, sides
+from coarsefine.io.folders import class_folders, mask_folders, patches, restoration_files
 from coarsefine.io.paths import entries
 from coarsefine.io.tables import reader as tables
 
@@ -29,7 +29,10 @@ READERS = (
 def find(
     path: Path, options: ReadOptions, store: Store, like: Description | None = None
 ) -> Catalogue:
-    """`like` describes the data of a trained model, to which this data is then made to conform."""
+    """Return the catalogue from the first reader that recognises `path`.
+
+    `like` describes the data of a trained model, to which this data is then made to conform.
+    """
     if not path.exists():
         raise CoarsefineError(f"{path} does not exist. Check the path to the data.")
     if path.is_dir() and not entries(path):
@@ -50,10 +53,11 @@ def find(
 def _with_targets(
     path: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue:
+    """Return the catalogue of data whose targets are in the file that --targets names."""
     reader = numpy_files if path.suffix.lower() == ".npy" and path.is_file() else tables
     catalogue: Catalogue | None = reader.find(path, options, store, like)
     if catalogue is None:
-        remedy = "Leave it out." if options.restoration is None else sides.REMEDY
+        remedy = "Leave it out." if options.restoration is None else restoration_files.REMEDY
         raise CoarsefineError(
             "--targets is the .npy file that goes with one .npy file of inputs, or the table of a "
             f"folder's classes or values; got {options.targets} with {path}. {remedy}"

@@ -24,12 +24,16 @@ from coarsefine.tasks.restoration.pairs import (
 from coarsefine.tasks.task import VOID, Task, default_ignore_index, infer_kind, label_values
 
 Pair = tuple[Rows, Rows]
-MOST_CLASSES, MOST_SHADES = 100_000, 64
+"""The inputs and targets of one split."""
+MAX_CLASSES = 100_000
+MAX_SHADES = 64
 FLOAT_RANGE = 1e18
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """The training and validation data, ready for a run."""
+
     train: Pair
     val: Pair | None
     description: Description
@@ -39,6 +43,7 @@ class Loaded:
 
 
 def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
+    """Read the data at `path`, split it, and work out its task and scaling."""
     catalogue = layouts.find(path, options, store)
     parts = catalogue.parts
     if "train" not in parts:
@@ -53,7 +58,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         origin = "seeded"
         splits.append(parts["train"].load(np.flatnonzero(held)))
 
-    corruption, kind = None, options.task or catalogue.kind
+    corruption = None
+    kind = options.task or catalogue.kind
     if (restoration := options.restoration) is not None:
         corruption = choose_corruption(restoration, *sample_of_pair(splits[0]))
         check_like(corruption, *sample_of_pair(splits[-1]), f"The {origin} split")
@@ -61,11 +67,11 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         kind = "field"
 
     inputs, targets = splits[0]
-    for part, ours, theirs in zip(("inputs", "targets"), splits[0], splits[-1], strict=True):
-        if ours.shape[1:] != theirs.shape[1:]:
+    for part, train, other in zip(("inputs", "targets"), splits[0], splits[-1], strict=True):
+        if train.shape[1:] != other.shape[1:]:
             raise CoarsefineError(
-                f"The {part} are {format_shape(ours.shape[1:])} in train but "
-                f"{format_shape(theirs.shape[1:])} in {origin}. Give all splits one shape."
+                f"The {part} are {format_shape(train.shape[1:])} in train but "
+                f"{format_shape(other.shape[1:])} in {origin}. Give all splits one shape."
             )
     if options.task in (None, "classify") and _is_one_hot(targets):
         raise CoarsefineError(
@@ -78,7 +84,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     if task.labelled:
         labels = set().union(*map(labels_of, splits)) - {PADDING}
         if painted := is_black_and_white(kind, labels, options.ignore_index):
-            labels, splits = {0, 1}, [binarised(pair) for pair in splits]
+            labels = {0, 1}
+            splits = [binarised(pair) for pair in splits]
         task = _with_labels(task, labels, options.ignore_index, catalogue.class_names)
         if catalogue.padded and task.spatial:
             if task.ignored is None:
@@ -87,7 +94,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     elif options.task is None and targets.size == len(targets) and (targets[:] % 1 == 0).all():
         warn("The targets are whole numbers stored as floats. For classes, add --task classify.")
     # With one scale for both, a network that passes its input on gives the clean values.
-    scale = _measured(targets if corruption and not corruption.paired else inputs, "inputs")
+    scale = _measure_scale(targets if corruption and not corruption.paired else inputs, "inputs")
     description = Description(
         task,
         list(inputs.shape[1:]),
@@ -106,14 +113,14 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     )
     if not task.labelled:
         some = sample_of(targets)
-        scale = _measured(some.reshape(len(some), description.outputs, -1), "targets")
+        scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
     val = splits[1] if origin else None
     return Loaded(splits[0], val, description, catalogue, origin)
 
 
 def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:
-    """The numbers that a reader gives to names, colours and padding are no measurements."""
+    """Refuse to regress on the numbers that a reader gave to names, colours or padding."""
     kind = catalogue.kind or "classify"
     invented = catalogue.class_names or (catalogue.padded and kind == "segment")
     if invented and options.restoration is None and options.task not in (None, kind):
@@ -123,7 +130,7 @@ def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:
         )
 
 
-def _measured(values: Rows, what: str) -> Standardiser:
+def _measure_scale(values: Rows, what: str) -> Standardiser:
     scale = Standardiser.measure(values)
     for mean, std in zip(scale.mean, scale.std, strict=True):
         if std < 1 / FLOAT_RANGE or abs(mean) + std > FLOAT_RANGE:
@@ -135,20 +142,22 @@ def _measured(values: Rows, what: str) -> Standardiser:
 
 
 def labels_of(pair: Pair) -> set[int]:
+    """Return the distinct values of the targets."""
     return label_values(ArraySamples(pair).all_targets())
 
 
 def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:
-    """Whether masks paint their one class as 255, and so have to be read as 0 and 1."""
+    """Return whether masks mark their one class as 255, and so have to be read as 0 and 1."""
     return kind == "segment" and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
 
 
 def binarised(pair: Pair) -> Pair:
+    """Return the pair with every label above 0 turned into 1."""
     return pair[0], mapped(pair[1], lambda masks: np.minimum(masks, 1))
 
 
 def unpadded(pair: Pair, task: Task) -> Pair:
-    """What was added around a smaller sample is unlabelled."""
+    """Return the pair with the padding around smaller masks marked as unlabelled."""
     return pair[0], mapped(
         pair[1], lambda masks: np.where(masks == PADDING, task.ignore_index, masks)
     )
@@ -162,14 +171,18 @@ def _is_one_hot(targets: Rows) -> bool:
 
 
 def _are_shades(labels: set[int]) -> bool:
-    """Many classes and an unlabelled 255 leave a gap below it, and shades of grey do not."""
-    spans = len(labels) > MOST_SHADES and (min(labels), max(labels)) == (0, VOID)
+    """Return whether the labels look like shades of grey.
+
+    Many classes and an unlabelled 255 leave a gap below 255, and shades of grey do not.
+    """
+    spans = len(labels) > MAX_SHADES and (min(labels), max(labels)) == (0, VOID)
     return spans and max(labels - {VOID}) > 0.9 * VOID
 
 
 def _with_labels(
     task: Task, labels: set[int], ignore_index: int | None, names: list[str] | None
 ) -> Task:
+    """Return `task` with its number of classes and its ignored label, if the labels are sound."""
     if ignore_index is None and task.spatial and _are_shades(labels):
         raise CoarsefineError(
             f"The masks hold {len(labels)} values from 0 to 255, so their edges were probably "
@@ -184,11 +197,11 @@ def _with_labels(
             f"The data has {len(labels)} class, and training needs two or more. "
             "Check the path and --ignore-index."
         )
-    if min(labels) < 0 or max(labels) >= MOST_CLASSES:
-        odd = min(labels) if min(labels) < 0 else max(labels)
+    if min(labels) < 0 or max(labels) >= MAX_CLASSES:
+        outlier = min(labels) if min(labels) < 0 else max(labels)
         raise CoarsefineError(
-            f"The label {odd} is out of range: classes are numbered from 0. Renumber them, use "
-            f"--ignore-index {odd} if it means unlabelled, or --task regress for measurements."
+            f"The label {outlier} is out of range: classes are numbered from 0. Renumber them, use "
+            f"--ignore-index {outlier} if it means unlabelled, or --task regress for measurements."
         )
     classes = len(names) if names else max(labels) + 1
     if not names and len(labels) < classes / 4:

@@ -1,4 +1,4 @@
-"""Walking folders as people have them."""
+"""Listing the files and splits in a folder, and hashing them."""
 
 import hashlib
 import re
@@ -33,48 +33,49 @@ NOTE_SUFFIXES = {
     ".py",
     ".pdf",
 }
-"""What lies beside data without being data."""
+"""Files that often lie beside data without being data. No warning is given about them."""
 
 
-def text(name: str) -> str:
-    """A name in one Unicode form, since macOS stores accents in another."""
+def normalised(name: str) -> str:
+    """Return `name` in Unicode's composed form, since macOS stores accents decomposed."""
     return unicodedata.normalize("NFC", name)
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's contents in order, without hidden files and archive litter."""
+    """Return a folder's contents in order, without hidden files and __MACOSX."""
     try:
         found = [p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX"))]
     except OSError as error:
         raise CoarsefineError(
             f"Cannot list {folder}: {error.strerror}. Check the path and its permissions."
         ) from error
-    return sorted(found, key=lambda path: text(path.name))
+    return sorted(found, key=lambda path: normalised(path.name))
 
 
 def subfolders(folder: Path) -> list[Path]:
     found = entries(folder)
-    for link in (p for p in found if not p.suffix and p.is_symlink() and not p.exists()):
-        raise CoarsefineError(
-            f"{link} is a link to {link.readlink()}, which does not exist. Mount that, or remove "
-            "the link."
-        )
+    for path in found:
+        if not path.suffix and path.is_symlink() and not path.exists():
+            raise CoarsefineError(
+                f"{path} is a link to {path.readlink()}, which does not exist. Mount that, or "
+                "remove the link."
+            )
     return [path for path in found if path.is_dir()]
 
 
-def all_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """The files in and below a folder. A link back to a folder above is not followed."""
+def all_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
+    """Return the files in and below a folder. A link back to a folder above is not followed."""
     real = folder.resolve()
-    if any(walked.is_relative_to(real) for walked in above):
+    if any(walked.is_relative_to(real) for walked in ancestors):
         return []
     files = []
     for path in entries(folder):
-        files += all_files(path, above | {real}) if path.is_dir() else [path]
+        files += all_files(path, ancestors | {real}) if path.is_dir() else [path]
     return files
 
 
 def sample_files(folder: Path, suffixes: Collection[str] | None = None) -> list[Path]:
-    """The files with these suffixes, or else those of the folder's commonest format."""
+    """Return the files with these suffixes, or else those of the folder's commonest format."""
     files = all_files(folder)
     suffixes = suffixes or formats.commonest(files)
     return [file for file in files if formats.suffix(file) in suffixes]
@@ -91,12 +92,12 @@ def warn_of_unread(root: Path, read: Iterable[Path]) -> None:
 
 
 def words(name: str) -> list[str]:
-    """As in x_train, train/x or XTrain."""
+    """Split a name such as x_train, train/x or XTrain into lower-case words."""
     return re.split(r"[_/. -]", re.sub(r"(?<=[a-zXY])(?=[A-Z][a-z]{2})", " ", name).lower())
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """The folders of the given splits, or `root` itself as the training split."""
+    """Return the folder of each split. Without split folders, `root` is the training split."""
     folders = subfolders(root)
     splits: dict[str, Path] = {}
     for folder in folders:
@@ -119,5 +120,6 @@ def digest_of(parts: Iterable[str | bytes]) -> str:
 
 
 def digest_files(files: Sequence[Path]) -> str:
-    names = [f"{text(file.name)}:{file.stat().st_size}/" for file in files]
+    """Return a hash of the files' names and sizes, and of the contents of up to eight."""
+    names = [f"{normalised(file.name)}:{file.stat().st_size}/" for file in files]
     return digest_of([*names, *(file.read_bytes() for file in files[:: len(files) // 8 + 1])])

@@ -7,13 +7,13 @@ from coarsefine.io.catalogue import Part
 
 
 def held_out(part: Part, fraction: float, seed: int) -> Array:
-    """A mask of the samples to validate on. Each class gives its share, but never all."""
+    """Return a mask of the validation samples. Each class gives its share, but never all."""
     order = np.random.default_rng(seed).permutation(part.count)
     groups = [order]
     if part.labels is not None:
         values, counts = np.unique(part.labels, return_counts=True)
         # Whole-number targets that seldom repeat are measurements, not classes.
-        if part.named or len(values) <= part.count / 2:
+        if part.has_classes or len(values) <= part.count / 2:
             ranked = order[np.argsort(part.labels[order], kind="stable")]
             groups = np.split(ranked, counts.cumsum()[:-1])
     held = np.zeros(part.count, bool)

@@ -6,15 +6,16 @@ from coarsefine.data.rows import Rows, mapped
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.description import Description
 
-MOST_CHANNELS = 4
+MAX_GUESSED_CHANNELS = 4
 """An end axis up to this long is taken for channels. Anything else has to be named."""
 
 
 def guess_channel_axis(inputs: Rows, targets: Rows) -> str:
+    """Return "first", "last" or "none", going by the shapes. Refuse shapes that do not tell."""
     shape = inputs.shape[1:]
     if len(shape) < 2:
         return "none"
-    first, last = shape[0] <= MOST_CHANNELS, shape[-1] <= MOST_CHANNELS
+    first, last = shape[0] <= MAX_GUESSED_CHANNELS, shape[-1] <= MAX_GUESSED_CHANNELS
     if first != last:
         return "first" if first else "last"
     label_map = targets.dtype.kind in "biu" and targets.ndim > 1
@@ -31,7 +32,7 @@ def guess_channel_axis(inputs: Rows, targets: Rows) -> str:
 
 
 def axis_like(inputs: Rows, like: Description, asked: str | None) -> str:
-    """The channel axis that gives samples the channels and axes that a model was trained on."""
+    """Return the channel axis that gives samples the channels and axes a model was trained on."""
     channels, *grid = like.input_shape
     shape = inputs.shape[1:]
     fits = {
@@ -50,6 +51,7 @@ def axis_like(inputs: Rows, like: Description, asked: str | None) -> str:
 
 
 def channels_first(array: Rows, axis: str) -> Rows:
+    """Return `array` as (samples, channels, *grid). `axis` is where its channels are now."""
     if array.dtype.kind not in "biuf" or array.ndim < (2 if axis == "none" else 3):
         raise CoarsefineError(
             f"An array of {array.dtype}, {format_shape(array.shape)}, holds no grids of numbers "

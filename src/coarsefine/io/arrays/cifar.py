@@ -18,10 +18,11 @@ from coarsefine.io.description import Description
 from coarsefine.io.limits import SMALL_ARCHIVE_BYTES, check_limit
 from coarsefine.io.paths import entries
 
-IMAGE, IMAGE_BYTES = (3, 32, 32), 3072
-TEN = re.compile(r"(data_batch_\d+|test_batch)\.bin")
-HUNDRED = re.compile(r"(train|test)\.bin")
-NAMES = re.compile(r"batches\.meta\.txt|(coarse|fine)_label_names\.txt")
+IMAGE_SHAPE = (3, 32, 32)
+IMAGE_BYTES = 3072
+CIFAR10_BATCH = re.compile(r"(data_batch_\d+|test_batch)\.bin")
+CIFAR100_BATCH = re.compile(r"(train|test)\.bin")
+CLASS_NAMES = re.compile(r"batches\.meta\.txt|(coarse|fine)_label_names\.txt")
 PICKLED = re.compile(r"data_batch_1(\.mat)?|meta(\.mat)?")
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
 
@@ -31,19 +32,23 @@ def find(
 ) -> Catalogue | None:
     if not (files := _contents(path)):
         return None
-    hundred = not any(map(TEN.fullmatch, files))
-    kinds = ["coarse", "fine"] if hundred else ["labels"]
-    check_choice("--target-key", kind := options.target_key or kinds[-1], kinds)
-    listing = files.get(f"{kind}_label_names.txt" if hundred else "batches.meta.txt", b"")
+    is_cifar100 = not any(map(CIFAR10_BATCH.fullmatch, files))
+    kinds = ["coarse", "fine"] if is_cifar100 else ["labels"]
+    kind = options.target_key or kinds[-1]
+    check_choice("--target-key", kind, kinds)
+    listing = files.get(f"{kind}_label_names.txt" if is_cifar100 else "batches.meta.txt", b"")
     names = listing.decode("utf-8-sig", "replace").split() or None
-    batches = sorted(filter((HUNDRED if hundred else TEN).fullmatch, files))
+    batches = sorted(filter((CIFAR100_BATCH if is_cifar100 else CIFAR10_BATCH).fullmatch, files))
     pairs: dict[str, tuple[Rows, Rows]] = {}
     for split in ("train", "test"):
-        own = [name for name in batches if name.startswith("test") == (split == "test")]
-        if own:
-            records = np.concatenate([_records(files[n], len(kinds), path / n) for n in own])
-            images = np.ascontiguousarray(records[:, len(kinds) :]).reshape(-1, *IMAGE)
-            pairs[split] = images, (labels := records[:, kinds.index(kind)].copy())
+        split_batches = [name for name in batches if name.startswith("test") == (split == "test")]
+        if split_batches:
+            records = np.concatenate(
+                [_records(files[n], len(kinds), path / n) for n in split_batches]
+            )
+            images = np.ascontiguousarray(records[:, len(kinds) :]).reshape(-1, *IMAGE_SHAPE)
+            labels = records[:, kinds.index(kind)].copy()
+            pairs[split] = images, labels
             if labels.max() >= (len(names) if names else 100):
                 raise CoarsefineError(
                     f"The {split} split of {path} has the label {labels.max()}, which is none of "
@@ -54,6 +59,7 @@ def find(
 
 
 def _records(content: bytes, labels: int, origin: Path) -> Array:
+    """Return a row of bytes for each sample: `labels` bytes of labels, and then the image."""
     if not content or len(content) % (labels + IMAGE_BYTES):
         raise CoarsefineError(
             f"{origin} has {len(content):,} bytes, which are no whole number of CIFAR's records "
@@ -63,17 +69,17 @@ def _records(content: bytes, labels: int, origin: Path) -> Array:
 
 
 def _is_wanted(name: str) -> bool:
-    return any(pattern.fullmatch(name) for pattern in (TEN, HUNDRED, NAMES))
+    return any(pattern.fullmatch(name) for pattern in (CIFAR10_BATCH, CIFAR100_BATCH, CLASS_NAMES))
 
 
 def _contents(path: Path) -> dict[str, bytes]:
-    """CIFAR's files by name, or nothing if this is other data. Nothing is unpacked to the disk."""
+    """Return CIFAR's files by name, or none for other data. Nothing is unpacked to the disk."""
     is_archive = path.is_file() and path.name.lower().endswith(ARCHIVES)
     try:
         files, seen = _packed(path) if is_archive else _unpacked(path)
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
         raise CoarsefineError(f"Cannot read {path}: {describe(error)}. Copy it again.") from error
-    if any(TEN.fullmatch(name) or HUNDRED.fullmatch(name) for name in files):
+    if any(CIFAR10_BATCH.fullmatch(name) or CIFAR100_BATCH.fullmatch(name) for name in files):
         return files
     if any(map(PICKLED.fullmatch, seen)) and any(name.startswith("test") for name in seen):
         raise CoarsefineError(
@@ -86,18 +92,21 @@ def _contents(path: Path) -> dict[str, bytes]:
 
 
 def _packed(path: Path) -> tuple[dict[str, bytes], list[str]]:
+    """Return the contents of CIFAR's files in an archive, and the names of all its members."""
     files, seen = {}, []
     with tarfile.open(path, "r:*") as archive:
         for member in archive:
             size = member.offset_data + member.size
             check_limit(path, size, "bytes or more", SMALL_ARCHIVE_BYTES, "Unpack it.")
-            seen.append(name := PurePosixPath(member.name).name)
+            name = PurePosixPath(member.name).name
+            seen.append(name)
             if member.isfile() and _is_wanted(name) and (file := archive.extractfile(member)):
                 files[name] = file.read()
     return files, seen
 
 
 def _unpacked(path: Path) -> tuple[dict[str, bytes], list[str]]:
+    """Return the contents of CIFAR's files in a folder, and the names that look like CIFAR's."""
     listed = entries(path) if path.is_dir() else []
     if len(inner := [p for p in listed if p.is_dir() and p.name.startswith("cifar-10")]) == 1:
         listed += entries(inner[0])

@@ -11,7 +11,7 @@ from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io import formats
 from coarsefine.io.arrays import naming
-from coarsefine.io.arrays.axes import MOST_CHANNELS
+from coarsefine.io.arrays.axes import MAX_GUESSED_CHANNELS
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
@@ -24,27 +24,32 @@ Pair = tuple[Shard, Shard]
 def find(
     path: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue | None:
-    files = _placed(path)
+    files = _file_splits(path)
     found: dict[str, list[Pair]] = defaultdict(list)
-    for number, (file, place) in enumerate(files.items()):
+    for number, (file, file_split) in enumerate(files.items()):
         pairs = _pairs_in(file, options, first=number == 0)
         for split, pair in pairs.items():
-            found[place if place and len(pairs) == 1 else split].append(pair)
+            found[file_split if file_split and len(pairs) == 1 else split].append(pair)
     if not found:
         return None
     if path.is_dir():
         warn_of_unread(path, files)
-    every = [pair for pairs in found.values() for pair in pairs]
+    all_pairs = [pair for pairs in found.values() for pair in pairs]
     single = options.one_per_file
     if single is None:
-        single = _fits_whole(every[0][0], like) if like else _holds_one(every, len(files))
-    for pair in every:
-        _check(pair, every[0], single)
+        single = (
+            _is_one_sample(all_pairs[0][0], like)
+            if like
+            else _is_one_per_file(all_pairs, len(files))
+        )
+    for pair in all_pairs:
+        _check(pair, all_pairs[0], single)
 
     def join(pairs: list[Pair]) -> list[LazyArray]:
-        return [joined([replace(pair[side], single=single) for pair in pairs]) for side in (0, 1)]
+        columns = zip(*pairs, strict=True)
+        return [joined([replace(shard, single=single) for shard in column]) for column in columns]
 
-    inputs, targets = join(every)  # Shards must agree across the splits too.
+    inputs, targets = join(all_pairs)  # Shards must agree across the splits too.
     arrays: dict[str, tuple[Rows, Rows]] = {}
     for split, members in found.items():
         x, y = join(members)
@@ -52,50 +57,55 @@ def find(
     # The published layouts have their channels last, however many there are.
     shape = inputs.shape[1:]
     cube = len(shape) == 4 and shape[0] == shape[1] == shape[2] > shape[3]
-    traces = _is_published(every[0][1].key) and len(shape) == 2 and shape[0] > shape[1]
+    traces = _is_published(all_pairs[0][1].key) and len(shape) == 2 and shape[0] > shape[1]
     if (cube or traces) and options.channel_axis is None and like is None:
         options = replace(options, channel_axis="last")
     catalogue = catalogue_of("HDF5", arrays, path, options, like)
-    names = list(every[0][1].names or [])
+    names = list(all_pairs[0][1].names or [])
     fitting = targets.shape[1:] == (len(set(names)),) == (len(names),)
     return replace(catalogue, target_names=names if fitting else None)
 
 
 def holds_hdf5(path: Path) -> bool:
-    return bool(_placed(path))
+    return bool(_file_splits(path))
 
 
 def inputs_in(path: Path, key: str | None, like: Description) -> tuple[LazyArray, list[str]]:
-    """The samples to predict for, and what each is called."""
+    """Return the samples to predict for, and a name for each."""
     shards, names = [], []
-    for file in _placed(path):
+    for file in _file_splits(path):
         with readable(file), opened(file) as root:
             named = datasets(root)
             chosen = naming.only_input({name: name for name in named}, key, file)
             shard = shard_of(named[chosen], file, chosen)
-        shards.append(shard := replace(shard, single=_fits_whole(shard, like) or not shard.shape))
-        place = [file.relative_to(path).as_posix()] if path.is_dir() else []
-        rows = [[]] if shard.single and place else [[str(row)] for row in range(shard.count)]
-        names += [":".join(place + row) for row in rows]
+        shard = replace(shard, single=_is_one_sample(shard, like) or not shard.shape)
+        shards.append(shard)
+        if not path.is_dir():
+            names += [str(row) for row in range(shard.count)]
+        elif shard.single:
+            names.append(file.relative_to(path).as_posix())
+        else:
+            names += [f"{file.relative_to(path).as_posix()}:{row}" for row in range(shard.count)]
     return joined(shards), names
 
 
-def _placed(path: Path) -> dict[Path, str | None]:
-    """Each file, with the split that its folders or its name give it."""
+def _file_splits(path: Path) -> dict[Path, str | None]:
+    """Return each HDF5 file, with the split that its folders or its name give it."""
     if not path.is_dir():
         return {path: None} if path.suffix.lower() in SUFFIXES else {}
     files = all_files(path)
-    ours = [file for file in files if file.suffix.lower() in SUFFIXES]
-    if len(ours) < sum(formats.suffix(file) in formats.SUFFIXES - {".npy"} for file in files) / 4:
+    hdf5 = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if len(hdf5) < sum(formats.suffix(file) in formats.SUFFIXES - {".npy"} for file in files) / 4:
         return {}  # Stray files, such as weights, beside folders of images.
     splits = {
         file: next(filter(None, map(naming.split_of, file.relative_to(path).parts)), None)
-        for file in ours
+        for file in hdf5
     }
-    return splits if len(set(splits.values())) > 1 else dict.fromkeys(ours)
+    return splits if len(set(splits.values())) > 1 else dict.fromkeys(hdf5)
 
 
 def _pairs_in(file: Path, options: ReadOptions, first: bool) -> dict[str, Pair]:
+    """Return each split's inputs and targets. Only the `first` file warns of unread arrays."""
     with readable(file), opened(file) as root:
         named = datasets(root)
         keys = {name: name for name in named}
@@ -110,6 +120,7 @@ def _pairs_in(file: Path, options: ReadOptions, first: bool) -> dict[str, Pair]:
 
 
 def _check(pair: Pair, first: Pair, single: bool) -> None:
+    """Check that inputs and targets agree in number, and are named like the `first` pair."""
     x, y = pair
     if not single and (not x.shape or x.shape[:1] != y.shape[:1]):
         raise CoarsefineError(
@@ -117,17 +128,18 @@ def _check(pair: Pair, first: Pair, single: bool) -> None:
             "target for each input, with samples along the first axis, or add --one-per-file if a "
             "file is one sample."
         )
-    for ours, theirs in zip(pair, first, strict=True):
-        renamed = ours.names and theirs.names and ours.names != theirs.names
-        if renamed or naming.unsplit(ours.key) != naming.unsplit(theirs.key):
+    for shard, expected in zip(pair, first, strict=True):
+        renamed = shard.names and expected.names and shard.names != expected.names
+        if renamed or naming.unsplit(shard.key) != naming.unsplit(expected.key):
+            detail = f": {shard.names}" if renamed else ""
             raise CoarsefineError(
-                f"{ours} has other names than {theirs}{f': {ours.names}' * bool(renamed)}. "
+                f"{shard} has other names than {expected}{detail}. "
                 "Move away the files that belong to other data."
             )
 
 
-def _holds_one(pairs: list[Pair], files: int) -> bool:
-    """Whether each file is one sample: its targets then do not run along its inputs' first axis."""
+def _is_one_per_file(pairs: list[Pair], files: int) -> bool:
+    """Return whether each file is one sample, whose targets do not follow the first input axis."""
     x, y = pairs[0]
     if not x.shape or not y.shape or (x.key == "full" and len(x.shape) == 4):
         return True
@@ -136,7 +148,7 @@ def _holds_one(pairs: list[Pair], files: int) -> bool:
     if sum(a.shape[:1] != b.shape[:1] for a, b in pairs) > len(pairs) / 2:
         return x.shape[0] not in y.shape[1:]  # Else the targets are probably transposed.
     vector = len(y.shape) == 1 and y.dtype.kind == "f"
-    vector = vector and (x.shape[0] <= MOST_CHANNELS or len(x.shape) == 2)
+    vector = vector and (x.shape[0] <= MAX_GUESSED_CHANNELS or len(x.shape) == 2)
     gridded = len(x.shape) <= 4 and len(y.shape) > 1 and x.shape[:2] == y.shape[:2]
     if (vector or gridded) and all(other.shape == x.shape for other, _ in pairs):
         raise CoarsefineError(
@@ -146,10 +158,12 @@ def _holds_one(pairs: list[Pair], files: int) -> bool:
     return False
 
 
-def _fits_whole(shard: Shard, like: Description) -> bool:
-    """Whether an array has the axes of one of the samples that a model was trained on."""
-    return len(shard.shape) == len(like.input_shape) - (like.channel_axis == "none")
+def _is_one_sample(shard: Shard, like: Description) -> bool:
+    """Return whether an array has the axes of one of the samples that a model was trained on."""
+    sample_shape = like.input_shape[1:] if like.channel_axis == "none" else like.input_shape
+    return len(shard.shape) == len(sample_shape)
 
 
 def _is_published(target_key: str) -> bool:
+    """Return whether this is a target key of the CosmoFlow or Neuron Inverter data."""
     return naming.unsplit(target_key) in map(naming.unsplit, naming.PUBLISHED_TARGETS)

@@ -33,8 +33,9 @@ def find(
     files = _files(path) if path.is_dir() else {}
     pairs: dict[str, tuple[Rows, Rows]] = {}
     for split in sorted({split for split, _ in files}, reverse=True):
-        for kind in (kind for kind in ("images", "labels") if (split, kind) not in files):
-            raise CoarsefineError(f"{path} has no IDX file of {split} {kind}. Add it.")
+        for kind in ("images", "labels"):
+            if (split, kind) not in files:
+                raise CoarsefineError(f"{path} has no IDX file of {split} {kind}. Add it.")
         pairs[split] = read(files[split, "images"])[:, None], read(files[split, "labels"])
     if not pairs:
         return None
@@ -47,13 +48,16 @@ def read(path: Path) -> Array:
         # Browsers unpack these files and keep their names, so the content decides.
         with gzip.open(path) if content.startswith(GZIP) else io.BytesIO(content) as file:
             content = file.read(8 + 4 * 255)
-            content += file.read(_promised(content, path) + 1)
+            content += file.read(_declared_bytes(content, path) + 1)
         if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in DTYPES or not content[3]:
             raise ValueError("it does not start as an IDX file does")
-        dtype, shape = np.dtype(DTYPES[content[2]]), np.frombuffer(content, ">u4", content[3], 4)
+        dtype = np.dtype(DTYPES[content[2]])
+        shape = np.frombuffer(content, ">u4", content[3], 4)
         start = 4 + shape.nbytes
-        if len(content) != (due := start + math.prod(shape.tolist()) * dtype.itemsize):
-            raise ValueError(f"it has {len(content):,} bytes where its header promises {due:,}")
+        if len(content) != (expected := start + math.prod(shape.tolist()) * dtype.itemsize):
+            raise ValueError(
+                f"it has {len(content):,} bytes where its header promises {expected:,}"
+            )
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise CoarsefineError(f"Cannot read {path}: {describe(error)}. Copy it again.") from error
     return (
@@ -61,8 +65,8 @@ def read(path: Path) -> Array:
     )
 
 
-def _promised(start: bytes, path: Path) -> int:
-    """The bytes that the header announces, so that no more than those are ever unpacked."""
+def _declared_bytes(start: bytes, path: Path) -> int:
+    """Return the data's size according to the header, so that no more is ever unpacked."""
     if len(start) < 8 or start[:2] != b"\0\0" or start[2] not in DTYPES:
         return 0
     size = math.prod(np.frombuffer(start, ">u4", start[3], 4).tolist())
@@ -72,7 +76,7 @@ def _promised(start: bytes, path: Path) -> int:
 
 
 def _files(folder: Path) -> dict[tuple[str, str], Path]:
-    """By split and kind. They may lie in raw/, or each in a folder of its own name."""
+    """Return the files by split and kind. They may be in raw/, or in folders named like them."""
     listed = entries(folder)
     for below in [p for p in listed if p.is_dir() and (p.name == "raw" or NAME.fullmatch(p.name))]:
         listed += entries(below)

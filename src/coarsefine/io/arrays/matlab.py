@@ -26,8 +26,8 @@ def find(
     pairs = naming.paired(keys, options, path)
     naming.warn_of_unpaired(keys, pairs, path)
     arrays: dict[str, tuple[Rows, Rows]] = {}
-    for split, (first, second) in pairs.items():
-        x, y = _samples_first(_read(path, first), _read(path, second), f"{first} in {path}")
+    for split, (x_key, y_key) in pairs.items():
+        x, y = _samples_first(_read(path, x_key), _read(path, y_key), f"{x_key} in {path}")
         # MATLAB keeps labels as doubles.
         labels = options.task in (None, "classify", "segment") and not (y % 1).any()
         arrays[split] = x, y.astype(np.int32) if labels and y.dtype.kind == "f" else y
@@ -39,6 +39,7 @@ def holds_matlab(path: Path) -> bool:
 
 
 def inputs_in(path: Path, key: str | None, like: Description) -> Array:
+    """Return the samples to predict for, along the first axis."""
     x = _read(path, naming.only_input(_keys(path), key, path))
     wanted = sorted(edge for edge in like.input_shape if edge > 1)
     ends = [end for end in (-1, 0) if sorted(n for n in np.delete(x.shape, end) if n > 1) == wanted]
@@ -59,9 +60,10 @@ def _keys(path: Path) -> dict[str, str]:
 
 
 def _read(path: Path, key: str) -> Array:
-    """With the shape that MATLAB shows."""
+    """Return an array in the shape that MATLAB shows."""
     with readable(path), opened(path) as root:
-        dataset, kind = root[key], root[key].attrs.get("MATLAB_class", b"double")
+        dataset = root[key]
+        kind = dataset.attrs.get("MATLAB_class", b"double")
         kind = kind.decode() if isinstance(kind, bytes) else str(kind)
         is_plain = kind in ("double", "single", "logical") or "int" in kind
         if not is_plain or dataset.dtype.kind not in "biuf" or "MATLAB_empty" in dataset.attrs:
@@ -74,7 +76,7 @@ def _read(path: Path, key: str) -> Array:
 
 
 def _samples_first(x: Array, y: Array, name: str) -> tuple[Array, Array]:
-    """Samples run along the first or the last axis. The targets' number tells which."""
+    """Move the samples, on the first or last axis, to the front. The targets tell which it is."""
     y = y.reshape(-1) if y.size == max(y.shape, default=0) else y
     ends = [(a, b) for a in (0, -1) for b in (0, -1)[: y.ndim] if x.shape[a] == y.shape[b]]
     if y.ndim > 2 or x.shape == y.shape:

@@ -29,28 +29,29 @@ CLEAN_NAMES = (
 )
 RESTORATION_KEYS = (*INPUT_KEYS, *DEGRADED_NAMES, *CLEAN_NAMES, "train")
 """An array by any of these names holds samples, also if the name is only that of a split."""
-LISTED = 30
+MAX_LISTED = 30
 
 
 def split_of(name: str) -> str | None:
-    """The last split that a name mentions, as in x_val or run_train03."""
+    """Return the last split that a name mentions, as in x_val or run_train03."""
     found = [SPLIT_NAMES.get(word) for word in re.findall("[a-z]+", name.lower())]
     return next(filter(None, reversed(found)), None)
 
 
 def unsplit(name: str) -> list[str]:
-    """A name's words, apart from its split."""
+    """Return a name's words, apart from its split."""
     return [word for word in words(name.strip("/")) if word not in SPLIT_NAMES]
 
 
 def by_split(named: Mapping[str, T], key: str | None, usual: tuple[str, ...]) -> dict[str, T]:
-    """The arrays called `key`, or else by a usual name, as in x_train, train_x or train/x."""
+    """Return each split's array called `key`, or else by a `usual` name: x_train, train/x, ..."""
     for wanted in usual if key is None else (key,):
         found: dict[str, str] = {}
         alike = [name for name in named if unsplit(name) == unsplit(wanted)]
         for name in [name for name in alike if wanted.strip("/") == name] + alike:
             split = next((SPLIT_NAMES[w] for w in words(name) if w in SPLIT_NAMES), "train")
-            if (other := found.setdefault(split, name)) not in (name, key and key.strip("/")):
+            other = found.setdefault(split, name)
+            if other != name and (key is None or other != key.strip("/")):
                 raise CoarsefineError(
                     f"Both {other} and {name} are arrays of the {split} split. Rename one of them."
                 )
@@ -60,7 +61,7 @@ def by_split(named: Mapping[str, T], key: str | None, usual: tuple[str, ...]) ->
 
 
 def paired(named: Mapping[str, T], options: ReadOptions, path: object) -> dict[str, tuple[T, T]]:
-    """To restore, an array with no partner is its own target."""
+    """Return each split's inputs and targets. To restore, a lone array is its own target."""
     if options.restoration is None:
         inputs = by_split(named, options.input_key, INPUT_KEYS)
         targets = by_split(named, options.target_key, TARGET_KEYS)
@@ -69,14 +70,18 @@ def paired(named: Mapping[str, T], options: ReadOptions, path: object) -> dict[s
         targets = by_split(named, options.target_key, (*CLEAN_NAMES, "arr_1", "label", "labels"))
         if not (inputs or options.input_key):
             inputs = by_split(named, options.target_key, RESTORATION_KEYS)
-            inputs = inputs or ({"train": next(iter(named.values()))} if len(named) == 1 else {})
-        targets = targets if targets or options.target_key else inputs
+            if not inputs and len(named) == 1:
+                inputs = {"train": next(iter(named.values()))}
+        if not targets and not options.target_key:
+            targets = inputs
     if "test" not in targets and len(inputs) > 1:
         inputs.pop("test", None)
     if not inputs or inputs.keys() != targets.keys():
-        missing = (
-            None if targets and inputs else options.target_key if inputs else options.input_key
-        )
+        missing = None
+        if not inputs:
+            missing = options.input_key
+        elif not targets:
+            missing = options.target_key
         cause = f"There is no {missing}" if missing else "Cannot pair inputs with targets"
         raise CoarsefineError(
             f"{cause} in {path}, which holds: {listing(named)}. Name them x and y, with or without "
@@ -87,7 +92,7 @@ def paired(named: Mapping[str, T], options: ReadOptions, path: object) -> dict[s
 
 
 def only_input(named: Mapping[str, T], key: str | None, path: object) -> T:
-    """The one array to predict for."""
+    """Return the one array to predict for."""
     if key is not None and key.strip("/") in named:
         return named[key.strip("/")]
     found = named if len(named) == 1 else by_split(named, key, INPUT_KEYS)
@@ -105,5 +110,6 @@ def warn_of_unpaired(
 
 
 def listing(names: Collection[str]) -> str:
-    more = f" and {len(names) - LISTED:,} more" if len(names) > LISTED else ""
-    return (", ".join(islice(names, LISTED)) or "no arrays") + more
+    """Return the first few names, for a message."""
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return (", ".join(islice(names, MAX_LISTED)) or "no arrays") + more

@@ -24,7 +24,7 @@ from coarsefine.io.description import Description
 from coarsefine.io.limits import ARCHIVE_BYTES, check_limit
 from coarsefine.io.paths import entries, split_folders, subfolders
 
-Named = dict[str, Callable[[], Array]]
+ArrayReaders = dict[str, Callable[[], Array]]
 
 
 def find(
@@ -49,12 +49,13 @@ def find(
 
 
 def _read(readers: tuple[Callable[[], Array], ...]) -> list[Array]:
+    """Return each reader's array. One that is both inputs and targets is read only once."""
     arrays = {read: read() for read in set(readers)}
     return [arrays[read] for read in readers]
 
 
 def load(path: Path, key: str | None = None) -> Array:
-    """A .npy file mapped into memory, or one array of a .npz file."""
+    """Return a .npy file mapped into memory, or the array `key` of a .npz file."""
     if key is None and not (path.is_file() and path.suffix.lower() == ".npy"):
         raise CoarsefineError(f"There is no .npy file {path}. Check the path.")
     try:
@@ -74,22 +75,23 @@ def load(path: Path, key: str | None = None) -> Array:
     except CoarsefineError:
         raise
     except Exception as error:
+        what = f"{key} in {path}" if key else path
         raise CoarsefineError(
-            f"Cannot read {f'{key} in ' if key else ''}{path}: {describe(error)}. "
+            f"Cannot read {what}: {describe(error)}. "
             "Save it with NumPy as an array of real numbers, all samples in one shape."
         ) from error
     return array
 
 
-def named_arrays(path: Path) -> Named:
+def named_arrays(path: Path) -> ArrayReaders:
+    """Return a function that reads each array of a .npz file or of a folder of .npy files."""
     if path.is_dir():
-        found: Named = {}
+        found: ArrayReaders = {}
         for split, folder in split_folders(path).items():
             for file in entries(folder):
                 if file.suffix.lower() == ".npy":
-                    found[file.stem if folder == path else f"{split}/{file.stem}"] = partial(
-                        load, file
-                    )
+                    name = file.stem if folder == path else f"{split}/{file.stem}"
+                    found[name] = partial(load, file)
         return found
     if path.suffix.lower() != ".npz":
         return {}

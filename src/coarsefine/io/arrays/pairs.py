@@ -21,6 +21,7 @@ def catalogue_of(
     options: ReadOptions,
     like: Description | None,
 ) -> Catalogue:
+    """Check each split's arrays, move their channels first, and return their catalogue."""
     if options.size is not None and like is None:
         raise CoarsefineError("--size is for image files. Arrays are read at their own size.")
     if options.own_scale:
@@ -32,7 +33,10 @@ def catalogue_of(
         pairs = {split: (x, x if y.size == len(x) else y) for split, (x, y) in pairs.items()}
     first = next(iter(pairs.values()))
     axis: str | None = options.channel_axis
-    axis = axis_like(first[0], like, axis) if like else axis or guess_channel_axis(*first)
+    if like is not None:
+        axis = axis_like(first[0], like, axis)
+    elif axis is None:
+        axis = guess_channel_axis(*first)
     names = _class_names([y for _, y in pairs.values()], path)
     parts = {}
     for split, (x, y) in pairs.items():
@@ -45,7 +49,7 @@ def catalogue_of(
         y = y if names is None else np.searchsorted(names, y[:])
         x = channels_first(x, axis)
         if restoring:
-            y = channels_first(y, _own_axis(y, x, axis))
+            y = channels_first(y, _target_channel_axis(y, x, axis))
         elif y.ndim == x.ndim and (axis == "last" or y.shape[1:] == (*x.shape[2:], 1)):
             y = channels_first(y, "last")
         check_finite(x, f"{split} inputs in {path}")
@@ -54,11 +58,13 @@ def catalogue_of(
     return Catalogue(layout, parts, class_names=names, channel_axis=axis)
 
 
-def _own_axis(targets: Rows, inputs: Rows, axis: str) -> str:
-    """One side of a pair may have an axis for its single channel where the other has none."""
+def _target_channel_axis(targets: Rows, inputs: Rows, axis: str) -> str:
+    """Return the targets' channel axis. With one channel, either array may lack that axis."""
     if targets.ndim < inputs.ndim:
         return "none"
-    return axis if axis != "none" else "first" if targets.shape[1] == 1 else "last"
+    if axis != "none":
+        return axis
+    return "first" if targets.shape[1] == 1 else "last"
 
 
 def _class_names(targets: list[Rows], path: Path) -> list[str] | None:

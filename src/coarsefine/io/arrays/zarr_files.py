@@ -16,7 +16,7 @@ from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.formats.common import extra, reading
 
-MARKS = ("zarr.json", ".zgroup", ".zarray")
+METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
 REMEDY = "Copy it again, or save it with zarr."
 
 
@@ -33,10 +33,12 @@ def find(
 
 
 def holds_zarr(path: Path) -> bool:
-    return path.name.lower().endswith(".zarr.zip") or any((path / mark).is_file() for mark in MARKS)
+    is_zipped = path.name.lower().endswith(".zarr.zip")
+    return is_zipped or any((path / name).is_file() for name in METADATA_FILES)
 
 
 def inputs_in(path: Path, key: str | None) -> Rows:
+    """Return the samples to predict for."""
     return _rows(path, naming.only_input({name: name for name in _arrays(path)}, key, path))
 
 
@@ -49,6 +51,7 @@ def _arrays(path: Path) -> dict[str, Any]:
 
 
 def _rows(path: Path, key: str) -> Rows:
+    """Return an array: in memory if it is small or holds text, and otherwise read on demand."""
     array = _arrays(path)[key]
     if "pickle" in str(array.metadata).lower() or array.dtype.kind not in "biufUT":
         raise CoarsefineError(

@@ -15,10 +15,10 @@ from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.paths import (
     SPLIT_NAMES,
     all_files,
+    normalised,
     sample_files,
     split_folders,
     subfolders,
-    text,
     warn_of_unread,
     words,
 )
@@ -29,7 +29,8 @@ def find(
 ) -> Catalogue | None:
     if not root.is_dir():
         return None
-    folders, suffixes = split_folders(root), formats.commonest(all_files(root))
+    folders = split_folders(root)
+    suffixes = formats.commonest(all_files(root))
     splits = {split: _classes(folder, suffixes) for split, folder in folders.items()}
     if not any(splits.values()):
         return None
@@ -53,9 +54,12 @@ def find(
                 f"The class {unknown[0]!r} is in {folders[split]} but has no training images. "
                 "Add some, or check the folder's spelling."
             )
-    every = [file for classes in splits.values() for files in classes.values() for file in files]
-    warn_of_unread(root, every)
-    stacking, parts = Stacking.common_to(every, options, like), {}
+    all_samples = [
+        file for classes in splits.values() for files in classes.values() for file in files
+    ]
+    warn_of_unread(root, all_samples)
+    stacking = Stacking.common_to(all_samples, options, like)
+    parts = {}
     for split, classes in splits.items():
         files = [file for members in classes.values() for file in members]
         labels = np.repeat([names.index(n) for n in classes], [len(m) for m in classes.values()])
@@ -64,11 +68,13 @@ def find(
 
 
 def has_classes(root: Path) -> bool:
+    """Return whether the training split has two or more class folders."""
     folders = split_folders(root)
     train = folders.get("train") or next(iter(folders.values()))
     return len(_classes(train, formats.SUFFIXES).keys() - SPLIT_NAMES.keys()) > 1
 
 
 def _classes(folder: Path, suffixes: Collection[str]) -> dict[str, list[Path]]:
-    found = {text(sub.name): sample_files(sub, suffixes) for sub in subfolders(folder)}
+    """Return the files of each class folder that has any."""
+    found = {normalised(sub.name): sample_files(sub, suffixes) for sub in subfolders(folder)}
     return {name: files for name, files in found.items() if files}

@@ -1,6 +1,7 @@
 """Masks as class numbers, whether their files hold numbers, palette indices or colours."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,32 +15,35 @@ from coarsefine.io.arrays import numpy_files
 from coarsefine.io.description import Description
 from coarsefine.io.formats import images
 
-MOST_COLOURS = 200
+MAX_COLOURS = 200
 RAREST_COLOUR = 1e-5
-"""Of all cells. Many colours that are rarer still come from smoothed edges."""
+"""A share of all cells. Many colours that are rarer still come from smoothed edges."""
 
 
 @dataclass(frozen=True)
-class Coding:
+class MaskCoding:
+    """How the masks of a data set store their classes."""
+
     colours: list[str] | None
-    """Each class's, as #rrggbb, if the masks are in colour."""
+    """Each class's colour, as #rrggbb, if the masks are in colour."""
 
     @classmethod
-    def common_to(cls, files: Sequence[Path], like: Description | None) -> "Coding":
+    def common_to(cls, files: Sequence[Path], like: Description | None) -> "MaskCoding":
+        """Return the coding of `files`. The colours of a trained run are kept."""
         if like is not None and (known := colours_of(like)):
             return cls(known)
         coloured = next(filter(_is_in_colour, files), None) or _with_other_palette(files)
         if coloured is None:
             return cls(None)
-        counts: dict[int, int] = {}
+        counts: Counter[int] = Counter()
         for file in files:
-            codes = _codes(file, coloured)
+            codes = _rgb_codes(file, coloured)
             for code, count in zip(*np.unique(codes, return_counts=True), strict=True):
-                counts[int(code)] = counts.get(int(code), 0) + int(count)
-            if len(counts) > MOST_COLOURS:
+                counts[int(code)] += int(count)
+            if len(counts) > MAX_COLOURS:
                 break
-        rare = sum(count < RAREST_COLOUR * sum(counts.values()) for count in counts.values())
-        if len(counts) > MOST_COLOURS or rare > len(counts) / 2:
+        rare = sum(count < RAREST_COLOUR * counts.total() for count in counts.values())
+        if len(counts) > MAX_COLOURS or rare > len(counts) / 2:
             raise CoarsefineError(
                 f"The masks, such as {coloured}, are in colour, with {len(counts)} or more shades. "
                 "Their edges were probably smoothed. Save them with one flat colour a class."
@@ -47,16 +51,14 @@ class Coding:
         return cls([f"#{code:06x}" for code in sorted(counts)])
 
     def decode(self, path: Path) -> Array:
-        """Labels on the file's own grid."""
+        """Return the labels on the file's own grid."""
         if self.colours is not None:
-            known, codes = (
-                np.array([int(name[1:], 16) for name in self.colours]),
-                _codes(path, None),
-            )
+            known = np.array([int(name[1:], 16) for name in self.colours])
+            codes = _rgb_codes(path, None)
             labels = np.searchsorted(known, codes).clip(max=len(known) - 1)
-            if (odd := codes[known[labels] != codes]).size:
+            if (unknown := codes[known[labels] != codes]).size:
                 raise CoarsefineError(
-                    f"The mask {path} has the colour #{odd[0]:06x}, which the run never saw. "
+                    f"The mask {path} has the colour #{unknown[0]:06x}, which the run never saw. "
                     f"It knows {', '.join(self.colours[:20])}."
                 )
             return labels.astype(np.uint8)
@@ -71,13 +73,13 @@ class Coding:
 
 
 def colours_of(data: Description) -> list[str] | None:
-    """The colours of a run's masks, if they had any."""
+    """Return the colours of a run's masks, if they had any."""
     names = data.class_names if data.task.kind == "segment" else None
     return names if names and all(re.fullmatch("#[0-9a-f]{6}", name) for name in names) else None
 
 
 def painted(labels: Array, colours: Sequence[str]) -> Array:
-    """(3, *grid), from class numbers."""
+    """Return class numbers as an RGB image of (3, *grid)."""
     palette = np.array([list(bytes.fromhex(name[1:])) for name in colours], np.uint8)
     return np.moveaxis(palette[labels], -1, 0)
 
@@ -101,7 +103,7 @@ def _is_in_colour(path: Path) -> bool:
 
 
 def _with_other_palette(files: Sequence[Path]) -> Path | None:
-    """A file whose indices stand for other colours than an earlier one's."""
+    """Return the first file whose indices stand for other colours than an earlier one's."""
     colours: dict[int, tuple[int, ...]] = {}
     for file in files:
         if formats.suffix(file) in formats.IMAGES and not formats.is_scientific(file):
@@ -111,7 +113,8 @@ def _with_other_palette(files: Sequence[Path]) -> Path | None:
     return None
 
 
-def _codes(path: Path, coloured: Path | None) -> Array:
+def _rgb_codes(path: Path, coloured: Path | None) -> Array:
+    """Return each cell's colour as 0xrrggbb. `coloured` is a mask known to be in colour."""
     cells = _read(path, colours=True).astype(np.int32)
     if len(cells) == 1 and coloured is not None and ((cells > 0) & (cells < 255)).any():
         raise CoarsefineError(

@@ -1,4 +1,4 @@
-"""The one form into which a set of files is decoded, one sample a file."""
+"""The channels and dtype into which a set of files is decoded, one sample a file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,59 +16,62 @@ from coarsefine.io.description import Description
 from coarsefine.io.formats import images
 from coarsefine.io.formats.common import Header
 
-OTHER_SPACING = 1.5
+MAX_SPACING_RATIO = 1.5
 
 
 @dataclass(frozen=True)
 class Format:
+    """What a set of sample files has in common, and how to decode each of them."""
+
     kind: str
     channels: int
     dtype: str
     axis: str | None
     """Where .npy files have their channels, or what the pages of TIFF files are."""
     grids: dict[Path, Grid]
-    """As the headers give them."""
+    """Each file's size, as its header gives it."""
     rate: int | None = None
-    """Of recordings, in Hz."""
+    """The sample rate of recordings, in Hz."""
 
     @classmethod
     def common_to(
         cls, files: Sequence[Path], axis: str | None, like: Description | None
     ) -> "Format":
-        """Reads headers only. One colour image makes all of them colour."""
+        """Return the format of `files`, from their headers. One colour image makes all colour."""
         if formats.suffix(files[0]) in formats.ARRAYS:
             first = numpy_files.load(files[0])[None]
-            axis = (
-                axis_like(first, like, axis)
-                if like
-                else axis or guess_channel_axis(first, np.zeros(1))
-            )
+            if like is not None:
+                axis = axis_like(first, like, axis)
+            elif axis is None:
+                axis = guess_channel_axis(first, np.zeros(1))
         elif like is not None and axis is None:
             is_flat = len(like.input_shape) == 3
             axis = "first" if is_flat and like.input_shape[0] > 1 else "none"
         headers = {file: _header(file, axis) for file in files}
-        head = headers[files[0]]
+        first_header = headers[files[0]]
         for file, other in headers.items():
-            _check_alike(files[0], head, file, other)
+            _check_alike(files[0], first_header, file, other)
         dtypes = {header.dtype for header in headers.values()}
-        form = cls(
-            head.kind,
+        found = cls(
+            first_header.kind,
             max(header.channels for header in headers.values()),
-            head.dtype if len(dtypes) == 1 else "float32",
+            first_header.dtype if len(dtypes) == 1 else "float32",
             axis,
             {file: header.grid for file, header in headers.items()},
-            round(1 / head.spacing[0]) if head.spacing and head.kind == "recording" else None,
+            round(1 / first_header.spacing[0])
+            if first_header.spacing and first_header.kind == "recording"
+            else None,
         )
         _warn_of_spacing(headers)
-        return form if like is None else form._conforming(like, files[0])
+        return found if like is None else found._conforming(like, files[0])
 
     @property
     def channel_axis(self) -> str | None:
-        """As a run records it. Only images have none."""
+        """The channel axis that a run records. It is None only for images."""
         return {"image": None, "array": self.axis}.get(self.kind, "first")
 
     def decode(self, path: Path) -> Array:
-        """(channels, *grid) at the file's own size. A .npy file is mapped, and not read."""
+        """Return (channels, *grid) at the file's own size. A .npy file is mapped, not read."""
         if self.kind == "array":
             return channels_first(numpy_files.load(path)[None], str(self.axis))[:][0]
         cells = formats.read(path, self.axis, grey=self.channels == 1)
@@ -78,20 +81,22 @@ class Format:
         return np.broadcast_to(cells, (self.channels, *cells.shape[1:])).astype(self.dtype)
 
     def checked(self, path: Path) -> Array:
-        """As `decode`, for a caller that reads all of the file."""
+        """Decode a file, and check the values of a .npy file too, which reads all of it."""
         cells = self.decode(path)
         if self.kind == "array":
             check_values(cells, path)
         return cells
 
     def grid_of(self, path: Path) -> Grid:
-        """The size that `decode` gives."""
+        """Return the size that `decode` gives."""
         if formats.suffix(path) in formats.TIFFS and self.kind == "image":
             return self.decode(path).shape[1:]
-        turned = self.kind == "image" and images.is_turned(path)
-        return self.grids[path][:: -1 if turned else 1]
+        if self.kind == "image" and images.is_transposed(path):
+            return self.grids[path][::-1]
+        return self.grids[path]
 
     def _conforming(self, like: Description, example: Path) -> "Format":
+        """Return the format with a trained model's channels, or refuse files that do not fit."""
         channels, *grid = like.input_shape
         convertible = self.kind == "image" and {channels, self.channels} <= {1, 3}
         if len(grid) != len(self.grids[example]) or not (convertible or channels == self.channels):
@@ -129,26 +134,28 @@ def _header(path: Path, axis: str | None) -> Header:
     return Header("array", array.shape[1], array.shape[2:], array.dtype.name)
 
 
-def _check_alike(first: Path, ours: Header, file: Path, theirs: Header) -> None:
-    if theirs.kind != ours.kind:
+def _check_alike(first: Path, expected: Header, file: Path, actual: Header) -> None:
+    if actual.kind != expected.kind:
         raise CoarsefineError(
-            f"{file} is of another kind ({theirs.kind}) than {first} ({ours.kind}). Keep one kind."
+            f"{file} is of another kind ({actual.kind}) than {first} ({expected.kind}). "
+            "Keep one kind."
         )
-    convertible = ours.kind == "image" and {ours.channels, theirs.channels} <= {1, 3}
-    if len(theirs.grid) != len(ours.grid) or not (convertible or ours.channels == theirs.channels):
+    convertible = expected.kind == "image" and {expected.channels, actual.channels} <= {1, 3}
+    channels_fit = convertible or expected.channels == actual.channels
+    if len(actual.grid) != len(expected.grid) or not channels_fit:
         raise CoarsefineError(
-            f"{file} is {format_shape((theirs.channels, *theirs.grid))}, but {first} is "
-            f"{format_shape((ours.channels, *ours.grid))}. Give all files the same channels and "
-            "number of axes."
+            f"{file} is {format_shape((actual.channels, *actual.grid))}, but {first} is "
+            f"{format_shape((expected.channels, *expected.grid))}. Give all files the same "
+            "channels and number of axes."
         )
     # A NIfTI file's type is only how it stores its values.
-    if theirs.dtype != ours.dtype and ours.kind != "NIfTI volume":
+    if actual.dtype != expected.dtype and expected.kind != "NIfTI volume":
         raise CoarsefineError(
-            f"{first} holds {ours.dtype} values and {file} holds {theirs.dtype}, so their scales "
-            "may differ. Save all files at one bit depth."
+            f"{first} holds {expected.dtype} values and {file} holds {actual.dtype}, so their "
+            "scales may differ. Save all files at one bit depth."
         )
-    if ours.kind == "recording" and ours.spacing != theirs.spacing:
-        rates = [round(1 / (header.spacing or (1,))[0]) for header in (ours, theirs)]
+    if expected.kind == "recording" and expected.spacing != actual.spacing:
+        rates = [round(1 / (header.spacing or (1,))[0]) for header in (expected, actual)]
         raise CoarsefineError(
             f"{first} was recorded at {rates[0]} Hz and {file} at {rates[1]} Hz. Resample all "
             "files to one rate."
@@ -156,15 +163,15 @@ def _check_alike(first: Path, ours: Header, file: Path, theirs: Header) -> None:
 
 
 def _warn_of_spacing(headers: dict[Path, Header]) -> None:
-    (first, head), *_ = headers.items()
+    first, first_header = next(iter(headers.items()))
     for file, other in headers.items():
-        pairs = list(zip(head.spacing or (), other.spacing or (), strict=True))
-        if any(max(pair) > OTHER_SPACING * min(pair) for pair in pairs):
-            ours, theirs = (
+        pairs = list(zip(first_header.spacing or (), other.spacing or (), strict=True))
+        if any(max(pair) > MAX_SPACING_RATIO * min(pair) for pair in pairs):
+            spacing, other_spacing = (
                 "×".join(f"{x:.3g}" for x in edges) for edges in zip(*pairs, strict=True)
             )
             warn(
-                f"The cells of {first} are {ours}, and those of {file} {theirs}. Neither is "
-                "resampled."
+                f"The cells of {first} are {spacing}, and those of {file} {other_spacing}. "
+                "Neither is resampled."
             )
             return

@@ -19,6 +19,7 @@ SUFFIXES = frozenset(FAMILIES)
 
 
 def suffix(path: Path) -> str:
+    """Return the suffix in lower case. .nii.gz counts as one."""
     return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
 
 
@@ -27,13 +28,13 @@ def with_suffix(path: Path, new: str) -> Path:
 
 
 def commonest(files: Iterable[Path]) -> tuple[str, ...]:
-    """The suffixes of the format that most of `files` have. Others are strays."""
+    """Return the suffixes of the format that most of `files` have. Others are strays."""
     counts = Counter(filter(None, (FAMILIES.get(suffix(file)) for file in files)))
     return max(counts, key=counts.__getitem__, default=IMAGES)
 
 
 def header(path: Path, axis: str | None) -> Header:
-    """`axis` settles what the pages of a TIFF file are."""
+    """Return a file's header. With `axis` "first", a TIFF's pages are channels, not slices."""
     if suffix(path) in VOLUMES:
         return nifti.header(path)
     if suffix(path) in SOUNDS:
@@ -42,7 +43,7 @@ def header(path: Path, axis: str | None) -> Header:
 
 
 def read(path: Path, axis: str | None, grey: bool = False) -> Array:
-    """Channels first. With `grey`, an 8-bit colour image is converted."""
+    """Return a file's values, channels first. With `grey`, an 8-bit colour image is converted."""
     if suffix(path) in VOLUMES:
         return nifti.read(path)
     if suffix(path) in SOUNDS:
@@ -51,11 +52,12 @@ def read(path: Path, axis: str | None, grey: bool = False) -> Array:
 
 
 def is_scientific(path: Path) -> bool:
+    """Return whether this is a TIFF file that Pillow cannot read in full."""
     return suffix(path) in TIFFS and tiff.is_scientific(path)
 
 
 def writable(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, ...]:
-    """The suffixes under which a result for `source` keeps every value, the best first."""
+    """Return the suffixes under which a result for `source` keeps every value, the best first."""
     if (family := FAMILIES[suffix(source)]) != IMAGES:
         return (suffix(source),) if family == SOUNDS else family
     is_picture = dims == 2 and (channels, dtype) in ((1, "uint8"), (1, "uint16"), (3, "uint8"))
@@ -63,7 +65,7 @@ def writable(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, .
 
 
 def write(target: Path, cells: Array, source: Path) -> None:
-    """A result for `source`, with what that file says about its place in space or time."""
+    """Write a result for `source`, with what that file says about its place in space or time."""
     if suffix(target) in VOLUMES:
         return nifti.write(target, cells, source)
     if suffix(target) in SOUNDS:

@@ -24,7 +24,7 @@ def read(path: Path) -> Array:
 
 
 def write(target: Path, cells: Array, source: Path) -> None:
-    """In the encoding of `source`, and as long in time."""
+    """Write a recording with the encoding and the duration of `source`."""
     soundfile = extra("soundfile", source)
     given = soundfile.info(source)
     rate = given.samplerate * cells.shape[1] // given.frames

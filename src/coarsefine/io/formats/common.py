@@ -15,11 +15,13 @@ from coarsefine.io.limits import FILE_CELLS, check_limit
 
 @dataclass(frozen=True)
 class Header:
+    """What is known of a file without decoding it."""
+
     kind: str
     """One of image, TIFF stack, NIfTI volume, recording and array."""
     channels: int
     grid: Grid
-    """Before any rotation that an image asks for."""
+    """The size before any rotation that an image asks for."""
     dtype: str
     spacing: tuple[float, ...] | None = None
     """A cell's edges, in the file's own units."""
@@ -31,6 +33,7 @@ def check_cells(path: Path, grid: Grid) -> None:
 
 @contextmanager
 def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Turn any error in reading `path` into a `CoarsefineError` that names the `remedy`."""
     try:
         yield
     except CoarsefineError:
@@ -42,7 +45,7 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
 
 
 def extra(package: str, path: Path) -> Any:
-    """An optional package that `path` needs."""
+    """Import and return an optional package that `path` needs."""
     try:
         return import_module(package)
     except (ImportError, OSError) as error:

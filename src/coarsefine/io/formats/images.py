@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.formats.common import Header, check_cells, extra, reading
 
-ORIENTATION = 274
+ORIENTATION = ExifTags.Base.Orientation
+TRANSPOSED = (5, 6, 7, 8)
+"""The EXIF orientations that swap height and width."""
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
 """A file's content decides its format. Pillow knows others, for which it would run programs."""
 GREY_MODES = ("1", "L", "LA", "La")
@@ -22,7 +24,8 @@ DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int3
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
-    usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # Ours is checked instead.
+    pillow_limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked instead.
     try:
         with (
             reading(path, "Save it again as PNG, or remove it."),
@@ -34,7 +37,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
                 raise CoarsefineError(f"{path} is animated. Save one frame, or a TIFF stack.")
             yield image
     finally:
-        Image.MAX_IMAGE_PIXELS = usual
+        Image.MAX_IMAGE_PIXELS = pillow_limit
 
 
 def header(path: Path) -> Header:
@@ -46,13 +49,14 @@ def header(path: Path) -> Header:
         return Header("image", channels, grid, DEEP_MODES.get(image.mode, "uint8"))
 
 
-def is_turned(path: Path) -> bool:
+def is_transposed(path: Path) -> bool:
+    """Return whether turning the image upright swaps its height and width."""
     with opened(path) as image:
-        return bool(image.getexif().get(ORIENTATION, 1) in (5, 6, 7, 8))
+        return bool(image.getexif().get(ORIENTATION, 1) in TRANSPOSED)
 
 
 def read(path: Path, grey: bool = False) -> Array:
-    """Channels first. Transparency is dropped."""
+    """Return the image, channels first. Transparency is dropped."""
     with opened(path) as image:
         if channels := _deep_channels(image, path):
             cells = extra("imagecodecs", path).png_decode(path.read_bytes())[..., :channels]
@@ -66,7 +70,7 @@ def read(path: Path, grey: bool = False) -> Array:
 
 
 def read_labels(path: Path, colours: bool) -> Array:
-    """A palette image gives its indices, unless `colours` are wanted."""
+    """Return a mask, channels first. A palette gives its indices, unless `colours` is set."""
     with opened(path) as image:
         if image.format in ("JPEG", "MPO"):
             raise CoarsefineError(f"The mask {path} is a JPEG, which blurs labels. Save it as PNG.")
@@ -79,7 +83,7 @@ def read_labels(path: Path, colours: bool) -> Array:
 
 
 def used_palette(path: Path) -> set[tuple[int, tuple[int, ...]]]:
-    """Each index that a palette image uses, with its colour."""
+    """Return each index that a palette image uses, with its colour."""
     with opened(path) as image:
         if image.mode != "P":
             return set()
@@ -89,14 +93,14 @@ def used_palette(path: Path) -> set[tuple[int, tuple[int, ...]]]:
 
 def upright(cells: Array, orientation: int) -> Array:
     """Apply an EXIF orientation to the last two axes."""
-    if orientation in (5, 6, 7, 8):
+    if orientation in TRANSPOSED:
         cells = cells.swapaxes(-1, -2)
     flips = {2: [-1], 3: [-1, -2], 4: [-2], 6: [-1], 7: [-1, -2], 8: [-2]}
     return np.flip(cells, tuple(flips.get(orientation, [])))
 
 
 def _deep_channels(image: Image.Image, path: Path) -> int:
-    """The channels of a 16-bit file that Pillow would cut to 8 bits, and otherwise none."""
+    """Return the channels of a 16-bit file that Pillow would cut to 8 bits, and otherwise 0."""
     layouts = [str(tile.args) for tile in getattr(image, "tile", ())]
     # A PPM file's layout ends in its highest value.
     deep = re.findall(r";16[BLN]|(?<=', )\d+(?=\)$)", "".join(layouts[:1]))

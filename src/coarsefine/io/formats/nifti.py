@@ -13,13 +13,14 @@ from coarsefine.runtime.files import atomic_write
 
 REMEDY = "Copy it again, or remove it."
 TOLERANCE = 0.25
-"""Of a cell, between the places of an image and its mask."""
+"""How far a mask may lie from its image, in cells."""
 
 
 def header(path: Path) -> Header:
-    image, turn = _open(path)
-    order = turn[:, 0].astype(int).argsort()
-    shape, zooms = _shape(image), (*image.header.get_zooms(), 1.0, 1.0)
+    image, orientation = _open(path)
+    order = orientation[:, 0].astype(int).argsort()
+    shape = _shape(image)
+    zooms = (*image.header.get_zooms(), 1.0, 1.0)
     axes = [axis for axis in order if shape[axis] > 1] or [0]
     is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
     dtype = "float32" if is_scaled else image.get_data_dtype().name
@@ -28,21 +29,23 @@ def header(path: Path) -> Header:
 
 
 def read(path: Path) -> Array:
-    """A fourth axis becomes the channels, and a single slice a 2D sample."""
-    (image, turn), own = _open(path), header(path)
+    """Return (channels, *grid). A fourth axis becomes the channels, and one slice a 2D sample."""
+    image, orientation = _open(path)
+    info = header(path)
     with reading(path, REMEDY):
         cells = np.asarray(image.dataobj).reshape(_shape(image))
-    cells = extra("nibabel", path).orientations.apply_orientation(cells, turn)
-    return np.moveaxis(cells, -1, 0).reshape(own.channels, *own.grid)
+    cells = extra("nibabel", path).orientations.apply_orientation(cells, orientation)
+    return np.moveaxis(cells, -1, 0).reshape(info.channels, *info.grid)
 
 
 def write(target: Path, cells: Array, source: Path) -> None:
-    """With the axes, the place and the units of `source`, whose grid may be coarser."""
-    nibabel, (image, turn) = extra("nibabel", source), _open(source)
-    shape = [_shape(image)[axis] for axis in turn[:, 0].astype(int).argsort()]
+    """Write a volume with the axes, position and units of `source`, whose grid may be coarser."""
+    nibabel = extra("nibabel", source)
+    image, orientation = _open(source)
+    shape = [_shape(image)[axis] for axis in orientation[:, 0].astype(int).argsort()]
     edges = iter(cells.shape[1:])
     cells = np.moveaxis(cells, 0, -1).reshape(*(next(edges) if n > 1 else 1 for n in shape), -1)
-    back = nibabel.orientations.ornt_transform(np.array([[0, 1], [1, 1], [2, 1]]), turn)
+    back = nibabel.orientations.ornt_transform(np.array([[0, 1], [1, 1], [2, 1]]), orientation)
     cells = nibabel.orientations.apply_orientation(cells, back)
     ratios = np.divide(_shape(image)[:3], cells.shape[:3])
     finer = nibabel.affines.from_matvec(np.diag(ratios), (ratios - 1) / 2)
@@ -56,14 +59,15 @@ def write(target: Path, cells: Array, source: Path) -> None:
 
 
 def check_aligned(image: Path, mask: Path) -> None:
-    places = []
+    """Refuse a mask whose affine puts it elsewhere than its image."""
+    affines = []
     for path in (image, mask):
-        volume, turn = _open(path)
-        undo = extra("nibabel", path).orientations.inv_ornt_aff(turn, _shape(volume)[:3])
-        places.append(volume.affine @ undo)
+        volume, orientation = _open(path)
+        undo = extra("nibabel", path).orientations.inv_ornt_aff(orientation, _shape(volume)[:3])
+        affines.append(volume.affine @ undo)
     # A corner, and a point on each axis as far out as the longest edge.
     points = np.r_[np.eye(3, 4) * max(_shape(volume)[:3]), np.ones((1, 4))]
-    if np.abs((np.linalg.pinv(places[0]) @ places[1] @ points) - points).max() > TOLERANCE:
+    if np.abs((np.linalg.pinv(affines[0]) @ affines[1] @ points) - points).max() > TOLERANCE:
         raise CoarsefineError(
             f"The mask {mask} has another affine than its image {image}, so their cells may not "
             "line up. Resample it onto the image, or save it with the image's affine."
@@ -71,16 +75,17 @@ def check_aligned(image: Path, mask: Path) -> None:
 
 
 def _shape(image: Any) -> tuple[int, ...]:
-    """Three axes of space, and the channels."""
+    """Return the lengths of three spatial axes, and the number of channels."""
     return (*(*image.shape, 1, 1)[:3], int(np.prod(image.shape[3:])))
 
 
 def _open(path: Path) -> tuple[Any, Array]:
+    """Return nibabel's image, and the orientation that turns its axes to RAS."""
     nibabel = extra("nibabel", path)
     with reading(path, REMEDY):
         image = nibabel.load(path, mmap=False)
-        turn = nibabel.io_orientation(image.affine)
-        if np.isnan(turn).any():
+        orientation = nibabel.io_orientation(image.affine)
+        if np.isnan(orientation).any():
             raise ValueError("its affine does not span three axes")
     if image.get_data_dtype().kind not in "iuf" or sum(n > 1 for n in image.shape[3:]) > 1:
         raise CoarsefineError(
@@ -88,4 +93,4 @@ def _open(path: Path) -> tuple[Any, Array]:
             "numbers, with three axes of space and at most one more."
         )
     check_cells(path, image.shape)
-    return image, turn
+    return image, orientation

@@ -14,20 +14,22 @@ from coarsefine.io.formats import images
 from coarsefine.io.formats.common import Header, check_cells, reading
 
 MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
-GREY, RGB = 1, 2
+GREY, RGB = tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB
 """The photometric interpretations whose numbers are the values themselves."""
-ALPHA = 1, 2
+ALPHA = tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA
 FEW_PAGES = 4
+"""Up to this many pages may be channels as well as slices."""
 
 
 def is_scientific(path: Path) -> bool:
-    """Whether Pillow would read only a part of the file, or nothing."""
+    """Return whether Pillow would read only a part of the file, or nothing."""
     with reading(path, "Check that it exists and may be read."), path.open("rb") as file:
         if file.read(4) not in MAGIC:
             return False
     with _series(path) as series:
         page, dtype = series.keyframe, series.dtype.name
-        if len(_other_axes(series)) > (page.samplesperpixel > 1) or "C" in series.axes:
+        band_axes = 1 if page.samplesperpixel > 1 else 0
+        if len(_other_axes(series)) > band_axes or "C" in series.axes:
             return True
         if page.photometric not in (GREY, RGB):
             return bool(page.bitspersample > 8)  # Pillow would cut them, or leave them inverted.
@@ -40,7 +42,7 @@ def is_scientific(path: Path) -> bool:
 
 def header(path: Path, axis: str | None) -> Header:
     with _series(path) as series:
-        channel, depth = _roles(series, path, axis)
+        channel, depth = _channel_and_depth_axes(series, path, axis)
         sizes = dict(zip(series.axes, series.shape, strict=True))
         channels = _bands(series.keyframe) if channel == "S" else sizes.get(channel, 1)
         grid = tuple(sizes[name] for name in f"{depth}YX")
@@ -51,7 +53,7 @@ def header(path: Path, axis: str | None) -> Header:
 def read(path: Path, axis: str | None) -> Array:
     channels = header(path, axis).channels
     with _series(path) as series:
-        channel, depth = _roles(series, path, axis)
+        channel, depth = _channel_and_depth_axes(series, path, axis)
         cells = series.asarray().transpose([series.axes.index(a) for a in f"{channel}{depth}YX"])
         orientation = series.keyframe.tags.valueof(images.ORIENTATION, 1)
     return images.upright(cells[:channels] if channel else cells[None], int(orientation))
@@ -67,7 +69,7 @@ def write(file: IO[bytes], cells: Array) -> None:
 
 @contextmanager
 def _series(path: Path) -> Iterator[Any]:
-    """The one array in the file. Its thumbnails and the levels of its pyramid do not count."""
+    """Open the one array in the file. Thumbnails and the levels of a pyramid do not count."""
     with reading(path, "Save it again, or remove it."), tifffile.TiffFile(path) as file:
         first, *others = [one for one in file.series if not one.keyframe.is_reduced] or file.series
         if others:
@@ -93,7 +95,10 @@ class _Squeezed:
 
 
 def _bands(page: Any) -> int:
-    """Many writers mark any fourth band as transparency, so only with 8 bits is that believed."""
+    """Return a page's number of bands, without transparency.
+
+    Many writers mark any fourth band as transparency, so only with 8 bits is that believed.
+    """
     if page.bitspersample > 8:
         return int(page.samplesperpixel)
     return int(page.samplesperpixel - sum(extra in ALPHA for extra in page.extrasamples))
@@ -103,8 +108,8 @@ def _other_axes(series: Any) -> str:
     return "".join(name for name in series.axes if name not in "YX")
 
 
-def _roles(series: Any, path: Path, axis: str | None) -> tuple[str, str]:
-    """The letters of the channels' axis and of a volume's third. Either may be empty."""
+def _channel_and_depth_axes(series: Any, path: Path, axis: str | None) -> tuple[str, str]:
+    """Return the letters of the channel axis and of a volume's depth. Either may be empty."""
     page, others = series.keyframe, _other_axes(series)
     named = [name for name in others if name in "CS"]
     rest = [name for name in others if name not in "CS"]
@@ -113,12 +118,13 @@ def _roles(series: Any, path: Path, axis: str | None) -> tuple[str, str]:
             f"{path} has complex values, or palette, inverted or printing colours in several pages "
             "or over 8 bits. Save it as grey or RGB."
         )
-    if len(named) > 1 or len(rest) > 1 + (axis == "first" and not named):
+    pages_are_channels = axis == "first" and not named
+    if len(named) > 1 or len(rest) > (2 if pages_are_channels else 1):
         raise CoarsefineError(
             f"{path} is {format_shape(series.shape)}, with the axes {series.axes}. A sample may "
             "have channels and three more axes. Save each time point in a file of its own."
         )
-    if not named and rest and axis == "first":
+    if pages_are_channels and rest:
         return rest[0], "".join(rest[1:])
     pages = series.shape[series.axes.index(rest[0])] if rest else 0
     if not named and 0 < pages <= FEW_PAGES and rest != ["Z"] and axis is None:

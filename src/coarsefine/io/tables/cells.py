@@ -12,7 +12,7 @@ import charset_normalizer
 
 from coarsefine.errors import CoarsefineError, describe, warn
 from coarsefine.io.limits import TABLE_BYTES, check_limit
-from coarsefine.io.paths import text
+from coarsefine.io.paths import normalised
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 """In order of preference, since nearly any bytes are valid in the last."""
@@ -27,6 +27,7 @@ class Row(NamedTuple):
     cells: list[str]
 
     def at(self, column: int) -> str:
+        """Return the cell in `column`, or "" if the row is too short."""
         return self.cells[column] if column < len(self.cells) else ""
 
 
@@ -47,13 +48,13 @@ def read_text(path: Path) -> str:
 
 
 def rows_of(content: str, delimiter: str, path: Path) -> Iterator[Row]:
-    """Those that are not empty."""
+    """Yield the rows that are not empty, with their cells stripped."""
     reader = csv.reader(
         io.StringIO(content, newline=None), delimiter=delimiter, skipinitialspace=True
     )
     try:
         for cells in reader:
-            if any(cells := [text(cell.strip()) for cell in cells]):
+            if any(cells := [normalised(cell.strip()) for cell in cells]):
                 yield Row(reader.line_num, cells)
     except csv.Error as error:
         raise CoarsefineError(
@@ -62,35 +63,37 @@ def rows_of(content: str, delimiter: str, path: Path) -> Iterator[Row]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(_bare(cell)))
+    return bool(NUMBER.fullmatch(_plain(cell)))
 
 
 def numbers(rows: Sequence[Row], column: int, delimiter: str, path: Path) -> list[float]:
-    """A column has one decimal mark. Where 1,234 may be read in two ways, it is refused."""
-    cells = {row.line: _bare(row.at(column)) for row in rows}
-    readings = [{line: _read(cell, mark) for line, cell in cells.items()} for mark in ".,"]
-    whole = [found for found in readings if None not in found.values()]
-    if not whole:
+    """Return a column's numbers, which share one decimal mark. Refuse an ambiguous 1,234."""
+    cells = {row.line: _plain(row.at(column)) for row in rows}
+    readings = [{line: _parse_number(cell, mark) for line, cell in cells.items()} for mark in ".,"]
+    valid = [found for found in readings if None not in found.values()]
+    if not valid:
         best = min(readings, key=lambda found: list(found.values()).count(None))
         line = next(line for line, value in best.items() if value is None)
         raise CoarsefineError(
             f"Line {line} of {path} has {cells[line]!r}, which is not a number like the others in "
             "its column. Correct it, or remove the line."
         )
-    line = next((line for line in cells if whole[0][line] != whole[-1][line]), 0)
+    line = next((line for line in cells if valid[0][line] != valid[-1][line]), 0)
     if line and (delimiter == ";" or "," in cells[line]):
         raise CoarsefineError(
             f"Line {line} of {path} has {cells[line]!r}, whose mark may be for decimals or for "
             "thousands. Save the numbers without thousands, or with more or fewer decimals."
         )
-    return [float(value or 0) for value in whole[0].values()]
+    return [float(value or 0) for value in valid[0].values()]
 
 
-def _bare(cell: str) -> str:
+def _plain(cell: str) -> str:
+    """Return `cell` with an ASCII minus, and without spaces or apostrophes between thousands."""
     return re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", cell).replace("−", "-")
 
 
-def _read(cell: str, mark: str) -> float | None:
+def _parse_number(cell: str, mark: str) -> float | None:
+    """Return the number in `cell` if its decimal mark is `mark`, or None if that does not fit."""
     other = "," if mark == "." else "."
     whole, _, fraction = cell.partition(mark)
     if not NUMBER.fullmatch(cell) or other in fraction or mark in fraction:

@@ -5,37 +5,42 @@ from os.path import isfile, normpath
 from pathlib import Path
 
 from coarsefine.io import formats
-from coarsefine.io.paths import all_files, text
+from coarsefine.io.paths import all_files, normalised
 
 
 class FileIndex:
+    """The sample files below `root`, indexed by name with and without the suffix."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files = [file for file in all_files(root) if formats.suffix(file) in formats.SUFFIXES]
-        self._named: dict[str, list[tuple[list[str], Path]]] = defaultdict(list)
-        self._placed: dict[str, list[tuple[list[str], Path]]] = defaultdict(list)
-        """By folder and name, since thousands of folders may each hold an image.png."""
+        self._by_name: dict[str, list[tuple[list[str], Path]]] = defaultdict(list)
+        self._by_folder_and_name: dict[str, list[tuple[list[str], Path]]] = defaultdict(list)
+        """A second index, since thousands of folders may each hold an image.png."""
         for file in self.files:
             inner = file.relative_to(root)
-            for form in (inner, formats.with_suffix(inner, "")):
-                parts = [text(part) for part in form.parts]
-                self._named[parts[-1].casefold()].append((parts, file))
-                self._placed["/".join(parts[-2:]).casefold()].append((parts, file))
+            for variant in (inner, formats.with_suffix(inner, "")):
+                parts = [normalised(part) for part in variant.parts]
+                self._by_name[parts[-1].casefold()].append((parts, file))
+                self._by_folder_and_name["/".join(parts[-2:]).casefold()].append((parts, file))
 
     def matches(self, cell: str) -> list[Path]:
-        """The files that fit best. Their path ends as the cell does, or the cell as their path."""
+        """Return the files that fit best: their path ends in the cell, or the cell in theirs."""
         parts = [part for part in cell.replace("\\", "/").split("/") if part not in ("", ".")]
         if not parts:
             return []
         scores: dict[tuple[bool, int, bool], list[Path]] = defaultdict(list)
-        name, place = parts[-1].casefold(), "/".join(parts[-2:]).casefold()
-        placed = [*self._placed.get(place, ()), *self._placed.get(name, ())]
-        for own, file in placed if len(parts) > 1 else self._named.get(name, ()):
-            pairs = list(zip(own[::-1], parts[::-1], strict=False))
+        name = parts[-1].casefold()
+        if len(parts) == 1:
+            candidates = self._by_name.get(name, [])
+        else:
+            keys = "/".join(parts[-2:]).casefold(), name
+            candidates = [entry for key in keys for entry in self._by_folder_and_name.get(key, [])]
+        for file_parts, file in candidates:
+            pairs = list(zip(file_parts[::-1], parts[::-1], strict=False))
             if all(a.casefold() == b.casefold() for a, b in pairs):
-                scores[len(own) == len(parts), len(pairs), all(a == b for a, b in pairs)].append(
-                    file
-                )
+                same_case = all(a == b for a, b in pairs)
+                scores[len(file_parts) == len(parts), len(pairs), same_case].append(file)
         is_path = formats.suffix(Path(parts[-1])) in formats.SUFFIXES and len(parts) > 1
         if is_path and isfile(direct := normpath(self.root / cell.replace("\\", "/"))):  # noqa: PTH113
             return [Path(direct)]

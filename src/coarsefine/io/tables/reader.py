@@ -36,23 +36,24 @@ def find(
     index, tables = found
     if options.ignore_index is not None:
         raise CoarsefineError("--ignore-index is not for tables. Remove the unlabelled rows.")
-    files = [_file(table, row, index) for table in tables for row in table.rows]
+    files = [_file_of(table, row, index) for table in tables for row in table.rows]
     _refuse_repeats(tables, files)
     if len(files) < len(index.files) and like is None:
-        unlisted = next(iter(sorted(set(index.files) - set(files))), None)
+        unlisted = min(set(index.files) - set(files), default=None)
         warn(f"{len(index.files) - len(files):,} files are in no row, such as {unlisted}.")
     targets = table_targets.read(tables, options, like)
     splits = np.array(
-        [_split(table, row, len(tables) > 1) for table in tables for row in table.rows]
+        [_split_of_row(table, row, len(tables) > 1) for table in tables for row in table.rows]
     )
     if targets.classes and like is None and "train" in splits:
         _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
-    stacking, parts = Stacking.common_to(files, options, like), {}
+    stacking = Stacking.common_to(files, options, like)
+    parts = {}
     for split in dict.fromkeys(splits.tolist()):
         # In the order of their names, so that sorting the table does not change a seeded split.
         rows = sorted(np.flatnonzero(splits == split).tolist(), key=files.__getitem__)
-        own = [files[row] for row in rows]
-        part = stacking.part(own, targets.values[rows], store, bool(targets.classes))
+        split_files = [files[row] for row in rows]
+        part = stacking.part(split_files, targets.values[rows], store, bool(targets.classes))
         parts[split] = replace(part, digest=partial(_digest, part))
     kind = "classify" if targets.classes else "regress"
     catalogue = Catalogue("a table of files", parts, kind, targets.classes)
@@ -60,6 +61,7 @@ def find(
 
 
 def _tables(path: Path, options: ReadOptions) -> tuple[FileIndex, list[Table]] | None:
+    """Return the files and the tables that list them, or None if this is another layout."""
     named = Path(options.targets).expanduser() if options.targets else path
     if named.suffix.lower() in SUFFIXES and not named.is_dir():
         index = FileIndex(path if path.is_dir() else named.parent)
@@ -90,20 +92,25 @@ def _tables(path: Path, options: ReadOptions) -> tuple[FileIndex, list[Table]] |
 
 
 def _parse(path: Path, index: FileIndex, key: str | None) -> Table | None:
-    """The delimiter and the column of files are those under which the most files are found."""
+    """Parse a table with the delimiter and the file column under which most files are found."""
     content = read_text(path)
     candidates: dict[tuple[bool, int], list[tuple[str, int, list[list[Path]]]]] = defaultdict(list)
     for delimiter in DELIMITERS:
         some = [r for r in islice(rows_of(content, delimiter, path), SAMPLED_ROWS) if r.cells[1:]]
         for column in range(max((len(row.cells) for row in some), default=0)):
             cells = [row.at(column) for row in some]
-            is_counter = cells[0] in ("", "Unnamed: 0") and all(map(str.isdigit, cells[1:]))
-            if key.casefold() in map(str.casefold, cells) if key else not is_counter:
+            if key:
+                is_candidate = key.casefold() in map(str.casefold, cells)
+            else:
+                is_counter = cells[0] in ("", "Unnamed: 0") and all(map(str.isdigit, cells[1:]))
+                is_candidate = not is_counter
+            if is_candidate:
                 found = [index.matches(cell)[:1] for cell in cells]
                 count = len({file for one in found for file in one})
                 score = count > 0 and any(map(_is_file_name, cells)), count
                 candidates[score].append((delimiter, column, found))
-    if not (best := max(candidates, default=(False, 0)))[1]:
+    best = max(candidates, default=(False, 0))
+    if best[1] == 0:  # No column names any file.
         return None
     (delimiter, column, found), *others = candidates[best]
     if any(other[0] == delimiter and other[2] != found for other in others):
@@ -113,7 +120,8 @@ def _parse(path: Path, index: FileIndex, key: str | None) -> Table | None:
     above = [row for row in rows[:first] if row.at(column) and sum(map(bool, row.cells)) > 1]
     # What follows a header that names its target is data, even if its file is missing.
     if headers := [row for row in above if TARGET_WORDS & set(map(str.casefold, row.cells))]:
-        above, first = headers, rows.index(headers[-1]) + 1
+        above = headers
+        first = rows.index(headers[-1]) + 1
     return Table(path, delimiter, column, above[-1].cells if above else None, rows[first:])
 
 
@@ -122,14 +130,15 @@ def _is_file_name(cell: str) -> bool:
 
 
 def _is_data(row: Row, column: int, index: FileIndex) -> bool:
-    """A first row whose file is missing must not pass for the header."""
+    """Return whether a row is data. One whose file is missing must not pass for the header."""
     cell = row.at(column)
     is_named = _is_file_name(cell) or len(index.matches(cell)) == 1
     return len(row.cells) > 1 and (is_named or is_number(cell))
 
 
-def _file(table: Table, row: Row, index: FileIndex) -> Path:
-    cell, where = row.at(table.file_column), f"Line {row.line} of {table.path}"
+def _file_of(table: Table, row: Row, index: FileIndex) -> Path:
+    cell = row.at(table.file_column)
+    where = f"Line {row.line} of {table.path}"
     if any(row.cells[table.width :]):
         raise CoarsefineError(
             f"{where} has more than {table.width} cells. Put quotes around values with a "
@@ -162,12 +171,15 @@ def _refuse_untrained(classes: list[str], trained: Array, path: Path) -> None:
 
 
 def _digest(part: Part) -> str:
-    """With the labels, since a seeded split depends on them."""
+    """Return a hash of the files and their labels, since a seeded split depends on both."""
     return digest_of([part.digest(), b"" if part.labels is None else part.labels.tobytes()])
 
 
-def _split(table: Table, row: Row, by_name: bool) -> str:
-    """A column may set rows of train.csv aside, and never brings those of val.csv back."""
+def _split_of_row(table: Table, row: Row, by_name: bool) -> str:
+    """Return a row's split, from its split column or, with `by_name`, from the table's name.
+
+    A column may set rows of train.csv aside, and never brings those of val.csv back.
+    """
     named = split_of(table.path.stem) if by_name else None
     if (column := table.column(*SPLIT_COLUMNS)) is None or named in ("val", "test"):
         return named or "train"

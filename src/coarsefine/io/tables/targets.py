@@ -34,29 +34,34 @@ class Table:
         return len(self.header or self.rows[0].cells)
 
     def name(self, column: int) -> str:
+        """Return a column's header, or its number from 1 if there is no header."""
         return self.header[column] if self.header else str(column + 1)
 
     def column(self, *names: str) -> int | None:
+        """Return the index of the first column with one of these names, in any case."""
         wanted = [name.strip().casefold() for name in names]
         return next((n for n in range(self.width) if self.name(n).casefold() in wanted), None)
 
 
 @dataclass(frozen=True)
 class Targets:
+    """Each row's class number or vector, with the names of the classes or of the columns."""
+
     values: Array
     classes: list[str] | None
     columns: list[str] | None
 
 
 def read(tables: Sequence[Table], options: ReadOptions, like: Description | None) -> Targets:
-    names = _chosen(tables[0], options.target_key, like)
+    """Return the targets of all rows of `tables`, in order."""
+    names = _target_columns(tables[0], options.target_key, like)
     columns = [[_column(table, name) for name in names] for table in tables]
     task = like.task.kind if like else options.task
     cells = [
         _cell(table, row, column, {""} if task == "classify" else MISSING)
-        for table, own in zip(tables, columns, strict=True)
+        for table, indices in zip(tables, columns, strict=True)
         for row in table.rows
-        for column in own
+        for column in indices
     ]
     count = sum(map(is_number, cells))
     is_numeric = count == len(cells) or (task != "classify" and count > len(cells) / 2)
@@ -64,8 +69,8 @@ def read(tables: Sequence[Table], options: ReadOptions, like: Description | None
         return _classes(cells, task, tables[0].path)
     values = np.concatenate(
         [
-            np.transpose([numbers(table.rows, n, table.delimiter, table.path) for n in own])
-            for table, own in zip(tables, columns, strict=True)
+            np.transpose([numbers(table.rows, n, table.delimiter, table.path) for n in indices])
+            for table, indices in zip(tables, columns, strict=True)
         ]
     )
     if len(names) > 1 or not _are_classes(values, names[0], task, tables[0].path):
@@ -75,7 +80,8 @@ def read(tables: Sequence[Table], options: ReadOptions, like: Description | None
     return Targets(labels, [f"{value:.15g}" for value in known], None)
 
 
-def _chosen(table: Table, key: str | None, like: Description | None) -> list[str]:
+def _target_columns(table: Table, key: str | None, like: Description | None) -> list[str]:
+    """Return the names of the target columns: those given, a trained model's, or a guess."""
     if key is not None:
         return [key] if table.column(key) is not None else [one.strip() for one in key.split(",")]
     if like is not None and like.target_names and table.header:
@@ -144,16 +150,17 @@ def _classes(cells: list[str], task: object, path: Path) -> Targets:
 
 
 def _are_classes(values: Array, name: str, task: object, path: Path) -> bool:
-    if task is None and (values % 1).any() and CLASS_WORDS & set(words(name)):
+    """Return whether a column of numbers holds classes. Refuse one that may be either."""
+    has_fractions = (values % 1).any()
+    has_class_name = not CLASS_WORDS.isdisjoint(words(name))
+    if task is None and has_fractions and has_class_name:
         raise CoarsefineError(
             f"The column {name} of {path} holds fractions or lists. Give each file one class, or "
             "add --task regress."
         )
-    if task is not None or (values % 1).any():
+    if task is not None or has_fractions:
         return task == "classify"
-    if CLASS_WORDS & set(words(name)) or len(np.unique(values)) <= min(
-        FEW_CLASSES, len(values) / 2
-    ):
+    if has_class_name or len(np.unique(values)) <= min(FEW_CLASSES, len(values) / 2):
         return True
     raise CoarsefineError(
         f"The column {name} of {path} holds whole numbers, which may be classes or measurements. "

@@ -8,10 +8,10 @@ from coarsefine.config.restoration import RESTORATIONS
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.arrays.naming import CLEAN_NAMES, DEGRADED_NAMES
 from coarsefine.io.folders.mask_folders import IMAGE_FOLDERS, MASK_FOLDERS
-from coarsefine.io.folders.partners import Pairs, partner_folders, partners, stems
+from coarsefine.io.folders.paired_folders import Pairs, find_folder_pairs, pair_files, stems
 from coarsefine.io.paths import split_folders, subfolders, words
 
-VAGUE = {"x", "y", "source", "original"}
+AMBIGUOUS_WORDS = {"x", "y", "source", "original"}
 """Words that also occur in the names of clean files."""
 MARKED_SHARE = 0.2
 REMEDY = (
@@ -21,17 +21,17 @@ REMEDY = (
 
 
 def clean_or_paired(root: Path, options: ReadOptions) -> dict[str, Pairs]:
-    """Each split's inputs and targets. A clean file is both."""
-    keys = options.input_key, options.target_key
-    first = [keys[0].lower()] if keys[0] else DEGRADED_NAMES
-    second = [keys[1].lower()] if keys[1] else CLEAN_NAMES
+    """Return each split's pairs of an input file and a target file. A clean file is both."""
+    input_key, target_key = options.input_key, options.target_key
+    first = [input_key.lower()] if input_key else DEGRADED_NAMES
+    second = [target_key.lower()] if target_key else CLEAN_NAMES
     for names, option in ((first, "--input-key"), (second, "--target-key")):
         for folder in (root, *split_folders(root).values()):
             if len(found := [sub for sub in subfolders(folder) if sub.name.lower() in names]) > 1:
                 raise CoarsefineError(f"Choose between {found[0]} and {found[1]} with {option}.")
-    if folders := partner_folders(root, first, second):
-        return {split: partners(*pair) for split, pair in folders.items()}
-    if any(keys):
+    if folders := find_folder_pairs(root, first, second):
+        return {split: pair_files(*pair) for split, pair in folders.items()}
+    if input_key or target_key:
         raise CoarsefineError(
             f"{root} has no two folders named {first[0]} and {second[0]}. Check --input-key and "
             "--target-key."
@@ -41,41 +41,43 @@ def clean_or_paired(root: Path, options: ReadOptions) -> dict[str, Pairs]:
         raise CoarsefineError(
             f"The {empty[0]} split of {root} has no images. Fill it or remove it."
         )
-    if two := _twins(root) or _marked(root, [file for own in splits.values() for file in own]):
-        raise CoarsefineError(f"{two[0]} and {two[1]} look like pairs' two sides. {REMEDY}")
+    all_samples = [file for files in splits.values() for file in files]
+    if pair := _matching_folders(root) or _marked_files(root, all_samples):
+        raise CoarsefineError(f"{pair[0]} and {pair[1]} look like pairs' two sides. {REMEDY}")
     return {split: [(file, file) for file in files] for split, files in splits.items() if files}
 
 
 def refuse_as_classes(root: Path) -> None:
-    """Folders such as noisy and clean, given with no task, are more likely pairs than classes."""
+    """Refuse folders such as noisy and clean, which are more likely pairs than classes."""
     names = {folder.name.lower() for folder in subfolders(split_folders(root).get("train", root))}
-    if names & set(DEGRADED_NAMES) and names & set(CLEAN_NAMES) and (two := _twins(root)):
+    has_both = names & set(DEGRADED_NAMES) and names & set(CLEAN_NAMES)
+    if has_both and (pair := _matching_folders(root)):
         raise CoarsefineError(
-            f"{two[0]} and {two[1]} look like pairs. Add --task {' or '.join(RESTORATIONS)}, or "
+            f"{pair[0]} and {pair[1]} look like pairs. Add --task {' or '.join(RESTORATIONS)}, or "
             "--task classify if they are classes."
         )
     masks = [name for name in names if set(words(name)) & set(MASK_FOLDERS)]
-    if len(masks) == 1 and not names & set(IMAGE_FOLDERS) and (two := _twins(root)):
+    if len(masks) == 1 and not names & set(IMAGE_FOLDERS) and (pair := _matching_folders(root)):
         raise CoarsefineError(
-            f"{two[0]} and {two[1]} look like samples and their masks. Name them images and masks, "
-            "or add --task classify if they are classes."
+            f"{pair[0]} and {pair[1]} look like samples and their masks. Name them images and "
+            "masks, or add --task classify if they are classes."
         )
 
 
-def _twins(root: Path) -> list[Path]:
-    """The two folders of the training split, if they have mostly the same file names."""
+def _matching_folders(root: Path) -> list[Path]:
+    """Return the two folders of the training split, if they have mostly the same file names."""
     folders = subfolders(split_folders(root).get("train", root))
     if len(folders) != 2:
         return []
-    ours, theirs = (set(stems(folder).values()) for folder in folders)
-    return folders if len(ours & theirs) > len(ours | theirs) / 2 else []
+    first, second = (set(stems(folder).values()) for folder in folders)
+    return folders if len(first & second) > len(first | second) / 2 else []
 
 
-def _marked(root: Path, files: list[Path]) -> list[Path]:
-    """A file with a word such as gt or noisy in its path and one without, if both are common."""
-    parts = [set(re.findall("[a-z]+", str(file.relative_to(root)).lower())) for file in files]
+def _marked_files(root: Path, files: list[Path]) -> list[Path]:
+    """Return files with and without a word like gt or noisy in their path, if both are common."""
+    path_words = [set(re.findall("[a-z]+", str(file.relative_to(root)).lower())) for file in files]
     for names in (CLEAN_NAMES, DEGRADED_NAMES):
-        marks = [bool(own & set(names) - VAGUE) for own in parts]
+        marks = [not found.isdisjoint(set(names) - AMBIGUOUS_WORDS) for found in path_words]
         if min(marks.count(True), marks.count(False)) >= max(1, MARKED_SHARE * len(files)):
             return [files[marks.index(True)], files[marks.index(False)]]
     return []
