@@ -34,35 +34,36 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     **RESTORERS,
 }
 NAMES = [name for name in MODELS if not name.startswith("restoration-")]
-"""Those that users give. For a restoration, unet and resnet stand for the other two."""
+"""The names that users give. For a restoration, unet and resnet stand for restoration-*."""
 FROM_DATA = ("dims", "in_channels", "grid", "outputs", "scale", "target_mean", "target_std")
 
 
 def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The name and arguments of a built-in network that suits the data, with the `given` ones.
+    """Return the name and arguments of a built-in network for the data, with the `given` ones.
 
     A run stores them, so it opens unchanged when these choices improve.
     """
     channels, *grid = data.input_shape
-    suited = "unet" if data.task.spatial else "resnet"
+    default_name = "unet" if data.task.spatial else "resnet"
     if data.corruption is not None and data.corruption.kind == "super-resolve":
-        suited = "espcn"
-    name = name or suited
-    if data.corruption is not None and name in ("unet", "resnet"):
-        name = f"restoration-{name}"
+        default_name = "espcn"
+    name = name or default_name
     restores = data.corruption is not None
+    if restores and name in ("unet", "resnet"):
+        name = f"restoration-{name}"
     if (name in RESTORERS) != restores or (not restores and (name == "unet") != data.task.spatial):
-        raise CoarsefineError(f"{name} does not suit the task {data.task_name!r}. Use {suited}.")
+        raise CoarsefineError(
+            f"{name} does not suit the task {data.task_name!r}. Use {default_name}."
+        )
     if len(grid) > 3:
         raise CoarsefineError(
             "The built-in networks take up to three spatial axes, and a sample is "
             f"{format_shape(grid)}. Check --channel-axis, or name your own network with --model."
         )
     accepted = inspect.signature(MODELS[name]).parameters
-    options = {"in_channels": channels, **_sized(name, grid, data)}
-    if not data.task.labelled and (
-        bool(data.input_mean) if restores else "target_mean" in accepted
-    ):
+    options = {"in_channels": channels, **_size_options(name, grid, data)}
+    scales_outputs = bool(data.input_mean) if restores else "target_mean" in accepted
+    if scales_outputs and not data.task.labelled:
         options["target_mean"], options["target_std"] = data.target_mean, data.target_std
     if restores:
         options |= {key: p.default for key, p in accepted.items() if p.default is not p.empty}
@@ -84,9 +85,10 @@ def build(name: str, options: dict[str, Any]) -> nn.Module:
     return MODELS[name](**options)
 
 
-def _sized(name: str, grid: list[int], data: Description) -> dict[str, Any]:
+def _size_options(name: str, grid: list[int], data: Description) -> dict[str, Any]:
+    """Return the arguments that follow from the shapes of the data."""
     halvings = round(math.log2(max(1, max(grid) / 8)))
-    shape = [data.outputs] if data.task.labelled else data.target_shape or [1]
+    shape = [data.outputs] if data.task.labelled else (data.target_shape or [1])
     if name in ("cifar-resnet", "wide-resnet"):
         return {"dims": len(grid), "outputs": shape}
     if name == "resnet":

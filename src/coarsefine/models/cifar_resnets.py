@@ -12,7 +12,7 @@ from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.models.layers import CONVOLUTIONS, GLOBAL_POOLS, NORMS, conv_block, target_units
 
 
-class _Groups(nn.Module):
+class _GroupedResNet(nn.Module):
     """A stem, three groups of blocks on ever coarser grids, global pooling and a linear layer."""
 
     def __init__(
@@ -27,7 +27,9 @@ class _Groups(nn.Module):
         target_std: Sequence[float] | None,
     ) -> None:
         super().__init__()
-        self.outputs, self.stem, self.groups = tuple(outputs), stem, nn.Sequential()
+        self.outputs = tuple(outputs)
+        self.stem = stem
+        self.groups = nn.Sequential()
         for group, (narrower, width) in enumerate(pairwise(widths)):
             first = block(dims, narrower, width, 2 if group else 1)
             rest = (block(dims, width, width, 1) for _ in range(blocks - 1))
@@ -42,7 +44,7 @@ class _Groups(nn.Module):
         return self.units(self.head(features).unflatten(1, self.outputs))
 
 
-class CifarResNet(_Groups):
+class CifarResNet(_GroupedResNet):
     """He et al. (2016), with a projection where the shape changes. `depth` is 6n + 2."""
 
     def __init__(
@@ -56,12 +58,13 @@ class CifarResNet(_Groups):
         target_std: Sequence[float] | None = None,
     ) -> None:
         check_integer("width", width)
-        stem, widths = conv_block(dims, in_channels, width), [width, width, 2 * width, 4 * width]
-        frame = dims, outputs, target_mean, target_std
-        super().__init__(stem, _Basic, _blocks(depth, 2), widths, *frame)
+        stem = conv_block(dims, in_channels, width)
+        widths = [width, width, 2 * width, 4 * width]
+        blocks = _blocks_per_group(depth, 2)
+        super().__init__(stem, _BasicBlock, blocks, widths, dims, outputs, target_mean, target_std)
 
 
-class WideResNet(_Groups):
+class WideResNet(_GroupedResNet):
     """Zagoruyko and Komodakis (2016). `depth` is 6n + 4, and `widen` multiplies the channels."""
 
     def __init__(
@@ -78,13 +81,15 @@ class WideResNet(_Groups):
         check_integer("widen", widen)
         check_integer("width", width)
         widths = [width, *(width * widen * 2**group for group in range(3))]
-        frame = dims, outputs, target_mean, target_std
         stem = _convolution(dims, in_channels, width)
-        super().__init__(stem, _PreActivated, _blocks(depth, 4), widths, *frame)
+        blocks = _blocks_per_group(depth, 4)
+        super().__init__(
+            stem, _PreActivationBlock, blocks, widths, dims, outputs, target_mean, target_std
+        )
         self.finish = nn.Sequential(NORMS[dims](widths[-1]), nn.ReLU(inplace=True))
 
 
-class _Basic(nn.Module):
+class _BasicBlock(nn.Module):
     def __init__(self, dims: int, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.first = conv_block(dims, inputs, outputs, stride)
@@ -98,7 +103,7 @@ class _Basic(nn.Module):
         return F.relu(self.second(self.first(x)) + self.shortcut(x), inplace=True)
 
 
-class _PreActivated(nn.Module):
+class _PreActivationBlock(nn.Module):
     def __init__(self, dims: int, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.activate = nn.Sequential(NORMS[dims](inputs), nn.ReLU(inplace=True))
@@ -119,8 +124,8 @@ def _convolution(
     return CONVOLUTIONS[dims](inputs, outputs, kernel, stride, kernel // 2, bias=False)
 
 
-def _blocks(depth: Any, others: int) -> int:
-    """In each group, when `others` of the layers lie outside the blocks."""
+def _blocks_per_group(depth: Any, others: int) -> int:
+    """Return the number of blocks in each group, when `others` layers lie outside the blocks."""
     if type(depth) is not int or depth < 6 + others or (depth - others) % 6:
         usual = "20, 32, 44, 56 or 110" if others == 2 else "16, 22, 28 or 40"
         raise CoarsefineError(f"depth must be 6n + {others}, such as {usual}; got {depth!r}.")

@@ -22,9 +22,9 @@ from coarsefine.models.layers import (
 
 WIDTHS = (16, 32, 64, 128, 256, 256, 256)
 HALVINGS = (1, 1, 1, 2, 1, 0, 0)
-"""For each convolution. The fourth has a stride, and the first five are pooled."""
+"""How often each block halves the grid. The fourth has a stride, and the first five are pooled."""
 MLPERF_WIDTHS = (32, 64, 128, 256, 512)
-LIMIT = 1.2
+OUTPUT_LIMIT = 1.2
 
 
 class CosmoFlow(nn.Module):
@@ -43,7 +43,8 @@ class CosmoFlow(nn.Module):
     ) -> None:
         super().__init__()
         check_depth(depth, len(WIDTHS))
-        dims, cells = len(grid), list(grid)
+        dims = len(grid)
+        cells = list(grid)
         layers: list[nn.Module] = [NORMS[dims](in_channels)]
         for (a, b), halvings in zip(
             pairwise([in_channels, *WIDTHS[:depth]]), HALVINGS, strict=False
@@ -52,9 +53,9 @@ class CosmoFlow(nn.Module):
             layers.append(conv_block(dims, a, b, stride))
             if halvings:
                 layers.append(AVERAGE_POOLS[dims](2))
-                cells = [-(-edge // stride) // 2 for edge in cells]
+                cells = [math.ceil(edge / stride) // 2 for edge in cells]
         self.features = nn.Sequential(*layers)
-        width = WIDTHS[depth - 1] * _count(cells, grid)
+        width = WIDTHS[depth - 1] * _cell_count(cells, grid)
         self.head = perceptron([width, *hidden, outputs], nn.ReLU, dropout)
         self.units = target_units(target_mean, target_std)
 
@@ -85,24 +86,24 @@ class MLPerfCosmoFlow(nn.Module):
                 for a, b in pairwise([in_channels, *MLPERF_WIDTHS[:depth]])
             )
         )
-        width = MLPERF_WIDTHS[depth - 1] * _count([edge >> depth for edge in grid], grid)
+        width = MLPERF_WIDTHS[depth - 1] * _cell_count([edge >> depth for edge in grid], grid)
         self.head = perceptron([width, *hidden, outputs], lambda: nn.LeakyReLU(0.3), dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return LIMIT * torch.tanh(self.head(self.features(torch.log1p(x)).flatten(1)))
+        return OUTPUT_LIMIT * torch.tanh(self.head(self.features(torch.log1p(x)).flatten(1)))
 
 
 def check_counts(inputs: Array, targets: Array) -> None:
     """Refuse data that MLPerf's network cannot represent."""
-    if inputs.min() < 0 or abs(targets).max() > LIMIT:
+    if inputs.min() < 0 or abs(targets).max() > OUTPUT_LIMIT:
         raise CoarsefineError(
-            f"cosmoflow-mlperf takes counts and predicts values within ±{LIMIT}, but the inputs "
-            f"start at {inputs.min():.3g} and the targets reach {abs(targets).max():.3g}. Scale "
-            "the targets to [-1, 1], or use --model cosmoflow."
+            f"cosmoflow-mlperf takes counts and predicts values within ±{OUTPUT_LIMIT}, but the "
+            f"inputs start at {inputs.min():.3g} and the targets reach {abs(targets).max():.3g}. "
+            "Scale the targets to [-1, 1], or use --model cosmoflow."
         )
 
 
-def _count(cells: Sequence[int], grid: Sequence[int]) -> int:
+def _cell_count(cells: Sequence[int], grid: Sequence[int]) -> int:
     if min(cells) < 1:
         raise CoarsefineError(
             f"Samples of {format_shape(grid)} are too small for this network. Lower its depth, as "

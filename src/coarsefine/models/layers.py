@@ -18,6 +18,7 @@ MAX_POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
 def conv_block(
     dims: int, inputs: int, outputs: int, stride: int = 1, norm: bool = True
 ) -> nn.Sequential:
+    """Return a convolution with a kernel of 3, batch norm if `norm` is set, and a ReLU."""
     return nn.Sequential(
         CONVOLUTIONS[dims](inputs, outputs, 3, stride=stride, padding=1, bias=not norm),
         NORMS[dims](outputs) if norm else nn.Identity(),
@@ -28,7 +29,7 @@ def conv_block(
 def perceptron(
     widths: Sequence[int], activation: Callable[[], nn.Module], dropout: float
 ) -> nn.Sequential:
-    """Linear layers, each but the last with an activation and dropout."""
+    """Return linear layers, each but the last with an activation and dropout."""
     layers = [(nn.Linear(a, b), activation(), nn.Dropout(dropout)) for a, b in pairwise(widths)]
     return nn.Sequential(*[layer for three in layers for layer in three][:-2])
 
@@ -39,7 +40,7 @@ def check_depth(depth: int, most: int) -> None:
 
 
 class TargetUnits(nn.Module):
-    """Scales each output channel to its target's units, so the layers before work near one."""
+    """A last layer that scales each channel to its target's units, so others work near one."""
 
     mean: Tensor
     std: Tensor
@@ -55,4 +56,5 @@ class TargetUnits(nn.Module):
 
 
 def target_units(mean: Sequence[float] | None, std: Sequence[float] | None) -> nn.Module:
+    """Return a `TargetUnits` layer, or the identity if there are no statistics."""
     return nn.Identity() if mean is None or std is None else TargetUnits(mean, std)

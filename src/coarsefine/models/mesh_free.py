@@ -22,8 +22,8 @@ class MeshFreeConv(nn.Module):
 
     Args:
         dims: The number of spatial axes: 1, 2 or 3.
-        in_channels: Of the input.
-        out_channels: Of the output.
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
         filters: How many filters lie between them. By default `out_channels`.
         width: The filters' deviation before training. Two grids agree once it is about a cell of
             the coarser one.
@@ -85,31 +85,34 @@ class MeshFreeConv(nn.Module):
         margins = [math.ceil(self.margin / cell) for cell in spacing]
         for axis, edge, margin in zip(axes, grid, margins, strict=True):
             if margin:
-                x = mirrored(x, axis, margin, _smooth(edge + 2 * margin) - edge - margin)
+                x = mirrored(x, axis, margin, _fast_length(edge + 2 * margin) - edge - margin)
         spectrum = torch.fft.rfftn(x, dim=axes) * self._symbol(x, spacing)
         x = torch.fft.irfftn(spectrum, x.shape[2:], axes)
         return x[box(margins, grid)]
 
     def _symbol(self, x: Tensor, spacing: Sequence[float]) -> Tensor:
-        lines = [
+        """Return each filter's frequency response, in the shape of the real FFT of `x`."""
+        frequencies = [
             (torch.fft.rfftfreq if axis == self.dims - 1 else torch.fft.fftfreq)(
                 edge, cell / self.width / (2 * math.pi), dtype=x.dtype, device=x.device
             )
             for axis, (edge, cell) in enumerate(zip(x.shape[2:], spacing, strict=True))
         ]
-        k = torch.stack(torch.meshgrid(lines, indexing="ij")).flatten(1)
+        k = torch.stack(torch.meshgrid(frequencies, indexing="ij")).flatten(1)
         spread, drift, value, slope = (
             p.to(x.dtype) for p in (self.spread, self.drift, self.value, self.slope)
         )
         factor = spread.tril(-1) + spread.diagonal(dim1=1, dim2=2).exp().diag_embed()
         exponent = (factor @ factor.mT).flatten(1) @ (k[:, None] * k).flatten(0, 1) / -2
         # Smaller values would be denormal numbers, which are slow.
-        size, phase = exponent.clamp(min=-40).exp(), drift @ k
-        even, odd, cos, sin = size * value[:, None], size * (slope @ k), phase.cos(), phase.sin()
+        envelope = exponent.clamp(min=-40).exp()
+        phase = drift @ k
+        even, odd = envelope * value[:, None], envelope * (slope @ k)
+        cos, sin = phase.cos(), phase.sin()
         symbol = torch.complex(even * cos + odd * sin, odd * cos - even * sin)
-        return symbol.unflatten(1, [len(line) for line in lines])
+        return symbol.unflatten(1, [len(line) for line in frequencies])
 
 
-def _smooth(edge: int) -> int:
-    """The next length with no prime factor above 5, at which the FFT is fast."""
+def _fast_length(edge: int) -> int:
+    """Return the next length with no prime factor above 5, at which the FFT is fast."""
     return next(n for n in range(edge, 2 * edge + 1) if 30 ** n.bit_length() % n == 0)

@@ -25,7 +25,8 @@ class NeuronInverter(nn.Module):
         target_std: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
-        dims, cells = len(grid), list(grid)
+        dims = len(grid)
+        cells = list(grid)
         blocks = []
         for a, b in pairwise([in_channels, *widths]):
             blocks.append(

@@ -12,13 +12,13 @@ from coarsefine.models.layers import CONVOLUTIONS, target_units
 from coarsefine.models.mesh_free import MeshFreeConv
 from coarsefine.models.unet import UNet
 
-LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
-BRANCH = 0.3
-"""Scales a residual branch. With no normalisation, whole branches blow up at the best rates."""
+INTERPOLATION = {1: "linear", 2: "bilinear", 3: "trilinear"}
+RESIDUAL_SCALE = 0.3
+"""With no normalisation, unscaled residual branches blow up at the best learning rates."""
 
 
 class Restorer(nn.Module):
-    """Adds a correction to the input. It starts at zero, so the untrained network does no harm.
+    """A network that adds a correction to its input. That starts at zero, so it does no harm.
 
     The body works on the input's grid, and gives `scale` values along each axis for every cell.
     """
@@ -44,7 +44,7 @@ class Restorer(nn.Module):
         y = self.body(x)
         if max(self.scale) > 1:
             y = shuffled(y, self.scale)
-            x = F.interpolate(x, y.shape[2:], mode=LINEAR[self.dims])
+            x = F.interpolate(x, y.shape[2:], mode=INTERPOLATION[self.dims])
         return self.units(y + x if self.skips else y)
 
     def _convolution(self, inputs: int, outputs: int, kernel: int = 3) -> nn.Module:
@@ -52,8 +52,8 @@ class Restorer(nn.Module):
 
 
 class RestorationUNet(Restorer):
-    def __init__(self, widths: Sequence[int] = (16, 32, 64), **frame: Any) -> None:
-        super().__init__(**frame)
+    def __init__(self, widths: Sequence[int] = (16, 32, 64), **common: Any) -> None:
+        super().__init__(**common)
         ones = [1] * self.dims
         self.body = unet = UNet(
             self.dims, self.in_channels, self.corrections, widths, ones, norm=False
@@ -64,8 +64,8 @@ class RestorationUNet(Restorer):
 class RestorationResNet(Restorer):
     """Residual blocks of two convolutions, all on the input's grid."""
 
-    def __init__(self, width: int = 24, depth: int = 3, **frame: Any) -> None:
-        super().__init__(**frame)
+    def __init__(self, width: int = 24, depth: int = 3, **common: Any) -> None:
+        super().__init__(**common)
         conv = self._convolution
         blocks = [
             _Residual(conv(width, width), nn.ReLU(True), conv(width, width)) for _ in range(depth)
@@ -77,9 +77,10 @@ class RestorationResNet(Restorer):
 class ESPCN(Restorer):
     """The three layers of Shi et al. (2016)."""
 
-    def __init__(self, widths: Sequence[int] = (64, 32), **frame: Any) -> None:
-        super().__init__(**frame)
-        conv, (first, second) = self._convolution, widths
+    def __init__(self, widths: Sequence[int] = (64, 32), **common: Any) -> None:
+        super().__init__(**common)
+        conv = self._convolution
+        first, second = widths
         layers = conv(self.in_channels, first, 5), nn.Tanh(), conv(first, second), nn.Tanh()
         self.body = nn.Sequential(*layers, _zeroed(conv(second, self.corrections)))
 
@@ -88,9 +89,9 @@ class MeshFreeNet(Restorer):
     """Residual blocks of one mesh-free convolution, so that no layer depends on the grid."""
 
     def __init__(
-        self, width: int = 16, depth: int = 3, filter_width: float = 1.5, **frame: Any
+        self, width: int = 16, depth: int = 3, filter_width: float = 1.5, **common: Any
     ) -> None:
-        super().__init__(**frame)
+        super().__init__(**common)
         conv = self._convolution
         blocks = [
             _Residual(
@@ -106,11 +107,11 @@ class MeshFreeNet(Restorer):
 
 class _Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        return torch.add(input, super().forward(input), alpha=BRANCH)
+        return torch.add(input, super().forward(input), alpha=RESIDUAL_SCALE)
 
 
 def shuffled(x: Tensor, scale: Sequence[int]) -> Tensor:
-    """torch's pixel shuffle, for any number of axes."""
+    """Return torch's pixel shuffle of `x`, for any number of axes."""
     dims, grid = len(scale), x.shape[2:]
     order = [axis for n in range(dims) for axis in (2 + dims + n, 2 + n)]
     cells = x.unflatten(1, (-1, *scale)).permute(0, 1, *order)

@@ -17,15 +17,16 @@ SPREAD = 0.3
 """A parameter is its central value times 1 + SPREAD u, and u in [-1, 1] is the target."""
 REDSHIFTS = (0.0, 0.5, 1.5, 3.0)
 PARTICLES = 2
-"""Along each edge of a cell."""
+"""The number of particles along each edge of a cell."""
 
 
 def physical(units: Array) -> Array:
+    """Return the parameters that targets in [-1, 1] stand for."""
     return CENTRE * (1 + SPREAD * units)
 
 
 def samples(count: int, edge: int, box: float, seed: int) -> Iterator[tuple[Array, Array]]:
-    """Counts of (edge, edge, edge, redshifts) with their targets. Each has a seed of its own."""
+    """Yield counts of (edge, edge, edge, redshifts) with their targets, each from its own seed."""
     for number in range(count):
         rng = np.random.default_rng([seed, number])
         units = rng.uniform(-1, 1, len(NAMES))
@@ -35,7 +36,7 @@ def samples(count: int, edge: int, box: float, seed: int) -> Iterator[tuple[Arra
 
 
 def universe(cosmology: Cosmology, edge: int, box: float, rng: np.random.Generator) -> Array:
-    """The particles in each cell of a periodic box, at each redshift."""
+    """Return the number of particles in each cell of a periodic box, at each redshift."""
     size = PARTICLES * edge
     first, second = displacements(linear_field(cosmology, size, box, rng), box)
     line = (torch.arange(size) + 0.5) / PARTICLES
@@ -43,14 +44,14 @@ def universe(cosmology: Cosmology, edge: int, box: float, rng: np.random.Generat
     snapshots = []
     for redshift in REDSHIFTS:
         growth = cosmology.growth(redshift)
-        second_growth = -3 / 7 * growth**2 * cosmology.matter_share(redshift) ** (-1 / 143)
+        second_growth = -3 / 7 * growth**2 * cosmology.matter_fraction(redshift) ** (-1 / 143)
         moved = lattice + (growth * edge / box) * first + (second_growth * edge / box) * second
         snapshots.append(deposit(moved.flatten(1), edge))
     return torch.stack(snapshots, -1).numpy()
 
 
 def linear_field(cosmology: Cosmology, size: int, box: float, rng: np.random.Generator) -> Tensor:
-    """The Fourier modes of a Gaussian density contrast with today's linear spectrum."""
+    """Return the Fourier modes of a Gaussian density contrast with today's linear spectrum."""
     # |k|² takes few values on a grid, so the spectrum is computed once for each.
     squares = sum(n.long().square() for n in _wavenumbers(size, 2 * math.pi))
     k = 2 * math.pi / box * np.sqrt(np.arange(1, 3 * (size // 2) ** 2 + 1))
@@ -60,7 +61,7 @@ def linear_field(cosmology: Cosmology, size: int, box: float, rng: np.random.Gen
 
 
 def displacements(contrast: Tensor, box: float) -> tuple[Tensor, Tensor]:
-    """The first-order field, whose divergence is -δ, and the second-order one."""
+    """Return the first-order field, whose divergence is -δ, and the second-order one."""
     size = len(contrast)
     k = _wavenumbers(size, box)
     inverse = 1 / (k[0].square() + k[1].square() + k[2].square())
@@ -81,11 +82,12 @@ def displacements(contrast: Tensor, box: float) -> tuple[Tensor, Tensor]:
 
 
 def deposit(positions: Tensor, edge: int) -> Tensor:
-    """Shares each particle among the eight nearest cells. Positions are (3, n), in cells."""
+    """Share each particle among the eight nearest cells. Positions are (3, n), in cells."""
     below = (positions - 0.5).floor()
     upper = positions - 0.5 - below
     x, y, z = below.remainder(edge).long()
-    corner, weights = (x * edge + y) * edge + z, (1 - upper, upper)
+    corner = (x * edge + y) * edge + z
+    weights = (1 - upper, upper)
     counts = torch.zeros((edge,) * 3)
     for i, j, k in product((0, 1), repeat=3):
         share = weights[i][0] * weights[j][1] * weights[k][2]

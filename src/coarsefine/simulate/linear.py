@@ -18,7 +18,7 @@ class Cosmology:
     h: float
 
     def power(self, k: Array) -> Array:
-        """Today's linear matter spectrum, scaled so that spheres of 8 Mpc/h deviate by sigma_8."""
+        """Return today's linear matter spectrum. Spheres of 8 Mpc/h deviate by sigma_8."""
         log_q = np.linspace(np.log(1e-4), np.log(1e2), 2000)
         q = np.exp(log_q)
         window = 3 * (np.sin(8 * q) - 8 * q * np.cos(8 * q)) / (8 * q) ** 3
@@ -26,10 +26,11 @@ class Cosmology:
         return self._shape(k) * self.sigma_8**2 / variance
 
     def growth(self, redshift: float) -> float:
-        """The amplitude of the growing mode, as a share of today's."""
+        """Return the amplitude of the growing mode, as a share of today's."""
         return self._growth(1 / (1 + redshift)) / self._growth(1.0)
 
-    def matter_share(self, redshift: float) -> float:
+    def matter_fraction(self, redshift: float) -> float:
+        """Return Ω_m at `redshift`."""
         matter = self.omega_m * (1 + redshift) ** 3
         return matter / (matter + 1 - self.omega_m)
 
@@ -40,7 +41,7 @@ class Cosmology:
         return float(np.sqrt(cubed[-1] / scale**3) * np.trapezoid((a / cubed) ** 1.5, a))
 
     def _shape(self, k: Array) -> Array:
-        """k^n T², with Eisenstein and Hu's (1998) transfer function without acoustic wiggles."""
+        """Return k^n T², with Eisenstein and Hu's (1998) T without acoustic wiggles."""
         matter, baryons = self.omega_m * self.h**2, OMEGA_BARYON * self.h**2
         share = baryons / matter
         horizon = 44.5 * np.log(9.83 / matter) / np.sqrt(1 + 10 * baryons**0.75)

@@ -21,41 +21,43 @@ SPREAD = 1.5
 SODIUM, POTASSIUM, LEAK, REST = 50.0, -77.0, -54.3, -65.0
 SPEED = 3.0
 """The gates' rates at 16.3 °C over those at 6.3 °C. A spike is then about three bins wide."""
-BINS, BIN = 1600, 0.25
-STEPS_A_BIN = 10
+BINS = 1600
+BIN = 0.25
+STEPS_PER_BIN = 10
 BATCH = 2048
 HELD_OUT = 0.1
 
 
 def physical(units: Array) -> Array:
+    """Return the conductances that targets in [-1, 1] stand for."""
     return CENTRE * SPREAD**units
 
 
 def stimulus() -> Array:
-    """The current into the soma in each bin: noise that forgets in 3 ms, on a slow swell."""
-    noise, memory = np.random.default_rng(0).standard_normal(BINS), np.exp(-BIN / 3)
+    """Return the soma's current in each bin: a slow sine, plus noise correlated over 3 ms."""
+    noise = np.random.default_rng(0).standard_normal(BINS)
+    memory = np.exp(-BIN / 3)
     for number in range(1, BINS):
         noise[number] = memory * noise[number - 1] + np.sqrt(1 - memory**2) * noise[number]
     return 4 + 12 * np.sin(2 * np.pi * np.arange(BINS) * BIN / 130) + 14 * noise
 
 
-def sizes(count: int) -> dict[str, int]:
+def split_sizes(count: int) -> dict[str, int]:
     held = max(1, round(HELD_OUT * count))
     return {"train": count - 2 * held, "val": held, "test": held}
 
 
 def samples(count: int, noise: float, seed: int) -> Iterator[tuple[Array, Array]]:
-    """Traces of (bins, probes), standardised by those of the central cell, with their targets.
+    """Yield traces of (bins, probes), standardised by the central cell's, with their targets.
 
     They come split by split. Each has a seed of its own, so none is in two splits of any two sets.
     """
-    seeds = [
-        [seed, split, n] for split, size in enumerate(sizes(count).values()) for n in range(size)
-    ]
+    sizes = split_sizes(count).values()
+    seeds = [[seed, split, n] for split, size in enumerate(sizes) for n in range(size)]
     current = stimulus()
     central = voltages(CENTRE[None], current)[0]
     for start in range(0, count, BATCH):
-        rngs = [np.random.default_rng(own) for own in seeds[start : start + BATCH]]
+        rngs = [np.random.default_rng(sample_seed) for sample_seed in seeds[start : start + BATCH]]
         units = np.array([rng.uniform(-1, 1, len(NAMES)) for rng in rngs])
         for rng, trace, target in zip(rngs, voltages(physical(units), current), units, strict=True):
             measured = trace + noise * rng.standard_normal(trace.shape)
@@ -63,25 +65,26 @@ def samples(count: int, noise: float, seed: int) -> Iterator[tuple[Array, Array]
             yield frames.astype(np.float32), target.astype(np.float32)
 
 
-def voltages(conductances: Array, current: Array, steps_a_bin: int = STEPS_A_BIN) -> Array:
-    """Each cell's voltage at the end of each bin, as (cells, bins, compartments).
+def voltages(conductances: Array, current: Array, steps_per_bin: int = STEPS_PER_BIN) -> Array:
+    """Return each cell's voltage at the end of each bin, as (cells, bins, compartments).
 
     Gates and voltages advance in turn, half a step apart, which is second order in time: the gates
     exactly at a fixed voltage, and the voltages by Crank-Nicolson at fixed gates.
     """
-    dt = BIN / steps_a_bin
+    dt = BIN / steps_per_bin
     sodium, potassium, leak, axial = np.split(np.ascontiguousarray(conductances.T), [4, 8, 12])
     coupled = np.pad(axial, ((1, 0), (0, 0))) + np.pad(axial, ((0, 1), (0, 0)))
     v = np.full(sodium.shape, REST)
     gates = [opening / (opening + closing) for opening, closing in _rates(v)]
     traces = np.empty((len(conductances), len(current), len(COMPARTMENTS)), np.float32)
     for number, injected in enumerate(current):
-        for _ in range(steps_a_bin):
+        for _ in range(steps_per_bin):
             m, h, n = gates
             g_sodium, g_potassium = sodium * m * m * m * h, potassium * np.square(n * n)
             driving = 2 / dt * v + g_sodium * SODIUM + g_potassium * POTASSIUM + leak * LEAK
             driving[SOMA] += injected
-            v = 2 * _solve(2 / dt + g_sodium + g_potassium + leak + coupled, axial, driving) - v
+            diagonal = 2 / dt + g_sodium + g_potassium + leak + coupled
+            v = 2 * _solve_tridiagonal(diagonal, axial, driving) - v
             for gate, (opening, closing) in zip(gates, _rates(v), strict=True):
                 total = opening + closing
                 gate += (gate - opening / total) * (np.exp(-dt * SPEED * total) - 1)
@@ -90,7 +93,7 @@ def voltages(conductances: Array, current: Array, steps_a_bin: int = STEPS_A_BIN
 
 
 def _rates(v: Array) -> list[tuple[Array, Array]]:
-    """The opening and closing rates of the gates m, h and n."""
+    """Return the opening and closing rates of the gates m, h and n."""
     return [
         (_ramp((v + 40) / 10), 4 * np.exp((v + 65) / -18)),
         (0.07 * np.exp((v + 65) / -20), 1 / (1 + np.exp((v + 35) / -10))),
@@ -99,18 +102,18 @@ def _rates(v: Array) -> list[tuple[Array, Array]]:
 
 
 def _ramp(x: Array) -> Array:
-    """x / (1 - exp(-x)), which is 1 at 0."""
+    """Return x / (1 - exp(-x)), which is 1 at 0."""
     x = np.where(np.abs(x) < 1e-7, 1e-7, x)
     return x / (1 - np.exp(-x))
 
 
-def _solve(diagonal: Array, beside: Array, right: Array) -> Array:
-    """A tridiagonal system for each cell, with -`beside` off the diagonal. It works in place."""
+def _solve_tridiagonal(diagonal: Array, off_diagonal: Array, right: Array) -> Array:
+    """Solve a system for each cell, in place. Its matrix has minus `off_diagonal` on both sides."""
     for row in range(1, len(diagonal)):
-        ratio = beside[row - 1] / diagonal[row - 1]
-        diagonal[row] -= ratio * beside[row - 1]
+        ratio = off_diagonal[row - 1] / diagonal[row - 1]
+        diagonal[row] -= ratio * off_diagonal[row - 1]
         right[row] += ratio * right[row - 1]
     right[-1] /= diagonal[-1]
     for row in reversed(range(len(diagonal) - 1)):
-        right[row] = (right[row] + beside[row] * right[row + 1]) / diagonal[row]
+        right[row] = (right[row] + off_diagonal[row] * right[row + 1]) / diagonal[row]
     return right

@@ -17,6 +17,7 @@ Samples = Iterator[tuple[Array, Array]]
 
 
 def write_boxes(path: Path, samples: Samples, count: int, settings: dict[str, Any]) -> None:
+    """Write `count` cosmology samples in CosmoFlow's layout. `settings` become attributes."""
     with _created(path, settings) as file:
         _fill(file, "3Dmap", "unitPar", samples, count, cosmology.NAMES)
         file["physPar"] = cosmology.physical(file["unitPar"][:]).astype("float32")
@@ -24,8 +25,9 @@ def write_boxes(path: Path, samples: Samples, count: int, settings: dict[str, An
 
 
 def write_traces(path: Path, samples: Samples, count: int, settings: dict[str, Any]) -> None:
+    """Write `count` neuron samples in Neuron Inverter's layout. `settings` become attributes."""
     with _created(path, settings) as file:
-        for split, size in neuron.sizes(count).items():
+        for split, size in neuron.split_sizes(count).items():
             _fill(file, f"{split}_frames", f"{split}_unitStar_par", samples, size, neuron.NAMES)
         file["stimulus"] = neuron.stimulus()
 
@@ -40,12 +42,14 @@ def _created(path: Path, settings: dict[str, Any]) -> Iterator[h5py.File]:
 def _fill(
     file: h5py.File, inputs: str, targets: str, samples: Samples, count: int, names: Sequence[str]
 ) -> None:
+    """Write the next `count` samples into two new datasets, named `inputs` and `targets`."""
     datasets: list[h5py.Dataset] = []
     for row, sample in enumerate(islice(samples, count)):
-        datasets = datasets or [
-            file.create_dataset(key, (count, *part.shape), part.dtype)
-            for key, part in zip((inputs, targets), sample, strict=True)
-        ]
+        if not datasets:
+            datasets = [
+                file.create_dataset(key, (count, *part.shape), part.dtype)
+                for key, part in zip((inputs, targets), sample, strict=True)
+            ]
         for dataset, part in zip(datasets, sample, strict=True):
             dataset[row] = part
     file[targets].attrs["names"] = list(names)
