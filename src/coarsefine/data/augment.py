@@ -34,7 +34,10 @@ class Augment:
     def __call__(
         self, inputs: Tensor, targets: Tensor, *, spatial: bool | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`spatial` says whether the targets lie on a grid. By default their shape decides."""
+        """Return the batch with each sample flipped and shifted at random.
+
+        `spatial` says whether the targets lie on a grid. By default their shape decides.
+        """
         draws = torch.rand(len(inputs), inputs.ndim - 2, device=inputs.device)
         return flip_and_shift(self, inputs, targets, spatial, draws)
 
@@ -88,8 +91,8 @@ class _Moves(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _line(edge: int, moves: _Moves, stride: int, device: torch.device) -> tuple[Tensor, ...]:
-    """Cell offsets along the padded axis and then back, where each move starts, and a window."""
+def _axis_tables(edge: int, moves: _Moves, stride: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Return offsets along the padded axis and back, where each move starts, and a window."""
     step = edge // moves.units
     cells = torch.arange(-moves.reach * step, edge + moves.reach * step, device=device)
     # Mirroring about the outer face, not the last cell, is the same on every grid.
@@ -100,18 +103,18 @@ def _line(edge: int, moves: _Moves, stride: int, device: torch.device) -> tuple[
 
 
 def _source_cells(grid: Sequence[int], moves: Sequence[_Moves], draws: list[Tensor]) -> Tensor:
-    """For each sample and cell, the number of the cell in the whole batch that it comes from."""
+    """Return, for each sample and cell, the index in the whole batch that it is copied from."""
     stride, device = math.prod(grid), draws[0].device
     index = torch.arange(0, len(draws[0]) * stride, stride, device=device)[:, None]
     for edge, move, draw in zip(grid, moves, draws, strict=True):
         stride //= edge
-        line, starts, window = _line(edge, move, stride, device)
+        line, starts, window = _axis_tables(edge, move, stride, device)
         index = (index[:, :, None] + line.take(starts[draw] + window)[:, None]).flatten(1)
     return index.flatten()
 
 
 def _gather(x: Tensor, index: Tensor, dims: int) -> Tensor:
-    """Copies each cell's channels together, which suits the channels-last layout of images."""
+    """Copy the cells at `index`, channels together, which suits channels-last images."""
     cells = x.reshape(len(x), -1, math.prod(x.shape[-dims:])).transpose(1, 2)
     moved = cells.reshape(len(index), -1).squeeze(1).index_select(0, index)
     return moved.view(cells.shape).transpose(1, 2).reshape(x.shape)

@@ -17,11 +17,13 @@ from coarsefine.errors import CoarsefineError, describe, format_shape, warn
 with suppress(ImportError):
     import hdf5plugin  # noqa: F401  Importing it registers Blosc, Zstandard and other filters.
 
-OPEN_FILES = 64
+MAX_OPEN_FILES = 64
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One dataset in one file, holding some samples of a larger array."""
+
     path: Path
     key: str
     shape: tuple[int, ...]
@@ -45,6 +47,7 @@ class Shard:
 
 @contextmanager
 def readable(what: object) -> Iterator[None]:
+    """Turn h5py's errors in reading `what` into a `CoarsefineError` with a remedy."""
     try:
         yield
     except (OSError, KeyError, RuntimeError) as error:
@@ -58,7 +61,10 @@ def readable(what: object) -> Iterator[None]:
 
 
 def opened(path: Path) -> h5py.File:
-    """If this process has the file open already, HDF5 insists on the same kind of locking."""
+    """Open a file for reading.
+
+    If this process has it open already, HDF5 insists on the same kind of locking, so each is tried.
+    """
     for locking in (None, False):
         try:
             return h5py.File(path, "r", locking=locking)
@@ -68,8 +74,8 @@ def opened(path: Path) -> h5py.File:
     return h5py.File(path, "r", locking=True)
 
 
-def datasets(group: h5py.Group, above: tuple[h5py.Group, ...] = ()) -> dict[str, h5py.Dataset]:
-    """Every array in and below a group, by its key. Links are followed, but not in circles."""
+def datasets(group: h5py.Group, ancestors: tuple[h5py.Group, ...] = ()) -> dict[str, h5py.Dataset]:
+    """Return every array in and below a group, by key. Links are followed, but not in circles."""
     found = {}
     for name in (name for name in group if isinstance(name, str)):
         try:
@@ -79,13 +85,13 @@ def datasets(group: h5py.Group, above: tuple[h5py.Group, ...] = ()) -> dict[str,
             continue
         if isinstance(item, h5py.Dataset) and item.shape is not None:
             found[name] = item
-        elif isinstance(item, h5py.Group) and item not in (group, *above):
-            found |= {f"{name}/{key}": x for key, x in datasets(item, (group, *above)).items()}
+        elif isinstance(item, h5py.Group) and item not in (group, *ancestors):
+            found |= {f"{name}/{key}": x for key, x in datasets(item, (group, *ancestors)).items()}
     return found
 
 
 def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
-    """HDF5 fills in what is missing without a word, so look for that first."""
+    """Return a dataset's shard, after looking for missing data, which HDF5 silently fills in."""
     stored = np.ravel(dataset.attrs.get("names", dataset.file.get("namePar", [])))
     names = tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in stored)
     shard = Shard(path.absolute(), key, dataset.shape, dataset.dtype, names=names or None)
@@ -106,14 +112,14 @@ def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
 def _is_written(dataset: h5py.Dataset) -> bool:
     if dataset.chunks is None:
         return bool(dataset.id.get_storage_size())
-    due = math.prod(
+    expected = math.prod(
         -(-edge // chunk) for edge, chunk in zip(dataset.shape, dataset.chunks, strict=True)
     )
-    return bool(dataset.id.get_num_chunks() >= due)
+    return bool(dataset.id.get_num_chunks() >= expected)
 
 
 def joined(shards: Sequence[Shard]) -> LazyArray:
-    """The samples of all `shards`, in order. Each is checked for finite values as it is read."""
+    """Return the samples of all `shards`, in order. Values are checked to be finite when read."""
     first = shards[0]
     for shard in shards:
         if shard.dtype.kind not in "biuf" or shard.dtype.itemsize > 8:
@@ -134,7 +140,7 @@ def joined(shards: Sequence[Shard]) -> LazyArray:
 
 
 def lazily(dataset: Any) -> LazyArray | None:
-    """A dataset that the user has opened, if it is one of h5py's and lies in a file."""
+    """Return a user's open dataset as a `LazyArray`, if it is one of h5py's and lies in a file."""
     if not (isinstance(dataset, h5py.Dataset) and dataset.ndim > 2):
         return None
     path = Path(dataset.file.filename).absolute()
@@ -144,6 +150,8 @@ def lazily(dataset: Any) -> LazyArray | None:
 
 
 class _Reader:
+    """A picklable function that reads samples from shards by their overall numbers."""
+
     def __init__(self, shards: Sequence[Shard], dtype: np.dtype) -> None:
         self._shards, self._dtype = shards, dtype
         self._starts = np.cumsum([0, *(shard.count for shard in shards)])
@@ -160,7 +168,8 @@ class _Reader:
         breaks = np.flatnonzero((np.diff(numbers) != 0) | (np.diff(offsets) != 1)) + 1
         for start, end in zip([0, *breaks], [*breaks, len(rows)], strict=True):
             if end > start:
-                shard, first = self._shards[numbers[start]], int(offsets[start])
+                shard = self._shards[numbers[start]]
+                first = int(offsets[start])
                 where = () if shard.single else slice(first, first + end - start)
                 with readable(shard):
                     samples[start:end] = self._dataset(int(numbers[start]))[where]
@@ -169,10 +178,11 @@ class _Reader:
         return samples
 
     def _dataset(self, number: int) -> h5py.Dataset:
-        """Opened in the process that reads it, since a handle does not survive a fork."""
-        key, shard = (os.getpid(), number), self._shards[number]
+        """Return a shard's dataset, opened in this process: handles do not survive a fork."""
+        key = os.getpid(), number
+        shard = self._shards[number]
         if key not in self._open:
-            if len(self._open) >= OPEN_FILES:
+            if len(self._open) >= MAX_OPEN_FILES:
                 del self._open[next(iter(self._open))]
             self._open[key] = opened(shard.path)[shard.key]
         return self._open[key]

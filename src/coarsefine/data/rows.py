@@ -60,19 +60,19 @@ def is_channels_last(array: Rows) -> bool:
 
 
 def is_small(array: Rows) -> bool:
-    """Whether each sample is a label or a short vector, so that all of them can be in memory."""
+    """Return whether each sample is a label or a short vector, so that all fit in memory."""
     return array.ndim < 3 and math.prod(array.shape[1:]) <= SHORT_VECTOR
 
 
 def take(array: Rows, rows: Array) -> Array:
-    """A copy of some samples, laid out in memory as `array` is."""
+    """Return a copy of some samples, laid out in memory as `array` is."""
     if not isinstance(array, LazyArray) and is_channels_last(array):
         return np.moveaxis(np.moveaxis(array, 1, -1)[rows], -1, 1)
     return np.asarray(array[rows])
 
 
 def subset(array: Rows, rows: Array) -> Rows:
-    """The samples with the ascending numbers `rows`. Only small ones are copied."""
+    """Return the samples with the ascending numbers `rows`. Only small ones are copied."""
     if len(rows) == len(array):
         return array
     if is_small(array):
@@ -84,7 +84,7 @@ def subset(array: Rows, rows: Array) -> Rows:
 
 
 def mapped(array: Rows, change: Callable[[Array], Array]) -> Rows:
-    """`array` with `change`, which treats each sample alike, applied as it is read."""
+    """Return `array` with `change`, which treats each sample alike, applied as it is read."""
     if not isinstance(array, LazyArray):
         return change(array)
     first = change(array[:1])
@@ -98,29 +98,31 @@ def mapped(array: Rows, change: Callable[[Array], Array]) -> Rows:
 
 
 def chunks(array: Rows) -> Iterator[Array]:
-    """All samples in order, a few megabytes at a time."""
+    """Yield all samples in order, a few megabytes at a time."""
     step = max(1, CHUNK_VALUES // max(1, math.prod(array.shape[1:])))
     return (array[start : start + step] for start in range(0, len(array), step))
 
 
 def spaced_rows(count: int, most: int) -> Array:
-    """Up to `most` sample numbers, spread evenly, since data is often sorted by class."""
+    """Return up to `most` sample numbers, spread evenly, since data is often sorted by class."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
 def sample_of(array: Rows) -> Array:
-    """Up to 512 samples spread over `array`, and fewer if they are large."""
+    """Return up to 512 samples spread over `array`, and fewer if they are large."""
     most = max(2, min(512, 2 * CHUNK_VALUES // math.prod(array.shape[1:])))
     return take(array, spaced_rows(len(array), most))
 
 
 def first_not_finite(samples: Array) -> int | None:
+    """Return the row of the first sample that holds NaN or infinity, if any does."""
     if samples.dtype.kind != "f" or (finite := np.isfinite(samples)).all():
         return None
     return int(np.argmin(finite.reshape(len(samples), -1).all(1)))
 
 
 def not_finite(number: int, origin: object) -> CoarsefineError:
+    """Return the error to raise for a sample that holds NaN or infinity."""
     return CoarsefineError(
         f"Sample {number} of {origin} is not finite. Replace its NaN or infinite values, or "
         "remove it."

@@ -7,19 +7,22 @@ from torch import Tensor
 
 from coarsefine.data.rows import Rows, as_tensor, sample_of
 
-MOST_TABLES = 8
+MAX_CACHED = 8
 
 
 @dataclass(frozen=True)
 class Standardiser:
+    """The mean and deviation of each channel. Calling it standardises a batch."""
+
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    _tables: dict[object, tuple[Tensor, Tensor]] = field(
+    _cache: dict[object, tuple[Tensor, Tensor]] = field(
         default_factory=dict, compare=False, repr=False
     )
 
     @classmethod
     def measure(cls, inputs: Rows) -> "Standardiser":
+        """Return the statistics of some of the samples. A constant channel gets deviation 1."""
         channels = as_tensor(sample_of(inputs)).double().movedim(1, 0).flatten(1)
         std, mean = torch.std_mean(channels, 1, correction=0)
         return cls(tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1.0).tolist()))
@@ -27,14 +30,14 @@ class Standardiser:
     def __call__(self, x: Tensor) -> Tensor:
         # Broadcasting over a short last axis is slow, so the factors are spread over one sample.
         key = (x.shape[1:], x.stride()[1:], x.dtype, x.device)
-        if key not in self._tables:
-            if len(self._tables) >= MOST_TABLES:
-                self._tables.clear()
+        if key not in self._cache:
+            if len(self._cache) >= MAX_CACHED:
+                self._cache.clear()
             shape = (-1,) + (1,) * (x.ndim - 2)
             mean, std = (
                 torch.empty_like(x[:1]).copy_(torch.tensor(values).view(shape))
                 for values in (self.mean, self.std)
             )
-            self._tables[key] = mean, 1 / std
-        mean, scale = self._tables[key]
+            self._cache[key] = mean, 1 / std
+        mean, scale = self._cache[key]
         return (x - mean).mul_(scale)

@@ -1,4 +1,4 @@
-"""Room for cached arrays: memory while the budget lasts, then the disk; once for each machine."""
+"""Storage for cached arrays: memory while the budget lasts, then disk. A machine holds one copy."""
 
 import math
 import mmap
@@ -30,7 +30,7 @@ REMEDY = "Point COARSEFINE_CACHE at a disk with room, or turn the cache off."
 
 
 class Store:
-    """Hands out arrays. Those on disk or shared are nameless files that vanish with the job."""
+    """An allocator of arrays. Those on disk or shared are nameless files, gone with the job."""
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class Store:
         machine: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.room = _usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
+        """The bytes that are left of the memory budget."""
         self.folder = Path(
             folder
             or os.environ.get("COARSEFINE_CACHE")
@@ -51,7 +52,7 @@ class Store:
     def allocate(
         self, shape: tuple[int, ...], dtype: DTypeLike, channels_last: bool = False
     ) -> Array:
-        """An unfilled array of `shape`. With `channels_last`, axis 1 varies fastest in memory."""
+        """Return an unfilled array. With `channels_last`, axis 1 varies fastest in memory."""
         if channels_last:
             return np.moveaxis(self.allocate((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
         size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
@@ -65,11 +66,11 @@ class Store:
             os.ftruncate(descriptor, size)
             array = self._mapped(descriptor, shape, dtype)
         self.room -= size
-        weakref.finalize(array, self._give_back, size)
+        weakref.finalize(array, self._release, size)
         return array
 
     def widened(self, array: Array, filled: int, dtype: np.dtype) -> Array:
-        """`array`, or a copy of its first `filled` rows in a type that can also hold `dtype`."""
+        """Return `array`, or a copy of its first `filled` rows in a type that holds `dtype`."""
         if np.can_cast(dtype, array.dtype):
             return array
         wider = self.allocate(array.shape, np.promote_types(dtype, array.dtype))
@@ -77,7 +78,7 @@ class Store:
         return wider
 
     def share_arrays(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
-        """The arrays that `make` returns. One rank of a machine makes them, and all map them."""
+        """Return the arrays from `make`. One rank of a machine makes them, and all map them."""
         if self._machine.size == 1:
             return list(make())
         arrays: list[Array] = []
@@ -88,13 +89,15 @@ class Store:
             return [(f, a.shape, a.dtype, a.strides) for f, a in zip(files, arrays, strict=True)]
 
         handles = self._machine.run_on_leader(publish)
-        for path, shape, dtype, strides in [] if self._machine.is_leader else handles:
-            with Path(path).open("r+b") as file:
-                arrays.append(np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0), 0, strides))
+        if not self._machine.is_leader:
+            for path, shape, dtype, strides in handles:
+                with Path(path).open("r+b") as file:
+                    arrays.append(np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0), 0, strides))
         self._machine.all_gather(None)  # The files must stay open until every rank has them.
         return arrays
 
     def free_on_disk(self) -> int:
+        """Return the free bytes on the disk of the cache folder, which need not exist yet."""
         folder = self.folder.absolute()
         return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
 
@@ -105,7 +108,7 @@ class Store:
         copy[...] = array
         return copy
 
-    def _give_back(self, size: int) -> None:
+    def _release(self, size: int) -> None:
         self.room += size
 
     def _mapped(self, descriptor: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -118,6 +121,7 @@ class Store:
         os.close(self._descriptors.pop(address))
 
     def _on_disk(self, size: int) -> int:
+        """Return the descriptor of a new nameless file of `size` bytes."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if size > self.free_on_disk():
@@ -148,7 +152,7 @@ def open_cache(tuning: Tuning) -> Store | None:
 
 
 def _usable_memory() -> int:
-    """Free memory, or less where a container or a batch scheduler has set a limit."""
+    """Return the free memory in bytes, or a lower limit set by a container or a scheduler."""
     usable = int(psutil.virtual_memory().available)
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
