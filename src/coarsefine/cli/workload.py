@@ -27,6 +27,7 @@ class Assembled(NamedTuple):
     description: Description
     design: dict[str, Any]
     """The model's name, and a built-in network's arguments."""
+    patch: list[int] | None
 
 
 def assemble(
@@ -61,7 +62,8 @@ def assemble(
     training_data = TrainingData(
         loaded.train, loaded.val, data.corruption, data.standardiser(), data.target_names
     )
-    return Assembled(Workload(make_model, training_data, recipe), data, design)
+    workload = Workload(make_model, training_data, recipe)
+    return Assembled(workload, data, design, loaded.catalogue.patch)
 
 
 def _design(

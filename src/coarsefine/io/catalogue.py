@@ -42,6 +42,8 @@ class Catalogue:
     """The sample rate of recordings, in Hz."""
     own_scale: bool = False
     """Whether each file is standardised by itself."""
+    patch: list[int] | None = None
+    """The size of the samples into which files were cut, if they were."""
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples."""
 

@@ -30,11 +30,15 @@ def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _from_2(state: dict[str, Any]) -> None:
-    """Format 3 stores the shape of the default learning-rate schedule, and `stop_at` as a value."""
+    """Format 3 adds the learning-rate schedule's shape and the patch size. `stop_at` was text."""
     for snapshot in (state, *state["aside"]):
         snapshot["schedule"]["plateau"] = 0.1, 0.7
     identity, start = state["identity"], state["events"][0]
     start.setdefault("evaluation_batch_size", start["batch_size"])
+    data, start["patch"] = start["data"], None
+    # With a scale, patches were trimmed to a multiple of it, so their first size is not known.
+    if data["image_dtype"] and data["corruption"] and data["corruption"]["scale"] == 1:
+        start["patch"] = data["target_shape"][1:]
     try:
         without_numpy = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", identity["stop_at"])
         identity["stop_at"] = ast.literal_eval(without_numpy)

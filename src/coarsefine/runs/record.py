@@ -21,6 +21,7 @@ class CommandRecord:
     flags: dict[str, Any]
     description: Description
     model: dict[str, Any]
+    patch: list[int] | None
     reading_seconds: float
 
 
@@ -38,6 +39,7 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         "model": {"name": type(model).__name__} if command is None else command.model,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "data": asdict(data),
+        "patch": None if command is None else command.patch,
         "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
         "batch_size": setup.batch_sizes.step,
         "evaluation_batch_size": setup.batch_sizes.whole,

@@ -67,14 +67,12 @@ class StoredSettings:
         """Return `options` with what the reader had chosen by itself."""
         data = self.data
         stored: dict[str, Any] = {"task": data.task_name, "own_scale": data.own_scale}
-        stored |= {"channel_axis": data.channel_axis, **self._corruption(options.task)}
+        stored |= {"channel_axis": data.channel_axis, "patch": self.start["patch"]}
+        stored |= self._corruption(options.task)
         if data.task.kind == "segment" and not data.painted_masks:
             stored["ignore_index"] = data.task.ignored
-        if data.image_dtype is not None:  # Each sample was a file.
-            if data.corruption is None:
-                stored["size"] = data.input_shape[1:]
-            elif data.corruption.scale == 1:  # With a scale, patches were trimmed afterwards.
-                stored["patch"] = data.target_shape[1:]
+        if data.image_dtype is not None and data.corruption is None:  # Each sample was a file.
+            stored["size"] = data.input_shape[1:]
         return _filled(options, stored) if options.task in (None, data.task_name) else options
 
     def _method(self, given: Any) -> Any:

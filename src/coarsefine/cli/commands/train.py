@@ -40,9 +40,11 @@ def run(
         had_finished = options.resume and folder.summary.exists()
         print_status(f"Reading {path}")
         with Stopwatch() as loading:
-            workload, description, design = assemble(path, model, config, reading, output.stored)
+            workload, description, design, patch = assemble(
+                path, model, config, reading, output.stored
+            )
         _describe(workload.data, description, design["name"])
-        record = CommandRecord(flags, description, design, loading.seconds)
+        record = CommandRecord(flags, description, design, patch, loading.seconds)
         config = TrainConfig.of(config, workload.recipe)
         result = train_model(workload.model(config.seed), workload.data, config, output, record)
     if had_finished:

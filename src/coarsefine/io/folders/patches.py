@@ -83,7 +83,13 @@ def find(
     files = "pairs of files" if paired else "clean files"
     layout = f"{len(all_pairs):,} {files}, in patches of {format_shape(patch)}"
     parts = {split: part(pairs) for split, pairs in splits.items()}
-    return Catalogue(layout, parts, channel_axis=input_format.channel_axis, rate=input_format.rate)
+    return Catalogue(
+        layout,
+        parts,
+        channel_axis=input_format.channel_axis,
+        rate=input_format.rate,
+        patch=list(patch),
+    )
 
 
 def _scale(pairs: Pairs, file_format: Format, grids: dict[Path, Grid], options: ReadOptions) -> int:

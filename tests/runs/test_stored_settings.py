@@ -1,0 +1,160 @@
+"""On resuming, an option that is left out is the stored one, and one that differs is refused."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    assert_same,
+    bright_or_dark,
+    class_folders,
+    dense,
+    events,
+    fit,
+    flat,
+    mask_folders,
+    read,
+    save,
+    waves,
+    weights,
+)
+from torch.utils.data import DataLoader, TensorDataset
+
+import coarsefine as cf
+from coarsefine.config.reading import ReadOptions
+from coarsefine.runs.migrations import migrate
+from coarsefine.runs.stored import StoredSettings
+
+DATA = bright_or_dark()
+SETTINGS = {
+    "method": cf.Progressive([2], shares=[1, 3]),
+    "steps": 12,
+    "batch_size": 4,
+    "accumulate": 2,
+    "lr": 0.02,
+    "weight_decay": 0.2,
+    "label_smoothing": 0.1,
+    "augment": cf.Augment(shift=0.25),
+    "seed": 3,
+    "stop_at": {"accuracy": 2},
+}
+
+
+class Stop(Exception):
+    pass
+
+
+def begin(model, *data, **options):
+    """Leaves a run that has stopped at its first evaluation."""
+
+    def stop(event):
+        if event["event"] == "evaluation":
+            raise Stop
+
+    with pytest.raises(Stop):
+        fit(model, *data, callbacks=[stop], evaluations=2, checkpoint_seconds=0, **options)
+
+
+@pytest.mark.parametrize("given", [{}, {"method": "progressive"}, SETTINGS])
+def test_options_that_are_left_out_are_the_stored_ones(given, tmp_path):
+    fit(unbroken := flat(), DATA, DATA, **SETTINGS)
+    begin(flat(), DATA, DATA, out=tmp_path, **SETTINGS)
+    fit(resumed := flat(seed=1), DATA, DATA, out=tmp_path, resume=True, **given)
+    assert events(tmp_path, "resume")[0]["step"] == 5
+    assert_same(weights(resumed), weights(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"seed": 0}, "seed"),
+        ({"method": "auto"}, "method"),
+        ({"method": cf.Progressive([2])}, "method's shares"),
+        ({"accumulate": 1}, "accumulate"),
+        ({"batch_size": 8}, "batch_size"),
+        ({"weight_decay": 0.05}, "optimizer's weight_decay"),
+        ({"label_smoothing": 0}, "label_smoothing"),
+        ({"augment": cf.Augment()}, "Augment"),
+        ({"stop_at": 2}, "stop_at"),
+        ({"epochs": 12}, "budget"),
+    ],
+)
+def test_an_option_that_is_given_is_never_replaced(change, name, tmp_path):
+    """Not even where its value is the default."""
+    begin(flat(), DATA, DATA, out=tmp_path, **SETTINGS)
+    with pytest.raises(cf.CoarsefineError, match=f"its {name} was"):
+        fit(flat(), DATA, DATA, out=tmp_path, resume=True, **change)
+
+
+def test_a_loader_with_another_batch_size_is_refused(tmp_path):
+    begin(flat(), DataLoader(TensorDataset(*DATA), 4), DATA, steps=8, out=tmp_path)
+    with pytest.raises(cf.CoarsefineError, match="its batch_size was 4, and is now 6"):
+        fit(flat(), DataLoader(TensorDataset(*DATA), 6), DATA, out=tmp_path, resume=True)
+
+
+def test_a_restoration_goes_on_with_its_stored_corruption(tmp_path):
+    how = {"task": cf.Restoration("deblur", blur=1, noise=0.2), "steps": 8}
+    fit(unbroken := dense(outputs=1), waves(), waves(4), **how)
+    begin(dense(outputs=1), waves(), waves(4), out=tmp_path, **how)
+    with pytest.raises(cf.CoarsefineError, match="its corruption was"):
+        other = cf.Restoration("deblur", noise=0.1)
+        fit(dense(outputs=1), waves(), waves(4), out=tmp_path, resume=True, task=other)
+    fit(resumed := dense(outputs=1), waves(), waves(4), out=tmp_path, resume=True)
+    assert_same(weights(resumed), weights(unbroken))
+
+
+def photos(root):
+    for number in range(6):
+        save(
+            root / f"{number}.png", (127 * waves(1, (300, 150), number)[0, 0] + 128).byte().numpy()
+        )
+    return root
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (class_folders, {"size": [16, 24]}),
+        (class_folders, {"own_scale": True}),
+        (mask_folders, {}),
+        (lambda root: mask_folders(root, foreground=255), {}),
+        (photos, {"task": "inpaint", "patch": [40], "hole": 7}),
+        (photos, {"task": "super-resolve", "patch": [40], "scale": 4}),
+        (photos, {"task": "super-resolve", "patch": [40], "scale": 3}),
+    ],
+)
+def test_the_stored_record_reads_the_data_as_it_was_read(make, options, tmp_path):
+    first = read(make(tmp_path), **options)
+    start = {"data": asdict(first.description), "patch": first.catalogue.patch}
+    again = read(tmp_path, **asdict(StoredSettings({}, start).complete_reading(ReadOptions())))
+    assert again.description == first.description
+    np.testing.assert_equal((again.train, again.val), (first.train, first.val))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("None", None),
+        ("2", 2.0),
+        ("{'a': 0.5}", {"a": 0.5}),
+        ("{'a': np.float64(0.5)}", {"a": 0.5}),
+    ],
+)
+def test_format_2_has_its_stop_at_migrated(text, value):
+    path = Path(__file__).parents[1] / "fixtures/run-1/unfinished/checkpoint.pt"
+    state = torch.load(path)
+    assert state["format_version"] == 2
+    state["identity"]["stop_at"] = text
+    assert migrate(state, path)["identity"]["stop_at"] == value
+
+
+@pytest.mark.parametrize(("version", "message"), [(1, "development version"), (99, "newer")])
+def test_a_format_that_was_never_released_is_refused(version, message, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/run-1/unfinished", tmp_path / "run")
+    file = tmp_path / "run/checkpoint.pt"
+    torch.save(torch.load(file) | {"format_version": version}, file)
+    with pytest.raises(cf.CoarsefineError, match=message):
+        fit(flat(), DATA, out=tmp_path / "run", resume=True)
