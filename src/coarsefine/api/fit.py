@@ -37,6 +37,9 @@ def fit(model: nn.Module, train: Any, val: Any = None, **options: Any) -> Run:
     raises `CoarsefineError` before training starts, and a loss that stops being finite raises
     `DivergedError`.
     """
+    known = set(names_of(TrainConfig))
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
     with RunOutput(TrainConfig(**options)) as output:
-        config = output.settle(left_out=set(names_of(TrainConfig)) - set(options))
+        config = output.settle(left_out=known - options.keys())
         return train_model(model, TrainingData.of(train, val, config), config, output)

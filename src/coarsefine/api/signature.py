@@ -31,6 +31,7 @@ def takes(
         ]
         listing = textwrap.indent("\n".join(lines), "    ")
         function.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{listing}"
+        function.__annotations__ = hints | {"return": signature.return_annotation}
         function.__signature__ = signature  # type: ignore[attr-defined]
         return function
 

@@ -1,0 +1,82 @@
+"""A batch moves each entry to a level by its kind, however many entries it has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import waves
+from torch import nn
+
+from coarsefine.config.training import Recipe
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.store import Store
+from coarsefine.executors.replica import Replica, Term
+from coarsefine.grids.level import Level
+from coarsefine.tasks.objective import Objective, TaskSpec
+from coarsefine.tasks.task import TORCH_IGNORE, Task
+
+FIELD, VECTOR = waves(6, (8, 8)), torch.arange(12.0).view(6, 2)
+MASK = (FIELD[:, 0] > 0).long() * 5
+ENTRIES = (
+    Entry("input", "field"),
+    Entry("input", "other"),
+    Entry("target", "label map"),
+    Entry("target", "field"),
+)
+BATCH = Batch((FIELD, VECTOR, MASK, -FIELD), ENTRIES)
+
+
+def test_each_entry_follows_a_level_by_its_kind():
+    field, vector, mask, target = BATCH.at(Level((4, 4), (2, 2), "mean")).tensors
+    torch.testing.assert_close(field, F.avg_pool2d(FIELD, 2))
+    assert vector is VECTOR
+    assert torch.equal(mask, MASK[:, 2::4, 2::4])
+    torch.testing.assert_close(target, -F.avg_pool2d(FIELD, 4))
+
+
+def test_the_cache_gives_what_a_batch_does_to_itself():
+    samples = ArraySamples([tensor.numpy() for tensor in BATCH.tensors], Store())
+    samples.entries = ENTRIES
+    level, rows = Level((4, 4), (4, 4), "mean", (2, 2)), [4, 1]
+    samples.cache_levels([level])
+    positions = torch.tensor([[0.0, 0.9], [0.5, 0.0]]).numpy()
+    fetched = samples.fetch(torch.tensor(rows).numpy(), level, positions)
+    torch.testing.assert_close(fetched.tensors, BATCH[rows].at(level, positions).tensors)
+    torch.testing.assert_close(fetched.inputs[0], F.avg_pool2d(FIELD, 2)[4, :, :2, 2:])
+
+
+def test_splitting_and_joining_keep_the_rows_together():
+    parts = BATCH.split(4)
+    assert [len(part) for part in parts] == [2, 2, 1, 1]
+    torch.testing.assert_close(Batch.concatenate(parts).tensors, BATCH.tensors)
+    assert BATCH.targets is MASK
+    assert BATCH.with_targets(VECTOR).tensors[2] is VECTOR
+
+
+def test_it_cannot_be_mistaken_for_a_pair():
+    with pytest.raises(TypeError):
+        _, _ = BATCH[:2]
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.field, self.vector = nn.Linear(64, 1), nn.Linear(2, 1)
+
+    def forward(self, field, vector):
+        return self.field(field.flatten(1)) + self.vector(vector)
+
+
+def test_a_second_input_reaches_the_model_through_accumulation_and_a_resized_head():
+    """For a linear head, the loss on block means is that on their prolongation."""
+    model, targets, level = TwoInputs(), torch.randn(6, 1), Level((4, 4), rule="mean")
+    batch = Batch((FIELD, VECTOR, targets), (*ENTRIES[:2], Entry("target", "other")))
+    means = F.interpolate(F.avg_pool2d(FIELD, 2), scale_factor=2)
+    expected = torch.autograd.grad(F.mse_loss(model(means, VECTOR), targets), model.parameters())
+
+    recipe, spec = Recipe(accumulate=3), TaskSpec(Task("regress"), False, TORCH_IGNORE, 2, True)
+    replica = Replica(model, recipe, Objective(recipe, spec, torch.device("cpu")), batch)
+    replica.set_step(6)
+    replica.head.survey(batch.at(level))
+    replica.gradient([Term(batch.at(level), level)])
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
