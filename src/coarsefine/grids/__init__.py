@@ -1,1 +1,1 @@
-"""Moving samples between grids, and keeping the results."""
+"""Grids and levels, and resampling, filtering and cropping samples on them."""

@@ -37,10 +37,11 @@ class Level:
 
     @property
     def whole(self) -> "Level":
+        """The same level without a window."""
         return replace(self, window=None)
 
     def work_units(self, full: Grid) -> float:
-        """A sample's cells here, as a share of a whole sample's at full resolution."""
+        """Return a sample's cells here, as a share of a whole sample's at full resolution."""
         return math.prod(self.shape) / math.prod(full)
 
 
@@ -49,5 +50,5 @@ def level_name(grid: Sequence[int], window: Sequence[int] | None) -> str:
 
 
 def scaled(grid: Grid, old: Grid, new: Grid) -> Grid:
-    """`grid` changed in the proportion of `new` to `old`."""
+    """Return `grid` scaled by `new / old` along each axis."""
     return tuple(max(1, round(edge * n / o)) for edge, o, n in zip(grid, old, new, strict=True))

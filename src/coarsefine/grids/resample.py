@@ -17,7 +17,7 @@ SHORT_BLOCK = 8
 
 
 def resample(x: Tensor, grid: Grid, rule: Rule = "antialias") -> Tensor:
-    """`x` on `grid`, which replaces its last `len(grid)` axes.
+    """Return `x` resampled to `grid`, which replaces its last `len(grid)` axes.
 
     - `antialias` filters with a triangle as wide as two cells of the coarser grid.
     - `mean` averages what each new cell covers, so it conserves the integral.

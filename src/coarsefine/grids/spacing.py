@@ -1,4 +1,4 @@
-"""What a model is being shown, for layers that work in physical units.
+"""The level at which a model is running, for layers that work in physical units.
 
 A tensor's shape cannot tell, since a window is as small as a coarse sample.
 """
@@ -9,22 +9,25 @@ from contextlib import contextmanager
 from coarsefine.grids.level import Grid, Level
 
 # Not a context variable, which autograd's threads would not see when they recompute a layer.
-_shown: list[tuple[Grid, Level]] = []
+_active_levels: list[tuple[Grid, Level]] = []
 
 
 @contextmanager
 def at_level(full: Grid, level: Level) -> Iterator[None]:
-    _shown.append((full, level))
+    """Tell `cell_edges` that the model is running at `level`, of samples on the grid `full`."""
+    _active_levels.append((full, level))
     try:
         yield
     finally:
-        _shown.pop()
+        _active_levels.pop()
 
 
 def cell_edges(grid: Grid, extent: tuple[float, ...] | None) -> list[float]:
-    """For a tensor on `grid`: in the units of a whole sample's `extent`, or else in cells of the
-    full resolution."""
-    full, level = _shown[-1] if _shown else (grid, Level(grid))
+    """Return the size of a cell along each axis, for a tensor on `grid`.
+
+    It is in the units of a whole sample's `extent`, or else in cells of the full resolution.
+    """
+    full, level = _active_levels[-1] if _active_levels else (grid, Level(grid))
     if len(full) != len(grid):  # The layer acts on slices of the sample.
         full, level = grid, Level(grid)
     if extent is None:

@@ -16,6 +16,7 @@ Box = tuple[Any, ...]
 
 
 def box(starts: Iterable[int], sizes: Iterable[int]) -> Box:
+    """Return the index that crops `sizes` cells from `starts` along the trailing axes."""
     return (..., *(slice(at, at + size) for at, size in zip(starts, sizes, strict=True)))
 
 
@@ -30,11 +31,14 @@ def boxes(level: Level, positions: NDArray[Any], grid: Grid) -> list[Box]:
 
     `positions` place them: a number in [0, 1) for each sample and axis.
     """
-    edges, window, stride = np.array(level.grid), np.array(level.shape), np.array(strides(level))
+    edges, window = np.array(level.grid), np.array(level.shape)
+    stride = np.array(strides(level))
     starts = (positions * ((edges - window) // stride + 1)).astype(np.int64) * stride
-    corners, sizes = ((cells * np.array(grid) // edges).tolist() for cells in (starts, window))
+    corners = (starts * np.array(grid) // edges).tolist()
+    sizes = (window * np.array(grid) // edges).tolist()
     return [box(corner, sizes) for corner in corners]
 
 
 def crop(samples: Sequence[Tensor] | Tensor, windows: Sequence[Box]) -> Tensor:
+    """Return a batch of each sample's window."""
     return torch.stack([sample[part] for sample, part in zip(samples, windows, strict=True)])

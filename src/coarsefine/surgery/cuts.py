@@ -1,4 +1,4 @@
-"""Where a model can be cut, which is wherever a single tensor crosses, and the pieces between."""
+"""Find where a model can be cut (wherever a single tensor crosses), and build the pieces."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,12 +17,12 @@ SHAPE_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
 
 @dataclass(frozen=True)
 class Cut:
-    """The place just after one operation, whose result is all that the later ones need."""
+    """A cut just after one operation, whose result is all that the later ones need."""
 
     name: str
     position: int
     shape: tuple[int, ...]
-    """Of one sample."""
+    """The shape of one sample's value at the cut."""
     dtype: torch.dtype
     spatial: bool = True
     """Whether it has channels and then as many axes as the samples' grid."""
@@ -30,7 +30,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class _Link:
-    """Something that the operations from `first` to `last` share, so that no cut can part them."""
+    """A skip connection or weight shared from operation `first` to `last`. No cut may cross it."""
 
     first: int
     last: int
@@ -41,7 +41,9 @@ class Chain:
     """A model's operations in order, on the grid of `example`. Pieces share the model's tensors."""
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
-        self._model, self._trace, self._ndim = model, trace(model), example.ndim
+        self._model = model
+        self._trace = trace(model)
+        self._ndim = example.ndim
         self.nodes: list[fx.Node] = list(self._trace.graph.nodes)
         self._positions = {node: position for position, node in enumerate(self.nodes)}
         self._sizes: set[fx.Node] = set()
@@ -49,13 +51,15 @@ class Chain:
             if self._is_size(node):
                 self._sizes.add(node)
         # Two batch sizes tell which axes and sizes follow the batch.
-        self._two, self._three = (self._outline(example[torch.arange(n) % 2]) for n in (2, 3))
+        self._values_at_two = self._meta_values(example[[0, 1]])
+        self._values_at_three = self._meta_values(example[[0, 1, 0]])
         self._links = [*self._skips(), *self._shared_tensors()]
         weighted = [p for p, node in enumerate(self.nodes) if self.tensors_at(node)] or [0]
-        self._inner = range(weighted[0], weighted[-1])
+        self._inner = range(weighted[0], weighted[-1])  # Cuts with weights on both sides.
         self.cuts = [self._cut(p) for p in self._inner if self._obstacle(p) is None]
 
     def find(self, name: str) -> Cut:
+        """Return the cut after the named module or operation, or raise why there is none."""
         named = {n: self._positions[node] for node, own in self._trace.names.items() for n in own}
         if name not in named and name in dict(self._model.named_modules()):
             raise CoarsefineError(
@@ -69,32 +73,34 @@ class Chain:
         return self._cut(named[name])
 
     def choices(self) -> str:
+        """Return a sentence that lists the possible cuts, for error messages."""
         names = [cut.name for cut in self.cuts]
         shown = names if len(names) <= 12 else [*names[:6], "...", *names[-6:]]
         return f"It can be cut after {', '.join(shown)}." if names else "It has no place to cut."
 
     def hindrances(self) -> list[str]:
-        """Why there are no more cuts: what could not be traced, and the longest link."""
+        """Return why there are no more cuts: untraceable modules, and the longest link."""
         found = [f"{k.__name__} cannot be traced ({why})" for k, why in self._trace.opaque.items()]
         longest = max(self._links, key=lambda link: link.last - link.first, default=None)
         return found + ([f"no cut can cross {longest.what}"] if longest else [])
 
     def pieces(self, cuts: Sequence[Cut]) -> list[nn.Module]:
-        """Modules of one input that, called in turn, do what the model does."""
+        """Return modules of one input that, called in turn, do what the model does."""
         starts = [0, *(cut.position for cut in cuts)]
         return list(map(self._piece, starts, [*starts[1:], len(self.nodes) - 1]))
 
     def retyped(self, cuts: Sequence[Cut], inputs: Tensor) -> list[Cut]:
-        """With the types that their values have now, as under autocast."""
-        values = self._outline(inputs)
+        """Return the cuts with the dtypes that their values have now, as under autocast."""
+        values = self._meta_values(inputs)
         return [replace(cut, dtype=values[self.nodes[cut.position]].dtype) for cut in cuts]
 
     def run(self, inputs: Tensor, watch: Callable[[fx.Node, Any], None]) -> Any:
-        """The model's output. `watch` is shown each operation's result as it is made."""
+        """Return the model's output, calling `watch` with each operation and its result."""
 
         class Watched(fx.Interpreter):
             def run_node(self, n: fx.Node) -> Any:
-                watch(n, result := super().run_node(n))
+                result = super().run_node(n)
+                watch(n, result)
                 return result
 
         interpreter = Watched(self._trace.root, graph=self._trace.graph)
@@ -102,12 +108,12 @@ class Chain:
         return interpreter.run(inputs)
 
     def values_made(self, node: fx.Node) -> int:
-        """For one sample: a measure of an operation's cost that no clock disturbs."""
-        value = self._two[node]
+        """Return an operation's output size for one sample: a cost that needs no timing."""
+        value = self._values_at_two[node]
         return value.numel() // 2 if isinstance(value, Tensor) else 0
 
     def tensors_at(self, node: fx.Node) -> list[Tensor]:
-        """The model's parameters and buffers that an operation uses."""
+        """Return the model's parameters and buffers that an operation uses."""
         root = self._trace.root
         used: list[Any] = []
         if node.op == "call_module":
@@ -122,12 +128,12 @@ class Chain:
         return self._trace.names[self.nodes[position]][0] if position else "the input"
 
     def _cut(self, position: int) -> Cut:
-        value = self._two[self.nodes[position]]
-        kind = tuple(value.shape[1:]), value.dtype, value.ndim == self._ndim
-        return Cut(self._name(position), position, *kind)
+        value = self._values_at_two[self.nodes[position]]
+        spatial = value.ndim == self._ndim
+        return Cut(self._name(position), position, tuple(value.shape[1:]), value.dtype, spatial)
 
     def _is_size(self, node: fx.Node) -> bool:
-        """Whether a value follows from shapes alone. A later piece can work those out itself."""
+        """Return whether a value follows from shapes alone, so a later piece can compute it."""
         if node.op == "call_method" and node.target in SHAPE_METHODS:
             return True
         if node.target is getattr:
@@ -136,16 +142,17 @@ class Chain:
         arithmetic = getattr(node.target, "__module__", "") in ("_operator", "math", "builtins")
         return arithmetic and bool(sources) and all(source in self._sizes for source in sources)
 
-    def _outline(self, inputs: Tensor) -> dict[fx.Node, Any]:
-        outline: dict[fx.Node, Any] = {}
+    def _meta_values(self, inputs: Tensor) -> dict[fx.Node, Any]:
+        """Run the model. Return each operation's result as a meta tensor, a size or None."""
+        values: dict[fx.Node, Any] = {}
 
         def note(node: fx.Node, value: Any) -> None:
             kept = value if node in self._sizes else None
-            outline[node] = value.to("meta") if isinstance(value, Tensor) else kept
+            values[node] = value.to("meta") if isinstance(value, Tensor) else kept
 
         with state_preserved(self._model), torch.no_grad():
             self.run(inputs, note)
-        return outline
+        return values
 
     def _skips(self) -> list[_Link]:
         links = []
@@ -169,19 +176,21 @@ class Chain:
         ]
 
     def _obstacle(self, position: int) -> str | None:
+        """Return why the model cannot be cut after `position`, or None if it can."""
         if position not in self._inner:
             return "all of the weights would lie on one side"
         for link in self._links:
             if link.first <= position < link.last:
                 return f"it would cross {link.what}"
         node = self.nodes[position]
-        two, three = self._two[node], self._three[node]
+        two, three = self._values_at_two[node], self._values_at_three[node]
         is_batch = isinstance(two, Tensor) and two.is_floating_point() and node.op != "get_attr"
         if not (is_batch and two.ndim > 1 and len(two) == 2 and three.shape == (3, *two.shape[1:])):
             return "its result is not one tensor of real numbers with a row for each sample"
         return None
 
     def _piece(self, start: int, end: int) -> nn.Module:
+        """Return the operations after `start`, up to and including `end`, as a module."""
         graph = fx.Graph()
         entry = graph.placeholder("inputs")
         made = {self.nodes[start]: entry}
@@ -190,9 +199,8 @@ class Chain:
             if node not in made and node.op == "get_attr":
                 made[node] = graph.node_copy(node)
             elif node not in made:
-                made[node] = graph.call_function(
-                    _sized, (self._two[node], self._three[node], entry)
-                )
+                two, three = self._values_at_two[node], self._values_at_three[node]
+                made[node] = graph.call_function(_size_for_batch, (two, three, entry))
             return made[node]
 
         for node in self.nodes[start + 1 : end + 1]:
@@ -204,8 +212,8 @@ class Chain:
         return fx.GraphModule(self._trace.root, graph)
 
 
-def _sized(two: Any, three: Any, batch: Tensor) -> Any:
-    """A size for `batch`, from its values for batches of two and three."""
+def _size_for_batch(two: Any, three: Any, batch: Tensor) -> Any:
+    """Return a size for `batch`, extrapolated from its values for batches of two and three."""
     if isinstance(two, tuple | list):
-        return type(two)(_sized(a, b, batch) for a, b in zip(two, three, strict=True))
+        return type(two)(_size_for_batch(a, b, batch) for a, b in zip(two, three, strict=True))
     return two if two == three else two + (three - two) * (len(batch) - 2)

@@ -18,7 +18,7 @@ from coarsefine.surgery.survey import AnySizeFlatten, Features, Flat, Survey, wi
 
 
 def transfer(values: Tensor, old: Features, new: Features, summed: bool) -> Tensor:
-    """`values`, whose last axis runs over the features `old`, for the features `new`.
+    """Return `values`, whose last axis runs over the features `old`, resized to those of `new`.
 
     A weight is shared out among the new cells that its own cell covers. After a prolongation the
     layer therefore gives, for any feature map, what it gave before for that map's cell means.
@@ -46,7 +46,7 @@ class Head:
         self._widths = frozenset(self._surveys[self.full].flattened_widths)
 
     def survey(self, example: Batch) -> int:
-        """Learn the head's shape on the grid of `example`. Returns one sample's work."""
+        """Record the head's shape on the grid of `example`. Return one sample's work."""
         grid = example.grid
         if grid not in self._surveys:
             survey = Survey(self.model, self._widths)
@@ -55,14 +55,14 @@ class Head:
             survey.forget_activations()
             survey.work //= len(example)
             full = self._surveys.get(self.full, survey)
-            if _ranks(survey) != _ranks(full):
+            if _feature_ndims(survey) != _feature_ndims(full):
                 raise ValueError("its features are flattened in another way at this size")
             self._surveys[grid] = survey
         return self._surveys[grid].work
 
     @property
     def resized(self) -> list[str]:
-        """The tensors whose shapes differ between the grids surveyed so far."""
+        """The names of the tensors whose shapes differ between the grids surveyed so far."""
         return [
             name
             for name, flat in self._surveys[self.full].flats.items()
@@ -70,15 +70,16 @@ class Head:
         ]
 
     def top(self, first: str | None) -> tuple[str, ...]:
-        """The tensors above the split."""
+        """Return the names of the tensors from the layer `first` on. See `top_of`."""
         return top_of(self.model, self._surveys[self.full].order, self.resized, first)
 
     def resize(self, grid: Grid, *optimizers: torch.optim.Optimizer) -> None:
-        """Move to a surveyed grid, with the optimizer's moments."""
+        """Resize the head, and the optimizers' moments, for a surveyed grid."""
         named = tensors(self.model)
         before, full = self._surveys[self.grid].flats, self._surveys[self.full].flats
         for name, flat in self._surveys[grid].flats.items():
-            tensor, old = named[name], before[name].features
+            tensor = named[name]
+            old = before[name].features
             if old == flat.features:
                 continue
             for optimizer in optimizers:
@@ -87,49 +88,56 @@ class Head:
             values = tensor.data
             if self._is_frozen(name, tensor):
                 # What is not trained must come back exactly, so it always starts from full size.
-                values, old = self.frozen.setdefault(name, values), full[name].features
+                values = self.frozen.setdefault(name, values)
+                old = full[name].features
             self._assign(name, tensor, transfer(values, old, flat.features, flat.summed))
         self.grid = grid
 
     @contextmanager
     def resized_to(self, grid: Grid) -> Iterator[None]:
-        """Resize for a while, then put back exactly what was there."""
-        home, named = self.grid, tensors(self.model)
-        saved = {name: named[name].data for name in self._surveys[home].flats}
+        """Resize the head temporarily, and then restore it exactly."""
+        current = self.grid
+        named = tensors(self.model)
+        saved = {name: named[name].data for name in self._surveys[current].flats}
         self.resize(grid)
         try:
             yield
         finally:
             for name, values in saved.items():
                 self._assign(name, named[name], values)
-            self.grid = home
+            self.grid = current
 
     def flattening(self, grid: Grid) -> AbstractContextManager[Any]:
-        """Lets a model run on `grid` although it has its full-size width written into it."""
+        """Return a context in which a model with a hard-coded flatten width runs on `grid`."""
         return AnySizeFlatten(self._widths) if self._surveys[grid].needed else nullcontext()
 
     def call(self, batch: Batch, grid: Grid | None = None, compiled: Any = None) -> Any:
-        """The model's output. On another `grid` than its own, the head is the restriction of the
-        present one, and gradients reach that through it."""
-        home, there = self._surveys[self.grid], self._surveys[grid or self.grid]
-        moved = {name: flat for name, flat in there.flats.items() if flat != home.flats[name]}
+        """Return the model's output.
+
+        On another `grid` than the head's own, a resampled copy of the head is used, and gradients
+        flow through it to the real one.
+        """
+        current, wanted = self._surveys[self.grid], self._surveys[grid or self.grid]
+        moved = {name: flat for name, flat in wanted.flats.items() if flat != current.flats[name]}
         with self.flattening(grid or self.grid):
             if not moved:
                 return batch.call(compiled or self.model)
             named = tensors(self.model)
-            stand_ins = {
-                name: transfer(named[name], home.flats[name].features, flat.features, flat.summed)
+            resampled = {
+                name: transfer(
+                    named[name], current.flats[name].features, flat.features, flat.summed
+                )
                 for name, flat in moved.items()
             }
             try:
-                for name, values in stand_ins.items():
-                    self._declare(name, values.shape[-1])
+                for name, values in resampled.items():
+                    self._set_width(name, values.shape[-1])
                 return batch.call(
-                    lambda *args, **kwargs: functional_call(self.model, stand_ins, args, kwargs)
+                    lambda *args, **kwargs: functional_call(self.model, resampled, args, kwargs)
                 )
             finally:
-                for name in stand_ins:
-                    self._declare(name, named[name].shape[-1])
+                for name in resampled:
+                    self._set_width(name, named[name].shape[-1])
 
     def _is_frozen(self, name: str, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter):
@@ -141,9 +149,10 @@ class Head:
 
     def _assign(self, name: str, tensor: Tensor, values: Tensor) -> None:
         set_data(tensor, values)
-        self._declare(name, values.shape[-1])
+        self._set_width(name, values.shape[-1])
 
-    def _declare(self, name: str, size: int) -> None:
+    def _set_width(self, name: str, size: int) -> None:
+        """Update the attribute in which a tensor's layer records its number of features."""
         owner = self._owner(name)
         if isinstance(owner, nn.Linear):
             owner.in_features = size
@@ -153,14 +162,16 @@ class Head:
             owner.normalized_shape = (size,)
 
 
-def _ranks(survey: Survey) -> dict[str, list[int]]:
+def _feature_ndims(survey: Survey) -> dict[str, list[int]]:
     return {name: [len(part) for part in flat.features] for name, flat in survey.flats.items()}
 
 
 def _transfer_state(
     optimizer: torch.optim.Optimizer, parameter: Tensor, old: Features, new: Flat
 ) -> None:
-    """Moments follow the gradient, which is a value for each cell, so they are not shared out.
+    """Resize the optimizer's state for one parameter.
+
+    Moments follow the gradient, which is a value for each cell, so they are not shared out.
 
     Adam, though, moves each of a linear layer's smaller weights as far as it moved the one that
     they came from. Raising its second moment keeps a step's effect on the output as it was, and

@@ -8,13 +8,11 @@ from coarsefine.surgery.state import set_data
 
 
 def with_layout(x: Tensor, channels_last: bool) -> Tensor:
-    """`x` with its channels first or last in memory. Only 2D and 3D have a choice."""
+    """Return `x` with its channels first or last in memory. Only 2D and 3D have a choice."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return x.contiguous(
-        memory_format=formats[x.ndim]
-        if channels_last and x.ndim in formats
-        else torch.contiguous_format
-    )
+    if channels_last and x.ndim in formats:
+        return x.contiguous(memory_format=formats[x.ndim])
+    return x.contiguous()
 
 
 def _kernels(model: nn.Module) -> list[nn.Parameter]:
@@ -27,7 +25,10 @@ def has_channels_last(model: nn.Module) -> bool:
 
 
 def crashes_channels_last(model: nn.Module) -> bool:
-    """On the CPU, torch 2.13 corrupts memory in the backward pass of a narrow strided 1×1 layer."""
+    """Return whether the model has a narrow strided 1×1 convolution on the CPU.
+
+    With channels last, torch 2.13 corrupts memory in the backward pass of such a layer.
+    """
     return any(
         set(layer.kernel_size) == {1} and max(layer.stride) > 1 and 1 < layer.weight.shape[1] < 8
         for layer in model.modules()

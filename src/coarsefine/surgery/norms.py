@@ -13,20 +13,20 @@ from coarsefine.surgery.state import modes_preserved
 
 
 def mixes_samples(model: nn.Module) -> bool:
-    """Whether one sample's output depends on the others in its batch."""
+    """Return whether one sample's output depends on the others in its batch."""
     norms = (m for m in model.modules() if isinstance(m, BatchNorm))
     return any(norm.training or not norm.track_running_stats for norm in norms)
 
 
 def tracking_norms(model: nn.Module) -> list[NormWithStatistics]:
-    """Layers that the user has put in eval mode are frozen, and are not among them."""
+    """Return the layers that update running statistics. Those in eval mode are frozen."""
     norms = (m for m in model.modules() if isinstance(m, NormWithStatistics))
     return [norm for norm in norms if norm.training and norm.track_running_stats]
 
 
 @contextmanager
 def on_batch_statistics(model: nn.Module) -> Iterator[None]:
-    """Eval mode, but for the running statistics, which may be those of another grid."""
+    """Use eval mode, but with batch statistics: the running ones may be another grid's."""
     norms = tracking_norms(model)
     with modes_preserved(model):
         model.eval()

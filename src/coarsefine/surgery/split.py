@@ -12,7 +12,7 @@ from coarsefine.surgery.state import tensors
 def top_of(
     model: nn.Module, order: Mapping[str, bool], resized: Collection[str], first: str | None
 ) -> tuple[str, ...]:
-    """The names of the tensors from the layer `first` on, in the order that they are used.
+    """Return the names of the tensors from the layer `first` on, in the order of their use.
 
     `order` says for each tensor whether it acts on a grid, and `resized` which change shape with
     the grid. By default the top starts at the first of those. With none, it is the layers after
@@ -24,7 +24,7 @@ def top_of(
     names = list(order)
     weights = [name for name in names if name in parameters]
     if first is not None:
-        start = _named(model, names, first)
+        start = _first_tensor_of(model, names, first)
     elif resized:
         start = next(name for name in names if name in resized)
     else:
@@ -49,11 +49,15 @@ def _layer(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def _named(model: nn.Module, names: list[str], first: str) -> str:
-    """The first tensor of the layer `first`. In a Sequential, a flatten stands for what follows."""
+def _first_tensor_of(model: nn.Module, names: list[str], first: str) -> str:
+    """Return the name of the first tensor of the layer `first`.
+
+    In a Sequential, a layer without weights, such as a flatten, stands for what follows it.
+    """
     check_choice("split", first, [name for name, _ in model.named_modules() if name])
     path, _, own = first.rpartition(".")
-    parent, candidates = model.get_submodule(path), [own]
+    parent = model.get_submodule(path)
+    candidates = [own]
     if isinstance(parent, nn.Sequential):
         siblings = child_names(parent)
         candidates = siblings[siblings.index(own) :]

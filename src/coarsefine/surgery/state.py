@@ -1,4 +1,4 @@
-"""Trying things on a model and leaving no trace."""
+"""Copy, replace and temporarily preserve a model's tensors and modes."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -46,6 +46,7 @@ def set_data(tensor: Tensor, values: Tensor) -> None:
 
 @contextmanager
 def modes_preserved(model: nn.Module) -> Iterator[None]:
+    """Restore each module's train or eval mode on exit."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -78,7 +79,7 @@ def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def state_preserved(model: nn.Module) -> Iterator[None]:
-    """Put back the buffers and the train or eval modes, and drop the gradients."""
+    """On exit, restore the buffers and the train or eval modes, and drop the gradients."""
     buffers = [
         (module, name, buffer, buffer.detach().clone())
         for module in model.modules()
@@ -96,7 +97,7 @@ def state_preserved(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def saved_for_backward(weights: Iterable[Tensor]) -> Iterator[dict[int, int]]:
-    """Afterwards, the bytes of each storage that autograd has saved, apart from `weights`."""
+    """Yield a dict of the bytes that autograd saves, by storage. `weights` leave it on exit."""
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

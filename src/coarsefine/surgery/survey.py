@@ -4,7 +4,7 @@ It follows torch's functions, not modules, so it does not matter how the user wr
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.surgery.state import tensors
 
 Features = tuple[tuple[int, ...], ...]
@@ -33,6 +34,7 @@ class Flat:
 
 
 def width(features: Features) -> int:
+    """Return the number of features in a row."""
     return sum(math.prod(part) for part in features)
 
 
@@ -48,7 +50,8 @@ class AnySizeFlatten(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in _RESHAPES and len(args) > 1 and args[0].ndim > 2:
-            x, shape = args[0], args[1] if isinstance(args[1], tuple | list) else args[1:]
+            x = args[0]
+            shape = args[1] if isinstance(args[1], tuple | list) else args[1:]
             fixed = len(shape) == 2 and shape[0] in (-1, len(x)) and shape[1] in self.widths
             # With the last axis kept, the rows are cells and not samples, at any size.
             if fixed and x.numel() != len(x) * shape[1] and x.shape[-1] != shape[1]:
@@ -58,7 +61,10 @@ class AnySizeFlatten(TorchFunctionMode):
 
 
 class Survey(AnySizeFlatten):
-    """Records `flats` by name. A layer of the wrong width is skipped, so that the pass goes on."""
+    """Records which tensors act on flattened features, in `flats`.
+
+    A layer of the wrong width is skipped, so that the pass goes on.
+    """
 
     def __init__(self, model: nn.Module, widths: frozenset[int] = frozenset()) -> None:
         super().__init__(widths)
@@ -67,7 +73,7 @@ class Survey(AnySizeFlatten):
         self.order: dict[str, bool] = {}
         """The model's tensors as they are first used, and whether they act on a grid."""
         self.work = 0
-        """How many values the pass computed: a measure of cost that no clock disturbs."""
+        """How many values the pass computed: a measure of cost that needs no timing."""
         self._names = {id(tensor): name for name, tensor in tensors(model).items()}
         # Holding each tensor keeps its id from being used again.
         self._origins: dict[int, tuple[Tensor, Features]] = {}
@@ -75,16 +81,17 @@ class Survey(AnySizeFlatten):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        given = list(_tensors_in([*args, *(kwargs or {}).values()]))
+        given = tensors_in([args, kwargs])
         result = None
         if func in (F.linear, F.batch_norm, F.layer_norm, F.rms_norm) and given[0].ndim == 2:
             result = self._visit_layer(func is F.linear, given[0], given[1:])
         if result is None:
             result = super().__torch_function__(func, types, args, kwargs)
-        if (output := next(_tensors_in([result]), None)) is not None:
+        if outputs := tensors_in(result):
+            on_grid = math.prod(outputs[0].shape[2:]) > 1
             for tensor in given:
                 if tensor.ndim and id(tensor) in self._names:
-                    self.order.setdefault(self._names[id(tensor)], math.prod(output.shape[2:]) > 1)
+                    self.order.setdefault(self._names[id(tensor)], on_grid)
         if isinstance(result, Tensor) and given:
             self.work += result.numel()
             if func is not F.linear and (features := self._trace(func, given, result)):
@@ -95,16 +102,19 @@ class Survey(AnySizeFlatten):
         self._origins.clear()
 
     def _visit_layer(self, linear: bool, x: Tensor, weights: list[Tensor]) -> Tensor | None:
+        """Record a layer's flattened input. Return a stand-in result if its width is wrong."""
         if id(x) not in self._origins:
             return None
-        ours = [weight for weight in weights[: 1 if linear else None] if id(weight) in self._names]
-        for weight in ours:
+        per_feature = weights[:1] if linear else weights  # A linear layer's bias is per output.
+        in_model = [weight for weight in per_feature if id(weight) in self._names]
+        for weight in in_model:
             self.flats[self._names[id(weight)]] = Flat(self._origins[id(x)][1], summed=linear)
-        if all(weight.shape[-1] == x.shape[1] for weight in ours):
+        if all(weight.shape[-1] == x.shape[1] for weight in in_model):
             return None
         return x.new_zeros(len(x), len(weights[0])) if linear else x
 
     def _trace(self, func: Any, given: list[Tensor], result: Tensor) -> Features | None:
+        """Return the flattened features that `result` holds, if it holds any."""
         x = given[0]
         if func in _FLATTENS and 1 < result.ndim < x.ndim and len(result) == len(x):
             if result.ndim == 2 and func in _RESHAPES:
@@ -117,11 +127,3 @@ class Survey(AnySizeFlatten):
 
     def _features(self, x: Tensor) -> Features:
         return self._origins[id(x)][1] if id(x) in self._origins else (tuple(x.shape[1:]),)
-
-
-def _tensors_in(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from _tensors_in(value)

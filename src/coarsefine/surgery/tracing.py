@@ -18,8 +18,8 @@ from coarsefine.runtime.torch_compat import buffer_dict, has_hooks, saved_tensor
 PREFIX = "model."
 
 
-class Whole(nn.Module):
-    """Calls the model with one tensor, and takes the constants that fx would attach to it."""
+class Root(nn.Module):
+    """A wrapper that calls the model with one tensor. fx attaches its constants here instead."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Whole(nn.Module):
 
 @dataclass(frozen=True)
 class Trace:
-    root: Whole
+    root: Root
     graph: fx.Graph
     names: dict[fx.Node, list[str]]
     """What a user may call each operation: the modules that end with it, the outermost first,
@@ -41,7 +41,8 @@ class Trace:
 
 
 def trace(model: nn.Module) -> Trace:
-    root = Whole(model)
+    """Trace the model, starting again with each class that fails left as one operation."""
+    root = Root(model)
     opaque: dict[type, str] = {}
     with generators_preserved(), torch.enable_grad():
         while True:
@@ -52,7 +53,8 @@ def trace(model: nn.Module) -> Trace:
             except _Untraceable as failure:
                 opaque[failure.kind] = failure.reason
     calls = Counter(path for path, _ in tracer.results)
-    modules, names = dict(model.named_modules()), {}
+    modules = dict(model.named_modules())
+    names = {}
     for node in graph.nodes:
         owner = tracer.owners[node].removeprefix(PREFIX.rstrip(".")).lstrip(".")
         short = node.name.removeprefix("model_")
@@ -79,7 +81,7 @@ class _Tracer(fx.Tracer):
         self.results: list[tuple[str, fx.Node]] = []
         self.owners: dict[fx.Node, str] = {}
         self._callers: list[nn.Module] = []
-        self._modes = _modes()
+        self._grad_modes = _grad_modes()
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         self._check_modes()
@@ -98,22 +100,28 @@ class _Tracer(fx.Tracer):
         if self.is_leaf_module(m, path):
             result = super().call_module(m, forward, args, kwargs)
         else:
-            result = self._through(m, lambda: fx.Tracer.call_module(self, m, forward, args, kwargs))
+            result = self._trace_inside(
+                m, lambda: fx.Tracer.call_module(self, m, forward, args, kwargs)
+            )
         if isinstance(result, fx.Proxy) and not any(result is given for given in args):
             self.results.append((path, result.node))
         return result
 
     def _check_modes(self) -> None:
-        if _modes() != self._modes:
+        if _grad_modes() != self._grad_modes:
             why = "it uses no_grad, autocast, checkpointing or an autograd function of its own"
             raise _Untraceable(type(self._callers[-1]), why)
 
-    def _through(self, m: nn.Module, call: Callable[[], Any]) -> Any:
-        """What Python does while it is traced would never happen again, so it may do nothing."""
+    def _trace_inside(self, m: nn.Module, call: Callable[[], Any]) -> Any:
+        """Trace a module's forward, or raise `_Untraceable` if it has side effects.
+
+        They would happen once, while tracing, and never when the graph runs.
+        """
         if has_hooks(m):
             raise _Untraceable(type(m), "it has hooks")
         holders = vars(m), buffer_dict(m)
-        before, generators = [dict(holder) for holder in holders], generator_states()
+        before = [dict(holder) for holder in holders]
+        generators = generator_states()
         self._callers.append(m)
         try:
             result = call()
@@ -137,8 +145,8 @@ class _Tracer(fx.Tracer):
         return result
 
 
-def _modes() -> tuple[object, ...]:
-    """What `with` blocks change, and a graph does not record."""
+def _grad_modes() -> tuple[object, ...]:
+    """Return the state that `with` blocks change and that a graph does not record."""
     autocasts = torch.autocast_increment_nesting()
     torch.autocast_decrement_nesting()
     return torch.is_grad_enabled(), autocasts, saved_tensor_hooks()
