@@ -38,7 +38,7 @@ class TerminalBar:
 
 
 class NotebookBar:
-    """One output that is updated in place. It needs no widgets."""
+    """A bar in one notebook output, which is updated in place. It needs no widgets."""
 
     def __init__(self) -> None:
         self._handle: Any = None

@@ -3,44 +3,41 @@
 from typing import Any
 
 from coarsefine.plan import Stage
-from coarsefine.report.formatting import duration, planned_place, size
-from coarsefine.report.tables import table_lines, text_table
+from coarsefine.report.formatting import byte_size, duration, planned_stage_name
+from coarsefine.report.tables import table_lines
 
 HEADINGS = "Stage", "Share", "Batch", "Steps", "A step", "Time", "Model's memory", "Cache"
 
 
-def forecast_text(found: dict[str, Any]) -> str:
-    stages, plan = found["stages"], [Stage.from_dict(one["stage"]) for one in found["stages"]]
+def forecast_text(forecast: dict[str, Any]) -> str:
+    """Return what `coarsefine plan` prints: a table of stages, the total time and the reasons."""
+    stages = forecast["stages"]
     rows = [
         (
-            planned_place(one["stage"]) + " (dense model)" * stage.is_dense,
-            f"{stage.share:.0%}",
-            str(stage.batch_size),
-            f"{one['steps']:,}",
-            f"{1000 * one['step_seconds']:,.1f} ms",
-            duration(one["seconds"]),
-            size(one["weight_bytes"] + one["activation_bytes"]),
-            size(one["cache_bytes"]),
+            planned_stage_name(entry["stage"]),
+            f"{entry['stage']['share']:.0%}",
+            str(entry["stage"]["batch_size"]),
+            f"{entry['steps']:,}",
+            f"{1000 * entry['step_seconds']:,.1f} ms",
+            duration(entry["seconds"]),
+            byte_size(entry["weight_bytes"] + entry["activation_bytes"]),
+            byte_size(entry["cache_bytes"]),
         )
-        for one, stage in zip(stages, plan, strict=True)
+        for entry in stages
     ]
-    table = text_table(*HEADINGS)
-    for row in rows:
-        table.add_row(*row)
-    total = found["probing_seconds"] + sum(one["seconds"] for one in stages)
-    reasons = list(found["reasons"])
-    if any(stage.reviewed for stage in plan):
+    total = forecast["probing_seconds"] + sum(entry["seconds"] for entry in stages)
+    lines = [
+        *table_lines(HEADINGS, rows),
+        f"\nAbout {duration(total)} in all, of which probing takes "
+        f"{duration(forecast['probing_seconds'])}. Reading and evaluating come on top.",
+    ]
+    reasons = list(forecast["reasons"])
+    if any(Stage.from_dict(entry["stage"]).reviewed for entry in stages):
         reasons.append(
             "If a coarse grid teaches nothing, or a handover loses what was learned, the run moves "
             "to full resolution."
         )
-    return "\n".join(
-        [
-            *table_lines(table),
-            f"\nAbout {duration(total)} in all, of which probing takes "
-            f"{duration(found['probing_seconds'])}. Reading and evaluating come on top.",
-            *["\nWhy:"] * bool(reasons),
-            *(f"- {reason}" for reason in reasons),
-            *(f"\nwarning: {warning}" for warning in found["warnings"]),
-        ]
-    )
+    if reasons:
+        lines += ["\nWhy:", *(f"- {reason}" for reason in reasons)]
+    lines += [f"\nwarning: {warning}" for warning in forecast["warnings"]]
+    return "\n".join(lines)

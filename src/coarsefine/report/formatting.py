@@ -1,12 +1,13 @@
-"""Numbers as people read them."""
+"""Numbers, metrics and stages as text for people."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from coarsefine.grids.level import level_name
+from coarsefine.plan import Stage
 
 Metrics = Mapping[str, float | None]
-EACH = "rmse["
+PER_TARGET_PREFIX = "rmse["
 SIZES = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
 
@@ -21,49 +22,69 @@ def number(value: float | None) -> str:
 
 
 def metrics_line(metrics: Metrics) -> str:
+    """Return the overall metrics in one line."""
     return ", ".join(f"{name} {number(value)}" for name, value in overall(metrics).items())
 
 
 def metrics_text(metrics: Metrics) -> str:
-    """The line, and under it each target's own error."""
-    each = [f"{name} {number(value)}" for name, value in each_target(metrics).items()]
+    """Return the overall metrics, and in a second line each target's own error, if any."""
+    each = [f"{name} {number(value)}" for name, value in per_target(metrics).items()]
     return metrics_line(metrics) + (f"\nRMSE of each target: {', '.join(each)}" if each else "")
 
 
 def overall(metrics: Metrics) -> Metrics:
-    return {name: value for name, value in metrics.items() if not name.startswith(EACH)}
+    """Return the metrics without the errors of single targets."""
+    return {
+        name: value for name, value in metrics.items() if not name.startswith(PER_TARGET_PREFIX)
+    }
 
 
-def each_target(metrics: Metrics) -> Metrics:
-    return {name[len(EACH) : -1]: v for name, v in metrics.items() if name.startswith(EACH)}
+def per_target(metrics: Metrics) -> Metrics:
+    """Return each target's RMSE by the target's name."""
+    return {
+        name[len(PER_TARGET_PREFIX) : -1]: value
+        for name, value in metrics.items()
+        if name.startswith(PER_TARGET_PREFIX)
+    }
 
 
 def stage_name(stage: Mapping[str, Any]) -> str:
-    """From a stage's event or its entry in a summary."""
-    return place(stage) + (f", {stage['model']} model" if stage["model"] else "")
+    """Return a stage's name, from its event or its entry in a summary."""
+    return level_label(stage) + (f", {stage['model']} model" if stage["model"] else "")
 
 
-def place(level: Mapping[str, Any]) -> str:
-    """From a level, or from a stage's event or summary, which also name any coupling."""
+def level_label(level: Mapping[str, Any]) -> str:
+    """Return the name of a level, with the coupling if it is a stage's event or summary."""
     coupling = f" {level['coupling']}" if level.get("coupling") else ""
     return level_name(level["grid"], level["window"]) + coupling
 
 
-def planned_place(stage: Mapping[str, Any]) -> str:
-    return place({**stage["level"], "coupling": (stage.get("split") or {}).get("coupling")})
+def planned_level_label(stage: Mapping[str, Any]) -> str:
+    """Return `level_label` for a stage of a stored plan."""
+    return level_label({**stage["level"], "coupling": (stage.get("split") or {}).get("coupling")})
 
 
-def size(count: float) -> str:
-    """Of bytes."""
-    scale, unit = next(pair for pair in SIZES if count >= pair[0] or pair is SIZES[-1])
-    return f"{count / scale:.{0 if count >= 10 * scale else 1}f} {unit}" if count else "–"
+def planned_stage_name(stage: dict[str, Any]) -> str:
+    """Return the name of a stage of a stored plan."""
+    label = planned_level_label(stage)
+    return f"{label} (dense model)" if Stage.from_dict(stage).is_dense else label
+
+
+def byte_size(count: float) -> str:
+    """Return a number of bytes as text such as "1.5 MB", or a dash for none."""
+    if not count:
+        return "–"
+    scale, unit = next((pair for pair in SIZES if count >= pair[0]), SIZES[-1])
+    decimals = 0 if count >= 10 * scale else 1
+    return f"{count / scale:.{decimals}f} {unit}"
 
 
 def corruption_text(corruption: Mapping[str, Any]) -> str:
+    """Return what a stored `Corruption` does, in words."""
     parts = {
         "paired": "measured pairs",
         "blur": "a blur of {blur:g} cells",
-        "scale": "{scale} times coarser" * (corruption["scale"] > 1),
+        "scale": "{scale} times coarser" if corruption["scale"] > 1 else "",
         "noise": "noise of {noise:g} of the range",
         "missing": "{missing:.0%} missing in holes of {hole} cells",
     }

@@ -6,29 +6,32 @@ from coarsefine.report.plots import COLOURS, png, styled
 from coarsefine.training.events import Event, select
 
 
-def layer_stages(events: list[Event]) -> list[Event]:
-    """For each stage of the plan that was cut: its parts, and the speed-up that it showed."""
-    [start], ends = select(events, "start"), select(events, "end")
-    stints = {stint["stage"]: stint for end in ends for stint in end["stages"] if stint["steps"]}
-    found = []
-    for stage, event in {event["stage"]: event for event in select(events, "layers")}.items():
-        if stint := stints.get(stage):
-            split = start["plan"][stage]["split"]
-            measured = split["layer_seconds"] * stint["steps"] / stint["seconds"]
-            concurrent = stint["ranks"] > 1 and split["coupling"] != "serial"
-            parts = zip(event["parts"], [*split["cuts"], None], strict=True)
-            found.append(
+def pipeline_summaries(events: list[Event]) -> list[Event]:
+    """Return, for each stage of the plan with a pipeline, its parts and its measured speed-up."""
+    [start] = select(events, "start")
+    ends = select(events, "end")
+    trained = {stage["stage"]: stage for end in ends for stage in end["stages"] if stage["steps"]}
+    latest = {event["stage"]: event for event in select(events, "layers")}
+    summaries = []
+    for index, event in latest.items():
+        if stage := trained.get(index):
+            pipeline = start["plan"][index]["split"]
+            measured = pipeline["layer_seconds"] * stage["steps"] / stage["seconds"]
+            concurrent = stage["ranks"] > 1 and pipeline["coupling"] != "serial"
+            parts = zip(event["parts"], [*pipeline["cuts"], None], strict=True)
+            summaries.append(
                 {
-                    "stint": stint,
-                    "split": split,
+                    "stage": stage,
+                    "pipeline": pipeline,
                     "parts": [part | {"end": end} for part, end in parts],
                     "measured": measured if concurrent else None,
                 }
             )
-    return found
+    return summaries
 
 
 def violation_plot(events: list[Event]) -> bytes | None:
+    """Return a PNG of the constraint violation against time, if the run logged one."""
     points = [event for event in select(events, "loss") if "violation" in event]
     if not points:
         return None

@@ -8,16 +8,16 @@ import jinja2
 from coarsefine.errors import format_shape
 from coarsefine.report.findings import early_quality
 from coarsefine.report.formatting import (
+    byte_size,
     corruption_text,
     duration,
-    each_target,
+    level_label,
     number,
     overall,
-    place,
-    size,
+    per_target,
     stage_name,
 )
-from coarsefine.report.layers import layer_stages, violation_plot
+from coarsefine.report.layers import pipeline_summaries, violation_plot
 from coarsefine.report.plots import quality_plot, sample_picture
 from coarsefine.training.events import Event, select
 
@@ -39,6 +39,7 @@ PHASES = {
 
 
 def render(events: list[Event], title: str) -> str:
+    """Return the HTML of a run's report."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("coarsefine.report"),
         autoescape=True,
@@ -51,10 +52,10 @@ def render(events: list[Event], title: str) -> str:
         duration=duration,
         number=number,
         overall=overall,
-        each_target=each_target,
+        per_target=per_target,
         stage_name=stage_name,
-        place=place,
-        size=size,
+        level_label=level_label,
+        byte_size=byte_size,
         corruption_text=corruption_text,
         picture=sample_picture,
         percent=lambda share: f"{share:.1%}",
@@ -69,22 +70,22 @@ def render(events: list[Event], title: str) -> str:
         resumes=len(select(events, "resume")),
         plot=quality_plot(events),
         pictures={
-            place(stage["level"]): sample_picture(preview)
+            level_label(stage["level"]): sample_picture(preview)
             for stage, preview in zip(start["plan"], start["previews"], strict=True)
         },
         decisions=select(events, "decision"),
         early=early_quality(events),
         handovers=select(events, "handover"),
         examples=[one for event in select(events, "examples") for one in event["examples"]],
-        estimates=_estimates(start["plan"], select(events, "allocation")),
-        layers=layer_stages(events),
+        estimates=_multilevel_tables(start["plan"], select(events, "allocation")),
+        layers=pipeline_summaries(events),
         violations=violation_plot(events),
         phases=PHASES,
     )
 
 
-def _estimates(plan: list[Event], allocations: list[Event]) -> list[Event]:
-    """For each multilevel stage, its levels as they were last measured, or else as planned."""
+def _multilevel_tables(plan: list[Event], allocations: list[Event]) -> list[Event]:
+    """Return each multilevel stage's levels, as last measured or else as planned."""
     estimates = []
     for index, stage in enumerate(plan):
         if not stage["coarser"]:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from coarsefine.report.formatting import place
+from coarsefine.report.formatting import level_label
 from coarsefine.training.events import Event, select
 
 COLOURS = ("#0b6bcb", "#d9620b", "#1a8a4a", "#8f4bbf", "#b8860b", "#c2255c")
@@ -21,6 +21,7 @@ GREY = "#5b6470"
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """Use the report's matplotlib style, whatever the user's own is."""
     style = {
         "text.parse_math": False,  # A metric's or method's name is text, dollars and all.
         "axes.spines.top": False,
@@ -40,7 +41,7 @@ def png(figure: Figure) -> bytes:
 
 
 def quality_plot(events: list[Event]) -> bytes:
-    """The headline metric and the training loss against time, with the stages marked."""
+    """Return a PNG of the first metric and the training loss against time, with the stages."""
     evaluations, losses = select(events, "evaluation"), select(events, "loss")
     with styled():
         figure = Figure(figsize=(8.5, 5.2), layout="constrained")
@@ -53,7 +54,7 @@ def quality_plot(events: list[Event]) -> bytes:
         _draw_losses(losses, select(events, "stage"), bottom)
         bottom.set(xlabel="training time (s)", ylabel="training loss at the level")
         end = max(event.get("seconds", 0) for event in events)
-        bottom.set_xlim(0, 1.01 * end or 1)
+        bottom.set_xlim(0, 1.01 * end if end else 1)
         _mark_stages(select(events, "stage"), end, top, bottom)
         return png(figure)
 
@@ -73,16 +74,15 @@ def _draw_losses(losses: list[Event], stages: list[Event], axes: Axes) -> None:
 
 
 def _mark_stages(begun: list[Event], end: float, top: Axes, bottom: Axes) -> None:
-    """A band for each grid of the model that goes on. A dense model has a curve of its own."""
+    """Draw a band for each level of the main model. A dense model has a curve of its own."""
     main = [stage for stage in begun if stage["model"] != "dense"]
-    stages = [next(same) for _, same in groupby(main, place)]
+    stages = [next(same) for _, same in groupby(main, level_label)]
     ends = [stage["seconds"] for stage in stages[1:]] + [end]
     for number, (stage, until) in enumerate(zip(stages, ends, strict=False)):
+        shade = "#e9eef5" if number % 2 else "#f7f9fb"
         for axes in (top, bottom):
-            axes.axvspan(
-                stage["seconds"], until, color="#e9eef5" if number % 2 else "#f7f9fb", lw=0
-            )
-        label = place(stage)
+            axes.axvspan(stage["seconds"], until, color=shade, lw=0)
+        label = level_label(stage)
         narrow = until - stage["seconds"] < 0.012 * len(label) * end
         top.text(
             (stage["seconds"] + until) / 2,
@@ -98,6 +98,7 @@ def _mark_stages(begun: list[Event], end: float, top: Axes, bottom: Axes) -> Non
 
 
 def sample_picture(preview: Event) -> bytes:
+    """Return a PNG of a preview: a curve for a signal, and otherwise an image."""
     cells = np.frombuffer(base64.b64decode(preview["bytes"]), np.uint8).reshape(preview["shape"])
     if cells.ndim == 2:
         with styled():

@@ -8,7 +8,14 @@ from rich.console import Console
 
 from coarsefine.plan import Stage
 from coarsefine.report.bars import Bar, NotebookBar, TerminalBar
-from coarsefine.report.formatting import duration, metrics_line, metrics_text, number, planned_place
+from coarsefine.report.formatting import (
+    duration,
+    metrics_line,
+    metrics_text,
+    number,
+    planned_level_label,
+    planned_stage_name,
+)
 from coarsefine.training.events import Event, Listener
 
 LINE_SECONDS, LINE_SHARE = 5.0, 0.02
@@ -18,25 +25,22 @@ LONGEST_SILENCE = 600.0
 
 @contextmanager
 def display() -> Iterator[Listener]:
+    """Yield a listener that shows a run's progress."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     bar: Bar | None = TerminalBar(console) if console.is_terminal else None
-    say: Callable[[str], None] = console.print
+    print_line: Callable[[str], None] = console.print
     if console.is_jupyter:  # Standard error would be painted red there.
-        bar, say = NotebookBar(), partial(print, flush=True)
+        bar, print_line = NotebookBar(), partial(print, flush=True)
     try:
-        yield _Display(say, bar)
+        yield _Display(print_line, bar)
     finally:
         if bar is not None:
             bar.close()
 
 
-def _is_dense(stage: Event) -> bool:
-    return Stage.from_dict(stage).is_dense
-
-
 class _Display:
-    def __init__(self, say: Callable[[str], None], bar: Bar | None) -> None:
-        self._say, self._bar = say, bar
+    def __init__(self, print_line: Callable[[str], None], bar: Bar | None) -> None:
+        self._print, self._bar = print_line, bar
         self._plan: list[Event] = []
         self._costs: list[float] = []
         self._last_line = (0.0, 0.0)
@@ -49,53 +53,51 @@ class _Display:
         elif kind == "tick":
             self._tick(event)
         elif kind == "stage" and self._bar is None:
-            self._say(f"{self._level(event)} starts at {duration(event['seconds'])}")
+            self._print(f"{self._stage_title(event)} starts at {duration(event['seconds'])}")
         elif kind == "evaluation" and event["seconds"] >= LINE_SECONDS and event["progress"] < 1:
-            self._say(f"at {duration(event['seconds'])}: {metrics_line(event['metrics'])}")
+            self._print(f"at {duration(event['seconds'])}: {metrics_line(event['metrics'])}")
         elif kind == "decision" and event.get("to_full", True):
-            self._costs = (
-                [self._costs[-1]] * len(self._costs) if "to_full" in event else self._costs
-            )
-            self._say(event["text"])
+            if "to_full" in event:  # The remaining stages run at full resolution.
+                self._costs = [self._costs[-1]] * len(self._costs)
+            self._print(event["text"])
         elif kind == "end":
             if (reached := event["reached"]) is not None:
-                self._say("Reached stop_at." if reached else "The run ended short of stop_at.")
-            self._say(
+                self._print("Reached stop_at." if reached else "The run ended short of stop_at.")
+            self._print(
                 f"Trained for {duration(event['seconds'])}, {event['steps']:,} steps. "
                 f"On {event['metrics_on']}: {metrics_text(event['metrics'])}"
             )
 
     def _begin(self, event: Event) -> None:
         self._plan, self._costs = event["plan"], event["costs"]
-        levels = "".join(
-            f"{' with a dense model at ' if _is_dense(s) else ', '}{planned_place(s)} "
-            f"({s['share']:.0%})"
-            for s in self._plan
-        )
-        self._say(f"Stages: {levels[2:]}" + f"; on {event['ranks']} ranks" * (event["ranks"] > 1))
+        stages = ""
+        for stage in self._plan:
+            stages += " with a dense model at " if Stage.from_dict(stage).is_dense else ", "
+            stages += f"{planned_level_label(stage)} ({stage['share']:.0%})"
+        ranks = f"; on {event['ranks']} ranks" if event["ranks"] > 1 else ""
+        self._print(f"Stages: {stages.removeprefix(', ')}{ranks}")
         if split := self._plan[-1].get("split"):
-            self._say(f"At full resolution the model is cut after {', '.join(split['cuts'])}")
+            self._print(f"At full resolution the model is cut after {', '.join(split['cuts'])}")
         if event["event"] == "resume":
-            self._say(f"Resuming at step {event['step']:,}, after {duration(event['seconds'])}")
+            self._print(f"Resuming at step {event['step']:,}, after {duration(event['seconds'])}")
 
-    def _level(self, event: Event) -> str:
-        stage = self._plan[event["stage"]]
-        name = planned_place(stage) + " (dense model)" * _is_dense(stage)
+    def _stage_title(self, event: Event) -> str:
+        name = planned_stage_name(self._plan[event["stage"]])
         return f"stage {event['stage'] + 1}/{len(self._plan)} {name}"
 
     def _tick(self, event: Event) -> None:
         seconds, progress = event["seconds"], event["progress"]
         status = f"loss {number(event['loss'])}, {self._time_left(event)} left"
         if self._bar is not None:
-            self._bar.show(self._level(event), progress, status)
+            self._bar.show(self._stage_title(event), progress, status)
             return
         waited, advanced = seconds - self._last_line[0], progress - self._last_line[1]
         if waited >= (LINE_SECONDS if advanced >= LINE_SHARE else LONGEST_SILENCE):
             self._last_line = seconds, progress
-            self._say(f"{self._level(event)} {progress:.0%}, {status}")
+            self._print(f"{self._stage_title(event)} {progress:.0%}, {status}")
 
     def _time_left(self, event: Event) -> str:
-        """The pace in this stage, carried on to the later ones in proportion to their cost."""
+        """Return the time left: this stage's speed, scaled by each later stage's cost."""
         if self._stage_start is None or self._stage_start["stage"] != event["stage"]:
             self._stage_start = event
         seconds = event["seconds"] - self._stage_start["seconds"]

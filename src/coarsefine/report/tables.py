@@ -1,17 +1,18 @@
 """Tables as plain text."""
 
 import io
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 
-def text_table(*headings: str) -> Table:
-    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
-
-
-def table_lines(table: Table) -> list[str]:
+def table_lines(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """Return the lines of a table with aligned columns."""
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
     text = io.StringIO()
     Console(
         file=text, width=120, color_system=None, markup=False, emoji=False, force_jupyter=False

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from coarsefine.errors import CoarsefineError, describe
-from coarsefine.report.formatting import place
+from coarsefine.report.formatting import level_label
 from coarsefine.training.events import Event
 
 
 class TensorBoardLogger:
-    """A listener. It writes nothing until the run has started."""
+    """A listener that logs events to TensorBoard. It writes nothing until the run starts."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -18,7 +18,8 @@ class TensorBoardLogger:
             raise CoarsefineError(
                 f"TensorBoard cannot be imported: {describe(error)}. Run 'pip install tensorboard'."
             ) from error
-        self._open, self._folder = SummaryWriter, folder
+        self._writer_class = SummaryWriter
+        self._folder = folder
         self._writer: Any = None
 
     def __enter__(self) -> "TensorBoardLogger":
@@ -30,8 +31,10 @@ class TensorBoardLogger:
 
     def __call__(self, event: Event) -> None:
         kind, step = event["event"], event.get("step", 0)
-        if kind in ("start", "resume"):
-            self._begin(step + (kind == "resume"))
+        if kind == "start":
+            self._begin(step)
+        elif kind == "resume":
+            self._begin(step + 1)
         elif kind == "loss":
             for name in event.keys() & {"loss", "lr", "violation", "seconds"}:
                 self._writer.add_scalar(f"train/{name}", event[name], step)
@@ -39,12 +42,12 @@ class TensorBoardLogger:
             for name, value in event["metrics"].items():
                 self._writer.add_scalar(f"val/{name}", value, step)
         elif kind in ("stage", "decision"):
-            self._writer.add_text(kind, event.get("text") or place(event), step)
+            self._writer.add_text(kind, event.get("text") or level_label(event), step)
 
     def _begin(self, step: int) -> None:
-        """What an earlier attempt logged from `step` on is hidden."""
+        """Open the writer, hiding what an earlier attempt logged from `step` on."""
         try:
-            self._writer = self._open(str(self._folder), purge_step=step)
+            self._writer = self._writer_class(str(self._folder), purge_step=step)
         except OSError as error:
             raise CoarsefineError(
                 f"Cannot log to {self._folder}: {describe(error)}. Name a writable folder."
