@@ -9,6 +9,7 @@ from typing import Any
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 
 INTACT: dict[str, Any] = {"noise": 0.0, "blur": 0.0, "missing": 0.0, "hole": 4, "scale": 1}
+"""The options of a corruption that changes nothing."""
 RESTORATIONS: dict[str, dict[str, float]] = {
     "denoise": {"noise": 0.1},
     "deblur": {"blur": 2.0, "noise": 0.01},
@@ -61,7 +62,8 @@ class Restoration:
         ends: Any = self.value_range
         if ends is not None and not (
             isinstance(ends, Sequence)
-            and [isinstance(end, Real) for end in ends] == [True, True]
+            and len(ends) == 2
+            and all(isinstance(end, Real) for end in ends)
             and -math.inf < ends[0] < ends[1] < math.inf
         ):
             raise CoarsefineError(f"value_range must be a low and a high number; got {ends!r}.")

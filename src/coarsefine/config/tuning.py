@@ -1,15 +1,25 @@
 """The settings that make a step fast under every method."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from coarsefine.errors import CoarsefineError, check_choice, check_integer
+from coarsefine.config.options import Options, option
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_not_negative
+
+
+def _check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise CoarsefineError(f"{name} must be True, False or None; got {value!r}.")
+    return value
+
+
+def _expand_home(name: str, value: Any) -> Any:
+    return str(Path(value).expanduser()) if value else value
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
+class Tuning(Options):
     """Settings for speed.
 
     Args:
@@ -28,31 +38,18 @@ class Tuning:
         data_parallel: Under torchrun, train one model on all ranks. Off, each rank is on its own.
     """
 
-    threads: int | None = None
+    threads: int | None = option(None, check=check_integer)
     layout: Literal["auto", "channels-first", "channels-last"] = "auto"
-    compile: bool | None = None
+    compile: bool | None = option(None, check=_check_bool)
     keep_memory: bool = True
-    mixed_precision: bool | None = None
+    mixed_precision: bool | None = option(None, check=_check_bool)
     cudnn_benchmark: bool = True
     resident: bool = True
     cache: bool = True
-    cache_gb: float | None = None
-    cache_dir: str | None = None
+    cache_gb: float | None = option(None, check=check_not_negative)
+    cache_dir: str | None = option(None, check=_expand_home)
     data_parallel: bool = True
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, ("auto", "channels-first", "channels-last"))
-        for name in ("compile", "mixed_precision"):
-            if not isinstance(value := getattr(self, name), bool | None):
-                raise CoarsefineError(f"{name} must be True, False or None; got {value!r}.")
-        if self.threads is not None:
-            check_integer("threads", self.threads)
-            object.__setattr__(self, "threads", int(self.threads))
-        if self.cache_gb is not None:
-            if not 0 <= self.cache_gb < math.inf:
-                raise CoarsefineError(
-                    f"cache_gb must be finite, and zero or more; got {self.cache_gb!r}."
-                )
-            object.__setattr__(self, "cache_gb", float(self.cache_gb))
-        if self.cache_dir:
-            object.__setattr__(self, "cache_dir", str(Path(self.cache_dir).expanduser()))
+        super().__post_init__()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from coarsefine.grids.level import Grid, Level
 
-MOST_MULTIPLE, MOST_MEMORY = 64, 2
+MAX_MULTIPLE, MAX_MEMORY = 64, 2
 """No batch has more than these multiples of the finest one's samples, and of its cost."""
 WORTHWHILE = 0.8
 """Coarser levels are used only if they promise to cut the effort to this share, since the
@@ -15,7 +15,9 @@ variances come from a handful of batches."""
 
 @dataclass(frozen=True)
 class Measurement:
-    """Variances are one sample's, summed over the weights. Costs are one sample's too.
+    """The gradient's variance and cost at each level.
+
+    Variances are one sample's, summed over the weights. Costs are one sample's too.
 
     Both are relative to those of the finest level's gradient, which comes first in each list.
     """
@@ -32,8 +34,10 @@ class Measurement:
     """What it costs to fetch, corrupt and augment a sample."""
 
     def averaged(self, earlier: "Measurement") -> "Measurement":
-        def means(ours: list[float], theirs: list[float]) -> list[float]:
-            return [(a + b) / 2 for a, b in zip(ours, theirs, strict=True)]
+        """Return this with its signal and variances averaged with an earlier measurement's."""
+
+        def means(new: list[float], old: list[float]) -> list[float]:
+            return [(a + b) / 2 for a, b in zip(new, old, strict=True)]
 
         return replace(
             self,
@@ -49,6 +53,7 @@ class Measurement:
         return [(v, cost + self.drawing) for v, cost in zip(variances, costs, strict=True)]
 
     def step_cost(self, batch_size: int, multiples: Sequence[int], chunked: bool) -> float:
+        """Return the cost of a step whose batches are `multiples` of `batch_size`."""
         pairs = zip(multiples, self.terms(len(multiples)), strict=True)
         passes = len(multiples) - 1 + sum(chunk_counts(multiples, chunked))
         return passes * self.overhead + batch_size * sum(m * cost for m, (_, cost) in pairs)
@@ -64,25 +69,25 @@ class Measurement:
         return self.step_cost(batch_size, multiples, chunked) * (self.signal + variance)
 
 
-def allocate(found: Measurement, batch_size: int, chunked: bool) -> tuple[int, ...]:
+def allocate(measured: Measurement, batch_size: int, chunked: bool) -> tuple[int, ...]:
     """Return each level's batch over the finest's, for the levels that pay."""
-    options = [sized(found, batch_size, count) for count in range(1, len(found.costs) + 1)]
-    best = min(options, key=lambda multiples: found.effort(batch_size, multiples, chunked))
-    alone = found.effort(batch_size, (1,), chunked)
-    return best if found.effort(batch_size, best, chunked) < WORTHWHILE * alone else (1,)
+    options = [sized(measured, batch_size, count) for count in range(1, len(measured.costs) + 1)]
+    best = min(options, key=lambda multiples: measured.effort(batch_size, multiples, chunked))
+    alone = measured.effort(batch_size, (1,), chunked)
+    return best if measured.effort(batch_size, best, chunked) < WORTHWHILE * alone else (1,)
 
 
-def sized(found: Measurement, batch_size: int, count: int) -> tuple[int, ...]:
+def sized(measured: Measurement, batch_size: int, count: int) -> tuple[int, ...]:
     """Return multiples in proportion to sqrt(variance / cost), each divisible by the one before."""
-    (variance, cost), *coarser = found.terms(count)
-    settled_cost = batch_size * cost + (2 * count - 1) * found.overhead
-    settled_variance = max(found.signal + variance / batch_size, 1e-12)
+    (variance, cost), *coarser = measured.terms(count)
+    settled_cost = batch_size * cost + (2 * count - 1) * measured.overhead
+    settled_variance = max(measured.signal + variance / batch_size, 1e-12)
     multiples = [1]
-    for (variance, cost), own in zip(coarser, found.costs[1:], strict=False):
+    for (variance, cost), level_cost in zip(coarser, measured.costs[1:], strict=False):
         ideal = math.sqrt(settled_cost / settled_variance * variance / cost) / batch_size
         ratio = min(
             round(ideal / multiples[-1]),
-            int(min(MOST_MULTIPLE, MOST_MEMORY / own)) // multiples[-1],
+            int(min(MAX_MULTIPLE, MAX_MEMORY / level_cost)) // multiples[-1],
         )
         multiples.append(multiples[-1] * max(1, ratio))
     return tuple(multiples)

@@ -28,7 +28,7 @@ def measure_levels(
 ) -> Measurement | None:
     """Measure on equal batches at the first level. Return None if their gradients do not differ.
 
-    `drawing` is the seconds that a sample took to draw. Without it costs are counted and not
+    `drawing` is the seconds that a sample draw_cost to draw. Without it costs are counted and not
     timed, so that a run under a budget of steps is the same every time.
     """
     count, size = len(batches), len(batches[0])
@@ -37,35 +37,38 @@ def measure_levels(
     seconds = [math.inf] * len(levels)
     with state_preserved(replica.model):
         for batch in batches:
-            seed, gradients = int(torch.randint(2**31, (), device="cpu")), []
+            seed = int(torch.randint(2**31, (), device="cpu"))
+            gradients = []
             for index, level in enumerate(levels):
                 batch = batch.at(level)
                 term = Term(batch.map_inputs(Tensor.clone), level, seed=seed)
                 seconds[index] = min(seconds[index], replica.time_gradient([term]))
                 gradients.append(_flat_gradient(replica))
-            squares += _squares(gradients)
+            squares += _squared_norms(gradients)
             sums = [a.add_(b) for a, b in zip(sums, gradients, strict=True)] if sums else gradients
-    of_mean = _squares(sums) / count**2
-    spreads = ((squares - count * of_mean) / (count - 1)).clamp(min=0)
-    ours = [float(of_mean[0] - spreads[0] / count), drawing or 0.0, *seconds]
-    numbers = torch.cat([squares.new_tensor(ours), size * spreads])
-    signal, took, *rest = (group.all_reduce(numbers) / group.size).tolist()
-    seconds, (finest, *others) = rest[: len(levels)], rest[len(levels) :]
+    squares_of_mean = _squared_norms(sums) / count**2
+    variances = ((squares - count * squares_of_mean) / (count - 1)).clamp(min=0)
+    local = [float(squares_of_mean[0] - variances[0] / count), drawing or 0.0, *seconds]
+    numbers = torch.cat([squares.new_tensor(local), size * variances])
+    signal, draw_cost, *rest = (group.all_reduce(numbers) / group.size).tolist()
+    seconds = rest[: len(levels)]
+    finest, *others = rest[len(levels) :]  # The levels' variances, and then their differences'.
     if not (0 < finest < math.inf and math.isfinite(signal + sum(others))):
         return None
 
     cells = [math.prod(level.shape) for level in levels]
     if drawing is None:
-        seconds, took = [PASS_CELLS + size * n for n in cells], DRAWING_SHARE * cells[0]
+        seconds = [PASS_CELLS + size * n for n in cells]
+        draw_cost = DRAWING_SHARE * cells[0]
     costs, overhead = _without_overhead(seconds, cells)
     sample = costs[0] / size
     return Measurement(
-        max(0.0, signal / finest),
-        [1.0, *(variance / finest for variance in others[: len(levels) - 1])],
-        [variance / finest for variance in others[len(levels) - 1 :]],
-        [cost / costs[0] for cost in costs],
-        overhead / sample * group.size,  # The ranks share out a batch, but each has every pass.
-        took / sample,
+        signal=max(0.0, signal / finest),
+        variances=[1.0, *(variance / finest for variance in others[: len(levels) - 1])],
+        differences=[variance / finest for variance in others[len(levels) - 1 :]],
+        costs=[cost / costs[0] for cost in costs],
+        overhead=overhead / sample * group.size,  # Ranks share a batch, but each has every pass.
+        drawing=draw_cost / sample,
     )
 
 
@@ -77,7 +80,7 @@ def _without_overhead(seconds: list[float], cells: list[int]) -> tuple[list[floa
     return [max(t - overhead, slope * n) for t, n in zip(seconds, cells, strict=True)], overhead
 
 
-def _squares(gradients: list[Tensor]) -> Tensor:
+def _squared_norms(gradients: list[Tensor]) -> Tensor:
     """Return the squared length of each, and then of each one's difference from the next."""
     vectors = [*gradients, *(fine - coarse for fine, coarse in pairwise(gradients))]
     return torch.stack([torch.linalg.vector_norm(v) for v in vectors]).cpu().double().square()

@@ -16,17 +16,22 @@ from coarsefine.planning.traits import fine_detail
 from coarsefine.tasks.problem import Problem
 
 MOSTLY_DETAIL = 0.5
-SMALL_REACH = 48
+"""Windows are used if more than this share of what there is to learn is in the finest detail."""
+SMALL_RECEPTIVE_FIELD = 48
 """The default windows suit a model that sees up to this many cells across."""
 WHOLE_SHARE = 0.15
+"""The share of the budget for whole samples, if the model sees the whole sample at once."""
 MULTILEVEL_BATCH = 4
+"""The smallest batch size at which coarser grids may join the gradient."""
 AMPLE_GAIN, SMOOTH = 2.5, 0.9
 """A coarse step teaches less. A plan that multiplies the steps by less needs inputs this smooth."""
 FEW_STEPS, FEW_VOLUME_STEPS = 30, 100
 """A budget that buys fewer full steps cannot repay probing and filtering five grids."""
 HALVINGS = (4, 0.2), (2, 0.65), (1, 0.15)
+"""The factors and shares for such a short budget."""
 LEAST_AGREEMENT = 0.6
-NEARLY_FREE, MOST_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
+"""The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
+NEARLY_FREE, MAX_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
 """A batch is doubled if a step then takes less than `NEARLY_FREE` times as long."""
 
 
@@ -35,7 +40,7 @@ class Auto:
     """Chooses grids or windows, batch sizes and the estimator. It has no options."""
 
     def plan(self, probe: Probe) -> Plan:
-        return _windows(probe) if probe.counts_windows else _grids(probe)
+        return _window_plan(probe) if probe.counts_windows else _grid_plan(probe)
 
 
 def prefers_windows(problem: Problem) -> bool:
@@ -43,29 +48,30 @@ def prefers_windows(problem: Problem) -> bool:
     return problem.objective.spec.is_restoration or (fine_detail(problem) or 0) > MOSTLY_DETAIL
 
 
-def _windows(probe: Probe) -> Plan:
+def _window_plan(probe: Probe) -> Plan:
     probe.reasons.append(
         "Windows, not coarser grids: a corruption has a fixed width in cells."
         if probe.is_restoration
         else "Windows, not coarser grids: most of what there is to learn is in the finest detail."
     )
-    reach = probe.traits.receptive_field()
-    levels = windows.usual(probe, max(1, (reach or 0) / SMALL_REACH))
+    receptive_field = probe.traits.receptive_field()
+    levels = windows.default_levels(probe, max(1, (receptive_field or 0) / SMALL_RECEPTIVE_FIELD))
     shares = list(windows.SHARES)
     if set(levels) == {probe.full}:
-        return _whole_samples(probe)
-    if reach is None:
+        return _whole_sample_plan(probe)
+    if receptive_field is None:
         probe.reasons.append("The model sees the whole sample at once, so it ends on whole ones.")
-        levels, shares = [*levels, probe.full], [*shares, WHOLE_SHARE / (1 - WHOLE_SHARE)]
+        levels.append(probe.full)
+        shares.append(WHOLE_SHARE / (1 - WHOLE_SHARE))
     else:
-        probe.reasons.append(f"The windows suit a model that sees {reach} cells across.")
+        probe.reasons.append(f"The windows suit a model that sees {receptive_field} cells across.")
     return Plan(
         replace(stage, batch_size=probe.whole_batch) if stage.level == probe.full else stage
-        for stage in windows.stages(probe, levels, shares)
+        for stage in windows.plan_of(probe, levels, shares)
     )
 
 
-def _whole_samples(probe: Probe) -> Plan:
+def _whole_sample_plan(probe: Probe) -> Plan:
     stage = Stage(probe.full, 1.0, probe.batch_size if probe.batch_is_given else probe.whole_batch)
     if stage.batch_size < MULTILEVEL_BATCH or not probe.rejected:
         return Plan([stage])
@@ -75,7 +81,7 @@ def _whole_samples(probe: Probe) -> Plan:
     return Plan([replace(stage, coarser=coarser)])
 
 
-def _grids(probe: Probe) -> Plan:
+def _grid_plan(probe: Probe) -> Plan:
     def is_safe(level: Level) -> bool:
         if not probe.traits.is_trained:
             return True
@@ -87,7 +93,8 @@ def _grids(probe: Probe) -> Plan:
         return agreement >= LEAST_AGREEMENT
 
     proposed, rule = _factors_and_shares(probe)
-    dims, coarsest = len(probe.full.grid), coarsened(probe.full.grid, proposed[0][0])
+    dims = len(probe.full.grid)
+    coarsest = coarsened(probe.full.grid, proposed[0][0])
     # The cells bound the gain, so a plan that is hopeless costs no probing.
     if _gains_too_little(probe, sum(share * factor**dims for factor, share in proposed), coarsest):
         return Plain().plan(probe)
@@ -132,15 +139,17 @@ def _with_larger_batch(probe: Probe, stage: Stage) -> Stage:
     """Grow the batch where a step is mostly overhead, so that more samples are nearly free."""
     if not probe.budget.timed or probe.batch_is_given:
         return stage
-    level, full = stage.level, probe.full
-    part = probe.work(level) / probe.work(full)
-    own, whole = map(probe.pass_seconds, (level, full))
-    computing = max(0.0, whole - own) * part / (1 - part) if part < 1 else own
+    level = stage.level
+    part = probe.work(level) / probe.work(probe.full)
+    seconds, full_seconds = probe.pass_seconds(level), probe.pass_seconds(probe.full)
+    # The seconds of a pass that grow with the batch. The rest is overhead.
+    computing = max(0.0, full_seconds - seconds) * part / (1 - part) if part < 1 else seconds
     growth = 1
     # No step may need more memory than one at full resolution, which the probe has tried.
-    most = min(MOST_GROWTH, 1 / part, probe.epoch_size / FEWEST_BATCHES / stage.batch_size)
-    while 2 * growth <= most and growth * computing < (NEARLY_FREE - 1) * own:
-        own, growth = own + growth * computing, 2 * growth
+    most = min(MAX_GROWTH, 1 / part, probe.epoch_size / FEWEST_BATCHES / stage.batch_size)
+    while 2 * growth <= most and growth * computing < (NEARLY_FREE - 1) * seconds:
+        seconds += growth * computing
+        growth *= 2
     if growth > 1:
         waste = "overhead and the exchange between ranks" if probe.data_ranks > 1 else "overhead"
         probe.reasons.append(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from coarsefine.config.options import Options, option
 from coarsefine.errors import CoarsefineError, check_choice
 from coarsefine.grids.level import RULES, Rule
 from coarsefine.methods.common import levels
@@ -10,15 +11,15 @@ from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)
-class CoarseOnly:
+class CoarseOnly(Options):
     """Trains and is scored on coarse data, as if the finer data did not exist."""
 
-    factor: levels.Factor = 2.0
+    factor: levels.Factor = option(2.0, check=lambda _, value: levels.checked_factor(value))
     restriction: Rule = "mean"
 
     def __post_init__(self) -> None:
         check_choice("restriction", self.restriction, RULES)
-        object.__setattr__(self, "factor", levels.checked_factor(self.factor))
+        super().__post_init__()
 
     def plan(self, probe: Probe) -> Plan:
         if probe.full.target_grid is not None:
@@ -29,6 +30,6 @@ class CoarseOnly:
         grid = levels.coarsened(probe.full.grid, self.factor)
         if (level := probe.level(grid, self.restriction)) is None:
             raise CoarsefineError(
-                f"coarse-only needs another factor: {levels.refusal(probe, grid)}"
+                f"coarse-only needs another factor: {levels.why_rejected(probe, grid)}"
             )
         return Plan([Stage(level, 1.0, probe.batch_size, scored=True)])

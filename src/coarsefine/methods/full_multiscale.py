@@ -36,14 +36,12 @@ class FullMultiscale:
         check_choice("schedule", self.schedule, ALLOCATIONS)
         if self.shares is None:
             return
-        shares = listed("shares", self.shares)
-        for share in shares:
-            check_positive("A share", share)
+        shares = tuple(check_positive("A share", share) for share in listed("shares", self.shares))
         if self.levels not in (None, len(shares)):
             raise CoarsefineError(
                 f"shares has {len(shares)} entries for {self.levels} levels. Give one for each."
             )
-        object.__setattr__(self, "shares", tuple(map(float, shares)))
+        object.__setattr__(self, "shares", shares)
         object.__setattr__(self, "levels", len(shares))
 
     def plan(self, probe: Probe) -> Plan:
@@ -51,17 +49,17 @@ class FullMultiscale:
         stages = []
         for index in reversed(range(len(levels))):
             size = probe.batch_size if probe.fixed_batches else probe.batch_size * 2**index
-            own = levels[index:]
-            multiples = doubling(own) if self.schedule == "published" else None
-            share = _step_cost(probe, own, size) / 2 ** len(own)
-            stages.append(Stage(own[0], share, size, coarser=own[1:], multiples=multiples))
+            joined = levels[index:]
+            multiples = doubling(joined) if self.schedule == "published" else None
+            share = _step_cost(probe, joined, size) / 2 ** len(joined)
+            stages.append(Stage(joined[0], share, size, coarser=joined[1:], multiples=multiples))
         shares = self.shares or [stage.share for stage in stages]
         pairs = zip(stages, shares, strict=True)
         return Plan(replace(stage, share=share / sum(shares)) for stage, share in pairs)
 
 
 def _step_cost(probe: Probe, levels: Sequence[Level], batch_size: int) -> float:
-    """Return what a published step takes of the budget, relatively."""
+    """Return the relative cost of a step of the published schedule, in the budget's unit."""
     if probe.budget.timed:
         return batch_size * work_units(levels, doubling(levels), probe.full.grid)
     return batch_size if probe.budget.unit == "epochs" else 1

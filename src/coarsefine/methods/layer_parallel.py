@@ -1,10 +1,12 @@
 """The model cut into stages that train at the same time, one on each rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
+from coarsefine.config.checks import integer_from
+from coarsefine.config.options import Options, names_of, option
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 from coarsefine.grids.level import Level
 from coarsefine.methods.plain import Plain
@@ -14,12 +16,34 @@ from coarsefine.planning.probe import Probe
 
 COUPLINGS = ("streaming", "penalty", "augmented-lagrangian")
 STORED_SERIAL = 0.35
+"""The default share of serial training, with stored variables or a filter."""
 POOR_BALANCE = 0.7
 """Cuts that promise less than this share of a speed-up of one for each stage get a warning."""
 
 
+def _check_share(name: str, value: Any) -> float:
+    if value != 0 and check_positive(name, value) > 1:
+        raise CoarsefineError(f"{name} is a share, from 0 to 1; got {value}.")
+    return float(value)
+
+
+def _check_cuts(name: str, value: Any) -> tuple[str, ...]:
+    # A config file reads the name of a Sequential's child as a number.
+    return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+
+
+def _check_progressive(name: str, value: Any) -> bool | Progressive:
+    if isinstance(value, Mapping):
+        for key in value:
+            check_choice(f"An option of {name}", key, names_of(Progressive))
+        return Progressive(**value)
+    if not isinstance(value, bool | Progressive):
+        raise CoarsefineError(f"{name} must be True, False or a Progressive; got {value!r}.")
+    return Progressive() if value is True else value
+
+
 @dataclass(frozen=True)
-class LayerParallel:
+class LayerParallel(Options):
     """Cuts the model where a single tensor crosses, and trains each stage on a rank of its own.
 
     Args:
@@ -43,40 +67,35 @@ class LayerParallel:
 
     coupling: Literal["streaming", "penalty", "augmented-lagrangian"] = "streaming"
     _: KW_ONLY
-    stages: int | None = None
-    cuts: Sequence[str] | None = None
-    progressive: bool | Progressive | Mapping[str, Any] = False
-    serial: float | None = None
-    serial_first: float = 0.5
-    alternations: int = 1
-    downsample: float = 1.0
-    beta: float = 1.0
-    eta: float = 1.0
-    delay: int | None = None
-    link_gbps: float = 10.0
+    stages: int | None = option(None, check=integer_from(2))
+    cuts: Sequence[str] | None = option(None, check=_check_cuts)
+    progressive: bool | Progressive | Mapping[str, Any] = option(False, check=_check_progressive)
+    serial: float | None = option(None, check=_check_share)
+    serial_first: float = option(0.5, check=_check_share)
+    alternations: int = option(1, check=check_integer)
+    downsample: float = option(1.0, check=check_positive)
+    beta: float = option(1.0, check=check_positive)
+    eta: float = option(1.0, check=check_positive)
+    delay: int | None = option(None, check=check_integer)
+    link_gbps: float = option(10.0, check=check_positive)
 
     def __post_init__(self) -> None:
         check_choice("coupling", self.coupling, COUPLINGS)
-        object.__setattr__(self, "alternations", check_integer("alternations", self.alternations))
-        if self.delay is not None:
-            object.__setattr__(self, "delay", check_integer("delay", self.delay))
-        if self.serial is None:
-            is_exact = self.coupling == "streaming" and self.downsample == 1
-            object.__setattr__(self, "serial", 0 if is_exact else STORED_SERIAL)
-        for name in ("serial", "serial_first", "downsample", "beta", "eta", "link_gbps"):
-            is_share, value = name.startswith("serial"), getattr(self, name)
-            if not (is_share and value == 0):
-                check_positive(name, value)
-            if is_share and value > 1:
-                raise CoarsefineError(f"{name} is a share, from 0 to 1; got {value}.")
-            object.__setattr__(self, name, float(value))
+        super().__post_init__()
         if self.downsample < 1:
             raise CoarsefineError(f"downsample must be 1 or more; got {self.downsample}.")
         if self.eta >= 2:
             raise CoarsefineError(f"eta must be below 2, or λ grows for ever; got {self.eta}.")
-        self._check_cuts()
-        self._refuse_idle_options()
-        object.__setattr__(self, "progressive", _schedule(self.progressive))
+        if self.serial is None:
+            is_exact = self.coupling == "streaming" and self.downsample == 1
+            object.__setattr__(self, "serial", 0.0 if is_exact else STORED_SERIAL)
+        if self.cuts is not None:
+            if not self.cuts or self.stages not in (None, len(self.cuts) + 1):
+                raise CoarsefineError(
+                    f"cuts must name one module fewer than there are stages; got {list(self.cuts)}."
+                )
+            object.__setattr__(self, "stages", len(self.cuts) + 1)
+        self._refuse_unused_options()
 
     def plan(self, probe: Probe) -> Plan:
         ranks = probe.all_ranks
@@ -92,17 +111,17 @@ class LayerParallel:
                 f"for each, with torchrun or --workers {count}."
             )
         schedule = self.progressive if isinstance(self.progressive, Progressive) else Plain()
-        plan, phases = [], self._phases()
+        plan = []
         levels = schedule.plan(probe)
         edges = pairwise([0, *accumulate(stage.share for stage in levels)])
         for stage, (start, end) in zip(levels, edges, strict=True):
             pipeline = self._pipeline(probe, stage.level, count)
-            for coupling, first, last in phases:
+            for coupling, first, last in self._phases():
                 if (share := min(end, last) - max(start, first)) > 1e-9:
                     # The joined network has no filter, so the serial phases correct for that too.
                     filtered = self.downsample if coupling != "serial" else 1.0
-                    own = replace(pipeline, coupling=coupling, downsample=filtered)
-                    plan.append(replace(stage, share=share, pipeline=own))
+                    coupled = replace(pipeline, coupling=coupling, downsample=filtered)
+                    plan.append(replace(stage, share=share, pipeline=coupled))
         if any(_is_too_short(probe, stage) for stage in plan):
             probe.warnings.append(
                 f"A parallel phase is shorter than {count} epochs. Stored variables pass the "
@@ -111,36 +130,21 @@ class LayerParallel:
             )
         return Plan(plan)
 
-    def _refuse_idle_options(self) -> None:
+    def _refuse_unused_options(self) -> None:
         streams = self.coupling == "streaming"
-        idle = dict.fromkeys(("beta", "eta") if streams else ("delay",), "another coupling")
+        unused = dict.fromkeys(("beta", "eta") if streams else ("delay",), "another coupling")
         if not self.serial:
-            idle |= dict.fromkeys(("serial_first", "alternations"), "a serial share")
-        for name, needed in idle.items():
+            unused |= dict.fromkeys(("serial_first", "alternations"), "a serial share")
+        for name, needed in unused.items():
             if getattr(self, name) != getattr(LayerParallel, name):
                 raise CoarsefineError(
                     f"{name} has no effect here. Choose {needed}, or leave it out."
                 )
 
-    def _check_cuts(self) -> None:
-        if self.stages is not None:
-            check_integer("stages", self.stages, 2)
-            object.__setattr__(self, "stages", int(self.stages))
-        if self.cuts is None:
-            return
-        listed = self.cuts if isinstance(self.cuts, list | tuple) else [self.cuts]
-        # A config file reads the name of a Sequential's child as a number.
-        cuts = tuple(str(name) for name in listed)
-        if not cuts or self.stages not in (None, len(cuts) + 1):
-            raise CoarsefineError(
-                f"cuts must name one module fewer than there are stages; got {list(cuts)}."
-            )
-        object.__setattr__(self, "cuts", cuts)
-        object.__setattr__(self, "stages", len(cuts) + 1)
-
     def _phases(self) -> list[tuple[Coupling, float, float]]:
         """Return each phase's coupling, and the budget shares at which it starts and ends."""
-        serial, turns = self.serial or 0.0, self.alternations
+        serial = self.serial or 0.0
+        turns = self.alternations
         if serial in (0, 1):
             return [("serial" if serial else self.coupling, 0, 1)]
         first = serial * self.serial_first
@@ -149,6 +153,7 @@ class LayerParallel:
         return [(self.coupling if n % 2 else "serial", start, end) for n, (start, end) in spans]
 
     def _pipeline(self, probe: Probe, level: Level, count: int) -> Pipeline:
+        """Return the model cut into `count` pipeline stages, balanced for `level`."""
         profile = probe.profile(level)
         chain = profile.chain
         cuts = sorted({chain.find(name) for name in self.cuts or ()}, key=lambda cut: cut.position)
@@ -156,8 +161,9 @@ class LayerParallel:
             raise CoarsefineError(f"Two of the cuts {list(self.cuts)} are at one place. Move one.")
         why = "; ".join(chain.hindrances())
         if len(chain.cuts) < count - 1:
+            because = f": {why}" if why else ""
             raise CoarsefineError(
-                f"The model cannot be cut into {count} stages{why and f': {why}'}. "
+                f"The model cannot be cut into {count} stages{because}. "
                 f"{chain.choices()} Use fewer stages, or another method, which is data-parallel."
             )
         costs = profile.costs(self.downsample, self.link_gbps)
@@ -169,31 +175,28 @@ class LayerParallel:
                 f"The {count} stages are uneven or send much, and promise a speed-up of only "
                 f"{gain:.1f}×{because}. Another method, which is data-parallel, may be faster."
             )
-        names = tuple(cut.name for cut in cuts)
-        # A second step of slack absorbs uneven steps, but over many stages it costs accuracy.
-        delay = self.delay or (2 if count == 2 else 1)
-        options = self.coupling, self.downsample, self.beta, self.eta, delay
-        timings = sum(costs.segments), costs.speedup(cuts), tuple(costs.projection())
-        pipeline = Pipeline(names, *options, *timings)
+        pipeline = Pipeline(
+            cuts=tuple(cut.name for cut in cuts),
+            coupling=self.coupling,
+            downsample=self.downsample,
+            beta=self.beta,
+            eta=self.eta,
+            # A second step of slack absorbs uneven steps, but over many stages it costs accuracy.
+            delay=self.delay or (2 if count == 2 else 1),
+            layer_seconds=sum(costs.segments),
+            projected=costs.speedup(cuts),
+            projection=tuple(costs.projection()),
+        )
         if pipeline.stores_variables and self.serial != 1:
             profile.check_storable(pipeline)
         return pipeline
 
 
 def _is_too_short(probe: Probe, stage: Stage) -> bool:
+    """Return whether a stage with stored variables has fewer epochs than pipeline stages."""
     if stage.pipeline is None or not stage.pipeline.stores_variables:
         return False
-    steps = probe.budget.steps(probe.epoch_size, stage.batch_size) or (
-        probe.budget.amount * stage.pipeline.projected / stage.pipeline.layer_seconds
-    )
+    steps: float | None = probe.budget.steps(probe.epoch_size, stage.batch_size)
+    if not steps:  # The budget is in seconds.
+        steps = probe.budget.amount * stage.pipeline.projected / stage.pipeline.layer_seconds
     return steps * stage.share * stage.batch_size < stage.pipeline.size * probe.epoch_size
-
-
-def _schedule(given: Any) -> bool | Progressive:
-    if isinstance(given, Mapping):
-        for option in given:
-            check_choice("An option of progressive", option, [f.name for f in fields(Progressive)])
-        return Progressive(**given)
-    if not isinstance(given, bool | Progressive):
-        raise CoarsefineError(f"progressive must be True, False or a Progressive; got {given!r}.")
-    return Progressive() if given is True else given

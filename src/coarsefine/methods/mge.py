@@ -33,8 +33,7 @@ class MGE:
         check_choice("allocation", self.allocation, ALLOCATIONS)
 
     def plan(self, probe: Probe) -> Plan:
-        finest, *coarser = levels = hierarchy(probe, self.levels, self.restriction)
+        levels = hierarchy(probe, self.levels, self.restriction)
         multiples = doubling(levels) if self.allocation == "published" else None
-        return Plan(
-            [Stage(finest, 1.0, probe.batch_size, coarser=tuple(coarser), multiples=multiples)]
-        )
+        stage = Stage(levels[0], 1.0, probe.batch_size, coarser=levels[1:], multiples=multiples)
+        return Plan([stage])

@@ -47,17 +47,16 @@ class MRMF(TransferOptions):
         super().__post_init__()
         check_choice("fusion", self.fusion, ("aligned", "published"))
         if self.dense_share is not None:
-            check_positive("dense_share", self.dense_share)
-            if self.dense_share >= 1:
+            if check_positive("dense_share", self.dense_share) >= 1:
                 raise CoarsefineError(f"dense_share must be below 1; got {self.dense_share}.")
             object.__setattr__(self, "dense_share", float(self.dense_share))
 
     def plan(self, probe: Probe) -> Plan:
         levels = self.level_stages(probe, restarts=self.fusion == "published")
-        stages = [stage for pair in pairwise(levels) for stage in self._towards(probe, *pair)]
+        stages = [stage for pair in pairwise(levels) for stage in self._fusion_stages(probe, *pair)]
         return Plan([*stages, levels[-1]])
 
-    def _towards(self, probe: Probe, coarse: Stage, finer: Stage) -> list[Stage]:
+    def _fusion_stages(self, probe: Probe, coarse: Stage, finer: Stage) -> list[Stage]:
         """Return the stages that spend the share of `coarse` and end in a fusion at `finer`."""
         aligned = self.fusion == "aligned"
         dense = replace(
@@ -70,15 +69,15 @@ class MRMF(TransferOptions):
         # How much of the budget the coarse model spends in the time that the dense one spends 1.
         speed = _cost(probe, dense) * (FORWARD_SHARE if aligned else 1) / _cost(probe, coarse)
         speed = 1.0 if probe.budget.timed else speed
-        part = self.dense_share or (BRANCH_SHARE if aligned else 1) / (1 + speed)
-        beside = min(1 - part, part * speed) if aligned else 1 - part
+        dense_share = self.dense_share or (BRANCH_SHARE if aligned else 1) / (1 + speed)
+        beside = min(1 - dense_share, dense_share * speed) if aligned else 1 - dense_share
         pair = [
             replace(coarse, share=coarse.share * beside),
-            replace(dense, share=coarse.share * part),
+            replace(dense, share=coarse.share * dense_share),
         ]
         if self.concurrent:
             pair = [replace(stage, effort=_effort(probe, stage)) for stage in pair]
-        alone = coarse.share * (1 - part - beside)
+        alone = coarse.share * (1 - dense_share - beside)
         return [replace(coarse, share=alone), *pair] if alone > 1e-9 else pair
 
 
@@ -92,8 +91,7 @@ def _effort(probe: Probe, stage: Stage) -> float:
     if probe.budget.timed:
         return stage.share
     if probe.data_ranks <= 2:  # There is no choice yet, but the run may be resumed on more.
-        return (
-            stage.share * _cost(probe, stage) * (FORWARD_SHARE if stage.handover == "branch" else 1)
-        )
+        effort = stage.share * _cost(probe, stage)
+        return effort * FORWARD_SHARE if stage.handover == "branch" else effort
     samples = stage.batch_size if probe.budget.unit == "epochs" else 1
     return stage.share * probe.timer.stage_seconds(stage, passes=3) / samples

@@ -13,9 +13,9 @@ from coarsefine.methods.common.levels import (
     checked_factors,
     coarsened,
     for_each_level,
-    note_full_only,
-    pays,
-    refusal,
+    is_worthwhile,
+    warn_full_size_only,
+    why_rejected,
 )
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
@@ -55,7 +55,8 @@ class Progressive:
         shares = [1.0] * len(factors)
         if self.shares is not None:
             shares = for_each_level("shares", self.shares, factors)
-        for share in [share for share in shares if share != 0] or shares:
+        nonzero = [share for share in shares if share != 0]
+        for share in nonzero if nonzero else shares:  # Some may be zero, but not all.
             check_positive("A share", share)
         object.__setattr__(self, "factors", factors)
         object.__setattr__(self, "shares", tuple(map(float, shares)))
@@ -75,26 +76,34 @@ def progressive_plan(
 ) -> Plan:
     """Return a stage for each factor and share. One left out gives its share to the next finer.
 
-    With `suits` the levels are only proposals: each must pay, and the first that fails that
-    test rules out all coarser ones.
+    With `suits` the levels are only proposals: each must be clearly cheaper than the next finer,
+    and the first for which `suits` is false rules out all coarser ones.
     """
     full = probe.full
-    levels, shares, declined = [full], [proposed[-1][1]], False
+    levels, shares = [full], [proposed[-1][1]]
+    declined = False
     for factor, share in reversed(proposed[:-1]):
         wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1)
         level = levels[-1] if declined or wanted == full.grid else probe.nearest(wanted, rule)
         if level is None:
-            left_out = f"The level {format_shape(wanted)} is left out: {refusal(probe, wanted)}"
+            left_out = (
+                f"The level {format_shape(wanted)} is left out: {why_rejected(probe, wanted)}"
+            )
             (probe.reasons if suits else probe.warnings).append(left_out)
-        if level is None or level == levels[-1] or (suits and not pays(probe, level, levels[-1])):
+        if (
+            level is None
+            or level == levels[-1]
+            or (suits and not is_worthwhile(probe, level, levels[-1]))
+        ):
             shares[-1] += share
         elif suits and not suits(level):
-            shares[-1], declined = shares[-1] + share, True
+            shares[-1] += share
+            declined = True
         else:
             levels.append(level)
             shares.append(share)
     if levels == [full] and suits and not declined:
-        note_full_only(probe)
+        warn_full_size_only(probe)
     return Plan(
         Stage(level, share / sum(shares), probe.batch_size)
         for level, share in zip(reversed(levels), reversed(shares), strict=True)

@@ -13,7 +13,7 @@ from coarsefine.errors import (
     format_shape,
 )
 from coarsefine.grids.level import RULES, Grid, Level, Rule
-from coarsefine.methods.common.levels import Factor, checked_factor, coarsened, listed, refusal
+from coarsefine.methods.common.levels import Factor, checked_factor, coarsened, listed, why_rejected
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
 
@@ -21,7 +21,7 @@ Size = int | Sequence[int] | None
 
 CELLS = (256, 576, 1024)
 SHARES = (0.5, 0.3, 0.2)
-LEAST_EDGE = 16
+SMALLEST_EDGE = 16
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,16 @@ class Windows:
     def plan(self, probe: Probe) -> Plan:
         if isinstance(self.sizes, Sequence) and self.factors and self.shares:
             pairs = zip(self.sizes, self.factors, strict=True)
-            levels, shares = [self._asked(probe, *pair) for pair in pairs], self.shares
+            levels, shares = [self._requested_level(probe, *pair) for pair in pairs], self.shares
         else:
-            levels, shares = usual(probe), SHARES
-        return stages(probe, levels, shares)
+            levels, shares = default_levels(probe), SHARES
+        return plan_of(probe, levels, shares)
 
-    def _asked(self, probe: Probe, size: Size, factor: Factor) -> Level:
+    def _requested_level(self, probe: Probe, size: Size, factor: Factor) -> Level:
         grid = coarsened(probe.full.grid, factor)
         whole = probe.full if grid == probe.full.grid else probe.nearest(grid, self.restriction)
         if whole is None:
-            raise CoarsefineError(f"The factor {factor} is too large: {refusal(probe, grid)}")
+            raise CoarsefineError(f"The factor {factor} is too large: {why_rejected(probe, grid)}")
         grid = whole.grid
         window = (size,) * len(grid) if isinstance(size, int) else tuple(size or grid)
         coarser = "" if whole == probe.full else f", {factor} times coarser"
@@ -84,47 +84,52 @@ class Windows:
                 "Change sizes, or use larger samples (--patch)."
             )
         if (level := probe.level(grid, self.restriction, window)) is None:
-            raise CoarsefineError(f"sizes needs another window: {refusal(probe, window)}")
+            raise CoarsefineError(f"sizes needs another window: {why_rejected(probe, window)}")
         return level
 
 
-def stages(probe: Probe, levels: Sequence[Level], shares: Sequence[float]) -> Plan:
+def plan_of(probe: Probe, levels: Sequence[Level], shares: Sequence[float]) -> Plan:
+    """Return a stage for each level and share, merging consecutive equal levels."""
     merged: list[tuple[Level, float]] = []
     for level, share in zip(levels, shares, strict=True):
-        earlier = merged.pop()[1] if merged and merged[-1][0] == level else 0.0
-        merged.append((level, earlier + share / sum(shares)))
+        if merged and merged[-1][0] == level:
+            merged[-1] = level, merged[-1][1] + share / sum(shares)
+        else:
+            merged.append((level, share / sum(shares)))
     return Plan(Stage(level, share, probe.batch_size) for level, share in merged)
 
 
-def usual(probe: Probe, scale: float = 1) -> list[Level]:
+def default_levels(probe: Probe, scale: float = 1) -> list[Level]:
     """Return the default windows, `scale` times as wide. One that fails gives way to the next."""
     full = probe.full
     levels = [full]
     for cells in reversed(CELLS):
         wanted = _window(cells, full.grid, scale)
-        levels.append((wanted != full.grid and probe.nearest_window(full, wanted)) or levels[-1])
+        level = None if wanted == full.grid else probe.nearest_window(full, wanted)
+        levels.append(level or levels[-1])
     if levels[-1] == full and probe.rejected:
         probe.warnings.append(
-            f"Training on whole samples: {refusal(probe, next(iter(probe.rejected)))}"
+            f"Training on whole samples: {why_rejected(probe, next(iter(probe.rejected)))}"
         )
-    return levels[:0:-1]
+    return list(reversed(levels[1:]))
 
 
 def _window(cells: int, grid: Grid, scale: float) -> Grid:
-    """Volumes need windows that are wide enough for their kernels, whatever that costs."""
-    edge = max(cells ** (1 / len(grid)), LEAST_EDGE * (cells / CELLS[0]) ** (1 / len(grid)))
+    """Return a window of about `cells` cells, made `scale` times as wide.
+
+    Volumes get more cells, since their windows must be wide enough for their kernels.
+    """
+    edge = max(cells ** (1 / len(grid)), SMALLEST_EDGE * (cells / CELLS[0]) ** (1 / len(grid)))
     return tuple(min(top, 4 * round(scale * edge / 4)) for top in grid)
 
 
 def _checked_size(size: Any) -> Size:
     if size is None:
         return None
-    edges: list[Any] = [size] if isinstance(size, Real) else listed("sizes", size)
-    for edge in edges:
-        check_integer("A window's edge", edge)
-    return int(edges[0]) if isinstance(size, Real) else tuple(map(int, edges))
+    if isinstance(size, Real):
+        return check_integer("A window's edge", size)
+    return tuple(check_integer("A window's edge", edge) for edge in listed("sizes", size))
 
 
 def _checked_share(share: Any) -> float:
-    check_positive("A share", share)
-    return float(share)
+    return check_positive("A share", share)

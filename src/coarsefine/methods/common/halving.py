@@ -8,8 +8,8 @@ from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
     coarsened,
     is_coarser,
-    note_full_only,
-    refusal,
+    warn_full_size_only,
+    why_rejected,
 )
 from coarsefine.planning.probe import Probe
 
@@ -28,10 +28,9 @@ def check_options(levels: int | None, restriction: Rule | None) -> None:
 def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level, ...]:
     """Return halving levels, full resolution first. Fewer than were `asked` for is an error."""
     full = probe.full
-    # Decimating two different grids would move an input against its target.
-    rule = rule or (
-        "decimate" if probe.is_restoration and full.grid == full.target_grid else "mean"
-    )
+    if rule is None:
+        # Decimating two different grids would move an input against its target.
+        rule = "decimate" if probe.is_restoration and full.grid == full.target_grid else "mean"
     levels = [full]
     while len(levels) < (asked or LEVELS):
         finer = levels[-1].grid
@@ -40,11 +39,9 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
         if level and is_coarser(level, levels[-1]) and probe.can_join(level):
             levels.append(level)
         elif asked:
-            why = (
-                refusal(probe, wanted)
-                if wanted in probe.rejected
-                else "that is too small to halve."
-            )
+            why = "that is too small to halve."
+            if wanted in probe.rejected:
+                why = why_rejected(probe, wanted)
             raise CoarsefineError(
                 f"levels is {asked}, but samples of {format_shape(full.grid)} allow {len(levels)}, "
                 f"down to {format_shape(finer)}: {why} Lower levels, or use larger samples."
@@ -52,9 +49,10 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
         else:
             break
     if levels == [full] and not asked:
-        note_full_only(probe)
+        warn_full_size_only(probe)
     return tuple(levels)
 
 
 def doubling(levels: Sequence[Level]) -> tuple[int, ...]:
+    """Return batch multiples that double at each coarser level: 1, 2, 4 and so on."""
     return tuple(2**index for index in range(len(levels)))

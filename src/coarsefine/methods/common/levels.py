@@ -16,25 +16,28 @@ WORTHWHILE = 0.85
 
 
 def listed(option: str, value: Any) -> list[Any]:
+    """Return an option's value as a list, if it is a sequence that is not empty."""
     if isinstance(value, str) or not hasattr(value, "__len__") or len(value) == 0:
         raise CoarsefineError(f"{option} must be a list of numbers, such as (4, 2); got {value!r}.")
     return list(value)
 
 
 def checked_factor(given: Any) -> Factor:
-    return (
-        _factor(given) if isinstance(given, Real) else tuple(map(_factor, listed("factors", given)))
-    )
+    """Return a factor as one float, or as one for each axis."""
+    if isinstance(given, Real):
+        return _factor(given)
+    return tuple(map(_factor, listed("factors", given)))
 
 
 def checked_factors(given: Any) -> tuple[Factor, ...]:
-    """As floats, with full resolution at the end."""
+    """Return the factors as floats, with full resolution at the end."""
     factors = [checked_factor(factor) for factor in listed("factors", given)]
     full = set(factors[-1] if isinstance(factors[-1], tuple) else [factors[-1]]) == {1}
     return tuple(factors) if full else (*factors, 1.0)
 
 
 def for_each_level(option: str, given: Any, factors: Sequence[Factor]) -> list[Any]:
+    """Return an option's value as a list, if it has one entry for each factor."""
     values = listed(option, given)
     if len(values) != len(factors):
         raise CoarsefineError(
@@ -45,6 +48,7 @@ def for_each_level(option: str, given: Any, factors: Sequence[Factor]) -> list[A
 
 
 def coarsened(grid: Grid, factor: Factor, smallest: int = 1) -> Grid:
+    """Return `grid` divided by `factor`, with no edge made shorter than `smallest`."""
     factors = factor if isinstance(factor, Sequence) else [factor] * len(grid)
     if len(factors) != len(grid):
         raise CoarsefineError(
@@ -60,7 +64,8 @@ def is_coarser(level: Level, finer: Level) -> bool:
     return level.grid != finer.grid and all(map(int.__le__, level.grid, finer.grid))
 
 
-def pays(probe: Probe, level: Level, finer: Level) -> bool:
+def is_worthwhile(probe: Probe, level: Level, finer: Level) -> bool:
+    """Return whether a step at `level` is clearly cheaper than at `finer`. If not, say why."""
     if not (cheaper := probe.is_cheaper(level, finer, WORTHWHILE)):
         probe.reasons.append(
             f"The level {format_shape(level.grid)} is left out: its step is hardly cheaper than "
@@ -69,19 +74,21 @@ def pays(probe: Probe, level: Level, finer: Level) -> bool:
     return cheaper
 
 
-def refusal(probe: Probe, grid: Grid) -> str:
+def why_rejected(probe: Probe, grid: Grid) -> str:
+    """Return the error with which the probe's step failed at `grid`, to end a message."""
     return f"a step at {format_shape(grid)} fails with {probe.rejected[grid]}."
 
 
-def note_full_only(probe: Probe) -> None:
+def warn_full_size_only(probe: Probe) -> None:
+    """Add a warning that says why no coarser level is used."""
     full = probe.full.grid
     why = f"a step is hardly cheaper on a grid coarser than {format_shape(full)}."
     if max(full) <= SMALLEST_EDGE:
         why = f"the samples are only {format_shape(full)}."
     elif all(level.shape in probe.rejected for level in probe.accepted()[1:]) and probe.rejected:
         why = (
-            f"{refusal(probe, next(iter(probe.rejected)))} The model, the loss and augment must "
-            "all accept smaller grids for coarse levels to be used."
+            f"{why_rejected(probe, next(iter(probe.rejected)))} The model, the loss and augment "
+            "must all accept smaller grids for coarse levels to be used."
         )
     probe.warnings.append(f"Training at full size only: {why}")
 

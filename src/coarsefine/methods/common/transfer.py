@@ -23,7 +23,7 @@ RESTART_LR_FACTOR = 0.4
 FULL_SHARE, RESTARTED_SHARE, COARSEST_SHARE = 0.15, 0.2, 0.15
 """By default full resolution gets the first, or the second if its top has yet to be fitted. The
 levels below half resolution share the third."""
-MOST_HANDOVERS = 24
+MAX_HANDOVERS = 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,7 @@ class TransferOptions:
     COUNT: ClassVar[str]
     """The option that counts the handovers."""
     USUAL: ClassVar[int]
+    """The default number of handovers."""
 
     def __post_init__(self) -> None:
         check_choice("restriction", self.restriction, RULES)
@@ -49,9 +50,8 @@ class TransferOptions:
             check_integer("patience", self.patience)
         if self.threshold != 0:
             check_positive("threshold", self.threshold)
-        if isinstance(
-            self.split, Integral
-        ):  # A config file reads a Sequential's child as a number.
+        # A config file reads the name of a Sequential's child as a number.
+        if isinstance(self.split, Integral):
             object.__setattr__(self, "split", str(self.split))
         if not isinstance(self.split, str | None):
             raise CoarsefineError(f"split must name a layer, such as 'fc1'; got {self.split!r}.")
@@ -67,16 +67,15 @@ class TransferOptions:
         for option in ("shares", "batch_sizes", "lrs"):
             if (given := getattr(self, option)) is not None:
                 values = levels.for_each_level(option, given, self._factors() or ())
-                whole = option == "batch_sizes"
-                for value in values:
-                    (check_integer if whole else check_positive)(f"An entry of {option}", value)
-                object.__setattr__(self, option, tuple(map(int if whole else float, values)))
+                check = check_integer if option == "batch_sizes" else check_positive
+                checked = tuple(check(f"An entry of {option}", value) for value in values)
+                object.__setattr__(self, option, checked)
 
     def level_stages(self, probe: Probe, restarts: bool) -> list[Stage]:
-        """Return a stage a level, coarsest first. `restarts` lowers the later learning rates."""
+        """Return each level's stage, coarsest first. `restarts` lowers later learning rates."""
         found = self._levels(probe)
         count = len(found)
-        shares = self.shares or _usual_shares(count, RESTARTED_SHARE if restarts else FULL_SHARE)
+        shares = self.shares or _default_shares(count, RESTARTED_SHARE if restarts else FULL_SHARE)
         sizes = [probe.batch_size] * count
         if self.batch_sizes:
             sizes = [size * probe.accumulate for size in self.batch_sizes]
@@ -107,10 +106,13 @@ class TransferOptions:
         for option in ("shares", "batch_sizes", "lrs"):
             if count is None and (given := getattr(self, option)) is not None:
                 count = max(1, len(levels.listed(option, given)) - 1)
-        return self.factors or (count and _halvings(min(count, MOST_HANDOVERS)))
+        if self.factors:
+            return self.factors
+        return _halvings(min(count, MAX_HANDOVERS)) if count else None
 
     def _levels(self, probe: Probe) -> list[Level]:
-        asked, found = self._factors(), [probe.full]
+        asked = self._factors()
+        found = [probe.full]
         for factor in reversed((asked or _halvings(self.USUAL))[:-1]):
             grid = levels.coarsened(probe.full.grid, factor, 1 if asked else levels.SMALLEST_EDGE)
             finer = found[0]
@@ -118,20 +120,21 @@ class TransferOptions:
             if (
                 level
                 and levels.is_coarser(level, finer)
-                and (asked or levels.pays(probe, level, finer))
+                and (asked or levels.is_worthwhile(probe, level, finer))
             ):
                 found.insert(0, level)
             elif asked:
                 why = f"{format_shape(grid)} is no coarser than {format_shape(finer.grid)}."
+                if grid in probe.rejected:
+                    why = levels.why_rejected(probe, grid)
                 remedy = f"at most {len(found) - 1}" if len(found) > 1 else "smaller factors"
                 raise CoarsefineError(
                     f"Too many {self.COUNT} for this model on samples of "
-                    f"{format_shape(probe.full.grid)}: "
-                    f"{levels.refusal(probe, grid) if grid in probe.rejected else why} Ask for "
-                    f"{remedy}, with the coarsest level first, or use a shallower model."
+                    f"{format_shape(probe.full.grid)}: {why} Ask for {remedy}, with the coarsest "
+                    "level first, or use a shallower model."
                 )
         if len(found) == 1:
-            levels.note_full_only(probe)
+            levels.warn_full_size_only(probe)
         return found
 
 
@@ -139,6 +142,6 @@ def _halvings(count: int) -> tuple[float, ...]:
     return tuple(2.0**power for power in range(count, -1, -1))
 
 
-def _usual_shares(count: int, full: float) -> list[float]:
+def _default_shares(count: int, full: float) -> list[float]:
     coarsest = [COARSEST_SHARE / (count - 2) for _ in range(count - 2)]
     return [*coarsest, 1 - full - sum(coarsest), full][-count:]
