@@ -12,9 +12,9 @@ from coarsefine.plan import Method
 def labelled(given: Any, baselines: Sequence[str]) -> dict[str, Method]:
     """Return each method by its label, with `plain` first if it is a baseline."""
     if not isinstance(given, Mapping):
-        listed = [_resolve(one) for one in (given if isinstance(given, list | tuple) else [given])]
-        given = {methods.settings(method)["name"]: method for method in listed}
-        if len(given) < len(listed):
+        entries = list(map(_resolve, given if isinstance(given, list | tuple) else [given]))
+        given = {methods.settings(method)["name"]: method for method in entries}
+        if len(given) < len(entries):
             raise CoarsefineError("Two methods have the same name. Pass a dict to label them.")
     found = {"plain": "plain", **given} if "plain" in baselines else given
     return {str(label): _resolve(method) for label, method in found.items()}
@@ -25,6 +25,7 @@ def _resolve(method: Any) -> Method:
 
 
 def usual_tries(usual: Setting, may_halve_batch: bool) -> list[dict[str, float]]:
+    """Return the default tries: three learning rates, and half the batch size if allowed."""
     tries = [{"lr": usual.lr * factor} for factor in (1, 3, 1 / 3)]
     if may_halve_batch:
         tries.append({"batch_size": usual.batch_size // 2})
@@ -40,30 +41,37 @@ def make_arms(
     tune_at: float,
     usual: dict[str, Setting],
 ) -> dict[str, Arm]:
+    """Check the options `tries` and `ladder`, and return an `Arm` for each method.
+
+    `usual` is each method's untuned setting. A baseline is tuned at `tune_at` times `seconds`.
+    """
     for name in baselines:
         check_choice("A baseline", name, found)
     if not baselines or not found.keys() - set(baselines):
         raise CoarsefineError("Name a method to compare besides the baseline, such as progressive.")
-    tries, ladder = _each("tries", tries, list(found)), _each("ladder", ladder, baselines)
-    if len({len(listed) for listed in tries.values()}) > 1:
+    tries = _list_per_arm("tries", tries, list(found))
+    ladder = _list_per_arm("ladder", ladder, baselines)
+    if len({len(entries) for entries in tries.values()}) > 1:
         raise CoarsefineError(
             "Every arm must get the same number of tries, or the result is unfair."
         )
-    for rung in (rung for rungs in ladder.values() for rung in rungs):
-        check_positive("An entry of ladder", rung)
+    multiples = {
+        name: {check_positive("An entry of ladder", multiple) for multiple in entries}
+        for name, entries in ladder.items()
+    }
     return {
         name: Arm(
             methods.settings(method),
             [_setting(entry, usual[name]) for entry in tries[name] or [{}]],
             seconds * tune_at if name in baselines else seconds,
-            sorted({float(rung) for rung in ladder[name]} - {1}) if name in baselines else None,
+            sorted(multiples[name] - {1}) if name in baselines else None,
         )
         for name, method in found.items()
     }
 
 
-def _each(option: str, value: Any, names: Sequence[str]) -> dict[str, Sequence[Any]]:
-    """One list for all arms, or a mapping with a list for each."""
+def _list_per_arm(option: str, value: Any, names: Sequence[str]) -> dict[str, Sequence[Any]]:
+    """Return a list for each name, from one list for all or a mapping with one for each."""
     each = dict(value) if isinstance(value, Mapping) else dict.fromkeys(names, value)
     if set(each) != set(names) or not all(isinstance(v, list | tuple) for v in each.values()):
         raise CoarsefineError(
@@ -79,7 +87,7 @@ def _setting(entry: Any, usual: Setting) -> Setting:
         )
     for key in entry:
         check_choice("A key of a try", key, ("lr", "batch_size"))
-    lr, batch_size = entry.get("lr", usual.lr), entry.get("batch_size", usual.batch_size)
-    check_positive("lr", lr)
-    check_integer("batch_size", batch_size)
-    return Setting(float(lr), int(batch_size))
+    return Setting(
+        check_positive("lr", entry.get("lr", usual.lr)),
+        check_integer("batch_size", entry.get("batch_size", usual.batch_size)),
+    )

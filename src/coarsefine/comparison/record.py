@@ -21,22 +21,26 @@ FORMAT_VERSION = 1
 
 
 class Record:
+    """Reads and writes a study's folder, on the first rank only."""
+
     def __init__(
         self, study: Study, setup: dict[str, Any], out: str | Path | None, group: ProcessGroup
     ) -> None:
-        """`setup` is what must be the same for earlier trials to count. One rank has the folder."""
+        """`setup` is what must be the same for earlier trials to count."""
         self._group = group
-        self.study, self.setup = study, json.loads(to_json(setup))
+        self.study = study
+        self.setup = json.loads(to_json(setup))
         self.folder = None if out is None else Path(out).expanduser()
         self._earlier_methods: dict[str, Any] = {}
 
     def take_up(self, resume: bool) -> None:
-        """Adopt the trials that an earlier call finished."""
+        """Load the trials that an earlier call finished into the study."""
         for entry in self._group.run_on_leader(lambda: self._stored_trials(resume)):
             trial = Trial(**{field.name: entry.pop(field.name) for field in fields(Trial)})
             self.study.results[trial] = entry
 
     def save(self, complete: bool = False) -> dict[str, Any]:
+        """Write compare.json, and the table and plot if `complete`. Return the JSON's data."""
         return self._group.run_on_leader(lambda: self._write(complete))
 
     def _stored_trials(self, resume: bool) -> list[dict[str, Any]]:
@@ -50,11 +54,12 @@ class Record:
             raise CoarsefineError(f"{path} is not in a format that this version knows. {remedy}")
         before = stored["setup"] | {f"method {n}": m for n, m in stored["methods"].items()}
         now = self.setup | {f"method {n}": m for n, m in self._methods().items()}
-        for name in (name for name in before if name in now and before[name] != now[name]):
-            raise CoarsefineError(
-                f"The comparison in {self.folder} had {name} {before[name]}, and this one has "
-                f"{now[name]}. {remedy}"
-            )
+        for name, value in before.items():
+            if name in now and value != now[name]:
+                raise CoarsefineError(
+                    f"The comparison in {self.folder} had {name} {value}, and this one has "
+                    f"{now[name]}. {remedy}"
+                )
         self._earlier_methods = stored["methods"]
         return list(stored["trials"])
 
@@ -89,6 +94,7 @@ class Record:
 
 
 def processor(device: torch.device) -> str:
+    """Return the name of the GPU, or of the CPU with its number of cores."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = platform.processor() or platform.machine()

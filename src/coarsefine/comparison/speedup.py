@@ -11,23 +11,24 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Bounds:
-    """What is known of a value. The two ends are equal where it was measured."""
+    """The lower and upper bound of a value. They are equal if it was measured."""
 
     low: float
     high: float
 
     def over(self, divisor: float) -> "Bounds":
+        """Return the bounds divided by `divisor`."""
         return Bounds(self.low / divisor, self.high / divisor)
 
     def figure(self) -> tuple[float, str]:
-        """One number, and whether it is "measured", "at least" or "at most"."""
+        """Return one number, and whether it is "measured", "at least" or "at most"."""
         if self.low == self.high:
             return self.low, "measured"
         return (self.high, "at most") if self.low == 0 else (self.low, "at least")
 
 
 def time_to_reach(curve: Sequence[Point], quality: float) -> Bounds:
-    """When a baseline first reaches `quality`: interpolated in log time, never extrapolated."""
+    """Return when `curve` first reaches `quality`, interpolated in log time, not extrapolated."""
     before: Point | None = None
     for seconds, reached in sorted(curve):
         if reached >= quality:
@@ -49,10 +50,15 @@ def median(values: Sequence[Bounds]) -> Bounds:
     )
 
 
-def open_rungs(ladder: Sequence[float], done: dict[float, float], quality: float) -> list[float]:
-    """The budgets between those known to fall short of `quality` and to reach it, best first."""
-    above = min((rung for rung, reached in done.items() if reached >= quality), default=math.inf)
-    below = max((rung for rung in done if rung < above), default=0.0)
-    between = sorted(rung for rung in ladder if below < rung < above)
+def multiples_to_try(
+    ladder: Sequence[float], done: dict[float, float], quality: float
+) -> list[float]:
+    """Return the budget multiples between those known to miss `quality` and to reach it.
+
+    `done` has the quality at each multiple that was run. The most informative one comes first.
+    """
+    above = min((m for m, reached in done.items() if reached >= quality), default=math.inf)
+    below = max((m for m in done if m < above), default=0.0)
+    between = sorted(m for m in ladder if below < m < above)
     middle = (len(between) - 1) // 2 if above == math.inf else len(between) - 1
     return between[middle:] + between[:middle][::-1]

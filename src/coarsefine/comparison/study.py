@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
-from coarsefine.comparison.speedup import Bounds, median, open_rungs, time_to_reach
+from coarsefine.comparison.speedup import Bounds, median, multiples_to_try, time_to_reach
 
 TUNING_SEED = 1000
-"""Apart from the measured seeds, so that a lucky try is not counted again as a result."""
+"""It differs from the measured seeds, so that a lucky try is not counted again as a result."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Arm:
+    """One method of a comparison, with the settings among which it is tuned."""
+
     method: dict[str, Any]
     tries: list[Setting]
     tuning_seconds: float
@@ -30,6 +32,8 @@ class Arm:
 
 @dataclass(frozen=True)
 class Trial:
+    """One training run of an arm, with a budget in seconds."""
+
     arm: str
     budget: float
     seed: int
@@ -39,6 +43,8 @@ class Trial:
 
 @dataclass
 class Study:
+    """The arms of a comparison and the results of its finished trials."""
+
     arms: dict[str, Arm]
     seconds: float
     seeds: list[int]
@@ -47,71 +53,74 @@ class Study:
     results: dict[Trial, dict[str, Any]] = field(default_factory=dict)
 
     def wanted(self) -> list[Trial]:
-        """The trials that can run now, longest first. None are left when the study is complete."""
-        trials = [trial for name in self.arms for trial in self._tuning(name)]
+        """Return the trials that can run now, longest first. A complete study has none."""
+        trials = [trial for name in self.arms for trial in self._tuning_trials(name)]
         for seed in self.seeds:
             trials += [t for name in self.arms if (t := self._trial(name, seed))]
-        trials += [rungs[0] for rungs in self._climbs()]
+        trials += [search[0] for search in self._searches()]
         waiting = [trial for trial in dict.fromkeys(trials) if trial not in self.results]
         return sorted(waiting, key=lambda trial: -trial.budget)
 
     def likely(self) -> list[Trial]:
-        """Trials that may be wanted later, to keep a free worker, and so the load, steady."""
-        return list(dict.fromkeys(trial for rungs in self._climbs() for trial in rungs[1:]))
+        """Return trials that may be wanted later. Idle workers run them for a steady load."""
+        return list(dict.fromkeys(trial for search in self._searches() for trial in search[1:]))
 
-    def _climbs(self) -> Iterator[list[Trial]]:
-        """For each speed-up that is not yet enclosed, the trials to narrow it, best first."""
+    def _searches(self) -> Iterator[list[Trial]]:
+        """Yield, for each speed-up not yet bracketed, the baseline trials to try, best first."""
         for seed, (baseline, name) in product(self.seeds, self._pairs()):
-            ours, done = self._rungs(name, seed), self._rungs(baseline, seed)
-            if 1 in ours and 1 in done:
-                qualities = {rung: self._quality(trial) for rung, trial in done.items()}
+            method_done, baseline_done = self._finished(name, seed), self._finished(baseline, seed)
+            if 1 in method_done and 1 in baseline_done:
+                qualities = {m: self._quality(trial) for m, trial in baseline_done.items()}
                 ladder = self.arms[baseline].ladder or []
-                rungs = open_rungs(ladder, qualities, self._quality(ours[1]))
-                if trials := [t for rung in rungs if (t := self._trial(baseline, seed, rung))]:
+                multiples = multiples_to_try(ladder, qualities, self._quality(method_done[1]))
+                if trials := [t for m in multiples if (t := self._trial(baseline, seed, m))]:
                     yield trials
 
     def cost(self) -> tuple[float, float]:
-        """The least and the most seconds of training that are still to do."""
-        tuning = [trial for name in self.arms for trial in self._tuning(name)]
+        """Return the least and the most seconds of training that are still to do."""
+        tuning = [trial for name in self.arms for trial in self._tuning_trials(name)]
         least = sum(trial.budget for trial in tuning if trial not in self.results)
         optional = 0.0
         for name, arm in self.arms.items():
             for seed in self.seeds:
-                done = self._rungs(name, seed)
-                least += 0 if 1 in done else self.seconds
-                optional += self.seconds * sum(r for r in arm.ladder or [] if r not in done)
+                done = self._finished(name, seed)
+                if 1 not in done:
+                    least += self.seconds
+                optional += self.seconds * sum(m for m in arm.ladder or [] if m not in done)
         return least, least + optional
 
     def report(self) -> dict[str, Any]:
-        """Each arm's chosen setting and quality, and each speed-up."""
+        """Return each arm's chosen setting and quality, each speed-up, and notes."""
         arms = {}
         for name, arm in self.arms.items():
-            setting = self._best(name)
+            setting = self._best_setting(name)
             assert setting is not None
             curve: dict[float, list[Trial]] = {}
             for seed in self.seeds:
-                for rung, trial in self._rungs(name, seed).items():
-                    curve.setdefault(rung, []).append(trial)
+                for multiple, trial in self._finished(name, seed).items():
+                    curve.setdefault(multiple, []).append(trial)
             arms[name] = {
                 "method": arm.method,
                 **asdict(setting),
                 "tries": len(arm.tries),
-                "budgets": [self._point(curve[rung]) for rung in sorted(curve)],
+                "budgets": [self._budget_summary(curve[multiple]) for multiple in sorted(curve)],
             }
         speedups = [self._speedup(name, baseline) for baseline, name in self._pairs()]
         return {"arms": arms, "speedups": speedups, "notes": self._notes()}
 
     def _pairs(self) -> list[tuple[str, str]]:
+        """Return the names of each baseline with those of each other method."""
         baselines = [name for name, arm in self.arms.items() if arm.ladder is not None]
         return [(b, name) for b in baselines for name in self.arms if name not in baselines]
 
-    def _tuning(self, name: str) -> list[Trial]:
+    def _tuning_trials(self, name: str) -> list[Trial]:
         arm = self.arms[name]
         tries = arm.tries if len(arm.tries) > 1 else []
         return [Trial(name, arm.tuning_seconds, TUNING_SEED, s.lr, s.batch_size) for s in tries]
 
-    def _best(self, name: str) -> Setting | None:
-        trials = self._tuning(name)
+    def _best_setting(self, name: str) -> Setting | None:
+        """Return an arm's best setting, or None while it is still being tuned."""
+        trials = self._tuning_trials(name)
         if not trials:
             return self.arms[name].tries[0]
         if any(trial not in self.results for trial in trials):
@@ -119,21 +128,25 @@ class Study:
         best = max(trials, key=self._quality)
         return Setting(best.lr, best.batch_size)
 
-    def _trial(self, name: str, seed: int, rung: float = 1) -> Trial | None:
-        best = self._best(name)
-        return Trial(name, self.seconds * rung, seed, best.lr, best.batch_size) if best else None
+    def _trial(self, name: str, seed: int, multiple: float = 1) -> Trial | None:
+        best = self._best_setting(name)
+        return (
+            Trial(name, self.seconds * multiple, seed, best.lr, best.batch_size) if best else None
+        )
 
-    def _rungs(self, name: str, seed: int) -> dict[float, Trial]:
-        trials = {r: self._trial(name, seed, r) for r in [1, *(self.arms[name].ladder or [])]}
-        return {rung: trial for rung, trial in trials.items() if trial in self.results}
+    def _finished(self, name: str, seed: int) -> dict[float, Trial]:
+        """Return an arm's finished trials with `seed`, by budget multiple."""
+        trials = {m: self._trial(name, seed, m) for m in [1, *(self.arms[name].ladder or [])]}
+        return {multiple: trial for multiple, trial in trials.items() if trial in self.results}
 
     def _quality(self, trial: Trial) -> float:
+        """Return the metric, signed so that more is better. It is -inf for a diverged run."""
         value = (self.results[trial]["metrics"] or {}).get(self.metric)
         if value is None or not math.isfinite(value):
             return -math.inf
         return float(value if self.higher_is_better else -value)
 
-    def _point(self, trials: list[Trial]) -> dict[str, Any]:
+    def _budget_summary(self, trials: list[Trial]) -> dict[str, Any]:
         sign = 1 if self.higher_is_better else -1
         values = [sign * self._quality(trial) for trial in trials]
         return {
@@ -151,21 +164,20 @@ class Study:
         return entry
 
     def _ratio(self, name: str, baseline: str, cost: str) -> dict[str, Any]:
-        """Each seed of the method is set against the same seed of the baseline."""
+        """Return the speed-up in `cost`, comparing the method and the baseline seed by seed."""
         ratios = []
         for seed in self.seeds:
-            ours = self._rungs(name, seed)[1]
+            method_trial = self._finished(name, seed)[1]
             curve = [
                 (self.results[trial][cost], self._quality(trial))
-                for trial in self._rungs(baseline, seed).values()
+                for trial in self._finished(baseline, seed).values()
                 if cost in self.results[trial]
             ]
-            if self._quality(ours) == -math.inf:
+            quality = self._quality(method_trial)
+            if quality == -math.inf:
                 ratios.append(Bounds(0.0, 0.0))
             else:
-                ratios.append(
-                    time_to_reach(curve, self._quality(ours)).over(self.results[ours][cost])
-                )
+                ratios.append(time_to_reach(curve, quality).over(self.results[method_trial][cost]))
         value, kind = median(ratios).figure()
         seeds = [dict(zip(("speedup", "kind"), ratio.figure(), strict=True)) for ratio in ratios]
         return {"speedup": value, "kind": kind, "seeds": seeds}
@@ -175,16 +187,14 @@ class Study:
         if any(len(arm.tries) == 1 for arm in self.arms.values()):
             notes.append("Each arm had one setting: nothing was tuned in this comparison.")
         for name, arm in self.arms.items():
-            rates, best = {setting.lr for setting in arm.tries}, self._best(name)
-            if best and len(rates) > 1 and best.lr in (min(rates), max(rates)):
-                side = "highest" if best.lr == max(rates) else "lowest"
+            lrs = {setting.lr for setting in arm.tries}
+            best = self._best_setting(name)
+            if best and len(lrs) > 1 and best.lr in (min(lrs), max(lrs)):
+                side = "highest" if best.lr == max(lrs) else "lowest"
                 notes.append(f"{name} did best at the {side} rate tried. Try further that way.")
         failed = {
             t.arm for t in self.results if t.seed in self.seeds and self._quality(t) == -math.inf
         }
         warned = [f"{t.arm}: {w}" for t, result in self.results.items() for w in result["warnings"]]
-        return (
-            notes
-            + list(dict.fromkeys(warned))
-            + [f"{name} diverged in a measured run." for name in sorted(failed)]
-        )
+        notes += dict.fromkeys(warned)
+        return notes + [f"{name} diverged in a measured run." for name in sorted(failed)]
