@@ -22,7 +22,9 @@ def more_is_better(metric: str) -> bool | None:
 def direction(name: str, metrics: Mapping[str, Any]) -> bool:
     """Return whether more is better. `metrics` are the objects behind some names."""
     higher = getattr(metrics.get(name), "higher_is_better", None)
-    if (higher := more_is_better(name) if higher is None else higher) is None:
+    if higher is None:
+        higher = more_is_better(name)
+    if higher is None:
         raise CoarsefineError(
             f"Is more of {name!r} better? Put a word such as 'accuracy' or 'error' in its name, or "
             "set its attribute higher_is_better."
@@ -32,13 +34,20 @@ def direction(name: str, metrics: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Goal:
+    """The validation metrics at which a run ends."""
+
     bounds: dict[str, tuple[float, bool]]
     """For each metric the value to reach, and whether more is better."""
 
     @classmethod
     def of(cls, stop_at: Any, names: list[str], metrics: Mapping[str, Any]) -> "Goal":
-        """`names` are all that an evaluation reports, and `metrics` the objects behind some."""
-        wanted, bounds = stop_at if isinstance(stop_at, Mapping) else {names[0]: stop_at}, {}
+        """Return the goal that `stop_at` sets.
+
+        `names` are all the metrics that an evaluation reports, and `metrics` the objects behind
+        some.
+        """
+        wanted = stop_at if isinstance(stop_at, Mapping) else {names[0]: stop_at}
+        bounds = {}
         for name, value in wanted.items():
             check_choice("A metric of stop_at", name, names)
             bounds[name] = float(value), direction(name, metrics)

@@ -11,7 +11,7 @@ from coarsefine.tasks.task import Task
 
 
 def main_output(output: Any) -> Tensor:
-    """The prediction in a model's output: `logits`, `out`, or else the first tensor."""
+    """Return the prediction in a model's output: `logits`, `out`, or else the first tensor."""
     if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping) and output:
@@ -23,7 +23,7 @@ def main_output(output: Any) -> Tensor:
 
 
 def align(task: Task, output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Predictions and targets in their usual shapes, or None if they do not correspond.
+    """Return predictions and targets in their usual shapes, or None if they do not correspond.
 
     Labels come with scores for at least two classes: a single logit is scored against zero.
     """
@@ -43,7 +43,9 @@ def align(task: Task, output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | N
 
 
 def supervised(output: Any, axes: int, alone: bool) -> Sequence[Tensor]:
-    """The predictions of a deeply supervised network: a list, or stacked after the samples' axis.
+    """Return a deeply supervised network's predictions, or none for any other output.
+
+    They come as a list, or stacked after the samples' axis.
 
     In eval mode a prediction has `axes`, and may come `alone`. If it does not, outputs on one grid
     are different things, such as a mean and its variance.
@@ -57,4 +59,5 @@ def supervised(output: Any, axes: int, alone: bool) -> Sequence[Tensor]:
 
 
 def two_or_more_classes(scores: Tensor) -> Tensor:
+    """Return class scores, with a single logit turned into two classes: zero and itself."""
     return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores

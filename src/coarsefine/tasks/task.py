@@ -20,6 +20,8 @@ VOID = 255
 
 @dataclass(frozen=True)
 class Task:
+    """The kind of the targets, one of `KINDS`, and for labels how they are numbered."""
+
     kind: str
     classes: int | None = None
     """None where the targets are not labels, or the model's output does not tell."""
@@ -27,15 +29,17 @@ class Task:
 
     @property
     def ignored(self) -> int | None:
-        """The label that was set aside, if one was."""
+        """The label that means "unlabelled", or None if there is none."""
         return None if self.ignore_index == TORCH_IGNORE else self.ignore_index
 
     @property
     def labelled(self) -> bool:
+        """Whether the targets are class labels."""
         return self.kind in ("classify", "segment")
 
     @property
     def spatial(self) -> bool:
+        """Whether the targets lie on a grid."""
         return self.kind in ("segment", "field")
 
     @property
@@ -49,10 +53,14 @@ class Task:
 def infer_kind(
     samples: Samples, asked: Any = None, output_shape: tuple[int, ...] | None = None
 ) -> str:
-    """The kind of target, from its dtype and shape and, if known, one sample's output shape."""
+    """Return the task's kind, from the targets' dtype and shape and one sample's output shape.
+
+    A kind that was `asked` for is checked against the targets instead.
+    """
     first = samples.peek(1)
     inputs, targets = first.inputs, first.targets
-    dims, shape = inputs.ndim - 2, tuple(targets.shape[1:])
+    dims = inputs.ndim - 2
+    shape = tuple(targets.shape[1:])
     single = shape in ((), (1,))
     gridded = len(shape) in (dims, dims + 1) and not single
     if asked is not None:
@@ -65,15 +73,15 @@ def infer_kind(
                 "kind."
             )
         return asked
-    whole = not targets.is_floating_point()
+    integers = not targets.is_floating_point()
     if single:
-        return "classify" if whole else "regress"
+        return "classify" if integers else "regress"
     if dims == 1 and len(shape) == 1:
         # (samples, k) is a vector, unless it runs along the signal.
         gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
     if not gridded or (output_shape is not None and len(output_shape) < dims):
         return "regress"
-    if not whole or (len(shape) > dims and shape[0] > 1):
+    if not integers or (len(shape) > dims and shape[0] > 1):
         return "field"
     one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
     if one_output and len(label_values([samples.peek(16).targets], check=False) - {VOID}) > 3:
@@ -82,28 +90,26 @@ def infer_kind(
 
 
 def label_values(chunks: Iterable[Tensor], check: bool = True) -> set[int]:
-    """The distinct labels in some targets."""
+    """Return the distinct labels in some targets. With `check`, they must be whole numbers."""
     found: set[int] = set()
     for chunk in chunks:
         if chunk.dtype == torch.uint8:
             values = chunk.flatten().bincount().nonzero().flatten()
         else:
             values = chunk.unique()
-        if (
-            check
-            and values.is_floating_point()
-            and (odd := values[values != values.round()]).numel()
-        ):
-            raise CoarsefineError(
-                f"Labels must be whole numbers; found {odd[0].item():g}. "
-                "For continuous targets choose the task 'regress' or 'field'."
-            )
+        if check and values.is_floating_point():
+            fractions = values[values != values.round()]
+            if len(fractions):
+                raise CoarsefineError(
+                    f"Labels must be whole numbers; found {fractions[0].item():g}. "
+                    "For continuous targets choose the task 'regress' or 'field'."
+                )
         found.update(int(value) for value in values.tolist())
     return found
 
 
 def default_ignore_index(kind: str, labels: set[int], classes: int | None = None) -> int:
-    """255 where it marks the gaps in a label map. In a mask of 0 and 255 it is a class."""
+    """Return 255 if it marks the gaps in a label map. In a mask of 0 and 255 it is a class."""
     others = labels - {VOID}
     limit = max(others, default=0) + 1 if classes is None else classes
     gaps = kind == "segment" and VOID in labels and len(others) > 1 and limit < VOID
@@ -111,6 +117,7 @@ def default_ignore_index(kind: str, labels: set[int], classes: int | None = None
 
 
 def check_labels(task: Task, labels: set[int], name: str) -> None:
+    """Raise if a label is not one of the task's classes, or if all are ignored."""
     if task.classes is None:
         return
     if outside := sorted(v for v in labels - {task.ignore_index} if not 0 <= v < task.classes):

@@ -1,4 +1,4 @@
-"""What spoils clean samples: a blur and a coarser grid once, then fresh noise and holes."""
+"""How clean samples are corrupted: a blur and a coarser grid once, then fresh noise and holes."""
 
 import math
 import zlib
@@ -20,7 +20,7 @@ class Corruption:
     low: float
     high: float
     dtype: str
-    """That of the clean samples."""
+    """The dtype of the clean samples."""
     paired: bool
     """Whether the inputs are measurements, to which nothing is done."""
     noise: float
@@ -30,7 +30,7 @@ class Corruption:
     scale: int
 
     def degrade(self, clean: Tensor) -> Tensor:
-        """The part with no randomness, in the dtype of `clean`. Edges must divide by `scale`."""
+        """Return `clean` blurred and coarsened, in its dtype. Edges must divide by `scale`."""
         if not self.blur and self.scale == 1:
             return clean
         x = clean if clean.dtype == torch.float64 else clean.float()
@@ -39,30 +39,34 @@ class Corruption:
         return (x if clean.is_floating_point() else x.round()).to(clean.dtype)
 
     def spoil(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Noise and holes on a float batch. Whole-number data saturates, as its files would."""
+        """Return a float batch with random noise and holes."""
         if self.noise:
-            noise = torch.empty_like(x).normal_(0, self._deviation, generator=generator)
+            deviation = self.noise * (self.high - self.low)
+            noise = torch.empty_like(x).normal_(0, deviation, generator=generator)
             x = noise.add_(x)
-            if np.dtype(self.dtype).kind in "iu":
-                x.clamp_(np.iinfo(self.dtype).min, float(np.iinfo(self.dtype).max))
+            if self.limits is not None:
+                x.clamp_(*self.limits)
         return x.masked_fill(self._holes(x, generator), self.low) if self.missing else x
 
     def spoil_repeatably(self, x: Tensor) -> Tensor:
-        """Each sample seeds its own draw, so that every run, batch and rank scores the same."""
+        """Return `spoil(x)` seeded by each sample, so every run, batch and rank agrees."""
         if not (self.noise or self.missing):
             return x
-        spoilt = []
+        corrupted = []
         for sample in x.to("cpu", torch.float32).contiguous().split(1):
             generator = torch.Generator().manual_seed(zlib.crc32(sample.numpy().data))
-            spoilt.append(self.spoil(sample, generator))
-        return torch.cat(spoilt).to(x)
+            corrupted.append(self.spoil(sample, generator))
+        return torch.cat(corrupted).to(x)
 
     @property
-    def _deviation(self) -> float:
-        return self.noise * (self.high - self.low)
+    def limits(self) -> tuple[int, float] | None:
+        """The values at which whole-number data saturates, as its files would. None for floats."""
+        if np.dtype(self.dtype).kind not in "iu":
+            return None
+        return np.iinfo(self.dtype).min, float(np.iinfo(self.dtype).max)
 
     def _holes(self, x: Tensor, generator: torch.Generator | None) -> Tensor:
-        """Cubes of a lattice, which lies anywhere against each sample's cells."""
+        """Return a mask of random cubes of a lattice, which each sample shifts at random."""
         count, grid = len(x), x.shape[2:]
         lattice = [math.ceil(edge / self.hole) + 1 for edge in grid]
         holes = torch.rand(count, 1, *lattice, generator=generator, device=x.device) < self.missing

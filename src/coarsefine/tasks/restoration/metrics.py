@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,12 +16,12 @@ HIGHEST_PSNR = 100.0
 
 
 def psnr(x: Tensor, y: Tensor) -> Tensor:
-    """For each sample, on a range of 0 to 1."""
+    """Return each sample's PSNR, for values from 0 to 1."""
     return (-10 * (x - y).square().flatten(1).mean(1).log10()).clamp(max=HIGHEST_PSNR)
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:
-    """For each sample, on a range of 0 to 1, as Wang et al. (2004) define it.
+    """Return each sample's SSIM, for values from 0 to 1, as Wang et al. (2004) define it.
 
     torchmetrics has none for signals, and its filter is not separable, which is slow for volumes.
     """
@@ -30,22 +29,26 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     for axis in range(3, moments.ndim):
         radius = min(SSIM_RADIUS, (moments.shape[axis] - 1) // 2)
         moments = filtered(moments, axis, gaussian(SSIM_DEVIATION, radius))
-    a, b, squares, product = moments
-    means, both = a * a + b * b, a * b
-    light = (2 * both + SSIM_FLOORS[0]) / (means + SSIM_FLOORS[0])
-    structure = (2 * (product - both) + SSIM_FLOORS[1]) / (squares - means + SSIM_FLOORS[1])
-    return (light * structure).flatten(1).mean(1)
+    mean_x, mean_y, squares, product = moments
+    squared_means = mean_x * mean_x + mean_y * mean_y
+    product_of_means = mean_x * mean_y
+    luminance = (2 * product_of_means + SSIM_FLOORS[0]) / (squared_means + SSIM_FLOORS[0])
+    covariance = product - product_of_means
+    structure = (2 * covariance + SSIM_FLOORS[1]) / (squares - squared_means + SSIM_FLOORS[1])
+    return (luminance * structure).flatten(1).mean(1)
 
 
 def normalised(x: Tensor, corruption: Corruption) -> Tensor:
-    """On a range of 0 to 1. Whole-number data saturates, as it does in what `predict` writes."""
+    """Return `x` scaled to a range of 0 to 1. Whole-number data saturates, as in `predict`."""
     x = x.float()
-    if np.dtype(corruption.dtype).kind in "iu":
-        x = x.clamp(np.iinfo(corruption.dtype).min, float(np.iinfo(corruption.dtype).max))
+    if corruption.limits is not None:
+        x = x.clamp(*corruption.limits)
     return (x - corruption.low) / (corruption.high - corruption.low)
 
 
 def fidelity_metrics(corruption: Corruption) -> dict[str, Any]:
+    """Return PSNR and SSIM as metrics of `(restored, clean)` batches, by name."""
+
     def averaged(measure: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
         def metric(restored: Tensor, clean: Tensor) -> Tensor:
             x, y = normalised(restored, corruption), normalised(clean, corruption)

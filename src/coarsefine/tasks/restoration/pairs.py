@@ -32,7 +32,7 @@ from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.runtime.torch_compat import copy_loader
 from coarsefine.tasks.restoration.corruption import Corruption
 
-LOOKED_AT = 32
+RANGE_SAMPLES = 32
 """How many samples of a dataset or loader give the value range."""
 
 
@@ -40,10 +40,11 @@ def make_pairs(
     task: Restoration, train: Any, val: Any, store: Store | None
 ) -> tuple[Any, Any, Corruption]:
     """Return `train` and `val`, in any form that `fit` takes, as pairs, and their corruption."""
-    train = _doubled(train)
-    corruption = choose_corruption(task, *_some(train, "train"))
+    train = _as_pairs(train)
+    corruption = choose_corruption(task, *_excerpt(train, "train"))
     if val is not None:
-        check_like(corruption, *_some(val := _doubled(val), "val"), "val")
+        val = _as_pairs(val)
+        check_like(corruption, *_excerpt(val, "val"), "val")
         val = degraded(corruption, val, store)
     return degraded(corruption, train, store), val, corruption
 
@@ -56,11 +57,11 @@ def choose_corruption(task: Restoration, inputs: Array, targets: Array) -> Corru
             f"{next(iter(given))} says how to corrupt clean samples, but the data has inputs of "
             "its own. Leave it out, or give only the clean samples."
         )
+    options = dict(INTACT)
     if paired:
         _check_grids(task.kind, inputs.shape[2:], targets.shape[2:])
-    options: dict[str, Any] = INTACT | (
-        {} if paired else RESTORATIONS[task.kind] | given_options(task)
-    )
+    else:
+        options |= RESTORATIONS[task.kind] | given_options(task)
     if not paired and options | {"hole": INTACT["hole"]} == INTACT:
         raise CoarsefineError("Nothing would be corrupted. Raise noise, blur, missing or scale.")
     if min(targets.shape[2:]) < options["scale"] or max(targets.shape[2:]) < options["blur"]:
@@ -73,6 +74,7 @@ def choose_corruption(task: Restoration, inputs: Array, targets: Array) -> Corru
 
 
 def check_like(corruption: Corruption, inputs: Array, targets: Array, name: str) -> None:
+    """Raise unless the data has the training data's form: pairs, or only clean samples."""
     if _are_pairs(inputs, targets) != corruption.paired:
         found, trained = "pairs of inputs and targets", "only clean samples"
         if corruption.paired:
@@ -83,7 +85,10 @@ def check_like(corruption: Corruption, inputs: Array, targets: Array, name: str)
 
 
 def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tuple[Any, Corruption]:
-    """A model that learned from corrupted samples can also be scored on measured pairs."""
+    """Return the data to score a run on, and the corruption to apply to it.
+
+    A model that learned from corrupted samples can also be scored on measured pairs.
+    """
     inputs, targets = sample_of_pair(pair)
     if _are_pairs(inputs, targets):
         return pair, replace(trained, paired=True, **INTACT)
@@ -92,11 +97,11 @@ def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tupl
 
 
 def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
-    """Clean `data`, with its inputs blurred or coarsened."""
+    """Return clean `data` with its inputs blurred or coarsened."""
     if corruption.paired or (not corruption.blur and corruption.scale == 1):
         return data
     if not isinstance(data, tuple | list) or not is_array(data[0]):
-        return _changed(data, _Degrade(corruption))
+        return _map_samples(data, _Degrade(corruption))
     samples = open_samples(data, "the clean samples", None)
     assert isinstance(samples, ArraySamples)
     clean = mapped(samples.arrays[1], partial(_trimmed, scale=corruption.scale))
@@ -109,8 +114,9 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
 
     def make() -> list[Array]:
         like = degrade(clean[:1])
-        shape, done = (len(clean), *like.shape[1:]), 0
+        shape = (len(clean), *like.shape[1:])
         inputs = (store or Store()).allocate(shape, like.dtype, is_channels_last(clean))
+        done = 0
         for chunk in chunks(clean):
             inputs[done : done + len(chunk)] = degrade(chunk)
             done += len(chunk)
@@ -120,7 +126,7 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
 
 
 def sample_of_pair(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
-    """The same few samples of both parts."""
+    """Return the same few rows of the inputs and of the targets."""
     targets = sample_of(pair[1])
     return take(pair[0], spaced_rows(len(pair[0]), len(targets))), targets
 
@@ -155,10 +161,12 @@ def _value_range(clean: Array) -> tuple[float, float]:
 
 
 def _trimmed(x: Any, scale: int) -> Any:
+    """Return a batch cropped so that its edges divide by `scale`."""
     return x[(..., *(slice(edge - edge % scale) for edge in x.shape[2:]))]
 
 
-def _some(data: Any, name: str) -> tuple[Array, Array]:
+def _excerpt(data: Any, name: str) -> tuple[Array, Array]:
+    """Return the inputs and targets of a few samples, leaving the random state as it is."""
     with generators_preserved():
         reseed(0, "posing")
         samples = open_samples(data, name, None)
@@ -166,21 +174,21 @@ def _some(data: Any, name: str) -> tuple[Array, Array]:
             return sample_of_pair((samples.arrays[0], samples.arrays[1]))
         inputs, targets = (
             (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
-            for x in samples.peek(min(LOOKED_AT, samples.count)).tensors
+            for x in samples.peek(min(RANGE_SAMPLES, samples.count)).tensors
         )
     return inputs, targets
 
 
-def _doubled(data: Any) -> Any:
-    """Clean samples become their own targets."""
+def _as_pairs(data: Any) -> Any:
+    """Return `data` with clean samples as their own targets. Pairs stay as they are."""
     if is_array(data):
         return data, data
     if isinstance(data, tuple | list) and data and is_array(data[0]) and len(data) <= 2:
         return data[0], data[-1]
-    return _changed(data, _twice)
+    return _map_samples(data, _item_as_pair)
 
 
-def _twice(item: Any, batched: bool) -> Any:
+def _item_as_pair(item: Any, batched: bool) -> Any:
     if isinstance(item, tuple | list):
         return (item[0], item[0]) if len(item) == 1 else item
     return item, item
@@ -197,16 +205,15 @@ class _Degrade:
         return (inputs, clean) if batched else (inputs[0], clean[0])
 
 
-def _changed(data: Any, change: Any) -> Any:
-    """A dataset or loader with `change` applied to each sample. Other things are left to fail."""
+def _map_samples(data: Any, change: Any) -> Any:
+    """Return a dataset or loader with `change` applied to each sample, and other data as is."""
     if isinstance(data, DataLoader):
         if data.collate_fn is default_collate and not isinstance(data.dataset, IterableDataset):
-            return copy_loader(
-                data, dataset=_Changed(data.dataset, change)
-            )  # It can still be cached.
+            # Changing the dataset, and not the collate function, lets it still be cached.
+            return copy_loader(data, dataset=_MappedDataset(data.dataset, change))
         return copy_loader(data, collate_fn=partial(_collated, data.collate_fn, change))
     indexed = isinstance(data, Sized) and not isinstance(data, str | bytes | dict | IterableDataset)
-    return _Changed(data, change) if indexed else data
+    return _MappedDataset(data, change) if indexed else data
 
 
 def _collated(collate: Any, change: Any, items: Any) -> Any:
@@ -214,7 +221,7 @@ def _collated(collate: Any, change: Any, items: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Changed(Dataset[Any]):
+class _MappedDataset(Dataset[Any]):
     dataset: Any
     change: Any
 
