@@ -18,7 +18,10 @@ from coarsefine.models import NAMES
 
 
 def build_own(name: str, given: Mapping[str, Any], data: Description) -> nn.Module:
-    """The callable gets those facts about the data for which it has a parameter, and `given`."""
+    """Return the model that the callable `name` builds.
+
+    It is called with `given`, and with those facts about the data for which it has a parameter.
+    """
     where, _, attribute = name.rpartition(":")
     if not where:
         raise CoarsefineError(
@@ -33,34 +36,34 @@ def build_own(name: str, given: Mapping[str, Any], data: Description) -> nn.Modu
         "out_channels": data.outputs,
     }
     try:
-        factory = getattr(_imported(where), attribute)
+        factory = getattr(_import_module(where), attribute)
         if isinstance(factory, nn.Module):
             return copy.deepcopy(factory)
         wanted = inspect.signature(factory).parameters
-        model = factory(
-            **{key: value for key, value in facts.items() if key in wanted} | dict(given)
-        )
+        arguments = {key: value for key, value in facts.items() if key in wanted} | dict(given)
+        model = factory(**arguments)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        theirs = frame.filename != __file__ and "importlib" not in frame.filename
-        place = f" ({frame.filename}, line {frame.lineno})" if theirs else ""
+        in_user_code = frame.filename != __file__ and "importlib" not in frame.filename
+        location = f" ({frame.filename}, line {frame.lineno})" if in_user_code else ""
         raise CoarsefineError(
-            f"Cannot build the model {name}: {describe(error)}{place}. It must be importable, and "
-            f"callable with no arguments or with any of {', '.join(facts)}."
+            f"Cannot build the model {name}: {describe(error)}{location}. It must be importable, "
+            f"and callable with no arguments or with any of {', '.join(facts)}."
         ) from error
     if not isinstance(model, nn.Module):
         raise CoarsefineError(f"{name} returned a {type(model).__name__}. It must return a Module.")
     return model
 
 
-def _imported(where: str) -> ModuleType:
-    """A module by name, or a file, with the folder that it needs on the import path."""
+def _import_module(where: str) -> ModuleType:
+    """Import a module by name or from a file, adding the folder it needs to `sys.path`."""
     file = Path(where).expanduser().resolve() if where.endswith(".py") else None
     if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
-    spec = file and importlib.util.spec_from_file_location("coarsefine_own_model", file)
-    if not spec or not spec.loader:
+    if file is None:
         return importlib.import_module(where)
+    spec = importlib.util.spec_from_file_location("coarsefine_own_model", file)
+    assert spec is not None and spec.loader is not None  # A .py file always has both.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -39,6 +39,8 @@ from coarsefine.training.evaluation import score
 
 @dataclass(frozen=True)
 class TrainedRun:
+    """A finished run's model, with what is needed to prepare data as it was in training."""
+
     model: nn.Module
     data: Description
     reading: ReadOptions
@@ -53,10 +55,14 @@ class TrainedRun:
         make_model: Callable[[Any, Description], nn.Module] | None,
         device: str | None,
     ) -> "TrainedRun":
-        """A run folder never imports code: a user's own model has to be named again."""
+        """Load the run in the folder `path`.
+
+        A run folder never imports code, so a user's own model needs `make_model`.
+        """
         folder = RunFolder(path)
         summary, flags = folder.read_summary(), folder.read_config()
-        data, design = Description.from_dict(summary["data"]), summary["model"]
+        data = Description.from_dict(summary["data"])
+        design = summary["model"]
         if make_model is not None:
             model = make_model(flags.get("model_options", {}), data)
         elif "options" in design:
@@ -70,7 +76,8 @@ class TrainedRun:
             )
         folder.load_weights(model)
         config = TrainConfig(task=data.task.kind, ignore_index=data.task.ignored)
-        where, dtype = choose_device(device, torch.device("cpu")), device_and_dtype(model)[1]
+        where = choose_device(device, torch.device("cpu"))
+        _, dtype = device_and_dtype(model)
         preprocessor = Preprocessor(config, where, dtype, data.corruption, data.standardiser())
         kept = ("size", "input_key", "target_key", "val_fraction", "split_seed")
         options = {name: flags[name] for name in kept if name in flags}
@@ -83,7 +90,7 @@ class TrainedRun:
     def evaluate(
         self, path: Path, options: ReadOptions, split: str | None
     ) -> tuple[str, int, dict[str, float]]:
-        """The split that was scored, its size, and the metrics."""
+        """Score the model on a data set. Return the split's name, its size and the metrics."""
         split, pair = self._held_out_data(path, options, split)
         self.check_scale(pair[0])
         preprocessor, corruption = self.preprocessor, self.data.corruption
@@ -113,7 +120,7 @@ class TrainedRun:
             )
 
     def predict(self, inputs: Rows, grid: Grid | None = None) -> Iterator[Tensor]:
-        """For each batch: class probabilities, label maps, or values. `grid` resizes the output."""
+        """Yield each batch's class probabilities, label maps (resized to `grid`) or values."""
         for stored in ArraySamples((inputs, np.zeros(len(inputs)))).ordered(self.batch_size):
             batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
             x = batch.inputs
@@ -132,7 +139,10 @@ class TrainedRun:
                 yield output
 
     def restore(self, cells: Array) -> Tensor:
-        """One sample or tile. A model that takes only some sizes gets it mirrored out to one."""
+        """Return the model's output for one sample or tile.
+
+        For a model that takes only some sizes, the input is padded to one by reflection.
+        """
         batch = self.preprocessor.inputs(Batch.of_inputs(as_tensor(np.array(cells))[None]))
         x = batch.inputs
         grid, trained = x.shape[2:], self.data.input_shape[1:]
@@ -145,9 +155,7 @@ class TrainedRun:
             try:
                 with torch.no_grad():
                     y = main_output(self.model(padded.contiguous()))[0]
-                if list(y.shape[1:]) != [
-                    n * r for n, r in zip(padded.shape[2:], scale, strict=True)
-                ]:
+                if list(y.shape[1:]) != np.multiply(padded.shape[2:], scale).tolist():
                     raise ValueError(f"its output is {format_shape(y.shape)}")
             except Exception as error:
                 failure = failure or error
@@ -160,8 +168,10 @@ class TrainedRun:
     def _held_out_data(
         self, path: Path, options: ReadOptions, split: str | None
     ) -> tuple[str, Pair]:
+        """Return the name and the data of the split to score, with the run's class numbers."""
         catalogue = layouts.find(path, options, Store(), self.data)
-        parts, columns = catalogue.parts, catalogue.target_names
+        parts = catalogue.parts
+        columns = catalogue.target_names
         if columns and self.data.target_names not in (None, columns):
             raise CoarsefineError(
                 f"{path} has the targets {', '.join(columns)}, but the run predicts "
@@ -172,7 +182,8 @@ class TrainedRun:
         choices = list(parts) if given else ["all"]
         if seeded:
             choices += ["train", "val"]
-        split = split or given or ("val" if seeded else "all")
+        default_split = given or ("val" if seeded else "all")
+        split = split or default_split
         check_choice("split", split, choices)
         part = parts[split if given else "train"]
         rows = np.arange(part.count)
@@ -196,8 +207,10 @@ class TrainedRun:
                 pair = inputs, np.array([known.index(name) for name in names])[targets[:]]
         task = self.data.task
         ignored = None if self.data.painted_masks else task.ignored
-        if task.classes == 2 and is_black_and_white(
-            task.kind, labels_of(pair) - {PADDING}, ignored
-        ):
-            pair = binarised(pair)
-        return split, unpadded(pair, task) if catalogue.padded and task.spatial else pair
+        if task.classes == 2:
+            labels = labels_of(pair) - {PADDING}
+            if is_black_and_white(task.kind, labels, ignored):
+                pair = binarised(pair)
+        if catalogue.padded and task.spatial:
+            pair = unpadded(pair, task)
+        return split, pair

@@ -1,5 +1,6 @@
 """Restores one sample in tiles, and writes it at its bit depth."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,24 +17,30 @@ from coarsefine.runtime.files import atomic_write
 class Restorer:
     def __init__(self, trained: TrainedRun, tiling: Tiling) -> None:
         assert trained.data.corruption is not None
-        self.trained, self._tiling, self._corruption = trained, tiling, trained.data.corruption
-        self._checked = False
+        self.trained = trained
+        self._tiling = tiling
+        self._corruption = trained.data.corruption
+        self._range_checked = False
 
     def dtype(self, given: np.dtype) -> np.dtype:
-        """That of the input, unless the model maps measurements to targets of another."""
-        return (
-            np.dtype(self._corruption.dtype) if self._corruption.paired else given.newbyteorder("=")
-        )
+        """Return the result's dtype: the input's, or the targets' for a model trained on pairs."""
+        if self._corruption.paired:
+            return np.dtype(self._corruption.dtype)
+        return given.newbyteorder("=")
 
     def restored(self, cells: Array) -> Array:
-        channels, *grid = self._shape(cells.shape)
+        """Return one sample of shape (channels, *grid), restored."""
+        channels, *grid = self._output_shape(cells.shape)
         result = np.moveaxis(np.empty((*grid, channels), self.dtype(cells.dtype)), -1, 0)
-        self._fill(cells, result)
+        self._restore_into(cells, result)
         return result
 
     def to_array(self, inputs: Rows, axis: str, target: Path, stacked: bool) -> None:
-        """Written through a map of the file, with the channels where the input had them."""
-        channels, *grid = self._shape(inputs.shape[1:])
+        """Restore `inputs` into a memory-mapped .npy file, with the channels on `axis`.
+
+        Unless `stacked`, the file holds a single sample, with no axis for samples.
+        """
+        channels, *grid = self._output_shape(inputs.shape[1:])
         last = axis == "last"
         shape = (len(inputs), *((*grid, channels) if last else (channels, *grid)))
         stored = (shape[0], *grid) if axis == "none" and channels == 1 else shape
@@ -42,15 +49,17 @@ class Restorer:
             begin_array(file, stored if stacked else stored[1:], dtype)
             results = np.memmap(file, dtype, "r+", file.tell(), shape)
             for row, result in enumerate(results):
-                self._fill(inputs[row : row + 1][0], np.moveaxis(result, -1, 0) if last else result)
+                self._restore_into(
+                    inputs[row : row + 1][0], np.moveaxis(result, -1, 0) if last else result
+                )
             results.flush()
 
-    def _shape(self, given: Sequence[int]) -> list[int]:
+    def _output_shape(self, given: Sequence[int]) -> list[int]:
         data = self.trained.data
         ends = zip(given[1:], data.input_shape[1:], data.target_shape[1:], strict=True)
         return [data.outputs, *(edge * (fine // coarse) for edge, coarse, fine in ends)]
 
-    def _fill(self, cells: Array, result: Array) -> None:
+    def _restore_into(self, cells: Array, result: Array) -> None:
         self._check_range(cells)
         done = 0
         for slab in self._tiling.slabs(self.trained.restore, cells):
@@ -58,17 +67,18 @@ class Restorer:
             if result.dtype.kind in "iu":
                 limits = np.iinfo(result.dtype)
                 values = values.round().astype(np.float64).clip(limits.min, limits.max)
-            result[:, done : done + values.shape[1]] = (
-                values > 0.5 if result.dtype == bool else values
-            )
+            elif result.dtype == bool:
+                values = values > 0.5
+            result[:, done : done + values.shape[1]] = values
             done += values.shape[1]
 
     def _check_range(self, cells: Array) -> None:
         """Warn once of other units than training's, such as 0 to 255 for 0 to 1."""
-        corruption, checked, self._checked = self._corruption, self._checked, True
-        if checked:
+        if self._range_checked:
             return
-        strides = [1, *(-(-edge // 64) for edge in cells.shape[1:])]
+        self._range_checked = True
+        corruption = self._corruption
+        strides = [1, *(math.ceil(edge / 64) for edge in cells.shape[1:])]
         some = cells[tuple(slice(None, None, n) for n in strides)]
         if corruption.paired:
             self.trained.check_scale(some[None])

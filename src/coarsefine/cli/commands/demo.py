@@ -1,4 +1,4 @@
-"""`coarsefine demo`: a short race on generated images."""
+"""`coarsefine demo`: a short comparison on generated images."""
 
 import sys
 from functools import partial
@@ -25,15 +25,16 @@ LETTERS = "ABCDEFGHJKLMNPRSTUVY"
 
 
 def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Capital letters of any size, place, turn and colour on a blotched ground."""
+    """Return images and labels of capitals of random size, position, angle and colour."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(len(LETTERS), size=count)
     images = np.empty((count, EDGE, EDGE, 3), np.uint8)
     fonts = [ImageFont.load_default(size) for size in range(70, 120, 5)]
     for row, label in enumerate(labels):
         ink = Image.new("L", (EDGE, EDGE))
-        place, font = rng.uniform(0.35, 0.65, 2) * EDGE, fonts[rng.integers(len(fonts))]
-        ImageDraw.Draw(ink).text(tuple(place), LETTERS[label], 255, font, "mm", stroke_width=2)
+        centre = rng.uniform(0.35, 0.65, 2) * EDGE
+        font = fonts[rng.integers(len(fonts))]
+        ImageDraw.Draw(ink).text(tuple(centre), LETTERS[label], 255, font, "mm", stroke_width=2)
         blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
         image = blotches.resize((EDGE, EDGE), Image.Resampling.BILINEAR)
         colour = tuple(rng.integers(130, 256, 3).tolist())

@@ -13,10 +13,11 @@ from coarsefine.runtime.files import to_json
 
 
 def open_run(path: Path, options: OpenOptions) -> TrainedRun:
-    own = options.model is not None and options.model not in MODELS
-    return TrainedRun.open(
-        path, partial(build_own, str(options.model)) if own else None, options.device
-    )
+    """Load a run, with the user's own model if `--model` names one."""
+    make_model = None
+    if options.model is not None and options.model not in MODELS:
+        make_model = partial(build_own, options.model)
+    return TrainedRun.open(path, make_model, options.device)
 
 
 def run(

@@ -26,26 +26,27 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
     loaded = load(path, reading, Store())
     data, task = loaded.description, loaded.description.task
     pairs = {"train": loaded.train} | ({"val": loaded.val} if loaded.val else {})
+    classes = data.class_names or [str(label) for label in range(task.classes or 0)]
     facts = {
         "layout": loaded.catalogue.layout,
         "task": data.task_name,
-        "corruption": data.corruption and asdict(data.corruption),
+        "corruption": asdict(data.corruption) if data.corruption else None,
         "input_shape": data.input_shape,
         "input_dtype": loaded.train[0].dtype.name,
         "target_shape": data.target_shape,
         "target_names": data.target_names,
         "channel_axis": data.channel_axis,
-        "classes": (data.class_names or list(map(str, range(task.classes or 0)))) or None,
+        "classes": classes or None,
         "ignore_index": task.ignored,
         "mean": data.input_mean,
         "std": data.input_std,
         "validation": loaded.val_origin,
-        "splits": {name: _split(pair, data) for name, pair in pairs.items()},
+        "splits": {name: _split_facts(pair, data) for name, pair in pairs.items()},
     }
     print(to_json(facts, indent=2) if output.json else _text(facts))
 
 
-def _split(pair: Pair, data: Description) -> dict[str, Any]:
+def _split_facts(pair: Pair, data: Description) -> dict[str, Any]:
     inputs, targets = pair
     facts = {"samples": len(inputs), "range": _range(inputs)}
     if data.task.classes is None:
@@ -58,7 +59,7 @@ def _split(pair: Pair, data: Description) -> dict[str, Any]:
 
 
 def _range(array: Rows) -> list[float]:
-    """Over all samples, or over an excerpt where that would mean reading many gigabytes."""
+    """Return the lowest and highest value, of an excerpt if the array has many gigabytes."""
     parts = [sample_of(array)] if array.size > SCANNED_VALUES else chunks(array)
     lows, highs = zip(*((float(part.min()), float(part.max())) for part in parts), strict=True)
     return [min(lows), max(highs)]

@@ -32,33 +32,37 @@ from coarsefine.runtime.files import atomic_write
 
 
 def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions) -> None:
-    trained, out = open_run(folder, opening), Path(options.out).expanduser()
+    trained = open_run(folder, opening)
+    out = Path(options.out).expanduser()
     if not path.exists():
         raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
     if (options.tile, options.overlap) != (None, None) and trained.data.corruption is None:
         raise CoarsefineError("--tile and --overlap are for restoration runs. Leave them out.")
-    write = _write if trained.data.corruption is None else restore.run
+    write = _write_predictions if trained.data.corruption is None else restore.run
     count = write(trained, path, out, options, opening)
     print(f"Wrote {count:,} {'prediction' if count == 1 else 'predictions'} to {out}")
 
 
-def _write(
+def _write_predictions(
     trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
-    data, suffix = trained.data, out.suffix.lower()
+    """Write one .csv or .npy file, or a mask for each image. Return how many samples."""
+    data = trained.data
+    suffix = out.suffix.lower()
     if data.task.kind == "segment" and not holds_arrays(path) and suffix != ".npy":
         return _write_masks(trained, path, out, options, opening)
     allowed = (".npy",) if data.task.spatial else (".csv", ".npy")
     if suffix not in allowed:
         raise CoarsefineError(f"--out must end in {' or '.join(allowed)} for this run.")
     if holds_arrays(path):
-        files, (inputs, _, names) = [path], stacked_inputs(path, trained, opening)
+        files = [path]
+        inputs, _, names = stacked_inputs(path, trained, opening)
         trained.check_scale(inputs)
         results: Iterator[Array] = (r for batch in trained.predict(inputs) for r in batch.numpy())
     else:
         named = input_files(path)
         files, names = list(named), [name.as_posix() for name in named.values()]
-        results = _from_files(files, trained, opening)
+        results = _predict_files(files, trained, opening)
     check_free([out], files, options.overwrite)
     if data.painted_masks:
         results = (255 * labels for labels in results)
@@ -66,7 +70,7 @@ def _write(
         results = (np.moveaxis(field, 0, -1) for field in results)
     with atomic_write(out) as file:
         if suffix == ".csv":
-            file.write(_table(names, list(results), trained).encode(errors="backslashreplace"))
+            file.write(_csv_text(names, list(results), trained).encode(errors="backslashreplace"))
         else:
             _write_array(file, results, len(names))
     return len(names)
@@ -75,19 +79,22 @@ def _write(
 def _write_masks(
     trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
-    """Each in its sample's format, with the values or colours of the training masks."""
-    data, names = trained.data, input_files(path)
-    files, colours = list(names), colours_of(data)
-    dtype, dims = "uint8" if data.outputs <= 256 else "uint16", len(data.input_shape) - 1
+    """Write each mask in its sample's format, with the training masks' values or colours."""
+    data = trained.data
+    names = input_files(path)
+    files = list(names)
+    colours = colours_of(data)
+    dtype = "uint8" if data.outputs <= 256 else "uint16"
+    dims = len(data.input_shape) - 1
     allowed = formats.writable(files[0], 1, dims, dtype)
-    allowed = formats.ARRAYS if allowed[0] in formats.SOUNDS else allowed
+    if allowed[0] in formats.SOUNDS:
+        allowed = formats.ARRAYS
     targets = result_files(names, path, out, allowed)
     if dims == 2 and allowed[0] == ".png" and targets != [out]:
         targets = [formats.with_suffix(target, ".png") for target in targets]
     check_free(targets, files, options.overwrite)
-    for file, target, labels in zip(
-        files, targets, _from_files(files, trained, opening), strict=True
-    ):
+    masks = _predict_files(files, trained, opening)
+    for file, target, labels in zip(files, targets, masks, strict=True):
         cells = (labels * (255 if data.painted_masks else 1)).astype(dtype)
         if formats.suffix(target) in formats.ARRAYS:
             with atomic_write(target) as stream:
@@ -97,26 +104,28 @@ def _write_masks(
     return len(files)
 
 
-def _from_files(files: list[Path], trained: TrainedRun, opening: OpenOptions) -> Iterator[Array]:
-    """One at a time, since sizes may differ. A mask has the size of its sample."""
-    data, reading = trained.data, replace(trained.reading, channel_axis=opening.channel_axis)
+def _predict_files(files: list[Path], trained: TrainedRun, opening: OpenOptions) -> Iterator[Array]:
+    """Yield a prediction for each file in turn, as sizes may differ. A mask has its file's."""
+    data = trained.data
+    reading = replace(trained.reading, channel_axis=opening.channel_axis)
     stacking = Stacking.common_to(files, reading, data)
     for file in files:
         cells = stacking.form.checked(file)
-        own, frames = cells.shape[1:], data.task.spatial and not stacking.resizes
-        if frames:
-            stacking = replace(stacking, grid=tuple(map(max, own, data.input_shape[1:])))
+        grid = cells.shape[1:]
+        padded = data.task.spatial and not stacking.resizes
+        if padded:
+            stacking = replace(stacking, grid=tuple(map(max, grid, data.input_shape[1:])))
         inputs = np.array(stacking.fitted(cells))[None]
         if file == files[0] and data.image_dtype is None:
             trained.check_scale(inputs)
-        result = next(trained.predict(inputs, inputs.shape[2:] if frames else own))[0].numpy()
-        yield (
-            framed(result, own) if frames and result.shape[-len(own) :] == stacking.grid else result
-        )
+        result = next(trained.predict(inputs, inputs.shape[2:] if padded else grid))[0].numpy()
+        if padded and result.shape[-len(grid) :] == stacking.grid:
+            result = framed(result, grid)
+        yield result
 
 
 def _write_array(file: IO[bytes], rows: Iterator[Array], count: int) -> None:
-    """A .npy file, one row at a time, since fields may not fit in memory together."""
+    """Write a .npy file one row at a time, since fields may not fit in memory together."""
     first = next(rows)
     begin_array(file, (count, *first.shape), first.dtype)
     for row in chain([first], rows):
@@ -125,7 +134,7 @@ def _write_array(file: IO[bytes], rows: Iterator[Array], count: int) -> None:
         file.write(row.tobytes())
 
 
-def _table(names: list[str], rows: list[Array], trained: TrainedRun) -> str:
+def _csv_text(names: list[str], rows: list[Array], trained: TrainedRun) -> str:
     text = io.StringIO()
     table = csv.writer(text)
     if trained.data.task.kind == "classify":
@@ -133,17 +142,17 @@ def _table(names: list[str], rows: list[Array], trained: TrainedRun) -> str:
         classes = trained.data.class_names or []
         for name, row in zip(names, rows, strict=True):
             best = int(row.argmax())
-            label = _as_text(classes[best]) if best < len(classes) else best
-            table.writerow([_as_text(name), label, f"{row[best]:.4f}"])
+            label = _escape_formula(classes[best]) if best < len(classes) else best
+            table.writerow([_escape_formula(name), label, f"{row[best]:.4f}"])
     else:
         columns = trained.data.target_names or [f"output_{i}" for i in range(rows[0].size)]
-        table.writerow(["sample", *map(_as_text, columns)])
+        table.writerow(["sample", *map(_escape_formula, columns)])
         for name, row in zip(names, rows, strict=True):
-            table.writerow([_as_text(name), *row.flatten()])
+            table.writerow([_escape_formula(name), *row.flatten()])
     return text.getvalue()
 
 
-def _as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+def _escape_formula(cell: str) -> str:
+    """Return a cell with a leading apostrophe if a spreadsheet would run it as a formula."""
     formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-[\d.]+", cell)
     return f"'{cell}" if formula else cell

@@ -16,6 +16,7 @@ from coarsefine.io.paths import sample_files, warn_of_unread
 
 
 def holds_arrays(path: Path) -> bool:
+    """Return whether `path` holds stacked arrays, and not one file for each sample."""
     return (
         path.suffix.lower() in (".npy", ".npz", ".mat")
         or zarr_files.holds_zarr(path)
@@ -26,8 +27,9 @@ def holds_arrays(path: Path) -> bool:
 def stacked_inputs(
     path: Path, trained: TrainedRun, opening: OpenOptions
 ) -> tuple[Rows, str, list[str]]:
-    """The inputs in a file of arrays, where it had their channels, and what each is called."""
-    key, names = opening.input_key or trained.reading.input_key, None
+    """Return the inputs in a file of arrays, its channel axis, and the samples' names."""
+    key = opening.input_key or trained.reading.input_key
+    names = None
     inputs: Rows
     if path.suffix.lower() == ".npy":
         inputs = numpy_files.load(path)
@@ -48,7 +50,7 @@ def stacked_inputs(
 
 
 def input_files(path: Path) -> dict[Path, Path]:
-    """Each file of one sample, with its name below `path`."""
+    """Return each sample's file, mapped to its path relative to `path`."""
     files = sample_files(path) if path.is_dir() else [path]
     if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
         raise CoarsefineError(
@@ -63,7 +65,7 @@ def input_files(path: Path) -> dict[Path, Path]:
 def result_files(
     names: dict[Path, Path], path: Path, out: Path, allowed: Sequence[str]
 ) -> list[Path]:
-    """A file for each input: `out` itself for a single one, and else its name inside `out`."""
+    """Return a file for each input: `out` itself for a single one, else its name in `out`."""
     if path.is_file() and out.suffix and not out.is_dir():
         check_suffix(out, allowed)
         return [out]
@@ -81,6 +83,7 @@ def check_suffix(out: Path, allowed: Sequence[str]) -> None:
 
 
 def check_free(targets: Sequence[Path], inputs: Sequence[Path], overwrite: bool) -> None:
+    """Raise if two targets clash, or if one is an input or exists without `overwrite`."""
     if len(set(targets)) < len(targets):
         twice = next(target for target in targets if targets.count(target) > 1)
         raise CoarsefineError(

@@ -17,21 +17,21 @@ from coarsefine.data.sources import check_finite
 from coarsefine.errors import check_integer, warn
 from coarsefine.inference.predictor import TrainedRun
 from coarsefine.inference.restorer import Restorer
-from coarsefine.inference.tiles import TILES, Tiling
+from coarsefine.inference.tiles import DEFAULT_TILES, Tiling
 from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
 from coarsefine.io.folders.sample_files import Format
 
-OVERLAP = 32
+DEFAULT_OVERLAP = 32
 
 
 def run(
     trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
 ) -> int:
-    """Returns the number of samples."""
+    """Restore the samples at `path` into `out`. Return how many there were."""
     dims = len(trained.data.input_shape) - 1
-    tile = TILES.get(dims, 16) if options.tile is None else options.tile
-    tiling = Tiling(tile, OVERLAP if options.overlap is None else options.overlap)
+    tile = DEFAULT_TILES.get(dims, 16) if options.tile is None else options.tile
+    tiling = Tiling(tile, DEFAULT_OVERLAP if options.overlap is None else options.overlap)
     check_integer("tile", tiling.tile)
     check_integer("overlap", tiling.overlap, 0)
     restorer = Restorer(trained, tiling)
@@ -43,7 +43,8 @@ def run(
         return len(inputs)
 
     names = input_files(path)
-    files, data = list(names), trained.data
+    files = list(names)
+    data = trained.data
     form = Format.common_to(files, opening.channel_axis, data)
     if form.channels < Format.common_to(files, form.axis, None).channels:
         warn("The model was trained on grey images, so colour ones are restored in grey.")
@@ -65,6 +66,8 @@ def run(
 def _is_one_sample(path: Path, trained: TrainedRun, opening: OpenOptions) -> bool:
     if path.suffix.lower() != ".npy":
         return False
-    shape, (channels, *grid) = numpy_files.load(path).shape, trained.data.input_shape
+    shape = numpy_files.load(path).shape
+    channels, *grid = trained.data.input_shape
     has_channels = opening.channel_axis != "none" and channels in (*shape[:1], *shape[-1:])
-    return len(shape) <= len(grid) + has_channels
+    sample_ndim = len(grid) + 1 if has_channels else len(grid)
+    return len(shape) <= sample_ndim

@@ -21,7 +21,8 @@ LARGEST_EDGE = 256
 
 def run(kind: Path, options: SimulateOptions) -> None:
     check_choice("What to simulate", str(kind), ("cosmology", "neuron"))
-    boxes, out = str(kind) == "cosmology", Path(options.out).expanduser()
+    boxes = str(kind) == "cosmology"
+    out = Path(options.out).expanduser()
     for name in ("noise",) if boxes else ("edge", "box"):
         if getattr(options, name) is not None:
             raise CoarsefineError(f"--{name} is not an option of {kind}. Leave it out.")
@@ -35,19 +36,21 @@ def run(kind: Path, options: SimulateOptions) -> None:
     if out.exists() and not options.overwrite:
         raise CoarsefineError(f"{out} exists. Choose another --out, or add --overwrite.")
 
-    settings = {"seed": options.seed, **(_box(options) if boxes else _recording(options))}
+    settings = {"seed": options.seed}
+    settings |= _cosmology_settings(options) if boxes else _neuron_settings(options)
     samples = (cosmology if boxes else neuron).samples(count, **settings)
     console = Console(stderr=True)
     print(f"Simulating {count:,} {'boxes' if boxes else 'cells'}", file=sys.stderr, flush=True)
     shown = track(
         samples, "", count, console=console, transient=True, disable=not console.is_terminal
     )
+    write = writing.write_boxes if boxes else writing.write_traces
     with process_tuned(Tuning(), cuda=False):
-        (writing.write_boxes if boxes else writing.write_traces)(out, iter(shown), count, settings)
+        write(out, iter(shown), count, settings)
     print(f"Wrote {count:,} samples to {out} ({out.stat().st_size / 1e6:,.0f} MB)")
 
 
-def _box(options: SimulateOptions) -> dict[str, Any]:
+def _cosmology_settings(options: SimulateOptions) -> dict[str, Any]:
     edge = EDGE if options.edge is None else options.edge
     check_integer("edge", edge, 4)
     if edge > LARGEST_EDGE:
@@ -58,7 +61,7 @@ def _box(options: SimulateOptions) -> dict[str, Any]:
     return {"edge": edge, "box": box}
 
 
-def _recording(options: SimulateOptions) -> dict[str, Any]:
+def _neuron_settings(options: SimulateOptions) -> dict[str, Any]:
     noise = NOISE if options.noise is None else options.noise
     if noise != 0:
         check_positive("noise", noise)
