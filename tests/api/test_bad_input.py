@@ -67,7 +67,7 @@ def test_a_field_on_the_wrong_grid():
 def test_a_mask_of_0_and_255_is_not_silently_half_ignored():
     x = waves()
     with pytest.raises(cf.CoarsefineError, match="label 255"):
-        fit(dense(outputs=2), (x, 255 * (x[:, 0] > 0)), steps=1)
+        fit(dense(outputs=2), (x, torch.where(x[:, 0] > 0, 255, 0)), steps=1)
 
 
 def test_a_model_with_nothing_to_train():

@@ -82,7 +82,7 @@ def test_values_reach_the_model_as_given():
     model = pooled()
     model.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     fit(model, (x.numpy(), np.array([1])), steps=2, method="plain")
-    assert all(torch.equal(batch[:1], x.float()) for batch in seen)
+    assert seen and all(torch.equal(batch[:1], x.float()) for batch in seen)
 
 
 def test_the_seed_alone_decides_the_result(tmp_path):

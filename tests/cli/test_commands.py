@@ -28,7 +28,8 @@ def test_classes_from_training_to_prediction(run, tmp_path):
 
     run("train data --out run --steps 20")
     assert summary(tmp_path / "run")["metrics"]["accuracy"] == 1
-    assert "<script>" not in (tmp_path / "run/report.html").read_text()
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;script&gt;" in page and "<script>" not in page
     scored = json.loads(run("evaluate run data --json"))
     assert scored["metrics"] == pytest.approx(summary(tmp_path / "run")["metrics"], abs=1e-3)
     assert scored["samples"] == 4
@@ -101,3 +102,12 @@ def test_the_demo_reports_what_it_measured(run, tmp_path, monkeypatch):
     printed = run("demo --seconds 0.3 --out demo")
     [entry] = json.loads((tmp_path / "demo/compare.json").read_text())["speedups"]
     assert f"{entry['speedup']:.1f}×" in printed
+
+
+def test_no_name_in_a_table_of_predictions_is_a_formula(run, tmp_path):
+    class_folders(tmp_path / "data", ("+a", "-a", "=a", "@a", "a=b"), count=2, size=(8, 8))
+    run("train data --out run --steps 1 --method plain")
+    run("predict run data --out guess.csv")
+    with (tmp_path / "guess.csv").open() as file:
+        folders = {row["sample"].partition("/")[0] for row in csv.DictReader(file)}
+    assert folders == {"'+a", "'-a", "'=a", "'@a", "a=b"}

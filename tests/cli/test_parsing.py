@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import (
-    class_folders,
-)
+from helpers import class_folders
 
 import coarsefine as cf
 from coarsefine import CoarsefineError, methods, models

@@ -21,7 +21,7 @@ def test_from_a_folder_of_photos_to_restored_files(task, run, tmp_path):
     run(f"train data --task {task} --steps 6 --out a")
     summary = json.loads((tmp_path / "a" / "summary.json").read_text())
     assert list(summary["metrics"]) == ["psnr", "ssim", "loss"]
-    assert all(stage["window"] for stage in summary["stages"][:1])
+    assert summary["stages"][0]["window"]
     scored = json.loads(run("evaluate a data --json"))["metrics"]
     assert scored == pytest.approx(summary["metrics"], rel=1e-4)
     [shown] = events(tmp_path / "a", "examples")
@@ -30,7 +30,7 @@ def test_from_a_folder_of_photos_to_restored_files(task, run, tmp_path):
     assert "already finished" in run("train data --out a --resume")
 
     run("predict a data --out restored")
-    scale = 1 + (task == "super-resolve")
+    scale = 2 if task == "super-resolve" else 1
     with Image.open(tmp_path / "restored" / "2.png") as image:
         assert (image.size, image.mode) == ((47 * scale, 45 * scale), "RGB")
     assert "exists" in run("predict a data --out restored", 2)

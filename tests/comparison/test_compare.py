@@ -1,4 +1,5 @@
 import json
+import os
 from functools import partial
 
 import pytest
@@ -51,12 +52,14 @@ def test_a_try_that_diverges_loses_the_tuning():
     assert {arm["lr"] for arm in result.data["arms"].values()} == {0.01}
 
 
-def test_trials_run_in_several_processes():
+def test_trials_run_in_several_processes(tmp_path):
     def make_model():
+        (tmp_path / str(os.getpid())).touch()
         return nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
     result = compare(make_model, tries=[], jobs=2, seeds=2)
     assert result.data["arms"]["progressive"]["budgets"][0]["seeds"] == [0, 1]
+    assert {int(file.name) for file in tmp_path.iterdir()} - {os.getpid()}
 
 
 @pytest.mark.parametrize(

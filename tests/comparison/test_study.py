@@ -18,7 +18,7 @@ def simulated(gain, higher=True):
     while wanted := study.wanted():
         trial = wanted[0]
         pace, best = (gain, 0.1) if trial.arm == "fast" else (1, 0.01)
-        quality = math.log(trial.budget * pace) - (trial.lr != best) + trial.seed
+        quality = math.log(trial.budget * pace) - (0 if trial.lr == best else 1) + trial.seed
         metrics = {"quality": quality if higher else -quality}
         study.results[trial] = {"metrics": metrics, "seconds": trial.budget, "warnings": []}
     assert least <= sum(trial.budget for trial in study.results) <= most

@@ -59,7 +59,7 @@ NOISES = {
     "numpy": np.random.rand,
     "python": random.random,
     "private": PRIVATE.random,
-    "seldom": lambda: PRIVATE.random() * (PRIVATE.random() < 0.1),
+    "seldom": lambda: PRIVATE.random() * (1 if PRIVATE.random() < 0.1 else 0),
 }
 
 
@@ -79,7 +79,7 @@ def test_random_augmentation_is_not_frozen(noise, loader):
 
 
 def test_a_dataset_that_draws_but_has_not_yet_changed_anything_is_not_cached():
-    rare = Counting(lambda: float(random.random() < 1e-9))
+    rare = Counting(lambda: 1.0 if random.random() < 1e-9 else 0.0)
     assert not isinstance(open_samples(rare, "train", Store()), ArraySamples)
 
 

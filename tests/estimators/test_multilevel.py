@@ -221,7 +221,8 @@ def test_adaptive_mge_keeps_levels_that_agree_and_drops_the_rest(tmp_path):
     }
     for name, data in cases.items():
         model = nn.Conv2d(1, 1, 1)
-        nn.init.constant_(model.weight, name == "agree"), nn.init.zeros_(model.bias)
+        nn.init.constant_(model.weight, 1 if name == "agree" else 0)
+        nn.init.zeros_(model.bias)
         fit(model, data, out=tmp_path / name, **options)
     [agree], [differ] = (events(tmp_path / name, "allocation") for name in cases)
     assert differ["batches"] == [4] and differ["differences"][0] == pytest.approx(1, abs=1e-3)

@@ -19,7 +19,7 @@ def job(request, tmp_path_factory):
     """The folder of a job that ran every scenario, and each rank's results."""
     folder = tmp_path_factory.mktemp("job")
     for name, method in scenarios.FUSING.items():
-        assert scenarios.interrupted(folder / f"begun {name}", method)
+        scenarios.interrupted(folder / f"begun {name}", method)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COARSEFINE_CACHE", str(folder / "cache"))
         torchrun(request.param, Path(scenarios.__file__), folder)
@@ -80,10 +80,11 @@ def test_a_pair_resumes_on_another_number_of_ranks(job, name):
     folder, results = job[0] / f"stopped {name}", job[1][0]
     unbroken = scenarios.ALIKE[name]()
     assert_alike(results[f"resumed {name}"], unbroken)
-    assert results[f"stopped {name}"]
     options = {"method": scenarios.FUSING[name], "out": folder, "resume": True}
     assert_alike(scenarios.result(scenarios.net(1), **options), unbroken)
-    assert len(events(folder, "resume")) == 1
+    for start in ("begun", "stopped"):
+        [resumed] = events(job[0] / f"{start} {name}", "resume")
+        assert 0 < resumed["step"] < unbroken["summary"]["steps"]
 
 
 def test_every_rank_is_told_of_a_refusal(job):
@@ -106,6 +107,9 @@ def test_ranks_can_train_apart(job):
 
 
 def test_a_comparison_runs_on_all_ranks(job):
-    stored = json.loads((job[0] / "race" / "compare.json").read_text())
+    stored = json.loads((job[0] / "comparison" / "compare.json").read_text())
     assert stored["complete"] and stored["setup"]["ranks"] == len(job[1])
-    assert all(results["race"]["speedups"] == job[1][0]["race"]["speedups"] for results in job[1])
+    assert all(
+        results["comparison"]["speedups"] == job[1][0]["comparison"]["speedups"]
+        for results in job[1]
+    )

@@ -62,7 +62,8 @@ def test_streaming_is_gradient_descent_with_late_gradients(stages, delay):
     named = dict(model.named_parameters())
     now = {name: value.detach().clone() for name, value in named.items()}
     before, late = dict(now), {name: [] for name in named}
-    lags = {name: delay * sum(int(cut) >= int(name[0]) for cut in CUTS[stages]) for name in named}
+    later_cuts = {name: [cut for cut in CUTS[stages] if int(cut) >= int(name[0])] for name in named}
+    lags = {name: delay * len(cuts) for name, cuts in later_cuts.items()}
     for rows in batches(6, 12):
         ahead = {n: now[n] + lags[n] * (now[n] - before[n]) for n in named}
         outputs = partial(torch.func.functional_call, model, args=X[rows])
@@ -107,7 +108,7 @@ def test_the_second_visit_has_the_gradient_of_backpropagation_under_any_loss(cou
     """The multiplier has by then taken up the same gradient, and adds it once more."""
     model, Watching.seen = smooth(), []
     trained(model, cf.LayerParallel(coupling, cuts=["3"], serial=0), optimizer=Watching, steps=8)
-    factor = 1 + (coupling != "penalty")
+    factor = 1 if coupling == "penalty" else 2
     for seen, rows in zip(Watching.seen, list(batches(6, 8))[4:], strict=True):
         [exact] = torch.autograd.grad(F.cross_entropy(model(X[rows]), Y[rows]), model[0].weight)
         torch.testing.assert_close(seen, factor * exact)

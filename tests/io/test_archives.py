@@ -9,17 +9,10 @@ import pytest
 from helpers import read
 
 import coarsefine as cf
-from coarsefine.config.reading import ReadOptions
-from coarsefine.data.store import Store
-from coarsefine.io.loading import load
 
 RNG = np.random.default_rng(0)
 DIGITS, PHOTOS = RNG.integers(0, 256, (12, 5, 7), "u1"), RNG.integers(0, 256, (12, 3, 32, 32), "u1")
 LABELS = (np.arange(12) % 3).astype("u1")
-
-
-def loaded(path, **options):
-    return load(path, ReadOptions(**options), Store())
 
 
 def assert_holds(data, inputs, labels):
@@ -50,7 +43,7 @@ def mnist(folder, name="{split}-{kind}-idx{dims}-ubyte", pack=bytes):
     ],
 )
 def test_idx_files_as_people_have_them(tmp_path, name, pack):
-    assert_holds(loaded(mnist(tmp_path, name, pack)), DIGITS[:, None], LABELS)
+    assert_holds(read(mnist(tmp_path, name, pack)), DIGITS[:, None], LABELS)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +59,7 @@ def test_idx_files_as_people_have_them(tmp_path, name, pack):
 def test_a_bad_idx_file_is_named(tmp_path, spoil, cause):
     spoil(mnist(tmp_path) / "t10k-labels-idx1-ubyte")
     with pytest.raises(cf.CoarsefineError, match=cause):
-        loaded(tmp_path)
+        read(tmp_path)
 
 
 def cifar(folder, hundred=False):
@@ -89,13 +82,13 @@ def packed(folder):
 @pytest.mark.parametrize("hundred", [False, True])
 @pytest.mark.parametrize("given", [lambda folder: folder, lambda folder: folder.parent, packed])
 def test_cifar_packed_or_not(tmp_path, hundred, given):
-    data = loaded(given(cifar(tmp_path / "cifar-10-batches-bin", hundred)))
+    data = read(given(cifar(tmp_path / "cifar-10-batches-bin", hundred)))
     assert_holds(data, PHOTOS, LABELS)
     assert data.description.class_names == ["z", "y", "x"]
 
 
 def test_the_coarse_labels_of_cifar_100(tmp_path):
-    assert_holds(loaded(cifar(tmp_path / "c", True), target_key="coarse"), PHOTOS, LABELS % 2)
+    assert_holds(read(cifar(tmp_path / "c", True), target_key="coarse"), PHOTOS, LABELS % 2)
 
 
 def test_a_bad_cifar_is_named(tmp_path):
@@ -104,11 +97,11 @@ def test_a_bad_cifar_is_named(tmp_path):
     (folder / "data_batch_2.bin").write_bytes(b"0" * 4000)
     for path, cause in ((archive, "Cannot read .*cifar.tar.gz"), (folder, "data_batch_2.bin has")):
         with pytest.raises(cf.CoarsefineError, match=cause):
-            loaded(path)
+            read(path)
     for file in folder.glob("*.bin"):
         file.rename(file.with_suffix(""))
     with pytest.raises(cf.CoarsefineError, match="Download the binary version"):
-        loaded(folder)
+        read(folder)
 
 
 def test_both_train_and_evaluate(run, tmp_path):

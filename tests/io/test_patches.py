@@ -53,7 +53,7 @@ def test_arrays_are_clean_or_paired(keys, paired, tmp_path):
     )
     loaded = read(tmp_path / "d.npz")
     assert loaded.description.corruption.paired == paired
-    assert np.array_equal(loaded.train[1][:, 0], x + paired)
+    assert np.array_equal(loaded.train[1][:, 0], x + 1 if paired else x)
 
 
 @pytest.mark.parametrize(

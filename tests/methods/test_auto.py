@@ -5,15 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import (
-    dense,
-    events,
-    fit,
-    grids,
-    pooled,
-    stripes,
-    waves,
-)
+from helpers import dense, events, fit, grids, pooled, stripes, waves
 from torch import nn
 
 from coarsefine.config.budget import Budget

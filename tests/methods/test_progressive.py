@@ -1,12 +1,6 @@
 import pytest
 import torch.nn.functional as F
-from helpers import (
-    bright_or_dark,
-    fit,
-    grids,
-    pooled,
-    waves,
-)
+from helpers import bright_or_dark, fit, grids, pooled, waves
 from torch import nn
 
 import coarsefine as cf
@@ -61,3 +55,17 @@ def test_a_target_without_its_border_is_never_squeezed_to_fit():
 def test_factors_that_grow_are_refused():
     with pytest.raises(cf.CoarsefineError, match="coarsest"):
         cf.Progressive([2, 4])
+
+
+def test_a_level_that_fails_leaves_its_share_to_the_next_finer_one():
+    class NotTiny(nn.Sequential):
+        def forward(self, x):
+            if x.shape[-1] < 16:
+                raise ValueError("too small")
+            return super().forward(x)
+
+    method = cf.Progressive([8, 2], shares=[5, 2, 3])
+    with pytest.warns(cf.CoarsefineWarning, match="4×4 is left out.*too small"):
+        run = fit(NotTiny(*pooled()), bright_or_dark(), steps=10, method=method)
+    assert grids(run) == [(16, 16), (32, 32)]
+    assert [stage["steps"] for stage in run.summary["stages"]] == [7, 3]

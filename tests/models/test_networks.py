@@ -74,3 +74,14 @@ def test_bad_options(options, message):
 def test_the_shuffle_is_torchs():
     x = torch.randn(2, 18, 4, 5)
     assert torch.equal(shuffled(x, (3, 3)), F.pixel_shuffle(x, 3))
+
+
+@pytest.mark.parametrize(("name", "depth"), [("cifar-resnet", 14), ("wide-resnet", 16)])
+def test_a_residual_block_with_no_weights_passes_its_input_on(name, depth):
+    data = Description(Task("classify", 10), [3, 32, 32], [])
+    block = models.build(**models.design(name, data, {"depth": depth})).groups[0][1]
+    x = torch.rand(2, block.first[0].in_channels, 4, 4)
+    assert not torch.equal(block(x), x)
+    for weight in block.parameters():
+        nn.init.zeros_(weight)
+    assert torch.equal(block(x), x)

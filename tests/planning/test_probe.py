@@ -2,16 +2,7 @@
 
 import pytest
 import torch
-from helpers import (
-    assert_same,
-    bright_or_dark,
-    events,
-    fit,
-    flat,
-    pooled,
-    time_steps_by,
-    weights,
-)
+from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, time_steps_by, weights
 from torch import nn
 
 import coarsefine as cf

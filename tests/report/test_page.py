@@ -1,11 +1,5 @@
 import pytest
-from helpers import (
-    bright_or_dark,
-    events,
-    fit,
-    pooled,
-    stripes,
-)
+from helpers import bright_or_dark, events, fit, pooled, stripes
 
 import coarsefine as cf
 

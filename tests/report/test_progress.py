@@ -28,7 +28,7 @@ def test_a_notebook_gets_one_bar_that_is_updated_in_place(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_level_loss_and_time_left(terminal, capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setenv("TTY_COMPATIBLE", "1" if terminal else "0")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("coarsefine.report.progress.LINE_SECONDS", 0)
     fit(flat(), DATA, steps=20, progress=True)

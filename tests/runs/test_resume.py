@@ -38,7 +38,7 @@ def assert_resumes_exactly(folder, data, at, make=flat, probes=1, **options):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("at", [0, 3, 7, 19])
 def test_every_method_resumes_exactly(method, at, tmp_path):
-    probes = 1 + 3 * (method == "layer-parallel")
+    probes = 4 if method == "layer-parallel" else 1
     assert_resumes_exactly(tmp_path, DATA, at, probes=probes, method=method, batch_size=10)
 
 
@@ -102,6 +102,7 @@ def test_a_timed_run_resumes_with_its_clock(tmp_path):
         ("lr", {"lr": 0.5}),
         ("model", {"model": pooled()}),
         ("training data", {"train": bright_or_dark(seed=1)}),
+        ("validation data", {"val": DATA}),
     ],
 )
 def test_resuming_something_else_is_refused(name, change, tmp_path):
@@ -117,3 +118,10 @@ def test_one_changed_value_is_other_data(tmp_path):
     x[17, 0, 3, 3] += 1
     with pytest.raises(cf.CoarsefineError, match="its training data was"):
         fit(flat(), (x, y), steps=2, out=tmp_path, resume=True)
+
+
+def test_the_same_method_with_another_option_is_another_run(tmp_path):
+    options = {"steps": 4, "out": tmp_path, "resume": True}
+    fit(flat(), DATA, method=cf.Progressive([2]), **options)
+    with pytest.raises(cf.CoarsefineError, match="its method's factors was"):
+        fit(flat(), DATA, method=cf.Progressive([4]), **options)

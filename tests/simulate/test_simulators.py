@@ -60,6 +60,23 @@ def test_displacements_of_two_crossed_waves():
     torch.testing.assert_close(second, expected)
 
 
+def test_two_crossed_waves_couple_as_second_order_perturbation_theory_says(monkeypatch):
+    """Their product has twice the kernel F2, which is 5/7 at a right angle. First order gives 1."""
+
+    def waves(edge):
+        line = ((torch.arange(edge) + 0.5) * 2 * torch.pi / edge).cos()
+        return torch.meshgrid(line, line, line, indexing="ij")[:2]
+
+    def crossed(_, size, box, rng):
+        return torch.fft.rfftn(0.05 * sum(waves(size)))
+
+    monkeypatch.setattr(cosmology, "linear_field", crossed)
+    counts = cosmology.universe(Cosmology(*UNIVERSES[0]), 16, 256.0, None)
+    contrast, (x, y) = torch.from_numpy(counts[..., 0]) / 8 - 1, waves(16)
+    a, b, both = (float((contrast * w).sum() / w.square().sum()) for w in (x, y, x * y))
+    assert both / (a * b) == pytest.approx(10 / 7, rel=0.03)
+
+
 def test_a_particle_is_shared_by_distance_across_the_border():
     counts = cosmology.deposit(torch.tensor([[0.25], [1.5], [6.5]]), 4)
     assert (counts[0, 1, 2], counts[3, 1, 2], counts.sum()) == (0.75, 0.25, 1)

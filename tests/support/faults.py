@@ -6,11 +6,11 @@ import torch.nn.functional as F
 
 
 def at_step(step, action):
-    calls = []
+    """An augmentation that calls `action` at one of the batches of 4."""
+    steps = count(1)
 
     def augment(x, y):
-        calls.append(len(x) == 4)
-        if sum(calls) == step and calls[-1]:
+        if len(x) == 4 and next(steps) == step:
             action()
         return x, y
 

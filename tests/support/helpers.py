@@ -106,7 +106,7 @@ def class_folders(root, names=("dark", "light"), count=8, size=(32, 32), seed=0)
 def mask_folders(root, count=8, size=(24, 32), foreground=1):
     for number, wave in enumerate(waves(count, size)[:, 0].numpy()):
         save(root / "images" / f"{number}.png", (127 * wave + 128).astype(np.uint8))
-        save(root / "masks" / f"{number}.png", (foreground * (wave > 0)).astype(np.uint8))
+        save(root / "masks" / f"{number}.png", np.where(wave > 0, foreground, 0).astype(np.uint8))
     return root
 
 
@@ -116,9 +116,8 @@ def stripes(count, seed):
     labels, line = torch.arange(count) % 2, (-1.0) ** torch.arange(32)
     pattern = torch.where(labels[:, None, None] == 1, line[:, None], line[None])
     signs = torch.randn(count, 1, 1, generator=generator).sign()
-    return (0.5 * signs * pattern + torch.randn(count, 32, 32, generator=generator))[
-        :, None
-    ], labels
+    images = 0.5 * signs * pattern + torch.randn(count, 32, 32, generator=generator)
+    return images[:, None], labels
 
 
 def small():

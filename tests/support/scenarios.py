@@ -154,7 +154,6 @@ def interrupted(folder, method):
 
     with stop_after(is_due):
         result(net(), method=method, out=folder, checkpoint_seconds=0)
-    return True
 
 
 def adaptive(folder):
@@ -175,7 +174,8 @@ def refusal(run):
 
 
 def diverges_when_dense(outputs, targets):
-    diverges_when_dense.calls += outputs.requires_grad and not distributed.world().is_leader
+    if outputs.requires_grad and not distributed.world().is_leader:
+        diverges_when_dense.calls += 1
     return F.cross_entropy(outputs, targets) * (np.nan if diverges_when_dense.calls > 6 else 1)
 
 
@@ -191,7 +191,7 @@ def everything(folder):
         flat(seed=1), method="mrmf", steps=None, seconds=1.0, out=folder / "timed", resume=True
     )
     for name, method in FUSING.items():
-        results[f"stopped {name}"] = interrupted(folder / f"stopped {name}", method)
+        interrupted(folder / f"stopped {name}", method)
         options = {"method": method, "out": folder / f"begun {name}", "resume": True}
         results[f"resumed {name}"] = result(net(), **options)
     diverges_when_dense.calls = 0
@@ -206,7 +206,8 @@ def everything(folder):
     ]
     results["apart"] = result(net(), seed=rank, tuning=cf.Tuning(data_parallel=False))
     options = {"seconds": 0.1, "seeds": 1, "tries": [], "ladder": [2], "progress": False}
-    results["race"] = cf.compare(net, DATA, VAL, device="cpu", out=folder / "race", **options).data
+    comparison = cf.compare(net, DATA, VAL, device="cpu", out=folder / "comparison", **options)
+    results["comparison"] = comparison.data
     return results
 
 

@@ -157,8 +157,10 @@ def test_a_module_with_a_hook_stays_whole_and_its_hook_runs():
     model, seen = Net(straight, nn.Sequential(nn.Conv2d(3, 3, 1), nn.Tanh())), []
     model.b.register_forward_hook(lambda module, inputs, output: seen.append(output))
     [whole] = Chain(model, X).pieces([])
-    whole(X)
-    assert all(isinstance(output, torch.Tensor) for output in seen) and len(seen[-1]) == len(X)
+    assert all(isinstance(output, torch.Tensor) for output in seen)
+    seen.clear()
+    whole(X[:5])
+    assert [len(output) for output in seen] == [5]
 
 
 def tied(m, x):

@@ -94,10 +94,15 @@ def test_a_frozen_head_comes_back_exactly():
 
 
 def test_a_graph_that_the_user_still_holds_does_no_harm():
-    model, data = flat(), bright_or_dark()
+    model, reference, data = flat(), flat(), bright_or_dark()
     held = model(data[0])
-    assert len(grids(fit(model, data, steps=9, method=HALVES))) == 3
-    assert held.grad_fn is not None
+    with torch.no_grad():
+        reference(data[0])
+    run = fit(model, data, steps=9, method=HALVES)
+    del held  # Until here its graph remembers the head's full size.
+    fit(reference, data, steps=9, method=HALVES)
+    assert grids(run) == [(8, 8), (16, 16), (32, 32)]
+    assert_same(weights(model), weights(reference))
 
 
 def test_the_head_is_whole_again_after_a_crash():

@@ -1,13 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
-    bright_or_dark,
-    dense,
-    fit,
-    small,
-    weights,
-)
+from helpers import bright_or_dark, dense, fit, small, weights
 from torch import nn
 
 import coarsefine as cf

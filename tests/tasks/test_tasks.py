@@ -5,15 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from helpers import (
-    bright_or_dark,
-    dense,
-    fit,
-    grids,
-    pooled,
-    waves,
-    weights,
-)
+from helpers import bright_or_dark, dense, fit, grids, pooled, waves, weights
 from torch import nn
 from torch.optim import SGD
 

@@ -2,16 +2,7 @@
 
 import pytest
 import torch
-from helpers import (
-    assert_same,
-    bright_or_dark,
-    events,
-    fit,
-    grids,
-    pooled,
-    stripes,
-    weights,
-)
+from helpers import assert_same, bright_or_dark, events, fit, grids, pooled, stripes, weights
 from torch import nn
 
 from coarsefine.training.reviews import Finding

@@ -2,22 +2,22 @@ from itertools import pairwise
 
 import pytest
 import torch
-from helpers import (
-    bright_or_dark,
-    fit,
-    grids,
-    pooled,
-)
+from helpers import bright_or_dark, fit, grids, pooled
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import coarsefine as cf
+from coarsefine.config.budget import Budget
+from coarsefine.grids.level import Level
+from coarsefine.plan import Plan, Plateau, Stage
 from coarsefine.training.fusion import group_sizes
+from coarsefine.training.stages import Schedule, StageController
 
 
 @pytest.mark.parametrize(
-    ("budget", "steps"), [({"steps": 1}, 1), ({"steps": 13}, 13), ({"epochs": 3}, 18)]
+    ("budget", "steps"),
+    [({"steps": 1}, 1), ({"steps": 13}, 13), ({"epochs": 3}, 18), ({"epochs": 1.1}, 7)],
 )
 def test_a_counted_budget_covers_all_levels_and_ends_at_full_size(budget, steps):
     run = fit(pooled(), bright_or_dark(), batch_size=8, **budget)
@@ -54,3 +54,19 @@ def test_no_other_division_of_the_ranks_ends_sooner(ratio, count):
     times = [max(ratio / n, 1 / (count - n)) for n in range(1, count)]
     assert all(a >= b for a, b in pairwise(times[:first]))
     assert all(a <= b for a, b in pairwise(times[first - 1 :]))
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [[10, 9.5, 9.2], [10, 9.5, 8, 7.9, 7.8], [10, 12, 10], [-10, -10.5, -12, -12.5, -13]],
+    ids=["slow", "a gain starts the count again", "against the best", "negative"],
+)
+def test_a_plateau_is_two_epochs_in_a_row_that_gain_less_than_a_tenth(losses):
+    plan = Plan([Stage(Level((8,)), 1, 4, plateau=Plateau(patience=2, threshold=0.1))])
+    controller = StageController(Schedule(plan), Budget("steps", 100), epoch_size=8)
+    [state] = controller.begin(now=0)
+    for loss in losses:
+        assert controller.continues(state)
+        state.epoch_losses = [loss - 1, loss + 1]
+        controller.after_epoch(state)
+    assert state.ended == "plateau"

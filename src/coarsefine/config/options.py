@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
-from docstring_parser import google
-
 Check = Callable[[str, Any], Any]
 """Takes an option's name and value. Returns the value to keep, or raises `CoarsefineError`."""
 
@@ -69,6 +67,8 @@ def identity_of(options: Any) -> list[str]:
 
 def descriptions_of(options: type) -> dict[str, str]:
     """Return each option's description, from the docstrings of a class and its bases."""
+    from docstring_parser import google  # Only a command's help needs it.
+
     return {
         parameter.arg_name: " ".join((parameter.description or "").split())
         for base in options.__mro__[:-1]
