@@ -140,6 +140,7 @@ def test_the_stored_record_reads_the_data_as_it_was_read(make, options, tmp_path
         ("None", None),
         ("2", 2.0),
         ("{'a': 0.5}", {"a": 0.5}),
+        ("OrderedDict([('a', 1e-05), ('b c', 2)])", {"a": 1e-5, "b c": 2}),
         ("{'a': np.float64(0.5)}", {"a": 0.5}),
     ],
 )
@@ -158,3 +159,13 @@ def test_a_format_that_was_never_released_is_refused(version, message, tmp_path)
     torch.save(torch.load(file) | {"format_version": version}, file)
     with pytest.raises(cf.CoarsefineError, match=message):
         fit(flat(), DATA, out=tmp_path / "run", resume=True)
+
+
+def test_a_run_from_before_an_option_existed_has_its_default(tmp_path):
+    begin(flat(), DATA, DATA, steps=8, out=tmp_path)
+    state = torch.load(tmp_path / "checkpoint.pt")
+    del state["identity"]["seed"]
+    torch.save(state, tmp_path / "checkpoint.pt")
+    with pytest.raises(cf.CoarsefineError, match="its seed was 0, and is now 1"):
+        fit(flat(), DATA, DATA, out=tmp_path, resume=True, seed=1)
+    assert fit(flat(), DATA, DATA, out=tmp_path, resume=True).steps == 8

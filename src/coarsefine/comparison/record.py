@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from coarsefine.comparison.study import Study, Trial
+from coarsefine.config.options import identity_of
+from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
 from coarsefine.runtime.distributed import ProcessGroup
@@ -52,7 +54,8 @@ class Record:
         stored = read_json(path)
         if stored["format_version"] > FORMAT_VERSION:
             raise CoarsefineError(f"{path} is not in a format that this version knows. {remedy}")
-        before = stored["setup"] | {f"method {n}": m for n, m in stored["methods"].items()}
+        before = identity_of(Recipe) | stored["setup"]
+        before |= {f"method {n}": m for n, m in stored["methods"].items()}
         now = self.setup | {f"method {n}": m for n, m in self._methods().items()}
         for name, value in before.items():
             if name in now and value != now[name]:

@@ -60,9 +60,12 @@ def flag_type(declared: Field[Any]) -> Any:
     return declared.type if flag is True else flag
 
 
-def identity_of(options: Any) -> list[str]:
-    """Return the names of the options that were declared with `identity=True`."""
-    return [declared.name for declared in fields(options) if declared.metadata.get("identity")]
+def identity_of(options: Any) -> dict[str, Any]:
+    """Return the options that were declared with `identity=True`: each one's default, by name.
+
+    What was stored before an option existed is taken to have that default.
+    """
+    return {f.name: f.default for f in fields(options) if f.metadata.get("identity")}
 
 
 def descriptions_of(options: type) -> dict[str, str]:

@@ -82,12 +82,16 @@ def run_identity(
 
 
 def check_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: Path) -> None:
-    for name, then in stored.items():
+    for name, then in (stored | _added_since(stored)).items():
         if (now := identity.get(name)) != then:
             raise CoarsefineError(
                 f"Cannot resume {folder}: its {name} was {then}, and is now {now}. "
                 "Resume with what it was, or train into another folder."
             )
+
+
+def _added_since(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in identity_of(TrainConfig).items() if name not in stored}
 
 
 def _data_identity(samples: Samples | None, thorough: bool) -> str:

@@ -3,7 +3,6 @@
 A migration spells out what its release did, and never refers to a default: those change.
 """
 
-import ast
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -39,11 +38,11 @@ def _from_2(state: dict[str, Any]) -> None:
     # With a scale, patches were trimmed to a multiple of it, so their first size is not known.
     if data["image_dtype"] and data["corruption"] and data["corruption"]["scale"] == 1:
         start["patch"] = data["target_shape"][1:]
-    try:
-        without_numpy = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", identity["stop_at"])
-        identity["stop_at"] = ast.literal_eval(without_numpy)
-    except (SyntaxError, ValueError):  # It was a mapping of another class, and cannot be compared.
-        del identity["stop_at"]
+    text = identity["stop_at"]  # As `str` gave it: None, a number, or any kind of mapping.
+    if pairs := re.findall(r"'([^']*)'[:,] (?:np\.\w+\()?([-+.\de]+)", text):
+        identity["stop_at"] = {metric: float(value) for metric, value in pairs}
+    else:
+        identity["stop_at"] = None if text == "None" else float(text)
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2}
