@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from coarsefine.methods.progressive import Progressive
     from coarsefine.methods.windows import Windows
     from coarsefine.models.mesh_free import MeshFreeConv
+    from coarsefine.optim.muon import Muon
     from coarsefine.plan import Plan, Stage
     from coarsefine.runs.run import Run
 
@@ -41,6 +42,7 @@ __all__ = [
     "LayerParallel",
     "Level",
     "MeshFreeConv",
+    "Muon",
     "Plain",
     "Plan",
     "Progressive",
@@ -65,6 +67,7 @@ _MODULES = {
     "MRMF": "methods.mrmf",
     "MRT": "methods.mrt",
     "MeshFreeConv": "models.mesh_free",
+    "Muon": "optim.muon",
     "Plain": "methods.plain",
     "Plan": "plan",
     "Progressive": "methods.progressive",

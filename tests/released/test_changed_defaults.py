@@ -9,7 +9,9 @@ from coarsefine.config.training import CommandDefaults
 from coarsefine.data.standardise import Standardiser
 
 CHANGED = {
-    "optim.optimizers.DEFAULT_LR": 0.02,
+    "optim.optimizers.DEFAULT_LRS": {"adamw": 0.02, "muon": 0.2},
+    "optim.optimizers.DEFAULT_OPTIMIZER": "muon",
+    "config.training.DEFAULT_OPTIMIZER": "muon",
     "optim.optimizers.DEFAULT_WEIGHT_DECAY": 0.3,
     "optim.optimizers.BETAS": (0.5, 0.9),
     "optim.optimizers.RESTORATION_BETAS": (0.5, 0.9),

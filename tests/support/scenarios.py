@@ -92,6 +92,7 @@ ALIKE = {
     "in turn": lambda: result(net(), method=cf.MRMF(1, dense_share=0.2, concurrent=False)),
     "plateau": lambda: result(net(), method=cf.MRMF(1, patience=1, threshold=0.9), steps=60),
     "adamw": lambda: result(net(), optimizer=None, augment=cf.Augment()),
+    "muon": lambda: result(net(), optimizer="muon", method=FUSING["aligned"]),
     "mge": lambda: result(net(), method=cf.MGE(allocation="published"), augment=cf.Augment()),
     "full-multiscale": lambda: result(net(), method=cf.FullMultiscale(2, schedule="published")),
     "windows": lambda: result(dense(outputs=1).double(), (X, X.sin()), method=cf.Windows([8, 12])),

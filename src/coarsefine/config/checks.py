@@ -1,14 +1,14 @@
 """Checks of single training options. Each returns the value to keep."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from os import PathLike
 from typing import Any
 
 from coarsefine.config.options import Check
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import CoarsefineError, check_integer
+from coarsefine.errors import CoarsefineError, check_choice, check_integer
 
 
 def integer_from(least: int) -> Check:
@@ -31,6 +31,21 @@ def callable_like(example: str, classes_allowed: bool = False) -> Check:
             )
         if isinstance(value, type) and not classes_allowed:
             raise CoarsefineError(f"{name} is a class. Pass an instance: {value.__name__}().")
+        return value
+
+    return check
+
+
+def name_or_factory(names: Iterable[str]) -> Check:
+    """Return a check of the option `optimizer`, which may be one of `names`."""
+    factory = callable_like(
+        "lambda parameters: torch.optim.SGD(parameters, lr=0.1)", classes_allowed=True
+    )
+
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return factory(name, value)
+        check_choice(name, value, names)
         return value
 
     return check

@@ -16,7 +16,9 @@ from coarsefine.plan import Method
 if TYPE_CHECKING:
     import torch
 
-DEFAULT_LR = 1e-3
+DEFAULT_LRS = {"adamw": 1e-3, "muon": 1e-2}
+"""The built-in optimizers, by name."""
+DEFAULT_OPTIMIZER = "adamw"
 DEFAULT_WEIGHT_DECAY = 0.05
 
 
@@ -24,7 +26,7 @@ class CommandDefaults:
     """Where the command's defaults differ from `fit`'s, since it knows its model and its files."""
 
     RESNET_LR = 3e-3
-    """For the three built-in ResNets. `fit` uses `DEFAULT_LR` for every model."""
+    """For the three built-in ResNets under AdamW. `fit` uses `DEFAULT_LRS` for every model."""
     LABEL_SMOOTHING = 0.1
     """For the task "classify". `fit` uses none."""
     FLIP = True
@@ -69,10 +71,11 @@ class Recipe(TargetOptions):
         batch_size: Of all ranks together. By default a loader's own, or else up to 32, and fewer
             for large samples.
         accumulate: How many batches make up one optimizer step.
-        lr: The peak learning rate. By default that of your optimizer, or else 1e-3. The command
-            uses 3e-3 for its three ResNets, except in restoration.
+        lr: The peak learning rate. By default that of your optimizer, or else 1e-3 for adamw and
+            1e-2 for muon. The command uses 3e-3 for its three ResNets under adamw, except in
+            restoration.
         weight_decay: By default that of your optimizer, or else 0.05.
-        optimizer: `(parameters) -> Optimizer`. By default fused AdamW.
+        optimizer: adamw, the default, or muon. In Python also `(parameters) -> Optimizer`.
         scheduler: `(optimizer, steps) -> LRScheduler`, spread over the budget, or `(optimizer)`,
             advanced at every step. By default a warm-up, a plateau and a linear decay.
         augment: `(inputs, targets) -> (inputs, targets)` on a batch at the current level.
@@ -89,12 +92,8 @@ class Recipe(TargetOptions):
     accumulate: int = option(1, check=checks.integer_from(1), identity=True)
     lr: float | None = option(None, check=check_positive)
     weight_decay: float | None = option(None, check=check_not_negative)
-    optimizer: "Callable[..., torch.optim.Optimizer] | None" = option(
-        None,
-        check=checks.callable_like(
-            "lambda parameters: torch.optim.SGD(parameters, lr=0.1)", classes_allowed=True
-        ),
-        flag=False,
+    optimizer: "str | Callable[..., torch.optim.Optimizer] | None" = option(
+        None, check=checks.name_or_factory(DEFAULT_LRS), flag=Literal["adamw", "muon"]
     )
     scheduler: Callable[..., Any] | None = option(
         None,
@@ -112,6 +111,11 @@ class Recipe(TargetOptions):
     @property
     def tuning_or_default(self) -> Tuning:
         return self.tuning or Tuning()
+
+    @property
+    def optimizer_name(self) -> str | None:
+        """The name of the built-in optimizer to use, or None if the user gives a factory."""
+        return None if callable(self.optimizer) else self.optimizer or DEFAULT_OPTIMIZER
 
 
 @dataclass(frozen=True, kw_only=True)

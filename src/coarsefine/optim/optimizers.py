@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from coarsefine.config.training import DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Recipe
+from coarsefine.config.training import DEFAULT_LRS, DEFAULT_OPTIMIZER, DEFAULT_WEIGHT_DECAY, Recipe
 from coarsefine.errors import CoarsefineError, describe
+from coarsefine.optim.muon import Muon
 
 BETAS = (0.8, 0.999)
 """Less momentum than torch's 0.9, which learned faster in runs of a few thousand steps."""
@@ -21,15 +22,15 @@ def make_optimizer(model: nn.Module, recipe: Recipe, is_restoration: bool = Fals
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise CoarsefineError("The model has nothing to train. Unfreeze some of its parameters.")
-    if recipe.optimizer is not None:
+    if callable(recipe.optimizer):
         return _users_optimizer(recipe.optimizer, parameters, recipe)
-    return torch.optim.AdamW(
-        parameters,
-        recipe.lr or DEFAULT_LR,
-        RESTORATION_BETAS if is_restoration else BETAS,
-        weight_decay=DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay,
-        fused=all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters),
-    )
+    name = recipe.optimizer or DEFAULT_OPTIMIZER
+    lr, betas = recipe.lr or DEFAULT_LRS[name], RESTORATION_BETAS if is_restoration else BETAS
+    weight_decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
+    if name == "muon":
+        return Muon(parameters, lr, weight_decay=weight_decay, beta2=betas[1])
+    fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+    return torch.optim.AdamW(parameters, lr, betas, weight_decay=weight_decay, fused=fused)
 
 
 def required_arguments(factory: Callable[..., Any]) -> list[str]:
@@ -46,7 +47,9 @@ def _users_optimizer(
 ) -> Optimizer:
     takes_lr = "lr" in required_arguments(factory)
     try:
-        optimizer = factory(parameters, **({"lr": recipe.lr or DEFAULT_LR} if takes_lr else {}))
+        optimizer = factory(
+            parameters, **({"lr": recipe.lr or DEFAULT_LRS["adamw"]} if takes_lr else {})
+        )
     except Exception as error:
         raise CoarsefineError(
             f"The optimizer factory failed: {describe(error)}. "

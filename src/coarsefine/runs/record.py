@@ -55,16 +55,20 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     """Return the contents of config.yaml. Callables that were given to `fit` are left out."""
     problem, config, tuning = setup.problem, setup.problem.config, setup.replica.tuning
     weight_decay = config.weight_decay
-    if config.optimizer is None:
+    if config.optimizer_name is not None:
         weight_decay = setup.replica.optimizer.defaults["weight_decay"]
-    settled = {"method": methods.settings(config.method), "weight_decay": weight_decay}
+    settled = {
+        "method": methods.settings(config.method),
+        "optimizer": config.optimizer_name,
+        "weight_decay": weight_decay,
+    }
     if command is not None:
         return command.flags | settled
     return {
         **settled,
         config.budget.unit: config.budget.amount,
         "batch_size": given_batch_size(problem),
-        "lr": setup.replica.updater.peak_lr if config.optimizer else config.lr,
+        "lr": config.lr if config.optimizer_name else setup.replica.updater.peak_lr,
         "task": (problem.preprocessor.corruption or problem.task).kind,
         **{name: getattr(config, name) for name in identity_of(config) if name in flags_of(config)},
         **asdict(tuning),

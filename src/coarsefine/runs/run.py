@@ -138,8 +138,10 @@ def _checked_identity(setup: Setup, output: RunOutput) -> dict[str, Any]:
     identity = run_identity(setup.replica, problem, setup.batch_sizes.step, folder is not None)
     problem.group.check_same(identity | {"evaluations": problem.config.evaluations})
     if folder is not None and stored is not None:
-        if problem.config.optimizer is None and (betas := "optimizer's betas") in stored.identity:
-            identity[betas] = stored.identity[betas]  # They come back with the optimizer's state.
+        if problem.config.optimizer_name is not None:
+            # No option sets these, and they come back with the optimizer's state.
+            chosen = stored.identity.keys() & {"optimizer's betas", "optimizer's momentum"}
+            identity |= {name: stored.identity[name] for name in chosen}
         check_same_run(stored.identity, identity, folder.path)
     return identity
 

@@ -14,7 +14,7 @@ from coarsefine.config.budget import UNITS
 from coarsefine.config.options import identity_of, values_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.restoration import INTACT, Restoration, as_restoration
-from coarsefine.config.training import TrainConfig
+from coarsefine.config.training import DEFAULT_LRS, TrainConfig
 from coarsefine.data.augment import Augment
 from coarsefine.io.description import Description
 from coarsefine.optim.optimizers import required_arguments
@@ -55,11 +55,12 @@ class StoredSettings:
             stored["method"] = self.start["method"]
         if all(getattr(config, unit) is None for unit in UNITS):
             stored[budget["unit"]] = budget["amount"]
-        # Otherwise the user's optimizer has set these itself.
-        if config.optimizer is None or "lr" in required_arguments(config.optimizer):
+        # The user's own optimizer has set these itself, unless it asks for the learning rate.
+        if not callable(config.optimizer) or "lr" in required_arguments(config.optimizer):
             stored["lr"] = identity["lr"]
-        if config.optimizer is None and "optimizer's weight_decay" in identity:
-            stored["weight_decay"] = json.loads(identity["optimizer's weight_decay"])
+        if not callable(config.optimizer) and identity["optimizer"].lower() in DEFAULT_LRS:
+            stored["optimizer"] = identity["optimizer"].lower()
+            stored["weight_decay"] = json.loads(identity.get("optimizer's weight_decay", "null"))
         config = _filled(config, stored, left_out)
         return replace(config, method=self._method(config.method), task=self._task(config.task))
 

@@ -1,0 +1,162 @@
+"""Muon (Jordan et al., 2024) for a whole convolutional network."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
+
+from coarsefine.errors import CoarsefineError, check_not_negative
+
+COEFFICIENTS = 3.4445, -4.775, 2.0315
+"""One Newton-Schulz step takes each singular value s to a s + b s³ + c s⁵."""
+ADAMW_RMS = 0.2
+"""The typical size of AdamW's update of one weight, in units of the learning rate."""
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Return a stack of matrices with their singular values moved to between 0.66 and 1.21.
+
+    It takes four Newton-Schulz steps, which do not get that far with a singular value below a 200th
+    of its matrix's norm.
+    """
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    # Dividing by the largest entry first keeps the squares of tiny gradients from underflowing.
+    x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1)
+    # A kernel's matrix is wide, so two steps at a time are taken on its small Gram matrix.
+    for _ in range(2):
+        gram = x @ x.mT
+        first = _step_factor(gram)
+        x = (_step_factor(first @ gram @ first) @ first) @ x
+    return x.mT if is_tall else x
+
+
+def _step_factor(gram: Tensor) -> Tensor:
+    """Return the matrix by which one step multiplies x, from x xᵀ."""
+    a, b, c = COEFFICIENTS
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor
+
+
+def is_kernel(parameter: Tensor) -> bool:
+    """Return whether a parameter has the shape of a convolution's kernel, and is no mere vector."""
+    if parameter.ndim < 3 or parameter.is_complex():
+        return False
+    return 1 < len(parameter) < parameter.numel()
+
+
+class Muon(Optimizer):
+    """Muon for the kernels of 1D, 2D and 3D convolutions, and AdamW for every other parameter.
+
+    A kernel's update is its Nesterov momentum as a matrix with one row for each entry of its first
+    axis, orthogonalised, and scaled to the size of AdamW's. So one learning rate serves both.
+
+    Args:
+        params: All of a model's parameters, or groups of them.
+        lr: The learning rate. A few times AdamW's best is usual.
+        momentum: Of the kernels, and AdamW's first beta.
+        weight_decay: Decoupled from the gradient, as in AdamW.
+        beta2: AdamW's second beta.
+        eps: AdamW's epsilon.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        *,
+        momentum: float = 0.9,
+        weight_decay: float = 0.05,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+    ) -> None:
+        given = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "beta2": beta2,
+            "eps": eps,
+        }
+        defaults = {name: check_not_negative(name, value) for name, value in given.items()}
+        for name in ("momentum", "beta2"):
+            if defaults[name] >= 1:
+                raise CoarsefineError(f"{name} must be below 1; got {given[name]!r}.")
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Return the result of `closure`, if given."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            # Kernels of one shape go through the Newton-Schulz steps together.
+            kernels: dict[object, list[Tensor]] = defaultdict(list)
+            others = []
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                if parameter.grad.is_sparse:
+                    raise CoarsefineError("Muon takes no sparse gradients. Set sparse=False.")
+                if is_kernel(parameter):
+                    kernels[parameter.shape, parameter.dtype, parameter.device].append(parameter)
+                else:
+                    others.append(parameter)
+            for alike in kernels.values():
+                self._update_kernels(alike, group)
+            if others:
+                self._update_with_adamw(others, group)
+        return loss
+
+    def _update_kernels(self, kernels: list[Tensor], group: dict[str, Any]) -> None:
+        lr, momentum, first = float(group["lr"]), group["momentum"], kernels[0]
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        directions = first.new_empty((len(kernels), *first.shape), dtype=dtype)
+        for kernel, direction in zip(kernels, directions, strict=True):
+            state, gradient = self.state[kernel], kernel.grad
+            assert gradient is not None
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(kernel)
+            velocity = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
+            direction.copy_(gradient.lerp(velocity, momentum))
+        updates = orthogonalise(directions.flatten(2))
+        # An orthogonal matrix's entries have an RMS of one over the root of its longer side.
+        step_size = lr * ADAMW_RMS * math.sqrt(max(updates.shape[1:]))
+        for kernel, update in zip(kernels, updates, strict=True):
+            kernel.mul_(1 - lr * group["weight_decay"])
+            kernel.sub_(update.reshape(kernel.shape), alpha=step_size)
+
+    def _update_with_adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """The state has AdamW's own keys, by which a resized head's moments are rescaled."""
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if "step" not in state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
+        adamw(
+            parameters,
+            [parameter.grad for parameter in parameters if parameter.grad is not None],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            # The fused kernel would want the step counts on a GPU, and needs dense rows.
+            fused=all(p.is_cpu and p.is_floating_point() and p.ndim < 3 for p in parameters)
+            or None,
+            has_complex=any(parameter.is_complex() for parameter in parameters),
+            amsgrad=False,
+            beta1=group["momentum"],
+            beta2=group["beta2"],
+            lr=float(group["lr"]),
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
