@@ -2,7 +2,8 @@
 
 from itertools import pairwise
 
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
 
 def flattened(num_classes: int) -> nn.Module:
@@ -17,3 +18,50 @@ def flattened(num_classes: int) -> nn.Module:
         layers += block(inputs, outputs, 2) + block(outputs, outputs, 1)
     head = nn.Linear(128 * 8 * 8, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, num_classes)
     return nn.Sequential(*layers, nn.Flatten(), *head)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1:
+            shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+            self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return (y + self.downsample(x)).relu_()
+
+
+class ResNet18(nn.Module):
+    """The ResNet-18 of He et al. (2016), with the layer names of timm and torchvision."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False)
+        self.bn1, self.maxpool = nn.BatchNorm2d(64), nn.MaxPool2d(3, 2, 1)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (
+            nn.Sequential(BasicBlock(inputs, outputs), BasicBlock(outputs, outputs))
+            for inputs, outputs in pairwise((64, 64, 128, 256, 512))
+        )
+        self.fc = nn.Linear(512, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.maxpool(self.bn1(self.conv1(x.expand(-1, 3, -1, -1))).relu_())
+        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+
+def pretrained(num_classes: int) -> nn.Module:
+    """timm's `resnet18.a1_in1k` under a new last layer. It needs `huggingface_hub`."""
+    from huggingface_hub import hf_hub_download
+
+    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    model = ResNet18(1000)
+    model.load_state_dict(weights)
+    model.fc = nn.Linear(512, num_classes)
+    return model

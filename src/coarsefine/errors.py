@@ -24,6 +24,12 @@ def warn(message: str) -> None:
     warnings.warn(message, CoarsefineWarning, stacklevel=2)
 
 
+def check_boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise CoarsefineError(f"{name} must be True, False or None; got {value!r}.")
+    return value
+
+
 def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:
     names = list(choices)
     if value not in names:

@@ -108,6 +108,7 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
     stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
     if stored.pop("format_version", None) is not None:  # A run folder wrote it.
         _refuse_code(stored, given)
+        stored.setdefault("optimizer", "adamw")  # Release 0.1.0 had no other, and no such key.
     for key in stored:
         check_choice(f"A key of {path}", key, known)
     return {key: value for key, value in stored.items() if value is not None}

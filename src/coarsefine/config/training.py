@@ -10,7 +10,7 @@ from coarsefine.config.budget import Budget
 from coarsefine.config.options import Options, option, values_of
 from coarsefine.config.restoration import Restoration
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import check_not_negative, check_positive
+from coarsefine.errors import check_boolean, check_not_negative, check_positive
 from coarsefine.plan import Method
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ class Recipe(TargetOptions):
             restoration.
         weight_decay: By default that of your optimizer, or else 0.05.
         optimizer: adamw, the default, or muon. In Python also `(parameters) -> Optimizer`.
+        clip: The largest norm of a step's gradient. By default there is no limit.
+        average: Whether the weights that are evaluated and returned are a moving average.
         scheduler: `(optimizer, steps) -> LRScheduler`, spread over the budget, or `(optimizer)`,
             advanced at every step. By default a warm-up, a plateau and a linear decay.
         augment: `(inputs, targets) -> (inputs, targets)` on a batch at the current level.
@@ -95,6 +97,8 @@ class Recipe(TargetOptions):
     optimizer: "str | Callable[..., torch.optim.Optimizer] | None" = option(
         None, check=checks.name_or_factory(DEFAULT_LRS), flag=Literal["adamw", "muon"]
     )
+    clip: float | None = option(None, check=check_positive, identity=True)
+    average: bool | None = option(None, check=check_boolean, identity=True)
     scheduler: Callable[..., Any] | None = option(
         None,
         check=checks.callable_like(

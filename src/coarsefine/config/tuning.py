@@ -5,13 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from coarsefine.config.options import Options, option
-from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_not_negative
-
-
-def _check_bool(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise CoarsefineError(f"{name} must be True, False or None; got {value!r}.")
-    return value
+from coarsefine.errors import check_boolean, check_choice, check_integer, check_not_negative
 
 
 def _expand_home(name: str, value: Any) -> Any:
@@ -40,9 +34,9 @@ class Tuning(Options):
 
     threads: int | None = option(None, check=check_integer)
     layout: Literal["auto", "channels-first", "channels-last"] = "auto"
-    compile: bool | None = option(None, check=_check_bool)
+    compile: bool | None = option(None, check=check_boolean)
     keep_memory: bool = True
-    mixed_precision: bool | None = option(None, check=_check_bool)
+    mixed_precision: bool | None = option(None, check=check_boolean)
     cudnn_benchmark: bool = True
     resident: bool = True
     cache: bool = True

@@ -74,7 +74,7 @@ class Replica:
             and not needs_closure(self.optimizer)
         )
         self.precision = Precision(self.device, allowed, allow_float16)
-        self.updater = Updater(self.optimizer, float16=self.precision.half == torch.float16)
+        self.updater = Updater(self.optimizer, recipe, self.precision.half == torch.float16)
         self.compiled: Callable[..., Any] | None = None
         """What training passes call in place of the model."""
         self._accumulate = recipe.accumulate

@@ -1,20 +1,29 @@
 """The optimizer step. Every executor changes the weights through this class alone."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import LBFGS, Optimizer
 
+from coarsefine.config.training import Recipe
+from coarsefine.errors import CoarsefineError
+from coarsefine.optim.average import restart_average, update_average
 from coarsefine.runtime.torch_compat import forget_parameter_count
 
 
 class Updater:
-    """An optimizer, with the gradient scaling that float16 needs."""
+    """An optimizer, with gradient clipping, weight averaging and the scaling that float16 needs."""
 
-    def __init__(self, optimizer: Optimizer, float16: bool) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, recipe: Recipe, float16: bool) -> None:
+        if needs_closure(optimizer) and recipe.clip is not None:
+            raise CoarsefineError("LBFGS needs the true gradient. Leave clip out.")
+        if recipe.average:
+            optimizer.register_step_post_hook(update_average)
+        self.optimizer, self._clip = optimizer, recipe.clip
         self.peak_lr = max(float(group["lr"]) for group in optimizer.param_groups)
         self._scaler = torch.amp.GradScaler("cuda", enabled=float16)
 
@@ -32,13 +41,21 @@ class Updater:
             self.apply_gradients()
         return loss
 
-    def apply_gradients(self) -> None:
-        """Update the weights from the gradients that the parameters hold."""
+    def apply_gradients(self, parts: int = 1) -> None:
+        """Update the weights from the gradients that the parameters hold.
+
+        Each of a pipeline's `parts` knows only its own gradients, and gets an equal part of `clip`.
+        """
+        if self._clip is not None:
+            self._scaler.unscale_(self.optimizer)
+            parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+            clip_grad_norm_(parameters, self._clip / math.sqrt(parts))
         self._scaler.step(self.optimizer)
         self._scaler.update()
 
     def before_resize(self) -> None:
-        """Forget LBFGS's history. It is of another loss, flattened over weights of other sizes."""
+        """Forget the average and LBFGS's history. They are of another loss, and other sizes."""
+        restart_average(self.optimizer)
         if isinstance(self.optimizer, LBFGS):
             self.optimizer.state.clear()
             forget_parameter_count(self.optimizer)

@@ -9,6 +9,7 @@ import torch
 import torchmetrics
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.classification import MulticlassStatScores
 
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError
@@ -31,6 +32,19 @@ class Metrics:
     """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
     columns: Sequence[object] = ()
     """The names of a vector's entries, if each is to have its own error."""
+
+
+class BalancedAccuracy(MulticlassStatScores):
+    """The mean recall of the classes that the targets have.
+
+    torchmetrics' macro accuracy also counts, as zero, a class that is only predicted.
+    """
+
+    higher_is_better = True
+
+    def compute(self) -> Tensor:
+        hits = torch.as_tensor(self.tp)
+        return (hits / (hits + torch.as_tensor(self.fn))).nanmean()
 
 
 def users_metrics(given: Any) -> Metrics:
@@ -76,6 +90,8 @@ def default_metrics(
     if task.kind == "segment":
         named["mean_iou"] = torchmetrics.JaccardIndex(average="macro", **options)
     named["accuracy"] = torchmetrics.Accuracy(average="micro", **options)
+    if task.kind == "classify":
+        named["balanced_accuracy"] = BalancedAccuracy(task.classes, ignore_index=task.ignore_index, validate_args=False)
     return Metrics(named)
 
 

@@ -11,6 +11,7 @@ from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
+from coarsefine.optim.average import using_average
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import recalibrate
@@ -91,7 +92,11 @@ class Evaluator:
         """Return the metrics if the run ended now, or those at `level`. Nothing is changed."""
         usual, self.level = self.level, level or self.level
         try:
-            with state_preserved(self._replica.model), self._replica.head.resized_to(self.grid):
+            with (
+                state_preserved(self._replica.model),
+                using_average(self._replica.optimizer),
+                self._replica.head.resized_to(self.grid),
+            ):
                 self.calibrate(batches)
                 return self.score()
         finally:

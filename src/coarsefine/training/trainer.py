@@ -12,6 +12,7 @@ from coarsefine.estimators.base import Estimator
 from coarsefine.estimators.multilevel import Multilevel
 from coarsefine.estimators.one_level import FixedSamples, OneLevel, example_term
 from coarsefine.executors.compiling import try_compiling, using_compiled
+from coarsefine.optim.average import adopt_average
 from coarsefine.runtime import interrupts
 from coarsefine.runtime.clock import OFF_THE_CLOCK, Stopwatch
 from coarsefine.runtime.distributed import ProcessGroup
@@ -158,6 +159,7 @@ class Trainer:
     def _final_metrics(self) -> dict[str, float]:
         evaluator = self.state.evaluator
         with self.clock.phase("handover"):
+            adopt_average(self.replica.optimizer)
             self.replica.resize(evaluator.grid)
         with self.clock.phase("calibration"):
             evaluator.calibrate(self.controller.schedule.calibration_batches)

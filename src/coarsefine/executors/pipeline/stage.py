@@ -21,6 +21,7 @@ from coarsefine.executors.pipeline.messages import Command, Link, Message
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.schedule import using_scheduled_values
+from coarsefine.plan import Pipeline
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
@@ -65,16 +66,17 @@ class PipelineStage:
         self,
         replica: Replica,
         level: Level,
+        pipeline: Pipeline,
         index: int,
         layers: nn.Module,
         links: tuple[Link | None, Link | None],
-        lag: int,
         auxiliary: AuxiliaryVariables | None,
     ) -> None:
         """`links` lead to the previous and the next pipeline stage."""
         self._replica, self._level, self._index, self._layers = replica, level, index, layers
         self._previous, self._next = links
-        self._lag, self.auxiliary, self.usage = lag, auxiliary, Usage()
+        self._lag, self._stage_count = pipeline.lag(index), pipeline.size
+        self.auxiliary, self.usage = auxiliary, Usage()
         self._parameters = [p for p in layers.parameters() if p.requires_grad]
         numbers = {id(parameter): n for n, parameter in enumerate(self._parameters)}
         self._slots = [
@@ -83,7 +85,7 @@ class PipelineStage:
             for name, parameter in parameter_dict(module).items()
             if id(parameter) in numbers
         ]
-        self._predicts_weights = lag > 0 and auxiliary is None
+        self._predicts_weights = self._lag > 0 and auxiliary is None
         self._old_weights: list[Tensor] = []
         if self._predicts_weights:
             self._old_weights = [parameter.detach().clone() for parameter in self._parameters]
@@ -273,7 +275,7 @@ class PipelineStage:
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
         with using_scheduled_values(self._replica.optimizer, scheduled_values):
-            self._replica.updater.apply_gradients()
+            self._replica.updater.apply_gradients(self._stage_count)
         for parameter in self._parameters:
             parameter.grad = None
 

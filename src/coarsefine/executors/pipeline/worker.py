@@ -1,5 +1,6 @@
 """The pipeline stages that one process runs: its own, or all of them if it is alone."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +22,7 @@ from coarsefine.executors.pipeline.messages import (
 from coarsefine.executors.pipeline.stage import PipelineStage
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
+from coarsefine.optim.average import using_average
 from coarsefine.optim.schedule import scheduled_values
 from coarsefine.plan import Pipeline
 from coarsefine.runtime.distributed import ProcessGroup
@@ -93,9 +95,9 @@ class Worker:
             if index > 0:
                 previous = self._link(index - 1, channels[index - 1][1])
                 previous.channel.expect(previous.forward)
-            links, lag = (previous, following), pipeline.lag(index)
+            links, layers = (previous, following), pieces[index]
             self.stages.append(
-                PipelineStage(replica, setup.level, index, pieces[index], links, lag, auxiliary)
+                PipelineStage(replica, setup.level, pipeline, index, layers, links, auxiliary)
             )
 
     def execute(self, command: Command) -> list[State]:
@@ -111,7 +113,9 @@ class Worker:
         reply: State = {"finite": all(stage.updates_are_finite() for stage in self.stages)}
         if not self._group.is_leader:
             named = tensors(self._replica.model)  # A module may have replaced a buffer.
-            reply["tensors"] = cpu_copy({name: named[name] for name in self._tensor_names})
+            to_evaluate = command == Command.WEIGHTS
+            with using_average(self._replica.optimizer) if to_evaluate else nullcontext():
+                reply["tensors"] = cpu_copy({name: named[name] for name in self._tensor_names})
         if command != Command.WEIGHTS:
             reply["moments"] = cpu_copy(self._replica.optimizer.state_dict()["state"])
         if command == Command.STATE:

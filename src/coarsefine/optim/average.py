@@ -1,0 +1,56 @@
+"""A moving average of the weights.
+
+It is kept in the optimizer's state, so it goes wherever that goes: into checkpoints, to the ranks
+of a pipeline, and through a fusion.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.optim import Optimizer
+
+POWER = 7
+"""Step t counts about as t to this power, so the average covers the last tenth or so of the steps,
+however many there are (Karras et al., 2024)."""
+
+
+@torch.no_grad()
+def update_average(optimizer: Optimizer, *_: object) -> None:
+    """Add the weights that have just been updated. It is a hook for after the optimizer's step."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is None:
+                continue
+            state = optimizer.state[parameter]
+            if "average" not in state:
+                state["average"], state["averaged_steps"] = parameter.clone(), 0
+            state["averaged_steps"] += 1
+            state["average"].lerp_(parameter, (1 + POWER) / (state["averaged_steps"] + POWER))
+
+
+def restart_average(optimizer: Optimizer) -> None:
+    for state in optimizer.state.values():
+        state.pop("average", None)
+        state.pop("averaged_steps", None)
+
+
+@torch.no_grad()
+def adopt_average(optimizer: Optimizer) -> None:
+    """Replace each weight with its average, if it has one."""
+    for parameter, state in optimizer.state.items():
+        if "average" in state:
+            parameter.copy_(state["average"])
+
+
+@contextmanager
+def using_average(optimizer: Optimizer) -> Iterator[None]:
+    """Replace each weight with its average for a while, leaving its own storage untouched."""
+    own = {p: p.data for p, state in optimizer.state.items() if "average" in state}
+    try:
+        for parameter in own:
+            parameter.data = optimizer.state[parameter]["average"]
+        yield
+    finally:
+        for parameter, values in own.items():
+            parameter.data = values
