@@ -60,7 +60,9 @@ def train(
         **{budget.unit: budget.amount},
     )
     with RunOutput(config) as output:
-        return train_model(model or work.model(seed), work.data, output.settle(), output).summary
+        return train_model(
+            model or work.model(seed), work.data, output.resolved_config(), output
+        ).summary
 
 
 def side_by_side(jobs: Sequence[Callable[[], dict]]) -> list[dict]:

@@ -15,7 +15,7 @@ def simulated(gain, higher=True):
     arms = {"plain": Arm({}, TRIES, 10, [0.25, 0.5, 2, 4, 8]), "fast": Arm({}, TRIES, 10)}
     study = Study(arms, 10, [0, 1, 2], "quality", higher)
     least, most = study.cost()
-    while wanted := study.wanted():
+    while wanted := study.ready_trials():
         trial = wanted[0]
         pace, best = (gain, 0.1) if trial.arm == "fast" else (1, 0.01)
         quality = math.log(trial.budget * pace) - (0 if trial.lr == best else 1) + trial.seed

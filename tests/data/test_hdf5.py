@@ -10,14 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import coarsefine as cf
-from coarsefine.data.hdf5 import Shard, joined
+from coarsefine.data.hdf5 import Shard, concatenate_shards
 
 
 @pytest.fixture(scope="module")
 def lazy(tmp_path_factory):
     files = sorted(sharded(tmp_path_factory.mktemp("shards")).iterdir())
     shapes = [(size, *BOXES.shape[1:]) for size in (5, 4, 3)]
-    return joined([Shard(f, "3Dmap", s, BOXES.dtype) for f, s in zip(files, shapes, strict=True)])
+    return concatenate_shards(
+        [Shard(f, "3Dmap", s, BOXES.dtype) for f, s in zip(files, shapes, strict=True)]
+    )
 
 
 @given(rows=st.lists(st.integers(0, 11), max_size=20))

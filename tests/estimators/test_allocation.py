@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coarsefine.estimators.allocation import Measurement, allocate, sized
+from coarsefine.estimators.allocation import Measurement, allocate, batch_multiples
 
 
 def measurement(differences, signal=0.0, overhead=0.0):
@@ -16,7 +16,7 @@ def measurement(differences, signal=0.0, overhead=0.0):
 @given(st.floats(0.08, 0.5), st.integers(1, 64))
 def test_batches_follow_the_square_root_of_variance_over_cost(difference, batch_size):
     ideal = math.sqrt((1 / 0.25) / (difference / 1.25))
-    assert sized(measurement([difference]), batch_size, 2) == (1, round(ideal))
+    assert batch_multiples(measurement([difference]), batch_size, 2) == (1, round(ideal))
 
 
 @pytest.mark.parametrize(
@@ -34,4 +34,4 @@ def test_levels_that_do_not_pay_are_dropped(found, count):
 
 
 def test_no_batch_needs_much_more_memory_than_the_finest():
-    assert sized(measurement([1e-9, 1e-3]), 4, 3) == (1, 8, 32)
+    assert batch_multiples(measurement([1e-9, 1e-3]), 4, 3) == (1, 8, 32)

@@ -45,3 +45,9 @@ def test_a_config_is_decoded_as_it_was_encoded(tmp_path, encoding):
     (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
     options = parse("compare", ["data", "--config", str(tmp_path / "c.yaml")])[1]
     assert (options.out, options.metric, options.tries) == ("2030-01-01", "é", [{"lr": 0.001}])
+
+
+def test_a_cell_that_names_an_encoding_is_only_text(tmp_path):
+    text = "file,note\né.png,encoding: windows-1252\n"
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    assert read_text(tmp_path / "t.csv") == text

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from coarsefine import CoarsefineError, CoarsefineWarning
-from coarsefine.io.folders.stacking import framed
+from coarsefine.io.folders.stacking import pad_or_crop
 
 RNG = np.random.default_rng(0)
 
@@ -133,6 +133,6 @@ def test_images_with_their_own_scale_can_be_predicted(run, tmp_path):
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 5)), min_size=1, max_size=3))
 def test_cropping_undoes_padding(axes):
     cells = RNG.random((2, *(edge for edge, _ in axes)))
-    padded = framed(cells, tuple(edge + more for edge, more in axes))
+    padded = pad_or_crop(cells, tuple(edge + more for edge, more in axes))
     assert padded.sum() == pytest.approx(cells.sum())
-    assert np.array_equal(framed(padded, cells.shape[1:]), cells)
+    assert np.array_equal(pad_or_crop(padded, cells.shape[1:]), cells)

@@ -1,6 +1,7 @@
 """A method of the user's own, through the public names alone."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -155,3 +156,8 @@ def test_a_step_larger_than_the_probes_is_tried_first():
 def test_what_is_no_method_is_named(method, message):
     with pytest.raises(cf.CoarsefineError, match=message):
         fit(flat(), DATA, steps=4, method=method)
+
+
+def test_any_object_with_a_plan_will_do():
+    run = fit(pooled(), DATA, steps=4, method=SimpleNamespace(plan=Halves().plan))
+    assert grids(run) == [(16, 16), (32, 32)]

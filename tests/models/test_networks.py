@@ -8,7 +8,7 @@ from torch import nn
 import coarsefine as cf
 from coarsefine import models
 from coarsefine.io.description import Description
-from coarsefine.models.restorers import shuffled
+from coarsefine.models.restorers import pixel_shuffle
 from coarsefine.tasks.task import Task
 
 
@@ -73,7 +73,7 @@ def test_bad_options(options, message):
 
 def test_the_shuffle_is_torchs():
     x = torch.randn(2, 18, 4, 5)
-    assert torch.equal(shuffled(x, (3, 3)), F.pixel_shuffle(x, 3))
+    assert torch.equal(pixel_shuffle(x, (3, 3)), F.pixel_shuffle(x, 3))
 
 
 @pytest.mark.parametrize(("name", "depth"), [("cifar-resnet", 14), ("wide-resnet", 16)])

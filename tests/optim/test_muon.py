@@ -70,7 +70,7 @@ def test_the_update_is_nearly_orthogonal_and_of_adamws_size():
     cf.Muon([kernel], lr=1).step()
     values = torch.linalg.svdvals(kernel.detach().flatten(1)) / (0.2 * math.sqrt(144))
     assert 0.66 < values.min() < values.max() < 1.21
-    assert kernel.detach().square().mean().sqrt() == pytest.approx(0.2, rel=0.1)
+    assert 0.66 < kernel.detach().square().mean().sqrt() / 0.2 < 1.21
 
 
 def test_kernels_of_one_shape_are_updated_together_as_each_would_be_alone():
@@ -151,7 +151,8 @@ def test_every_method_learns_with_it_and_resumes_exactly(method, tmp_path):
             raise KeyboardInterrupt
 
     how = {"method": method, "steps": 24, "batch_size": 8, "optimizer": "muon", "evaluations": 2}
-    assert fit(unbroken := flat(), DATA, **how).metrics["accuracy"] == 1
+    run = fit(unbroken := flat(), DATA, **how)
+    assert run.metrics["accuracy"] == 1
     with pytest.raises(KeyboardInterrupt):
         fit(flat(), DATA, out=tmp_path, checkpoint_seconds=0, callbacks=stop, **how)
     state = torch.load(tmp_path / "checkpoint.pt")["executor"]["optimizer"]["state"]

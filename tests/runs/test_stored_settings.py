@@ -1,7 +1,7 @@
 """On resuming, an option that is left out is the stored one, and one that differs is refused."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -169,3 +169,30 @@ def test_a_run_from_before_an_option_existed_has_its_default(tmp_path):
     with pytest.raises(cf.CoarsefineError, match="its seed was 0, and is now 1"):
         fit(flat(), DATA, DATA, out=tmp_path, resume=True, seed=1)
     assert fit(flat(), DATA, DATA, out=tmp_path, resume=True).steps == 8
+
+
+def head_at_ten_times(parameters, lr):
+    *body, last = parameters
+    return torch.optim.Adam([{"params": body}, {"params": [last], "lr": 10 * lr}], lr)
+
+
+@dataclass(frozen=True)
+class Noisy(cf.Augment):
+    deviation: float = 0.1
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ({"optimizer": head_at_ten_times}, "optimizer"),
+        ({"augment": Noisy()}, "Augment"),
+        ({"loss": torch.nn.functional.multi_margin_loss}, "loss"),
+    ],
+)
+def test_what_cannot_be_stored_must_be_given_again(given, name, tmp_path):
+    fit(unbroken := flat(), DATA, DATA, steps=8, **given)
+    begin(flat(), DATA, DATA, steps=8, out=tmp_path, **given)
+    with pytest.raises(cf.CoarsefineError, match=f"its {name} was"):
+        fit(flat(), DATA, DATA, out=tmp_path, resume=True)
+    fit(resumed := flat(), DATA, DATA, out=tmp_path, resume=True, **given)
+    assert_same(weights(resumed), weights(unbroken))

@@ -134,7 +134,7 @@ def test_checkpointed_layers_train_as_ordinary_ones_do(kind, coupling):
         trained.append(model := Net(straight, middle(3, 3, 1)))
         fit(model, (X, Y), method=cf.LayerParallel(coupling, cuts=["b"]), steps=9, batch_size=6)
     torch.testing.assert_close(*map(weights, trained))
-    assert f"{kind.__name__} cannot be traced" in Chain(trained[0], X).hindrances()[0]
+    assert f"{kind.__name__} cannot be traced" in Chain(trained[0], X).why_no_more_cuts()[0]
 
 
 def test_an_autograd_function_keeps_its_own_gradient():

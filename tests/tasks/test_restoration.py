@@ -40,15 +40,15 @@ def test_the_blur_is_scipys(grid):
 
 def test_noise_has_its_deviation_and_eight_bits_saturate():
     x = torch.full((4, 1, 128, 128), 128.0)
-    noisy = corruption("denoise", np.uint8, noise=0.05).spoil(x)
+    noisy = corruption("denoise", np.uint8, noise=0.05).corrupt(x)
     assert (noisy.mean().item(), noisy.std().item()) == pytest.approx((128, 12.75), rel=0.01)
-    assert corruption("denoise", np.uint8).spoil(x - 128).min() == 0
-    assert corruption("denoise").spoil(x - 128).min() < -0.3
+    assert corruption("denoise", np.uint8).corrupt(x - 128).min() == 0
+    assert corruption("denoise").corrupt(x - 128).min() < -0.3
 
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_holes_take_their_share_everywhere(grid):
-    holed = corruption("inpaint", missing=0.3, hole=3).spoil(torch.ones(2000, 2, *grid))
+    holed = corruption("inpaint", missing=0.3, hole=3).corrupt(torch.ones(2000, 2, *grid))
     assert torch.equal(holed[:, 0], holed[:, 1])
     assert (holed.mean(0) - 0.7).abs().max() < 0.05
     # Neighbours lie in different cubes one time in three.

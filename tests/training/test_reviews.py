@@ -84,4 +84,4 @@ def test_the_gain_is_measured_from_the_constant_guess():
     y = a + b + rest
     pairs = (a + b, y), (a + b, y.roll(1, 1)), (a, y)
     found = Finding(*((guess - truth).square().mean(1).tolist() for guess, truth in pairs))
-    assert found.kept == pytest.approx(0.5, abs=0.01)
+    assert found.retained_share == pytest.approx(0.5, abs=0.01)

@@ -12,7 +12,7 @@ from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
 from coarsefine.plan import Plan, Plateau, Stage
 from coarsefine.training.fusion import group_sizes
-from coarsefine.training.stages import Schedule, StageController
+from coarsefine.training.stages import StageController, TimedPlan
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_no_other_division_of_the_ranks_ends_sooner(ratio, count):
 )
 def test_a_plateau_is_two_epochs_in_a_row_that_gain_less_than_a_tenth(losses):
     plan = Plan([Stage(Level((8,)), 1, 4, plateau=Plateau(patience=2, threshold=0.1))])
-    controller = StageController(Schedule(plan), Budget("steps", 100), epoch_size=8)
+    controller = StageController(TimedPlan(plan), Budget("steps", 100), epoch_size=8)
     [state] = controller.begin(now=0)
     for loss in losses:
         assert controller.continues(state)

@@ -41,5 +41,5 @@ def fit(model: nn.Module, train: Any, val: Any = None, **options: Any) -> Run:
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
     with RunOutput(TrainConfig(**options)) as output:
-        config = output.settle(left_out=known - options.keys())
+        config = output.resolved_config(left_out=known - options.keys())
         return train_model(model, TrainingData.of(train, val, config), config, output)

@@ -12,7 +12,7 @@ from coarsefine.comparison.trials import Workload
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import CommandDefaults, Recipe
 from coarsefine.data.augment import Augment
-from coarsefine.data.rows import sample_of
+from coarsefine.data.rows import spread_subset
 from coarsefine.data.store import open_store
 from coarsefine.io.description import Description
 from coarsefine.io.loading import load
@@ -44,7 +44,7 @@ def assemble(
     data = loaded.description
     design = _design(options, data, stored)
     if takes_counts := design["name"] == "cosmoflow-mlperf":
-        models.cosmoflow.check_counts(*map(sample_of, loaded.train))
+        models.cosmoflow.check_counts(*map(spread_subset, loaded.train))
     if takes_counts or not options.standardise:
         data = replace(data, input_mean=None, input_std=None)
     elif stored is not None and stored.data.input_mean is not None:

@@ -9,7 +9,7 @@ from coarsefine.errors import CoarsefineError, check_choice, check_integer, chec
 from coarsefine.plan import Method
 
 
-def labelled(given: Any, baselines: Sequence[str]) -> dict[str, Method]:
+def methods_by_label(given: Any, baselines: Sequence[str]) -> dict[str, Method]:
     """Return each method by its label, with `plain` first if it is a baseline."""
     if not isinstance(given, Mapping):
         entries = list(map(_resolve, given if isinstance(given, list | tuple) else [given]))
@@ -24,7 +24,7 @@ def _resolve(method: Any) -> Method:
     return methods.resolve(method, methods.ARMS)
 
 
-def usual_tries(usual: Setting, may_halve_batch: bool) -> list[dict[str, float]]:
+def default_tries(usual: Setting, may_halve_batch: bool) -> list[dict[str, float]]:
     """Return the default tries: three learning rates, and half the batch size if allowed."""
     tries = [{"lr": usual.lr * factor} for factor in (1, 3, 1 / 3)]
     if may_halve_batch:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.comparison.arms import labelled, make_arms, usual_tries
+from coarsefine.comparison.arms import default_tries, make_arms, methods_by_label
 from coarsefine.comparison.record import Record, processor
 from coarsefine.comparison.study import TUNING_SEED, Setting, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
@@ -63,9 +63,9 @@ def run_comparison(workload: Workload, options: CompareOptions, resume: bool = T
             group.run_on_leader(lambda: stack.enter_context(locked(Path(out).expanduser())))
         record = Record(study, setup, out, group)
         if not options.overwrite:
-            record.take_up(resume)
+            record.load_trials(resume)
         record.save()
-        if study.wanted():
+        if study.ready_trials():
             least, most = (duration(seconds / options.jobs) for seconds in study.cost())
             kept = f" {len(study.results)} finished trials are kept." if study.results else ""
             say(f"This will train for at least {least} and at most {most}, plus evaluation.{kept}")
@@ -92,7 +92,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
         raise CoarsefineError("compare needs seconds, the time that each method gets.")
     _check_workload(workload, options.jobs)
     baselines = [options.baselines] if isinstance(options.baselines, str) else options.baselines
-    methods, seeds = labelled(options.methods, baselines), _seeds(options.seeds)
+    methods, seeds = methods_by_label(options.methods, baselines), _seeds(options.seeds)
     tuning = workload.recipe.tuning_or_default
     tuning = replace(
         tuning, threads=tuning.threads or max(1, torch.get_num_threads() // options.jobs)
@@ -119,7 +119,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     if (tries := options.tries) is None:
         least = min(setting.batch_size for setting in usual.values())
         may_halve = not problem.train.makes_own_batches and least >= 4 * problem.group.size
-        tries = {name: usual_tries(setting, may_halve) for name, setting in usual.items()}
+        tries = {name: default_tries(setting, may_halve) for name, setting in usual.items()}
     arms = make_arms(methods, baselines, tries, options.ladder, seconds, options.tune_at, usual)
     settings = [setting for arm in arms.values() for setting in arm.tries]
     for setting in settings:
@@ -171,8 +171,8 @@ def _check_lr_has_effect(model: nn.Module, recipe: Recipe) -> None:
     optimizers = [make_optimizer(model, replace(recipe, lr=lr)) for lr in (0.01, 0.02)]
     if len({LRSchedule(optimizer, recipe.scheduler, None).lr for optimizer in optimizers}) == 1:
         raise CoarsefineError(
-            "The scheduler sets its own learning rate, so trying other rates would change nothing. "
-            "Have it read optimizer.param_groups[0]['lr'], or pass tries with one rate."
+            "The scheduler sets its own learning rate, so trying others would change nothing. "
+            "Have it read optimizer.param_groups[0]['lr'], or pass tries with one lr."
         )
 
 

@@ -35,7 +35,7 @@ class Record:
         self.folder = None if out is None else Path(out).expanduser()
         self._earlier_methods: dict[str, Any] = {}
 
-    def take_up(self, resume: bool) -> None:
+    def load_trials(self, resume: bool) -> None:
         """Load the trials that an earlier call finished into the study."""
         for entry in self._group.run_on_leader(lambda: self._stored_trials(resume)):
             trial = Trial(**{field.name: entry.pop(field.name) for field in fields(Trial)})

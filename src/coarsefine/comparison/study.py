@@ -52,7 +52,7 @@ class Study:
     higher_is_better: bool
     results: dict[Trial, dict[str, Any]] = field(default_factory=dict)
 
-    def wanted(self) -> list[Trial]:
+    def ready_trials(self) -> list[Trial]:
         """Return the trials that can run now, longest first. A complete study has none."""
         trials = [trial for name in self.arms for trial in self._tuning_trials(name)]
         for seed in self.seeds:
@@ -61,7 +61,7 @@ class Study:
         waiting = [trial for trial in dict.fromkeys(trials) if trial not in self.results]
         return sorted(waiting, key=lambda trial: -trial.budget)
 
-    def likely(self) -> list[Trial]:
+    def speculative_trials(self) -> list[Trial]:
         """Return trials that may be wanted later. Idle workers run them for a steady load."""
         return list(dict.fromkeys(trial for search in self._searches() for trial in search[1:]))
 
@@ -191,7 +191,7 @@ class Study:
             best = self._best_setting(name)
             if best and len(lrs) > 1 and best.lr in (min(lrs), max(lrs)):
                 side = "highest" if best.lr == max(lrs) else "lowest"
-                notes.append(f"{name} did best at the {side} rate tried. Try further that way.")
+                notes.append(f"{name} did best at the {side} learning rate tried. Try further.")
         failed = {
             t.arm for t in self.results if t.seed in self.seeds and self._quality(t) == -math.inf
         }

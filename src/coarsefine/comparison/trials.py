@@ -59,16 +59,18 @@ class Workload:
 def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:
     """Fill in `study.results`, and yield each trial as it ends."""
     if jobs == 1:
-        while wanted := study.wanted():
+        while wanted := study.ready_trials():
             study.results[wanted[0]] = workload.run(wanted[0])
             yield wanted[0]
         return
     pool = loky.ProcessPoolExecutor(jobs, initializer=_adopt, initargs=(workload,))
     running: dict[Future[Result], Trial] = {}
     try:
-        while wanted := study.wanted():
+        while wanted := study.ready_trials():
             waiting = [
-                t for t in dict.fromkeys(wanted + study.likely()) if t not in running.values()
+                t
+                for t in dict.fromkeys(wanted + study.speculative_trials())
+                if t not in running.values()
             ]
             for trial in waiting[: jobs - len(running)]:
                 running[pool.submit(_run, trial)] = trial

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from coarsefine.data.rows import Array, LazyArray, first_not_finite, not_finite
+from coarsefine.data.rows import Array, LazyArray, first_not_finite, not_finite_error
 from coarsefine.errors import CoarsefineError, describe, format_shape, warn
 
 with suppress(ImportError):
@@ -118,7 +118,7 @@ def _is_written(dataset: h5py.Dataset) -> bool:
     return bool(dataset.id.get_num_chunks() >= expected)
 
 
-def joined(shards: Sequence[Shard]) -> LazyArray:
+def concatenate_shards(shards: Sequence[Shard]) -> LazyArray:
     """Return the samples of all `shards`, in order. Values are checked to be finite when read."""
     first = shards[0]
     for shard in shards:
@@ -139,14 +139,14 @@ def joined(shards: Sequence[Shard]) -> LazyArray:
     return LazyArray(_Reader(shards, dtype), (count, *first.sample_shape), dtype)
 
 
-def lazily(dataset: Any) -> LazyArray | None:
+def as_lazy_array(dataset: Any) -> LazyArray | None:
     """Return a user's open dataset as a `LazyArray`, if it is one of h5py's and lies in a file."""
     if not (isinstance(dataset, h5py.Dataset) and dataset.ndim > 2):
         return None
     path = Path(dataset.file.filename).absolute()
     if not path.is_file() or dataset.file.driver == "core":
         return None
-    return joined([shard_of(dataset, path, dataset.name)])
+    return concatenate_shards([shard_of(dataset, path, dataset.name)])
 
 
 class _Reader:
@@ -174,7 +174,7 @@ class _Reader:
                 with readable(shard):
                     samples[start:end] = self._dataset(int(numbers[start]))[where]
         if (row := first_not_finite(samples)) is not None:
-            raise not_finite(offsets[row], self._shards[numbers[row]])
+            raise not_finite_error(offsets[row], self._shards[numbers[row]])
         return samples
 
     def _dataset(self, number: int) -> h5py.Dataset:

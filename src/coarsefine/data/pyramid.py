@@ -48,7 +48,7 @@ class Pyramid:
             return
         if self._read is None and isinstance(self.full, LazyArray):
             # What is on a disk already is worth keeping only in memory, and the levels come first.
-            fits = 2 * self.full.size * self.full.dtype.itemsize <= store.room
+            fits = 2 * self.full.size * self.full.dtype.itemsize <= store.free_bytes
             allocate = partial(self._allocate, store, self.full.shape, self.full.dtype)
             self._read = store.share_arrays(allocate if fits else list)
         for grid, rule in wanted:

@@ -108,7 +108,7 @@ def spaced_rows(count: int, most: int) -> Array:
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
-def sample_of(array: Rows) -> Array:
+def spread_subset(array: Rows) -> Array:
     """Return up to 512 samples spread over `array`, and fewer if they are large."""
     most = max(2, min(512, 2 * CHUNK_VALUES // math.prod(array.shape[1:])))
     return take(array, spaced_rows(len(array), most))
@@ -121,7 +121,7 @@ def first_not_finite(samples: Array) -> int | None:
     return int(np.argmin(finite.reshape(len(samples), -1).all(1)))
 
 
-def not_finite(number: int, origin: object) -> CoarsefineError:
+def not_finite_error(number: int, origin: object) -> CoarsefineError:
     """Return the error to raise for a sample that holds NaN or infinity."""
     return CoarsefineError(
         f"Sample {number} of {origin} is not finite. Replace its NaN or infinite values, or "

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.datasets import DatasetSamples, read_item
-from coarsefine.data.hdf5 import lazily
+from coarsefine.data.hdf5 import as_lazy_array
 from coarsefine.data.loaders import LoaderSamples, replicas
 from coarsefine.data.rows import (
     Array,
@@ -25,7 +25,7 @@ from coarsefine.data.rows import (
     Rows,
     chunks,
     first_not_finite,
-    not_finite,
+    not_finite_error,
     spaced_rows,
 )
 from coarsefine.data.samples import SCAN_SECONDS, Samples
@@ -63,7 +63,7 @@ def open_samples(data: Any, name: str, store: Store | None) -> Samples:
 
 
 def is_array(data: Any) -> bool:
-    return isinstance(data, Tensor | np.ndarray | LazyArray) or lazily(data) is not None
+    return isinstance(data, Tensor | np.ndarray | LazyArray) or as_lazy_array(data) is not None
 
 
 def _is_list_of_pairs(data: Any) -> bool:
@@ -98,7 +98,7 @@ def _open_arrays(pair: Any, name: str, store: Store | None) -> Samples:
 
 
 def _as_rows(values: Any, origin: str) -> Rows:
-    lazy = values if isinstance(values, LazyArray) else lazily(values)
+    lazy = values if isinstance(values, LazyArray) else as_lazy_array(values)
     return _as_array(values, origin) if lazy is None else lazy
 
 
@@ -127,7 +127,7 @@ def check_finite(array: Rows, origin: str, first: int = 0) -> None:
     end = now() + 4 * SCAN_SECONDS
     for part in chunks(array):
         if (row := first_not_finite(part)) is not None:
-            raise not_finite(first + row, f"the {origin}")
+            raise not_finite_error(first + row, f"the {origin}")
         if isinstance(array, LazyArray) and now() > end:
             return
         first += len(part)

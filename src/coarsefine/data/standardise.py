@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from coarsefine.data.rows import Rows, as_tensor, sample_of
+from coarsefine.data.rows import Rows, as_tensor, spread_subset
 
 MAX_CACHED = 8
 
@@ -23,7 +23,7 @@ class Standardiser:
     @classmethod
     def measure(cls, inputs: Rows) -> "Standardiser":
         """Return the statistics of some of the samples. A constant channel gets deviation 1."""
-        channels = as_tensor(sample_of(inputs)).double().movedim(1, 0).flatten(1)
+        channels = as_tensor(spread_subset(inputs)).double().movedim(1, 0).flatten(1)
         std, mean = torch.std_mean(channels, 1, correction=0)
         return cls(tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1.0).tolist()))
 

@@ -38,7 +38,7 @@ class Store:
         folder: str | None = None,
         machine: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.room = _usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
+        self.free_bytes = _usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
         """The bytes that are left of the memory budget."""
         self.folder = Path(
             folder
@@ -56,7 +56,7 @@ class Store:
         if channels_last:
             return np.moveaxis(self.allocate((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
         size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
-        if size > self.room:
+        if size > self.free_bytes:
             return self._mapped(self._on_disk(size), shape, dtype)
         if self._machine.size == 1:
             array = np.empty(shape, dtype)
@@ -65,7 +65,7 @@ class Store:
             descriptor = os.memfd_create("coarsefine")
             os.ftruncate(descriptor, size)
             array = self._mapped(descriptor, shape, dtype)
-        self.room -= size
+        self.free_bytes -= size
         weakref.finalize(array, self._release, size)
         return array
 
@@ -109,7 +109,7 @@ class Store:
         return copy
 
     def _release(self, size: int) -> None:
-        self.room += size
+        self.free_bytes += size
 
     def _mapped(self, descriptor: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         array: Array = np.ndarray(shape, dtype, mmap.mmap(descriptor, 0))

@@ -71,13 +71,15 @@ class Measurement:
 
 def allocate(measured: Measurement, batch_size: int, chunked: bool) -> tuple[int, ...]:
     """Return each level's batch over the finest's, for the levels that pay."""
-    options = [sized(measured, batch_size, count) for count in range(1, len(measured.costs) + 1)]
+    options = [
+        batch_multiples(measured, batch_size, count) for count in range(1, len(measured.costs) + 1)
+    ]
     best = min(options, key=lambda multiples: measured.effort(batch_size, multiples, chunked))
     alone = measured.effort(batch_size, (1,), chunked)
     return best if measured.effort(batch_size, best, chunked) < WORTHWHILE * alone else (1,)
 
 
-def sized(measured: Measurement, batch_size: int, count: int) -> tuple[int, ...]:
+def batch_multiples(measured: Measurement, batch_size: int, count: int) -> tuple[int, ...]:
     """Return multiples in proportion to sqrt(variance / cost), each divisible by the one before."""
     (variance, cost), *coarser = measured.terms(count)
     settled_cost = batch_size * cost + (2 * count - 1) * measured.overhead

@@ -26,8 +26,8 @@ from coarsefine.grids.windows import box
 from coarsefine.io import layouts
 from coarsefine.io.catalogue import PADDING
 from coarsefine.io.description import Description
-from coarsefine.io.loading import Pair, binarised, is_black_and_white, labels_of, unpadded
-from coarsefine.io.splits import held_out
+from coarsefine.io.loading import Pair, binarised, ignore_padding, is_black_and_white, labels_of
+from coarsefine.io.splits import validation_mask
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runtime.devices import choose_device, device_and_dtype
 from coarsefine.tasks.outputs import main_output, two_or_more_classes
@@ -188,7 +188,7 @@ class TrainedRun:
         part = parts[split if given else "train"]
         rows = np.arange(part.count)
         if seeded and split != "all":
-            held = held_out(part, options.val_fraction, options.split_seed)
+            held = validation_mask(part, options.val_fraction, options.split_seed)
             rows = rows[held if split == "val" else ~held]
         inputs, targets = pair = part.load(rows)
 
@@ -212,5 +212,5 @@ class TrainedRun:
             if is_black_and_white(task.kind, labels, ignored):
                 pair = binarised(pair)
         if catalogue.padded and task.spatial:
-            pair = unpadded(pair, task)
+            pair = ignore_padding(pair, task)
         return split, pair

@@ -10,7 +10,7 @@ from coarsefine.data.rows import Array, Rows
 from coarsefine.errors import warn
 from coarsefine.inference.predictor import TrainedRun
 from coarsefine.inference.tiles import Tiling
-from coarsefine.io.formats.npy import begin_array
+from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
 
 
@@ -46,7 +46,7 @@ class Restorer:
         stored = (shape[0], *grid) if axis == "none" and channels == 1 else shape
         dtype = self.dtype(inputs.dtype)
         with atomic_write(target) as file:
-            begin_array(file, stored if stacked else stored[1:], dtype)
+            write_npy_header(file, stored if stacked else stored[1:], dtype)
             results = np.memmap(file, dtype, "r+", file.tell(), shape)
             for row, result in enumerate(results):
                 self._restore_into(

@@ -25,7 +25,7 @@ from coarsefine.surgery.state import set_data, tensors
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.task import KINDS, VOID
 from coarsefine.training.preparation import TrainingData, prepared
-from coarsefine.training.stages import Schedule, StageController
+from coarsefine.training.stages import StageController, TimedPlan
 
 SUPPORTED = {name: methods.METHODS[name] for name in ("progressive", "windows", "plain")}
 SETTLING_STEPS = 50
@@ -95,7 +95,7 @@ class ExternalLoop:
             self._modules = list(model.modules())
             self._planned_modes = self._loop_modes = self._modes()
         self.problem, self._head = problem, self._replica.head
-        self._controller = StageController(Schedule(plan), config.budget, problem.train.epoch_size)
+        self._controller = StageController(TimedPlan(plan), config.budget, problem.train.epoch_size)
         self._inspect_next_step, self._can_calibrate, self._full_steps = True, True, 0
         self._coarse_head: CoarseHead | None = None
         for warning in planner.probe.warnings:

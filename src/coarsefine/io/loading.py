@@ -7,16 +7,16 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.rows import Rows, mapped, sample_of
+from coarsefine.data.rows import Rows, mapped, spread_subset
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.io import layouts
 from coarsefine.io.catalogue import PADDING, Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.splits import held_out
+from coarsefine.io.splits import validation_mask
 from coarsefine.tasks.restoration.pairs import (
-    check_like,
+    check_same_form,
     choose_corruption,
     degraded,
     sample_of_pair,
@@ -50,7 +50,9 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         raise CoarsefineError(f"{path} has no train split, only {', '.join(parts)}. Add one.")
     _check_task(catalogue, options, path)
     origin = catalogue.validation
-    held = held_out(parts["train"], 0 if origin else options.val_fraction, options.split_seed)
+    held = validation_mask(
+        parts["train"], 0 if origin else options.val_fraction, options.split_seed
+    )
     splits = [parts["train"].load(np.flatnonzero(~held))]
     if origin:
         splits.append(parts[origin].load(np.arange(parts[origin].count)))
@@ -62,7 +64,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     kind = options.task or catalogue.kind
     if (restoration := options.restoration) is not None:
         corruption = choose_corruption(restoration, *sample_of_pair(splits[0]))
-        check_like(corruption, *sample_of_pair(splits[-1]), f"The {origin} split")
+        check_same_form(corruption, *sample_of_pair(splits[-1]), f"The {origin} split")
         splits = [degraded(corruption, pair, store) for pair in splits]
         kind = "field"
 
@@ -90,7 +92,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         if catalogue.padded and task.spatial:
             if task.ignored is None:
                 task = replace(task, ignore_index=VOID if max(labels) < VOID else -1)
-            splits = [unpadded(pair, task) for pair in splits]
+            splits = [ignore_padding(pair, task) for pair in splits]
     elif options.task is None and targets.size == len(targets) and (targets[:] % 1 == 0).all():
         warn("The targets are whole numbers stored as floats. For classes, add --task classify.")
     # With one scale for both, a network that passes its input on gives the clean values.
@@ -112,7 +114,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         own_scale=catalogue.own_scale,
     )
     if not task.labelled:
-        some = sample_of(targets)
+        some = spread_subset(targets)
         scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
     val = splits[1] if origin else None
@@ -156,7 +158,7 @@ def binarised(pair: Pair) -> Pair:
     return pair[0], mapped(pair[1], lambda masks: np.minimum(masks, 1))
 
 
-def unpadded(pair: Pair, task: Task) -> Pair:
+def ignore_padding(pair: Pair, task: Task) -> Pair:
     """Return the pair with the padding around smaller masks marked as unlabelled."""
     return pair[0], mapped(
         pair[1], lambda masks: np.where(masks == PADDING, task.ignore_index, masks)
@@ -166,7 +168,7 @@ def unpadded(pair: Pair, task: Task) -> Pair:
 def _is_one_hot(targets: Rows) -> bool:
     if targets.ndim != 2 or targets.shape[1] < 2:
         return False
-    targets = sample_of(targets)
+    targets = spread_subset(targets)
     return bool(((targets != 0).sum(1) == 1).all() and (targets.sum(1) == 1).all())
 
 

@@ -6,7 +6,7 @@ from coarsefine.data.rows import Array
 from coarsefine.io.catalogue import Part
 
 
-def held_out(part: Part, fraction: float, seed: int) -> Array:
+def validation_mask(part: Part, fraction: float, seed: int) -> Array:
     """Return a mask of the validation samples. Each class gives its share, but never all."""
     order = np.random.default_rng(seed).permutation(part.count)
     groups = [order]

@@ -75,7 +75,7 @@ def settings(method: Any) -> dict[str, Any]:
     if is_dataclass(method):
         names = [field.name for field in fields(method) if field.init]
     else:
-        names = list(inspect.signature(type(method)).parameters)
+        names = list(inspect.signature(method.__init__).parameters)
     options = {n: _with_python_numbers(getattr(method, n)) for n in names if hasattr(method, n)}
     plain = {name: value for name, value in options.items() if name != "name" and _is_plain(value)}
     return {"name": type(method).__name__, **plain}

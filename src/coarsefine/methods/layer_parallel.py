@@ -159,7 +159,7 @@ class LayerParallel(Options):
         cuts = sorted({chain.find(name) for name in self.cuts or ()}, key=lambda cut: cut.position)
         if self.cuts and len(cuts) < len(self.cuts):
             raise CoarsefineError(f"Two of the cuts {list(self.cuts)} are at one place. Move one.")
-        why = "; ".join(chain.hindrances())
+        why = "; ".join(chain.why_no_more_cuts())
         if len(chain.cuts) < count - 1:
             because = f": {why}" if why else ""
             raise CoarsefineError(

@@ -112,7 +112,7 @@ def _size_options(name: str, grid: list[int], data: Description) -> dict[str, An
     if name.startswith("cosmoflow"):
         # The published depth at the published edge. Below it, room is left for two fusions.
         steps = cosmoflow.HALVINGS if name == "cosmoflow" else [1] * len(cosmoflow.MLPERF_WIDTHS)
-        fitting = sum(4 * 2**total <= min(grid) for total in accumulate(steps))
+        fitting = len([total for total in accumulate(steps) if 4 * 2**total <= min(grid)])
         options["depth"] = len(steps) if min(grid) >= 128 else max(1, fitting)
         if name == "cosmoflow" and min(grid) < 128:
             options["hidden"] = [256, 64]  # 2048 would be nearly all of a coarse step's work.

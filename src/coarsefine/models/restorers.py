@@ -43,7 +43,7 @@ class Restorer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.body(x)
         if max(self.scale) > 1:
-            y = shuffled(y, self.scale)
+            y = pixel_shuffle(y, self.scale)
             x = F.interpolate(x, y.shape[2:], mode=INTERPOLATION[self.dims])
         return self.units(y + x if self.skips else y)
 
@@ -110,7 +110,7 @@ class _Residual(nn.Sequential):
         return torch.add(input, super().forward(input), alpha=RESIDUAL_SCALE)
 
 
-def shuffled(x: Tensor, scale: Sequence[int]) -> Tensor:
+def pixel_shuffle(x: Tensor, scale: Sequence[int]) -> Tensor:
     """Return torch's pixel shuffle of `x`, for any number of axes."""
     dims, grid = len(scale), x.shape[2:]
     order = [axis for n in range(dims) for axis in (2 + dims + n, 2 + n)]

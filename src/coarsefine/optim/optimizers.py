@@ -12,6 +12,8 @@ from coarsefine.config.training import DEFAULT_LRS, DEFAULT_OPTIMIZER, DEFAULT_W
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.optim.muon import Muon
 
+FACTORY_LR = 1e-3
+"""For a user's factory that asks for `lr`. A resumed run is given it again, so it never changes."""
 BETAS = (0.8, 0.999)
 """Less momentum than torch's 0.9, which learned faster in runs of a few thousand steps."""
 RESTORATION_BETAS = (0.8, 0.95)
@@ -47,9 +49,7 @@ def _users_optimizer(
 ) -> Optimizer:
     takes_lr = "lr" in required_arguments(factory)
     try:
-        optimizer = factory(
-            parameters, **({"lr": recipe.lr or DEFAULT_LRS["adamw"]} if takes_lr else {})
-        )
+        optimizer = factory(parameters, **({"lr": recipe.lr or FACTORY_LR} if takes_lr else {}))
     except Exception as error:
         raise CoarsefineError(
             f"The optimizer factory failed: {describe(error)}. "

@@ -103,7 +103,7 @@ class LayerProfile:
 
     def counts(self) -> Costs:
         """Return the costs in values computed, which are the same on every run."""
-        work = [sum(map(self.chain.values_made, nodes)) for nodes in self._segments()]
+        work = [sum(map(self.chain.output_size, nodes)) for nodes in self._segments()]
         return Costs(self.chain.cuts, work, [0] * len(self.chain.cuts))
 
     def check_storable(self, pipeline: Pipeline) -> None:
@@ -127,7 +127,7 @@ class LayerProfile:
             2 if pipeline.size > 2 else 1
         )  # For a checkpoint, the first rank copies the others'.
         store = auxiliary_store(tuning, pipeline.size)
-        if size > store.room and size > (free := store.free_on_disk()):
+        if size > store.free_bytes and size > (free := store.free_on_disk()):
             raise CoarsefineError(
                 f"The auxiliary variables need {size / 1e9:,.1f} GB, and {store.folder} has "
                 f"{free / 1e9:,.1f} GB free. Raise downsample, cut where the features are smaller, "

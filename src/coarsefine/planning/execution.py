@@ -96,7 +96,10 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
                 "Full precision: bfloat16 needs hardware that has it, float32 weights, and an "
                 "optimizer other than LBFGS."
             )
-        if precision.half == torch.float16 and probe.traits.lost_in(torch.float16) > MOST_ROUNDING:
+        if (
+            precision.half == torch.float16
+            and probe.traits.rounding_error(torch.float16) > MOST_ROUNDING
+        ):
             probe.warnings.append(
                 "This GPU trains in float16, for which the inputs are too large or vary too "
                 "little. Standardise them, or turn mixed_precision off."
@@ -105,7 +108,7 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
     # Three digits do for logits, but not for every regression, nor for probabilities near one.
     if on_cpu and not asked and (probe.is_short(level) or not replica.objective.takes_logits):
         return
-    if not asked and probe.traits.lost_in(torch.bfloat16) > MOST_ROUNDING:
+    if not asked and probe.traits.rounding_error(torch.bfloat16) > MOST_ROUNDING:
         if not on_cpu:  # A GPU has been in bfloat16 so far.
             precision.use_bfloat16(False)
             probe.timer.seconds.clear()

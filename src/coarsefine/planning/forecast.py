@@ -10,14 +10,14 @@ from coarsefine.plan import Stage
 from coarsefine.planning.probe import Probe
 from coarsefine.surgery.state import saved_for_backward, state_preserved
 from coarsefine.tasks.problem import Problem
-from coarsefine.training.stages import Schedule
+from coarsefine.training.stages import TimedPlan
 
 WEIGHT_COPIES = 4
 """Each trained weight has a gradient and, under Adam, two moments."""
 
 
 def forecast(
-    schedule: Schedule, probe: Probe, replica: Replica, problem: Problem
+    schedule: TimedPlan, probe: Probe, replica: Replica, problem: Problem
 ) -> dict[str, Any]:
     """Return what `coarsefine plan --json` prints."""
     stages = []

@@ -15,7 +15,7 @@ from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.norms import tracking_norms
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES
-from coarsefine.training.stages import Schedule
+from coarsefine.training.stages import TimedPlan
 
 CALIBRATION_SHARE = 0.02
 """Of a budget of time, what the last calibration of batch norm may take."""
@@ -37,7 +37,7 @@ class Planner:
         self.probe.check_full()
         return self._checked_plan(method)
 
-    def schedule(self, method: Method, clock: Clock) -> Schedule:
+    def schedule(self, method: Method, clock: Clock) -> TimedPlan:
         """Return a method's plan with its times, and choose the layout, precision and compiling."""
         probe, replica, budget = self.probe, self._replica, self.probe.budget
         with clock.phase("probing"):
@@ -59,7 +59,7 @@ class Planner:
         first = clock.read()
         batches, seconds = self._calibration()
         last = max(first + 1e-6, budget.amount - seconds) if budget.timed else first
-        return Schedule(plan, batches, first, last)
+        return TimedPlan(plan, batches, first, last)
 
     def accept(self, plan: Plan) -> None:
         """Try a plan that another rank or an earlier attempt made, and learn the head's sizes."""

@@ -130,7 +130,7 @@ class Probe:
         """Return whether `level` can add to the full-size model's gradient."""
 
         def step() -> Level:
-            batch = self._problem.prepare_at(self.timer.few, level, training=True)
+            batch = self._problem.prepare_at(self.timer.trial_batch, level, training=True)
             with state_preserved(self._replica.model):
                 self._replica.gradient([Term(batch, level)])
             return level
@@ -202,7 +202,7 @@ class Probe:
 
     def _step_at(self, level: Level) -> Level:
         """Try a step, and return `level` with its target grid, which only a window comes with."""
-        replica, few = self._replica, self.timer.few
+        replica, few = self._replica, self.timer.trial_batch
         batch = self._problem.prepare_at(few, level)
         work = (
             replica.head.survey(batch.map_inputs(torch.Tensor.contiguous)) + batch.inputs[0].numel()

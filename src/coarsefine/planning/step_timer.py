@@ -32,7 +32,9 @@ class StepTimer:
         self._replica, self._problem, self._budget = replica, problem, problem.config.budget
         self._stored, self._batch_size, self._work = stored, batch_size, work
         self._group, self._on_cpu = problem.group, problem.device.type == "cpu"
-        self.few = stored[: min(2, batch_size // problem.config.accumulate // self._group.size)]
+        self.trial_batch = stored[
+            : min(2, batch_size // problem.config.accumulate // self._group.size)
+        ]
         """Enough samples to find out whether a step works."""
         self.seconds: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
@@ -72,8 +74,8 @@ class StepTimer:
         return min(3, math.ceil(2 * TIMING_SHARE * self._budget.amount / self.step_seconds(level)))
 
     def note_first_step(self, level: Level, seconds: float) -> None:
-        """Keep the time of a step on `few`, if it is too long to repeat for a warm start."""
-        is_whole = len(self.few) == len(self._stored) and level.window is None
+        """Keep the time of a step on `trial_batch`, if it is too long to repeat warm."""
+        is_whole = len(self.trial_batch) == len(self._stored) and level.window is None
         if is_whole and self._work and seconds > LONG_STEP and self._on_cpu:
             self.seconds[level] = seconds
 
@@ -91,8 +93,8 @@ class StepTimer:
             return whole
         if self._seconds_per_value is None:
             full = next(iter(self._work))
-            seconds = self._seconds_of(self.few, full, passes=1)
-            self._seconds_per_value = seconds / len(self.few) / self._work[full]
+            seconds = self._seconds_of(self.trial_batch, full, passes=1)
+            self._seconds_per_value = seconds / len(self.trial_batch) / self._work[full]
         allowed = max(LONG_STEP, TIMING_SHARE * self._budget.amount)
         per_sample = max(self._seconds_per_value * self._work[level], 1e-9)
         count = max(FEWEST_TIMED, int(allowed / per_sample))

@@ -66,7 +66,7 @@ class Traits:
         )
         return float(kept / total) if total > 0 else 1.0
 
-    def lost_in(self, half: torch.dtype) -> float:
+    def rounding_error(self, half: torch.dtype) -> float:
         """Return the inputs' rounding error over their spread, in the worst channel."""
         inputs = self._problem.preprocessor.inputs(self._stored).inputs.transpose(0, 1).flatten(1)
         if (rounded := inputs.to(half)).isinf().any():

@@ -99,7 +99,7 @@ def _multilevel_tables(plan: list[Event], allocations: list[Event]) -> list[Even
             {
                 "rows": list(zip_longest(grids, *columns, last.get("batches", planned))),
                 "measured": len(own),
-                "paid": sum(len(event["batches"]) > 1 for event in own),
+                "paid": len([event for event in own if len(event["batches"]) > 1]),
             }
         )
     return estimates

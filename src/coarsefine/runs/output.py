@@ -47,7 +47,7 @@ class RunOutput(ExitStack):
             raise
         return self
 
-    def settle(self, left_out: Collection[str] = ()) -> TrainConfig:
+    def resolved_config(self, left_out: Collection[str] = ()) -> TrainConfig:
         """Return the config with any stored settings, its method made and its budget checked."""
         config = (
             self._config if self.stored is None else self.stored.complete(self._config, left_out)

@@ -54,7 +54,7 @@ def train_model(
     output: RunOutput,
     command: CommandRecord | None = None,
 ) -> Run:
-    """Train `model` in place, on every rank. `config` comes from `output.settle`."""
+    """Train `model` in place, on every rank. `config` comes from `output.resolved_config`."""
     config, pipeline_group = divide_ranks(config)
     if pipeline_group.size == 1:
         return _run(model, data, config, output, command)

@@ -21,7 +21,7 @@ from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import Evaluator
 from coarsefine.training.events import Log
 from coarsefine.training.previews import previews
-from coarsefine.training.stages import Schedule, StageController
+from coarsefine.training.stages import StageController, TimedPlan
 from coarsefine.training.state import TrainingState
 
 
@@ -59,7 +59,7 @@ class Setup:
 
     def resume(self, log: Log, checkpoint: dict[str, Any]) -> TrainingState:
         """Take up the stored plan, since a new probe might time things differently."""
-        schedule = Schedule.from_dict(checkpoint["course"])
+        schedule = TimedPlan.from_dict(checkpoint["course"])
         probe = self._accept(schedule.plan)
         state = self._state(schedule, Clock(self.problem.device), log)
         state.load_state_dict(checkpoint)
@@ -74,7 +74,7 @@ class Setup:
 
     def _plan(
         self, clock: Clock, log: Log, facts: dict[str, Any]
-    ) -> tuple[Schedule, ExecutionSettings]:
+    ) -> tuple[TimedPlan, ExecutionSettings]:
         planner = self.planner()
         schedule, probe = planner.schedule(self._method, clock), planner.probe
         with clock.phase("evaluation"):
@@ -101,7 +101,7 @@ class Setup:
         self.evaluator.check()
         return planner.probe
 
-    def _state(self, schedule: Schedule, clock: Clock, log: Log) -> TrainingState:
+    def _state(self, schedule: TimedPlan, clock: Clock, log: Log) -> TrainingState:
         problem = self.problem
         self.evaluator.level = next((stage.level for stage in schedule.plan if stage.scored), None)
         controller = StageController(schedule, problem.config.budget, problem.train.epoch_size)

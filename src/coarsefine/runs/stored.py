@@ -11,13 +11,12 @@ from typing import Any
 
 from coarsefine import methods
 from coarsefine.config.budget import UNITS
-from coarsefine.config.options import identity_of, values_of
+from coarsefine.config.options import identity_of, names_of, values_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.restoration import INTACT, Restoration, as_restoration
 from coarsefine.config.training import DEFAULT_LRS, TrainConfig
 from coarsefine.data.augment import Augment
 from coarsefine.io.description import Description
-from coarsefine.optim.optimizers import required_arguments
 from coarsefine.planning.batch_size import BatchSizes
 from coarsefine.training.events import Event
 
@@ -43,8 +42,11 @@ class StoredSettings:
 
     @property
     def augment(self) -> Augment | None:
-        stored = self.identity["Augment"]
-        return None if stored == "not used" else Augment(**json.loads(stored))
+        """It is None too for a subclass with further fields, which has to be given again."""
+        if (stored := self.identity["Augment"]) == "not used":
+            return None
+        values = json.loads(stored)
+        return Augment(**values) if values.keys() == set(names_of(Augment)) else None
 
     def complete(self, config: TrainConfig, left_out: Collection[str] = ()) -> TrainConfig:
         """Return `config` with the stored values of the options that are `left_out` or None."""
@@ -55,11 +57,8 @@ class StoredSettings:
             stored["method"] = self.start["method"]
         if all(getattr(config, unit) is None for unit in UNITS):
             stored[budget["unit"]] = budget["amount"]
-        # The user's own optimizer has set these itself, unless it asks for the learning rate.
-        if not callable(config.optimizer) or "lr" in required_arguments(config.optimizer):
-            stored["lr"] = identity["lr"]
         if not callable(config.optimizer) and identity["optimizer"].lower() in DEFAULT_LRS:
-            stored["optimizer"] = identity["optimizer"].lower()
+            stored["optimizer"], stored["lr"] = identity["optimizer"].lower(), identity["lr"]
             stored["weight_decay"] = json.loads(identity.get("optimizer's weight_decay", "null"))
         config = _filled(config, stored, left_out)
         return replace(config, method=self._method(config.method), task=self._task(config.task))

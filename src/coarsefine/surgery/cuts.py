@@ -78,7 +78,7 @@ class Chain:
         shown = names if len(names) <= 12 else [*names[:6], "...", *names[-6:]]
         return f"It can be cut after {', '.join(shown)}." if names else "It has no place to cut."
 
-    def hindrances(self) -> list[str]:
+    def why_no_more_cuts(self) -> list[str]:
         """Return why there are no more cuts: untraceable modules, and the longest link."""
         found = [f"{k.__name__} cannot be traced ({why})" for k, why in self._trace.opaque.items()]
         longest = max(self._links, key=lambda link: link.last - link.first, default=None)
@@ -89,7 +89,7 @@ class Chain:
         starts = [0, *(cut.position for cut in cuts)]
         return list(map(self._piece, starts, [*starts[1:], len(self.nodes) - 1]))
 
-    def retyped(self, cuts: Sequence[Cut], inputs: Tensor) -> list[Cut]:
+    def with_current_dtypes(self, cuts: Sequence[Cut], inputs: Tensor) -> list[Cut]:
         """Return the cuts with the dtypes that their values have now, as under autocast."""
         values = self._meta_values(inputs)
         return [replace(cut, dtype=values[self.nodes[cut.position]].dtype) for cut in cuts]
@@ -107,7 +107,7 @@ class Chain:
         interpreter.extra_traceback = False
         return interpreter.run(inputs)
 
-    def values_made(self, node: fx.Node) -> int:
+    def output_size(self, node: fx.Node) -> int:
         """Return an operation's output size for one sample: a cost that needs no timing."""
         value = self._values_at_two[node]
         return value.numel() // 2 if isinstance(value, Tensor) else 0

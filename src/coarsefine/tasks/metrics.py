@@ -91,7 +91,9 @@ def default_metrics(
         named["mean_iou"] = torchmetrics.JaccardIndex(average="macro", **options)
     named["accuracy"] = torchmetrics.Accuracy(average="micro", **options)
     if task.kind == "classify":
-        named["balanced_accuracy"] = BalancedAccuracy(task.classes, ignore_index=task.ignore_index, validate_args=False)
+        named["balanced_accuracy"] = BalancedAccuracy(
+            task.classes, ignore_index=task.ignore_index, validate_args=False
+        )
     return Metrics(named)
 
 

@@ -15,7 +15,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Rule
 from coarsefine.grids.resample import resample
 from coarsefine.surgery.state import tensors
-from coarsefine.tasks.outputs import align, supervised
+from coarsefine.tasks.outputs import align, deep_supervision_outputs
 from coarsefine.tasks.task import Task
 
 
@@ -65,7 +65,9 @@ class Objective:
         if self._loss is not None:
             return self._users_loss(self._loss, output, batch)
         if training and self.task.spatial:
-            outputs = supervised(output, self.spec.output_ndim, self.spec.single_output)
+            outputs = deep_supervision_outputs(
+                output, self.spec.output_ndim, self.spec.single_output
+            )
             if len(outputs) > 1:
                 return self._deep_loss(outputs, batch)
         pair = align(self.task, output, batch.targets)

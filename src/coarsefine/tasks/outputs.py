@@ -42,7 +42,7 @@ def align(task: Task, output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | N
     return two_or_more_classes(scores), targets.long()
 
 
-def supervised(output: Any, axes: int, alone: bool) -> Sequence[Tensor]:
+def deep_supervision_outputs(output: Any, axes: int, alone: bool) -> Sequence[Tensor]:
     """Return a deeply supervised network's predictions, or none for any other output.
 
     They come as a list, or stacked after the samples' axis.

@@ -35,8 +35,8 @@ class Preprocessor:
         batch = stored.map_inputs(self._cast)
         if self.corruption is None:
             return batch
-        spoil = self.corruption.spoil if training else self.corruption.spoil_repeatably
-        return batch.with_inputs(spoil(batch.inputs))
+        corrupt = self.corruption.corrupt if training else self.corruption.corrupt_repeatably
+        return batch.with_inputs(corrupt(batch.inputs))
 
     def batch(
         self, stored: Batch, task: Task, training: bool = False, draws: Tensor | None = None

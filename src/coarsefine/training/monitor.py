@@ -29,16 +29,16 @@ class Monitor:
         self._unread: list[Tensor] = []
         self._unlogged: list[float] = []
         self._recent_loss = math.nan
-        self.follow(None)
+        self.set_stage(None)
 
-    def follow(self, state: StageState | None) -> None:
+    def set_stage(self, state: StageState | None) -> None:
         """Name the stage that the coming events belong to. None is the end of the run."""
         self._current = state
         self._next_tick = self._next_loss_event = 0.0
 
     def before_stage(self, state: StageState, group: ProcessGroup) -> None:
         """Announce a stage that is not being resumed, and what its handover did to the loss."""
-        self.follow(state)
+        self.set_stage(state)
         state.ranks = group.size * self._problem.pipeline_group.size
         if state.steps > 0:
             return
@@ -121,7 +121,7 @@ class Monitor:
             self._unlogged.clear()
             self._next_loss_event = self._controller.progress() + 1 / LOSS_POINTS
 
-    def where(self) -> str:
+    def describe_stage(self) -> str:
         """Return the current stage in words, for a message."""
         plan, index = self._controller.plan, self._stage_index()
         level = plan[index].level
@@ -131,7 +131,7 @@ class Monitor:
         """Emit the event `diverged`, and return the error to raise."""
         message = (
             f"{what} became NaN or infinite by step {self._controller.total_steps}, in "
-            f"{self.where()}. Lower lr, or scale the inputs and targets."
+            f"{self.describe_stage()}. Lower lr, or scale the inputs and targets."
         )
         if self._checkpoint is not None and self._checkpoint.exists():
             message += f" The last good checkpoint is kept in {self._checkpoint}."

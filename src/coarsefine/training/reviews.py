@@ -42,14 +42,14 @@ class Finding:
     finer: list[float]
 
     @property
-    def taught(self) -> float:
+    def learning_z_score(self) -> float:
         """By how many standard errors the loss is lower with the right targets."""
         return _standard_errors(
             [s - own for own, s in zip(self.losses, self.shuffled, strict=True)]
         )
 
     @property
-    def kept(self) -> float:
+    def retained_share(self) -> float:
         """The share of the gain over a constant guess that is left at the next level.
 
         A calibrated model is about as far above that guess with wrong targets as it is below it
@@ -59,7 +59,7 @@ class Finding:
         return 1 - (fmean(self.finer) - fmean(self.losses)) / gain if gain > 0 else 0.0
 
     @property
-    def carried(self) -> float:
+    def retention_z_score(self) -> float:
         """By how many standard errors more than `LEAST_KEPT` is left."""
         batches = zip(self.losses, self.shuffled, self.finer, strict=True)
         return _standard_errors(
@@ -91,10 +91,10 @@ class Reviewer:
         self._controller.position.reviews += 1
         here, there = format_shape(level.grid), format_shape(finer.grid)
         text = f"{here} teaches the model, and the handover to {there} keeps enough of that."
-        if found.taught < SIGNIFICANT:
+        if found.learning_z_score < SIGNIFICANT:
             state.ended = "decision"
             text = f"{here} has taught nothing: the loss is as low with other samples' targets."
-        elif found.carried < -SIGNIFICANT:
+        elif found.retention_z_score < -SIGNIFICANT:
             state.ended = "decision"
             text = f"The handover from {here} to {there} loses what was learned."
         return {
@@ -103,8 +103,8 @@ class Reviewer:
             "loss": fmean(found.losses),
             "shuffled_loss": fmean(found.shuffled),
             "finer_loss": fmean(found.finer),
-            "taught": found.taught,
-            "kept": found.kept,
+            "taught": found.learning_z_score,
+            "kept": found.retained_share,
         }
 
     def _measure(self, level: Level, finer: Level) -> Finding:
@@ -123,7 +123,7 @@ class Reviewer:
                 found.shuffled.append(fmean(loss(output, other) for other in wrong))
                 found.finer.append(loss(*self._forward(stored, finer)))
                 enough = len(found.losses) >= FEWEST_BATCHES
-                if enough and found.taught > CLEAR and found.carried > 0:
+                if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
         return found
 

@@ -17,7 +17,7 @@ ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TimedPlan:
     """A plan, with what else was settled before the first step."""
 
     plan: Plan
@@ -31,7 +31,7 @@ class Schedule:
         return vars(self) | {"plan": [stage.to_dict() for stage in self.plan]}
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Schedule":
+    def from_dict(cls, stored: Mapping[str, Any]) -> "TimedPlan":
         return cls(**{**stored, "plan": Plan(map(Stage.from_dict, stored["plan"]))})
 
 
@@ -101,7 +101,7 @@ class Position:
 class StageController:
     """Spends a budget on the stages of a plan. It knows nothing of the model or the data."""
 
-    def __init__(self, schedule: Schedule, budget: Budget, epoch_size: int) -> None:
+    def __init__(self, schedule: TimedPlan, budget: Budget, epoch_size: int) -> None:
         self.schedule, self.plan = schedule, schedule.plan
         self.position = Position([*accumulate(stage.share for stage in self.plan[:-1]), 1.0])
         self._budget, self._epoch_size = budget, epoch_size

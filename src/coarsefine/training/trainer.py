@@ -31,7 +31,7 @@ class Trainer:
     """`run` and `_train_stage` are the loop. All ranks of the problem's group run it together."""
 
     def __init__(self, state: TrainingState, checkpoint_file: CheckpointFile | None) -> None:
-        self.state, self.problem, self.clock = state, state.problem, state.clock
+        self.run_state, self.problem, self.clock = state, state.problem, state.clock
         self.executor, self.replica = state.executor, state.executor.replica
         self.controller = state.controller
         self.monitor = Monitor(state, checkpoint_file.path if checkpoint_file else None)
@@ -49,9 +49,9 @@ class Trainer:
                 if len(current) == 1:
                     self._train_stage(current[0], group, self.checkpointer.save)
                 else:
-                    FusionPair(self.state, self.checkpointer, self._train_stage).run()
+                    FusionPair(self.run_state, self.checkpointer, self._train_stage).run()
             controller.end(self.clock.broadcast(group))
-        self.monitor.follow(None)
+        self.monitor.set_stage(None)
         self.checkpointer.save()
         return self._summary(self._final_metrics())
 
@@ -92,7 +92,7 @@ class Trainer:
             reseed(self.problem.config.seed, "step", steps, group.rank)
             terms = estimator.draw(steps)
             progress = controller.lr_progress(state, steps_ahead=0.5)
-            self.state.lr_schedule.before_step(
+            self.run_state.lr_schedule.before_step(
                 steps, progress, controller.plan[state.stage].lr_factor
             )
         with Stopwatch() as computing:
@@ -124,7 +124,7 @@ class Trainer:
         if interrupts.received() and group.size == 1:
             save()  # The signal has also ended a loader's workers, which is why the step failed.
         step = self.controller.steps(state) + 1
-        error.add_note(f"This was step {step}, in {self.monitor.where()}.")
+        error.add_note(f"This was step {step}, in {self.monitor.describe_stage()}.")
 
     def _hand_over(self, current: list[StageState]) -> None:
         """Cache the coming levels. Prepare the model for a single stage that has not yet begun."""
@@ -132,7 +132,7 @@ class Trainer:
         with self.clock.phase("handover"):
             self.problem.train.cache_levels([stage.level for stage in stages])
             if len(current) == 1 and current[0].steps == 0:
-                hand_over(self.replica, stages[0], self.state.untrained)
+                hand_over(self.replica, stages[0], self.run_state.untrained)
 
     def _estimator(self, state: StageState, group: ProcessGroup) -> Estimator:
         stage, seen = self.controller.plan[state.stage], self.controller.seen(state)
@@ -157,7 +157,7 @@ class Trainer:
         return using_compiled(self.replica, forward)
 
     def _final_metrics(self) -> dict[str, float]:
-        evaluator = self.state.evaluator
+        evaluator = self.run_state.evaluator
         with self.clock.phase("handover"):
             adopt_average(self.replica.optimizer)
             self.replica.resize(evaluator.grid)
@@ -173,7 +173,7 @@ class Trainer:
         return metrics
 
     def _summary(self, metrics: dict[str, float]) -> dict[str, Any]:
-        position, goal = self.controller.position, self.state.evaluator.goal
+        position, goal = self.controller.position, self.run_state.evaluator.goal
         seconds, phases = self.clock.broadcast(self.problem.group), self.clock.phases
         counted = {name: spent for name, spent in phases.items() if name not in OFF_THE_CLOCK}
         return {

@@ -9,7 +9,7 @@ import numpy as np
 from coarsefine.cli.options import JsonOptions
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.rows import Rows, chunks, sample_of
+from coarsefine.data.rows import Rows, chunks, spread_subset
 from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
 from coarsefine.io.description import Description
@@ -60,7 +60,7 @@ def _split_facts(pair: Pair, data: Description) -> dict[str, Any]:
 
 def _range(array: Rows) -> list[float]:
     """Return the lowest and highest value, of an excerpt if the array has many gigabytes."""
-    parts = [sample_of(array)] if array.size > SCANNED_VALUES else chunks(array)
+    parts = [spread_subset(array)] if array.size > SCANNED_VALUES else chunks(array)
     lows, highs = zip(*((float(part.min()), float(part.max())) for part in parts), strict=True)
     return [min(lows), max(highs)]
 

@@ -25,9 +25,9 @@ from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.predictor import TrainedRun
 from coarsefine.io import formats
-from coarsefine.io.folders.masks import colours_of, painted
-from coarsefine.io.folders.stacking import Stacking, framed
-from coarsefine.io.formats.npy import begin_array
+from coarsefine.io.folders.masks import colours_of, labels_to_rgb
+from coarsefine.io.folders.stacking import Stacking, pad_or_crop
+from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
 
 
@@ -86,7 +86,7 @@ def _write_masks(
     colours = colours_of(data)
     dtype = "uint8" if data.outputs <= 256 else "uint16"
     dims = len(data.input_shape) - 1
-    allowed = formats.writable(files[0], 1, dims, dtype)
+    allowed = formats.lossless_suffixes(files[0], 1, dims, dtype)
     if allowed[0] in formats.SOUNDS:
         allowed = formats.ARRAYS
     targets = result_files(names, path, out, allowed)
@@ -100,7 +100,7 @@ def _write_masks(
             with atomic_write(target) as stream:
                 np.save(stream, cells)
         else:
-            formats.write(target, painted(labels, colours) if colours else cells[None], file)
+            formats.write(target, labels_to_rgb(labels, colours) if colours else cells[None], file)
     return len(files)
 
 
@@ -120,14 +120,14 @@ def _predict_files(files: list[Path], trained: TrainedRun, opening: OpenOptions)
             trained.check_scale(inputs)
         result = next(trained.predict(inputs, inputs.shape[2:] if padded else grid))[0].numpy()
         if padded and result.shape[-len(grid) :] == stacking.grid:
-            result = framed(result, grid)
+            result = pad_or_crop(result, grid)
         yield result
 
 
 def _write_array(file: IO[bytes], rows: Iterator[Array], count: int) -> None:
     """Write a .npy file one row at a time, since fields may not fit in memory together."""
     first = next(rows)
-    begin_array(file, (count, *first.shape), first.dtype)
+    write_npy_header(file, (count, *first.shape), first.dtype)
     for row in chain([first], rows):
         if row.shape != first.shape:
             raise CoarsefineError("The images differ in size. Give a folder as --out.")

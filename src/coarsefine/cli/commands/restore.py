@@ -50,7 +50,7 @@ def run(
         warn("The model was trained on grey images, so colour ones are restored in grey.")
     dtype = restorer.dtype(np.dtype(form.dtype))
     targets = result_files(
-        names, path, out, formats.writable(files[0], data.outputs, dims, dtype.name)
+        names, path, out, formats.lossless_suffixes(files[0], data.outputs, dims, dtype.name)
     )
     check_free(targets, files, options.overwrite)
     for file, target in zip(files, targets, strict=True):

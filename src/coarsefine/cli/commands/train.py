@@ -35,7 +35,7 @@ def run(
     flags = {key: value for key, value in flags.items() if key not in NOT_STORED}
     # What needs no data is checked before the data is read.
     with RunOutput(TrainConfig.of(plan, recipe, options, tuning=tuning)) as output:
-        config, folder = output.settle(), output.folder
+        config, folder = output.resolved_config(), output.folder
         assert folder is not None
         had_finished = options.resume and folder.summary.exists()
         print_status(f"Reading {path}")

@@ -35,7 +35,7 @@ def stored_shape(pipeline: Pipeline, samples: tuple[int, ...]) -> tuple[int, ...
 def auxiliary_store(tuning: Tuning, sharers: int) -> Store:
     """Return a store that has an equal part of the memory, among so many `sharers`."""
     store = Store(tuning.cache_gb, tuning.cache_dir)
-    store.room //= sharers
+    store.free_bytes //= sharers
     return store
 
 

@@ -57,7 +57,7 @@ def cut_model(
         cuts = [chain.find(name) for name in pipeline.cuts]
         if replica.precision.half is not None and not pipeline.stores_variables:
             # Values cross in the type that they have there, or later stages would lose the gain.
-            retype = partial(chain.retyped, cuts, inputs[[0, -1]])
+            retype = partial(chain.with_current_dtypes, cuts, inputs[[0, -1]])
             cuts = replica.precision.autocast(retype, to_float32=False)
     return cuts, chain.pieces(cuts)
 

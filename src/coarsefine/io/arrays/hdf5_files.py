@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.hdf5 import Shard, datasets, joined, opened, readable, shard_of
+from coarsefine.data.hdf5 import Shard, concatenate_shards, datasets, opened, readable, shard_of
 from coarsefine.data.rows import LazyArray, Rows, is_small
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
@@ -47,7 +47,10 @@ def find(
 
     def join(pairs: list[Pair]) -> list[LazyArray]:
         columns = zip(*pairs, strict=True)
-        return [joined([replace(shard, single=single) for shard in column]) for column in columns]
+        return [
+            concatenate_shards([replace(shard, single=single) for shard in column])
+            for column in columns
+        ]
 
     inputs, targets = join(all_pairs)  # Shards must agree across the splits too.
     arrays: dict[str, tuple[Rows, Rows]] = {}
@@ -86,7 +89,7 @@ def inputs_in(path: Path, key: str | None, like: Description) -> tuple[LazyArray
             names.append(file.relative_to(path).as_posix())
         else:
             names += [f"{file.relative_to(path).as_posix()}:{row}" for row in range(shard.count)]
-    return joined(shards), names
+    return concatenate_shards(shards), names
 
 
 def _file_splits(path: Path) -> dict[Path, str | None]:
@@ -95,7 +98,8 @@ def _file_splits(path: Path) -> dict[Path, str | None]:
         return {path: None} if path.suffix.lower() in SUFFIXES else {}
     files = all_files(path)
     hdf5 = [file for file in files if file.suffix.lower() in SUFFIXES]
-    if len(hdf5) < sum(formats.suffix(file) in formats.SUFFIXES - {".npy"} for file in files) / 4:
+    others = [file for file in files if formats.suffix(file) in formats.SUFFIXES - {".npy"}]
+    if len(hdf5) < len(others) / 4:
         return {}  # Stray files, such as weights, beside folders of images.
     splits = {
         file: next(filter(None, map(naming.split_of, file.relative_to(path).parts)), None)
@@ -145,7 +149,7 @@ def _is_one_per_file(pairs: list[Pair], files: int) -> bool:
         return True
     if files == 1:
         return len(y.shape) == 1 and len(x.shape) == 4 and x.shape[2] == x.shape[0] != y.shape[0]
-    if sum(a.shape[:1] != b.shape[:1] for a, b in pairs) > len(pairs) / 2:
+    if len([a for a, b in pairs if a.shape[:1] != b.shape[:1]]) > len(pairs) / 2:
         return x.shape[0] not in y.shape[1:]  # Else the targets are probably transposed.
     vector = len(y.shape) == 1 and y.dtype.kind == "f"
     vector = vector and (x.shape[0] <= MAX_GUESSED_CHANNELS or len(x.shape) == 2)

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Array, LazyArray, Rows, first_not_finite, is_small, not_finite
+from coarsefine.data.rows import (
+    Array,
+    LazyArray,
+    Rows,
+    first_not_finite,
+    is_small,
+    not_finite_error,
+)
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.arrays import naming
@@ -72,5 +79,5 @@ def _read(array: Any, path: Path, key: str, rows: Array) -> Array:
     with reading(path, REMEDY):
         samples = np.asarray(array.oindex[rows], array.dtype.newbyteorder("="))
     if (row := first_not_finite(samples)) is not None:
-        raise not_finite(rows[row], f"{key} in {path}")
+        raise not_finite_error(rows[row], f"{key} in {path}")
     return samples

@@ -15,7 +15,7 @@ from coarsefine.io.catalogue import PADDING, Catalogue, Part
 from coarsefine.io.description import Description
 from coarsefine.io.folders.masks import MaskCoding
 from coarsefine.io.folders.paired_folders import Pairs, find_folder_pairs, pair_files
-from coarsefine.io.folders.stacking import Stacking, framed
+from coarsefine.io.folders.stacking import Stacking, pad_or_crop
 from coarsefine.io.formats import nifti
 from coarsefine.io.paths import digest_files, subfolders, warn_of_unread
 from coarsefine.tasks.task import VOID
@@ -102,4 +102,4 @@ def _fitted(cells: Array, grid: Grid, resizes: bool) -> Array:
     """Return a mask on `grid`, resized or padded as its image is."""
     if resizes or cells.shape == grid:
         return resample(as_tensor(cells), grid, "decimate").numpy()
-    return framed(cells.astype(np.promote_types(cells.dtype, np.int16)), grid, PADDING)
+    return pad_or_crop(cells.astype(np.promote_types(cells.dtype, np.int16)), grid, PADDING)

@@ -42,7 +42,7 @@ class MaskCoding:
                 counts[int(code)] += int(count)
             if len(counts) > MAX_COLOURS:
                 break
-        rare = sum(count < RAREST_COLOUR * counts.total() for count in counts.values())
+        rare = len([count for count in counts.values() if count < RAREST_COLOUR * counts.total()])
         if len(counts) > MAX_COLOURS or rare > len(counts) / 2:
             raise CoarsefineError(
                 f"The masks, such as {coloured}, are in colour, with {len(counts)} or more shades. "
@@ -78,7 +78,7 @@ def colours_of(data: Description) -> list[str] | None:
     return names if names and all(re.fullmatch("#[0-9a-f]{6}", name) for name in names) else None
 
 
-def painted(labels: Array, colours: Sequence[str]) -> Array:
+def labels_to_rgb(labels: Array, colours: Sequence[str]) -> Array:
     """Return class numbers as an RGB image of (3, *grid)."""
     palette = np.array([list(bytes.fromhex(name[1:])) for name in colours], np.uint8)
     return np.moveaxis(palette[labels], -1, 0)

@@ -24,7 +24,7 @@ SCALE_CHECK_FILES = 32
 MAX_SCALE_RATIO = 5
 
 
-def framed(cells: Array, grid: Grid, fill: float = 0) -> Array:
+def pad_or_crop(cells: Array, grid: Grid, fill: float = 0) -> Array:
     """Pad or crop `cells` to `grid`: a signal at its end, and anything else around its middle.
 
     Framing the result to the size of `cells` undoes the padding.
@@ -97,7 +97,7 @@ class Stacking:
         if self.grid is None:
             return cells
         if not self.resizes:
-            return framed(cells, self.grid)
+            return pad_or_crop(cells, self.grid)
         values: Array = resample(as_tensor(cells)[None], self.grid)[0].numpy()
         rounded = values.dtype.kind != cells.dtype.kind
         return values.round().astype(cells.dtype) if rounded else values

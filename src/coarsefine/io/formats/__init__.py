@@ -56,7 +56,7 @@ def is_scientific(path: Path) -> bool:
     return suffix(path) in TIFFS and tiff.is_scientific(path)
 
 
-def writable(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, ...]:
+def lossless_suffixes(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, ...]:
     """Return the suffixes under which a result for `source` keeps every value, the best first."""
     if (family := FAMILIES[suffix(source)]) != IMAGES:
         return (suffix(source),) if family == SOUNDS else family

@@ -87,7 +87,8 @@ def _open(path: Path) -> tuple[Any, Array]:
         orientation = nibabel.io_orientation(image.affine)
         if np.isnan(orientation).any():
             raise ValueError("its affine does not span three axes")
-    if image.get_data_dtype().kind not in "iuf" or sum(n > 1 for n in image.shape[3:]) > 1:
+    further_axes = [edge for edge in image.shape[3:] if edge > 1]
+    if image.get_data_dtype().kind not in "iuf" or len(further_axes) > 1:
         raise CoarsefineError(
             f"{path} is {format_shape(image.shape)} of {image.get_data_dtype()}. Save real "
             "numbers, with three axes of space and at most one more."

@@ -101,7 +101,7 @@ def _bands(page: Any) -> int:
     """
     if page.bitspersample > 8:
         return int(page.samplesperpixel)
-    return int(page.samplesperpixel - sum(extra in ALPHA for extra in page.extrasamples))
+    return int(page.samplesperpixel) - len([extra for extra in page.extrasamples if extra in ALPHA])
 
 
 def _other_axes(series: Any) -> str:

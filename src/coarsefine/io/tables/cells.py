@@ -38,7 +38,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise CoarsefineError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     # A table of file names is no prose, so a reading is not rejected for looking odd.
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=math.inf)
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
     if not readings:
         raise CoarsefineError(f"{path} is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     best = min(readings, key=lambda reading: ENCODINGS.index(reading.encoding))

@@ -38,7 +38,7 @@ class Corruption:
         x = resample(blurred(x, self.blur, len(grid)) if self.blur else x, grid)
         return (x if clean.is_floating_point() else x.round()).to(clean.dtype)
 
-    def spoil(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    def corrupt(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Return a float batch with random noise and holes."""
         if self.noise:
             deviation = self.noise * (self.high - self.low)
@@ -48,14 +48,14 @@ class Corruption:
                 x.clamp_(*self.limits)
         return x.masked_fill(self._holes(x, generator), self.low) if self.missing else x
 
-    def spoil_repeatably(self, x: Tensor) -> Tensor:
-        """Return `spoil(x)` seeded by each sample, so every run, batch and rank agrees."""
+    def corrupt_repeatably(self, x: Tensor) -> Tensor:
+        """Return `corrupt(x)` seeded by each sample, so every run, batch and rank agrees."""
         if not (self.noise or self.missing):
             return x
         corrupted = []
         for sample in x.to("cpu", torch.float32).contiguous().split(1):
             generator = torch.Generator().manual_seed(zlib.crc32(sample.numpy().data))
-            corrupted.append(self.spoil(sample, generator))
+            corrupted.append(self.corrupt(sample, generator))
         return torch.cat(corrupted).to(x)
 
     @property

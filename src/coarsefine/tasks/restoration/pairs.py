@@ -21,8 +21,8 @@ from coarsefine.data.rows import (
     chunks,
     is_channels_last,
     mapped,
-    sample_of,
     spaced_rows,
+    spread_subset,
     take,
 )
 from coarsefine.data.sources import is_array, open_samples
@@ -44,7 +44,7 @@ def make_pairs(
     corruption = choose_corruption(task, *_excerpt(train, "train"))
     if val is not None:
         val = _as_pairs(val)
-        check_like(corruption, *_excerpt(val, "val"), "val")
+        check_same_form(corruption, *_excerpt(val, "val"), "val")
         val = degraded(corruption, val, store)
     return degraded(corruption, train, store), val, corruption
 
@@ -73,7 +73,7 @@ def choose_corruption(task: Restoration, inputs: Array, targets: Array) -> Corru
     return Corruption(task.kind, float(low), float(high), targets.dtype.name, paired, **options)
 
 
-def check_like(corruption: Corruption, inputs: Array, targets: Array, name: str) -> None:
+def check_same_form(corruption: Corruption, inputs: Array, targets: Array, name: str) -> None:
     """Raise unless the data has the training data's form: pairs, or only clean samples."""
     if _are_pairs(inputs, targets) != corruption.paired:
         found, trained = "pairs of inputs and targets", "only clean samples"
@@ -92,7 +92,7 @@ def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tupl
     inputs, targets = sample_of_pair(pair)
     if _are_pairs(inputs, targets):
         return pair, replace(trained, paired=True, **INTACT)
-    check_like(trained, inputs, targets, name)
+    check_same_form(trained, inputs, targets, name)
     return degraded(trained, pair, None), trained
 
 
@@ -127,7 +127,7 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
 
 def sample_of_pair(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
     """Return the same few rows of the inputs and of the targets."""
-    targets = sample_of(pair[1])
+    targets = spread_subset(pair[1])
     return take(pair[0], spaced_rows(len(pair[0]), len(targets))), targets
 
 
