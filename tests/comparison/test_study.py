@@ -31,7 +31,7 @@ def test_a_known_speed_up_is_recovered(gain, higher):
     [entry] = report["speedups"]
     assert (entry["speedup"], entry["kind"]) == (pytest.approx(gain), "measured")
     assert [arm["lr"] for arm in report["arms"].values()] == [0.01, 0.1]
-    assert report["notes"] == ["fast did best at the highest rate tried. Try further that way."]
+    assert report["notes"] == ["fast did best at the highest learning rate tried. Try further."]
 
 
 @pytest.mark.parametrize(("gain", "figure"), [(30, (8, "at least")), (0.1, (0.25, "at most"))])

@@ -61,7 +61,7 @@ def test_float32_agrees_with_the_svd_at_any_scale_and_rank(rows, columns, expone
     left, right = (torch.randn(n, rank, generator=generator) for n in (rows, columns))
     matrix = left @ right.T
     found = orthogonalise(10.0**exponent * matrix[None])[0]
-    torch.testing.assert_close(found.double(), by_svd(matrix.double()), rtol=0, atol=1e-3)
+    torch.testing.assert_close(found.double(), by_svd(matrix.double()), rtol=0, atol=1e-2)
 
 
 def test_the_update_is_nearly_orthogonal_and_of_adamws_size():

@@ -26,7 +26,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, method
         process.join()
         assert process.exitcode in (0, -signal.SIGKILL)
     assert_same(weights(whole), weights(train(tmp_path / "run", method, steps=steps)))
-    assert list((tmp_path / "cache").iterdir()) == []
+    assert list(tmp_path.glob("cache/*")) == []
 
 
 def test_two_runs_share_a_cache_but_never_a_folder(tmp_path):

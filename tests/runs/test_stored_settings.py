@@ -186,7 +186,6 @@ class Noisy(cf.Augment):
     [
         ({"optimizer": head_at_ten_times}, "optimizer"),
         ({"augment": Noisy()}, "Augment"),
-        ({"loss": torch.nn.functional.multi_margin_loss}, "loss"),
     ],
 )
 def test_what_cannot_be_stored_must_be_given_again(given, name, tmp_path):

@@ -20,9 +20,18 @@ def test_classes(grid):
     run = fit(model, bright_or_dark(16, grid), (x, y), steps=30, lr=0.03, batch_size=8)
     assert len(grids(run)) > 2
     assert grids(run)[-1] == grid
-    assert run.metrics == pytest.approx(
-        {"accuracy": 1, "loss": F.cross_entropy(model.eval()(x), y).item()}, rel=1e-4
-    )
+    loss = F.cross_entropy(model.eval()(x), y).item()
+    expected = {"accuracy": 1, "balanced_accuracy": 1, "loss": loss}
+    assert run.metrics == pytest.approx(expected, rel=1e-4)
+
+
+def test_balanced_accuracy_is_the_mean_recall_of_the_classes_that_occur():
+    x, y = torch.randn(60, 1, 8, 8), torch.tensor([0] * 50 + [2] * 10)
+    run = fit(model := pooled(outputs=4), (x, y), (x, y), steps=20, method="plain")
+    right = (model.eval()(x).argmax(1) == y).double()
+    recalls = right[:50].mean().item(), right[50:].mean().item()
+    assert run.metrics["balanced_accuracy"] == pytest.approx(sum(recalls) / 2)
+    assert run.metrics["balanced_accuracy"] != pytest.approx(run.metrics["accuracy"])
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3,)])

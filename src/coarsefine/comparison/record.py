@@ -57,6 +57,8 @@ class Record:
         before = identity_of(Recipe) | stored["setup"]
         before |= {f"method {n}": m for n, m in stored["methods"].items()}
         now = self.setup | {f"method {n}": m for n, m in self._methods().items()}
+        if self.study.metric in before["metrics"]:  # A later release may score more metrics.
+            now["metrics"] = [name for name in now["metrics"] if name in before["metrics"]]
         for name, value in before.items():
             if name in now and value != now[name]:
                 raise CoarsefineError(

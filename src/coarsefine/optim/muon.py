@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from coarsefine.errors import CoarsefineError, check_not_negative
 
+STEPS = 4
 COEFFICIENTS = 3.4445, -4.775, 2.0315
 """One Newton-Schulz step takes each singular value s to a s + b s³ + c s⁵."""
 ADAMW_RMS = 0.2
@@ -29,13 +30,22 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = matrices.mT if is_tall else matrices
     # Dividing by the largest entry first keeps the squares of tiny gradients from underflowing.
     x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1)
-    # A kernel's matrix is wide, so two steps at a time are taken on its small Gram matrix.
-    for _ in range(2):
-        gram = x @ x.mT
-        first = _step_factor(gram)
-        x = (_step_factor(first @ gram @ first) @ first) @ x
+    x /= torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1)
+    # A GPU may multiply with fewer digits, and rounding errors grow with each step on x xᵀ.
+    at_once = STEPS if x.is_cpu else 2
+    for _ in range(STEPS // at_once):
+        x = _product_of_steps(x @ x.mT, at_once) @ x
     return x.mT if is_tall else x
+
+
+def _product_of_steps(gram: Tensor, steps: int) -> Tensor:
+    """Return the matrix by which some steps multiply x. A kernel's x xᵀ is far smaller than x."""
+    product = factor = _step_factor(gram)
+    for _ in range(steps - 1):
+        gram = factor @ gram @ factor
+        factor = _step_factor(gram)
+        product = factor @ product
+    return product
 
 
 def _step_factor(gram: Tensor) -> Tensor:
@@ -118,20 +128,22 @@ class Muon(Optimizer):
     def _update_kernels(self, kernels: list[Tensor], group: dict[str, Any]) -> None:
         lr, momentum, first = float(group["lr"]), group["momentum"], kernels[0]
         dtype = torch.promote_types(first.dtype, torch.float32)
-        directions = first.new_empty((len(kernels), *first.shape), dtype=dtype)
+        # The order of a matrix's columns does not matter, so they stay as they lie in memory.
+        order = [0, *sorted(range(1, first.ndim), key=lambda axis: -first.stride(axis))]
+        directions = first.new_empty((len(kernels), *first.permute(order).shape), dtype=dtype)
         for kernel, direction in zip(kernels, directions, strict=True):
             state, gradient = self.state[kernel], kernel.grad
             assert gradient is not None
             if "momentum_buffer" not in state:
                 state["momentum_buffer"] = torch.zeros_like(kernel)
             velocity = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
-            direction.copy_(gradient.lerp(velocity, momentum))
+            direction.copy_(gradient.lerp(velocity, momentum).permute(order))
         updates = orthogonalise(directions.flatten(2))
         # An orthogonal matrix's entries have an RMS of one over the root of its longer side.
         step_size = lr * ADAMW_RMS * math.sqrt(max(updates.shape[1:]))
-        for kernel, update in zip(kernels, updates, strict=True):
+        for kernel, update in zip(kernels, updates.reshape(directions.shape), strict=True):
             kernel.mul_(1 - lr * group["weight_decay"])
-            kernel.sub_(update.reshape(kernel.shape), alpha=step_size)
+            kernel.permute(order).sub_(update, alpha=step_size)
 
     def _update_with_adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         """The state has AdamW's own keys, by which a resized head's moments are rescaled."""

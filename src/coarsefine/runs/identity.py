@@ -64,8 +64,7 @@ def run_identity(
 ) -> dict[str, Any]:
     """Return a run's identity.
 
-    The user's own loss and augmentation may be repaired between attempts, so only the presence of
-    the loss counts.
+    The user's own loss and augmentation are left out, as they may be repaired between attempts.
     """
     config, method = problem.config, methods.settings(problem.config.method)
     identity = recipe_identity(replica, problem, thorough)
@@ -77,7 +76,6 @@ def run_identity(
         **{
             name: getattr(config, name) for name in identity_of(TrainConfig) if name not in identity
         },
-        **({} if config.loss is None else {"loss": "your own"}),
         "batch_size": batch_size,
         "lr": replica.updater.peak_lr,
     }
