@@ -97,6 +97,8 @@ class Stage:
     handover: Handover = "prolong"
     top: tuple[str, ...] = ()
     """The names of the top's tensors, for the handovers that split the model."""
+    trained: tuple[str, ...] = ()
+    """The names of the only parameters to train, if the others are to be frozen."""
     plateau: Plateau | None = None
     effort: float | None = None
     """The stage's work, relative to its partner's, if the two may run at the same time."""
@@ -125,7 +127,7 @@ class Stage:
     @property
     def trained_tensors(self) -> tuple[str, ...] | None:
         """The names of the tensors that it trains, or None for all."""
-        return self.top if self.handover == "branch" else None
+        return self.top if self.handover == "branch" else self.trained or None
 
     def to_dict(self) -> dict[str, Any]:
         return {STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}

@@ -14,7 +14,7 @@ from coarsefine.io.description import Description
 from coarsefine.models import cosmoflow, restorers
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
 from coarsefine.models.neuron_inverter import NeuronInverter
-from coarsefine.models.resnet import ResNet
+from coarsefine.models.resnet import ResNet, layer_sizes
 from coarsefine.models.unet import UNet
 
 RESTORERS: dict[str, Callable[..., nn.Module]] = {
@@ -92,12 +92,7 @@ def _size_options(name: str, grid: list[int], data: Description) -> dict[str, An
     if name in ("cifar-resnet", "wide-resnet"):
         return {"dims": len(grid), "outputs": shape}
     if name == "resnet":
-        return {
-            "dims": len(grid),
-            "outputs": shape,
-            "widths": [min(16 * 2**i, 256) for i in range(min(8, max(4, halvings)))],
-            "stem_stride": 2 if max(grid) >= 64 else 1,
-        }
+        return {"dims": len(grid), "outputs": shape, **layer_sizes(grid)}
     if name in RESTORERS:
         scale = [t // g for t, g in zip(data.target_shape[1:], grid, strict=True)]
         return {"dims": len(grid), "outputs": data.outputs, "scale": scale}

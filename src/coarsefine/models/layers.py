@@ -16,11 +16,13 @@ MAX_POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
 
 
 def conv_block(
-    dims: int, inputs: int, outputs: int, stride: int = 1, norm: bool = True
+    dims: int, inputs: int, outputs: int, stride: int = 1, norm: bool = True, kernel: int = 3
 ) -> nn.Sequential:
-    """Return a convolution with a kernel of 3, batch norm if `norm` is set, and a ReLU."""
+    """Return a padded convolution, batch norm if `norm` is set, and a ReLU."""
+    if kernel % 2 == 0:
+        raise ValueError(f"a kernel's size must be odd; got {kernel}")
     return nn.Sequential(
-        CONVOLUTIONS[dims](inputs, outputs, 3, stride=stride, padding=1, bias=not norm),
+        CONVOLUTIONS[dims](inputs, outputs, kernel, stride, padding=kernel // 2, bias=not norm),
         NORMS[dims](outputs) if norm else nn.Identity(),
         nn.ReLU(inplace=True),
     )

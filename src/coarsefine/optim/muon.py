@@ -129,7 +129,8 @@ class Muon(Optimizer):
         lr, momentum, first = float(group["lr"]), group["momentum"], kernels[0]
         dtype = torch.promote_types(first.dtype, torch.float32)
         # The order of a matrix's columns does not matter, so they stay as they lie in memory.
-        order = [0, *sorted(range(1, first.ndim), key=lambda axis: -first.stride(axis))]
+        strides = first.stride()
+        order = [0, *sorted(range(1, first.ndim), key=lambda axis: -strides[axis])]
         directions = first.new_empty((len(kernels), *first.permute(order).shape), dtype=dtype)
         for kernel, direction in zip(kernels, directions, strict=True):
             state, gradient = self.state[kernel], kernel.grad

@@ -160,6 +160,16 @@ class Probe:
         """Return the tensors from the layer `first` on, or from the first that is resized."""
         return self._replica.head.top(first)
 
+    def later_parameters(self, early_share: float) -> tuple[str, ...]:
+        """Return the parameters after the first layers, which hold up to that share of weights."""
+        ordered = self._replica.head.parameters_in_order()
+        allowed, later = early_share * sum(p.numel() for p in ordered.values()), []
+        for name, parameter in ordered.items():
+            allowed -= parameter.numel()
+            if allowed < 0 and parameter.requires_grad:
+                later.append(name)
+        return tuple(later)
+
     def profile(self, level: Level) -> LayerProfile:
         """Return where the model can be cut at `level`, and the time of the layers between."""
         stored = self._problem.train.peek(self.batch_size) if self.data_ranks > 1 else self._stored

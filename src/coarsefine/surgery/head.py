@@ -69,6 +69,11 @@ class Head:
             if any(survey.flats[name] != flat for survey in self._surveys.values())
         ]
 
+    def parameters_in_order(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that a forward pass uses, in the order of their first use."""
+        named = dict(self.model.named_parameters())
+        return {name: named[name] for name in self._surveys[self.full].order if name in named}
+
     def top(self, first: str | None) -> tuple[str, ...]:
         """Return the names of the tensors from the layer `first` on. See `top_of`."""
         return top_of(self.model, self._surveys[self.full].order, self.resized, first)
