@@ -1,14 +1,19 @@
 import json
+import math
 import os
+from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import bright_or_dark, pooled, waves
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 import coarsefine as cf
 from coarsefine.comparison.trials import Workload
+from coarsefine.methods.plain import Plain
 
 DATA = bright_or_dark(), bright_or_dark(seed=1)
 
@@ -30,7 +35,7 @@ def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(Workload, "run", run)
     with pytest.raises(KeyboardInterrupt):
         compare(out=tmp_path)
-    assert capsys.readouterr().err.startswith("This will train for at least 1.0 s and at most 1.2")
+    assert capsys.readouterr().err.startswith("This will train for at least 1.5 s and at most 2.7")
     result = compare(out=tmp_path)
     assert len(ran) == len(set(ran)) + 1
     stored = json.loads((tmp_path / "compare.json").read_text())
@@ -48,8 +53,44 @@ def test_a_comparison_states_its_cost_and_resumes(tmp_path, monkeypatch, capsys)
 
 def test_a_try_that_diverges_loses_the_tuning():
     constant = partial(LambdaLR, lr_lambda=lambda _: 1)  # A run of one step has the rate too.
-    result = compare(tries=[{"lr": 1e60}, {"lr": 0.01}], scheduler=constant)
+    result = compare(tries=[{"lr": 1e60}, {"lr": 0.01}], scheduler=constant, widening=0)
     assert {arm["lr"] for arm in result.data["arms"].values()} == {0.01}
+
+
+def test_the_total_gain_is_over_adamw_and_the_method_gain_over_the_same_optimizer(monkeypatch):
+    """Each trial is scripted: Muon is twice as fast as AdamW, and the levels 1.5 times."""
+
+    def train_model(model, data, config, output):
+        pace = {"adamw": 1, "muon": 2}[config.optimizer]
+        pace *= 1 if isinstance(config.method, Plain) else 1.5
+        metrics = {"loss": -math.log(pace * config.seconds)}
+        kept = defaultdict(list, metrics=metrics, seconds=config.seconds, work_units=1)
+        return SimpleNamespace(summary=kept)
+
+    monkeypatch.setattr("coarsefine.comparison.trials.train_model", train_model)
+    result = compare(tries=[], ladder=[2, 4])
+    assert result.total_gain == {"progressive": pytest.approx(3)}
+    assert result.method_gain == result.speedups == {"progressive": pytest.approx(1.5)}
+    assert [arm["lr"] for arm in result.data["arms"].values()] == pytest.approx([1e-2, 1e-2, 1e-3])
+    assert "Total gain of progressive, over plain-adamw: 3.0×" in str(result)
+    for kept in ({"tries": [], "lr": 0.1}, {"tries": [{"lr": 0.1}]}):
+        result = compare(ladder=[2, 4], **kept)
+        assert list(result.data["arms"]) == ["plain", "progressive"]
+        assert result.total_gain == result.method_gain == {"progressive": pytest.approx(1.5)}
+
+
+def test_a_try_whose_batch_does_not_fit_loses_the_tuning():
+    def make_model():
+        def scarce(module, given):
+            if len(given[0]) > 32:
+                raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+        (model := pooled()).register_forward_pre_hook(scarce)
+        return model
+
+    result = compare(make_model, tries=[{"batch_size": 40}, {"batch_size": 8}], widening=0, lr=0.01)
+    assert {arm["batch_size"] for arm in result.data["arms"].values()} == {8}
+    assert "The try with a batch of 40 failed" in str(result)
 
 
 def test_trials_run_in_several_processes(tmp_path):
@@ -85,4 +126,4 @@ def test_each_arm_has_the_batch_that_fit_would_give_it():
     clean, model = waves(8, (128, 128)), partial(nn.Conv2d, 1, 1, 3, padding=1)
     how = {"seconds": 0.05, "seeds": 1, "tries": [], "ladder": [], "progress": False}
     arms = cf.compare(model, clean, clean, methods=["windows"], task="denoise", **how).data["arms"]
-    assert [arm["batch_size"] for arm in arms.values()] == [2, 8]
+    assert [arm["batch_size"] for arm in arms.values()] == [2, 8, 2]

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from coarsefine.comparison.search import Setting
 from coarsefine.comparison.speedup import Bounds, median, time_to_reach
-from coarsefine.comparison.study import TUNING_SEED, Arm, Setting, Study
+from coarsefine.comparison.study import TUNING_SEED, Arm, Study
 
 TRIES = [Setting(0.001, 8), Setting(0.01, 8), Setting(0.1, 8)]
 
@@ -44,6 +45,45 @@ def test_the_baseline_runs_at_the_neighbouring_budgets_and_no_more():
     trials = simulated(3).results
     assert {t.budget for t in trials if t.arm == "plain" and t.seed == 0} == {10, 20, 40}
     assert sorted(t.arm for t in trials if t.seed == TUNING_SEED) == ["fast"] * 3 + ["plain"] * 3
+
+
+def widened(quality_of_plain, tries=TRIES, widening=4):
+    """The report of a study in which `fast` reaches log(30), whatever its setting."""
+    plain = Arm({}, tries, 10, [2, 4], widening, batch_sizes=range(2, 100))
+    study = Study({"plain": plain, "fast": Arm({}, TRIES[:1], 10)}, 10, [0], "quality", True)
+    while wanted := study.ready_trials():
+        trial = wanted[0]
+        metrics = {"quality": math.log(30) if trial.arm == "fast" else quality_of_plain(trial)}
+        study.results[trial] = {"metrics": metrics, "seconds": trial.budget, "warnings": []}
+    report = study.report()
+    return report["arms"]["plain"], report["speedups"][0], " ".join(report["notes"][1:])
+
+
+def test_a_baseline_tries_further_until_its_best_setting_is_enclosed():
+    def quality(trial):
+        return math.log(trial.budget) - abs(math.log(trial.lr / 0.9))
+
+    plain, entry, notes = widened(quality)
+    assert (plain["lr"], plain["tries"], notes) == (pytest.approx(0.9), 6, "")
+    assert entry["speedup"] == pytest.approx(3)
+    assert "plain did best at the highest learning rate" in widened(quality, widening=1)[2]
+
+
+def test_the_batch_size_is_widened_only_as_far_as_is_possible():
+    tries = [Setting(0.01, 16), Setting(0.01, 8)]
+    plain, _, notes = widened(lambda trial: math.log(trial.budget / trial.batch_size * 2), tries)
+    assert (plain["batch_size"], plain["tries"]) == (2, 4)
+    assert "smallest batch size" in notes
+
+
+def test_a_baseline_on_a_plateau_is_named_unless_a_wider_search_gets_it_off():
+    def quality(trial):
+        return math.log(trial.budget) if 2e-4 < trial.lr < 5e-4 else -abs(trial.lr - 0.01)
+
+    _, entry, notes = widened(quality, widening=0)
+    assert entry["kind"] == "at least" and "plain is on a plateau" in notes
+    plain, entry, notes = widened(quality)
+    assert (plain["lr"], entry["speedup"], notes) == (0.001 / 3, pytest.approx(3), "")
 
 
 def test_the_first_crossing_counts():

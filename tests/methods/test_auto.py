@@ -5,7 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import dense, events, fit, grids, pooled, stripes, waves
+from helpers import (
+    assert_same,
+    bright_or_dark,
+    dense,
+    events,
+    fit,
+    grids,
+    pooled,
+    stripes,
+    waves,
+    weights,
+)
 from torch import nn
 
 from coarsefine.config.budget import Budget
@@ -53,6 +64,95 @@ def test_a_pretrained_model_is_spared_the_grids_that_it_does_not_recognise(tmp_p
     assert min(grids(run)) > (16, 16)
     assert "correlation of only" in " ".join(events(tmp_path, "start")[0]["reasons"])
     assert run.metrics["accuracy"] > 0.95
+
+
+def beats(count, seed, length=1024):
+    """Spikes all along a signal, which point up or down."""
+    generator, labels = torch.Generator().manual_seed(seed), torch.arange(count) % 2
+    spikes = (torch.rand(count, 1, length, generator=generator) < 0.05).float()
+    spikes = (spikes - spikes.roll(1, -1) / 2 - spikes.roll(-1, -1) / 2) * 4
+    noise = torch.randn(count, 1, length, generator=generator)
+    return spikes * (2 * labels - 1).view(-1, 1, 1) + 0.3 * noise, labels
+
+
+def test_a_pooled_model_gets_growing_windows_of_a_spiky_signal():
+    run = fit(pooled(1), beats(64, 0), beats(32, 1), steps=80)
+    assert [stage["window"] for stage in run.summary["stages"]] == [(256,), (512,), None]
+    assert run.metrics["accuracy"] == 1
+
+
+def test_a_smooth_signal_and_a_flattened_one_get_no_windows():
+    flattened = nn.Sequential(nn.Conv1d(1, 2, 3, 4), nn.Flatten(), nn.Linear(512, 2))
+    smooth = waves(16, (1024,)), torch.arange(16) % 2
+    for model, data in ((pooled(1), smooth), (flattened, beats(16, 0))):
+        assert not any(stage["window"] for stage in fit(model, data, steps=20).summary["stages"])
+
+
+def test_windows_are_given_up_if_the_label_lies_in_one_place(tmp_path):
+    def one_event(count, seed):
+        torch.manual_seed(seed)
+        signals, labels = 0.3 * torch.randn(count, 1, 1024), torch.arange(count) % 2
+        signals[torch.arange(count), 0, torch.randint(1024, (count,))] = 16.0 * labels - 8
+        return signals, labels
+
+    model = pooled(1)
+    model[3] = nn.AdaptiveMaxPool1d(1)
+    run = fit(model, one_event(256, 0), one_event(256, 1), steps=150, out=tmp_path)
+    assert [stage["steps"] for stage in run.summary["stages"]] == [50, 100]
+    assert events(tmp_path, "decision")[0]["to_full"]
+
+
+def test_large_label_maps_get_windows_on_the_finer_grids():
+    images = waves(4, (384, 384))
+    run = fit(dense(outputs=2), (images, (images[:, 0] > 0).long()), steps=40, evaluations=1)
+    stages = run.summary["stages"]
+    assert (stages[0]["grid"], stages[-1]["grid"]) == ((96, 96), (384, 384))
+    assert {stage["window"] for stage in stages} == {(32, 32)}
+    assert run.metrics["accuracy"] > 0.8
+
+
+def pretrained():
+    torch.manual_seed(0)
+    body = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Conv2d(2, 16, 3), nn.ReLU()
+    model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2))
+    model[1].running_var.fill_(2)
+    return model
+
+
+@pytest.mark.parametrize(("steps", "unfrozen"), [(40, False), (500, True)])
+def test_fine_tuning_starts_with_the_last_layer_and_spares_the_first(steps, unfrozen):
+    def note(event):
+        if event["event"] == "stage":
+            moved.append({n for n, p in model.named_parameters() if not p.equal(before[n])})
+
+    before, moved = weights(model := pretrained()), []
+    run = fit(model, bright_or_dark(8, (8, 8)), steps=steps, callbacks=note, evaluations=1)
+    assert moved[1] == {"7.weight", "7.bias"}
+    assert not model[3].weight.equal(before["3.weight"])
+    assert model[0].weight.equal(before["0.weight"]) != unfrozen
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert run.metrics["accuracy"] == 1
+
+
+def test_a_user_who_freezes_layers_has_decided():
+    (model := pretrained())[3].requires_grad_(False)
+    before = weights(model)
+    fit(model, bright_or_dark(8, (8, 8)), steps=8)
+    assert not model[0].weight.equal(before["0.weight"])
+
+
+def test_fine_tuning_resumes_exactly(tmp_path):
+    def stop(event):
+        if event["event"] == "evaluation":
+            raise KeyboardInterrupt
+
+    data, how = bright_or_dark(8, (16, 16)), {"steps": 20, "evaluations": 2}
+    fit(unbroken := pretrained(), data, **how)
+    with pytest.raises(KeyboardInterrupt):
+        fit(pretrained(), data, out=tmp_path, checkpoint_seconds=0, callbacks=stop, **how)
+    (resumed := pretrained())[1].reset_running_stats()
+    fit(resumed, data, out=tmp_path, resume=True)
+    assert_same(weights(resumed), weights(unbroken))
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,24 @@ def test_the_cifar_networks_have_their_published_sizes(name, options, millions):
         models.design(name, data, {"depth": 21})
 
 
+@pytest.mark.parametrize("length", [1024, 8192, 65536])
+def test_the_resnet_strides_early_on_a_long_signal_and_sees_a_third_of_it(length):
+    design = models.design(None, Description(Task("classify", 3), [1, length], []), {})
+    model, signal = models.build(**design).eval(), torch.zeros(1, 1, length)
+    signal[..., length // 2] = torch.nan
+    assert model.stem(signal).shape[-1] <= length / 4
+    reached = model.stages(model.stem(signal)).isnan()[0, 0]
+    assert reached.sum() >= 10 and len(reached) == 32
+
+
+def test_a_large_image_gets_a_longer_first_stride():
+    strides = [
+        models.design(None, Description(Task("classify", 2), [1, edge, edge], []), {})["options"]
+        for edge in (32, 128, 300)
+    ]
+    assert [options["stem_stride"] for options in strides] == [1, 2, 4]
+
+
 def test_mlperf_cosmoflow():
     widths = [32, 64, 128, 256, 512]
     assert built("cosmoflow-mlperf", [4, 128, 128, 128], 4) == (widths, [512 * 4**3, 128, 64])

@@ -6,8 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-import yaml
-from helpers import assert_same, bright_or_dark, class_folders, events, fit, flat, weights
+from helpers import assert_same, bright_or_dark, events, fit, flat, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -27,6 +26,7 @@ LAYERS = {
     "grouped": lambda: nn.Conv2d(8, 4, 3, groups=2),
     "depthwise": lambda: nn.Conv2d(16, 16, 3, groups=16),
     "transposed": lambda: nn.ConvTranspose3d(4, 2, 2, stride=2),
+    "hidden linear": lambda: nn.Linear(20, 32),
     "channels last": lambda: nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last),
 }
 
@@ -109,6 +109,24 @@ def test_everything_else_gets_adamw(shape, dtype):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_wide_last_layer_gets_adamw_at_a_rate_lowered_in_proportion():
+    ours = nn.Parameter(torch.randn(3, 512).double())
+    theirs = copy.deepcopy(ours)
+    ours.grad = theirs.grad = torch.randn_like(ours)
+    cf.Muon([ours], 0.1).step()
+    torch.optim.AdamW([theirs], 0.1 / 4, weight_decay=0.05).step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("rows", "height"), [(16, 8), (18, 6), (17, 17), (8, 8)])
+def test_a_large_matrix_is_orthogonalised_in_blocks_of_rows(rows, height):
+    kernel = nn.Parameter(torch.zeros(rows, 8, 3).double())
+    kernel.grad = torch.randn_like(kernel)
+    cf.Muon([kernel], lr=1, block_rows=8).step()
+    blocks = [by_svd(block) for block in kernel.grad.flatten(1).split(height)]
+    torch.testing.assert_close(kernel.detach().flatten(1), -0.2 * 24**0.5 * torch.cat(blocks))
+
+
 def test_it_is_an_ordinary_optimizer_with_a_closure_a_scheduler_and_a_state_dict():
     def train(model, optimizer, steps):
         def closure():
@@ -166,17 +184,6 @@ def test_the_name_gives_the_class_with_its_own_defaults():
     fit(named := flat(), DATA, steps=5, optimizer="muon")
     fit(given := flat(), DATA, steps=5, optimizer=cf.Muon)
     assert_same(weights(named), weights(given))
-
-
-@pytest.mark.parametrize(
-    ("flag", "name", "lr"), [("", "adamw", 3e-3), ("--optimizer muon", "muon", 1e-2)]
-)
-def test_the_command_stores_the_optimizer_that_it_used(run, tmp_path, flag, name, lr):
-    class_folders(tmp_path / "data", size=(8, 8))
-    run(f"train data --steps 2 --method plain --out r {flag}")
-    assert yaml.safe_load((tmp_path / "r/config.yaml").read_text())["optimizer"] == name
-    identity = torch.load(tmp_path / "r/checkpoint.pt")["identity"]
-    assert (identity["optimizer"].lower(), identity["lr"]) == (name, lr)
 
 
 @pytest.mark.parametrize("option", [{"lr": -1}, {"momentum": 1}, {"beta2": "0.9"}])

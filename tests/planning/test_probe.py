@@ -43,6 +43,26 @@ def test_no_cheaper_level_means_full_size_with_a_warning(tmp_path, monkeypatch):
         assert planned(lambda edge: 1, tmp_path, monkeypatch) == [64]
 
 
+@pytest.mark.parametrize("batch_size", [2, 32])
+def test_probing_takes_under_a_twentieth_of_a_minute_when_a_step_takes_a_second(
+    batch_size, monkeypatch
+):
+    """The clock is scripted: it moves with the cells that pass through the model."""
+    now, model = [0.0], pooled()
+
+    def advance(_, args):
+        share = 1 if torch.is_grad_enabled() else 0.4
+        now[0] += share * args[0].numel() / (batch_size * 64 * 64)
+
+    model.register_forward_pre_hook(advance)
+    monkeypatch.setattr("coarsefine.runtime.clock.now", lambda: now[0])
+    data = bright_or_dark(64, (64, 64))
+    run = fit(model, data, seconds=60, batch_size=batch_size, evaluations=1)
+    phases = run.summary["phases"]
+    assert len(run.summary["stages"]) >= 3
+    assert 0 < phases["probing"] + phases["reviews"] < 0.05 * 60
+
+
 def test_a_layer_on_which_torch_crashes_keeps_its_layout(tmp_path):
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Conv2d(4, 8, 1, 2), *pooled(channels=8))
     with pytest.warns(cf.CoarsefineWarning, match="torch can crash"):

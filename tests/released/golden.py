@@ -8,7 +8,7 @@ machine and one build of torch. `test_golden.py` compares with release 0.1.0, to
 A result is a dict of vectors: the final `weights`, the curve of `losses`, and where the job has
 them its final `metrics`, `stages`, `reviews`, `allocations` and `passes`. The jobs state their
 rate, batch size and optimizer, so they outlast a change of those defaults. Those named `defaults-*`
-pin the defaults themselves.
+pin the defaults that go with AdamW.
 """
 
 import argparse
@@ -379,9 +379,9 @@ ONE_PROCESS = {
     "lightning": partial(under_lightning, flat, classes, "progressive", F.cross_entropy),
     "lightning-windows": partial(under_lightning, dense, fields, "windows", F.mse_loss),
     "command": command,
-    "defaults-classify": job(flat, classes, "auto", optimizer=None, lr=None, batch_size=None),
+    "defaults-classify": job(flat, classes, "auto", optimizer="adamw", lr=None, batch_size=None),
     "defaults-denoise": job(
-        dense, clean, "auto", task="denoise", optimizer=None, lr=None, batch_size=None, steps=12
+        dense, clean, "auto", task="denoise", optimizer="adamw", lr=None, batch_size=None, steps=12
     ),
 }
 TWO_RANKS = {

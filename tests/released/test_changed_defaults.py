@@ -9,16 +9,13 @@ from coarsefine.config.training import CommandDefaults
 from coarsefine.data.standardise import Standardiser
 
 CHANGED = {
-    "optim.optimizers.DEFAULT_LRS": {"adamw": 0.02, "muon": 0.2},
-    "optim.optimizers.DEFAULT_OPTIMIZER": "muon",
-    "config.training.DEFAULT_OPTIMIZER": "muon",
+    "planning.recipe.DEFAULT_LRS": {"adamw": 0.02, "muon": 0.2},
     "optim.optimizers.DEFAULT_WEIGHT_DECAY": 0.3,
     "optim.optimizers.BETAS": (0.5, 0.9),
     "optim.optimizers.RESTORATION_BETAS": (0.5, 0.9),
-    "optim.schedule.WARM_UP": 0.9,
-    "optim.schedule.DECAY_FROM": 0.2,
+    "planning.recipe.LATE_DECAY": (0.9, 0.2),
     "planning.batch_size.WINDOWS": 3,
-    "planning.batch_size._usual_size": lambda problem: 3,
+    "planning.batch_size._size_by_cells": lambda problem: 3,
     "methods.prefers_windows": lambda problem: not problem.objective.spec.is_restoration,
 }
 

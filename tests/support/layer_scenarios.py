@@ -48,7 +48,12 @@ ALIKE = {
     **{name: {"coupling": name} for name in COUPLINGS},
     "progressive": {"method": {"progressive": cf.Progressive([2]), "delay": 2}},
     "filtered": {"coupling": "penalty", "method": {"downsample": 2, "alternations": 2}},
-    "muon": {"optimizer": "muon", "method": {"progressive": cf.Progressive([2])}},
+    "adamw": {
+        "optimizer": "adamw",
+        "clip": 0.1,
+        "average": True,
+        "method": {"progressive": cf.Progressive([2])},
+    },
     "short batch": {"train": uncached((X, Y), batch_size=10), "batch_size": None},
     "channels last": {"tuning": cf.Tuning(layout="channels-last")},
     "bfloat16": {"dtype": torch.float32, "tuning": cf.Tuning(mixed_precision=True)},

@@ -87,6 +87,7 @@ def distributed_val():
 
 
 ALIKE = {
+    "clipped and averaged": lambda: result(net(), clip=0.1, average=True, evaluations=3),
     **{name: lambda m=name: result(net(), method=m) for name in ("plain", "progressive", "mrt")},
     **{name: lambda m=method: result(net(), method=m) for name, method in FUSING.items()},
     "in turn": lambda: result(net(), method=cf.MRMF(1, dense_share=0.2, concurrent=False)),

@@ -25,6 +25,23 @@ def test_a_counted_budget_covers_all_levels_and_ends_at_full_size(budget, steps)
     assert grids(run)[-1] == (32, 32)
 
 
+@given(st.lists(st.floats(0.01, 1), min_size=1, max_size=6), st.integers(1, 200))
+def test_an_own_loop_changes_level_within_a_step_of_fit(shares, steps):
+    plan = Plan(Stage(Level((edge,)), share, 1) for edge, share in enumerate(shares, 1))
+    controller, taken = StageController(TimedPlan(plan), Budget("steps", steps), 10), []
+    while not controller.finished:
+        [state] = controller.begin(0)
+        while controller.continues(state):
+            taken.append(state.grid)
+            controller.count_step(state, 0)
+        controller.end(0)
+    counted = [controller.stage_at(step).level.grid for step in range(steps)]
+    assert len(taken) == steps and counted[-1] == taken[-1]
+    for stage in plan:
+        ours, theirs = (sum(g <= stage.level.grid for g in one) for one in (taken, counted))
+        assert abs(ours - theirs) <= 1
+
+
 def test_a_budget_that_probing_uses_up_gets_a_warning():
     with pytest.warns(cf.CoarsefineWarning, match="more seconds"):
         assert fit(pooled(), bright_or_dark(), seconds=1e-9, method="plain").steps == 1

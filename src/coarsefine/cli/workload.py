@@ -53,7 +53,7 @@ def assemble(
     make_model = partial(models.build, **design)
     if "options" not in design:
         make_model = partial(build_own, design["name"], options.model_options, data)
-    if recipe.lr is None and recipe.optimizer_name == "adamw" and design["name"] in RESNETS:
+    if recipe.lr is None and recipe.asks_for_adamw and design["name"] in RESNETS:
         recipe = replace(recipe, lr=CommandDefaults.RESNET_LR)
     if recipe.label_smoothing is None and data.task.kind == "classify":
         recipe = replace(recipe, label_smoothing=CommandDefaults.LABEL_SMOOTHING)

@@ -1,10 +1,12 @@
 """From the options of `compare` to checked arms."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from coarsefine import methods
-from coarsefine.comparison.study import Arm, Setting
+from coarsefine.comparison.search import Setting
+from coarsefine.comparison.study import ADAMW_ARM, Arm
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
 from coarsefine.plan import Method
 
@@ -16,20 +18,14 @@ def methods_by_label(given: Any, baselines: Sequence[str]) -> dict[str, Method]:
         given = {methods.settings(method)["name"]: method for method in entries}
         if len(given) < len(entries):
             raise CoarsefineError("Two methods have the same name. Pass a dict to label them.")
+    if ADAMW_ARM in given:
+        raise CoarsefineError(f"{ADAMW_ARM} is the label of a baseline. Choose another.")
     found = {"plain": "plain", **given} if "plain" in baselines else given
     return {str(label): _resolve(method) for label, method in found.items()}
 
 
 def _resolve(method: Any) -> Method:
     return methods.resolve(method, methods.ARMS)
-
-
-def default_tries(usual: Setting, may_halve_batch: bool) -> list[dict[str, float]]:
-    """Return the default tries: three learning rates, and half the batch size if allowed."""
-    tries = [{"lr": usual.lr * factor} for factor in (1, 3, 1 / 3)]
-    if may_halve_batch:
-        tries.append({"batch_size": usual.batch_size // 2})
-    return tries
 
 
 def make_arms(
@@ -68,6 +64,18 @@ def make_arms(
         )
         for name, method in found.items()
     }
+
+
+def adamw_arm(plain: Arm, lr_factor: float) -> Arm:
+    """Return the baseline of the total gain: `plain`, with learning rates that suit AdamW."""
+    return replace(plain, tries=[replace(s, lr=s.lr * lr_factor) for s in plain.tries])
+
+
+def names_lr(tries: Any) -> bool:
+    """Return whether the option `tries` sets a learning rate, however it is nested."""
+    if isinstance(tries, Mapping):
+        return "lr" in tries or any(map(names_lr, tries.values()))
+    return isinstance(tries, list | tuple) and any(map(names_lr, tries))
 
 
 def _list_per_arm(option: str, value: Any, names: Sequence[str]) -> dict[str, Sequence[Any]]:

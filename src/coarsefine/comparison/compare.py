@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.comparison.arms import default_tries, make_arms, methods_by_label
-from coarsefine.comparison.record import Record, processor
-from coarsefine.comparison.study import TUNING_SEED, Setting, Study, Trial
+from coarsefine.comparison.arms import adamw_arm, make_arms, methods_by_label, names_lr
+from coarsefine.comparison.record import Record, processor, stored_choices
+from coarsefine.comparison.search import Setting, default_tries
+from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Arm, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
-from coarsefine.config.comparison import CompareOptions
-from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.config.comparison import DEFAULT_WIDENING, CompareOptions
+from coarsefine.config.training import DEFAULT_LRS, Recipe, TrainConfig
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, check_integer
@@ -33,6 +34,7 @@ from coarsefine.runtime.files import locked
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.goal import direction
+from coarsefine.tasks.problem import Problem
 from coarsefine.training.preparation import prepared
 
 
@@ -45,14 +47,39 @@ class Comparison:
     data: dict[str, Any] = field(repr=False)
     """The contents of compare.json."""
 
+    @property
+    def total_gain(self) -> dict[str, float]:
+        """Each method's speed-up over `plain` with AdamW, or with your own optimizer."""
+        return {name: entry["speedup"] for name, entry in self.data["total_gain"].items()}
+
+    @property
+    def method_gain(self) -> dict[str, float]:
+        """Each method's speed-up over `plain` with the same optimizer: what its levels save."""
+        return {name: entry["speedup"] for name, entry in self.data["method_gain"].items()}
+
     def __str__(self) -> str:
         return comparison_table(self.data)
+
+
+def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recipe, CompareOptions]:
+    """Return both with the choices that a stored comparison made, or that `tries` implies."""
+    group, out = process_group(recipe.tuning_or_default), options.out
+    stored = {} if options.overwrite else group.run_on_leader(lambda: stored_choices(out))
+    if recipe.optimizer is None:  # As with the option lr, rates in tries were chosen for AdamW.
+        implied = "adamw" if names_lr(options.tries) else None
+        recipe = replace(recipe, optimizer=implied or stored.get("optimizer"))
+    if recipe.average is None:
+        recipe = replace(recipe, average=stored.get("average"))
+    if options.widening is None:
+        options = replace(options, widening=stored.get("widening", DEFAULT_WIDENING))
+    return recipe, options
 
 
 def run_comparison(workload: Workload, options: CompareOptions, resume: bool = True) -> Comparison:
     """Run the trials that `options.out` does not hold yet. Unless `resume`, it must hold none."""
     group = process_group(workload.recipe.tuning_or_default)
-    workload, study, setup = _prepare(workload, options)
+    recipe, options = with_settled_choices(workload.recipe, options)
+    workload, study, setup = _prepare(replace(workload, recipe=recipe), options)
 
     def say(text: str) -> None:
         if options.progress and group.is_leader:
@@ -101,6 +128,8 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
 
     with prepared(model, workload.data, TrainConfig.of(recipe, seconds=seconds)) as problem:
         plain = Setup(model, problem, Plain())
+        problem = plain.problem
+        recipe = replace(recipe, optimizer=problem.config.optimizer, average=problem.config.average)
         metrics = list(plain.evaluator.check())
         setup = {
             **recipe_identity(plain.replica, problem),
@@ -116,11 +145,9 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     check_choice("metric", metric, metrics)
     higher = direction(metric, problem.metrics.by_name)
 
-    if (tries := options.tries) is None:
-        least = min(setting.batch_size for setting in usual.values())
-        may_halve = not problem.train.makes_own_batches and least >= 4 * problem.group.size
-        tries = {name: default_tries(setting, may_halve) for name, setting in usual.items()}
-    arms = make_arms(methods, baselines, tries, options.ladder, seconds, options.tune_at, usual)
+    arms = _arms(methods, baselines, usual, problem, options)
+    if ADAMW_ARM in arms:
+        methods[ADAMW_ARM] = methods["plain"]
     settings = [setting for arm in arms.values() for setting in arm.tries]
     for setting in settings:
         check_batch_size(problem, setting.batch_size * recipe.accumulate)
@@ -132,6 +159,28 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     )
     study = Study(arms, seconds, seeds, metric, higher)
     return replace(workload, data=data, recipe=recipe, methods=methods), study, setup
+
+
+def _arms(
+    methods: dict[str, Method],
+    baselines: Sequence[str],
+    usual: dict[str, Setting],
+    problem: Problem,
+    options: CompareOptions,
+) -> dict[str, Arm]:
+    """Return an arm for each method and, if they have Muon, a baseline with AdamW."""
+    train, ranks, seconds = problem.train, problem.group.size, problem.config.budget.amount
+    if (tries := options.tries) is None:
+        least = min(setting.batch_size for setting in usual.values())
+        may_halve = not train.makes_own_batches and least >= 4 * ranks
+        tries = {name: default_tries(setting, may_halve) for name, setting in usual.items()}
+    arms = make_arms(methods, baselines, tries, options.ladder, seconds, options.tune_at, usual)
+    sizes = range(ranks, train.count + 1)
+    for name in baselines:
+        arms[name] = replace(arms[name], widening=options.widening or 0, batch_sizes=sizes)
+    if problem.config.optimizer == "muon" and "plain" in baselines:
+        arms[ADAMW_ARM] = adamw_arm(arms["plain"], DEFAULT_LRS["adamw"] / DEFAULT_LRS["muon"])
+    return arms
 
 
 def _check_workload(workload: Workload, jobs: int) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from coarsefine.comparison.study import Study, Trial
 from coarsefine.config.options import identity_of
-from coarsefine.config.training import Recipe
+from coarsefine.config.training import DEFAULT_LRS, Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
 from coarsefine.runtime.distributed import ProcessGroup
@@ -77,6 +77,7 @@ class Record:
             "higher_is_better": study.higher_is_better,
             "seconds": study.seconds,
             "seeds": study.seeds,
+            "widening": max(arm.widening for arm in study.arms.values()),
             **(study.report() if complete else {}),
             "setup": self.setup,
             "methods": self._earlier_methods | self._methods(),
@@ -96,6 +97,20 @@ class Record:
 
     def _methods(self) -> dict[str, Any]:
         return {name: json.loads(to_json(arm.method)) for name, arm in self.study.arms.items()}
+
+
+def stored_choices(out: str | Path | None) -> dict[str, Any]:
+    """Return what the comparison in a folder had for the options that the library chooses."""
+    if out is None or not (path := Path(out).expanduser() / "compare.json").exists():
+        return {}
+    stored = read_json(path)
+    setup = stored.get("setup", {})
+    optimizer = str(setup.get("optimizer")).lower()
+    return {
+        "optimizer": optimizer if optimizer in DEFAULT_LRS else None,
+        "average": bool(setup.get("average")),
+        "widening": stored.get("widening", 0),
+    }
 
 
 def processor(device: torch.device) -> str:

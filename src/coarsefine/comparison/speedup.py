@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 Point = tuple[float, float]
 """The seconds and the quality of one complete run."""
+PLATEAU = 0.1
+"""A baseline is on a plateau if doubling its time closes less than this share of its gap."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,16 @@ def time_to_reach(curve: Sequence[Point], quality: float) -> Bounds:
             return Bounds(time, time)
         before = seconds, reached
     return Bounds(before[0] if before else 0.0, math.inf)
+
+
+def is_plateau(curve: Sequence[Point], quality: float) -> bool:
+    """Return whether `curve` is short of `quality`, and closes the gap only very slowly."""
+    (first_time, first), (last_time, last) = min(curve), max(curve)
+    if last_time < 2 * first_time or not -math.inf < first < quality:
+        return False
+    if any(reached >= quality for _, reached in curve):
+        return False
+    return (last - first) / (quality - first) < PLATEAU * math.log2(last_time / first_time)
 
 
 def median(values: Sequence[Bounds]) -> Bounds:

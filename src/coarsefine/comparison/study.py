@@ -7,16 +7,19 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
-from coarsefine.comparison.speedup import Bounds, median, multiples_to_try, time_to_reach
+from coarsefine.comparison.search import Setting, beyond_both_ends, edges
+from coarsefine.comparison.speedup import (
+    Bounds,
+    is_plateau,
+    median,
+    multiples_to_try,
+    time_to_reach,
+)
 
 TUNING_SEED = 1000
 """It differs from the measured seeds, so that a lucky try is not counted again as a result."""
-
-
-@dataclass(frozen=True)
-class Setting:
-    lr: float
-    batch_size: int
+ADAMW_ARM = "plain-adamw"
+"""The baseline of the total gain, where the other arms have Muon."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Arm:
     tuning_seconds: float
     ladder: list[float] | None = None
     """For a baseline, the budgets it may be run at, as multiples of the methods' budget."""
+    widening: int = 0
+    """How many further settings it may try."""
+    batch_sizes: range = range(1, 2**31)
+    """Those that a further setting may have."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +84,17 @@ class Study:
                     yield trials
 
     def cost(self) -> tuple[float, float]:
-        """Return the least and the most seconds of training that are still to do."""
+        """Return the least and the most seconds of training that are still to do.
+
+        A baseline that a widened search gets off a plateau has to be measured again, on top.
+        """
         tuning = [trial for name in self.arms for trial in self._tuning_trials(name)]
         least = sum(trial.budget for trial in tuning if trial not in self.results)
         optional = 0.0
         for name, arm in self.arms.items():
+            if len(arm.tries) > 1:
+                further = len(arm.tries) + arm.widening - len(self._tries(name))
+                optional += further * arm.tuning_seconds
             for seed in self.seeds:
                 done = self._finished(name, seed)
                 if 1 not in done:
@@ -102,42 +115,84 @@ class Study:
             arms[name] = {
                 "method": arm.method,
                 **asdict(setting),
-                "tries": len(arm.tries),
+                "tries": len(self._tries(name)),
                 "budgets": [self._budget_summary(curve[multiple]) for multiple in sorted(curve)],
             }
-        speedups = [self._speedup(name, baseline) for baseline, name in self._pairs()]
-        return {"arms": arms, "speedups": speedups, "notes": self._notes()}
+        ratios = [self._speedup(name, baseline) for baseline, name in self._pairs()]
+        method_gain = {entry["method"]: entry for entry in ratios if entry["over"] == "plain"}
+        total_gain = {entry["method"]: entry for entry in ratios if entry["over"] == ADAMW_ARM}
+        return {
+            "arms": arms,
+            "speedups": [entry for entry in ratios if entry["over"] != ADAMW_ARM],
+            "total_gain": total_gain or method_gain,
+            "method_gain": method_gain,
+            "notes": self._notes(),
+        }
 
     def _pairs(self) -> list[tuple[str, str]]:
         """Return the names of each baseline with those of each other method."""
         baselines = [name for name, arm in self.arms.items() if arm.ladder is not None]
         return [(b, name) for b in baselines for name in self.arms if name not in baselines]
 
-    def _tuning_trials(self, name: str) -> list[Trial]:
+    def _tries(self, name: str) -> list[Setting]:
+        """Return an arm's tries, with the further ones that the results so far call for."""
         arm = self.arms[name]
-        tries = arm.tries if len(arm.tries) > 1 else []
-        return [Trial(name, arm.tuning_seconds, TUNING_SEED, s.lr, s.batch_size) for s in tries]
+        tries = list(arm.tries)
+        while len(tries) < len(arm.tries) + arm.widening and (best := self._best_of(name, tries)):
+            further = [s for s in edges(best, tries).values() if s.batch_size in arm.batch_sizes]
+            if not further and self._is_on_plateau(name, best):
+                further = beyond_both_ends(best, tries)
+            if not further:
+                break
+            tries += further[: len(arm.tries) + arm.widening - len(tries)]
+        return tries
 
-    def _best_setting(self, name: str) -> Setting | None:
-        """Return an arm's best setting, or None while it is still being tuned."""
-        trials = self._tuning_trials(name)
+    def _tuning_trials(self, name: str, tries: list[Setting] | None = None) -> list[Trial]:
+        tries, seconds = tries or self._tries(name), self.arms[name].tuning_seconds
+        if len(tries) == 1:
+            return []
+        return [Trial(name, seconds, TUNING_SEED, s.lr, s.batch_size) for s in tries]
+
+    def _best_of(self, name: str, tries: list[Setting]) -> Setting | None:
+        """Return the best of an arm's `tries`, or None until all have run."""
+        trials = self._tuning_trials(name, tries)
         if not trials:
-            return self.arms[name].tries[0]
+            return tries[0]
         if any(trial not in self.results for trial in trials):
             return None
         best = max(trials, key=self._quality)
         return Setting(best.lr, best.batch_size)
 
-    def _trial(self, name: str, seed: int, multiple: float = 1) -> Trial | None:
-        best = self._best_setting(name)
-        return (
-            Trial(name, self.seconds * multiple, seed, best.lr, best.batch_size) if best else None
-        )
+    def _best_setting(self, name: str) -> Setting | None:
+        return self._best_of(name, self._tries(name))
 
-    def _finished(self, name: str, seed: int) -> dict[float, Trial]:
+    def _trial(
+        self, name: str, seed: int, multiple: float = 1, setting: Setting | None = None
+    ) -> Trial | None:
+        """Return a measured trial, by default with the arm's best setting once that is known."""
+        if (setting := setting or self._best_setting(name)) is None:
+            return None
+        return Trial(name, self.seconds * multiple, seed, setting.lr, setting.batch_size)
+
+    def _finished(self, name: str, seed: int, setting: Setting | None = None) -> dict[float, Trial]:
         """Return an arm's finished trials with `seed`, by budget multiple."""
-        trials = {m: self._trial(name, seed, m) for m in [1, *(self.arms[name].ladder or [])]}
+        multiples = [1, *(self.arms[name].ladder or [])]
+        trials = {m: self._trial(name, seed, m, setting) for m in multiples}
         return {multiple: trial for multiple, trial in trials.items() if trial in self.results}
+
+    def _is_on_plateau(self, baseline: str, setting: Setting) -> bool:
+        """Return whether, with most seeds, more time brings a baseline no nearer to a method."""
+        ladder, stalled = self.arms[baseline].ladder, 0
+        if not ladder:
+            return False
+        methods = [name for other, name in self._pairs() if other == baseline]
+        for seed in self.seeds:
+            done = self._finished(baseline, seed, setting)
+            goals = [self._quality(t) for m in methods for t in self._finished(m, seed).values()]
+            curve = [(multiple, self._quality(trial)) for multiple, trial in done.items()]
+            if goals and max(ladder) in done and is_plateau(curve, max(goals)):
+                stalled += 1
+        return stalled > len(self.seeds) / 2
 
     def _quality(self, trial: Trial) -> float:
         """Return the metric, signed so that more is better. It is -inf for a diverged run."""
@@ -186,12 +241,16 @@ class Study:
         notes = []
         if any(len(arm.tries) == 1 for arm in self.arms.values()):
             notes.append("Each arm had one setting: nothing was tuned in this comparison.")
-        for name, arm in self.arms.items():
-            lrs = {setting.lr for setting in arm.tries}
+        for name in self.arms:
             best = self._best_setting(name)
-            if best and len(lrs) > 1 and best.lr in (min(lrs), max(lrs)):
-                side = "highest" if best.lr == max(lrs) else "lowest"
-                notes.append(f"{name} did best at the {side} learning rate tried. Try further.")
+            assert best is not None
+            for edge in edges(best, self._tries(name)):
+                notes.append(f"{name} did best at the {edge} tried. Try further.")
+            if self._is_on_plateau(name, best):
+                notes.append(
+                    f"{name} is on a plateau: more time brings it hardly any nearer, so a speed-up "
+                    "over it says little. Give it other tries or a longer ladder."
+                )
         failed = {
             t.arm for t in self.results if t.seed in self.seeds and self._quality(t) == -math.inf
         }

@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import loky
 from torch import nn
 
-from coarsefine.comparison.study import Study, Trial
+from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Study, Trial
 from coarsefine.config.training import Recipe, TrainConfig
-from coarsefine.errors import CoarsefineWarning, DivergedError
+from coarsefine.errors import CoarsefineError, CoarsefineWarning, DivergedError
 from coarsefine.plan import Method
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
@@ -36,8 +36,11 @@ class Workload:
             return self.make_model()
 
     def run(self, trial: Trial) -> Result:
+        recipe = self.recipe
+        if trial.arm == ADAMW_ARM:
+            recipe = replace(recipe, optimizer="adamw", average=False)
         config = TrainConfig.of(
-            self.recipe,
+            recipe,
             method=self.methods[trial.arm],
             seconds=trial.budget,
             lr=trial.lr,
@@ -52,6 +55,11 @@ class Workload:
                 summary = train_model(self.model(trial.seed), self.data, config, output).summary
             except DivergedError:
                 return {"metrics": None, "seconds": trial.budget, "warnings": []}
+            except CoarsefineError as error:  # A wider search may reach a batch that is too large.
+                if trial.seed != TUNING_SEED:
+                    raise
+                failed = f"The try with a batch of {trial.batch_size} failed. {error}"
+                return {"metrics": None, "seconds": trial.budget, "warnings": [failed]}
         kept = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "half", "warnings")
         return {key: summary[key] for key in kept}
 

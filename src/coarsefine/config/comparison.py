@@ -9,6 +9,8 @@ from coarsefine.config import checks
 from coarsefine.config.options import Options, option
 from coarsefine.errors import check_positive
 
+DEFAULT_WIDENING = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions(Options):
@@ -22,6 +24,8 @@ class CompareOptions(Options):
         tries: The settings that each arm tries, such as `[{"lr": 1e-3, "batch_size": 32}]`, or a
             mapping with such a list for each arm, all equally long. By default three learning rates
             and a halved batch. With one setting or none, nothing is tuned.
+        widening: How many further settings a baseline may try, if its best is at the edge of its
+            tries or it stays on a plateau. By default 4.
         baselines: The labels of the arms to measure against. plain need not be among the methods.
         ladder: A baseline's other budgets, as multiples of `seconds`, or a mapping with such a list
             for each baseline.
@@ -39,6 +43,7 @@ class CompareOptions(Options):
     tries: Sequence[Mapping[str, float]] | Mapping[str, Sequence[Any]] | None = option(
         None, flag=list[dict[str, Any]] | dict[str, list[dict[str, Any]]]
     )
+    widening: int | None = option(None, check=checks.integer_from(0))
     baselines: Sequence[str] = option(("plain",), flag=list[str])
     ladder: Sequence[float] | Mapping[str, Sequence[float]] = option(
         (0.25, 0.5, 2, 4, 8), flag=list[float] | dict[str, list[float]]

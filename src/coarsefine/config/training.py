@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 DEFAULT_LRS = {"adamw": 1e-3, "muon": 1e-2}
 """The built-in optimizers, by name."""
-DEFAULT_OPTIMIZER = "adamw"
 DEFAULT_WEIGHT_DECAY = 0.05
 
 
@@ -26,7 +25,7 @@ class CommandDefaults:
     """Where the command's defaults differ from `fit`'s, since it knows its model and its files."""
 
     RESNET_LR = 3e-3
-    """For the three built-in ResNets under AdamW. `fit` uses `DEFAULT_LRS` for every model."""
+    """For the three built-in ResNets, if the options ask for AdamW. `fit` uses `DEFAULT_LRS`."""
     LABEL_SMOOTHING = 0.1
     """For the task "classify". `fit` uses none."""
     FLIP = True
@@ -71,13 +70,14 @@ class Recipe(TargetOptions):
         batch_size: Of all ranks together. By default a loader's own, or else up to 32, and fewer
             for large samples.
         accumulate: How many batches make up one optimizer step.
-        lr: The peak learning rate. By default that of your optimizer, or else 1e-3 for adamw and
-            1e-2 for muon. The command uses 3e-3 for its three ResNets under adamw, except in
-            restoration.
+        lr: The peak learning rate. By default that of your optimizer, or else it is chosen for
+            the optimizer and the model, as `coarsefine plan` shows.
         weight_decay: By default that of your optimizer, or else 0.05.
-        optimizer: adamw, the default, or muon. In Python also `(parameters) -> Optimizer`.
+        optimizer: muon or adamw. In Python also `(parameters) -> Optimizer`. By default it is
+            chosen for the model, but is adamw if you set lr, weight_decay or scheduler.
         clip: The largest norm of a step's gradient. By default there is no limit.
-        average: Whether the weights that are evaluated and returned are a moving average.
+        average: Whether the weights that are evaluated and returned are a moving average. By
+            default they are under muon with `stop_at`.
         scheduler: `(optimizer, steps) -> LRScheduler`, spread over the budget, or `(optimizer)`,
             advanced at every step. By default a warm-up, a plateau and a linear decay.
         augment: `(inputs, targets) -> (inputs, targets)` on a batch at the current level.
@@ -118,8 +118,17 @@ class Recipe(TargetOptions):
 
     @property
     def optimizer_name(self) -> str | None:
-        """The name of the built-in optimizer to use, or None if the user gives a factory."""
-        return None if callable(self.optimizer) else self.optimizer or DEFAULT_OPTIMIZER
+        """The name of the built-in optimizer, or None for a factory or until one is chosen."""
+        return None if callable(self.optimizer) else self.optimizer
+
+    @property
+    def chosen_for_adamw(self) -> list[str]:
+        """The options that are set, and whose values would not suit another optimizer."""
+        return [n for n in ("lr", "weight_decay", "scheduler") if getattr(self, n) is not None]
+
+    @property
+    def asks_for_adamw(self) -> bool:
+        return self.optimizer == "adamw" or (self.optimizer is None and bool(self.chosen_for_adamw))
 
 
 @dataclass(frozen=True, kw_only=True)

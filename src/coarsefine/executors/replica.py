@@ -16,7 +16,7 @@ from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import at_level
 from coarsefine.optim.optimizers import make_optimizer
 from coarsefine.optim.updater import Updater, needs_closure
-from coarsefine.runtime.clock import seconds_of
+from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.head import Head
 from coarsefine.surgery.layout import has_channels_last, set_layout, with_layout
@@ -24,6 +24,8 @@ from coarsefine.surgery.state import State
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.problem import rejection
 
+FORWARD_SHARE = 0.4
+"""About what a forward pass costs, as a share of a step."""
 UPDATE_COPIES = 4
 """Updating a weight takes about as long as this many copies of it."""
 
@@ -65,9 +67,12 @@ class Replica:
         self._users_layout = has_channels_last(model)
         self.set_layout(False)
         try:
-            self.head = Head(model, example.map_inputs(Tensor.contiguous))
+            with Stopwatch() as surveying:
+                self.head = Head(model, example.map_inputs(Tensor.contiguous))
         except Exception as error:
             raise rejection(example, error) from error
+        self.sample_seconds = surveying.seconds / len(example) / FORWARD_SHARE
+        """Roughly what a sample adds to a step. For a small model it is far too high."""
         allowed = (
             self.tuning.mixed_precision is not False
             and example.inputs.dtype == torch.float32

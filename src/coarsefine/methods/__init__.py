@@ -13,8 +13,8 @@ from coarsefine.methods.coarse_only import CoarseOnly
 from coarsefine.methods.full_multiscale import FullMultiscale
 from coarsefine.methods.layer_parallel import LayerParallel as LayerParallel
 from coarsefine.methods.mge import MGE
-from coarsefine.methods.mrmf import MRMF
-from coarsefine.methods.mrt import MRT
+from coarsefine.methods.mrmf import MRMF as MRMF
+from coarsefine.methods.mrt import MRT as MRT
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
 from coarsefine.methods.windows import Windows

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.methods import windows
+from coarsefine.methods.common.cropping import signal_plan, with_windows
+from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import coarsened
 from coarsefine.methods.plain import Plain
@@ -25,8 +27,9 @@ MULTILEVEL_BATCH = 4
 """The smallest batch size at which coarser grids may join the gradient."""
 AMPLE_GAIN, SMOOTH = 2.5, 0.9
 """A coarse step teaches less. A plan that multiplies the steps by less needs inputs this smooth."""
-FEW_STEPS, FEW_VOLUME_STEPS = 30, 100
-"""A budget that buys fewer full steps cannot repay probing and filtering five grids."""
+FEW_STEPS, FEW_COSTLY_STEPS, SMALL_BATCH = 30, 100, 4
+"""A budget that buys fewer full steps cannot repay probing and filtering five grids. Filtering is
+costly for volumes, and probing, which takes two samples, beside a small batch."""
 HALVINGS = (4, 0.2), (2, 0.65), (1, 0.15)
 """The factors and shares for such a short budget."""
 LEAST_AGREEMENT = 0.6
@@ -37,10 +40,13 @@ NEARLY_FREE, MAX_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
 
 @dataclass(frozen=True)
 class Auto:
-    """Chooses grids or windows, batch sizes and the estimator. It has no options."""
+    """Chooses grids, windows, frozen layers, batch sizes and the estimator. It has no options."""
 
     def plan(self, probe: Probe) -> Plan:
-        return _window_plan(probe) if probe.counts_windows else _grid_plan(probe)
+        if probe.counts_windows:
+            return _window_plan(probe)
+        plan = signal_plan(probe) or with_windows(probe, _grid_plan(probe))
+        return with_frozen_layers(probe, plan) if probe.traits.is_trained else plan
 
 
 def prefers_windows(problem: Problem) -> bool:
@@ -112,13 +118,13 @@ def _grid_plan(probe: Probe) -> Plan:
 
 
 def _factors_and_shares(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
-    step = probe.timer.step_seconds(probe.full) * probe.accumulate if probe.budget.timed else 0
-    few = FEW_STEPS if len(probe.full.grid) < 3 else FEW_VOLUME_STEPS
-    if probe.budget.amount >= few * step:
+    is_costly = len(probe.full.grid) > 2 or probe.batch_size <= SMALL_BATCH
+    few = FEW_COSTLY_STEPS if is_costly else FEW_STEPS
+    if not probe.budget.timed or (steps := probe.affordable_steps()) >= few:
         return list(zip(FACTORS, SHARES, strict=True)), "antialias"
     probe.reasons.append(
-        f"The budget buys only {probe.budget.amount / step:.0f} steps at full resolution, so any "
-        "coarser grids are halvings, made by block means."
+        f"The budget buys only {steps:.0f} steps at full resolution, so any coarser grids are "
+        "halvings, made by block means."
     )
     return HALVINGS, "mean"
 

@@ -11,13 +11,17 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from coarsefine.errors import CoarsefineError, check_not_negative
+from coarsefine.errors import CoarsefineError, check_integer, check_not_negative
 
 STEPS = 4
 COEFFICIENTS = 3.4445, -4.775, 2.0315
 """One Newton-Schulz step takes each singular value s to a s + b s³ + c s⁵."""
 ADAMW_RMS = 0.2
 """The typical size of AdamW's update of one weight, in units of the learning rate."""
+FEWEST_ROWS = 32
+"""A linear layer with fewer outputs is taken for the model's last, and is left to AdamW."""
+USUAL_INPUTS = 128
+"""AdamW moves an output in proportion to its inputs, so a wider layer gets a lower rate."""
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -56,18 +60,29 @@ def _step_factor(gram: Tensor) -> Tensor:
     return factor
 
 
-def is_kernel(parameter: Tensor) -> bool:
-    """Return whether a parameter has the shape of a convolution's kernel, and is no mere vector."""
-    if parameter.ndim < 3 or parameter.is_complex():
+def is_matrix(parameter: Tensor) -> bool:
+    """Return whether a parameter is a convolution's kernel or a hidden linear layer's weight."""
+    if parameter.ndim < 2 or parameter.is_complex():
         return False
+    if parameter.ndim == 2:  # Its number of columns may change with the grid.
+        return len(parameter) >= FEWEST_ROWS
     return 1 < len(parameter) < parameter.numel()
 
 
+def _block_height(rows: int, columns: int, most: int | None) -> int:
+    """Return the most rows, up to `most`, that divide a large matrix into equal blocks."""
+    if most is None or min(rows, columns) <= most:
+        return rows
+    return next((height for height in range(most, most // 4, -1) if rows % height == 0), rows)
+
+
 class Muon(Optimizer):
-    """Muon for the kernels of 1D, 2D and 3D convolutions, and AdamW for every other parameter.
+    """Muon for 1D, 2D and 3D kernels and hidden linear layers, and AdamW for all other parameters.
 
     A kernel's update is its Nesterov momentum as a matrix with one row for each entry of its first
-    axis, orthogonalised, and scaled to the size of AdamW's. So one learning rate serves both.
+    axis, orthogonalised, and scaled to the size of AdamW's. So one learning rate serves both. A
+    linear layer counts as hidden if it has 32 outputs or more. For any other with over 128 inputs,
+    the learning rate is lowered in proportion.
 
     Args:
         params: All of a model's parameters, or groups of them.
@@ -76,6 +91,7 @@ class Muon(Optimizer):
         weight_decay: Decoupled from the gradient, as in AdamW.
         beta2: AdamW's second beta.
         eps: AdamW's epsilon.
+        block_rows: Orthogonalise larger matrices in blocks of up to so many rows, which is cheaper.
     """
 
     def __init__(
@@ -87,6 +103,7 @@ class Muon(Optimizer):
         weight_decay: float = 0.05,
         beta2: float = 0.999,
         eps: float = 1e-8,
+        block_rows: int | None = None,
     ) -> None:
         given = {
             "lr": lr,
@@ -99,7 +116,9 @@ class Muon(Optimizer):
         for name in ("momentum", "beta2"):
             if defaults[name] >= 1:
                 raise CoarsefineError(f"{name} must be below 1; got {given[name]!r}.")
-        super().__init__(params, defaults)
+        if block_rows is not None:
+            check_integer("block_rows", block_rows)
+        super().__init__(params, defaults | {"block_rows": block_rows})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -109,21 +128,28 @@ class Muon(Optimizer):
         for group in self.param_groups:
             # Kernels of one shape go through the Newton-Schulz steps together.
             kernels: dict[object, list[Tensor]] = defaultdict(list)
-            others = []
+            others: dict[float, list[Tensor]] = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 if parameter.grad.is_sparse:
                     raise CoarsefineError("Muon takes no sparse gradients. Set sparse=False.")
-                if is_kernel(parameter):
+                if is_matrix(parameter):
                     kernels[parameter.shape, parameter.dtype, parameter.device].append(parameter)
                 else:
-                    others.append(parameter)
+                    others[self._lr_factor(parameter)].append(parameter)
             for alike in kernels.values():
                 self._update_kernels(alike, group)
-            if others:
-                self._update_with_adamw(others, group)
+            for factor, alike in others.items():
+                self._update_with_adamw(alike, group | {"lr": factor * group["lr"]})
         return loss
+
+    def _lr_factor(self, parameter: Tensor) -> float:
+        """It is kept, since resizing a layer already rescales its moments to suit."""
+        if parameter.ndim != 2:
+            return 1.0
+        factor = min(1.0, USUAL_INPUTS / parameter.shape[1])
+        return float(self.state[parameter].setdefault("lr_factor", factor))
 
     def _update_kernels(self, kernels: list[Tensor], group: dict[str, Any]) -> None:
         lr, momentum, first = float(group["lr"]), group["momentum"], kernels[0]
@@ -139,9 +165,11 @@ class Muon(Optimizer):
                 state["momentum_buffer"] = torch.zeros_like(kernel)
             velocity = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
             direction.copy_(gradient.lerp(velocity, momentum).permute(order))
-        updates = orthogonalise(directions.flatten(2))
+        columns = first[0].numel()
+        height = _block_height(len(first), columns, group["block_rows"])
+        updates = orthogonalise(directions.view(-1, height, columns))
         # An orthogonal matrix's entries have an RMS of one over the root of its longer side.
-        step_size = lr * ADAMW_RMS * math.sqrt(max(updates.shape[1:]))
+        step_size = lr * ADAMW_RMS * math.sqrt(max(height, columns))
         for kernel, update in zip(kernels, updates.reshape(directions.shape), strict=True):
             kernel.mul_(1 - lr * group["weight_decay"])
             kernel.permute(order).sub_(update, alpha=step_size)

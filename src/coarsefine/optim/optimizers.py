@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from coarsefine.config.training import DEFAULT_LRS, DEFAULT_OPTIMIZER, DEFAULT_WEIGHT_DECAY, Recipe
+from coarsefine.config.training import DEFAULT_LRS, DEFAULT_WEIGHT_DECAY, Recipe
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.optim.muon import Muon
 
@@ -18,6 +18,8 @@ BETAS = (0.8, 0.999)
 """Less momentum than torch's 0.9, which learned faster in runs of a few thousand steps."""
 RESTORATION_BETAS = (0.8, 0.95)
 """With a long memory, one rough sample in a small batch takes a step that ruins the model."""
+BLOCK_ROWS = 128
+"""It keeps Muon's work in proportion to the weights, however wide the layers are."""
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe, is_restoration: bool = False) -> Optimizer:
@@ -26,11 +28,13 @@ def make_optimizer(model: nn.Module, recipe: Recipe, is_restoration: bool = Fals
         raise CoarsefineError("The model has nothing to train. Unfreeze some of its parameters.")
     if callable(recipe.optimizer):
         return _users_optimizer(recipe.optimizer, parameters, recipe)
-    name = recipe.optimizer or DEFAULT_OPTIMIZER
+    name = recipe.optimizer or "adamw"
     lr, betas = recipe.lr or DEFAULT_LRS[name], RESTORATION_BETAS if is_restoration else BETAS
     weight_decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
     if name == "muon":
-        return Muon(parameters, lr, weight_decay=weight_decay, beta2=betas[1])
+        return Muon(
+            parameters, lr, weight_decay=weight_decay, beta2=betas[1], block_rows=BLOCK_ROWS
+        )
     fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
     return torch.optim.AdamW(parameters, lr, betas, weight_decay=weight_decay, fused=fused)
 

@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.optim.optimizers import required_arguments
 
-WARM_UP, DECAY_FROM = 0.1, 0.7
-"""The shares of the budget at which the default schedule's plateau starts and ends."""
+LATE_DECAY, LONG_DECAY = (0.1, 0.7), (0.05, 0.3)
+"""The default schedules, as the shares of the budget at which their plateau starts and ends."""
 TIMED_LENGTH = 1000
 """The length that a scheduler is given under a budget of time, where steps are not known."""
 
@@ -27,12 +27,16 @@ class LRSchedule:
     """Sets the learning rate before each step, from the position in the whole budget."""
 
     def __init__(
-        self, optimizer: Optimizer, factory: Callable[..., Any] | None, steps: int | None
+        self,
+        optimizer: Optimizer,
+        factory: Callable[..., Any] | None,
+        steps: int | None,
+        plateau: tuple[float, float] = LATE_DECAY,
     ) -> None:
         """`factory` makes the user's scheduler. `steps` is None under a budget of time."""
         self._optimizer = optimizer
         self._peaks = self._current_lrs()
-        self._plateau = WARM_UP, DECAY_FROM
+        self._plateau = plateau
         self._scheduler: Any = None
         self._length: int | None = None
         self._scheduler_steps = 0

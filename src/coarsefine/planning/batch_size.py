@@ -4,9 +4,15 @@ import math
 from typing import NamedTuple
 
 from coarsefine.errors import CoarsefineError
+from coarsefine.executors.replica import Replica
+from coarsefine.surgery.weights import is_pretrained
 from coarsefine.tasks.problem import Problem
 
-WINDOWS = 8
+WINDOWS, LARGEST = 8, 32
+BATCH_VALUES = 2**28
+"""A default batch is enlarged only as long as its forward pass computes no more values."""
+FEWEST_STEPS = 50
+"""And only as long as the budget buys this many steps at full resolution."""
 
 
 class BatchSizes(NamedTuple):
@@ -18,9 +24,11 @@ class BatchSizes(NamedTuple):
     """Whether `step` is a number of windows."""
 
 
-def choose_batch_sizes(problem: Problem, counts_windows: bool) -> BatchSizes:
-    """Return the sizes that were asked for, or else the default ones."""
-    train, usual = problem.train, max(_usual_size(problem), 2 * problem.group.size)
+def choose_batch_sizes(
+    problem: Problem, counts_windows: bool, usual: int | None = None
+) -> BatchSizes:
+    """Return the sizes that were asked for, or else the `usual` number of whole samples."""
+    train, usual = problem.train, max(usual or _size_by_cells(problem), 2 * problem.group.size)
     size = given_batch_size(problem) or (
         max(WINDOWS, 2 * problem.group.size) if counts_windows else usual
     )
@@ -68,11 +76,35 @@ def check_batch_size(problem: Problem, size: int) -> None:
         )
 
 
-def _usual_size(problem: Problem) -> int:
+def usual_batch_size(problem: Problem, replica: Replica) -> tuple[int, str]:
+    """Return the default number of whole samples in a batch, and the reason for it."""
+    size, budget = _size_by_cells(problem), problem.config.budget
+    if problem.task.spatial:
+        return size, "every cell is a target, so few samples are enough"
+    if size == LARGEST:
+        return size, "the usual size, or all samples if there are fewer"
+    if problem.config.optimizer != "muon" and not is_pretrained(replica.model):
+        return size, "the samples are large"
+    samples = math.inf
+    if budget.timed:
+        samples = budget.amount / replica.sample_seconds * problem.group.size
+    elif budget.unit == "epochs":
+        samples = budget.amount * problem.train.epoch_size
+    by_memory, by_budget = BATCH_VALUES / max(1, replica.head.work), samples / FEWEST_STEPS
+    most = min(LARGEST, by_memory, by_budget / problem.config.accumulate)
+    size = max(size, 2 ** int(math.log2(max(1, most))))
+    if size == LARGEST:
+        return size, "with one target a sample, a smaller batch would be too noisy"
+    if by_budget < by_memory:
+        return size, "larger ones would leave the budget too few steps"
+    return size, "larger ones would take much memory"
+
+
+def _size_by_cells(problem: Problem) -> int:
     """Return up to 32, and fewer where samples are large or every cell is a target."""
     cells = math.prod(problem.grid)
     if problem.objective.spec.is_restoration:
-        return min(32, max(2, 2**15 // cells))
+        return min(LARGEST, max(2, 2**15 // cells))
     if problem.task.spatial:
-        return min(32, max(2, 2**17 // cells))
-    return min(32, max(4, 2**19 // cells))
+        return min(LARGEST, max(2, 2**17 // cells))
+    return min(LARGEST, max(4, 2**19 // cells))

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.executors.replica import Replica
+from coarsefine.executors.replica import FORWARD_SHARE, Replica
 from coarsefine.grids.level import Level
 from coarsefine.plan import Method, Plan, Stage
 from coarsefine.planning.batch_size import BatchSizes, check_batch_size
 from coarsefine.planning.execution import choose_compiled_stages, choose_settings
-from coarsefine.planning.probe import FORWARD_SHARE, Probe
+from coarsefine.planning.probe import Probe
 from coarsefine.runtime.clock import Clock
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.norms import tracking_norms
@@ -47,7 +47,7 @@ class Planner:
                 choose_settings(replica, probe, max(plan, key=lambda stage: stage.share).level)
                 probe.timer.stage_seconds(max(plan, key=lambda stage: math.prod(stage.level.shape)))
             else:
-                probe.check_full(lambda: choose_settings(replica, probe, probe.full))
+                probe.check_full(lambda level: choose_settings(replica, probe, level))
                 plan = self._checked_plan(method)
                 self._try_larger_steps(plan)
             plan = choose_compiled_stages(replica, probe, plan)

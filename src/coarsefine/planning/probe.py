@@ -24,8 +24,6 @@ from coarsefine.training.reviews import can_review
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 """Networks with skip connections want edges that halve evenly several times."""
 RETIMINGS = 2
-FORWARD_SHARE = 0.4
-"""About what a forward pass costs, as a share of a step."""
 SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9
 """Runs with fewer steps, or that compute fewer values, are over in seconds. Timing their layout
 would not repay it, and would let two runs with one seed round differently."""
@@ -64,11 +62,12 @@ class Probe:
         self.data_ranks, self.all_ranks = problem.group.size, problem.ranks
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
         self.is_restoration = problem.objective.spec.is_restoration
+        self.has_spatial_targets = problem.task.spatial
         self.can_review = can_review(problem)
         self.mixed_gain = 1.0
         """How many times as long a pass takes in full precision as the steps timed here."""
-        self.traits = Traits(replica, problem, stored)
         self.timer = StepTimer(replica, problem, stored, sizes.step, self._work)
+        self.traits = Traits(replica, problem, stored)
 
     def level(
         self, grid: Sequence[int], rule: Rule = "antialias", window: Sequence[int] | None = None
@@ -79,8 +78,7 @@ class Probe:
         """
         check_choice("rule", rule, RULES)
         grid = _checked_grid("grid", grid, self.full.grid)
-        known = (lv for lv in self._work if (lv.grid, lv.rule, lv.window) == (grid, rule, None))
-        whole = self.full if grid == self.full.grid else next(known, None)
+        whole = self.full if grid == self.full.grid else self._known(grid, rule)
         whole = whole or self._attempt(grid, lambda: self._step_at(Level(grid, None, rule)))
         if whole is None or window is None or tuple(window) == grid:
             return whole
@@ -106,14 +104,22 @@ class Probe:
             return self._work[level] / self._work[self.full]
         return self.pass_seconds(level) / self.pass_seconds(self.full)
 
-    def check_full(self, choose_settings: Callable[[], None] | None = None) -> None:
-        """Try a step at full resolution. With `choose_settings`, call it and try a whole batch."""
+    def check_full(self, choose_settings: Callable[[Level], None] | None = None) -> None:
+        """Try a step at full resolution.
+
+        With `choose_settings`, call it with a level to time, and then try a whole batch.
+        """
         try:
-            self._step_at(Level(self.full.grid))
+            level = None
+            if choose_settings is not None and self.timer.is_slow:
+                self._work[self.full] = self._replica.head.work + self._stored.inputs[0].numel()
+                factor = self.timer.factor_to_time()
+                level = self.nearest([max(1, edge // factor) for edge in self.full.grid], "mean")
+            level = level or self._step_at(Level(self.full.grid))
             if choose_settings is not None:
                 # Adam's moments will take as much memory, and do not exist yet.
                 moments = [torch.ones_like(p) for p in self._replica.trained for _ in range(2)]
-                choose_settings()
+                choose_settings(level)
                 self.timer.run_whole_batch(self.full)
                 moments.clear()
         except CoarsefineError:
@@ -151,7 +157,8 @@ class Probe:
             return True
         # A busy moment on the machine must not cost a level, so time the two again side by side.
         exchange = self.exchange_seconds / self.accumulate
-        return self.budget.timed and any(
+        may_retime = self.budget.timed and not self.timer.is_slow
+        return may_retime and any(
             self.timer.time(level, 1) + exchange < ratio * (self.timer.time(other, 1) + exchange)
             for _ in range(RETIMINGS)
         )
@@ -161,14 +168,35 @@ class Probe:
         return self._replica.head.top(first)
 
     def later_parameters(self, early_share: float) -> tuple[str, ...]:
-        """Return the parameters after the first layers, which hold up to that share of weights."""
+        """Return the parameters after the first layers, which hold up to that share of weights.
+
+        There are none if the user has frozen some, or if the order of the layers is not known.
+        """
         ordered = self._replica.head.parameters_in_order()
+        if not all(parameter.requires_grad for parameter in ordered.values()):
+            return ()
         allowed, later = early_share * sum(p.numel() for p in ordered.values()), []
         for name, parameter in ordered.items():
             allowed -= parameter.numel()
-            if allowed < 0 and parameter.requires_grad:
+            if allowed < 0:
                 later.append(name)
         return tuple(later)
+
+    def last_layer(self) -> tuple[str, ...]:
+        """Return the parameters of the layer that is used last."""
+        names = list(self._replica.head.parameters_in_order())
+        return tuple(n for n in names if n.rpartition(".")[0] == names[-1].rpartition(".")[0])
+
+    def affordable_steps(self) -> float:
+        """Return how many steps the budget buys at full resolution."""
+        if (steps := self.budget.steps(self.epoch_size, self.batch_size)) is not None:
+            return steps
+        return self.budget.amount / max(self.timer.step_seconds(self.full) * self.accumulate, 1e-9)
+
+    @property
+    def resizes_head(self) -> bool:
+        """Whether a layer's shape differs between the levels tried so far."""
+        return bool(self._replica.head.resized)
 
     def profile(self, level: Level) -> LayerProfile:
         """Return where the model can be cut at `level`, and the time of the layers between."""
@@ -195,6 +223,14 @@ class Probe:
         ]
         return accepted + [{"grid": grid, "rejected": why} for grid, why in self.rejected.items()]
 
+    def _known(self, grid: Grid, rule: Rule) -> Level | None:
+        """Return the level if a step on its grid has worked. The rule does not affect that."""
+        for level, work in self._work.items():
+            if level.grid == grid and level.window is None:
+                self._work[known := replace(level, rule=rule)] = work
+                return known
+        return None
+
     def _attempt(self, shape: Grid, step: Callable[[], Level]) -> Level | None:
         if shape not in self.rejected:
             try:
@@ -214,23 +250,21 @@ class Probe:
         """Try a step, and return `level` with its target grid, which only a window comes with."""
         replica, few = self._replica, self.timer.trial_batch
         batch = self._problem.prepare_at(few, level)
-        work = (
-            replica.head.survey(batch.map_inputs(torch.Tensor.contiguous)) + batch.inputs[0].numel()
-        )
+        example = batch.map_inputs(torch.Tensor.contiguous)
+        work = replica.precision.autocast(lambda: replica.head.survey(example))
         with state_preserved(replica.model), replica.head.resized_to(level.shape):
             if level.window is None:
                 level = replace(level, target_grid=self._target_grid(batch))
             term = Term(self._problem.prepare_at(few, level, training=True), level)
             self.timer.note_first_step(level, replica.time_gradient([term]))
-        self._work[level] = work
+        self._work[level] = work + batch.inputs[0].numel()
         return level
 
     def _target_grid(self, batch: Batch) -> Grid | None:
         grid, full = batch.grid, self.full.target_grid
         if full is None or grid == self.full.grid:
             return full
-        with torch.no_grad():
-            output = tuple(main_output(self._replica.forward(batch)).shape[-len(grid) :])
+        output = tuple(main_output(self._replica.head.output_at(grid)).shape[-len(grid) :])
         in_proportion = scaled(full, self.full.grid, grid)
         # The output of a stride may round either way. Any other difference is a cropped
         # border, and a target squeezed to match it would no longer line up.

@@ -17,6 +17,10 @@ TIMING_SHARE = 0.002
 LONG_STEP, FEWEST_TIMED = 0.2, 4
 TRUSTED_FIRST_PASS = 20
 """The first pass also builds kernels. On a CPU it will do if it is this many times too long."""
+SLOW_SAMPLE, SLOW_SHARE, STAND_IN_SECONDS = 0.025, 0.003, 0.1
+"""If a sample takes this long on a CPU, and a pass this share of the budget, only one pass is timed
+at full resolution. Settings are compared on a stand-in, and other levels' times are counted."""
+WHOLE_PASS_SHARE = 0.02
 
 
 class StepTimer:
@@ -38,9 +42,23 @@ class StepTimer:
         """Enough samples to find out whether a step works."""
         self.seconds: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
+        self.is_slow = (
+            self._budget.timed
+            and self._on_cpu
+            and replica.sample_seconds > SLOW_SAMPLE
+            and replica.sample_seconds * len(stored) > SLOW_SHARE * self._budget.amount
+        )
+
+    def factor_to_time(self) -> int:
+        """Return how many times coarser a slow model's stand-in should be: 2, or else 4."""
+        seconds = self._replica.sample_seconds * len(self.trial_batch)
+        return 2 if seconds / 2 ** len(self._stored.grid) <= STAND_IN_SECONDS else 4
 
     def step_seconds(self, level: Level) -> float:
         """Return the seconds of one pass at `level`. It is timed only once."""
+        full = next(iter(self._work))
+        if self.is_slow and level.window is None and full in self.seconds:
+            return self.seconds[full] * self._work[level] / self._work[full]
         return self.seconds.get(level) or self.time(level)
 
     def time(self, level: Level, passes: int = 3) -> float:
@@ -80,8 +98,15 @@ class StepTimer:
             self.seconds[level] = seconds
 
     def run_whole_batch(self, level: Level) -> None:
-        """Make sure that a whole pass has run at `level`, and that the level is timed."""
-        if self._samples_to_time(level) < len(self._stored):
+        """Make sure that a whole pass has run at `level`, and that the level is timed.
+
+        A slow model gets part of a pass, if its whole budget is only a few dozen of them.
+        """
+        if self.is_slow:
+            affordable = int(WHOLE_PASS_SHARE * self._budget.amount / self._replica.sample_seconds)
+            some = self._stored[: max(len(self.trial_batch), affordable)]
+            self.seconds[level] = self._seconds_of(some, level, 1) * len(self._stored) / len(some)
+        elif self._samples_to_time(level) < len(self._stored):
             self._seconds_of(self._stored, level, passes=1)
         if level not in self.seconds:
             self.time(level, passes=3 if self._budget.timed else 1)
@@ -89,6 +114,10 @@ class StepTimer:
     def _samples_to_time(self, level: Level) -> int:
         # A long step on the CPU is in proportion to its samples, so a few of them will do.
         whole = len(self._stored)
+        if self.is_slow and level.window is None:
+            part = self._work[level] / next(iter(self._work.values()))
+            count = int(STAND_IN_SECONDS / (part * self._replica.sample_seconds))
+            return min(whole, max(len(self.trial_batch), count))
         if not (self._budget.timed and self._on_cpu) or level.window or whole <= 2 * FEWEST_TIMED:
             return whole
         if self._seconds_per_value is None:

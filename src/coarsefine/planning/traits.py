@@ -1,6 +1,7 @@
 """Cheap measurements of a model and its data, from which `auto` chooses its levels."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,12 +13,12 @@ from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.surgery.state import state_preserved
+from coarsefine.surgery.weights import is_pretrained
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 
 DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
-TRAINED_BATCHES = 100
-"""Fewer passes than this were a check of the shapes, and no training."""
+COMPARED_SAMPLES = 8
 
 
 def fine_detail(problem: Problem) -> float | None:
@@ -46,16 +47,9 @@ class Traits:
         self._replica, self._problem, self._stored = replica, problem, stored
         self._full: Tensor | None = None
 
-    @property
+    @cached_property
     def is_trained(self) -> bool:
-        """Whether the running statistics show pretraining. Old weights have no count of batches."""
-        norms = (m for m in self._replica.model.modules() if hasattr(m, "running_var"))
-        return any(
-            isinstance(norm.running_var, Tensor)
-            and bool((norm.running_var != 1).any())
-            and not 0 < int(getattr(norm, "num_batches_tracked", None) or 0) < TRAINED_BATCHES
-            for norm in norms
-        )
+        return is_pretrained(self._replica.model)
 
     def variance_kept(self, grid: Grid) -> float:
         """Return the share of the inputs' variance that the cells of `grid` can hold."""
@@ -111,11 +105,11 @@ class Traits:
 
     def _outputs(self, level: Level) -> Tensor:
         problem, replica = self._problem, self._replica
-        batch = problem.preprocessor.inputs(self._stored.at(level))
+        batch = problem.preprocessor.inputs(self._stored[:COMPARED_SAMPLES].at(level))
         with (
             state_preserved(replica.model),
             on_batch_statistics(replica.model),
             replica.head.resized_to(level.shape),
             torch.no_grad(),
         ):
-            return main_output(replica.forward(batch, level)).float()
+            return main_output(replica.forward(batch, level, training=True)).float()

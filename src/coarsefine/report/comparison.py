@@ -20,6 +20,12 @@ def _speedup_text(entry: dict[str, Any]) -> str:
     return f"{BOUND_PREFIXES[entry['kind']]}{entry['speedup']:.1f}×"
 
 
+def _with_seeds(entry: dict[str, Any]) -> str:
+    seeds = sorted(entry["seeds"], key=lambda seed: seed["speedup"])
+    spread = f" (seeds: {_speedup_text(seeds[0])} to {_speedup_text(seeds[-1])})"
+    return _speedup_text(entry) + (spread if len(seeds) > 1 else "")
+
+
 def comparison_table(data: dict[str, Any]) -> str:
     """Return the text of compare.txt: each arm's quality, the speed-ups and the notes."""
     headings = "Arm", "lr", "Batch", "Time", "Seeds", f"{data['metric']}: median (range)"
@@ -34,14 +40,17 @@ def comparison_table(data: dict[str, Any]) -> str:
             setting = "", "", ""  # Only an arm's first row shows it.
     lines = [*table_lines(headings, rows), ""]
     for entry in data["speedups"]:
-        seeds = sorted(entry["seeds"], key=lambda seed: seed["speedup"])
-        line = f"Speed-up of {entry['method']} over {entry['over']}: {_speedup_text(entry)}"
-        if len(seeds) > 1:
-            line += f" (seeds: {_speedup_text(seeds[0])} to {_speedup_text(seeds[-1])})"
+        line = f"Speed-up of {entry['method']} over {entry['over']}: {_with_seeds(entry)}"
         method = data["arms"][entry["method"]]["method"]["name"]
         if method in WORK_UNIT_METHODS and "in_work_units" in entry:
             line += f"; in work units {_speedup_text(entry['in_work_units'])}"
         lines.append(line)
+    for name, total in data["total_gain"].items():
+        levels = _speedup_text(data["method_gain"][name])
+        lines.append(
+            f"Total gain of {name}, over {total['over']}: {_with_seeds(total)}. "
+            f"Method gain, from its levels alone: {levels}"
+        )
     return "\n".join([*lines, *(f"Note: {note}" for note in data["notes"])]) + "\n"
 
 

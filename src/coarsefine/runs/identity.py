@@ -47,6 +47,7 @@ def recipe_identity(replica: Replica, problem: Problem, thorough: bool = True) -
         "corruption": to_json(asdict(corruption)) if corruption else "none",
         **{name: getattr(config, name) for name in identity_of(Recipe)},
         "label_smoothing": config.label_smoothing or 0.0,
+        "average": config.average or None,
         "optimizer": type(replica.optimizer).__name__,
         **{
             f"optimizer's {name}": to_json(defaults[name])

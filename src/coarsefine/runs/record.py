@@ -60,6 +60,7 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     settled = {
         "method": methods.settings(config.method),
         "optimizer": config.optimizer_name,
+        "lr": setup.replica.updater.peak_lr,
         "weight_decay": weight_decay,
     }
     if command is not None:
@@ -68,7 +69,6 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         **settled,
         config.budget.unit: config.budget.amount,
         "batch_size": given_batch_size(problem),
-        "lr": config.lr if config.optimizer_name else setup.replica.updater.peak_lr,
         "task": (problem.preprocessor.corruption or problem.task).kind,
         **{name: getattr(config, name) for name in identity_of(config) if name in flags_of(config)},
         **asdict(tuning),

@@ -1,5 +1,6 @@
 """Builds a run's executor, evaluator and planner, and from them its first or its stored state."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,9 +14,16 @@ from coarsefine.executors.replica import ExecutionSettings, Replica
 from coarsefine.executors.single_device import SingleDevice
 from coarsefine.optim.schedule import LRSchedule
 from coarsefine.plan import Method, Plan
-from coarsefine.planning.batch_size import BatchSizes, choose_batch_sizes, resumed_batch_sizes
+from coarsefine.planning.batch_size import (
+    BatchSizes,
+    choose_batch_sizes,
+    given_batch_size,
+    resumed_batch_sizes,
+    usual_batch_size,
+)
 from coarsefine.planning.planner import Planner
 from coarsefine.planning.probe import Probe
+from coarsefine.planning.recipe import choose_recipe, choose_schedule
 from coarsefine.runtime.clock import Clock
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import Evaluator
@@ -31,21 +39,35 @@ class Setup:
     def __init__(
         self, model: nn.Module, problem: Problem, method: Method, stored: BatchSizes | None = None
     ) -> None:
-        self.problem, self._method, config = problem, method, problem.config
-        if stored is None:
-            windows = problem.group.run_on_leader(lambda: methods.counts_windows(method, problem))
-            self.batch_sizes = choose_batch_sizes(problem, windows)
-        else:
-            self.batch_sizes = resumed_batch_sizes(problem, stored)
+        group = problem.group
+        # Only the first rank's weights count, and they may be the only pretrained ones.
+        choices, self._reasons = group.run_on_leader(lambda: choose_recipe(model, problem))
+        config = replace(problem.config, **choices)
+        problem = problem.with_config(config)
+        self.problem, self._method = problem, method
         self.executor = _make_executor(model, problem, method)
         self.replica = self.executor.replica
+        if stored is None:
+            windows = group.run_on_leader(lambda: methods.counts_windows(method, problem))
+            usual, reason = group.run_on_leader(lambda: usual_batch_size(problem, self.replica))
+            self.batch_sizes = choose_batch_sizes(problem, windows, usual)
+            if given_batch_size(problem) is None and not windows:
+                self._reasons.append(f"Batches of {self.batch_sizes.whole}: {reason}.")
+        else:
+            self.batch_sizes = resumed_batch_sizes(problem, stored)
         self.evaluator = Evaluator(self.replica, problem, self.batch_sizes.whole)
         steps = config.budget.steps(problem.train.epoch_size, self.batch_sizes.step)
-        self.lr_schedule = LRSchedule(self.replica.optimizer, config.scheduler, steps)
+        restarts_top = isinstance(method, methods.MRT | methods.MRMF)
+        plateau, reason = choose_schedule(self.replica.optimizer, restarts_top)
+        if config.scheduler is None:
+            self._reasons.append(reason)
+        self.lr_schedule = LRSchedule(self.replica.optimizer, config.scheduler, steps, plateau)
         self._exchange_seconds = self.executor.time_exchange()
 
     def planner(self) -> Planner:
-        return Planner(self.replica, self.problem, self.batch_sizes, self._exchange_seconds)
+        planner = Planner(self.replica, self.problem, self.batch_sizes, self._exchange_seconds)
+        planner.probe.reasons += self._reasons
+        return planner
 
     def start(self, log: Log, facts: dict[str, Any]) -> TrainingState:
         """Start the clock and make a plan. `facts` join the start event."""

@@ -53,6 +53,7 @@ class StoredSettings:
         identity, budget = self.identity, self.start["budget"]
         stored = {name: identity[name] for name in identity_of(config) if name in identity}
         stored |= {"task": self.data.task_name, "augment": self.augment}
+        stored["average"] = bool(identity.get("average"))
         if self.start["method"]["name"] in methods.METHODS:
             stored["method"] = self.start["method"]
         if all(getattr(config, unit) is None for unit in UNITS):

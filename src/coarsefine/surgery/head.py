@@ -12,6 +12,7 @@ from torch.func import functional_call
 from coarsefine.data.batch import Batch
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
+from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.split import top_of
 from coarsefine.surgery.state import set_data, state_preserved, tensors
 from coarsefine.surgery.survey import AnySizeFlatten, Features, Flat, Survey, width
@@ -51,7 +52,8 @@ class Head:
         if grid not in self._surveys:
             survey = Survey(self.model, self._widths)
             with state_preserved(self.model), torch.no_grad(), survey:
-                example.call(self.model)
+                output = example.call(self.model)
+            survey.output = map_leaves(Tensor, lambda tensor: tensor.to("meta"), output)
             survey.forget_activations()
             survey.work //= len(example)
             full = self._surveys.get(self.full, survey)
@@ -59,6 +61,15 @@ class Head:
                 raise ValueError("its features are flattened in another way at this size")
             self._surveys[grid] = survey
         return self._surveys[grid].work
+
+    def output_at(self, grid: Grid) -> Any:
+        """Return the model's output on a surveyed grid, as tensors with no values."""
+        return self._surveys[grid].output
+
+    @property
+    def work(self) -> int:
+        """The number of values that the model computes for one sample at full resolution."""
+        return self._surveys[self.full].work
 
     @property
     def resized(self) -> list[str]:

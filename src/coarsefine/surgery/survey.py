@@ -74,6 +74,8 @@ class Survey(AnySizeFlatten):
         """The model's tensors as they are first used, and whether they act on a grid."""
         self.work = 0
         """How many values the pass computed: a measure of cost that needs no timing."""
+        self.output: Any = None
+        """The pass's output, with tensors that have a shape and no values."""
         self._names = {id(tensor): name for name, tensor in tensors(model).items()}
         # Holding each tensor keeps its id from being used again.
         self._origins: dict[int, tuple[Tensor, Features]] = {}

@@ -56,6 +56,9 @@ class Problem:
     def ranks(self) -> int:
         return self.group.size * self.pipeline_group.size
 
+    def with_config(self, config: TrainConfig) -> "Problem":
+        return replace(self, preprocessor=replace(self.preprocessor, config=config))
+
     def prepare(self, stored: Batch, training: bool = False, draws: Tensor | None = None) -> Batch:
         """Return a stored batch as the model and the loss receive it."""
         return self.preprocessor.batch(stored, self.task, training, draws)

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
-from coarsefine.errors import format_shape
-from coarsefine.grids.level import Level
+from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.surgery.state import state_preserved
@@ -31,6 +30,10 @@ FEWEST_BATCHES, MOST_BATCHES, SHUFFLES = 4, 16, 3
 SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
 LEAST_KEPT = 0.25
+LOCAL = 2.5
+"""If whole samples give this many times a window's gain, most windows miss what decides a label."""
+REVIEW_SHARE, SHORT_SECONDS = 0.015, 0.3
+"""Under a budget of time, reviews may take this share of it, or these seconds if that is more."""
 
 
 @dataclass(frozen=True)
@@ -83,20 +86,33 @@ class Reviewer:
             return not controller.continues(state) and controller.progress() < LAST_REVIEW
         return controller.progress() >= FIRST_REVIEW
 
-    def review(self, state: StageState) -> dict[str, Any]:
-        """End the stage if it leads nowhere, and return the event's fields. All ranks call it."""
-        level, finer = (s.level for s in self._controller.plan[state.stage : state.stage + 2])
+    def review(self, state: StageState) -> dict[str, Any] | None:
+        """End the stage if it leads nowhere. Return the event's fields, unless there was no time.
+
+        All ranks call it.
+        """
+        plan, problem = self._controller.plan, self._problem
+        level, finer = plan[state.stage].level, plan[state.stage + 1].level
+        crops_label = level.window is not None and not problem.task.spatial
+        if crops_label:
+            finer = level.whole
         with self._clock.phase("reviews"):
-            found = self._problem.group.run_on_leader(lambda: self._measure(level, finer))
+            found = problem.group.run_on_leader(lambda: self._measure(level, finer))
         self._controller.position.reviews += 1
-        here, there = format_shape(level.grid), format_shape(finer.grid)
+        here, there = (level_name(one.grid, one.window) for one in (level, finer))
+        if found is None:
+            return None
         text = f"{here} teaches the model, and the handover to {there} keeps enough of that."
-        if found.learning_z_score < SIGNIFICANT:
+        # A review that ran out of time has fewer batches, and so a smaller score.
+        if found.learning_z_score < SIGNIFICANT * math.sqrt(len(found.losses) / MOST_BATCHES):
             state.ended = "decision"
             text = f"{here} has taught nothing: the loss is as low with other samples' targets."
         elif found.retention_z_score < -SIGNIFICANT:
             state.ended = "decision"
             text = f"The handover from {here} to {there} loses what was learned."
+        elif crops_label and found.retained_share > LOCAL:
+            state.ended = "decision"
+            text = f"Windows of {here} mostly miss what decides the label."
         return {
             "text": f"{text} Moving to full resolution." if state.ended else text,
             "to_full": bool(state.ended),
@@ -107,8 +123,16 @@ class Reviewer:
             "kept": found.retained_share,
         }
 
-    def _measure(self, level: Level, finer: Level) -> Finding:
-        """Collect losses on more and more batches, until all is clearly well or it is enough."""
+    def _measure(self, level: Level, finer: Level) -> Finding | None:
+        """Collect losses on more and more batches, until all is clearly well or it is enough.
+
+        Return None if earlier reviews have left this one too little time.
+        """
+        budget, spent = self._problem.config.budget, self._clock.phases["reviews"]
+        allowed = max(SHORT_SECONDS, REVIEW_SHARE * budget.amount) if budget.timed else math.inf
+        if spent > allowed / 2:
+            return None
+        deadline = self._clock.read() + allowed - spent
 
         def loss(output: Any, batch: Batch) -> float:
             return self._problem.objective.loss(output, batch, training=False).item()
@@ -125,12 +149,14 @@ class Reviewer:
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
+                if enough and self._clock.read() > deadline:
+                    break
         return found
 
     def _forward(self, stored: Batch, level: Level) -> tuple[Any, Batch]:
         batch = self._problem.prepare(stored.at(level))
         with self._replica.head.resized_to(level.shape):
-            return self._replica.forward(batch, level), batch
+            return self._replica.forward(batch, level, training=True), batch
 
     def _batches(self) -> Iterator[Batch]:
         """Yield held-out samples if there are enough, since a model can learn its own by heart."""

@@ -74,8 +74,8 @@ class Trainer:
                 self.controller.count_step(state, now)
                 state.seconds, before = state.seconds + now - before, now
                 self.monitor.after_step(state, loss, now)
-                if self.reviewer.is_due(state):
-                    self.monitor.emit("decision", **self.reviewer.review(state))
+                if self.reviewer.is_due(state) and (decision := self.reviewer.review(state)):
+                    self.monitor.emit("decision", **decision)
                 if self.checkpointer.is_due(now) and not state.ended:
                     save()
         self.monitor.after_stage(state, group)

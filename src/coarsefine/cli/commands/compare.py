@@ -6,7 +6,7 @@ from pathlib import Path
 from coarsefine.cli.console import print_result
 from coarsefine.cli.options import DefineOptions, ModelOptions
 from coarsefine.cli.workload import assemble
-from coarsefine.comparison.compare import run_comparison
+from coarsefine.comparison.compare import run_comparison, with_settled_choices
 from coarsefine.config.comparison import CompareOptions
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import Recipe
@@ -23,6 +23,7 @@ def run(
     tuning: Tuning,
 ) -> None:
     methods = {name: name for name in options.methods} | defined.define
-    workload = assemble(path, model, replace(recipe, tuning=tuning), reading).workload
+    recipe, options = with_settled_choices(replace(recipe, tuning=tuning), options)
+    workload = assemble(path, model, recipe, reading).workload
     print_result(str(run_comparison(workload, replace(options, methods=methods))))
     print_result(f"Table, plot and JSON: {options.out}")

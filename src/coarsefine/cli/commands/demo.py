@@ -57,7 +57,7 @@ def run(options: DemoOptions) -> None:
         None, Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], []), {}
     )
     data = TrainingData(train, val, standardiser=Standardiser.measure(train[0].numpy()))
-    workload = Workload(partial(models.build, **design), data, Recipe(lr=3e-3, batch_size=32))
+    workload = Workload(partial(models.build, **design), data, Recipe(batch_size=32))
     comparison = CompareOptions(
         methods=["auto"],
         seconds=options.seconds,

@@ -173,7 +173,11 @@ class PipelineExecutor(Executor):
         replica, optimizer = self.replica, self.replica.optimizer
         whole = optimizer.state_dict()
         numbered = [id(p) for group in optimizer.param_groups for p in group["params"]]
-        shared = setup, replica.objective.spec, _on_cpu(self._problem.example()), replica.settings
+        config, example = self._problem.config, _on_cpu(self._problem.example())
+        choices: dict[str, Any] = {"average": config.average}
+        if config.optimizer_name is not None:
+            choices["optimizer"] = config.optimizer_name
+        shared = setup, replica.objective.spec, choices, example, replica.settings
         assignments = []
         for piece, state in zip(pieces, states, strict=True):
             own = tensors_used_by(piece, replica.model)

@@ -1,6 +1,6 @@
 """What every rank but the first does in a layer-parallel run: it runs one pipeline stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class Assignment:
 
     setup: PipelineSetup
     task: TaskSpec
+    choices: dict[str, Any]
+    """The options that the first rank has settled."""
     full_example: Batch
     """Inputs at full resolution."""
     settings: ExecutionSettings
@@ -37,6 +39,7 @@ def follow(model: nn.Module, recipe: Recipe, device: torch.device, group: Proces
     try:
         while isinstance(received := group.scatter(), Assignment):
             if replica is None:
+                recipe = replace(recipe, **received.choices)
                 objective = Objective(recipe, received.task, device)
                 example = received.full_example.map(lambda tensor: tensor.to(device))
                 replica = Replica(model, recipe, objective, example, allow_float16=False)

@@ -1,0 +1,61 @@
+"""The scoreboard: each workload's total gain and method gain. Stop it and start it at any time.
+
+python benchmarks/scoreboard                 print the table from the stored runs
+python benchmarks/scoreboard DATA            also make the runs that are missing
+python benchmarks/scoreboard DATA --retime   on another machine: keep the steps, and time again
+
+Runs by steps (--only steps) may share the machine. Runs by seconds need it to themselves.
+"""
+
+import argparse
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from race import SEEDS, Race
+from runs import MissingRunError, Runs
+from table import figures, markdown, plot
+from workloads import WORKLOADS
+
+ARMS = ("adamw", "same-optimizer", "product")
+
+
+def make_runs(race: Race, arms: list[str], seeds: list[int]) -> None:
+    """Tune, count the baselines' steps, and then time the arms seed by seed, against drift."""
+    baselines = [arm for arm in race.workload.baselines if arm in arms]
+    for arm in baselines:
+        with suppress(MissingRunError):
+            race.best_setting(arm)
+            if arm == "adamw":
+                race.convergence()
+            for seed in seeds:
+                race.steps_to_target(arm, seed)
+    for seed in seeds:
+        for arm in [*baselines, "product"] if "product" in arms else baselines:
+            with suppress(MissingRunError):
+                race.seconds_to_target(arm, seed)
+
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("data", nargs="?", type=Path, help="the folder that holds the data sets")
+parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+parser.add_argument("--seeds", nargs="*", type=int, choices=SEEDS, default=SEEDS)
+parser.add_argument("--only", choices=("steps", "seconds"), help="make only runs of this kind")
+parser.add_argument("--retime", action="store_true", help="first forget the runs by seconds")
+parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
+parser.add_argument("--plot", type=Path, help="write the README's plot to this file")
+args = parser.parse_args()
+
+found = {}
+for name in args.workloads:
+    if args.data is not None:
+        units = {args.only} if args.only else {"steps", "seconds"}
+        runs = Runs(name, WORKLOADS[name], args.data, units)
+        if args.retime:
+            runs.forget_times()
+        make_runs(Race(runs), args.arms, args.seeds)
+    found[name] = figures(Race(Runs(name, WORKLOADS[name], None, set())))
+print(json.dumps(found, indent=2) if args.json else markdown(found))
+if args.plot:
+    args.plot.write_bytes(plot(found))

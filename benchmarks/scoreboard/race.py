@@ -1,0 +1,90 @@
+"""From a workload's runs to its two ratios. Asking for a run that is missing makes it."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+from runs import Job, MissingRunError, Runs
+from workloads import Baseline, Setting
+
+from coarsefine.comparison import search
+from coarsefine.comparison.speedup import Bounds, time_to_reach
+from coarsefine.comparison.study import TUNING_SEED
+
+SEEDS = (0, 1, 2)
+RATIO, MOST_RUNGS = 1.5, 3
+"""Neighbouring budgets differ by this factor. An arm goes at most so many from its first."""
+TIMING_SECONDS = 8.0
+
+
+class Race:
+    def __init__(self, runs: Runs) -> None:
+        self.runs, self.workload = runs, runs.workload
+        self._sign = -1 if self.workload.metric == "mse" else 1
+
+    def best_setting(self, arm: str) -> Setting:
+        """Return the best of a baseline's tries, which run with a seed of their own."""
+        return max(
+            self._baseline(arm).tries,
+            key=lambda one: self._quality(Job.of(arm, TUNING_SEED, one, one.steps)),
+        )
+
+    def edges(self, arm: str) -> list[str]:
+        """Return the edges of the tried range on which the best setting lies."""
+        best, tries = self.best_setting(arm), self._baseline(arm).tries
+        settings = [search.Setting(one.lr, one.batch_size) for one in (best, *tries)]
+        return list(search.edges(settings[0], settings[1:]))
+
+    def convergence(self) -> dict[int, float]:
+        """Return tuned AdamW's quality as its steps double, from which the target is set."""
+        best = self.best_setting("adamw")
+        steps = [best.steps * 2**n for n in range(self.workload.doublings + 1)]
+        return {n: self.runs.result(Job.of("adamw", TUNING_SEED, best, n)).quality for n in steps}
+
+    def steps_to_target(self, arm: str, seed: int) -> Bounds:
+        best = self.best_setting(arm)
+        first = best.steps * self._baseline(arm).first_multiple
+
+        def point(factor: float) -> tuple[float, float]:
+            steps = round(first * factor)
+            return steps, self._quality(Job.of(arm, seed, best, steps))
+
+        return self._cost_of_target(point)
+
+    def seconds_to_target(self, arm: str, seed: int) -> Bounds:
+        """A baseline's steps are priced by a short run beside the product's, with the same seed."""
+
+        def point(factor: float) -> tuple[float, float]:
+            job = Job(arm, seed, seconds=round(self.workload.first_seconds * factor, 1))
+            return self.runs.result(job).seconds, self._quality(job)
+
+        if arm == "product":
+            return self._cost_of_target(point)
+        steps = self.steps_to_target(arm, seed)
+        timed = self.runs.result(Job.of(arm, seed, self.best_setting(arm), seconds=TIMING_SECONDS))
+        step = timed.stage_seconds / timed.steps_taken
+        return Bounds(*(n and timed.other_seconds + n * step for n in (steps.low, steps.high)))
+
+    def gain(self, baseline: str, seed: int) -> Bounds:
+        theirs, ours = (self.seconds_to_target(arm, seed) for arm in (baseline, "product"))
+        return Bounds(theirs.low / ours.high, theirs.high / ours.low if ours.low else math.inf)
+
+    def _cost_of_target(self, point: Callable[[float], tuple[float, float]]) -> Bounds:
+        """Run whole schedules, longer or shorter, until two neighbours enclose the target."""
+        if self.workload.target is None:
+            raise MissingRunError("The target has not been set.")
+        target, curve = self._sign * self.workload.target, [point(1)]
+        is_reached = curve[0][1] >= target
+        with suppress(MissingRunError):  # What has run so far gives a bound.
+            for rung in range(1, MOST_RUNGS + 1):
+                curve.append(point(RATIO ** (-rung if is_reached else rung)))
+                if (curve[-1][1] >= target) != is_reached:
+                    break
+        return time_to_reach(curve, target)
+
+    def _baseline(self, arm: str) -> Baseline:
+        return self.workload.baselines[arm]
+
+    def _quality(self, job: Job) -> float:
+        quality = self.runs.result(job).quality
+        return -math.inf if math.isnan(quality) else self._sign * quality

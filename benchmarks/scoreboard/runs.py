@@ -1,0 +1,137 @@
+"""Single runs of a workload, each kept as a line of a CSV file so that none is ever repeated."""
+
+import csv
+import warnings
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from workloads import Setting, Workload
+
+import coarsefine as cf
+from coarsefine.cli.options import ModelOptions
+from coarsefine.cli.workload import assemble
+from coarsefine.comparison.record import processor
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import train_model
+
+RESULTS = Path(__file__).parents[1] / "results" / "scoreboard"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A baseline with its setting, or the product with none. Its budget is steps or seconds."""
+
+    arm: str
+    seed: int
+    lr: float = 0.0
+    batch_size: int = 0
+    crop: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def of(cls, arm: str, seed: int, setting: Setting, steps: int = 0, seconds: float = 0) -> "Job":
+        return cls(arm, seed, setting.lr, setting.batch_size, setting.crop, steps, seconds)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run by steps may share the machine, so it has no times."""
+
+    quality: float
+    steps_taken: int
+    stage_seconds: float = 0.0
+    other_seconds: float = 0.0
+    """Probing, calibration and all else on the clock that does not grow with the steps."""
+    processor: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return self.stage_seconds + self.other_seconds
+
+
+class MissingRunError(Exception):
+    """A run is needed that has not been made, and is not to be made now."""
+
+
+class Runs:
+    def __init__(self, name: str, workload: Workload, data: Path | None, units: set[str]) -> None:
+        """Missing runs are made from `data` if their budget is in one of `units`."""
+        self.workload, self._data, self._units = workload, data, units
+        self._path = RESULTS / f"{name}.csv"
+
+    def result(self, job: Job) -> Result:
+        if job not in (known := self.stored()):
+            if ("steps" if job.steps else "seconds") not in self._units:
+                raise MissingRunError(job)
+            known[job] = self._train(job)
+            self._append(asdict(job) | asdict(known[job]))
+            print(job, f"{self.workload.metric} {known[job].quality:.4f}", flush=True)
+        return known[job]
+
+    def stored(self) -> dict[Job, Result]:
+        """Read the file afresh, since another process may be adding to it."""
+        if not self._path.exists():
+            return {}
+        with self._path.open(newline="") as file:
+            return {_parse(Job, row): _parse(Result, row) for row in csv.DictReader(file)}
+
+    def forget_times(self) -> None:
+        by_steps = {job: result for job, result in self.stored().items() if job.steps}
+        self._path.unlink(missing_ok=True)
+        for job, result in by_steps.items():
+            self._append(asdict(job) | asdict(result))
+
+    def _append(self, row: dict) -> None:
+        with self._path.open("a", newline="") as file:
+            writer = csv.DictWriter(file, row, lineterminator="\n")
+            if file.tell() == 0:
+                writer.writeheader()
+            writer.writerow(row)
+
+    @cached_property
+    def _assembled(self):
+        """The model, data, loss and augmentation that `coarsefine train` would use."""
+        workload = self.workload
+        model, reading = ModelOptions(model=workload.model), ReadOptions(**workload.reading)
+        return assemble(self._data / workload.data, model, Recipe(), reading).workload
+
+    def _train(self, job: Job) -> Result:
+        assembled, tuning, options = self._assembled, cf.Tuning(threads=1), {}
+        if job.arm != "product":
+            method = cf.Windows(job.crop) if job.crop else "plain"
+            optimizer = "adamw" if job.arm == "adamw" else self.workload.optimizer
+            options = {"method": method, "optimizer": optimizer}
+            options |= {"lr": job.lr, "batch_size": job.batch_size}
+        if job.steps:  # Timings on a shared machine should not decide how it computes.
+            has_labels = self.workload.metric not in ("mse", "psnr")
+            tuning = replace(tuning, compile=False, mixed_precision=has_labels)
+        budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
+        quiet = {"evaluations": 1, "progress": False}
+        config = TrainConfig.of(
+            assembled.recipe, seed=job.seed, tuning=tuning, **options, **budget, **quiet
+        )
+        with warnings.catch_warnings(action="ignore"), RunOutput(config) as output:
+            try:
+                model = assembled.model(job.seed)
+                run = train_model(model, assembled.data, output.resolved_config(), output)
+            except cf.DivergedError:
+                return Result(float("nan"), 0)
+        result = Result(round(run.metrics[self.workload.metric], 5), run.steps)
+        if job.steps:
+            return result
+        in_stages = sum(stage["seconds"] for stage in run.summary["stages"])
+        return replace(
+            result,
+            stage_seconds=round(in_stages, 2),
+            other_seconds=round(run.seconds - in_stages, 2),
+            processor=processor(torch.device("cpu")),
+        )
+
+
+def _parse(kind: type, row: dict[str, str]):
+    return kind(**{field.name: field.type(row[field.name]) for field in fields(kind)})

@@ -1,0 +1,76 @@
+"""The scoreboard's workloads: their data, frozen targets, and the baselines' tries."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+NETWORKS = Path(__file__).parents[1] / "networks.py"
+
+
+class Setting(NamedTuple):
+    lr: float
+    batch_size: int
+    steps: int
+    """Of its tuning run. All tries of a baseline take about equally long."""
+    crop: int = 0
+
+
+class Baseline(NamedTuple):
+    tries: list[Setting]
+    first_multiple: float = 1
+    """The first budget with which it goes for the target, as a multiple of its tuning run."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    data: str
+    metric: str
+    target: float | None
+    """It is set from `doublings` before any other arm runs, and never changed."""
+    doublings: int
+    """How often tuned AdamW's tuning run is doubled to find where it converges."""
+    first_seconds: float
+    """The product's first budget."""
+    baselines: dict[str, Baseline]
+    optimizer: str = "muon"
+    """The one that the product chooses here."""
+    model: str | None = None
+    reading: dict = field(default_factory=dict)
+
+
+def around(lrs: list[float], steps: dict[int, int], crop: int = 0) -> list[Setting]:
+    """Return each rate at the first batch size of `steps`, and the second rate at the others."""
+    first, *others = steps
+    tries = [Setting(lr, first, steps[first], crop) for lr in lrs]
+    return tries + [Setting(lrs[1], size, steps[size], crop) for size in others]
+
+
+WORKLOADS = {
+    "imagenette": Workload(
+        "Imagenette, 128 px",
+        "imagenette128",
+        "accuracy",
+        target=0.85,
+        doublings=0,
+        first_seconds=120,
+        baselines={
+            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 3.5),
+            "same-optimizer": Baseline(
+                around([5e-3, 1e-2, 2e-2], {32: 1000, 16: 1750, 64: 540}), 2.5
+            ),
+        },
+    ),
+    "ecg": Workload(
+        "ECG, 8,192 samples",
+        "ecg.npz",
+        "accuracy",
+        target=None,
+        doublings=2,
+        first_seconds=10,
+        baselines={
+            "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270})),
+            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 400, 16: 650, 64: 230})),
+        },
+    ),
+}

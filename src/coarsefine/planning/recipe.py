@@ -1,0 +1,78 @@
+"""Chooses the optimizer, its learning rate and schedule, and averaging, where the user has not."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from coarsefine.config.training import DEFAULT_LRS
+from coarsefine.optim.muon import Muon
+from coarsefine.optim.schedule import LATE_DECAY, LONG_DECAY
+from coarsefine.planning.batch_size import given_batch_size
+from coarsefine.surgery.weights import (
+    has_normalisation,
+    has_trained_statistics,
+    is_pretrained,
+    ordinary_share,
+)
+from coarsefine.tasks.problem import Problem
+
+LEAST_ORDINARY = 0.5
+"""Muon is chosen only if this share of the weights is in convolutions and linear layers."""
+UNNORMALISED_LR = 4e-3
+"""For Muon, in a model whose activations grow with its weights."""
+PRETRAINED_LR = 2e-4
+"""For AdamW, in a pretrained model that has no batch norm to absorb a change of scale."""
+
+
+def choose_recipe(model: nn.Module, problem: Problem) -> tuple[dict[str, Any], list[str]]:
+    """Return the values of the options `optimizer`, `lr` and `average`, and the reasons."""
+    config = problem.config
+    if callable(config.optimizer):
+        return {}, []
+    name, why = _optimizer(model, problem)
+    lr, lr_reason = config.lr, "as given"
+    if lr is None:
+        lr, lr_reason = _learning_rate(model, name, is_chosen=not config.asks_for_adamw)
+    reasons = [why, f"A peak learning rate of {lr:.3g}, {lr_reason}."]
+    average = config.average
+    # At the end of the decay the average is no better than the last weights.
+    if average is None and name == "muon" and config.stop_at and config.scheduler is None:
+        average = True
+        reasons.append("Averaged weights: stop_at may end the run before the rate has fallen.")
+    return {"optimizer": name, "lr": lr, "average": average}, reasons
+
+
+def choose_schedule(optimizer: Optimizer, restarts_top: bool) -> tuple[tuple[float, float], str]:
+    """Return where the default schedule's plateau starts and ends, and that in words.
+
+    A top that starts afresh late in the run needs a learning rate that is still high.
+    """
+    start, end = LONG_DECAY if isinstance(optimizer, Muon) and not restarts_top else LATE_DECAY
+    return (start, end), (
+        f"The learning rate rises over the first {start:.0%} of the budget, and falls to zero over "
+        f"the last {1 - end:.0%}."
+    )
+
+
+def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
+    config = problem.config
+    if isinstance(config.optimizer, str):
+        return config.optimizer, f"The optimizer is {config.optimizer}, as given."
+    if given := config.chosen_for_adamw:
+        return "adamw", f"AdamW, since {' and '.join(given)} would have been chosen for it."
+    if is_pretrained(model):
+        return "adamw", "AdamW: the model is pretrained, and Muon would move every direction of it."
+    if given_batch_size(problem) == 1 and config.accumulate == 1:
+        return "adamw", "AdamW: Muon would amplify the noise in a batch of one."
+    if (share := ordinary_share(model)) < LEAST_ORDINARY:
+        return "adamw", f"AdamW: convolutions and linear layers hold only {share:.0%} of the model."
+    return "muon", "Muon: from scratch it needs fewer steps than AdamW."
+
+
+def _learning_rate(model: nn.Module, optimizer: str, is_chosen: bool) -> tuple[float, str]:
+    if optimizer == "muon" and not has_normalisation(model):
+        return UNNORMALISED_LR, "lower than usual since the model has no normalisation layers"
+    if is_chosen and is_pretrained(model) and not has_trained_statistics(model):
+        return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"
+    return DEFAULT_LRS[optimizer], "the usual one for this optimizer"
