@@ -88,9 +88,8 @@ def our_steps(**settings: bool) -> dict[int, float]:
 
 
 tuning, compiling = cf.Tuning(layout="channels-last", compile=False, mixed_precision=False), []
-work = assemble(
-    Path(sys.argv[1]), ModelOptions(), Recipe(batch_size=BATCH, tuning=tuning), ReadOptions()
-).workload
+recipe = Recipe(batch_size=BATCH, optimizer="adamw", tuning=tuning)
+work = assemble(Path(sys.argv[1]), ModelOptions(), recipe, ReadOptions()).workload
 data = replace(work.data, train=tuple(part[::10] for part in work.data.train), val=None)
 stock = median(stock_step() for _ in range(ROUNDS))  # First, since a run tunes the allocator.
 ways = {"step": {}, "compiled": {"compile": True}}

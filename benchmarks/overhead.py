@@ -39,7 +39,8 @@ def measure(started: float) -> dict[str, float]:
         tuning = cf.Tuning(threads=1, layout="channels-last", mixed_precision=False)
         how = {"batch_size": batch_size, "steps": steps, "method": method, "tuning": tuning}
         quiet = {"evaluations": 1, "progress": False, "callbacks": [note_first_step]}
-        run = cf.fit(network(width), data, augment=cf.Augment(), **how, **quiet)
+        # A learning rate means AdamW in every revision.
+        run = cf.fit(network(width), data, augment=cf.Augment(), lr=1e-3, **how, **quiet)
         return 1000 * sum(stage["seconds"] for stage in run.summary["stages"]) / steps
 
     found: dict[str, float] = {}

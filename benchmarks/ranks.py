@@ -24,7 +24,7 @@ def train(method: str, workers: int, steps: int, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         options = {"method": method, "workers": workers, "steps": steps, "seed": seed, "out": out}
         options |= {"model": "cosmoflow", "batch-size": 16, "threads": 1, "evaluations": 1}
-        options |= {"layout": "channels-last", "val-fraction": 0.01}
+        options |= {"layout": "channels-last", "val-fraction": 0.01, "optimizer": "adamw"}
         flags = [f"--{name}={value}" for name, value in options.items()]
         command = sys.executable, "-m", "coarsefine", "train", sys.argv[1], *flags
         subprocess.run(command, check=True, capture_output=True)

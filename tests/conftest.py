@@ -27,6 +27,13 @@ def isolated(tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def plot_only_where_it_is_tested(request, monkeypatch):
+    """Drawing the report's plot takes longer than most tests' training."""
+    if request.path.parent.name != "report" and request.path.stem != "test_stored_runs":
+        monkeypatch.setattr("coarsefine.report.page.quality_plot", lambda events: b"")
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command line in a scratch folder, and returns its output or its error message."""

@@ -33,7 +33,7 @@ def workload(data: str, options: str) -> Workload:
     model = ModelOptions(
         **{name: given.pop(name) for name in names_of(ModelOptions) if name in given}
     )
-    recipe = Recipe(**given, tuning=cf.Tuning(layout="channels-last"))
+    recipe = Recipe(**given, optimizer="adamw", tuning=cf.Tuning(layout="channels-last"))
     return assemble(Path(data), model, recipe, ReadOptions()).workload
 
 

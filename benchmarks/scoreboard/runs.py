@@ -17,6 +17,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
+from coarsefine.runtime.devices import has_bfloat16
 
 RESULTS = Path(__file__).parents[1] / "results" / "scoreboard"
 
@@ -108,8 +109,9 @@ class Runs:
             options = {"method": method, "optimizer": optimizer}
             options |= {"lr": job.lr, "batch_size": job.batch_size}
         if job.steps:  # Timings on a shared machine should not decide how it computes.
+            fast = has_bfloat16(torch.device("cpu"))
             has_labels = self.workload.metric not in ("mse", "psnr")
-            tuning = replace(tuning, compile=False, mixed_precision=has_labels)
+            tuning = replace(tuning, compile=False, mixed_precision=has_labels and fast)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
         quiet = {"evaluations": 1, "progress": False}
         config = TrainConfig.of(

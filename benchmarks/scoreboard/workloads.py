@@ -61,16 +61,44 @@ WORKLOADS = {
             ),
         },
     ),
+    "solar": Workload(
+        "Solar cells, 300 px",
+        "solar",
+        "balanced_accuracy",
+        target=None,
+        doublings=1,
+        first_seconds=30,
+        baselines={
+            "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {16: 650, 8: 1150, 32: 380})),
+            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 200, 16: 330, 64: 105})),
+        },
+    ),
     "ecg": Workload(
         "ECG, 8,192 samples",
         "ecg.npz",
         "accuracy",
         target=None,
         doublings=2,
-        first_seconds=10,
+        first_seconds=6,
         baselines={
-            "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270})),
-            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 400, 16: 650, 64: 230})),
+            "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270, 128: 140})),
+            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 160, 16: 260, 64: 90})),
         },
+    ),
+    "denoise": Workload(
+        "Denoising photos",
+        "photos",
+        "psnr",
+        target=None,
+        doublings=2,
+        first_seconds=20,
+        baselines={
+            "adamw": Baseline(around([7e-4, 2e-3, 6e-3], {1: 900, 2: 460})),
+            "same-optimizer": Baseline(
+                around([2e-3, 4e-3, 8e-3], {8: 900, 4: 1350, 16: 520}, crop=32)
+                + [Setting(4e-3, 16, 1250, crop=16), Setting(4e-3, 4, 520, crop=64)]
+            ),
+        },
+        reading={"task": "denoise", "patch": [128]},
     ),
 }

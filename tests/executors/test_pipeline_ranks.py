@@ -16,7 +16,9 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module", params=[2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=[3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (2, 4))]
+)
 def job(request, tmp_path_factory):
     """The folder of a job that ran every scenario, and each rank's results."""
     folder, stages = tmp_path_factory.mktemp("job"), request.param

@@ -76,7 +76,7 @@ def beats(count, seed, length=1024):
 
 
 def test_a_pooled_model_gets_growing_windows_of_a_spiky_signal():
-    run = fit(pooled(1), beats(64, 0), beats(32, 1), steps=80)
+    run = fit(pooled(1), beats(64, 0), beats(32, 1), steps=80, lr=0.05)
     assert [stage["window"] for stage in run.summary["stages"]] == [(256,), (512,), None]
     assert run.metrics["accuracy"] == 1
 
@@ -104,7 +104,8 @@ def test_windows_are_given_up_if_the_label_lies_in_one_place(tmp_path):
 
 def test_large_label_maps_get_windows_on_the_finer_grids():
     images = waves(4, (384, 384))
-    run = fit(dense(outputs=2), (images, (images[:, 0] > 0).long()), steps=40, evaluations=1)
+    masks = (images[:, 0] > 0).long()
+    run = fit(dense(outputs=2), (images, masks), steps=40, lr=0.05, evaluations=1)
     stages = run.summary["stages"]
     assert (stages[0]["grid"], stages[-1]["grid"]) == ((96, 96), (384, 384))
     assert {stage["window"] for stage in stages} == {(32, 32)}
@@ -126,7 +127,7 @@ def test_fine_tuning_starts_with_the_last_layer_and_spares_the_first(steps, unfr
             moved.append({n for n, p in model.named_parameters() if not p.equal(before[n])})
 
     before, moved = weights(model := pretrained()), []
-    run = fit(model, bright_or_dark(8, (8, 8)), steps=steps, callbacks=note, evaluations=1)
+    run = fit(model, bright_or_dark(8, (16, 16)), steps=steps, callbacks=note, evaluations=1)
     assert moved[1] == {"7.weight", "7.bias"}
     assert not model[3].weight.equal(before["3.weight"])
     assert model[0].weight.equal(before["0.weight"]) != unfrozen
@@ -137,7 +138,7 @@ def test_fine_tuning_starts_with_the_last_layer_and_spares_the_first(steps, unfr
 def test_a_user_who_freezes_layers_has_decided():
     (model := pretrained())[3].requires_grad_(False)
     before = weights(model)
-    fit(model, bright_or_dark(8, (8, 8)), steps=8)
+    fit(model, bright_or_dark(8, (16, 16)), steps=8)
     assert not model[0].weight.equal(before["0.weight"])
 
 

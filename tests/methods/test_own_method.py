@@ -51,7 +51,7 @@ def test_it_trains_exactly_as_the_built_in_method_with_the_same_plan(tmp_path):
     fit(built_in := flat(), DATA, steps=10, method=cf.Progressive([2]))
     assert_same(weights(own), weights(built_in))
     assert run.summary["method"] == {"name": "Halves", "share": 0.5}
-    assert events(tmp_path, "start")[0]["reasons"] == ["A step at half size costs 25%."]
+    assert events(tmp_path, "start")[0]["reasons"][-1] == "A step at half size costs 25%."
     assert "Halves" in (tmp_path / "report.html").read_text()
 
 
