@@ -1,6 +1,6 @@
 """The four comparisons of each restoration benchmark, as Markdown tables.
 
-python benchmarks/restoration.py benchmarks/results/{denoise,deblur,inpaint,super-resolve}.json
+python benchmarks/restoration.py runs/{denoise,deblur,inpaint,super-resolve}
 """
 
 import json
@@ -46,7 +46,7 @@ def table(corner: str, rows: dict[str, list[str]]) -> None:
     print()
 
 
-tasks = {Path(name).stem: json.loads(Path(name).read_text()) for name in sys.argv[1:]}
+tasks = {Path(run).name: json.loads(Path(run, "compare.json").read_text()) for run in sys.argv[1:]}
 arms = next(iter(tasks.values()))["arms"]
 table("PSNR", {arm: [psnr(data, arm) for data in tasks.values()] for arm in arms})
 for tolerance in (0, TOLERANCE):

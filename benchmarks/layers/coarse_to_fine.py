@@ -2,8 +2,8 @@
 
 torchrun --nproc-per-node 2 benchmarks/layers/coarse_to_fine.py IMAGENETTE COMPARE_JSON
 
-Each arm has the settings that won for plain or for progressive in that comparison, such as
-results/imagenette-bfloat16.json.
+Each arm has the settings that won for plain or for progressive in that comparison, such as that of
+imagenette-bfloat16.yaml.
 """
 
 import json
