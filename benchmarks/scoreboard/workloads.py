@@ -77,12 +77,14 @@ WORKLOADS = {
         "ECG, 8,192 samples",
         "ecg.npz",
         "accuracy",
-        target=None,
+        target=0.78,
         doublings=2,
-        first_seconds=6,
+        first_seconds=10,
         baselines={
             "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270, 128: 140})),
-            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 160, 16: 260, 64: 90})),
+            "same-optimizer": Baseline(
+                around([5e-3, 1e-2, 2e-2], {32: 160, 16: 260, 64: 90}), 1.75
+            ),
         },
     ),
     "denoise": Workload(
@@ -93,10 +95,14 @@ WORKLOADS = {
         doublings=2,
         first_seconds=20,
         baselines={
-            "adamw": Baseline(around([7e-4, 2e-3, 6e-3], {1: 900, 2: 460})),
+            "adamw": Baseline(around([2e-3, 6e-3, 1.5e-2], {1: 900, 2: 460})),
             "same-optimizer": Baseline(
-                around([2e-3, 4e-3, 8e-3], {8: 900, 4: 1350, 16: 520}, crop=32)
-                + [Setting(4e-3, 16, 1250, crop=16), Setting(4e-3, 4, 520, crop=64)]
+                [
+                    *around([2e-3, 4e-3, 8e-3], {8: 900, 4: 1350, 16: 520}, crop=32),
+                    Setting(4e-3, 16, 1250, crop=16),
+                    Setting(4e-3, 4, 520, crop=64),
+                ],
+                0.5,
             ),
         },
         reading={"task": "denoise", "patch": [128]},

@@ -127,3 +127,14 @@ def test_each_arm_has_the_batch_that_fit_would_give_it():
     how = {"seconds": 0.05, "seeds": 1, "tries": [], "ladder": [], "progress": False}
     arms = cf.compare(model, clean, clean, methods=["windows"], task="denoise", **how).data["arms"]
     assert [arm["batch_size"] for arm in arms.values()] == [2, 8, 2]
+
+
+def test_a_resumed_comparison_keeps_the_chosen_rate_and_batch_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("coarsefine.planning.recipe.is_pretrained", lambda model: True)
+    first = compare(tries=[], out=tmp_path).data
+    assert {trial["lr"] for trial in first["trials"]} == {2e-4}
+    monkeypatch.setattr("coarsefine.runs.setup.usual_batch_size", lambda *_: (4, "it was slow"))
+    assert len(compare(tries=[], out=tmp_path).data["trials"]) == len(first["trials"])
+    del first["usual"]  # As in a released record.
+    (tmp_path / "compare.json").write_text(json.dumps(first))
+    assert len(compare(tries=[], out=tmp_path, lr=2e-4).data["trials"]) == len(first["trials"])

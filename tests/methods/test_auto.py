@@ -18,6 +18,8 @@ from helpers import (
     weights,
 )
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
 
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
@@ -76,16 +78,24 @@ def beats(count, seed, length=1024):
 
 
 def test_a_pooled_model_gets_growing_windows_of_a_spiky_signal():
-    run = fit(pooled(1), beats(64, 0), beats(32, 1), steps=80, lr=0.05)
+    run = fit(pooled(1), beats(64, 0), beats(32, 1), steps=130, lr=0.05)
     assert [stage["window"] for stage in run.summary["stages"]] == [(256,), (512,), None]
     assert run.metrics["accuracy"] == 1
 
 
-def test_a_smooth_signal_and_a_flattened_one_get_no_windows():
-    flattened = nn.Sequential(nn.Conv1d(1, 2, 3, 4), nn.Flatten(), nn.Linear(512, 2))
-    smooth = waves(16, (1024,)), torch.arange(16) % 2
-    for model, data in ((pooled(1), smooth), (flattened, beats(16, 0))):
-        assert not any(stage["window"] for stage in fit(model, data, steps=20).summary["stages"])
+def test_signals_get_no_windows_if_smooth_or_positions_count_or_no_review_would_come():
+    def with_cells(pool, cells):
+        return nn.Sequential(nn.Conv1d(1, 2, 3, 4), pool, nn.Flatten(), nn.Linear(2 * cells, 2))
+
+    smooth, spiky = (waves(8, (1024,)), torch.arange(8) % 2), beats(8, 0)
+    for model, data, steps in (
+        (pooled(1), smooth, 130),
+        (with_cells(nn.Identity(), 256), spiky, 130),
+        (with_cells(nn.AdaptiveAvgPool1d(4), 4), spiky, 130),
+        (pooled(1), spiky, 50),
+    ):
+        stages = fit(model, data, steps=steps, evaluations=1).summary["stages"]
+        assert not any(stage["window"] for stage in stages)
 
 
 def test_windows_are_given_up_if_the_label_lies_in_one_place(tmp_path):
@@ -102,22 +112,46 @@ def test_windows_are_given_up_if_the_label_lies_in_one_place(tmp_path):
     assert events(tmp_path, "decision")[0]["to_full"]
 
 
-def test_large_label_maps_get_windows_on_the_finer_grids():
-    images = waves(4, (384, 384))
-    masks = (images[:, 0] > 0).long()
-    run = fit(dense(outputs=2), (images, masks), steps=40, lr=0.05, evaluations=1)
-    stages = run.summary["stages"]
-    assert (stages[0]["grid"], stages[-1]["grid"]) == ((96, 96), (384, 384))
-    assert {stage["window"] for stage in stages} == {(32, 32)}
-    assert run.metrics["accuracy"] > 0.8
+class WithCoordinates(nn.Module):
+    def forward(self, x):
+        return x + torch.linspace(-1, 1, x.shape[-1])
+
+
+def strided():
+    return nn.Sequential(nn.Conv2d(1, 4, 3, 2, 1), nn.ReLU(), nn.ConvTranspose2d(4, 2, 2, 2))
+
+
+@pytest.mark.filterwarnings("ignore:Probing took")
+@pytest.mark.parametrize(
+    ("make_model", "budget", "window"),
+    [
+        (strided, {"seconds": 0.5}, [32, 32]),
+        (strided, {"steps": 6}, None),
+        (lambda: strided().insert(0, WithCoordinates()), {"seconds": 0.5}, None),
+    ],
+)
+def test_large_label_maps_get_windows_if_time_counts_and_position_does_not(
+    make_model, budget, window, tmp_path
+):
+    images = waves(2, (384, 384))
+    fit(make_model(), (images, (images[:, 0] > 0).long()), evaluations=1, out=tmp_path, **budget)
+    last = events(tmp_path, "start")[0]["plan"][-1]["level"]
+    assert (last["grid"], last["window"]) == ([384, 384], window)
 
 
 def pretrained():
+    """Its statistics and its first kernel look trained."""
     torch.manual_seed(0)
-    body = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Conv2d(2, 16, 3), nn.ReLU()
+    body = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.ReLU()
     model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2))
     model[1].running_var.fill_(2)
+    model[0].weight.data += torch.linspace(-1, 1, 8).view(8, 1, 1, 1)
     return model
+
+
+def trained_in_each_stage(model, tmp_path, **options):
+    fit(model, bright_or_dark(8, (16, 16)), steps=8, evaluations=1, out=tmp_path, **options)
+    return [set(stage["trained"]) for stage in events(tmp_path, "start")[0]["plan"]]
 
 
 @pytest.mark.parametrize(("steps", "unfrozen"), [(40, False), (500, True)])
@@ -135,11 +169,39 @@ def test_fine_tuning_starts_with_the_last_layer_and_spares_the_first(steps, unfr
     assert run.metrics["accuracy"] == 1
 
 
-def test_a_user_who_freezes_layers_has_decided():
-    (model := pretrained())[3].requires_grad_(False)
-    before = weights(model)
-    fit(model, bright_or_dark(8, (16, 16)), steps=8)
-    assert not model[0].weight.equal(before["0.weight"])
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=x.requires_grad)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model[3].requires_grad_(False),
+        lambda model: model[0].reset_parameters(),
+        lambda model: model.insert(3, Checkpointed(model.pop(3))),
+    ],
+    ids=["the user froze a layer", "a new first layer", "a reentrant checkpoint"],
+)
+def test_nothing_is_frozen_where_that_could_do_harm(change, tmp_path):
+    change(model := pretrained())
+    assert not any(trained_in_each_stage(model, tmp_path))
+
+
+def test_the_last_layer_is_one_that_learns_and_later_layers_include_scalars(tmp_path):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.spare = weight_norm(nn.Linear(16, 2)), nn.Linear(16, 2)
+            self.scale = nn.Parameter(torch.tensor(1.0))
+
+        def forward(self, x):
+            return {"out": self.main(x) * self.scale, "spare": self.spare(x)}
+
+    (model := pretrained())[7] = Heads()
+    last, later, *_ = trained_in_each_stage(model, tmp_path)
+    assert last == {f"7.main.{name}" for name, _ in model[7].main.named_parameters()}
+    assert "7.scale" in later and "0.weight" not in later
 
 
 def test_fine_tuning_resumes_exactly(tmp_path):

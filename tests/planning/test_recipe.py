@@ -17,6 +17,7 @@ DATA = bright_or_dark(8, (8, 8))
 def unnormalised():
     torch.manual_seed(0)
     body = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
+    body += nn.Conv2d(32, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.ReLU()
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
 
 
@@ -50,9 +51,9 @@ def chosen(model, folder, **options):
     [
         (pooled, {}, "muon", 1e-2, "from scratch"),
         (unnormalised, {}, "muon", 4e-3, "no normalisation"),
-        (pooled, {"lr": 0.5}, "adamw", 0.5, "since lr"),
-        (pooled, {"weight_decay": 0}, "adamw", 1e-3, "since weight_decay"),
-        (pooled, {"scheduler": constant_rate}, "adamw", 1e-3, "since scheduler"),
+        (pooled, {"lr": 0.5}, "adamw", 0.5, "you set lr"),
+        (pooled, {"weight_decay": 0}, "adamw", 1e-3, "you set weight_decay"),
+        (pooled, {"scheduler": constant_rate}, "adamw", 1e-3, "you set scheduler"),
         (pooled, {"optimizer": "muon", "lr": 0.5}, "muon", 0.5, "as given"),
         (pooled, {"batch_size": 1}, "adamw", 1e-3, "batch of one"),
         (pooled, {"batch_size": 1, "accumulate": 4}, "muon", 1e-2, "from scratch"),

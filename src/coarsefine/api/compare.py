@@ -37,9 +37,9 @@ def compare(
 ) -> Comparison:
     """Measure how much longer a tuned baseline takes to reach each method's quality.
 
-    Every arm tries the same number of settings and keeps its best. Each then trains for `seconds`
-    with every seed. The baseline also trains at other budgets, each with a complete schedule, until
-    two of them enclose the method's quality.
+    Every arm tries the same number of settings, or a baseline more, and keeps its best. Each then
+    trains for `seconds` with every seed. The baseline also trains at other budgets, each with a
+    complete schedule, until two of them enclose the method's quality.
     """
     own = {name: options.pop(name) for name in names_of(CompareOptions) if name in options}
     for name in options:

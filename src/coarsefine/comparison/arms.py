@@ -71,11 +71,11 @@ def adamw_arm(plain: Arm, lr_factor: float) -> Arm:
     return replace(plain, tries=[replace(s, lr=s.lr * lr_factor) for s in plain.tries])
 
 
-def names_lr(tries: Any) -> bool:
-    """Return whether the option `tries` sets a learning rate, however it is nested."""
+def tries_set(tries: Any, name: str) -> bool:
+    """Return whether the option `tries` sets `name` anywhere, however it is nested."""
     if isinstance(tries, Mapping):
-        return "lr" in tries or any(map(names_lr, tries.values()))
-    return isinstance(tries, list | tuple) and any(map(names_lr, tries))
+        return name in tries or any(tries_set(part, name) for part in tries.values())
+    return isinstance(tries, list | tuple) and any(tries_set(part, name) for part in tries)
 
 
 def _list_per_arm(option: str, value: Any, names: Sequence[str]) -> dict[str, Sequence[Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.comparison.arms import adamw_arm, make_arms, methods_by_label, names_lr
+from coarsefine.comparison.arms import adamw_arm, make_arms, methods_by_label, tries_set
 from coarsefine.comparison.record import Record, processor, stored_choices
 from coarsefine.comparison.search import Setting, default_tries
 from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Arm, Study, Trial
@@ -63,16 +63,25 @@ class Comparison:
 
 def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recipe, CompareOptions]:
     """Return both with the choices that a stored comparison made, or that `tries` implies."""
-    group, out = process_group(recipe.tuning_or_default), options.out
-    stored = {} if options.overwrite else group.run_on_leader(lambda: stored_choices(out))
+    stored = _stored_choices(recipe, options)
     if recipe.optimizer is None:  # As with the option lr, rates in tries were chosen for AdamW.
-        implied = "adamw" if names_lr(options.tries) else None
+        implied = "adamw" if tries_set(options.tries, "lr") else None
         recipe = replace(recipe, optimizer=implied or stored.get("optimizer"))
+    if recipe.lr is None and recipe.optimizer == stored.get("optimizer"):
+        recipe = replace(recipe, lr=stored.get("lr"))
     if recipe.average is None:
         recipe = replace(recipe, average=stored.get("average"))
     if options.widening is None:
         options = replace(options, widening=stored.get("widening", DEFAULT_WIDENING))
     return recipe, options
+
+
+def _stored_choices(recipe: Recipe, options: CompareOptions) -> dict[str, Any]:
+    group = process_group(recipe.tuning_or_default)
+    if options.overwrite:
+        return {}
+    sizes_given = tries_set(options.tries, "batch_size")
+    return group.run_on_leader(lambda: stored_choices(options.out, sizes_given))
 
 
 def run_comparison(workload: Workload, options: CompareOptions, resume: bool = True) -> Comparison:
@@ -141,6 +150,10 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
             **{name: value for name, value in asdict(tuning).items() if name != "cache_dir"},
         }
         usual = {name: _usual_setting(plain, method) for name, method in methods.items()}
+    if recipe.batch_size is None:  # The default may rest on a timing.
+        for name, size in _stored_choices(recipe, options).get("batch_sizes", {}).items():
+            if name in usual:
+                usual[name] = replace(usual[name], batch_size=size)
     metric = options.metric or metrics[0]
     check_choice("metric", metric, metrics)
     higher = direction(metric, problem.metrics.by_name)
@@ -157,7 +170,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     data = replace(
         data, train=_decoded(problem.train, data.train), val=_decoded(problem.val, data.val)
     )
-    study = Study(arms, seconds, seeds, metric, higher)
+    study = Study(arms, seconds, seeds, metric, higher, usual)
     return replace(workload, data=data, recipe=recipe, methods=methods), study, setup
 
 

@@ -78,6 +78,7 @@ class Record:
             "seconds": study.seconds,
             "seeds": study.seeds,
             "widening": max(arm.widening for arm in study.arms.values()),
+            "usual": {name: asdict(setting) for name, setting in study.usual.items()},
             **(study.report() if complete else {}),
             "setup": self.setup,
             "methods": self._earlier_methods | self._methods(),
@@ -99,17 +100,26 @@ class Record:
         return {name: json.loads(to_json(arm.method)) for name, arm in self.study.arms.items()}
 
 
-def stored_choices(out: str | Path | None) -> dict[str, Any]:
-    """Return what the comparison in a folder had for the options that the library chooses."""
+def stored_choices(out: str | Path | None, sizes_given: bool) -> dict[str, Any]:
+    """Return what the comparison in a folder had for the options that the library chooses.
+
+    Older records lack the usual batch sizes. Their trials show them, unless `sizes_given` by tries.
+    """
     if out is None or not (path := Path(out).expanduser() / "compare.json").exists():
         return {}
     stored = read_json(path)
     setup = stored.get("setup", {})
     optimizer = str(setup.get("optimizer")).lower()
+    sizes = {name: setting["batch_size"] for name, setting in stored.get("usual", {}).items()}
+    if "usual" not in stored and not sizes_given:
+        for trial in stored.get("trials", []):
+            sizes[trial["arm"]] = max(trial["batch_size"], sizes.get(trial["arm"], 0))
     return {
         "optimizer": optimizer if optimizer in DEFAULT_LRS else None,
         "average": bool(setup.get("average")),
         "widening": stored.get("widening", 0),
+        "lr": next((setting["lr"] for setting in stored.get("usual", {}).values()), None),
+        "batch_sizes": sizes,
     }
 
 

@@ -57,6 +57,8 @@ class Study:
     seeds: list[int]
     metric: str
     higher_is_better: bool
+    usual: dict[str, Setting] = field(default_factory=dict)
+    """Each method's setting from which its tries start."""
     results: dict[Trial, dict[str, Any]] = field(default_factory=dict)
 
     def ready_trials(self) -> list[Trial]:
@@ -135,7 +137,10 @@ class Study:
         return [(b, name) for b in baselines for name in self.arms if name not in baselines]
 
     def _tries(self, name: str) -> list[Setting]:
-        """Return an arm's tries, with the further ones that the results so far call for."""
+        """Return an arm's tries, with the further ones that the results so far call for.
+
+        Looking for a plateau asks for the methods' tries in turn, but methods are never widened.
+        """
         arm = self.arms[name]
         tries = list(arm.tries)
         while len(tries) < len(arm.tries) + arm.widening and (best := self._best_of(name, tries)):
@@ -244,8 +249,10 @@ class Study:
         for name in self.arms:
             best = self._best_setting(name)
             assert best is not None
-            for edge in edges(best, self._tries(name)):
-                notes.append(f"{name} did best at the {edge} tried. Try further.")
+            for edge, beyond in edges(best, self._tries(name)).items():
+                # A method's default tries have two batch sizes, so one of them is always an edge.
+                if self.arms[name].ladder is not None or beyond.lr != best.lr:
+                    notes.append(f"{name} did best at the {edge} tried. Try further.")
             if self._is_on_plateau(name, best):
                 notes.append(
                     f"{name} is on a plateau: more time brings it hardly any nearer, so a speed-up "

@@ -122,13 +122,13 @@ class Recipe(TargetOptions):
         return None if callable(self.optimizer) else self.optimizer
 
     @property
-    def chosen_for_adamw(self) -> list[str]:
+    def adamw_settings(self) -> list[str]:
         """The options that are set, and whose values would not suit another optimizer."""
         return [n for n in ("lr", "weight_decay", "scheduler") if getattr(self, n) is not None]
 
     @property
     def asks_for_adamw(self) -> bool:
-        return self.optimizer == "adamw" or (self.optimizer is None and bool(self.chosen_for_adamw))
+        return self.optimizer == "adamw" or (self.optimizer is None and bool(self.adamw_settings))
 
 
 @dataclass(frozen=True, kw_only=True)

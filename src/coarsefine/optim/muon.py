@@ -145,7 +145,10 @@ class Muon(Optimizer):
         return loss
 
     def _lr_factor(self, parameter: Tensor) -> float:
-        """It is kept, since resizing a layer already rescales its moments to suit."""
+        """Return the factor on AdamW's learning rate, which is below 1 for a wide linear layer.
+
+        The first one is kept, since resizing a layer already rescales its moments to suit.
+        """
         if parameter.ndim != 2:
             return 1.0
         factor = min(1.0, USUAL_INPUTS / parameter.shape[1])

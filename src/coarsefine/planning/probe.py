@@ -14,6 +14,7 @@ from coarsefine.grids.level import RULES, Grid, Level, Rule, scaled
 from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import LayerProfile
 from coarsefine.planning.batch_size import BatchSizes, given_batch_size
+from coarsefine.planning.freezing import Freezing
 from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
 from coarsefine.surgery.state import state_preserved
@@ -68,6 +69,7 @@ class Probe:
         """How many times as long a pass takes in full precision as the steps timed here."""
         self.timer = StepTimer(replica, problem, stored, sizes.step, self._work)
         self.traits = Traits(replica, problem, stored)
+        self.freezing = Freezing(replica, problem, self.timer.trial_batch, sizes.step)
 
     def level(
         self, grid: Sequence[int], rule: Rule = "antialias", window: Sequence[int] | None = None
@@ -167,36 +169,11 @@ class Probe:
         """Return the tensors from the layer `first` on, or from the first that is resized."""
         return self._replica.head.top(first)
 
-    def later_parameters(self, early_share: float) -> tuple[str, ...]:
-        """Return the parameters after the first layers, which hold up to that share of weights.
-
-        There are none if the user has frozen some, or if the order of the layers is not known.
-        """
-        ordered = self._replica.head.parameters_in_order()
-        if not all(parameter.requires_grad for parameter in ordered.values()):
-            return ()
-        allowed, later = early_share * sum(p.numel() for p in ordered.values()), []
-        for name, parameter in ordered.items():
-            allowed -= parameter.numel()
-            if allowed < 0:
-                later.append(name)
-        return tuple(later)
-
-    def last_layer(self) -> tuple[str, ...]:
-        """Return the parameters of the layer that is used last."""
-        names = list(self._replica.head.parameters_in_order())
-        return tuple(n for n in names if n.rpartition(".")[0] == names[-1].rpartition(".")[0])
-
     def affordable_steps(self) -> float:
         """Return how many steps the budget buys at full resolution."""
         if (steps := self.budget.steps(self.epoch_size, self.batch_size)) is not None:
             return steps
         return self.budget.amount / max(self.timer.step_seconds(self.full) * self.accumulate, 1e-9)
-
-    @property
-    def resizes_head(self) -> bool:
-        """Whether a layer's shape differs between the levels tried so far."""
-        return bool(self._replica.head.resized)
 
     def profile(self, level: Level) -> LayerProfile:
         """Return where the model can be cut at `level`, and the time of the layers between."""

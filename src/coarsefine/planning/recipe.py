@@ -33,7 +33,7 @@ def choose_recipe(model: nn.Module, problem: Problem) -> tuple[dict[str, Any], l
     name, why = _optimizer(model, problem)
     lr, lr_reason = config.lr, "as given"
     if lr is None:
-        lr, lr_reason = _learning_rate(model, name, is_chosen=not config.asks_for_adamw)
+        lr, lr_reason = _learning_rate(model, name, config.asks_for_adamw)
     reasons = [why, f"A peak learning rate of {lr:.3g}, {lr_reason}."]
     average = config.average
     # At the end of the decay the average is no better than the last weights.
@@ -59,8 +59,11 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
     config = problem.config
     if isinstance(config.optimizer, str):
         return config.optimizer, f"The optimizer is {config.optimizer}, as given."
-    if given := config.chosen_for_adamw:
-        return "adamw", f"AdamW, since {' and '.join(given)} would have been chosen for it."
+    if given := config.adamw_settings:
+        return (
+            "adamw",
+            f"AdamW: you set {' and '.join(given)}, whose usual values do not suit Muon.",
+        )
     if is_pretrained(model):
         return "adamw", "AdamW: the model is pretrained, and Muon would move every direction of it."
     if given_batch_size(problem) == 1 and config.accumulate == 1:
@@ -70,9 +73,9 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
     return "muon", "Muon: from scratch it needs fewer steps than AdamW."
 
 
-def _learning_rate(model: nn.Module, optimizer: str, is_chosen: bool) -> tuple[float, str]:
+def _learning_rate(model: nn.Module, optimizer: str, user_asked: bool) -> tuple[float, str]:
     if optimizer == "muon" and not has_normalisation(model):
         return UNNORMALISED_LR, "lower than usual since the model has no normalisation layers"
-    if is_chosen and is_pretrained(model) and not has_trained_statistics(model):
+    if not user_asked and is_pretrained(model) and not has_trained_statistics(model):
         return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"
     return DEFAULT_LRS[optimizer], "the usual one for this optimizer"

@@ -19,6 +19,9 @@ from coarsefine.tasks.problem import Problem
 
 DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
 COMPARED_SAMPLES = 8
+STRIDE = 64
+"""A window that starts at a multiple of this lines up with a network's pooling."""
+LOCAL_ERROR = 0.05
 
 
 def fine_detail(problem: Problem) -> float | None:
@@ -50,6 +53,10 @@ class Traits:
     @cached_property
     def is_trained(self) -> bool:
         return is_pretrained(self._replica.model)
+
+    @property
+    def pools_globally(self) -> bool:
+        return not self._replica.head.keeps_positions
 
     def variance_kept(self, grid: Grid) -> float:
         """Return the share of the inputs' variance that the cells of `grid` can hold."""
@@ -91,6 +98,30 @@ class Traits:
         cells = marks.nonzero()
         spans = (cells.amax(0) - cells.amin(0) + 1).tolist()
         return max(s * edge // out for s, edge, out in zip(spans, grid, marks.shape, strict=True))
+
+    def is_local(self, window: Grid, receptive_field: int) -> bool:
+        """Return whether the middle of a window gets the outputs that it has in the whole sample.
+
+        It does not in a model that is given coordinates, or has weights for each position.
+        """
+        whole = self._problem.preprocessor.inputs(self._stored[:1])
+        grid = whole.grid
+        starts = [(edge - size) // STRIDE * STRIDE for edge, size in zip(grid, window, strict=True)]
+        part = whole.map_inputs(lambda inputs: inputs[box(starts, window)])
+        try:
+            with state_preserved(self._replica.model), torch.no_grad():
+                self._replica.model.eval()
+                theirs, ours = (main_output(self._replica.forward(one)) for one in (whole, part))
+        except Exception:
+            return False
+        for axis, start, size in zip(range(-len(grid), 0), starts, window, strict=True):
+            scale = theirs.shape[axis] / grid[axis]
+            margin = 0 if size == grid[axis] else receptive_field // 2 + 1
+            length = max(1, int((size - 2 * margin) * scale))
+            theirs = theirs.narrow(axis, math.ceil((start + margin) * scale), length)
+            ours = ours.narrow(axis, math.ceil(margin * scale), length)
+        spread = (theirs - theirs.mean(list(range(-len(grid), 0)), keepdim=True)).norm()
+        return bool((ours - theirs).norm() <= LOCAL_ERROR * spread)
 
     def agreement(self, level: Level) -> float:
         """Return the correlation between the model's outputs at `level` and at full resolution."""

@@ -80,14 +80,20 @@ class Head:
             if any(survey.flats[name] != flat for survey in self._surveys.values())
         ]
 
-    def parameters_in_order(self) -> dict[str, nn.Parameter]:
-        """Return the parameters that a forward pass uses, in the order of their first use."""
-        named = dict(self.model.named_parameters())
-        return {name: named[name] for name in self._surveys[self.full].order if name in named}
+    @property
+    def order(self) -> dict[str, bool]:
+        """The tensors' names in the order of their first use, and whether each acts on a grid."""
+        return self._surveys[self.full].order
+
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether the model flattens several cells, and so can tell where something lies."""
+        flats = self._surveys[self.full].flats.values()
+        return any(math.prod(part[1:]) > 1 for flat in flats for part in flat.features)
 
     def top(self, first: str | None) -> tuple[str, ...]:
         """Return the names of the tensors from the layer `first` on. See `top_of`."""
-        return top_of(self.model, self._surveys[self.full].order, self.resized, first)
+        return top_of(self.model, self.order, self.resized, first)
 
     def resize(self, grid: Grid, *optimizers: torch.optim.Optimizer) -> None:
         """Resize the head, and the optimizers' moments, for a surveyed grid."""

@@ -12,6 +12,10 @@ TRAINED_BATCHES = 100
 """Fewer passes than this were a check of the shapes, and no training."""
 LEARNED = 1.3
 """Training takes a matrix's largest singular value to more than this times a random matrix's."""
+RANDOM = 1.15
+"""A random matrix stays below this."""
+FEWEST_MATRICES = 3
+"""One or two matrices may owe their structure to their initialisation."""
 SMALLEST_SIDE, ROWS, COLUMNS, MATRICES = 16, 64, 4096, 9
 """Only a corner of a few matrices is examined, so that it takes milliseconds."""
 
@@ -23,18 +27,25 @@ def is_pretrained(model: nn.Module) -> bool:
     matrices = [p.flatten(1) for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
     matrices = [m[:ROWS, :COLUMNS] for m in matrices if min(m.shape) >= SMALLEST_SIDE]
     some = matrices[:: max(1, len(matrices) // MATRICES)]
-    return bool(some) and median(map(_largest_singular_value, some)) > LEARNED
+    return len(some) >= FEWEST_MATRICES and median(map(_largest_singular_value, some)) > LEARNED
+
+
+def looks_random(weight: Tensor) -> bool:
+    """Return whether a layer's weight shows no sign of training."""
+    return _largest_singular_value(weight.flatten(1)[:ROWS, :COLUMNS]) < RANDOM
 
 
 def has_trained_statistics(model: nn.Module) -> bool:
-    """Return whether batch norm has seen data. Old weights have no count of batches."""
-    norms = (m for m in model.modules() if hasattr(m, "running_var"))
-    return any(
-        isinstance(norm.running_var, Tensor)
-        and bool((norm.running_var != 1).any())
-        and not 0 < int(getattr(norm, "num_batches_tracked", None) or 0) < TRAINED_BATCHES
-        for norm in norms
-    )
+    """Return whether batch norm has seen data."""
+    return any(_has_seen_data(module) for module in model.modules())
+
+
+def _has_seen_data(module: nn.Module) -> bool:
+    variance = getattr(module, "running_var", None)
+    if not isinstance(variance, Tensor) or bool((variance == 1).all()):
+        return False
+    batches = int(getattr(module, "num_batches_tracked", None) or 0)
+    return batches == 0 or batches >= TRAINED_BATCHES  # Old weights have no count of batches.
 
 
 def has_normalisation(model: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from coarsefine.errors import format_shape
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.training.reviews import LEAST_STEPS
 
 SMOOTH_SIGNAL = 0.99
 """A signal is left to grids only if a quarter of its cells keep this share of its variance."""
@@ -14,8 +15,10 @@ SIGNAL_WINDOWS, WHOLE_SHARE = ((4, 0.4), (2, 0.45)), 0.15
 """How many times shorter than the signal each window is, with its share of the budget."""
 LARGE_SAMPLE = 2**17
 """Dense samples with fewer cells are never cropped."""
-REACH, MOST_CELLS, WINDOWS = 1.5, 0.25, 4
-"""A dense window is this many receptive fields wide, and must leave at most this share of cells."""
+REACH, MOST_CELLS = 1.5, 0.25
+"""A dense window is this many receptive fields wide, and has at most this share of the cells."""
+WINDOWS = 4
+"""The fewest dense windows in a batch."""
 
 
 def signal_plan(probe: Probe) -> Plan | None:
@@ -23,16 +26,18 @@ def signal_plan(probe: Probe) -> Plan | None:
     full = probe.full
     if len(full.grid) > 1 or probe.has_spatial_targets or full.grid[0] < 4 * SHORTEST_WINDOW:
         return None
+    if not (probe.traits.pools_globally and _reaches_a_review(probe)):
+        return None
     [length] = full.grid
     if (kept := probe.traits.variance_kept((length // 4,))) >= SMOOTH_SIGNAL:
         return None
     stages = []
     for factor, share in SIGNAL_WINDOWS:
         level = probe.nearest_window(full, (length // factor,))
-        if level is None or probe.resizes_head:
+        if level is None:
             return None
         size = _batch_size(probe, probe.batch_size * factor // 2)
-        stages.append(Stage(level, share, size, reviewed=probe.can_review))
+        stages.append(Stage(level, share, size, reviewed=True))
     probe.reasons.append(
         f"Growing windows, not coarser grids: a quarter of the cells would lose {1 - kept:.0%} of "
         "the signal's variance, and the model pools over its whole length."
@@ -40,13 +45,32 @@ def signal_plan(probe: Probe) -> Plan | None:
     return Plan([*stages, Stage(full, WHOLE_SHARE, probe.batch_size)])
 
 
+def _reaches_a_review(probe: Probe) -> bool:
+    """Return whether the first windows last until a review can tell if they miss the label."""
+    _, share = SIGNAL_WINDOWS[0]
+    steps = share * probe.affordable_steps()
+    if probe.budget.timed:  # A step has half of the cells of an ordinary one.
+        steps *= 2
+    return probe.can_review and steps >= LEAST_STEPS
+
+
 def with_windows(probe: Probe, plan: Plan) -> Plan:
-    """Return a dense task's `plan` with windows on the grids that dwarf what the model sees."""
-    if not probe.has_spatial_targets or math.prod(probe.full.grid) < LARGE_SAMPLE:
+    """Return a dense task's `plan` with windows on the grids that dwarf what the model sees.
+
+    Only a budget of time is repaid with more steps for the cells that are left out.
+    """
+    if not (probe.budget.timed and probe.has_spatial_targets):
+        return plan
+    if math.prod(probe.full.grid) < LARGE_SAMPLE:
         return plan
     if (receptive_field := probe.traits.receptive_field()) is None:
         return plan
     edge = max(32, 16 * math.ceil(REACH * receptive_field / 16))
+    if edge >= max(probe.full.grid):
+        return plan
+    if not probe.traits.is_local(tuple(min(edge, e) for e in probe.full.grid), receptive_field):
+        probe.reasons.append("No windows: the model's outputs depend on where a cell lies.")
+        return plan
 
     def cropped(stage: Stage) -> Stage:
         grid = stage.level.grid

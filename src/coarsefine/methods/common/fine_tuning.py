@@ -5,19 +5,21 @@ from dataclasses import replace
 from coarsefine.plan import Plan
 from coarsefine.planning.probe import Probe
 
-EARLY_WEIGHTS = 0.1
-"""The first layers of a CNN hold this share of its weights, and do about half of its work."""
-HEAD_STEPS, MOST_HEAD_SHARE, HEAD_STEP_COST = 50, 0.25, 0.3
+HEAD_STEPS, MOST_HEAD_SHARE = 50, 0.25
+"""The last layer learns alone for this many steps, or this share of the budget if that is less."""
+HEAD_STEP_COST = 0.3
+"""Such a step has almost no backward pass, and costs this share of an ordinary one."""
 HEAD_LR, MOST_HEAD_FACTOR = 1e-2, 10
+"""Its learning rate is raised towards this one, by at most this factor."""
 LONG_RUN_STEPS, UNFROZEN_SHARE = 500, 0.25
 """A budget that buys this many steps ends with all layers, which other kinds of data may need."""
 
 
 def with_frozen_layers(probe: Probe, plan: Plan) -> Plan:
     """Return `plan` with its early layers frozen, after a stage that trains only the last layer."""
-    later, last_layer = probe.later_parameters(EARLY_WEIGHTS), probe.last_layer()
-    if not later or set(later) <= set(last_layer):
+    if (layers := probe.freezing.last_and_later_layers(plan[0].level)) is None:
         return plan
+    last_layer, later = layers
     steps = probe.affordable_steps()
     head_steps = steps / HEAD_STEP_COST if probe.budget.timed else steps
     head = replace(

@@ -1,0 +1,49 @@
+"""The scoreboard's arithmetic and its file, with training replaced by a formula."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    """AdamW needs 400 steps of 0.1 s, Muon 150 of them, and the product 5 s."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks" / "scoreboard")
+    import race
+    import runs
+    import table
+    from workloads import Baseline, Workload, around
+
+    def train(self, job):
+        trained.append(job)
+        needed = {"adamw": 400, "same-optimizer": 150, "product": 5}[job.arm]
+        quality = 0.8 + 0.1 * math.log((job.steps or job.seconds) / needed)
+        quality -= 0.1 if job.lr in (1, 3) else 0
+        return runs.Result(quality, round(10 * job.seconds), job.seconds)
+
+    def figures(units):
+        return table.figures(race.Race(runs.Runs("toy", workload, tmp_path, units)))
+
+    monkeypatch.setattr(runs, "RESULTS", tmp_path)
+    monkeypatch.setattr(runs.Runs, "_train", train)
+    baseline, trained = Baseline(around([1, 2, 3], {8: 200})), []
+    baselines = {"adamw": baseline, "same-optimizer": baseline}
+    workload = Workload("Toy", "", "accuracy", 0.8, 1, 10, baselines)
+    return figures, trained
+
+
+def test_both_gains_are_interpolated_in_log_time(board):
+    figures, _ = board
+    found = figures({"steps", "seconds"})
+    assert found["adamw"]["setting"]["lr"] == 2 and found["adamw"]["edges"] == []
+    assert found["total_gain"]["median"] == (pytest.approx(40 / 5), "measured")
+    assert found["method_gain"]["median"] == (pytest.approx(15 / 5), "measured")
+
+
+def test_it_goes_on_from_its_file_and_repeats_no_run(board):
+    figures, trained = board
+    assert "total_gain" not in figures({"steps"})
+    whole = figures({"steps", "seconds"})
+    assert len(set(trained)) == len(trained)
+    assert figures(set()) == whole
