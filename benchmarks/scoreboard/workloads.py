@@ -93,9 +93,9 @@ WORKLOADS = {
         "psnr",
         target=None,
         doublings=2,
-        first_seconds=20,
+        first_seconds=10,
         baselines={
-            "adamw": Baseline(around([2e-3, 6e-3, 1.5e-2], {1: 900, 2: 460})),
+            "adamw": Baseline(around([7.5e-4, 1.5e-3, 3e-3], {1: 3600, 2: 1840})),
             "same-optimizer": Baseline(
                 [
                     *around([2e-3, 4e-3, 8e-3], {8: 900, 4: 1350, 16: 520}, crop=32),
