@@ -69,8 +69,8 @@ WORKLOADS = {
         doublings=1,
         first_seconds=30,
         baselines={
-            "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {16: 650, 8: 1150, 32: 380})),
-            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 200, 16: 330, 64: 105})),
+            "adamw": Baseline(around([3e-4, 1e-3, 3e-3], {32: 1200, 16: 2000, 64: 630})),
+            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {32: 800, 16: 1300, 64: 420})),
         },
     ),
     "ecg": Workload(
@@ -91,18 +91,18 @@ WORKLOADS = {
         "Denoising photos",
         "photos",
         "psnr",
-        target=None,
+        target=30.5,
         doublings=2,
-        first_seconds=10,
+        first_seconds=30,
         baselines={
-            "adamw": Baseline(around([7.5e-4, 1.5e-3, 3e-3], {1: 3600, 2: 1840})),
+            "adamw": Baseline(around([7.5e-4, 1.5e-3, 3e-3], {1: 3600, 2: 1840}), 4),
             "same-optimizer": Baseline(
                 [
                     *around([2e-3, 4e-3, 8e-3], {8: 900, 4: 1350, 16: 520}, crop=32),
                     Setting(4e-3, 16, 1250, crop=16),
                     Setting(4e-3, 4, 520, crop=64),
                 ],
-                0.5,
+                2,
             ),
         },
         reading={"task": "denoise", "patch": [128]},
