@@ -139,6 +139,13 @@ def test_large_label_maps_get_windows_if_time_counts_and_position_does_not(
     assert (last["grid"], last["window"]) == ([384, 384], window)
 
 
+def test_a_field_of_fine_detail_gets_no_windows_if_position_counts():
+    smooth = waves(16, (64, 64))
+    model = dense(outputs=1).insert(0, WithCoordinates())
+    run = fit(model, (smooth + 0.3 * torch.randn_like(smooth), smooth), steps=4)
+    assert [stage["window"] for stage in run.summary["stages"]] == [None]
+
+
 def pretrained():
     """Its statistics and its first kernel look trained."""
     torch.manual_seed(0)

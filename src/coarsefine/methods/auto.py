@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.methods import windows
-from coarsefine.methods.common.cropping import signal_plan, with_windows
+from coarsefine.methods.common.cropping import depends_on_position, signal_plan, with_windows
 from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import coarsened
@@ -55,12 +55,14 @@ def prefers_windows(problem: Problem) -> bool:
 
 
 def _window_plan(probe: Probe) -> Plan:
+    receptive_field = probe.traits.receptive_field()
+    if receptive_field and not probe.is_restoration and depends_on_position(probe, receptive_field):
+        return _whole_sample_plan(probe)
     probe.reasons.append(
         "Windows, not coarser grids: a corruption has a fixed width in cells."
         if probe.is_restoration
         else "Windows, not coarser grids: most of what there is to learn is in the finest detail."
     )
-    receptive_field = probe.traits.receptive_field()
     levels = windows.default_levels(probe, max(1, (receptive_field or 0) / SMALL_RECEPTIVE_FIELD))
     shares = list(windows.SHARES)
     if set(levels) == {probe.full}:

@@ -65,11 +65,8 @@ def with_windows(probe: Probe, plan: Plan) -> Plan:
         return plan
     if (receptive_field := probe.traits.receptive_field()) is None:
         return plan
-    edge = max(32, 16 * math.ceil(REACH * receptive_field / 16))
-    if edge >= max(probe.full.grid):
-        return plan
-    if not probe.traits.is_local(tuple(min(edge, e) for e in probe.full.grid), receptive_field):
-        probe.reasons.append("No windows: the model's outputs depend on where a cell lies.")
+    edge = _window_edge(receptive_field)
+    if edge >= max(probe.full.grid) or depends_on_position(probe, receptive_field):
         return plan
 
     def cropped(stage: Stage) -> Stage:
@@ -88,6 +85,19 @@ def with_windows(probe: Probe, plan: Plan) -> Plan:
         )
 
     return Plan(map(cropped, plan))
+
+
+def depends_on_position(probe: Probe, receptive_field: int) -> bool:
+    """Return whether a trial shows that the model treats a window unlike the whole sample."""
+    window = tuple(min(_window_edge(receptive_field), edge) for edge in probe.full.grid)
+    if window == probe.full.grid or probe.traits.is_local(window, receptive_field):
+        return False
+    probe.reasons.append("No windows: the model's outputs depend on where a cell lies.")
+    return True
+
+
+def _window_edge(receptive_field: int) -> int:
+    return max(32, 16 * math.ceil(REACH * receptive_field / 16))
 
 
 def _batch_size(probe: Probe, wanted: int) -> int:
