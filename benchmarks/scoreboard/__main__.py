@@ -4,6 +4,7 @@ python benchmarks/scoreboard                 print the table from the stored run
 python benchmarks/scoreboard DATA            also make the runs that are missing
 python benchmarks/scoreboard DATA --retime   on another machine: keep the steps, and time again
 
+timm is raced if --timm names a clone of it, whose .venv has torchvision and coarsefine.
 Runs by steps (--only steps) may share the machine. Runs by seconds need it to themselves.
 """
 
@@ -17,7 +18,7 @@ from runs import MissingRunError, Runs
 from table import figures, markdown, plot
 from workloads import WORKLOADS
 
-ARMS = ("adamw", "same-optimizer", "product")
+ARMS = ("adamw", "same-optimizer", "timm", "product")
 
 
 def make_runs(race: Race, arms: list[str], seeds: list[int]) -> None:
@@ -43,6 +44,7 @@ parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
 parser.add_argument("--seeds", nargs="*", type=int, choices=SEEDS, default=SEEDS)
 parser.add_argument("--only", choices=("steps", "seconds"), help="make only runs of this kind")
 parser.add_argument("--retime", action="store_true", help="first forget the runs by seconds")
+parser.add_argument("--timm", type=Path, help="a clone of timm's repository")
 parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
 parser.add_argument("--plot", type=Path, help="write the README's plot to this file")
 args = parser.parse_args()
@@ -51,7 +53,7 @@ found = {}
 for name in args.workloads:
     if args.data is not None:
         units = {args.only} if args.only else {"steps", "seconds"}
-        runs = Runs(name, WORKLOADS[name], args.data, units)
+        runs = Runs(name, WORKLOADS[name], args.data, units, args.timm)
         if args.retime:
             runs.forget_times()
         make_runs(Race(runs), args.arms, args.seeds)

@@ -1,6 +1,8 @@
 """Single runs of a workload, each kept as a line of a CSV file so that none is ever repeated."""
 
 import csv
+import json
+import subprocess
 import warnings
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
@@ -20,6 +22,9 @@ from coarsefine.runs.run import train_model
 from coarsefine.runtime.devices import has_bfloat16
 
 RESULTS = Path(__file__).parents[1] / "results" / "scoreboard"
+PEER = Path(__file__).with_name("peer.py")
+PEER_TIMING_STEPS = 400
+"""timm takes no budget of time, so a whole schedule of this length prices its steps."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,14 @@ class Job:
     lr: float = 0.0
     batch_size: int = 0
     crop: int = 0
+    flags: str = ""
     steps: int = 0
     seconds: float = 0.0
 
     @classmethod
     def of(cls, arm: str, seed: int, setting: Setting, steps: int = 0, seconds: float = 0) -> "Job":
-        return cls(arm, seed, setting.lr, setting.batch_size, setting.crop, steps, seconds)
+        lr, batch_size, _, crop, flags = setting
+        return cls(arm, seed, lr, batch_size, crop, flags, steps, seconds)
 
 
 @dataclass(frozen=True)
@@ -60,16 +67,23 @@ class MissingRunError(Exception):
 
 
 class Runs:
-    def __init__(self, name: str, workload: Workload, data: Path | None, units: set[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        workload: Workload,
+        data: Path | None,
+        units: set[str],
+        timm: Path | None = None,
+    ) -> None:
         """Missing runs are made from `data` if their budget is in one of `units`."""
-        self.workload, self._data, self._units = workload, data, units
+        self.workload, self._data, self._units, self._timm = workload, data, units, timm
         self._path = RESULTS / f"{name}.csv"
 
     def result(self, job: Job) -> Result:
         if job not in (known := self.stored()):
             if ("steps" if job.steps else "seconds") not in self._units:
                 raise MissingRunError(job)
-            known[job] = self._train(job)
+            known[job] = self._train_peer(job) if job.arm == "timm" else self._train(job)
             self._append(asdict(job) | asdict(known[job]))
             print(job, f"{self.workload.metric} {known[job].quality:.4f}", flush=True)
         return known[job]
@@ -100,6 +114,25 @@ class Runs:
         workload = self.workload
         model, reading = ModelOptions(model=workload.model), ReadOptions(**workload.reading)
         return assemble(self._data / workload.data, model, Recipe(), reading).workload
+
+    def _train_peer(self, job: Job) -> Result:
+        if self._timm is None:
+            raise MissingRunError(job)
+        options = f"--lr {job.lr} --batch-size {job.batch_size} --seed {job.seed} {job.flags}"
+        options += f" --steps {job.steps or PEER_TIMING_STEPS}"
+        command = [
+            self._timm / ".venv/bin/python",
+            PEER,
+            self._timm,
+            self._data / self.workload.data,
+        ]
+        printed = subprocess.check_output([*command, *options.split()], text=True)
+        run = json.loads(printed.splitlines()[-1])
+        result = Result(round(run["accuracy"], 5), run["steps"])
+        if job.steps:
+            return result
+        cpu = processor(torch.device("cpu"))
+        return replace(result, stage_seconds=round(run["seconds"], 2), processor=cpu)
 
     def _train(self, job: Job) -> Result:
         assembled, tuning, options = self._assembled, cf.Tuning(threads=1), {}

@@ -27,9 +27,10 @@ def figures(race: Race) -> dict:
             seconds = _over_seeds([race.seconds_to_target(arm, seed) for seed in SEEDS])
             found.setdefault(arm, {})["seconds"] = seconds
     same = "same-optimizer" if workload.optimizer == "muon" else "adamw"
-    for gain, baseline in zip(GAINS, ("adamw", same), strict=True):
-        with suppress(MissingRunError):
-            found[gain] = _over_seeds([race.gain(baseline, seed) for seed in SEEDS])
+    for gain, baseline in {"total_gain": "adamw", "method_gain": same, "peer_gain": "timm"}.items():
+        if baseline in workload.baselines:
+            with suppress(MissingRunError):
+                found[gain] = _over_seeds([race.gain(baseline, seed) for seed in SEEDS])
     return found
 
 
@@ -46,7 +47,10 @@ def markdown(found: dict) -> str:
     if missing := [name for name, row in found.items() if row not in _measured(found)]:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
     for name, row in found.items():
-        for arm in ("adamw", "same-optimizer"):
+        if "peer_gain" in row:
+            seconds = _text(row["timm"]["seconds"]["median"], ".0f")
+            lines.append(f"\n{name}: {_with_range(row['peer_gain'])} over timm's {seconds} s.")
+        for arm in ("adamw", "same-optimizer", "timm"):
             for edge in row.get(arm, {}).get("edges", []):
                 lines.append(f"{name}: {arm} did best at the {edge} tried. Add a try beyond it.")
     return "\n".join(lines)

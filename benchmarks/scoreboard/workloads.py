@@ -13,6 +13,8 @@ class Setting(NamedTuple):
     steps: int
     """Of its tuning run. All tries of a baseline take about equally long."""
     crop: int = 0
+    flags: str = ""
+    """For `peer.py`."""
 
 
 class Baseline(NamedTuple):
@@ -57,7 +59,15 @@ WORKLOADS = {
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 3.5),
             "same-optimizer": Baseline(
-                around([5e-3, 1e-2, 2e-2], {32: 1000, 16: 1750, 64: 540}), 2.5
+                around([5e-3, 1e-2, 2e-2], {32: 1000, 16: 1750, 64: 540, 128: 280}), 2.5
+            ),
+            "timm": Baseline(
+                [
+                    *around([1e-2, 2e-2, 4e-2], {64: 800, 32: 1400, 128: 420}),
+                    Setting(2e-2, 64, 800, flags="--least-area 0.8"),
+                    Setting(2e-2, 64, 620, flags="--first-size 64"),
+                ],
+                2.5,
             ),
         },
     ),
@@ -72,6 +82,19 @@ WORKLOADS = {
             "adamw": Baseline(around([3e-4, 1e-3, 3e-3], {32: 1200, 16: 2000, 64: 630})),
             "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {32: 800, 16: 1300, 64: 420})),
         },
+    ),
+    "camvid": Workload(
+        "CamVid, 192×256",
+        "camvid",
+        "mean_iou",
+        target=None,
+        doublings=2,
+        first_seconds=60,
+        baselines={
+            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {2: 1000, 1: 1800, 4: 520}), 2),
+            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {2: 600, 1: 1000, 4: 330})),
+        },
+        reading={"ignore_index": 11},
     ),
     "ecg": Workload(
         "ECG, 8,192 samples",
@@ -106,5 +129,16 @@ WORKLOADS = {
             ),
         },
         reading={"task": "denoise", "patch": [128]},
+    ),
+    "fine-tuning": Workload(
+        "Fine-tuning ResNet-18 on Imagenette",
+        "imagenette128",
+        "accuracy",
+        target=None,
+        doublings=2,
+        first_seconds=15,
+        baselines={"adamw": Baseline(around([3e-4, 1e-3, 3e-3], {64: 100, 32: 180, 128: 52}))},
+        optimizer="adamw",
+        model=f"{NETWORKS}:pretrained",
     ),
 }
