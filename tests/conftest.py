@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -17,6 +18,11 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)
 ORDINARY_CPU = {**torch.cpu.get_capabilities(), "avx512_bf16": False}
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that the imports made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

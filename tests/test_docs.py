@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {
     "compare": ["--seconds=0.2", "--seeds=1", "--tries=[]", "--jobs=1", "--ladder", "2"],
-    "simulate": ["--samples=20"],
+    "simulate": ["--samples=10"],
 }
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -10,13 +10,21 @@ import psutil
 
 COMMAND = [sys.executable, "-m", "coarsefine"]
 
+# torchrun, with ranks that fork from one process, so that the slow imports happen once.
+LAUNCHER = """
+import multiprocessing, torch.distributed.run
+multiprocessing.set_forkserver_preload(["coarsefine.api.fit", "torch._dynamo"])
+torch.distributed.run.main()
+"""
 
-def torchrun(count, *arguments):
+
+def torchrun(count, script, *arguments):
     place = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    command = sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={count}"
+    ranks = f"--nproc-per-node={count}", "--start-method=forkserver", "--run-path"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
-        [*command, *map(str, arguments)],
+        [sys.executable, "-c", LAUNCHER, *place, *ranks, script, *arguments],
+        cwd=script.parent,
         env=environment,
         capture_output=True,
         text=True,

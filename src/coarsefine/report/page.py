@@ -1,6 +1,7 @@
 """report.html: one file, with its pictures inside."""
 
 import base64
+from functools import cache
 from itertools import zip_longest
 
 import jinja2
@@ -38,8 +39,8 @@ PHASES = {
 }
 
 
-def render(events: list[Event], title: str) -> str:
-    """Return the HTML of a run's report."""
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("coarsefine.report"),
         autoescape=True,
@@ -61,8 +62,13 @@ def render(events: list[Event], title: str) -> str:
         percent=lambda share: f"{share:.1%}",
         inline=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
     )
+    return environment.get_template("run.html")
+
+
+def render(events: list[Event], title: str) -> str:
+    """Return the HTML of a run's report."""
     [start] = select(events, "start")
-    return environment.get_template("run.html").render(
+    return _template().render(
         title=title,
         start=start,
         end=next(iter(select(events, "end")), None),
