@@ -154,9 +154,9 @@ def test_a_checkpoint_or_an_evaluation_changes_nothing_and_a_run_resumes(couplin
     method = cf.LayerParallel(coupling, stages=3, serial=0.2, progressive=cf.Progressive([2]))
     options = {"steps": 20, "batch_size": 10, "optimizer": None, "augment": cf.Augment()}
     unbroken = trained(deep(), method, evaluations=1, **options)
-    options |= {"out": tmp_path, "evaluations": 7}
+    options |= {"out": tmp_path, "checkpoint_seconds": 0, "evaluations": 7}
     with stop_after(lambda controller: controller.total_steps == at):
-        trained(deep(), method, checkpoint_seconds=0, **options)
+        trained(deep(), method, **options)
     assert_same(trained(deep(seed=1), method, resume=True, **options), unbroken)
     assert [event["step"] for event in events(tmp_path, "resume")] == [at]
 

@@ -17,7 +17,7 @@ from helpers import (
     small,
     weights,
 )
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import SGD, lr_scheduler
 
@@ -111,8 +111,7 @@ def test_an_aligned_fusion_keeps_what_was_learned_and_mrt_does_not(tmp_path):
     assert "Handovers" in (tmp_path / "mrmf" / "report.html").read_text()
 
 
-@settings(max_examples=20)
-@given(st.integers(1, 24), st.sampled_from(["aligned", "published"]))
+@given(st.integers(1, 40), st.sampled_from(["aligned", "published"]))
 def test_the_budget_is_spent_exactly_and_ends_at_full_size(steps, fusion):
     run = fit(small(), DATA, method=cf.MRMF(2, fusion=fusion), steps=steps, evaluations=1)
     assert run.steps == sum(stage["steps"] for stage in run.summary["stages"]) == steps
