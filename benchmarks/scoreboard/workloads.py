@@ -79,7 +79,7 @@ WORKLOADS = {
         doublings=1,
         first_seconds=30,
         baselines={
-            "adamw": Baseline(around([3e-4, 1e-3, 3e-3], {32: 1200, 16: 2000, 64: 630})),
+            "adamw": Baseline(around([1e-4, 3e-4, 1e-3, 3e-3], {32: 1200, 16: 2300, 64: 620})),
             "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {32: 800, 16: 1300, 64: 420})),
         },
     ),
