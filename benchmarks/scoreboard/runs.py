@@ -3,13 +3,14 @@
 import csv
 import json
 import subprocess
+import sys
 import warnings
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from workloads import Setting, Workload
+from workloads import SIMULATED, Setting, Workload
 
 import coarsefine as cf
 from coarsefine.cli.options import ModelOptions
@@ -84,7 +85,7 @@ class Runs:
             if ("steps" if job.steps else "seconds") not in self._units:
                 raise MissingRunError(job)
             known[job] = self._train_peer(job) if job.arm == "timm" else self._train(job)
-            self._append(asdict(job) | asdict(known[job]))
+            append_row(self._path, asdict(job) | asdict(known[job]))
             print(job, f"{self.workload.metric} {known[job].quality:.4f}", flush=True)
         return known[job]
 
@@ -99,21 +100,11 @@ class Runs:
         by_steps = {job: result for job, result in self.stored().items() if job.steps}
         self._path.unlink(missing_ok=True)
         for job, result in by_steps.items():
-            self._append(asdict(job) | asdict(result))
-
-    def _append(self, row: dict) -> None:
-        with self._path.open("a", newline="") as file:
-            writer = csv.DictWriter(file, row, lineterminator="\n")
-            if file.tell() == 0:
-                writer.writeheader()
-            writer.writerow(row)
+            append_row(self._path, asdict(job) | asdict(result))
 
     @cached_property
     def _assembled(self):
-        """The model, data, loss and augmentation that `coarsefine train` would use."""
-        workload = self.workload
-        model, reading = ModelOptions(model=workload.model), ReadOptions(**workload.reading)
-        return assemble(self._data / workload.data, model, Recipe(), reading).workload
+        return assembled_workload(self.workload, self._data)
 
     def _train_peer(self, job: Job) -> Result:
         if self._timm is None:
@@ -141,10 +132,8 @@ class Runs:
             optimizer = "adamw" if job.arm == "adamw" else self.workload.optimizer
             options = {"method": method, "optimizer": optimizer}
             options |= {"lr": job.lr, "batch_size": job.batch_size}
-        if job.steps:  # Timings on a shared machine should not decide how it computes.
-            fast = has_bfloat16(torch.device("cpu"))
-            has_labels = self.workload.metric not in ("mse", "psnr")
-            tuning = replace(tuning, compile=False, mixed_precision=has_labels and fast)
+        if job.steps:
+            tuning = tuning_for_steps(self.workload)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
         quiet = {"evaluations": 1, "progress": False}
         config = TrainConfig.of(
@@ -166,6 +155,31 @@ class Runs:
             other_seconds=round(run.seconds - in_stages, 2),
             processor=processor(torch.device("cpu")),
         )
+
+
+def assembled_workload(workload: Workload, data: Path):
+    """Return the model, data, loss and augmentation that `coarsefine train` would use."""
+    path = (SIMULATED if workload.simulation else data) / workload.data
+    if workload.simulation and not path.exists():
+        command = [sys.executable, "-m", "coarsefine", "simulate", *workload.simulation.split()]
+        subprocess.run([*command, "--out", path], check=True)
+    model, reading = ModelOptions(model=workload.model), ReadOptions(**workload.reading)
+    return assemble(path, model, Recipe(), reading).workload
+
+
+def tuning_for_steps(workload: Workload) -> cf.Tuning:
+    """Timings on a shared machine should not decide how a run by steps computes."""
+    has_labels = workload.metric not in ("mse", "psnr")
+    mixed = has_labels and has_bfloat16(torch.device("cpu"))
+    return cf.Tuning(threads=1, compile=False, mixed_precision=mixed)
+
+
+def append_row(path: Path, row: dict) -> None:
+    with path.open("a", newline="") as file:
+        writer = csv.DictWriter(file, row, lineterminator="\n")
+        if file.tell() == 0:
+            writer.writeheader()
+        writer.writerow(row)
 
 
 def _parse(kind: type, row: dict[str, str]):

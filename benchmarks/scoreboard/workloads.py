@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NETWORKS = Path(__file__).parents[1] / "networks.py"
+SIMULATED = Path(__file__).parents[2] / "runs" / "scoreboard"
 
 
 class Setting(NamedTuple):
@@ -39,6 +40,8 @@ class Workload:
     """The one that the product chooses here."""
     model: str | None = None
     reading: dict = field(default_factory=dict)
+    simulation: str = ""
+    """The arguments of `coarsefine simulate`, if that makes the data, which go in `SIMULATED`."""
 
 
 def around(lrs: list[float], steps: dict[int, int], crop: int = 0) -> list[Setting]:
@@ -57,7 +60,7 @@ WORKLOADS = {
         doublings=0,
         first_seconds=120,
         baselines={
-            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 3.5),
+            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 7 / 3),
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2], {32: 1000, 16: 1750, 64: 540, 128: 280}), 2.5
             ),
@@ -75,12 +78,12 @@ WORKLOADS = {
         "Solar cells, 300 px",
         "solar",
         "balanced_accuracy",
-        target=None,
+        target=0.74,
         doublings=1,
         first_seconds=30,
         baselines={
-            "adamw": Baseline(around([1e-4, 3e-4, 1e-3, 3e-3], {32: 1200, 16: 2300, 64: 620})),
-            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {32: 800, 16: 1300, 64: 420})),
+            "adamw": Baseline(around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}), 0.75),
+            "same-optimizer": Baseline(around([1e-3, 3e-3, 9e-3], {32: 300, 16: 540, 64: 160})),
         },
     ),
     "camvid": Workload(
@@ -91,7 +94,7 @@ WORKLOADS = {
         doublings=2,
         first_seconds=60,
         baselines={
-            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {2: 1000, 1: 1800, 4: 520}), 2),
+            "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520}), 2),
             "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {2: 600, 1: 1000, 4: 330})),
         },
         reading={"ignore_index": 11},
@@ -109,6 +112,20 @@ WORKLOADS = {
                 around([5e-3, 1e-2, 2e-2], {32: 160, 16: 260, 64: 90}), 1.75
             ),
         },
+    ),
+    "cosmology": Workload(
+        "Simulated cosmology, 32³",
+        "boxes.h5",
+        "mse",
+        target=None,
+        doublings=1,
+        first_seconds=30,
+        baselines={
+            "adamw": Baseline(around([2e-4, 6e-4, 2e-3], {8: 800, 4: 1500, 16: 420})),
+            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {16: 200, 8: 380, 32: 105})),
+        },
+        model="cosmoflow",
+        simulation="cosmology --samples 2000",
     ),
     "denoise": Workload(
         "Denoising photos",
