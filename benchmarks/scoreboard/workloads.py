@@ -82,7 +82,9 @@ WORKLOADS = {
         doublings=1,
         first_seconds=30,
         baselines={
-            "adamw": Baseline(around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}), 0.75),
+            "adamw": Baseline(
+                around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}), 0.75
+            ),
             "same-optimizer": Baseline(around([1e-3, 3e-3, 9e-3], {32: 300, 16: 540, 64: 160})),
         },
     ),
