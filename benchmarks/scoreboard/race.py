@@ -14,7 +14,7 @@ from coarsefine.comparison.study import TUNING_SEED
 SEEDS = (0, 1, 2)
 RATIO, MOST_RUNGS = 1.5, 3
 """Neighbouring budgets differ by this factor. An arm goes at most so many from its first."""
-TIMING_SECONDS = 8.0
+TIMING_SECONDS = 15.0
 
 
 class Race:

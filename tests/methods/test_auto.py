@@ -1,6 +1,7 @@
 """What `auto` chooses."""
 
 import math
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -223,6 +224,72 @@ def test_fine_tuning_resumes_exactly(tmp_path):
     (resumed := pretrained())[1].reset_running_stats()
     fit(resumed, data, out=tmp_path, resume=True)
     assert_same(weights(resumed), weights(unbroken))
+
+
+def fit_by_cells(model, data, seconds, monkeypatch, out, **options):
+    """Fit on a clock by which a forward pass takes a second for every 10,000 cells."""
+    now = [0.0]
+
+    def advance(_, args):
+        now[0] += args[0].numel() / 10_000
+
+    model.register_forward_pre_hook(advance)
+    monkeypatch.setattr("coarsefine.runtime.clock.now", lambda: now[0])
+    run = fit(model, data, seconds=seconds, evaluations=1, out=out, **options)
+    return run, events(out, "start")[0]["plan"]
+
+
+def from_scratch():
+    (model := pretrained())[0].reset_parameters()
+    model[1].reset_running_stats()
+    return model
+
+
+def test_a_timed_run_favours_fine_levels_and_freezes_early_layers_there(monkeypatch, tmp_path):
+    def note(event):
+        if event["event"] == "stage":
+            kernels.append([model[index].weight.clone() for index in (0, 3)])
+
+    model, kernels, data = from_scratch(), [], bright_or_dark(8, (32, 32))
+    run, plan = fit_by_cells(model, data, 150, monkeypatch, tmp_path, callbacks=note)
+    shares = [0.04, 0.12, 0.2, 0.24, 0.22, 0.16, 0.02]
+    assert [stage["share"] for stage in plan] == pytest.approx(shares)
+    moved = [[not a.equal(b) for a, b in zip(*pair, strict=True)] for pair in pairwise(kernels)]
+    assert moved == [[True, True]] * 4 + [[False, True]] * 2
+    assert not model[0].weight.equal(kernels[-1][0])
+    assert run.metrics["accuracy"] == 1
+
+
+def test_giving_up_the_coarse_levels_leaves_no_layer_frozen(monkeypatch, tmp_path):
+    inputs, labels = torch.zeros(8, 1, 32, 32), torch.arange(8) % 2
+    run, plan = fit_by_cells(from_scratch(), (inputs, labels), 150, monkeypatch, tmp_path)
+    assert events(tmp_path, "decision")[0]["to_full"]
+    assert any(stage["trained"] for stage in plan)
+    assert not any(plan[stage["stage"]]["trained"] for stage in run.summary["stages"])
+
+
+@pytest.mark.parametrize(
+    ("change", "seconds"),
+    [
+        (lambda model: None, 40),
+        (lambda model: model[3].requires_grad_(False), 90),
+        (lambda model: model.insert(3, Checkpointed(model.pop(3))), 90),
+    ],
+    ids=["a short run", "the user froze a layer", "a reentrant checkpoint"],
+)
+def test_no_layer_settles_where_that_could_do_harm(change, seconds, monkeypatch, tmp_path):
+    change(model := from_scratch())
+    _, plan = fit_by_cells(model, bright_or_dark(8, (32, 32)), seconds, monkeypatch, tmp_path)
+    assert len(plan) == 6
+    assert not any(stage["trained"] for stage in plan)
+
+
+@pytest.mark.parametrize(("long_run", "edges"), [(5, [32]), (50, [16, 24, 32])])
+def test_a_long_run_has_one_size_of_window(long_run, edges, monkeypatch, tmp_path):
+    monkeypatch.setattr("coarsefine.methods.auto.LONG_WINDOW_RUN", long_run)
+    model, data = dense(outputs=1), waves(4, (64, 64))
+    _, plan = fit_by_cells(model, data, 20, monkeypatch, tmp_path, task="denoise")
+    assert [stage["level"]["window"][0] for stage in plan] == edges
 
 
 @pytest.mark.parametrize(

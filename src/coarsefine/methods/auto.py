@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.methods import windows
@@ -10,6 +12,7 @@ from coarsefine.methods.common.cropping import depends_on_position, signal_plan,
 from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import coarsened
+from coarsefine.methods.common.settling import with_settled_layers
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import FACTORS, SHARES, progressive_plan
 from coarsefine.plan import Plan, Stage
@@ -25,6 +28,10 @@ WHOLE_SHARE = 0.15
 """The share of the budget for whole samples, if the model sees the whole sample at once."""
 MULTILEVEL_BATCH = 4
 """The smallest batch size at which coarser grids may join the gradient."""
+LONG_WINDOW_RUN = 750
+"""If the time buys this many steps on the largest window, starting on smaller ones does harm."""
+FINE_SHARES = (0.04, 0.12, 0.20, 0.24, 0.22, 0.18)
+"""For the six levels of `progressive`, where the finer ones repay more time."""
 AMPLE_GAIN, SMOOTH = 2.5, 0.9
 """A coarse step teaches less. A plan that multiplies the steps by less needs inputs this smooth."""
 FEW_STEPS, FEW_COSTLY_STEPS, SMALL_BATCH = 30, 100, 4
@@ -46,7 +53,9 @@ class Auto:
         if probe.counts_windows:
             return _window_plan(probe)
         plan = signal_plan(probe) or with_windows(probe, _grid_plan(probe))
-        return with_frozen_layers(probe, plan) if probe.traits.is_trained else plan
+        if probe.traits.is_trained:
+            return with_frozen_layers(probe, plan)
+        return with_settled_layers(probe, plan) if _favours_fine_levels(probe) else plan
 
 
 def prefers_windows(problem: Problem) -> bool:
@@ -67,6 +76,9 @@ def _window_plan(probe: Probe) -> Plan:
     shares = list(windows.SHARES)
     if set(levels) == {probe.full}:
         return _whole_sample_plan(probe)
+    if len(set(levels)) > 1 and _is_long_run(probe, levels[-1]):
+        probe.reasons.append("One size of window: smaller ones pay only in a shorter run.")
+        levels, shares = levels[-1:], [1.0]
     if receptive_field is None:
         probe.reasons.append("The model sees the whole sample at once, so it ends on whole ones.")
         levels.append(probe.full)
@@ -77,6 +89,12 @@ def _window_plan(probe: Probe) -> Plan:
         replace(stage, batch_size=probe.whole_batch) if stage.level == probe.full else stage
         for stage in windows.plan_of(probe, levels, shares)
     )
+
+
+def _is_long_run(probe: Probe, window: Level) -> bool:
+    if not probe.budget.timed or window.window is None:
+        return False
+    return probe.budget.amount >= LONG_WINDOW_RUN * probe.pass_seconds(window)
 
 
 def _whole_sample_plan(probe: Probe) -> Plan:
@@ -111,12 +129,30 @@ def _grid_plan(probe: Probe) -> Plan:
     gain = sum(stage.share / probe.cost(stage.level) for stage in plan)
     if _gains_too_little(probe, gain, plan[0].level.grid):
         return Plain().plan(probe)
+    if proposed is not HALVINGS and _favours_fine_levels(probe):
+        plan = _with_fine_shares(plan)
     costs = ", ".join(f"{probe.cost(stage.level):.0%}" for stage in plan[:-1])
     probe.reasons.append(f"Coarser grids first: their steps cost {costs} of a full one.")
     coarse = [
         replace(_with_larger_batch(probe, stage), reviewed=probe.can_review) for stage in plan[:-1]
     ]
     return Plan([*coarse, plan[-1]])
+
+
+def _favours_fine_levels(probe: Probe) -> bool:
+    """Return whether to spend more time at the finer levels, and freeze early layers there.
+
+    That pays in training from scratch with one target a sample. With a target for each cell it does
+    not, and under a budget of steps a cheaper step buys nothing.
+    """
+    return probe.budget.timed and not (probe.has_spatial_targets or probe.traits.is_trained)
+
+
+def _with_fine_shares(plan: Plan) -> Plan:
+    """Move a plan from `progressive`'s shares to `FINE_SHARES`. It may have merged some levels."""
+    ends = np.cumsum([stage.share for stage in plan])
+    shares = np.diff(np.interp(ends, np.cumsum(SHARES), np.cumsum(FINE_SHARES)), prepend=0)
+    return Plan(replace(stage, share=share) for stage, share in zip(plan, shares, strict=True))
 
 
 def _factors_and_shares(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:

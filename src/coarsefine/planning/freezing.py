@@ -1,4 +1,4 @@
-"""Finds the layers of a pretrained model that can be frozen, and checks that the rest learn."""
+"""Finds the layers of a model that can be frozen, and checks that the rest learn."""
 
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica, Term
@@ -43,6 +43,19 @@ class Freezing:
             if self._with_gradient(level, only) != learning.intersection(only):
                 return None
         return last, later
+
+    def later_layers(self, level: Level) -> Names | None:
+        """Return the parameters of all but the early layers, of a model that starts untrained.
+
+        Return None if the user has frozen some, or if freezing would cost others their gradient.
+        """
+        named = dict(self._replica.model.named_parameters())
+        early = self._early_parameters()
+        if not early or not all(parameter.requires_grad for parameter in named.values()):
+            return None
+        later = tuple(name for name in named if name not in early)
+        learning = self._with_gradient(level, only=None).intersection(later)
+        return later if learning and self._with_gradient(level, later) == learning else None
 
     def _early_parameters(self) -> list[str]:
         named, order = dict(self._replica.model.named_parameters()), self._replica.head.order

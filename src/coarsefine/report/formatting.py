@@ -66,8 +66,10 @@ def planned_level_label(stage: Mapping[str, Any]) -> str:
 
 def planned_stage_name(stage: dict[str, Any]) -> str:
     """Return the name of a stage of a stored plan."""
-    label = planned_level_label(stage)
-    return f"{label} (dense model)" if Stage.from_dict(stage).is_dense else label
+    label, planned = planned_level_label(stage), Stage.from_dict(stage)
+    if planned.is_dense:
+        return f"{label} (dense model)"
+    return f"{label} (partly frozen)" if planned.trained else label
 
 
 def byte_size(count: float) -> str:

@@ -11,7 +11,7 @@ from coarsefine.training.reviews import LEAST_STEPS
 SMOOTH_SIGNAL = 0.99
 """A signal is left to grids only if a quarter of its cells keep this share of its variance."""
 SHORTEST_WINDOW = 128
-SIGNAL_WINDOWS, WHOLE_SHARE = ((4, 0.4), (2, 0.45)), 0.15
+SIGNAL_WINDOWS, WHOLE_SHARE = ((4, 0.4), (2, 0.3)), 0.3
 """How many times shorter than the signal each window is, with its share of the budget."""
 LARGE_SAMPLE = 2**17
 """Dense samples with fewer cells are never cropped."""
