@@ -16,7 +16,7 @@ from statistics import fmean
 
 from hooks import GrowingShift, skipping_loader
 from runs import RESULTS, append_row
-from schedules import Bench, Part
+from schedules import Bench, Part, scheduler_by_time
 from workloads import WORKLOADS
 
 STORED = RESULTS.with_name("ablation.csv")
@@ -43,7 +43,7 @@ class Subject:
 
 SUBJECTS = {
     "imagenette": Subject(32, 1000, (0,), early_layers=3),
-    "solar": Subject(32, 200, (0, 1), early_layers=3),
+    "solar": Subject(32, 200, (0, 1), early_layers=4),
     "camvid": Subject(2, 300, (0, 1), early_layers=4, left_out=("Skipping learned samples",)),
 }
 
@@ -89,8 +89,10 @@ VARIANTS: dict[str, Callable[[Subject], list[Part]]] = {
 
 
 def run(bench: Bench, subject: Subject, variant: str, seed: int) -> dict[str, float]:
-    parts = bench.in_steps(VARIANTS[variant](subject), subject.ordinary_steps)
+    timed = VARIANTS[variant](subject)
+    parts = bench.in_steps(timed, subject.ordinary_steps)
     model, data, options = bench.assembled.model(seed), bench.assembled.data, {}
+    options["scheduler"] = scheduler_by_time(timed, parts)
     if variant == "Weak augmentation first":
         steps = sum(part.share for part in parts)
         options["augment"] = GrowingShift(bench.assembled.recipe.augment, steps)

@@ -10,12 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 from runs import RESULTS, assembled_workload, tuning_for_steps
+from torch.optim.lr_scheduler import LambdaLR
 from workloads import WORKLOADS
 
 import coarsefine as cf
 from coarsefine.config.training import TrainConfig
 from coarsefine.methods.common.levels import coarsened
+from coarsefine.optim.schedule import LONG_DECAY, lr_share
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
 
@@ -63,6 +66,16 @@ class Written:
         return cf.Stage(
             level, part.share, part.batch_size, lr_factor=part.lr_factor, trained=trained
         )
+
+
+def scheduler_by_time(timed: Sequence[Part], in_steps: Sequence[Part]):
+    """Return Muon's default schedule as a budget of time would run it, for a run by steps."""
+    times, steps = (np.cumsum([0, *(part.share for part in parts)]) for parts in (timed, in_steps))
+
+    def share(step: int) -> float:
+        return lr_share(float(np.interp(step + 0.5, steps, times / times[-1])), *LONG_DECAY)
+
+    return lambda optimizer: LambdaLR(optimizer, share)
 
 
 class Bench:

@@ -58,7 +58,7 @@ WORKLOADS = {
         "accuracy",
         target=0.85,
         doublings=0,
-        first_seconds=120,
+        first_seconds=160,
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 7 / 3),
             "same-optimizer": Baseline(
@@ -107,7 +107,7 @@ WORKLOADS = {
         "accuracy",
         target=0.78,
         doublings=2,
-        first_seconds=10,
+        first_seconds=12,
         baselines={
             "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270, 128: 140})),
             "same-optimizer": Baseline(

@@ -1,5 +1,7 @@
 """Which stages are compiled, and what happens when the compiler fails."""
 
+from types import SimpleNamespace
+
 import torch
 from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, weights
 from torch import nn
@@ -36,6 +38,25 @@ def test_each_stage_is_compiled_once_if_asked_and_trains_alike():
     run = fit(fast, TRAIN, VAL, tuning=cf.Tuning(compile=True), **how)
     assert backend.edges == [16, 32]
     assert [stage["compiled"] for stage in run.summary["stages"]] == [True, True]
+    torch.testing.assert_close(weights(eager), weights(model))
+
+
+def test_a_compiled_stage_needs_no_gradients_for_its_frozen_layers():
+    def fit_last_layer(model, **options):
+        names = tuple(name for name, _ in model.named_parameters())[-2:]
+        method = SimpleNamespace(plan=lambda probe: [cf.Stage(probe.full, 1, 8, trained=names)])
+        fit(model, TRAIN, steps=3, method=method, **options)
+
+    def backend(graph, examples):
+        required.extend(tuple(x.shape) for x in examples if x.requires_grad)
+        return graph
+
+    torch.compiler.reset()
+    required, eager, model = [], pooled(), pooled()
+    fit_last_layer(eager)
+    fit_last_layer(torch.compile(model, backend=backend), tuning=cf.Tuning(compile=True))
+    assert sorted(required) == [(2,), (2, 6)]
+    assert all(parameter.requires_grad for parameter in model.parameters())
     torch.testing.assert_close(weights(eager), weights(model))
 
 

@@ -93,11 +93,11 @@ class Replica:
         if batch_size is not None and self._accumulate > 1:
             self._pass_size = math.ceil(batch_size / (self._accumulate * ranks))
         self._trains_all = only is None
-        self.trained = [
-            parameter
-            for name, parameter in self.model.named_parameters()
-            if parameter.requires_grad and (only is None or name in only)
-        ]
+        self.trained: list[nn.Parameter] = []
+        self._frozen: list[nn.Parameter] = []
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                (self.trained if only is None or name in only else self._frozen).append(parameter)
 
     def set_layout(self, channels_last: bool) -> None:
         self.channels_last = channels_last
@@ -150,13 +150,26 @@ class Replica:
         for term in (one for whole in terms for one in self._passes(whole)):
             if term.seed is not None:
                 reseed(term.seed)
-            output = self.forward(term.batch, term.level, training=True)
-            loss = self.objective.loss(output, term.batch) * term.weight
-            del output
-            with at_level(self.head.full, term.level):  # A checkpointed layer runs again.
-                self.updater.backward(loss, None if self._trains_all else self.trained)
+            with self._frozen_for_compiler():
+                output = self.forward(term.batch, term.level, training=True)
+                loss = self.objective.loss(output, term.batch) * term.weight
+                del output
+                with at_level(self.head.full, term.level):  # A checkpointed layer runs again.
+                    self.updater.backward(loss, None if self._trains_all else self.trained)
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
+
+    @contextmanager
+    def _frozen_for_compiler(self) -> Iterator[None]:
+        """A compiled graph computes every gradient that is required, whichever are asked for."""
+        frozen = [] if self.compiled is None else self._frozen
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
 
     def time_gradient(self, terms: Sequence[Term]) -> float:
         """Return the seconds of one `gradient`. Every timing of a step comes from here."""

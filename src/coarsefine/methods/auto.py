@@ -1,6 +1,5 @@
 """The default method: it chooses a plan from measurements, and has the coarse stages reviewed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -118,7 +117,9 @@ def _grid_plan(probe: Probe) -> Plan:
             )
         return agreement >= LEAST_AGREEMENT
 
-    proposed, rule = _factors_and_shares(probe)
+    only_halves = _buys_few_steps(probe)
+    proposed = HALVINGS if only_halves else tuple(zip(FACTORS, SHARES, strict=True))
+    rule: Rule = "mean" if only_halves else "antialias"
     dims = len(probe.full.grid)
     coarsest = coarsened(probe.full.grid, proposed[0][0])
     # The cells bound the gain, so a plan that is hopeless costs no probing.
@@ -129,7 +130,8 @@ def _grid_plan(probe: Probe) -> Plan:
     gain = sum(stage.share / probe.cost(stage.level) for stage in plan)
     if _gains_too_little(probe, gain, plan[0].level.grid):
         return Plain().plan(probe)
-    if proposed is not HALVINGS and _favours_fine_levels(probe):
+    # This comes after the test of the gain, whose threshold is for `progressive`'s shares.
+    if not only_halves and _favours_fine_levels(probe):
         plan = _with_fine_shares(plan)
     costs = ", ".join(f"{probe.cost(stage.level):.0%}" for stage in plan[:-1])
     probe.reasons.append(f"Coarser grids first: their steps cost {costs} of a full one.")
@@ -155,16 +157,16 @@ def _with_fine_shares(plan: Plan) -> Plan:
     return Plan(replace(stage, share=share) for stage, share in zip(plan, shares, strict=True))
 
 
-def _factors_and_shares(probe: Probe) -> tuple[Sequence[tuple[float, float]], Rule]:
+def _buys_few_steps(probe: Probe) -> bool:
     is_costly = len(probe.full.grid) > 2 or probe.batch_size <= SMALL_BATCH
     few = FEW_COSTLY_STEPS if is_costly else FEW_STEPS
     if not probe.budget.timed or (steps := probe.affordable_steps()) >= few:
-        return list(zip(FACTORS, SHARES, strict=True)), "antialias"
+        return False
     probe.reasons.append(
         f"The budget buys only {steps:.0f} steps at full resolution, so any coarser grids are "
         "halvings, made by block means."
     )
-    return HALVINGS, "mean"
+    return True
 
 
 def _gains_too_little(probe: Probe, gain: float, coarsest: Grid) -> bool:

@@ -17,7 +17,7 @@ def with_settled_layers(probe: Probe, plan: Plan) -> Plan:
     """Return `plan` with the early layers frozen in its late stages.
 
     A short stage with all layers closes it. A review that gives up the coarse stages moves to that
-    one, so layers that have learned nothing are never frozen.
+    one, and so freezes nothing.
     """
     begins = [0.0, *accumulate(stage.share for stage in plan[:-1])]
     if begins[-1] < SETTLED or probe.affordable_steps() < FEWEST_STEPS:
