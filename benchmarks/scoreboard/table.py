@@ -1,5 +1,6 @@
 """The scoreboard's figures as data, as a table and as a plot."""
 
+import math
 from contextlib import suppress
 
 from matplotlib.figure import Figure
@@ -66,7 +67,7 @@ def plot(found: dict) -> bytes:
             medians = [row[gain]["median"][0] for row in rows]
             axes.barh(places, medians, 0.36, color=colour, alpha=0.6, label=label)
             for place, row in zip(places, rows, strict=True):
-                seeds = [value for value, _ in row[gain]["seeds"]]
+                seeds = [value for value, _ in row[gain]["seeds"] if math.isfinite(value)]
                 axes.plot(seeds, [place] * len(seeds), ".", color="black")
                 text, at = _text(row[gain]["median"], ".1f") + "×", (max(1, *seeds), place)
                 axes.annotate(text, at, (6, 0), textcoords="offset points", va="center")
@@ -89,6 +90,8 @@ def _over_seeds(values: list[Bounds]) -> dict:
 
 def _text(figure: tuple[float, str], style: str) -> str:
     value, kind = figure
+    if not math.isfinite(value):
+        return "unknown"
     return f"{value:{style}}" if kind == "measured" else f"{kind} {value:{style}}"
 
 
