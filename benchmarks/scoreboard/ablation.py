@@ -19,10 +19,10 @@ from runs import RESULTS, append_row
 from schedules import Bench, Part, scheduler_by_time
 from workloads import WORKLOADS
 
+from coarsefine.methods.auto import FINE_SHARES
+from coarsefine.methods.progressive import FACTORS, SHARES
+
 STORED = RESULTS.with_name("ablation.csv")
-FACTORS = (4, 8 / 3, 2, 8 / 5, 4 / 3, 1)
-COARSE_SHARES = (0.08, 0.24, 0.31, 0.20, 0.12, 0.05)
-FINE_SHARES = (0.04, 0.12, 0.20, 0.24, 0.22, 0.18)
 ROUNDS = 8
 """How often mixed sizes go through the ladder."""
 
@@ -37,7 +37,7 @@ class Subject:
     """Those that do about half of the work."""
     left_out: tuple[str, ...] = ()
 
-    def ladder(self, shares=COARSE_SHARES) -> list[Part]:
+    def ladder(self, shares=SHARES) -> list[Part]:
         return [Part(f, share, self.batch_size) for f, share in zip(FACTORS, shares, strict=True)]
 
 

@@ -26,8 +26,6 @@ class Freezing:
         cost other parameters their gradient, as it does inside a reentrant checkpoint.
         """
         named = dict(self._replica.model.named_parameters())
-        if not all(parameter.requires_grad for parameter in named.values()):
-            return None
         early = self._early_parameters()
         first_kernel = next((named[name] for name in early if named[name].ndim > 1), None)
         if first_kernel is None or looks_random(first_kernel):
@@ -50,15 +48,17 @@ class Freezing:
         Return None if the user has frozen some, or if freezing would cost others their gradient.
         """
         named = dict(self._replica.model.named_parameters())
-        early = self._early_parameters()
-        if not early or not all(parameter.requires_grad for parameter in named.values()):
+        if not (early := self._early_parameters()):
             return None
         later = tuple(name for name in named if name not in early)
         learning = self._with_gradient(level, only=None).intersection(later)
         return later if learning and self._with_gradient(level, later) == learning else None
 
     def _early_parameters(self) -> list[str]:
+        """Return the parameters that may be frozen: none, if the user has frozen some already."""
         named, order = dict(self._replica.model.named_parameters()), self._replica.head.order
+        if not all(parameter.requires_grad for parameter in named.values()):
+            return []
         sizes = {name: named[name].numel() for name in order if order[name] and name in named}
         allowed, early = EARLY_WEIGHTS * sum(sizes.values()), []
         for name, size in sizes.items():
