@@ -5,10 +5,13 @@ import json
 import subprocess
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
+import psutil
 import torch
 from workloads import SIMULATED, Setting, Workload
 
@@ -84,7 +87,8 @@ class Runs:
         if job not in (known := self.stored()):
             if ("steps" if job.steps else "seconds") not in self._units:
                 raise MissingRunError(job)
-            known[job] = self._train_peer(job) if job.arm == "timm" else self._train(job)
+            with nullcontext() if job.steps else one_core():
+                known[job] = self._train_peer(job) if job.arm == "timm" else self._train(job)
             append_row(self._path, asdict(job) | asdict(known[job]))
             print(job, f"{self.workload.metric} {known[job].quality:.4f}", flush=True)
         return known[job]
@@ -172,6 +176,18 @@ def tuning_for_steps(workload: Workload) -> cf.Tuning:
     has_labels = workload.metric not in ("mse", "psnr")
     mixed = has_labels and has_bfloat16(torch.device("cpu"))
     return cf.Tuning(threads=1, compile=False, mixed_precision=mixed)
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Keep a timed run, with the thread on which it reads ahead, to one core."""
+    process = psutil.Process()
+    cores = process.cpu_affinity()
+    process.cpu_affinity(cores[:1])
+    try:
+        yield
+    finally:
+        process.cpu_affinity(cores)
 
 
 def append_row(path: Path, row: dict) -> None:

@@ -3,9 +3,12 @@
 import difflib
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
+
+_noting: list[list[str]] = []
 
 
 class CoarsefineError(Exception):
@@ -20,7 +23,24 @@ class CoarsefineWarning(UserWarning):
     """The run goes on, but not in the way that was asked for."""
 
 
+class DifferingShapesError(CoarsefineError):
+    """Samples that were to be stacked differ in shape. Patches may still be cut from them."""
+
+
+@contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """Yield a list that gets the text of each of our warnings. They are still shown."""
+    noted: list[str] = []
+    _noting.append(noted)
+    try:
+        yield noted
+    finally:
+        _noting.pop()
+
+
 def warn(message: str) -> None:
+    for noted in _noting:
+        noted.append(message)
     warnings.warn(message, CoarsefineWarning, stacklevel=2)
 
 

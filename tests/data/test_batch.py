@@ -74,7 +74,8 @@ def test_a_second_input_reaches_the_model_through_accumulation_and_a_resized_hea
     means = F.interpolate(F.avg_pool2d(FIELD, 2), scale_factor=2)
     expected = torch.autograd.grad(F.mse_loss(model(means, VECTOR), targets), model.parameters())
 
-    recipe, spec = Recipe(accumulate=3), TaskSpec(Task("regress"), False, TORCH_IGNORE, 2, True)
+    recipe = Recipe(accumulate=3)
+    spec = TaskSpec(Task("regress"), False, TORCH_IGNORE, 2, True, "mse")
     replica = Replica(model, recipe, Objective(recipe, spec, torch.device("cpu")), batch)
     replica.set_step(6)
     replica.head.survey(batch.at(level))

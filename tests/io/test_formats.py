@@ -124,14 +124,14 @@ def turn(file, axes=((2, -1), (0, 1), (1, -1))):
 
 
 def test_volumes_are_padded_with_unlabelled_cells_however_they_are_turned(tmp_path):
-    data = read(scans(tmp_path), val_fraction=0)
+    data = read(scans(tmp_path), val_fraction=0, size=[14, 14, 11])
     inputs, labels = data.train
     assert (inputs.shape, data.description.task.ignore_index) == ((6, 1, 14, 14, 11), 255)
     assert (labels[0] != 255).sum() == 12 * 14 * 10
     assert np.array_equal(inputs[:, 0] > 100, labels == 1)
     turn(tmp_path / "imagesTr/scan.1.nii.gz")
     turn(tmp_path / "labelsTr/scan.2.nii.gz", ((0, -1), (1, 1), (2, 1)))
-    np.testing.assert_equal(read(tmp_path, val_fraction=0).train, data.train)
+    np.testing.assert_equal(read(tmp_path, val_fraction=0, size=[14, 14, 11]).train, data.train)
 
 
 def test_a_mask_that_lies_elsewhere_is_refused(tmp_path):
@@ -142,9 +142,9 @@ def test_a_mask_that_lies_elsewhere_is_refused(tmp_path):
 
 
 def test_scans_in_other_units_are_standardised_one_by_one(tmp_path):
-    due = read(scans(tmp_path / "a"), val_fraction=0, own_scale=True).train[0]
+    due = read(scans(tmp_path / "a"), val_fraction=0, own_scale=True).train[0].inputs
     with pytest.warns(CoarsefineWarning, match="standardised by itself"):
-        found = read(scans(tmp_path / "b", gain=1000), val_fraction=0).train[0]
+        found = read(scans(tmp_path / "b", gain=1000), val_fraction=0).train[0].inputs
     np.testing.assert_allclose(found, due, atol=1e-4)
 
 

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
-from coarsefine.methods.auto import _with_larger_batch
+from coarsefine.methods.auto import Auto, _with_larger_batch
 from coarsefine.plan import Stage
 
 
@@ -97,6 +97,22 @@ def test_signals_get_no_windows_if_smooth_or_positions_count_or_no_review_would_
     ):
         stages = fit(model, data, steps=steps, evaluations=1).summary["stages"]
         assert not any(stage["window"] for stage in stages)
+
+
+@pytest.mark.parametrize(("shared", "window"), [(2, (64, 64)), (0.5, None)])
+def test_large_images_that_are_much_alike_get_windows(shared, window):
+    class Planned(Exception):
+        pass
+
+    class Peek(Auto):
+        def plan(self, probe):
+            assert probe.traits.likeness() == pytest.approx(shared**2 / (1 + shared**2), abs=0.02)
+            assert super().plan(probe)[0].level.window == window
+            raise Planned
+
+    images = shared * torch.randn(192, 192) + torch.randn(4, 1, 192, 192)
+    with pytest.raises(Planned):
+        fit(pooled(), (images, torch.arange(4) % 2), method=Peek(), steps=130)
 
 
 def test_windows_are_given_up_if_the_label_lies_in_one_place(tmp_path):

@@ -58,6 +58,12 @@ def ignored_labels():
     return result(dense(outputs=2).double(), (X, labels), (X[:5], labels[:5]), ignore_index=255)
 
 
+def patches():
+    inputs = [X[n, :, : 6 + n, : 14 - n] for n in range(5)]
+    cases = inputs, [(x[0] > 0).long() for x in inputs]
+    return result(dense(outputs=2).double(), cases, cases, patch=6, loss="cross-entropy")
+
+
 def own_metrics(val=VAL):
     metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=2), "ce": F.cross_entropy}
     return result(net(), DATA, val, metrics=metrics, evaluations=3)
@@ -87,6 +93,7 @@ def distributed_val():
 
 
 ALIKE = {
+    "patches": patches,
     "clipped and averaged": lambda: result(net(), clip=0.1, average=True, evaluations=3),
     **{name: lambda m=name: result(net(), method=m) for name in ("plain", "progressive", "mrt")},
     **{name: lambda m=method: result(net(), method=m) for name, method in FUSING.items()},

@@ -130,9 +130,11 @@ class PredictOptions:
     Args:
         out: A .csv file for classes and vectors, a folder for masks and restored files, one
             image, or a .npy file.
-        tile: Restoration: the edge of the part that one pass keeps. By default 512 for images.
-        overlap: Restoration: how far a pass sees beyond that. It should cover the model's reach.
-            By default 32.
+        tile: For masks and fields, the edge of the sliding window; by default the run's own size.
+            For restoration, that of the part that one pass keeps; by default 512 for images.
+        overlap: How many cells neighbouring windows share; by default a quarter. For restoration,
+            how far a pass sees beyond its tile, which should cover the model's reach; by default
+            32.
         overwrite: Replace what is there.
     """
 
@@ -140,6 +142,19 @@ class PredictOptions:
     tile: int | None = None
     overlap: int | None = None
     overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """What to do.
+
+    Args:
+        list: Show what is kept: all, or that of DATA.
+        clear: Remove what is kept: all, or that of DATA.
+    """
+
+    list: bool = False
+    clear: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +179,7 @@ class Command:
     groups: tuple[type, ...]
     """The classes of its options. Its `run` takes the arguments, then one object of each."""
     needs_out: bool = False
+    needs_arguments: bool = True
 
 
 ARGUMENTS = {
@@ -212,6 +228,12 @@ COMMANDS = {
         ("run", "input"),
         (PredictOptions, OpenOptions),
         needs_out=True,
+    ),
+    "cache": Command(
+        "Build, list or clear the decoded samples and levels that are kept between runs.",
+        ("data",),
+        (CacheOptions, ReadOptions, Tuning),
+        needs_arguments=False,
     ),
     "simulate": Command(
         "Write cosmology boxes or neuron traces as HDF5.",

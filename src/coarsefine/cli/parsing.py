@@ -38,7 +38,7 @@ def parse(name: str, argv: list[str]) -> list[Any]:
     known = {key: flag for group in command.groups for key, flag in flags_of(group).items()}
     given = parser.parse_args(argv, defaults=False).as_dict()
     given = {key: value for key, value in given.items() if value is not None}
-    paths = {key: given.pop(key) for key in command.arguments}
+    paths = {key: given.pop(key) for key in command.arguments if key in given}
     if (config := given.pop("config", None)) is not None:
         # plan takes train's config, and has no use for the options of its run.
         unused = flags_of(RunOptions) if name == "plan" else {}
@@ -55,7 +55,8 @@ def parse(name: str, argv: list[str]) -> list[Any]:
         group(**{key: values[key] for key in flags_of(group) if key in values})
         for group in command.groups
     ]
-    return [*(Path(path).expanduser() for path in paths.values()), *groups]
+    found = [Path(paths[key]).expanduser() if key in paths else None for key in command.arguments]
+    return [*found, *groups]
 
 
 def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: Any) -> Any:
@@ -137,7 +138,8 @@ def _check_nodes(root: yaml.Node | None, path: Path) -> None:
 
 def _parser(name: str) -> _Parser:
     command = COMMANDS[name]
-    usage = " ".join(["%(prog)s", *map(str.upper, command.arguments), "[options]"])
+    shown = [a.upper() if command.needs_arguments else f"[{a.upper()}]" for a in command.arguments]
+    usage = " ".join(["%(prog)s", *shown, "[options]"])
     parser = _Parser(
         prog=f"coarsefine {name}",
         usage=usage,
@@ -146,7 +148,10 @@ def _parser(name: str) -> _Parser:
         allow_abbrev=False,
     )
     for argument in command.arguments:
-        parser.add_argument(argument, metavar=argument.upper(), help=ARGUMENTS[argument])
+        optional: dict[str, Any] = {} if command.needs_arguments else {"nargs": "?"}
+        parser.add_argument(
+            argument, metavar=argument.upper(), help=ARGUMENTS[argument], **optional
+        )
     if name in CONFIGURABLE:
         parser.add_argument("--config", metavar="FILE", help="A YAML file of any of these options.")
     added: set[str] = set()

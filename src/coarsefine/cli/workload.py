@@ -12,6 +12,7 @@ from coarsefine.comparison.trials import Workload
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import CommandDefaults, Recipe
 from coarsefine.data.augment import Augment
+from coarsefine.data.kept import Key
 from coarsefine.data.rows import spread_subset
 from coarsefine.data.store import open_store
 from coarsefine.io.description import Description
@@ -28,6 +29,8 @@ class Assembled(NamedTuple):
     design: dict[str, Any]
     """The model's name, and a built-in network's arguments."""
     patch: list[int] | None
+    key: Key
+    """For the cache between runs. The workload's data has none, so that timings start alike."""
 
 
 def assemble(
@@ -44,6 +47,7 @@ def assemble(
     data = loaded.description
     design = _design(options, data, stored)
     if takes_counts := design["name"] == "cosmoflow-mlperf":
+        assert isinstance(loaded.train, tuple)
         models.cosmoflow.check_counts(*map(spread_subset, loaded.train))
     if takes_counts or not options.standardise:
         data = replace(data, input_mean=None, input_std=None)
@@ -55,15 +59,17 @@ def assemble(
         make_model = partial(build_own, design["name"], options.model_options, data)
     if recipe.lr is None and recipe.asks_for_adamw and design["name"] in RESNETS:
         recipe = replace(recipe, lr=CommandDefaults.RESNET_LR)
-    if recipe.label_smoothing is None and data.task.kind == "classify":
+    if recipe.label_smoothing is None and data.task.kind == "classify" and recipe.loss != "focal":
         recipe = replace(recipe, label_smoothing=CommandDefaults.LABEL_SMOOTHING)
     augment = _augment(options, data, stored)
     recipe = replace(recipe, augment=augment, task=data.task.kind, ignore_index=data.task.ignored)
+    recipe = replace(recipe, patch=data.input_shape[1:] if data.patches else None)
     training_data = TrainingData(
-        loaded.train, loaded.val, data.corruption, data.standardiser(), data.target_names
+        loaded.train, loaded.val, data.corruption, data.standardiser(), data.names, data.spacing
     )
+    patch = loaded.catalogue.patch or reading.patch_edges
     workload = Workload(make_model, training_data, recipe)
-    return Assembled(workload, data, design, loaded.catalogue.patch)
+    return Assembled(workload, data, design, patch, loaded.key)
 
 
 def _design(

@@ -18,6 +18,7 @@ from coarsefine.comparison.trials import Workload, run_trials
 from coarsefine.config.comparison import DEFAULT_WIDENING, CompareOptions
 from coarsefine.config.training import DEFAULT_LRS, Recipe, TrainConfig
 from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, check_integer
 from coarsefine.methods.plain import Plain
@@ -36,6 +37,9 @@ from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.goal import direction
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.preparation import prepared
+
+LASTING = ("cache_dir", "cache_limit_gb", "cache_key")
+"""The settings of the cache between runs, on which no trial's time depends."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recip
         recipe = replace(recipe, optimizer=implied or stored.get("optimizer"))
     if recipe.lr is None and recipe.optimizer == stored.get("optimizer"):
         recipe = replace(recipe, lr=stored.get("lr"))
+    if recipe.loss is None:
+        recipe = replace(recipe, loss=stored.get("loss"))
     if recipe.average is None:
         recipe = replace(recipe, average=stored.get("average"))
     if options.widening is None:
@@ -139,6 +145,8 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
         plain = Setup(model, problem, Plain())
         problem = plain.problem
         recipe = replace(recipe, optimizer=problem.config.optimizer, average=problem.config.average)
+        if isinstance(problem.train, PatchSamples):
+            recipe = replace(recipe, patch=problem.grid)
         metrics = list(plain.evaluator.check())
         setup = {
             **recipe_identity(plain.replica, problem),
@@ -147,7 +155,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
             "processor": processor(problem.device),
             "jobs": options.jobs,
             "ranks": problem.group.size,
-            **{name: value for name, value in asdict(tuning).items() if name != "cache_dir"},
+            **{name: value for name, value in asdict(tuning).items() if name not in LASTING},
         }
         usual = {name: _usual_setting(plain, method) for name, method in methods.items()}
     if recipe.batch_size is None:  # The default may rest on a timing.
@@ -167,9 +175,9 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     if len({setting.lr for setting in settings}) > 1:
         _check_lr_has_effect(model, recipe)
     data = workload.data
-    data = replace(
-        data, train=_decoded(problem.train, data.train), val=_decoded(problem.val, data.val)
-    )
+    train, val = _decoded(problem.train, data.train), _decoded(problem.val, data.val)
+    # With no key every trial makes its own levels, and so pays for them.
+    data = replace(data, train=train, val=val, key=None)
     study = Study(arms, seconds, seeds, metric, higher, usual)
     return replace(workload, data=data, recipe=recipe, methods=methods), study, setup
 
@@ -188,7 +196,7 @@ def _arms(
         may_halve = not train.makes_own_batches and least >= 4 * ranks
         tries = {name: default_tries(setting, may_halve) for name, setting in usual.items()}
     arms = make_arms(methods, baselines, tries, options.ladder, seconds, options.tune_at, usual)
-    sizes = range(ranks, train.count + 1)
+    sizes = range(ranks, train.largest_batch + 1)
     for name in baselines:
         arms[name] = replace(arms[name], widening=options.widening or 0, batch_sizes=sizes)
     if problem.config.optimizer == "muon" and "plain" in baselines:
@@ -252,4 +260,6 @@ def _seeds(given: int | Sequence[int]) -> list[int]:
 def _decoded(samples: Samples | None, given: Any) -> Any:
     if isinstance(samples, ArraySamples):
         return samples.arrays
+    if isinstance(samples, PatchSamples) and samples.loader_batch_size is None:
+        return samples.cases
     return given

@@ -15,6 +15,7 @@ from coarsefine.config.options import identity_of
 from coarsefine.config.training import DEFAULT_LRS, Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
+from coarsefine.runs.identity import stored_loss
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.files import atomic_write, read_json, to_json, write_json, write_text
 from coarsefine.version import __version__
@@ -116,6 +117,7 @@ def stored_choices(out: str | Path | None, sizes_given: bool) -> dict[str, Any]:
             sizes[trial["arm"]] = max(trial["batch_size"], sizes.get(trial["arm"], 0))
     return {
         "optimizer": optimizer if optimizer in DEFAULT_LRS else None,
+        "loss": stored_loss(setup),
         "average": bool(setup.get("average")),
         "widening": stored.get("widening", 0),
         "lr": next((setting["lr"] for setting in stored.get("usual", {}).values()), None),

@@ -21,6 +21,12 @@ def share_below_one(name: str, value: Any) -> float:
     return float(value)
 
 
+def edges(name: str, value: Any) -> list[int]:
+    """Check a size: one edge, or one for each axis."""
+    given = list(value) if isinstance(value, list | tuple) and value else [value]
+    return [check_integer(name, edge) for edge in given]
+
+
 def callable_like(example: str, classes_allowed: bool = False) -> Check:
     """Return a check that a value is callable, whose message shows `example`."""
 
@@ -36,15 +42,12 @@ def callable_like(example: str, classes_allowed: bool = False) -> Check:
     return check
 
 
-def name_or_factory(names: Iterable[str]) -> Check:
-    """Return a check of the option `optimizer`, which may be one of `names`."""
-    factory = callable_like(
-        "lambda parameters: torch.optim.SGD(parameters, lr=0.1)", classes_allowed=True
-    )
+def name_or(names: Iterable[str], otherwise: Check) -> Check:
+    """Return a check that a text is one of `names`, and that anything else passes `otherwise`."""
 
     def check(name: str, value: Any) -> Any:
         if not isinstance(value, str):
-            return factory(name, value)
+            return otherwise(name, value)
         check_choice(name, value, names)
         return value
 

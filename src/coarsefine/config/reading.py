@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from coarsefine.config.options import option
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
 from coarsefine.config.training import TargetOptions
-from coarsefine.errors import CoarsefineError, check_integer
+from coarsefine.errors import CoarsefineError, check_integer, check_positive
 
 CORRUPTING = (*INTACT, "value_range")
 
@@ -16,7 +17,13 @@ class ReadOptions(TargetOptions):
 
     Args:
         size: Resize every image to this height and width, as in --size 128 128. Volumes and
-            recordings are cropped or padded to it, and by default padded to the largest.
+            recordings are cropped or padded to it. By default samples with masks keep their own
+            size, and other volumes and recordings are padded to the largest.
+        spacing: Resample volumes to cells of so many millimetres: one number, or one for each axis.
+            By default the median of the files.
+        group: Keep samples that belong together, such as one patient's, on one side of a split.
+            It names a column or an array, or is a regular expression that finds the group in a
+            file's path, such as 'patient[0-9]+'.
         own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ.
         channel_axis: Where the channels are in an array's samples, if their shape does not tell.
         input_key: The name of the input array, without its train or val part, or of a
@@ -27,8 +34,6 @@ class ReadOptions(TargetOptions):
             of a folder's files.
         val_fraction: The share to hold out, when the data has no validation split.
         split_seed: The seed of that split.
-        patch: Restoration: cut the files of a folder into samples of this edge, or one for each
-            axis. By default 128, or whole files if they have one size of up to 256.
         noise: Restoration: the noise's deviation, as a share of the value range. By default 0.1 to
             denoise and 0.01 to deblur.
         blur: Restoration: the blur's deviation in cells. By default 2 to deblur.
@@ -40,6 +45,8 @@ class ReadOptions(TargetOptions):
     """
 
     size: list[int] | None = None
+    spacing: list[float] | None = None
+    group: str | None = None
     own_scale: bool | None = None
     channel_axis: Literal["first", "last", "none"] | None = None
     input_key: str | None = None
@@ -48,13 +55,14 @@ class ReadOptions(TargetOptions):
     targets: str | None = None
     val_fraction: float = 0.15
     split_seed: int = 0
-    patch: list[int] | None = None
     noise: float | None = None
     blur: float | None = None
     missing: float | None = None
     hole: int | None = None
     scale: int | None = None
     value_range: list[float] | None = None
+    pads_volumes: bool = option(False, flag=False)
+    """Set in resuming a run from a release that neither resampled volumes nor cut patches."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,10 +74,12 @@ class ReadOptions(TargetOptions):
             raise CoarsefineError("Restoration keeps each file's values. Leave --own-scale out.")
         for edge in self.size or ():
             check_integer("size", edge)
+        for length in self.spacing or ():
+            check_positive("spacing", length)
+        if self.restoration is not None and self.spacing is not None:
+            raise CoarsefineError("Restoration keeps each file's cells. Leave --spacing out.")
         check_integer("split_seed", self.split_seed, 0)
-        for edge in self.patch or ():
-            check_integer("patch", edge)
-        given = [name for name in ("patch", *CORRUPTING) if getattr(self, name) is not None]
+        given = [name for name in CORRUPTING if getattr(self, name) is not None]
         if self.restoration is None and given:
             raise CoarsefineError(
                 f"{given[0]} is for restoration. Add --task {' or '.join(RESTORATIONS)}."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from coarsefine.config import checks
 from coarsefine.config.budget import Budget
@@ -41,19 +41,31 @@ TaskName = Literal[
 ]
 
 
+LossName = Literal["cross-entropy", "dice", "dice-ce", "focal", "mse", "l1"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions(Options):
-    """What the targets mean.
+    """What the targets mean, and how much of a sample a step sees.
 
     Args:
         task: classify, regress, segment or field. By default it is inferred from the targets.
             denoise, deblur, inpaint and super-resolve (in Python also a `Restoration`) corrupt
             clean samples, or take pairs as they are.
         ignore_index: The label of unlabelled cells or samples. 255 in masks is found by itself.
+        patch: An edge, or one for each axis. Label maps and fields are trained on random patches,
+            and evaluated and predicted with sliding windows; by default that is done if their
+            shapes differ. For restoration, samples are cut into pieces of this size, and files by
+            default into 128, unless they have one size of up to 256.
     """
 
     task: str | Restoration | None = option(None, flag=TaskName)
     ignore_index: int | None = option(None, check=checks.integer_from(-(2**31)), identity=True)
+    patch: int | Sequence[int] | None = option(None, check=checks.edges, flag=list[int])
+
+    @property
+    def patch_edges(self) -> list[int] | None:
+        return None if self.patch is None else checks.edges("patch", self.patch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +75,11 @@ class Recipe(TargetOptions):
     These are the options that all arms of a comparison share.
 
     Args:
-        loss: `(outputs, targets) -> scalar`. By default cross-entropy, or the mean squared error.
+        loss: cross-entropy, dice, dice-ce, focal, mse or l1. In Python also
+            `(outputs, targets) -> scalar`. By default mse for values and cross-entropy for labels,
+            but dice-ce for label maps that are cut into patches or are mostly one class.
         metrics: Callables of `(outputs, targets)` or torchmetrics objects, in a list or a dict.
-        label_smoothing: For the default loss on labels. By default none in Python, and 0.1 for
+        label_smoothing: For cross-entropy and dice-ce. By default none in Python, and 0.1 for
             classes in the command.
         batch_size: Of all ranks together. By default a loader's own, or else up to 32, and fewer
             for large samples.
@@ -85,8 +99,12 @@ class Recipe(TargetOptions):
         tuning: Settings for speed: threads, memory layout, precision, compiling and the cache.
     """
 
-    loss: "Callable[..., torch.Tensor] | None" = option(
-        None, check=checks.callable_like("torch.nn.functional.cross_entropy"), flag=False
+    loss: "str | Callable[..., torch.Tensor] | None" = option(
+        None,
+        check=checks.name_or(
+            get_args(LossName), checks.callable_like("torch.nn.functional.cross_entropy")
+        ),
+        flag=LossName,
     )
     metrics: Any = option(None, flag=False)
     label_smoothing: float | None = option(None, check=checks.share_below_one, identity=True)
@@ -95,7 +113,14 @@ class Recipe(TargetOptions):
     lr: float | None = option(None, check=check_positive)
     weight_decay: float | None = option(None, check=check_not_negative)
     optimizer: "str | Callable[..., torch.optim.Optimizer] | None" = option(
-        None, check=checks.name_or_factory(DEFAULT_LRS), flag=Literal["adamw", "muon"]
+        None,
+        check=checks.name_or(
+            DEFAULT_LRS,
+            checks.callable_like(
+                "lambda parameters: torch.optim.SGD(parameters, lr=0.1)", classes_allowed=True
+            ),
+        ),
+        flag=Literal["adamw", "muon"],
     )
     clip: float | None = option(None, check=check_positive, identity=True)
     average: bool | None = option(None, check=check_boolean, identity=True)
@@ -115,6 +140,11 @@ class Recipe(TargetOptions):
     @property
     def tuning_or_default(self) -> Tuning:
         return self.tuning or Tuning()
+
+    @property
+    def own_loss(self) -> "Callable[..., torch.Tensor] | None":
+        """The user's own loss, or None for a built-in one."""
+        return self.loss if callable(self.loss) else None
 
     @property
     def optimizer_name(self) -> str | None:

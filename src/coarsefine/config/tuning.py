@@ -28,7 +28,10 @@ class Tuning(Options):
         resident: On one GPU, keep a level there if it fits in a quarter of free memory.
         cache: Decode a repeatable dataset once, and keep each coarse level.
         cache_gb: Memory for the cache, past which it goes to disk. By default half of what is free.
-        cache_dir: Where it then goes. By default COARSEFINE_CACHE, or the user's cache folder.
+        cache_dir: Its folder on disk. By default COARSEFINE_CACHE, or the user's cache folder.
+        cache_limit_gb: How much stays in that folder for later runs. 0 keeps nothing.
+        cache_key: A name under which data that is given in Python is kept too. Nothing notices if
+            that data changes, so then change the name.
         data_parallel: Under torchrun, train one model on all ranks. Off, each rank is on its own.
     """
 
@@ -42,6 +45,8 @@ class Tuning(Options):
     cache: bool = True
     cache_gb: float | None = option(None, check=check_not_negative)
     cache_dir: str | None = option(None, check=_expand_home)
+    cache_limit_gb: float = option(50.0, check=check_not_negative)
+    cache_key: str | None = option(None, flag=False)
     data_parallel: bool = True
 
     def __post_init__(self) -> None:

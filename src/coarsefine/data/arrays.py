@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.kept import Key
 from coarsefine.data.pyramid import Pyramid
 from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
 from coarsefine.data.samples import IndexedSamples
@@ -19,11 +20,21 @@ UPLOAD_BYTES = 2**26
 
 
 class ArraySamples(IndexedSamples):
-    def __init__(self, arrays: Sequence[Rows], store: Store | None = None) -> None:
-        """`arrays` has one array for each entry of a batch. With no `store`, nothing is cached."""
+    def __init__(
+        self, arrays: Sequence[Rows], store: Store | None = None, key: Key | None = None
+    ) -> None:
+        """`arrays` has one array for each entry of a batch.
+
+        With no `store` nothing is cached, and with no `key` nothing outlives the run.
+        """
         super().__init__()
         self.arrays, self.count = tuple(arrays), len(arrays[0])
-        self._pyramids = [Pyramid(array, store, self.resampling) for array in arrays]
+        self._store = store
+        names = ("inputs", "targets") if len(arrays) == 2 else map(str, range(len(arrays)))
+        self._pyramids = [
+            Pyramid(array, store, self.resampling, key and key.part(name))
+            for array, name in zip(arrays, names, strict=True)
+        ]
         self._device: torch.device | None = None
         self._on_device: dict[Level, Batch | None] = {}
 
@@ -44,6 +55,15 @@ class ArraySamples(IndexedSamples):
             )
         return Batch(tuple(tensors), self.entries)
 
+    @property
+    def reads_ahead(self) -> bool:
+        inputs = self.arrays[0]
+        if self._device is not None:
+            return False
+        if isinstance(inputs, LazyArray):
+            return inputs.in_files
+        return self._store is not None and inputs.nbytes > self._store.free_bytes > 0
+
     def all_targets(self) -> Iterator[Tensor]:
         targets = self.arrays[[entry.role for entry in self.entries].index("target")]
         if isinstance(targets, LazyArray) and targets.dtype.kind == "f":
@@ -56,13 +76,31 @@ class ArraySamples(IndexedSamples):
         wanted = {level.whole for level in levels}
         self._on_device = {key: data for key, data in self._on_device.items() if key in wanted}
 
+    def close(self) -> None:
+        for pyramid in self._pyramids:
+            pyramid.close()
+
+    def keep_level(self, level: Level) -> bool:
+        """Make all of a coarse level for later runs. Return whether it had room."""
+        return all(
+            pyramid.keep_level(grid, entry.rule_at(level))
+            for pyramid, entry in zip(self._pyramids, self.entries, strict=True)
+            if (grid := entry.grid_at(level))
+        )
+
+    def lacks_room_for(self, level: Level) -> bool:
+        """Return whether a level would be cached but for its size, and so is made on the fly."""
+        if self._store is None or level.grid == self.arrays[0].shape[2:]:
+            return False
+        return not self._store.has_room(self.bytes_at(level))
+
     def move_to(self, device: torch.device) -> None:
         self._device = device
 
     def bytes_at(self, level: Level) -> int:
         """Return the size of all samples on the grid of `level`."""
-        first = self._from_host(np.arange(1), level.whole, keep=False)
-        return self.count * sum(tensor.nbytes for tensor in first.tensors)
+        parts = zip(self._pyramids, self.entries, strict=True)
+        return sum(one.bytes_at(entry.grid_at(level), entry.rule_at(level)) for one, entry in parts)
 
     def _from_host(
         self, rows: Array, level: Level, positions: Array | None = None, keep: bool = True
@@ -76,12 +114,11 @@ class ArraySamples(IndexedSamples):
 
     def _upload(self, level: Level, device: torch.device) -> Batch | None:
         """Return all of a level on the device, if that leaves most of its memory to the model."""
-        size = self.bytes_at(level)
+        first = self._from_host(np.arange(1), level, keep=False)
+        size = self.count * sum(tensor.nbytes for tensor in first.tensors)
         if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] // 4:
             return None
-        everything = self._from_host(np.arange(1), level, keep=False).map(
-            lambda first: first.new_empty((self.count, *first.shape[1:]), device=device)
-        )
+        everything = first.map(lambda x: x.new_empty((self.count, *x.shape[1:]), device=device))
         step = max(1, UPLOAD_BYTES * self.count // size)
         for start in range(0, self.count, step):
             end = min(start + step, self.count)

@@ -4,14 +4,14 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from coarsefine.data.rows import Array, LazyArray, first_not_finite, not_finite_error
+from coarsefine.data.rows import Array, LazyArray, Slices, first_not_finite, not_finite_error
 from coarsefine.errors import CoarsefineError, describe, format_shape, warn
 
 with suppress(ImportError):
@@ -32,6 +32,8 @@ class Shard:
     """Whether the whole array is one sample."""
     names: tuple[str, ...] | None = None
     """What the entries of a vector are called."""
+    sources: tuple[Path, ...] = ()
+    """The files that hold its values, which a link or a virtual dataset may have elsewhere."""
 
     @property
     def count(self) -> int:
@@ -95,10 +97,12 @@ def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
     stored = np.ravel(dataset.attrs.get("names", dataset.file.get("namePar", [])))
     names = tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in stored)
     shard = Shard(path.absolute(), key, dataset.shape, dataset.dtype, names=names or None)
+    home, sources = Path(dataset.file.filename).parent, [Path(dataset.file.filename)]
     if dataset.is_virtual:
-        home = Path(dataset.file.filename).parent
         for source in {source.file_name for source in dataset.virtual_sources()} - {"."}:
-            if not any(p.exists() for p in (home / source, Path(source), home / Path(source).name)):
+            places = home / source, Path(source), home / Path(source).name
+            sources += (found := [place for place in places if place.exists()])
+            if not found:
                 raise CoarsefineError(
                     f"{shard} is partly in {source}, which is missing. Restore it."
                 )
@@ -106,7 +110,8 @@ def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
         warn(f"Part of {shard} was never written, and reads as {dataset.fillvalue}.")
     if packing := sorted({"scale_factor", "add_offset", "_FillValue"} & dataset.attrs.keys()):
         warn(f"{shard} is read as it is stored: its {' and '.join(packing)} is not applied.")
-    return shard
+    raw = [home / name for name, _, _ in dataset.external or ()]
+    return replace(shard, sources=(*sources, *filter(Path.exists, raw)))
 
 
 def _is_written(dataset: h5py.Dataset) -> bool:
@@ -136,7 +141,8 @@ def concatenate_shards(shards: Sequence[Shard]) -> LazyArray:
             )
     dtype = np.result_type(*{shard.dtype for shard in shards}).newbyteorder("=")
     count = sum(shard.count for shard in shards)
-    return LazyArray(_Reader(shards, dtype), (count, *first.sample_shape), dtype)
+    reader = _Reader(shards, dtype)
+    return LazyArray(reader, (count, *first.sample_shape), dtype, read_region=reader.region)
 
 
 def as_lazy_array(dataset: Any) -> LazyArray | None:
@@ -176,6 +182,13 @@ class _Reader:
         if (row := first_not_finite(samples)) is not None:
             raise not_finite_error(offsets[row], self._shards[numbers[row]])
         return samples
+
+    def region(self, row: int, parts: Slices) -> Array:
+        number = int(np.searchsorted(self._starts, row, "right")) - 1
+        shard = self._shards[number]
+        where = parts if shard.single else (row - int(self._starts[number]), *parts)
+        with readable(shard):
+            return np.asarray(self._dataset(number)[where], self._dtype)
 
     def _dataset(self, number: int) -> h5py.Dataset:
         """Return a shard's dataset, opened in this process: handles do not survive a fork."""

@@ -1,12 +1,17 @@
 """An array of samples with cached copies on coarser grids."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.kept import Key
 from coarsefine.data.rows import (
+    CHUNK_VALUES,
     Array,
     LazyArray,
     Rows,
@@ -16,10 +21,12 @@ from coarsefine.data.rows import (
     take,
 )
 from coarsefine.data.store import Store
+from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Rule
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import Box
 from coarsefine.runtime.clock import Stopwatch
+from coarsefine.runtime.threads import map_ahead, threads_for
 
 # Rounding adds noise with a deviation of 0.29. Past this spread that is under 2% of the signal.
 ROUNDABLE_SPREAD = 16.0
@@ -31,11 +38,14 @@ Cached = list[Array]
 class Pyramid:
     """Restricts each sample when a cached level first asks for it, and never again.
 
-    A short stage therefore pays only for the samples that it sees. With no store nothing is kept.
+    A short stage therefore pays only for the samples that it sees. With no store nothing is kept,
+    and neither is a level that has no room. With a `key`, complete levels outlive the run.
     """
 
-    def __init__(self, full: Rows, store: Store | None, resampling: Stopwatch) -> None:
-        self.full, self.store, self._resampling = full, store, resampling
+    def __init__(
+        self, full: Rows, store: Store | None, resampling: Stopwatch, key: Key | None = None
+    ) -> None:
+        self.full, self.store, self._resampling, self._key = full, store, resampling, key
         self._levels: dict[tuple[Grid, Rule], Cached] = {}
         self._read: Cached | None = None
         self._roundable: bool | None = None
@@ -43,7 +53,7 @@ class Pyramid:
     def cache_levels(self, levels: Iterable[tuple[Grid | None, Rule]]) -> None:
         """Make room for `levels`, and free all others. The ranks of a machine call it together."""
         wanted = [(grid, rule) for grid, rule in levels if grid and not self._is_full(grid)]
-        self._levels = {key: level for key, level in self._levels.items() if key in wanted}
+        self._release([level for level in self._levels if level not in wanted])
         if (store := self.store) is None:
             return
         if self._read is None and isinstance(self.full, LazyArray):
@@ -53,9 +63,41 @@ class Pyramid:
             self._read = store.share_arrays(allocate if fits else list)
         for grid, rule in wanted:
             if (grid, rule) not in self._levels:
-                shape = (*self.full.shape[: -len(grid)], *grid)
-                allocate = partial(self._allocate, store, shape, self._dtype(rule))
-                self._levels[grid, rule] = store.share_arrays(allocate)
+                kept = self._key and store.open_kept(self._key_at(self._key, grid, rule))
+                if kept:
+                    self._levels[grid, rule] = [*kept, np.ones(len(self.full), bool)]
+                else:
+                    allocate = partial(self._allocate, store, self._shape(grid), self._dtype(rule))
+                    self._levels[grid, rule] = store.share_arrays(allocate)
+
+    def close(self) -> None:
+        """Free all levels. Each rank may call it by itself."""
+        self._release(list(self._levels))
+        if self.store is not None:
+            self.store.finish_writing()
+
+    def keep_level(self, grid: Grid, rule: Rule) -> bool:
+        """Make all of a level for later runs, on several threads. Return whether it had room."""
+        assert self._key is not None and self.store is not None and self.store.kept is not None
+        shape, dtype = self._shape(grid), self._dtype(rule)
+        step = max(1, CHUNK_VALUES // math.prod(self.full.shape[1:]))
+        tasks = np.split(np.arange(len(self.full)), range(step, len(self.full), step))
+        threads = threads_for(4 * step * math.prod(self.full.shape[1:]))
+
+        def make(allocator: Allocator) -> list[Array]:
+            cells = allocator.allocate(shape, dtype, is_channels_last(self.full))
+            made = map_ahead(partial(self._restrict, grid=grid, rule=rule), tasks, threads)
+            for rows, values in zip(tasks, made, strict=True):
+                cells[rows] = values
+            return [cells]
+
+        key = self._key_at(self._key, grid, rule)
+        return self.store.kept.build(key, self.bytes_at(grid, rule), make)
+
+    def bytes_at(self, grid: Grid | None, rule: Rule) -> int:
+        if not grid or self._is_full(grid):
+            return self.full.size * self.full.dtype.itemsize
+        return math.prod(self._shape(grid)) * self._dtype(rule).itemsize
 
     def fetch(
         self,
@@ -77,7 +119,28 @@ class Pyramid:
     def _is_full(self, grid: Grid) -> bool:
         return self.full.shape[-len(grid) :] == grid
 
+    def _shape(self, grid: Grid) -> tuple[int, ...]:
+        return (*self.full.shape[: -len(grid)], *grid)
+
+    def _key_at(self, key: Key, grid: Grid, rule: Rule) -> Key:
+        key = replace(key, settings=f"{key.settings} {self.full.shape} {self.full.dtype}")
+        return key.part(f"at {format_shape(grid)} ({rule})")
+
+    def _release(self, levels: list[tuple[Grid, Rule]]) -> None:
+        for level in levels:
+            cached = self._levels.pop(level)
+            if (
+                self._key
+                and self.store
+                and cached
+                and cached[0].flags.writeable
+                and cached[1].all()
+            ):
+                self.store.keep_later(self._key_at(self._key, *level), cached[0])
+
     def _allocate(self, store: Store, shape: tuple[int, ...], dtype: np.dtype) -> Cached:
+        if not store.has_room(math.prod(shape) * dtype.itemsize):
+            return []
         return [
             store.allocate(shape, dtype, is_channels_last(self.full)),
             np.zeros(len(self.full), bool),

@@ -13,6 +13,7 @@ from torch import Tensor
 from coarsefine.errors import CoarsefineError
 
 Array = NDArray[Any]
+Slices = tuple[slice, ...]
 CHUNK_VALUES = 2**22
 SHORT_VECTOR = 256
 
@@ -26,6 +27,10 @@ class LazyArray:
     dtype: np.dtype
     channels_last: bool = False
     """How what is read lies in memory. The shape always has its channels first."""
+    read_region: Callable[[int, Slices], Array] | None = None
+    """Reads a part of one sample, given a slice for each of its axes."""
+    in_files: bool = True
+    """False for a view of an array that is in memory."""
 
     @property
     def ndim(self) -> int:
@@ -40,6 +45,12 @@ class LazyArray:
 
     def __getitem__(self, rows: slice | Array) -> Array:
         return self.read(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+
+    def region(self, row: int, parts: Slices) -> Array:
+        """Return a part of one sample. Where the format allows it, nothing else is read."""
+        if self.read_region is None:
+            return np.asarray(self.read(np.array([row]))[0][parts])
+        return self.read_region(row, parts)
 
 
 Rows = Array | LazyArray
@@ -78,8 +89,21 @@ def subset(array: Rows, rows: Array) -> Rows:
     if is_small(array):
         return take(array, rows)
     shape = (len(rows), *array.shape[1:])
+
+    in_files = array.in_files if isinstance(array, LazyArray) else isinstance(array, np.memmap)
+
+    def region(row: int, parts: Slices) -> Array:
+        if isinstance(array, LazyArray):
+            return array.region(int(rows[row]), parts)
+        return np.asarray(array[rows[row]][parts])
+
     return LazyArray(
-        lambda some: take(array, rows[some]), shape, array.dtype, is_channels_last(array)
+        lambda some: take(array, rows[some]),
+        shape,
+        array.dtype,
+        is_channels_last(array),
+        region,
+        in_files,
     )
 
 
@@ -94,6 +118,7 @@ def mapped(array: Rows, change: Callable[[Array], Array]) -> Rows:
         shape=(len(array), *first.shape[1:]),
         dtype=first.dtype,
         channels_last=is_channels_last(first),
+        read_region=None,
     )
 
 
@@ -121,9 +146,9 @@ def first_not_finite(samples: Array) -> int | None:
     return int(np.argmin(finite.reshape(len(samples), -1).all(1)))
 
 
-def not_finite_error(number: int, origin: object) -> CoarsefineError:
+def not_finite_error(sample: object, origin: object) -> CoarsefineError:
     """Return the error to raise for a sample that holds NaN or infinity."""
     return CoarsefineError(
-        f"Sample {number} of {origin} is not finite. Replace its NaN or infinite values, or "
+        f"Sample {sample} of {origin} is not finite. Replace its NaN or infinite values, or "
         "remove it."
     )

@@ -1,7 +1,9 @@
 """The interface between any kind of data and the trainer."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,8 +15,10 @@ from coarsefine.grids.level import Level
 from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed
+from coarsefine.runtime.threads import map_ahead
 
 SCAN_SECONDS = 5.0
+T = TypeVar("T")
 
 
 class Samples(ABC):
@@ -33,7 +37,7 @@ class Samples(ABC):
     """The number of ranks among which a loader's own sampler has divided the samples."""
 
     def __init__(self) -> None:
-        self.resampling = Stopwatch()
+        self.resampling, self.waiting = Stopwatch(), Stopwatch()
 
     @abstractmethod
     def peek(self, count: int) -> Batch:
@@ -72,6 +76,9 @@ class Samples(ABC):
                 yield from (batch.targets for batch in self.ordered(16, most=256))
                 return
 
+    def check_one_shape(self) -> None:  # noqa: B027
+        """Raise `DifferingShapesError` now, if that would otherwise show only in training."""
+
     def most_shards(self, most: int | None) -> int:
         """Return the most ranks among which `ordered` can divide the samples."""
         return min(self.count, most or self.count)
@@ -79,12 +86,28 @@ class Samples(ABC):
     def cache_levels(self, levels: Sequence[Level]) -> None:  # noqa: B027
         """Cache `levels` from now on, and no others. All ranks call it together."""
 
+    def close(self) -> None:  # noqa: B027
+        """Free the cached levels, and keep for later runs those that are to be kept."""
+
     def move_to(self, device: torch.device) -> None:  # noqa: B027
         """Keep the data on `device` from now on, if that is possible and it fits."""
 
     @property
     def epoch_size(self) -> int:
         return self.count
+
+    @property
+    def largest_batch(self) -> int:
+        """How many distinct samples a batch can have."""
+        return self.count
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether the next batch is read on another thread: it is in files, and draws nothing."""
+        return False
+
+    def _batches(self, read: Callable[[T], Batch], orders: Iterator[T]) -> Iterator[Batch]:
+        return map_ahead(read, orders, 1) if self.reads_ahead else map(read, orders)
 
 
 def window_positions(level: Level, seed: int, seen: int, count: int) -> Array | None:
@@ -129,10 +152,14 @@ class IndexedSamples(Samples):
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> Iterator[Batch]:
         shard = group.shard(batch_size)
-        for rows in self.order(batch_size, seed, seen):
-            positions = window_positions(level, seed, seen, batch_size)
-            seen += batch_size
-            yield self.fetch(rows[shard], level, None if positions is None else positions[shard])
+
+        def batch(order: tuple[int, Array]) -> Batch:
+            first, rows = order
+            positions = window_positions(level, seed, first, batch_size)
+            return self.fetch(rows[shard], level, None if positions is None else positions[shard])
+
+        firsts = itertools.count(seen, batch_size)
+        return self._batches(batch, zip(firsts, self.order(batch_size, seed, seen), strict=False))
 
     def ordered(
         self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS

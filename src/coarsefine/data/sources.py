@@ -1,6 +1,10 @@
 """Turns whatever `fit` was given as data into `Samples`, decoding it once where that is safe."""
 
-from typing import Any
+import math
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +19,11 @@ from torch.utils.data import (
     default_collate,
 )
 
+from coarsefine.data.allocator import Allocator
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.datasets import DatasetSamples, read_item
+from coarsefine.data.datasets import ONE_SHAPE, DatasetSamples, read_item
 from coarsefine.data.hdf5 import as_lazy_array
+from coarsefine.data.kept import Key
 from coarsefine.data.loaders import LoaderSamples, replicas
 from coarsefine.data.rows import (
     Array,
@@ -29,30 +35,32 @@ from coarsefine.data.rows import (
     spaced_rows,
 )
 from coarsefine.data.samples import SCAN_SECONDS, Samples
-from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.data.store import Store, usable_memory
+from coarsefine.errors import CoarsefineError, DifferingShapesError, format_shape
 from coarsefine.runtime.clock import now
 from coarsefine.runtime.seeds import generator_states
 
 # A dataset counts as repeatable after this many samples have read the same twice. A slow one is
 # given the benefit of the doubt after the smaller number, once the seconds have passed.
 REREADS, FEWEST_REREADS, REREAD_SECONDS = 256, 48, 2.0
+PREPARED_COPIES, LARGE_BYTES = 3, 2**28
+T = TypeVar("T", bound=Sized)
 
 
-def open_samples(data: Any, name: str, store: Store | None) -> Samples:
-    """Return `data` as samples. Errors call it `name`. With no `store`, nothing is cached."""
+def open_samples(data: Any, name: str, store: Store | None, key: Key | None = None) -> Samples:
+    """Return `data` as samples. Errors call it `name`.
+
+    With no `store` nothing is cached, and with no `key` nothing outlives the run.
+    """
     if isinstance(data, DataLoader):
-        samples = _open_loader(data, name, store)
-    elif isinstance(data, tuple | list) and not _is_list_of_pairs(data):
-        samples = _open_arrays(data, name, store)
-    elif _is_map_style(data):
-        _check_not_empty(len(data), name)
-        samples = _decode(data, name, store) or DatasetSamples(data, name)
+        samples = _open_loader(data, name, store, key)
+    elif isinstance(data, tuple | list) and not is_list_of_pairs(data):
+        samples = _open_arrays(data, name, store, key)
+    elif is_map_style(data):
+        check_not_empty(len(data), name)
+        samples = _decode(data, name, store, key) or DatasetSamples(data, name)
     else:
-        raise CoarsefineError(
-            f"{name} must be a pair (inputs, targets), a Dataset with a length, or a DataLoader; "
-            f"got a {type(data).__name__}."
-        )
+        raise unknown_form_error(data, name)
     inputs = samples.peek(1).inputs
     if inputs.ndim < 3 or inputs.numel() == 0:
         raise CoarsefineError(
@@ -62,56 +70,83 @@ def open_samples(data: Any, name: str, store: Store | None) -> Samples:
     return samples
 
 
+def unknown_form_error(data: Any, name: str) -> CoarsefineError:
+    return CoarsefineError(
+        f"{name} must be a pair (inputs, targets), a Dataset with a length, or a DataLoader; "
+        f"got a {type(data).__name__}."
+    )
+
+
+def check_sample_fits(shape: Sequence[int]) -> None:
+    """Refuse samples of which even two inputs, with the copies that preparing makes, do not fit."""
+    needed = 2 * PREPARED_COPIES * 4 * math.prod(shape)
+    if needed > LARGE_BYTES and needed > (room := usable_memory()):
+        raise too_large_error(shape, needed, room)
+
+
+def too_large_error(shape: Sequence[int], needed: int, room: int) -> CoarsefineError:
+    return CoarsefineError(
+        f"A step on two whole samples of {format_shape(shape)} needs at least {needed / 1e9:,.1f} "
+        f"GB, and there are {room / 1e9:,.1f}. For label maps and fields set patch (--patch), "
+        "which reads only a region at a time. Other samples have to be made smaller."
+    )
+
+
 def is_array(data: Any) -> bool:
     return isinstance(data, Tensor | np.ndarray | LazyArray) or as_lazy_array(data) is not None
 
 
-def _is_list_of_pairs(data: Any) -> bool:
+def is_list_of_pairs(data: Any) -> bool:
     return isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple)
 
 
-def _is_map_style(data: Any) -> bool:
+def is_map_style(data: Any) -> bool:
     other = (Tensor, np.ndarray, str, bytes, dict, IterableDataset)
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, other)
 
 
-def _check_not_empty(count: int, name: str) -> None:
+def check_not_empty(count: int, name: str) -> None:
     if count == 0:
         raise CoarsefineError(f"{name} is empty. Give it at least one sample.")
 
 
-def _open_arrays(pair: Any, name: str, store: Store | None) -> Samples:
+def open_pair(pair: Any, name: str, convert: Callable[[Any, str], T]) -> tuple[T, T]:
+    """Return the inputs and the targets of `pair`, converted, if there are as many of each."""
     if len(pair) != 2:
         raise CoarsefineError(
             f"{name} has {len(pair)} parts. It must be a pair: (inputs, targets)."
         )
-    inputs, targets = _as_rows(pair[0], f"{name} inputs"), _as_rows(pair[1], f"{name} targets")
+    inputs, targets = convert(pair[0], f"{name} inputs"), convert(pair[1], f"{name} targets")
     if len(inputs) != len(targets):
         raise CoarsefineError(
             f"{name} has {len(inputs)} inputs but {len(targets)} targets. "
             "Give one target for each input, with samples along the first axis."
         )
-    _check_not_empty(len(inputs), name)
+    check_not_empty(len(inputs), name)
+    return inputs, targets
+
+
+def _open_arrays(pair: Any, name: str, store: Store | None, key: Key | None) -> Samples:
+    inputs, targets = open_pair(pair, name, as_rows)
+    check_sample_fits(inputs.shape[1:])
     if not isinstance(pair[0], LazyArray):  # A reader has looked at those.
         check_finite(inputs, f"{name} inputs")
-    return ArraySamples((inputs, targets), store)
+    return ArraySamples((inputs, targets), store, key)
 
 
-def _as_rows(values: Any, origin: str) -> Rows:
+def as_rows(values: Any, origin: str) -> Rows:
     lazy = values if isinstance(values, LazyArray) else as_lazy_array(values)
-    return _as_array(values, origin) if lazy is None else lazy
+    return as_array(values, origin) if lazy is None else lazy
 
 
-def _as_array(values: Any, origin: str) -> Array:
+def as_array(values: Any, origin: str) -> Array:
     if isinstance(values, Tensor):
         values = values.float() if values.dtype == torch.bfloat16 else values
         values = values.detach().cpu().numpy()
     try:
         array = np.asanyarray(values)
     except ValueError as error:
-        raise CoarsefineError(
-            f"The {origin} differ in shape. Resize or crop all samples to one shape."
-        ) from error
+        raise DifferingShapesError(f"The {origin} differ in shape. {ONE_SHAPE}") from error
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise CoarsefineError(
             f"The {origin} must be an array of real numbers, one row for each sample; got "
@@ -133,22 +168,24 @@ def check_finite(array: Rows, origin: str, first: int = 0) -> None:
         first += len(part)
 
 
-def _open_loader(loader: DataLoader[Any], name: str, store: Store | None) -> Samples:
+def _open_loader(
+    loader: DataLoader[Any], name: str, store: Store | None, key: Key | None
+) -> Samples:
     try:
         batches = len(loader)
     except TypeError as error:
         raise CoarsefineError(
             f"{name} is a DataLoader with no length. Give its dataset a __len__ method."
         ) from error
-    _check_not_empty(batches, name)
-    decoded = _only_batches(loader) and _decode(loader.dataset, name, store, loader.num_workers)
+    check_not_empty(batches, name)
+    decoded = only_batches(loader) and _decode(loader.dataset, name, store, key, loader.num_workers)
     if not decoded:
         return LoaderSamples(loader, name)
     decoded.loader_batch_size = (loader.batch_size or 1) * replicas(loader)
     return decoded
 
 
-def _only_batches(loader: DataLoader[Any]) -> bool:
+def only_batches(loader: DataLoader[Any]) -> bool:
     """Return whether a loader only stacks each of its dataset's samples once an epoch."""
     sampler = loader.sampler
     every_sample = type(sampler) in (SequentialSampler, DistributedSampler) or (
@@ -165,25 +202,37 @@ def _only_batches(loader: DataLoader[Any]) -> bool:
     )
 
 
-def _decode(dataset: Any, name: str, store: Store | None, workers: int = 0) -> Samples | None:
+def _decode(
+    dataset: Any, name: str, store: Store | None, key: Key | None, workers: int = 0
+) -> Samples | None:
     """Return a dataset read into the cache, or None if it must be read afresh each time."""
     if type(dataset) is TensorDataset:
-        return _open_arrays(dataset.tensors, name, store)
-    arrays = store.share_arrays(lambda: _read_all(dataset, name, store, workers)) if store else []
-    return _open_arrays(arrays, name, store) if arrays else None
+        return _open_arrays(dataset.tensors, name, store, key)
+    if store is None:
+        return None
+    make = partial(_read_all, dataset, name, workers)
+    if key is None:
+        arrays = store.share_arrays(lambda: make(store))
+    else:
+        decoded = replace(key.part("decoded"), stamp=str(len(dataset)))
+        arrays = store.open_kept(decoded) or []
+        if not arrays:
+            size = len(dataset) * sum(part.nbytes for part in read_item(dataset, 0, name))
+            arrays = store.kept_arrays(decoded, size, make)
+    return _open_arrays(arrays, name, store, key) if arrays else None
 
 
-def _read_all(dataset: Any, name: str, store: Store, workers: int) -> list[Array]:
-    if not _is_repeatable(dataset, name):
+def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[Array]:
+    if not is_repeatable(dataset, name):
         return []
     first = read_item(dataset, 0, name)
-    like = [_as_array(part[None], name) for part in first]
+    like = [as_array(part[None], name) for part in first]
     arrays = [store.allocate((len(dataset), *part.shape[1:]), part.dtype) for part in like]
     reader = _Checked(dataset, name, first)
     items: Any = DataLoader(reader, batch_size=None, num_workers=workers) if workers else reader
     for row, item in zip(range(len(dataset)), items, strict=False):
         for number, part in enumerate(item):
-            values = _as_array(part[None], name)
+            values = as_array(part[None], name)
             arrays[number] = store.widened(arrays[number], row, values.dtype)
             arrays[number][row] = values[0]
     return arrays
@@ -200,7 +249,7 @@ class _Checked(torch.utils.data.Dataset[Any]):
         return read_item(self.dataset, row, self.name, self.like)
 
 
-def _is_repeatable(dataset: Any, name: str) -> bool:
+def is_repeatable(dataset: Any, name: str, fewest: int = FEWEST_REREADS) -> bool:
     """Return whether reading a sample draws no random number and always gives the same."""
     start, states = now(), generator_states()
     for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS)):
@@ -208,7 +257,7 @@ def _is_repeatable(dataset: Any, name: str) -> bool:
         again = read_item(dataset, int(row), name)
         if generator_states() != states or not all(map(_identical, once, again)):
             return False
-        if done >= FEWEST_REREADS and now() - start > REREAD_SECONDS:
+        if done >= fewest and now() - start > REREAD_SECONDS:
             break
     return True
 

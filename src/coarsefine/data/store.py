@@ -1,10 +1,12 @@
 """Storage for cached arrays: memory while the budget lasts, then disk. A machine holds one copy."""
 
+import json
 import math
 import mmap
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,8 +19,10 @@ import psutil
 from numpy.typing import DTypeLike
 
 from coarsefine.config.tuning import Tuning
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.kept import SPARE_DISK, KeptArrays, Key, Make
 from coarsefine.data.rows import Array, is_channels_last
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.runtime.distributed import (
     SINGLE_PROCESS,
     ProcessGroup,
@@ -27,35 +31,34 @@ from coarsefine.runtime.distributed import (
 )
 
 REMEDY = "Point COARSEFINE_CACHE at a disk with room, or turn the cache off."
+LARGE = 10**9
 
 
-class Store:
-    """An allocator of arrays. Those on disk or shared are nameless files, gone with the job."""
+class Store(Allocator):
+    """Arrays on disk or shared are nameless files, gone with the job, unless they have a `Key`."""
 
     def __init__(
         self,
         memory_gb: float | None = None,
         folder: str | None = None,
         machine: ProcessGroup = SINGLE_PROCESS,
+        kept_gb: float = 0,
     ) -> None:
-        self.free_bytes = _usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
+        self.free_bytes = usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
         """The bytes that are left of the memory budget."""
         self.folder = Path(
             folder
             or os.environ.get("COARSEFINE_CACHE")
             or platformdirs.user_cache_dir("coarsefine")
         )
+        self.kept = KeptArrays(self.folder, int(kept_gb * 1e9)) if kept_gb else None
         self._machine = machine
+        self._writers: list[threading.Thread] = []
         self._descriptors: dict[int, int] = {}
         """The open file behind each mapped array, by the array's address."""
 
-    def allocate(
-        self, shape: tuple[int, ...], dtype: DTypeLike, channels_last: bool = False
-    ) -> Array:
-        """Return an unfilled array. With `channels_last`, axis 1 varies fastest in memory."""
-        if channels_last:
-            return np.moveaxis(self.allocate((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
-        size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        size = max(1, math.prod(shape) * dtype.itemsize)
         if size > self.free_bytes:
             return self._mapped(self._on_disk(size), shape, dtype)
         if self._machine.size == 1:
@@ -69,13 +72,55 @@ class Store:
         weakref.finalize(array, self._release, size)
         return array
 
-    def widened(self, array: Array, filled: int, dtype: np.dtype) -> Array:
-        """Return `array`, or a copy of its first `filled` rows in a type that holds `dtype`."""
-        if np.can_cast(dtype, array.dtype):
-            return array
-        wider = self.allocate(array.shape, np.promote_types(dtype, array.dtype))
-        wider[:filled] = array[:filled]
-        return wider
+    def reserve(self, size: int) -> bool:
+        """Take `size` bytes for each rank from the memory budget, if it has them."""
+        if fits := size * self._machine.size <= self.free_bytes:
+            self.free_bytes -= size * self._machine.size
+        return fits
+
+    def has_room(self, size: int) -> bool:
+        """Return whether an array of `size` bytes fits in memory or on the disk."""
+        return size <= self.free_bytes or size <= (1 - SPARE_DISK) * self.free_on_disk()
+
+    def kept_arrays(self, key: Key, size: int, make: Make) -> list[Array]:
+        """Return the arrays from `make`, which take about `size` bytes, or those that it once made.
+
+        The ranks of a machine call it together.
+        """
+        if (kept := self.kept) is not None:
+            is_kept = self._machine.run_on_leader(lambda: kept.build(key, size, make))
+            if arrays := self.open_kept(key) if is_kept else None:
+                return arrays
+            if size > LARGE and self._machine.is_leader:
+                warn(
+                    f"The {key.what} of {key.source} take {size / 1e9:.1f} GB, and are not kept "
+                    "for the next run. Raise cache_limit_gb, or point COARSEFINE_CACHE at a disk "
+                    "with room."
+                )
+        return self.share_arrays(lambda: make(self))
+
+    def open_kept(self, key: Key) -> list[Array] | None:
+        """Return an entry of the lasting cache, if all ranks of the machine can open it."""
+        arrays = None if self.kept is None else self.kept.open(key)
+        return arrays if all(self._machine.all_gather(arrays is not None)) else None
+
+    def remembered(self, key: Key, find: Callable[[], Any]) -> Any:
+        """Return what `find` returns or once returned, as it comes back from JSON."""
+        [text] = self.kept_arrays(
+            key, 0, lambda _: [np.frombuffer(json.dumps(find()).encode(), np.uint8)]
+        )
+        return json.loads(text.tobytes())
+
+    def keep_later(self, key: Key, array: Array) -> None:
+        """Write a finished array to the lasting cache, while training goes on."""
+        if self.kept is not None and self._machine.is_leader:
+            arguments = key, array.nbytes, lambda _: [array]
+            self._writers.append(threading.Thread(target=self.kept.build, args=arguments))
+            self._writers[-1].start()
+
+    def finish_writing(self) -> None:
+        while self._writers:
+            self._writers.pop().join()
 
     def share_arrays(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
         """Return the arrays from `make`. One rank of a machine makes them, and all map them."""
@@ -143,7 +188,8 @@ class Store:
 
 def open_store(tuning: Tuning) -> Store:
     """Return the store that the ranks of this machine share. All ranks call it together."""
-    return Store(tuning.cache_gb, tuning.cache_dir, machine_group(process_group(tuning)))
+    machine, kept_gb = machine_group(process_group(tuning)), tuning.cache_limit_gb
+    return Store(tuning.cache_gb, tuning.cache_dir, machine, kept_gb if tuning.cache else 0)
 
 
 def open_cache(tuning: Tuning) -> Store | None:
@@ -151,7 +197,7 @@ def open_cache(tuning: Tuning) -> Store | None:
     return open_store(tuning) if tuning.cache else None
 
 
-def _usable_memory() -> int:
+def usable_memory() -> int:
     """Return the free memory in bytes, or a lower limit set by a container or a scheduler."""
     usable = int(psutil.virtual_memory().available)
     with suppress(OSError):

@@ -39,7 +39,8 @@ class OneLevel(Estimator):
         return Batch.concatenate([self._next_pass((label, n)) for n in range(self._passes)])
 
     def _next_pass(self, label: object) -> Batch:
-        stored = next(self._stream)
+        with self._problem.train.waiting:
+            stored = next(self._stream)
         draws = self._problem.preprocessor.augment_draws(label, self._size, len(stored.grid))
         if draws is not None:
             # A loader's short batch may leave a rank another number of samples than its shard.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,23 @@ Box = tuple[Any, ...]
 def box(starts: Iterable[int], sizes: Iterable[int]) -> Box:
     """Return the index that crops `sizes` cells from `starts` along the trailing axes."""
     return (..., *(slice(at, at + size) for at, size in zip(starts, sizes, strict=True)))
+
+
+def box_of(parts: Iterable[slice]) -> Box:
+    """Return the index that takes `parts` of the trailing axes."""
+    return (..., *parts)
+
+
+def blocks(grid: Grid, most_cells: int) -> list[Box]:
+    """Return boxes of nearly equal edges that divide `grid`, each with at most `most_cells`."""
+    counts = np.ones(len(grid), np.int64)
+    while math.prod((edges := -(-np.array(grid) // counts)).tolist()) > most_cells:
+        counts[edges.argmax()] += max(1, counts[edges.argmax()] // 8)
+    lines = [
+        [slice(*ends) for ends in pairwise(edge * n // count for n in range(count + 1))]
+        for edge, count in zip(grid, np.minimum(counts, grid).tolist(), strict=True)
+    ]
+    return [(..., *parts) for parts in product(*lines)]
 
 
 def strides(level: Level) -> Grid:

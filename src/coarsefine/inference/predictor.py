@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,34 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch
+from coarsefine.data.patches import PatchSamples
 from coarsefine.data.rows import Array, Rows, as_tensor
+from coarsefine.data.samples import Samples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
 from coarsefine.grids.filters import mirrored
-from coarsefine.grids.level import Grid
-from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
 from coarsefine.io import layouts
-from coarsefine.io.catalogue import PADDING
+from coarsefine.io.catalogue import Split
 from coarsefine.io.description import Description
-from coarsefine.io.loading import Pair, binarised, ignore_padding, is_black_and_white, labels_of
-from coarsefine.io.splits import validation_mask
+from coarsefine.io.folders.masks import colours_of
+from coarsefine.io.labels import (
+    binarised,
+    ignore_padding,
+    is_black_and_white,
+    labels_of,
+    relabelled,
+)
+from coarsefine.io.splits import groups_of, validation_mask
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runtime.devices import choose_device, device_and_dtype
 from coarsefine.tasks.outputs import main_output, two_or_more_classes
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import check_problem, rejection
 from coarsefine.tasks.restoration.pairs import for_scoring
-from coarsefine.training.evaluation import score
+from coarsefine.training.evaluation import score, score_cases
 
 
 @dataclass(frozen=True)
@@ -75,11 +83,12 @@ class TrainedRun:
                 f"never imports code by itself. Name it with --model {named}."
             )
         folder.load_weights(model)
-        config = TrainConfig(task=data.task.kind, ignore_index=data.task.ignored)
+        loss = summary.get("loss") or ("cross-entropy" if data.task.labelled else None)
+        config = TrainConfig(task=data.task.kind, ignore_index=data.task.ignored, loss=loss)
         where = choose_device(device, torch.device("cpu"))
         _, dtype = device_and_dtype(model)
         preprocessor = Preprocessor(config, where, dtype, data.corruption, data.standardiser())
-        kept = ("size", "input_key", "target_key", "val_fraction", "split_seed")
+        kept = ("size", "input_key", "target_key", "val_fraction", "split_seed", "group")
         options = {name: flags[name] for name in kept if name in flags}
         if data.corruption is not None:
             options["task"] = data.corruption.kind
@@ -87,23 +96,35 @@ class TrainedRun:
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
         return cls(model.to(where).eval(), data, reading, preprocessor, batch_size)
 
-    def evaluate(
-        self, path: Path, options: ReadOptions, split: str | None
-    ) -> tuple[str, int, dict[str, float]]:
-        """Score the model on a data set. Return the split's name, its size and the metrics."""
-        split, pair = self._held_out_data(path, options, split)
-        self.check_scale(pair[0])
+    def evaluate(self, path: Path, options: ReadOptions, split: str | None) -> dict[str, Any]:
+        """Score the model on a data set. Return what `coarsefine evaluate --json` prints."""
+        split, data, names = self._held_out_data(path, options, split)
         preprocessor, corruption = self.preprocessor, self.data.corruption
-        if corruption is not None:
-            pair, corruption = for_scoring(corruption, pair, str(path))
-            preprocessor = replace(preprocessor, corruption=corruption)
-        samples = open_samples(pair, split, None)
-        problem = check_problem(
-            self.model, samples, None, preprocessor, self.data.target_names, str(path)
-        )
-        batches = samples.ordered(self.batch_size)
-        metrics = score(self.model, lambda batch: batch.call(self.model), problem, batches)
-        return split, samples.count, metrics
+        samples: Samples
+        if isinstance(data, list):
+            samples = PatchSamples(data, tuple(self.data.input_shape[1:]))
+            self.check_scale(samples.peek(8).inputs.numpy())
+        else:
+            self.check_scale(data[0])
+            if corruption is not None:
+                data, corruption = for_scoring(corruption, data, str(path))
+                preprocessor = replace(preprocessor, corruption=corruption)
+            samples = open_samples(data, split, None)
+        problem = check_problem(self.model, samples, None, preprocessor, self.data.names, str(path))
+        forward = partial(Batch.call, model=self.model)
+        if isinstance(samples, PatchSamples):
+            sums = score_cases(self.model, forward, problem, samples)
+        else:
+            sums = score(self.model, forward, problem, samples.ordered(self.batch_size))
+        found = {"split": split, "samples": samples.count, "metrics": sums.result()}
+        if sums.dice is not None:
+            classes = [str(problem.metrics.class_names[label]) for label in sums.dice.foreground]
+            each = zip(names, sums.dice.of_each_case().tolist(), strict=True)
+            found["cases"] = [
+                {"sample": name, "dice": dict(zip(classes, scores, strict=True))}
+                for name, scores in each
+            ]
+        return found
 
     def check_scale(self, inputs: Rows) -> None:
         """Warn of values in other units than training's, such as 0 to 1 for 0 to 255."""
@@ -119,8 +140,8 @@ class TrainedRun:
                 "training. Check that they are in the same units."
             )
 
-    def predict(self, inputs: Rows, grid: Grid | None = None) -> Iterator[Tensor]:
-        """Yield each batch's class probabilities, label maps (resized to `grid`) or values."""
+    def predict(self, inputs: Rows) -> Iterator[Tensor]:
+        """Yield each batch's class probabilities, a label map's scores, or values."""
         for stored in ArraySamples((inputs, np.zeros(len(inputs)))).ordered(self.batch_size):
             batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
             x = batch.inputs
@@ -133,8 +154,7 @@ class TrainedRun:
             if kind == "classify":
                 yield two_or_more_classes(output.reshape(len(x), -1)).softmax(1)
             elif kind == "segment":
-                scores = two_or_more_classes(output[:, None] if output.ndim < x.ndim else output)
-                yield (scores if grid is None else resample(scores, grid)).argmax(1)
+                yield two_or_more_classes(output[:, None] if output.ndim < x.ndim else output)
             else:
                 yield output
 
@@ -167,8 +187,8 @@ class TrainedRun:
 
     def _held_out_data(
         self, path: Path, options: ReadOptions, split: str | None
-    ) -> tuple[str, Pair]:
-        """Return the name and the data of the split to score, with the run's class numbers."""
+    ) -> tuple[str, Split, list[str]]:
+        """Return the split to score, its data in the run's class numbers, and its sample names."""
         catalogue = layouts.find(path, options, Store(), self.data)
         parts = catalogue.parts
         columns = catalogue.target_names
@@ -188,11 +208,17 @@ class TrainedRun:
         part = parts[split if given else "train"]
         rows = np.arange(part.count)
         if seeded and split != "all":
-            held = validation_mask(part, options.val_fraction, options.split_seed)
+            groups = groups_of(parts, options.group)
+            held = validation_mask(
+                part, options.val_fraction, options.split_seed, groups["train"] if groups else None
+            )
             rows = rows[held if split == "val" else ~held]
-        inputs, targets = pair = part.load(rows)
+        pair = part.load(rows)
 
         names, known = catalogue.class_names, self.data.class_names
+        is_named_map = self.data.task.kind == "segment" and not colours_of(self.data)
+        if is_named_map:  # dataset.json only gives the numbers names.
+            names = None
         if names and not known and names != [str(n) for n in range(len(names))]:
             raise CoarsefineError(
                 f"{path} names its classes, but the run knows them by number. Give numbered labels."
@@ -204,13 +230,15 @@ class TrainedRun:
                     f"It knows {', '.join(known[:20])}."
                 )
             if names != known:
-                pair = inputs, np.array([known.index(name) for name in names])[targets[:]]
+                pair = relabelled(pair, np.array([known.index(name) for name in names]).take)
         task = self.data.task
         ignored = None if self.data.painted_masks else task.ignored
-        if task.classes == 2:
-            labels = labels_of(pair) - {PADDING}
-            if is_black_and_white(task.kind, labels, ignored):
-                pair = binarised(pair)
+        if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
+            pair = binarised(pair)
         if catalogue.padded and task.spatial:
             pair = ignore_padding(pair, task)
-        return split, pair
+        has_own_files = part.files is not None and len(set(part.files)) == part.count
+        names = [
+            str(part.files[row] if part.files and has_own_files else row) for row in rows.tolist()
+        ]
+        return split, pair, names

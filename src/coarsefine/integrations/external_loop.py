@@ -84,7 +84,7 @@ class ExternalLoop:
         config = TrainConfig(
             steps=steps, loss=_stand_in_loss, task=task, device=device, tuning=tuning
         )
-        with prepared(model, TrainingData(data), config) as problem:
+        with prepared(model, TrainingData(data, may_cut=False), config) as problem:
             sizes = choose_batch_sizes(problem, methods.counts_windows(method, problem))
             self._replica = Replica(model, config, problem.objective, problem.example())
             try:

@@ -1,13 +1,23 @@
 """The samples that a reader found in some files, before they are decoded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from coarsefine.data.cases import Case
 from coarsefine.data.rows import Array, Rows
 from coarsefine.tasks.task import TORCH_IGNORE
 
 PADDING = TORCH_IGNORE
 """The label around a mask that was padded to the common grid."""
+
+Pair = tuple[Rows, Rows]
+Split = Pair | list[Case]
+"""The inputs and targets of one split: stacked, or as cases from which patches are cut."""
+
+
+def sample_count(split: Split) -> int:
+    return len(split[0] if isinstance(split, tuple) else split)
 
 
 @dataclass(frozen=True)
@@ -15,7 +25,7 @@ class Part:
     """One split, not yet decoded."""
 
     count: int
-    load: Callable[[Array], tuple[Rows, Rows]]
+    load: Callable[[Array], Split]
     """Decodes the samples with the given ascending numbers: inputs channels first, and targets."""
     digest: Callable[[], str]
     """Returns a hash that identifies the data, wherever it is stored."""
@@ -23,6 +33,10 @@ class Part:
     """Each sample's class, so that a split can keep the classes in proportion."""
     has_classes: bool = False
     """Whether `labels` are certainly classes."""
+    files: Sequence[Path] | None = None
+    """Each sample's file, where the samples are in several."""
+    groups: Array | None = None
+    """Each sample's value in the column or array that the option `group` names."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,13 @@ class Catalogue:
     """The size of the samples into which files were cut, if they were."""
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples."""
+    spacing: list[float] | None = None
+    ignore_index: int | None = None
+    """The label that the data itself declares to mean unlabelled."""
+    channel_files: bool = False
+    """Whether each channel has a file of its own, named as in nnU-Net."""
+    linked_files: Sequence[Path] = ()
+    """Files that hold some of the values, and may lie outside the data's folder."""
 
     @property
     def validation(self) -> str | None:

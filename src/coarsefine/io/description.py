@@ -37,6 +37,12 @@ class Description:
     """The sample rate of recordings, in Hz."""
     own_scale: bool = False
     """Whether each file was standardised by itself, before `input_mean` and `input_std`."""
+    patches: bool = False
+    """Whether the shapes are those of random patches, so that predictions slide a window."""
+    spacing: list[float] | None = None
+    """A cell's edges in training, in millimetres, if the files gave them."""
+    channel_files: bool = False
+    """Whether each channel had a file of its own, named as in nnU-Net."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
@@ -46,6 +52,11 @@ class Description:
     @property
     def task_name(self) -> str:
         return (self.corruption or self.task).kind
+
+    @property
+    def names(self) -> list[str] | None:
+        """Of a vector's entries, or of a label map's classes."""
+        return self.class_names if self.task.kind == "segment" else self.target_names
 
     @property
     def outputs(self) -> int:

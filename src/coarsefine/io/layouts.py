@@ -5,7 +5,7 @@ from pathlib import Path
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
-from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, zarr_files
+from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, tfrecords, zarr_files
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders, patches, restoration_files
@@ -17,6 +17,7 @@ READERS = (
     cifar,
     zarr_files,
     matlab,
+    tfrecords,
     patches,
     tables,
     numpy_files,
@@ -45,7 +46,7 @@ def find(
     raise CoarsefineError(
         f"Found no data in {path} that can be read. Give a folder with one folder of images for "
         "each class, a folder with images/ and masks/, a CSV table of files, HDF5, Zarr, .mat, "
-        ".npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
+        "TFRecord, .npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
         "For a folder of clean images add --task denoise, deblur, inpaint or super-resolve."
     )
 

@@ -8,6 +8,8 @@ ARCHIVE_BYTES = 2**36
 """One array of a .npz or .mat file, unpacked."""
 SMALL_ARCHIVE_BYTES = 2**31
 """An IDX file or a CIFAR archive, unpacked."""
+RECORD_BYTES = 2**31
+"""One TFRecord, unpacked."""
 TABLE_BYTES = 2**28
 CONFIG_BYTES, CONFIG_VALUES = 2**20, 10**5
 

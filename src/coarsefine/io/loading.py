@@ -7,118 +7,202 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.rows import Rows, mapped, spread_subset
+from coarsefine.data.kept import Key
+from coarsefine.data.patch_size import patch_of
+from coarsefine.data.patches import PatchSamples
+from coarsefine.data.regions import excerpts
+from coarsefine.data.rows import Array, Rows, spread_subset
+from coarsefine.data.samples import Samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.io import layouts
-from coarsefine.io.catalogue import PADDING, Catalogue
+from coarsefine.io.catalogue import Catalogue, Pair, Split
 from coarsefine.io.description import Description
-from coarsefine.io.splits import validation_mask
+from coarsefine.io.labels import (
+    binarised,
+    ignore_padding,
+    is_black_and_white,
+    labels_of,
+    with_labels,
+)
+from coarsefine.io.paths import all_files
+from coarsefine.io.splits import check_apart, groups_of, validation_mask, warn_of_leaks
+from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.pairs import (
     check_same_form,
     choose_corruption,
     degraded,
     sample_of_pair,
 )
-from coarsefine.tasks.task import VOID, Task, default_ignore_index, infer_kind, label_values
+from coarsefine.tasks.task import VOID, Task, infer_kind
 
-Pair = tuple[Rows, Rows]
-"""The inputs and targets of one split."""
-MAX_CLASSES = 100_000
-MAX_SHADES = 64
 FLOAT_RANGE = 1e18
+RUN_SUFFIXES = (".pt", ".safetensors", ".jsonl", ".html", ".yaml", ".partial")
+MEASURED_CELLS = 2**23
+"""How many cells of a data set of cases give its mean and deviation."""
 
 
 @dataclass(frozen=True)
 class Loaded:
     """The training and validation data, ready for a run."""
 
-    train: Pair
-    val: Pair | None
+    train: Split
+    val: Split | None
     description: Description
     catalogue: Catalogue
     val_origin: str | None
     """The split that validates: "val", "test", or "seeded" where it was drawn from train."""
+    key: Key
+    """It changes if a file or an option does."""
 
 
 def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     """Read the data at `path`, split it, and work out its task and scaling."""
     catalogue = layouts.find(path, options, store)
-    parts = catalogue.parts
-    if "train" not in parts:
-        raise CoarsefineError(f"{path} has no train split, only {', '.join(parts)}. Add one.")
+    if "train" not in catalogue.parts:
+        raise CoarsefineError(
+            f"{path} has no train split, only {', '.join(catalogue.parts)}. Add one."
+        )
     _check_task(catalogue, options, path)
-    origin = catalogue.validation
-    held = validation_mask(
-        parts["train"], 0 if origin else options.val_fraction, options.split_seed
-    )
-    splits = [parts["train"].load(np.flatnonzero(~held))]
-    if origin:
-        splits.append(parts[origin].load(np.arange(parts[origin].count)))
-    elif held.any():
-        origin = "seeded"
-        splits.append(parts["train"].load(np.flatnonzero(held)))
+    key = _key(path, options, catalogue)
+    splits, origin = _splits(catalogue, options)
 
     corruption = None
-    kind = options.task or catalogue.kind
-    if (restoration := options.restoration) is not None:
-        corruption = choose_corruption(restoration, *sample_of_pair(splits[0]))
-        check_same_form(corruption, *sample_of_pair(splits[-1]), f"The {origin} split")
-        splits = [degraded(corruption, pair, store) for pair in splits]
-        kind = "field"
+    if options.restoration is not None:
+        splits, corruption = _corrupted(splits, options, store, origin)
+    samples = _checked_samples(splits, options, catalogue, origin)
+    first = samples.peek(1)
+    task = Task(infer_kind(samples, "field" if corruption else options.task or catalogue.kind))
+    painted = False
+    if task.labelled:
+        ignored = catalogue.ignore_index if options.ignore_index is None else options.ignore_index
 
-    inputs, targets = splits[0]
-    for part, train, other in zip(("inputs", "targets"), splits[0], splits[-1], strict=True):
-        if train.shape[1:] != other.shape[1:]:
+        def scan() -> list[int]:
+            return sorted(set().union(*map(labels_of, splits)))
+
+        labels = set(store.remembered(key.part("labels"), scan) if task.spatial else scan())
+        if painted := is_black_and_white(task.kind, labels, ignored):
+            labels = {0, 1}
+            splits = [binarised(split) for split in splits]
+        task = with_labels(task, labels, ignored, catalogue.class_names)
+        if catalogue.padded and task.spatial:
+            if task.ignored is None:
+                task = replace(task, ignore_index=VOID if max(labels) < VOID else -1)
+            splits = [ignore_padding(split, task) for split in splits]
+
+    train = splits[0]
+    # With one scale for both, a network that passes its input on gives the clean values.
+    scaled = _some(train, "targets" if corruption and not corruption.paired else "inputs")
+    scale = _measure_scale(scaled, "inputs")
+    dtype = train[0].inputs.dtype if isinstance(train, list) else train[0].dtype
+    description = Description(
+        task,
+        list(first.inputs.shape[1:]),
+        list(first.targets.shape[1:]),
+        catalogue.class_names,
+        list(scale.mean),
+        list(scale.std),
+        channel_axis=catalogue.channel_axis,
+        image_dtype=None if catalogue.channel_axis else dtype.name,
+        painted_masks=painted,
+        split_digest=catalogue.parts["train"].digest() if origin == "seeded" else None,
+        target_names=catalogue.target_names,
+        corruption=corruption,
+        rate=catalogue.rate,
+        own_scale=catalogue.own_scale,
+        patches=isinstance(samples, PatchSamples),
+        spacing=catalogue.spacing,
+        channel_files=catalogue.channel_files,
+    )
+    if not task.labelled:
+        some = _some(train, "targets")
+        scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
+        description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
+    return Loaded(train, splits[1] if origin else None, description, catalogue, origin, key)
+
+
+def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
+    files = [file for file in all_files(path) if file.exists()] if path.is_dir() else [path]
+    files += [file for part in catalogue.parts.values() for file in part.files or ()]
+    files += catalogue.linked_files
+    if options.targets is not None:
+        files.append(Path(options.targets).expanduser())
+    # A run's own folder may lie within the data's.
+    files = [file for file in dict.fromkeys(files) if file.suffix.lower() not in RUN_SUFFIXES]
+    return replace(Key.of_files(files, "samples", options), source=str(path.resolve()))
+
+
+def _splits(catalogue: Catalogue, options: ReadOptions) -> tuple[list[Split], str | None]:
+    """Return the training split and any validation split, and where that came from."""
+    parts, origin = catalogue.parts, catalogue.validation
+    train, groups = parts["train"], groups_of(parts, options.group)
+    if origin:
+        if groups is not None:
+            check_apart(groups, origin)
+        return [
+            parts[name].load(np.arange(parts[name].count)) for name in ("train", origin)
+        ], origin
+    held = validation_mask(
+        train, options.val_fraction, options.split_seed, None if groups is None else groups["train"]
+    )
+    splits = [train.load(np.flatnonzero(side)) for side in (~held, held) if side.any()]
+    if held.any():
+        warn_of_leaks(*splits)
+    return splits, "seeded" if held.any() else None
+
+
+def _corrupted(
+    splits: list[Split], options: ReadOptions, store: Store, origin: str | None
+) -> tuple[list[Split], Corruption]:
+    assert options.restoration is not None
+    pairs: list[Pair] = [split for split in splits if isinstance(split, tuple)]
+    corruption = choose_corruption(options.restoration, *sample_of_pair(pairs[0]))
+    check_same_form(corruption, *sample_of_pair(pairs[-1]), f"The {origin} split")
+    return [degraded(corruption, pair, store) for pair in pairs], corruption
+
+
+def _checked_samples(
+    splits: list[Split], options: ReadOptions, catalogue: Catalogue, origin: str | None
+) -> Samples:
+    """Return the training samples as a step will see them, if the splits are alike."""
+    train, val = splits[0], splits[-1]
+    if isinstance(train, list) or isinstance(val, list):
+        assert isinstance(train, list)
+        return PatchSamples(train, patch_of(train, options.patch_edges, catalogue.spacing))
+    if options.patch is not None and options.restoration is None:
+        raise CoarsefineError(
+            "--patch is for masks, fields and restoration, and each of these samples has one class "
+            "or vector. Leave it out."
+        )
+    for part, ours, theirs in zip(("inputs", "targets"), train, val, strict=True):
+        if ours.shape[1:] != theirs.shape[1:]:
             raise CoarsefineError(
-                f"The {part} are {format_shape(train.shape[1:])} in train but "
-                f"{format_shape(other.shape[1:])} in {origin}. Give all splits one shape."
+                f"The {part} are {format_shape(ours.shape[1:])} in train but "
+                f"{format_shape(theirs.shape[1:])} in {origin}. Give all splits one shape, or for "
+                "masks and fields add --patch."
             )
+    targets = train[1]
     if options.task in (None, "classify") and _is_one_hot(targets):
         raise CoarsefineError(
             "The targets look one-hot. Save class numbers, as targets.argmax(1) gives, or ask for "
             "--task regress."
         )
-    kind = infer_kind(ArraySamples((inputs, targets)), kind)
-    task = Task(kind)
-    painted = False
-    if task.labelled:
-        labels = set().union(*map(labels_of, splits)) - {PADDING}
-        if painted := is_black_and_white(kind, labels, options.ignore_index):
-            labels = {0, 1}
-            splits = [binarised(pair) for pair in splits]
-        task = _with_labels(task, labels, options.ignore_index, catalogue.class_names)
-        if catalogue.padded and task.spatial:
-            if task.ignored is None:
-                task = replace(task, ignore_index=VOID if max(labels) < VOID else -1)
-            splits = [ignore_padding(pair, task) for pair in splits]
-    elif options.task is None and targets.size == len(targets) and (targets[:] % 1 == 0).all():
+    is_unnamed = options.task is None and catalogue.kind != "classify"
+    is_one_float = targets.size == len(targets) and targets.dtype.kind == "f"
+    if is_unnamed and is_one_float and (targets[:] % 1 == 0).all():
         warn("The targets are whole numbers stored as floats. For classes, add --task classify.")
-    # With one scale for both, a network that passes its input on gives the clean values.
-    scale = _measure_scale(targets if corruption and not corruption.paired else inputs, "inputs")
-    description = Description(
-        task,
-        list(inputs.shape[1:]),
-        list(targets.shape[1:]),
-        catalogue.class_names,
-        list(scale.mean),
-        list(scale.std),
-        channel_axis=catalogue.channel_axis,
-        image_dtype=None if catalogue.channel_axis else inputs.dtype.name,
-        painted_masks=painted,
-        split_digest=parts["train"].digest() if origin == "seeded" else None,
-        target_names=catalogue.target_names,
-        corruption=corruption,
-        rate=catalogue.rate,
-        own_scale=catalogue.own_scale,
-    )
-    if not task.labelled:
-        some = spread_subset(targets)
-        scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
-        description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
-    val = splits[1] if origin else None
-    return Loaded(splits[0], val, description, catalogue, origin)
+    return ArraySamples(train)
+
+
+def _some(split: Split, role: str) -> Array:
+    """Return a spread of the "inputs" or "targets", of shape (samples, channels, ...)."""
+    if isinstance(split, tuple):
+        return spread_subset(split[0] if role == "inputs" else split[1])
+    dims = len(split[0].grid)
+    blocks = excerpts([getattr(case, role) for case in split], dims, MEASURED_CELLS)
+    flat = [block.reshape(*block.shape[:-dims], -1) for _, block in blocks]
+    return np.atleast_2d(np.concatenate(flat, -1))[None]
 
 
 def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:
@@ -143,73 +227,8 @@ def _measure_scale(values: Rows, what: str) -> Standardiser:
     return scale
 
 
-def labels_of(pair: Pair) -> set[int]:
-    """Return the distinct values of the targets."""
-    return label_values(ArraySamples(pair).all_targets())
-
-
-def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:
-    """Return whether masks mark their one class as 255, and so have to be read as 0 and 1."""
-    return kind == "segment" and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
-
-
-def binarised(pair: Pair) -> Pair:
-    """Return the pair with every label above 0 turned into 1."""
-    return pair[0], mapped(pair[1], lambda masks: np.minimum(masks, 1))
-
-
-def ignore_padding(pair: Pair, task: Task) -> Pair:
-    """Return the pair with the padding around smaller masks marked as unlabelled."""
-    return pair[0], mapped(
-        pair[1], lambda masks: np.where(masks == PADDING, task.ignore_index, masks)
-    )
-
-
 def _is_one_hot(targets: Rows) -> bool:
     if targets.ndim != 2 or targets.shape[1] < 2:
         return False
     targets = spread_subset(targets)
     return bool(((targets != 0).sum(1) == 1).all() and (targets.sum(1) == 1).all())
-
-
-def _are_shades(labels: set[int]) -> bool:
-    """Return whether the labels look like shades of grey.
-
-    Many classes and an unlabelled 255 leave a gap below 255, and shades of grey do not.
-    """
-    spans = len(labels) > MAX_SHADES and (min(labels), max(labels)) == (0, VOID)
-    return spans and max(labels - {VOID}) > 0.9 * VOID
-
-
-def _with_labels(
-    task: Task, labels: set[int], ignore_index: int | None, names: list[str] | None
-) -> Task:
-    """Return `task` with its number of classes and its ignored label, if the labels are sound."""
-    if ignore_index is None and task.spatial and _are_shades(labels):
-        raise CoarsefineError(
-            f"The masks hold {len(labels)} values from 0 to 255, so their edges were probably "
-            "smoothed. Save them with one flat value a class, or add --ignore-index 255 if there "
-            "are so many classes."
-        )
-    if ignore_index is None:
-        ignore_index = default_ignore_index(task.kind, labels)
-    labels -= {ignore_index}
-    if len(labels) < 2:
-        raise CoarsefineError(
-            f"The data has {len(labels)} class, and training needs two or more. "
-            "Check the path and --ignore-index."
-        )
-    if min(labels) < 0 or max(labels) >= MAX_CLASSES:
-        outlier = min(labels) if min(labels) < 0 else max(labels)
-        raise CoarsefineError(
-            f"The label {outlier} is out of range: classes are numbered from 0. Renumber them, use "
-            f"--ignore-index {outlier} if it means unlabelled, or --task regress for measurements."
-        )
-    classes = len(names) if names else max(labels) + 1
-    if not names and len(labels) < classes / 4:
-        raise CoarsefineError(
-            f"The labels run up to {classes - 1}, but only {len(labels)} values occur. Number the "
-            "classes from 0, or use --ignore-index for an unlabelled value, or --task regress or "
-            "field for measurements."
-        )
-    return replace(task, classes=classes, ignore_index=ignore_index)

@@ -19,6 +19,7 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+DIGESTED_BYTES = 2**28
 NOTE_SUFFIXES = {
     "",
     ".txt",
@@ -60,7 +61,7 @@ def subfolders(folder: Path) -> list[Path]:
                 f"{path} is a link to {path.readlink()}, which does not exist. Mount that, or "
                 "remove the link."
             )
-    return [path for path in found if path.is_dir()]
+    return [path for path in found if formats.is_folder(path)]
 
 
 def all_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
@@ -70,7 +71,7 @@ def all_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Pa
         return []
     files = []
     for path in entries(folder):
-        files += all_files(path, ancestors | {real}) if path.is_dir() else [path]
+        files += all_files(path, ancestors | {real}) if formats.is_folder(path) else [path]
     return files
 
 
@@ -121,5 +122,14 @@ def digest_of(parts: Iterable[str | bytes]) -> str:
 
 def digest_files(files: Sequence[Path]) -> str:
     """Return a hash of the files' names and sizes, and of the contents of up to eight."""
-    names = [f"{normalised(file.name)}:{file.stat().st_size}/" for file in files]
-    return digest_of([*names, *(file.read_bytes() for file in files[:: len(files) // 8 + 1])])
+    names = [f"{normalised(f.name)}:{f.stat().st_size if f.is_file() else 0}/" for f in files]
+    return digest_of([*names, *map(_content, files[:: len(files) // 8 + 1])])
+
+
+def _content(file: Path) -> bytes:
+    if file.is_dir():  # An OME-Zarr image.
+        return b"".join(
+            map(Path.read_bytes, sorted(file.glob("zarr.json")) or file.glob(".zattrs"))
+        )
+    with file.open("rb") as stream:
+        return stream.read(DIGESTED_BYTES)

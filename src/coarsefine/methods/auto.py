@@ -7,7 +7,12 @@ import numpy as np
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.methods import windows
-from coarsefine.methods.common.cropping import depends_on_position, signal_plan, with_windows
+from coarsefine.methods.common.cropping import (
+    depends_on_position,
+    inspection_plan,
+    signal_plan,
+    with_windows,
+)
 from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import coarsened
@@ -51,6 +56,8 @@ class Auto:
     def plan(self, probe: Probe) -> Plan:
         if probe.counts_windows:
             return _window_plan(probe)
+        if plan := inspection_plan(probe):  # Details need the early layers, so none is frozen.
+            return plan
         plan = signal_plan(probe) or with_windows(probe, _grid_plan(probe))
         if probe.traits.is_trained:
             return with_frozen_layers(probe, plan)
@@ -121,7 +128,7 @@ def _grid_plan(probe: Probe) -> Plan:
     proposed = HALVINGS if only_halves else tuple(zip(FACTORS, SHARES, strict=True))
     rule: Rule = "mean" if only_halves else "antialias"
     dims = len(probe.full.grid)
-    coarsest = coarsened(probe.full.grid, proposed[0][0])
+    coarsest = coarsened(probe.full.grid, proposed[0][0], spacing=probe.spacing)
     # The cells bound the gain, so a plan that is hopeless costs no probing.
     if _gains_too_little(probe, sum(share * factor**dims for factor, share in proposed), coarsest):
         return Plain().plan(probe)

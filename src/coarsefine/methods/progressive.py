@@ -83,7 +83,7 @@ def progressive_plan(
     levels, shares = [full], [proposed[-1][1]]
     declined = False
     for factor, share in reversed(proposed[:-1]):
-        wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1)
+        wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1, probe.spacing)
         level = levels[-1] if declined or wanted == full.grid else probe.nearest(wanted, rule)
         if level is None:
             left_out = (

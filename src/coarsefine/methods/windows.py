@@ -70,7 +70,7 @@ class Windows:
         return plan_of(probe, levels, shares)
 
     def _requested_level(self, probe: Probe, size: Size, factor: Factor) -> Level:
-        grid = coarsened(probe.full.grid, factor)
+        grid = coarsened(probe.full.grid, factor, spacing=probe.spacing)
         whole = probe.full if grid == probe.full.grid else probe.nearest(grid, self.restriction)
         if whole is None:
             raise CoarsefineError(f"The factor {factor} is too large: {why_rejected(probe, grid)}")

@@ -15,7 +15,7 @@ from coarsefine.models import cosmoflow, restorers
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
 from coarsefine.models.neuron_inverter import NeuronInverter
 from coarsefine.models.resnet import ResNet, layer_sizes
-from coarsefine.models.unet import UNet
+from coarsefine.models.unet import THICK, UNet
 
 RESTORERS: dict[str, Callable[..., nn.Module]] = {
     "restoration-unet": restorers.RestorationUNet,
@@ -97,7 +97,9 @@ def _size_options(name: str, grid: list[int], data: Description) -> dict[str, An
         scale = [t // g for t, g in zip(data.target_shape[1:], grid, strict=True)]
         return {"dims": len(grid), "outputs": data.outputs, "scale": scale}
     if name == "unet":
+        is_thick = data.spacing and max(data.spacing) >= THICK * min(data.spacing)
         return {
+            **({"spacing": data.spacing} if is_thick else {}),
             "dims": len(grid),
             "outputs": data.outputs,
             "widths": [16 * 2**i for i in range(min(4, max(2, halvings + 1)))],

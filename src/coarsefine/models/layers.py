@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from coarsefine.errors import CoarsefineError
 
-CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+CONVOLUTIONS: dict[int, Callable[..., nn.Module]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 AVERAGE_POOLS = {1: nn.AvgPool1d, 2: nn.AvgPool2d, 3: nn.AvgPool3d}
 GLOBAL_POOLS = {1: nn.AdaptiveAvgPool1d, 2: nn.AdaptiveAvgPool2d, 3: nn.AdaptiveAvgPool3d}
@@ -16,13 +16,20 @@ MAX_POOLS = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
 
 
 def conv_block(
-    dims: int, inputs: int, outputs: int, stride: int = 1, norm: bool = True, kernel: int = 3
+    dims: int,
+    inputs: int,
+    outputs: int,
+    stride: int | Sequence[int] = 1,
+    norm: bool = True,
+    kernel: int | Sequence[int] = 3,
 ) -> nn.Sequential:
     """Return a padded convolution, batch norm if `norm` is set, and a ReLU."""
-    if kernel % 2 == 0:
+    kernels = tuple(kernel) if isinstance(kernel, Sequence) else (kernel,) * dims
+    if any(edge % 2 == 0 for edge in kernels):
         raise ValueError(f"a kernel's size must be odd; got {kernel}")
+    padding = tuple(edge // 2 for edge in kernels)
     return nn.Sequential(
-        CONVOLUTIONS[dims](inputs, outputs, kernel, stride, padding=kernel // 2, bias=not norm),
+        CONVOLUTIONS[dims](inputs, outputs, kernels, stride, padding, bias=not norm),
         NORMS[dims](outputs) if norm else nn.Identity(),
         nn.ReLU(inplace=True),
     )

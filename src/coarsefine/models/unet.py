@@ -10,9 +10,15 @@ from torch import Tensor, nn
 
 from coarsefine.models.layers import CONVOLUTIONS, conv_block, target_units
 
+THICK = 2
+"""An axis whose cells are so many times longer than the finest is neither filtered nor halved."""
+
 
 class UNet(nn.Module):
-    """One level for each width. `scale` is the output's grid over the input's, for each axis."""
+    """One level for each width. `scale` is the output's grid over the input's, for each axis.
+
+    With the `spacing` of the cells, the first levels work within thick slices, as nnU-Net's do.
+    """
 
     def __init__(
         self,
@@ -24,15 +30,19 @@ class UNet(nn.Module):
         target_mean: Sequence[float] | None = None,
         target_std: Sequence[float] | None = None,
         norm: bool = True,
+        spacing: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         self.scale = tuple(scale)
         block = partial(conv_block, dims, norm=norm)
+        strides, kernels = _strides_and_kernels(spacing or [1] * dims, len(widths))
+        levels = zip(pairwise([in_channels, *widths]), strides, kernels, strict=True)
         self.down = nn.ModuleList(
-            nn.Sequential(block(a, b, stride=2 if level else 1), block(b, b))
-            for level, (a, b) in enumerate(pairwise([in_channels, *widths]))
+            nn.Sequential(block(a, b, stride, kernel=kernel), block(b, b, kernel=kernel))
+            for (a, b), stride, kernel in levels
         )
-        self.up = nn.ModuleList(_Up(dims, a, b, norm) for a, b in pairwise(reversed(widths)))
+        ups = zip(pairwise(reversed(widths)), reversed(kernels[:-1]), strict=True)
+        self.up = nn.ModuleList(_Up(dims, a, b, norm, kernel) for (a, b), kernel in ups)
         resized = any(ratio != 1 for ratio in scale)
         self.refine = block(widths[0], widths[0]) if resized else None
         self.head = CONVOLUTIONS[dims](widths[0], outputs, 1)
@@ -51,11 +61,24 @@ class UNet(nn.Module):
         return self.units(self.head(x))
 
 
+def _strides_and_kernels(
+    spacing: Sequence[float], levels: int
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Return each level's stride and kernel size on each axis."""
+    strides, kernels = [[1] * len(spacing)], []
+    for _ in range(levels):
+        spacing = [length * stride for length, stride in zip(spacing, strides[-1], strict=True)]
+        is_fine = [length < THICK * min(spacing) for length in spacing]
+        kernels.append([3 if fine else 1 for fine in is_fine])
+        strides.append([2 if fine else 1 for fine in is_fine])
+    return strides[:-1], kernels
+
+
 class _Up(nn.Module):
-    def __init__(self, dims: int, inputs: int, outputs: int, norm: bool) -> None:
+    def __init__(self, dims: int, inputs: int, outputs: int, norm: bool, kernel: list[int]) -> None:
         super().__init__()
         self.narrow = CONVOLUTIONS[dims](inputs, outputs, 1)
-        self.merge = conv_block(dims, 2 * outputs, outputs, norm=norm)
+        self.merge = conv_block(dims, 2 * outputs, outputs, norm=norm, kernel=kernel)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         x = F.interpolate(self.narrow(x), skip.shape[2:], mode="nearest")

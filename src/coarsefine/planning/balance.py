@@ -112,9 +112,9 @@ class LayerProfile:
         if not isinstance(train, ArraySamples):
             raise CoarsefineError(
                 f"The {pipeline.coupling} coupling stores a variable for each sample, but train is "
-                "read afresh for each batch: it draws at random, is a loader that makes its own "
-                "batches, or the cache is off. Move the augmentation into augment, or use the "
-                "streaming coupling."
+                "read afresh for each batch: it draws at random, is cut into patches, is a loader "
+                "that makes its own batches, or the cache is off. Move the augmentation into "
+                "augment, or use the streaming coupling."
             )
         size = sum(
             math.prod(

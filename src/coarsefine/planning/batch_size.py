@@ -35,9 +35,9 @@ def choose_batch_sizes(
     if train.makes_own_batches:
         whole = size
     elif counts_windows:  # One sample has room for many windows.
-        whole = min(size, train.count, usual)
+        whole = min(size, train.largest_batch, usual)
     else:
-        whole = size = min(size, train.count)
+        whole = size = min(size, train.largest_batch)
     step = size * problem.config.accumulate
     check_batch_size(problem, step)
     return BatchSizes(step, max(whole, problem.group.size), counts_windows)
@@ -46,7 +46,8 @@ def choose_batch_sizes(
 def resumed_batch_sizes(problem: Problem, stored: BatchSizes) -> BatchSizes:
     """Return a run's stored sizes, or another that the user gives, which the run will refuse."""
     given, passes = given_batch_size(problem), problem.config.accumulate
-    if given and stored.step not in (given * passes, min(given, problem.train.count) * passes):
+    most = problem.train.largest_batch
+    if given and stored.step not in (given * passes, min(given, most) * passes):
         return choose_batch_sizes(problem, counts_windows=False)
     return stored._replace(whole=max(stored.whole, problem.group.size))
 

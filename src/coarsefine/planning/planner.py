@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from coarsefine.data.arrays import ArraySamples
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.executors.replica import FORWARD_SHARE, Replica
 from coarsefine.grids.level import Level
@@ -56,6 +57,7 @@ class Planner:
                 "Probing took nearly the whole budget, so the model is hardly trained. "
                 "Give it more seconds."
             )
+        self._warn_of_uncached_levels(plan)
         first = clock.read()
         batches, seconds = self._calibration()
         last = max(first + 1e-6, budget.amount - seconds) if budget.timed else first
@@ -99,6 +101,18 @@ class Planner:
         for stage in plan:
             if stage.batch_size * stage.level.work_units(self._problem.grid) > self._sizes.step:
                 self.probe.timer.stage_seconds(stage)
+
+    def _warn_of_uncached_levels(self, plan: Plan) -> None:
+        if not isinstance(train := self._problem.train, ArraySamples):
+            return
+        for level in dict.fromkeys(stage.level.whole for stage in plan):
+            if train.lacks_room_for(level):
+                self.probe.warnings.append(
+                    f"The level {format_shape(level.grid)} takes "
+                    f"{train.bytes_at(level) / 1e9:,.1f} GB, which fits neither in memory nor on "
+                    "the cache's disk, so it is made on the fly. To keep it, point "
+                    "COARSEFINE_CACHE at a disk with room."
+                )
 
     def _calibration(self) -> tuple[int, float]:
         """Return how many batches calibrate batch norm and, if time counts, their seconds."""

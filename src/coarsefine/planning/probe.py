@@ -64,6 +64,7 @@ class Probe:
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
         self.is_restoration = problem.objective.spec.is_restoration
         self.has_spatial_targets = problem.task.spatial
+        self.spacing = problem.spacing
         self.can_review = can_review(problem)
         self.mixed_gain = 1.0
         """How many times as long a pass takes in full precision as the steps timed here."""
@@ -285,7 +286,8 @@ def _failed_step(batch: Batch, error: Exception) -> CoarsefineError:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
         return CoarsefineError(
             f"A step on {len(batch)} samples of {format_shape(batch.inputs.shape[1:])} runs out of "
-            f"memory: {describe(error)}. Lower batch_size, and raise accumulate to make up for it."
+            f"memory: {describe(error)}. Lower batch_size, and raise accumulate to make up for it, "
+            "or for label maps and fields set a smaller patch."
         )
     return CoarsefineError(
         f"A training step fails on inputs of shape {tuple(batch.inputs.shape)} and targets of "

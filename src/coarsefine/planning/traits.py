@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
@@ -66,6 +67,14 @@ class Traits:
             for x in (inputs, resample(inputs, grid, "mean"))
         )
         return float(kept / total) if total > 0 else 1.0
+
+    def likeness(self) -> float:
+        """Return the mean correlation between two samples, cell by cell."""
+        inputs = self._problem.preprocessor.inputs(self._stored).inputs.float().flatten(2)
+        if (count := len(inputs)) < 2:
+            return 0.0
+        units = F.normalize((inputs - inputs.mean(2, keepdim=True)).flatten(1), dim=1)
+        return float(units.sum(0).square().sum() - units.square().sum()) / (count * (count - 1))
 
     def rounding_error(self, half: torch.dtype) -> float:
         """Return the inputs' rounding error over their spread, in the worst channel."""

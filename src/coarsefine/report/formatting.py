@@ -7,7 +7,8 @@ from coarsefine.grids.level import level_name
 from coarsefine.plan import Stage
 
 Metrics = Mapping[str, float | None]
-PER_TARGET_PREFIX = "rmse["
+PARTS = {"rmse": "RMSE of each target", "dice": "Dice of each class"}
+"""The metrics that also come for each part of the targets, under names such as `dice[liver]`."""
 SIZES = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
 
@@ -27,25 +28,25 @@ def metrics_line(metrics: Metrics) -> str:
 
 
 def metrics_text(metrics: Metrics) -> str:
-    """Return the overall metrics, and in a second line each target's own error, if any."""
-    each = [f"{name} {number(value)}" for name, value in per_target(metrics).items()]
-    return metrics_line(metrics) + (f"\nRMSE of each target: {', '.join(each)}" if each else "")
+    """Return the overall metrics, and in a second line those of each target or class, if any."""
+    lines = [f"{title}: {metrics_line(each)}" for title, each in by_part(metrics).items()]
+    return "\n".join([metrics_line(metrics), *lines])
 
 
 def overall(metrics: Metrics) -> Metrics:
-    """Return the metrics without the errors of single targets."""
-    return {
-        name: value for name, value in metrics.items() if not name.startswith(PER_TARGET_PREFIX)
-    }
+    """Return the metrics without those of single targets or classes."""
+    prefixes = tuple(f"{metric}[" for metric in PARTS)
+    return {name: value for name, value in metrics.items() if not name.startswith(prefixes)}
 
 
-def per_target(metrics: Metrics) -> Metrics:
-    """Return each target's RMSE by the target's name."""
-    return {
-        name[len(PER_TARGET_PREFIX) : -1]: value
-        for name, value in metrics.items()
-        if name.startswith(PER_TARGET_PREFIX)
-    }
+def by_part(metrics: Metrics) -> dict[str, Metrics]:
+    """Return the metrics of single targets or classes: under a title, by the part's name."""
+    found: dict[str, dict[str, float | None]] = {}
+    for name, value in metrics.items():
+        metric, bracket, part = name.partition("[")
+        if bracket and metric in PARTS:
+            found.setdefault(PARTS[metric], {})[part[:-1]] = value
+    return dict(found)
 
 
 def stage_name(stage: Mapping[str, Any]) -> str:

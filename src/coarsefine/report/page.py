@@ -9,13 +9,13 @@ import jinja2
 from coarsefine.errors import format_shape
 from coarsefine.report.findings import early_quality
 from coarsefine.report.formatting import (
+    by_part,
     byte_size,
     corruption_text,
     duration,
     level_label,
     number,
     overall,
-    per_target,
     stage_name,
 )
 from coarsefine.report.layers import pipeline_summaries, violation_plot
@@ -24,7 +24,8 @@ from coarsefine.training.events import Event, select
 
 PHASES = {
     "model": "Model and optimizer",
-    "batches": "Fetching and augmenting batches",
+    "data": "Waiting for data",
+    "batches": "Preparing and augmenting batches",
     "resampling": "Making coarse samples",
     "exchange": "Exchanging gradients, and waiting for other ranks",
     "waiting": "Waiting for the other model's ranks",
@@ -53,7 +54,7 @@ def _template() -> jinja2.Template:
         duration=duration,
         number=number,
         overall=overall,
-        per_target=per_target,
+        by_part=by_part,
         stage_name=stage_name,
         level_label=level_label,
         byte_size=byte_size,

@@ -15,6 +15,9 @@ from coarsefine.config.options import identity_of
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.augment import Augment
+from coarsefine.data.cases import Case
+from coarsefine.data.patches import PatchSamples
+from coarsefine.data.regions import excerpts
 from coarsefine.data.rows import CHUNK_VALUES, LazyArray, Rows, spaced_rows, take
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, format_shape
@@ -46,6 +49,7 @@ def recipe_identity(replica: Replica, problem: Problem, thorough: bool = True) -
         "task": problem.task.kind,
         "corruption": to_json(asdict(corruption)) if corruption else "none",
         **{name: getattr(config, name) for name in identity_of(Recipe)},
+        "built-in loss": problem.objective.spec.loss,
         "label_smoothing": config.label_smoothing or 0.0,
         "average": config.average or None,
         "optimizer": type(replica.optimizer).__name__,
@@ -91,6 +95,13 @@ def check_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: Pat
             )
 
 
+def stored_loss(identity: dict[str, Any]) -> str | None:
+    """Return a stored run's built-in loss. Before there was a choice, label maps had this one."""
+    return identity.get(
+        "built-in loss", "cross-entropy" if identity.get("task") == "segment" else None
+    )
+
+
 def _added_since(stored: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in identity_of(TrainConfig).items() if name not in stored}
 
@@ -101,7 +112,19 @@ def _data_identity(samples: Samples | None, thorough: bool) -> str:
     text = f"{samples.count} samples of {format_shape(samples.peek(1).inputs.shape[1:])}"
     if isinstance(samples, ArraySamples):
         text += f" (content {'-'.join(_checksum(array, thorough) for array in samples.arrays)})"
+    if isinstance(samples, PatchSamples) and isinstance(samples.cases, list):
+        text += f" (content {_checksum_of_cases(samples.cases, thorough)})"
     return text
+
+
+def _checksum_of_cases(cases: list[Case], thorough: bool) -> str:
+    """Return a checksum of every shape, and of values spread over the cases."""
+    total = zlib.crc32(np.array([case.grid for case in cases], "<i8").data)
+    most = READ_VALUES if thorough else CHUNK_VALUES
+    for samples in ([case.inputs for case in cases], [case.targets for case in cases]):
+        for _, part in excerpts(samples, len(cases[0].grid), most):
+            total = zlib.crc32(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data, total)
+    return f"{total:08x}"
 
 
 def _checksum(array: Rows, thorough: bool) -> str:

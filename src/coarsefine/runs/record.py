@@ -7,6 +7,7 @@ import torch
 
 from coarsefine import methods
 from coarsefine.config.options import flags_of, identity_of
+from coarsefine.data.patches import PatchSamples
 from coarsefine.io.description import Description
 from coarsefine.planning.batch_size import given_batch_size
 from coarsefine.runs.setup import Setup
@@ -23,6 +24,7 @@ class CommandRecord:
     model: dict[str, Any]
     patch: list[int] | None
     reading_seconds: float
+    reading_warnings: list[str]
 
 
 def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
@@ -31,7 +33,11 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     if command is None:
         first = problem.train.peek(1)
         shapes = list(first.inputs.shape[1:]), list(first.targets.shape[1:])
-        data = Description(problem.task, *shapes, corruption=problem.preprocessor.corruption)
+        corruption, patches = (
+            problem.preprocessor.corruption,
+            isinstance(problem.train, PatchSamples),
+        )
+        data = Description(problem.task, *shapes, corruption=corruption, patches=patches)
     else:
         data = command.description
     return {
@@ -39,7 +45,8 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         "model": {"name": type(model).__name__} if command is None else command.model,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "data": asdict(data),
-        "patch": None if command is None else command.patch,
+        "patch": data.input_shape[1:] if data.patches else command and command.patch,
+        "loss": problem.objective.spec.loss,
         "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
         "batch_size": setup.batch_sizes.step,
         "evaluation_batch_size": setup.batch_sizes.whole,
@@ -57,8 +64,11 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     weight_decay = config.weight_decay
     if config.optimizer_name is not None:
         weight_decay = setup.replica.optimizer.defaults["weight_decay"]
+    given = config.patch if command is None else command.flags["patch"]
     settled = {
         "method": methods.settings(config.method),
+        "loss": problem.objective.spec.loss,
+        "patch": list(problem.grid) if isinstance(problem.train, PatchSamples) else given,
         "optimizer": config.optimizer_name,
         "lr": setup.replica.updater.peak_lr,
         "weight_decay": weight_decay,
@@ -71,6 +81,6 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         "batch_size": given_batch_size(problem),
         "task": (problem.preprocessor.corruption or problem.task).kind,
         **{name: getattr(config, name) for name in identity_of(config) if name in flags_of(config)},
-        **asdict(tuning),
+        **{name: getattr(tuning, name) for name in flags_of(tuning)},
         "data_parallel": tuning.data_parallel or problem.ranks > 1,
     }

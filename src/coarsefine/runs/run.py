@@ -127,7 +127,8 @@ def _run(
 
     # Write, now that the model has its own shapes and device again.
     def write() -> dict[str, Any]:
-        return output.finish(model, summary | facts | {"warnings": log.events[0]["warnings"]}, log)
+        warnings = [*(command.reading_warnings if command else ()), *log.events[0]["warnings"]]
+        return output.finish(model, summary | facts | {"warnings": warnings}, log)
 
     return _as_run(group.run_on_leader(write), folder)
 

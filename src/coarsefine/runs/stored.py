@@ -18,6 +18,7 @@ from coarsefine.config.training import DEFAULT_LRS, TrainConfig
 from coarsefine.data.augment import Augment
 from coarsefine.io.description import Description
 from coarsefine.planning.batch_size import BatchSizes
+from coarsefine.runs.identity import stored_loss
 from coarsefine.training.events import Event
 
 
@@ -54,6 +55,9 @@ class StoredSettings:
         stored = {name: identity[name] for name in identity_of(config) if name in identity}
         stored |= {"task": self.data.task_name, "augment": self.augment}
         stored["average"] = bool(identity.get("average"))
+        stored["loss"] = stored_loss(identity)
+        if self.data.patches:
+            stored["patch"] = self.data.input_shape[1:]
         if self.start["method"]["name"] in methods.METHODS:
             stored["method"] = self.start["method"]
         if all(getattr(config, unit) is None for unit in UNITS):
@@ -72,8 +76,10 @@ class StoredSettings:
         stored |= self._corruption(options.task)
         if data.task.kind == "segment" and not data.painted_masks:
             stored["ignore_index"] = data.task.ignored
-        if data.image_dtype is not None and data.corruption is None:  # Each sample was a file.
-            stored["size"] = data.input_shape[1:]
+        if data.image_dtype is not None and data.corruption is None and not data.patches:
+            stored["size"] = data.input_shape[1:]  # Each sample was a file.
+        # Before volumes were resampled or cut into patches, all were padded to one size.
+        options = replace(options, pads_volumes="spacing" not in self.start["data"])
         return _filled(options, stored) if options.task in (None, data.task_name) else options
 
     def _method(self, given: Any) -> Any:

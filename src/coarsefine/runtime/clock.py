@@ -1,5 +1,6 @@
 """Time. Nothing else in the package reads a clock."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -32,17 +33,22 @@ def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 
 
 
 class Stopwatch:
-    """Adds up the seconds spent in its `with` blocks. It does not wait for a device."""
+    """Adds up the seconds that its own thread spends in its `with` blocks.
+
+    It does not wait for a device.
+    """
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds, self._thread = 0.0, threading.get_ident()
 
     def __enter__(self) -> "Stopwatch":
-        self._start = now()
+        if threading.get_ident() == self._thread:
+            self._start = now()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.seconds += now() - self._start
+        if threading.get_ident() == self._thread:
+            self.seconds += now() - self._start
 
 
 class Clock:

@@ -14,6 +14,7 @@ from torchmetrics.classification import MulticlassStatScores
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.tasks.dice import DiceScores
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.outputs import align, main_output
 from coarsefine.tasks.restoration.corruption import Corruption
@@ -32,6 +33,8 @@ class Metrics:
     """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
     columns: Sequence[object] = ()
     """The names of a vector's entries, if each is to have its own error."""
+    class_names: Sequence[object] = ()
+    """Of a label map, which then gets Dice scores."""
 
 
 class BalancedAccuracy(MulticlassStatScores):
@@ -67,7 +70,10 @@ def users_metrics(given: Any) -> Metrics:
 def default_metrics(
     task: Task, corruption: Corruption | None, target_size: int, names: Sequence[str] | None
 ) -> Metrics:
-    """Return a task's usual metrics. One target has `target_size` values, perhaps with `names`."""
+    """Return a task's usual metrics. One target has `target_size` values, perhaps with `names`.
+
+    For a label map those are its classes'.
+    """
     if corruption is not None:
         return Metrics(fidelity_metrics(corruption))
     if not task.labelled:
@@ -94,7 +100,8 @@ def default_metrics(
         named["balanced_accuracy"] = BalancedAccuracy(
             task.classes, ignore_index=task.ignore_index, validate_args=False
         )
-    return Metrics(named)
+        return Metrics(named)
+    return Metrics(named, class_names=names or range(task.classes))
 
 
 class MetricSums:
@@ -112,8 +119,12 @@ class MetricSums:
         self._squares = torch.zeros(len(metrics.columns), device=device)
         self._samples = 0
         self._weight: Any = 0
+        self.dice: DiceScores | None = None
+        if metrics.class_names:
+            self.dice = DiceScores(len(metrics.class_names), objective.task.ignore_index)
 
-    def add(self, output: Any, batch: Batch) -> None:
+    def add(self, output: Any, batch: Batch, continues: bool = False) -> None:
+        """Add a batch, or a further piece of the very large sample that it `continues`."""
         weight = self._objective.weight(batch)
         self._sums["loss"] += self._objective.loss(output, batch, training=False) * weight
         self._weight += weight
@@ -121,6 +132,9 @@ class MetricSums:
         arguments = output, batch.targets
         if self._running and not self._metrics.are_users:
             arguments = self._predictions(*arguments)
+        if self.dice is not None:
+            predicted, labels = (x.view(len(batch), -1) for x in arguments)
+            self.dice.add(predicted, labels, continues)
         if self._metrics.columns:
             errors = (arguments[0] - arguments[1]).float().view(len(batch), -1)
             self._squares += errors.square().sum(0)
@@ -145,6 +159,14 @@ class MetricSums:
             f"rmse[{column}]": math.sqrt(total / samples)
             for column, total in zip(self._metrics.columns, rest[len(sums) :], strict=True)
         }
+        if self.dice is not None:
+            scores, names = self.dice.of_each_class(self._group), self._metrics.class_names
+            values["dice"] = float(scores.nanmean())
+            if len(scores) <= MOST_COLUMNS:
+                labels = self.dice.foreground
+                each = {
+                    f"dice[{names[n]}]": x for n, x in zip(labels, scores.tolist(), strict=True)
+                }
         return (loss | values if self._loss_comes_first() else values | loss) | each
 
     def _loss_comes_first(self) -> bool:

@@ -1,4 +1,4 @@
-"""The loss: the user's, or the usual one for the task."""
+"""The loss: the user's, or a built-in one."""
 
 import copy
 from collections.abc import Sequence
@@ -15,7 +15,9 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Rule
 from coarsefine.grids.resample import resample
 from coarsefine.surgery.state import tensors
+from coarsefine.tasks import losses
 from coarsefine.tasks.outputs import align, deep_supervision_outputs
+from coarsefine.tasks.padding import loss_without_padding
 from coarsefine.tasks.task import Task
 
 
@@ -31,13 +33,17 @@ class TaskSpec:
     """Of the prediction in eval mode."""
     single_output: bool
     """Whether the model returns just that tensor in eval mode."""
+    loss: str | None
+    """The name of the built-in loss, or None for the user's own."""
+    padded_axes: int = 0
+    """The number of spatial axes, if training samples may have padding."""
 
 
 class Objective:
     def __init__(self, recipe: Recipe, spec: TaskSpec, device: torch.device) -> None:
         self.spec, self.task = spec, spec.task
-        self.own_loss = recipe.loss is not None
-        self._smoothing, self._loss = recipe.label_smoothing or 0.0, recipe.loss
+        self.own_loss = recipe.own_loss is not None
+        self._smoothing, self._loss = recipe.label_smoothing or 0.0, recipe.own_loss
         if isinstance(self._loss, nn.Module) and any(
             tensor.device != device for tensor in tensors(self._loss).values()
         ):
@@ -46,11 +52,12 @@ class Objective:
     @property
     def is_plain_mean(self) -> bool:
         """Whether a batch's loss is known to be the mean of its samples' losses."""
-        return not self.own_loss and self.task.ignored is None
+        is_by_cell = self.spec.loss not in (None, *losses.FOR_MAPS_ONLY)
+        return is_by_cell and self.task.ignored is None and not self.spec.padded_axes
 
     @property
     def takes_logits(self) -> bool:
-        """Whether the loss is known to be a cross-entropy of logits."""
+        """Whether the loss is known to be a classification loss of logits."""
         known = self._loss is F.cross_entropy or isinstance(self._loss, nn.CrossEntropyLoss | None)
         return self.task.labelled and known
 
@@ -62,6 +69,19 @@ class Objective:
 
     def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
         """Return the mean loss. Label smoothing and deep supervision apply only in `training`."""
+        dims = self.spec.padded_axes
+        if not dims or (self.task.labelled and not self.own_loss):  # These ignore the padding.
+            return self._loss_of(output, batch, training)
+        targets = batch.targets
+        real = targets != self.task.ignore_index if self.task.labelled else ~targets.isnan()
+        return loss_without_padding(
+            lambda output, targets: self._loss_of(output, batch.with_targets(targets), training),
+            output,
+            targets,
+            real.reshape(len(real), -1, *real.shape[-dims:]).any(1),
+        )
+
+    def _loss_of(self, output: Any, batch: Batch, training: bool) -> Tensor:
         if self._loss is not None:
             return self._users_loss(self._loss, output, batch)
         if training and self.task.spatial:
@@ -73,13 +93,11 @@ class Objective:
         pair = align(self.task, output, batch.targets)
         if pair is None:
             raise ValueError("its output does not have the shape of the targets")
+        assert self.spec.loss is not None
         if not self.task.labelled:
-            return F.mse_loss(*pair)
-        ignored, smoothing = self.task.ignore_index, self._smoothing if training else 0.0
-        total = F.cross_entropy(
-            *pair, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
-        )
-        return total / (pair[1] != ignored).sum().clamp(min=1)
+            return losses.FOR_VALUES[self.spec.loss](*pair)
+        smoothing = self._smoothing if training else 0.0
+        return losses.FOR_LABELS[self.spec.loss](*pair, self.task.ignore_index, smoothing)
 
     def _users_loss(self, loss: Any, output: Any, batch: Batch) -> Tensor:
         ignored, shown = self.task.ignore_index, batch.targets
@@ -96,8 +114,8 @@ class Objective:
     def _deep_loss(self, outputs: Sequence[Tensor], batch: Batch) -> Tensor:
         """Score each output on its own grid, at half the weight of the one before."""
         rule: Rule = "decimate" if self.task.labelled else "mean"
-        losses = []
+        terms = []
         for number, output in enumerate(outputs):
             targets = resample(batch.targets, tuple(output.shape[2:]), rule)
-            losses.append(self.loss(output, batch.with_targets(targets)) / 2**number)
-        return sum(losses[1:], losses[0]) / (2 - 2 ** (1 - len(outputs)))
+            terms.append(self._loss_of(output, batch.with_targets(targets), True) / 2**number)
+        return sum(terms[1:], terms[0]) / (2 - 2 ** (1 - len(outputs)))

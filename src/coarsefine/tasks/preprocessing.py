@@ -46,7 +46,7 @@ class Preprocessor:
         A `training` batch gets fresh noise and is augmented, by `draws` if they are given.
         """
         batch = self._standardised(self.corrupted(stored, training))
-        batch = batch.with_targets(self._cast_targets(batch.targets, task))
+        batch = batch.with_targets(self.targets(batch.targets, task))
         if not training or (augment := self.config.augment) is None:
             return batch
         if not isinstance(augment, Augment):
@@ -67,18 +67,19 @@ class Preprocessor:
         generator = torch.Generator().manual_seed(derive_seed(self.config.seed, "lots", label))
         return torch.rand(count, dims, generator=generator, device="cpu")
 
-    def _cast(self, inputs: Tensor) -> Tensor:
-        return to_device(inputs, self.device).to(self.dtype)
-
-    def _cast_targets(self, targets: Tensor, task: Task) -> Tensor:
+    def targets(self, targets: Tensor, task: Task) -> Tensor:
+        """Return stored targets as the loss receives them."""
         targets = to_device(targets, self.device)
         # The user's own loss may want float masks, or int64 vectors, and then it gets them.
-        own_loss = self.config.loss is not None
+        own_loss = self.config.own_loss is not None
         if task.labelled and not (own_loss and targets.is_floating_point()):
             return targets.long()
         if own_loss and task.kind == "regress" and targets.dtype == torch.int64:
             return targets
         return targets.to(self.dtype)
+
+    def _cast(self, inputs: Tensor) -> Tensor:
+        return to_device(inputs, self.device).to(self.dtype)
 
     def _standardised(self, batch: Batch) -> Batch:
         if self.standardiser is None:

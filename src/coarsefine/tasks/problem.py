@@ -10,18 +10,23 @@ from torch import Tensor, nn
 
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.batch import Batch, pair_entries
+from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import check_finite
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
+from coarsefine.tasks import losses
 from coarsefine.tasks.ignored_labels import find_ignored_label
 from coarsefine.tasks.metrics import Metrics, default_metrics, users_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
 from coarsefine.tasks.outputs import align, main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.task import Task, check_labels, infer_kind, label_values
+
+MOSTLY = 0.9
+"""If one class has this share of a label map's cells, cross-entropy is slow to find the others."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Problem:
     """The ranks that divide each batch among them."""
     pipeline_group: ProcessGroup = SINGLE_PROCESS
     """The ranks that divide the model among them. Only the first has the data."""
+    spacing: Sequence[float] | None = None
+    """A cell's edges in space, if they are known."""
 
     @property
     def config(self) -> TrainConfig:
@@ -98,12 +105,17 @@ def check_problem(
     output = _eval_output(model, preprocessor.inputs(stored))
     shape = tuple(main_output(output).shape[1:])
 
-    task = Task(infer_kind(train, config.task if corruption is None else "field", shape))
+    asked = config.task or ("segment" if config.loss in losses.FOR_MAPS_ONLY else None)
+    task = Task(infer_kind(train, asked if corruption is None else "field", shape))
+    if isinstance(train, PatchSamples) and not task.spatial:
+        raise CoarsefineError(
+            f"patch is for label maps and fields, and the task is {task.kind!r}. Leave it out."
+        )
     for samples in splits.values():
         samples.entries = pair_entries(task.target_kind)
     targets = preprocessor.batch(stored, task).targets
     aligned = align(task, output, targets)
-    if aligned is None and config.loss is None:
+    if aligned is None and config.own_loss is None:
         raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
     _check_options(config, task)
 
@@ -115,7 +127,9 @@ def check_problem(
         task, loss_ignore_index = find_ignored_label(task, every_label, config, output, targets)
         for name, values in labels.items():
             check_labels(task, values, name)
-    elif config.loss is None:  # The user's own loss may take NaN to mean a missing value.
+            if isinstance(samples := splits[name], PatchSamples):
+                samples.expect_labels(task.classes, task.ignore_index)
+    elif config.own_loss is None:  # The user's own loss may take NaN to mean a missing value.
         for name, samples in splits.items():
             _check_finite_targets(samples, name)
 
@@ -131,9 +145,28 @@ def check_problem(
         loss_ignore_index=loss_ignore_index,
         output_ndim=len(shape) + 1,
         single_output=isinstance(output, Tensor),
+        loss=None if config.own_loss else _built_in_loss(config, task, train),
+        padded_axes=len(stored.grid) if any(map(_is_padded, splits.values())) else 0,
     )
     objective = Objective(config, spec, preprocessor.device)
     return Problem(train, val, preprocessor, objective, metrics, stored.grid)
+
+
+def _is_padded(samples: Samples) -> bool:
+    return isinstance(samples, PatchSamples) and samples.pads
+
+
+def _built_in_loss(config: TrainConfig, task: Task, train: Samples) -> str:
+    """Return the name of the loss that was asked for, or of the one that suits the targets."""
+    if isinstance(config.loss, str):
+        return config.loss
+    if task.kind != "segment":
+        return "cross-entropy" if task.labelled else "mse"
+    if isinstance(train, PatchSamples):
+        return "dice-ce"
+    labels = train.peek(max(2, min(32, 2**22 // train.peek(1).targets.numel()))).targets
+    counts = labels[labels != task.ignore_index].unique(return_counts=True)[1]
+    return "dice-ce" if len(counts) and counts.max() >= MOSTLY * counts.sum() else "cross-entropy"
 
 
 def _eval_output(model: nn.Module, batch: Batch) -> Any:
@@ -174,7 +207,19 @@ def _check_options(config: TrainConfig, task: Task) -> None:
             f"label_smoothing (--label-smoothing) is for labels, and the task is {task.kind!r}. "
             "Leave it out."
         )
-    if config.label_smoothing and config.loss is not None:
+    if isinstance(name := config.loss, str):
+        if (name in losses.FOR_LABELS) != task.labelled or (
+            name in losses.FOR_MAPS_ONLY and not task.spatial
+        ):
+            names = losses.FOR_LABELS if task.labelled else losses.FOR_VALUES
+            usable = [n for n in names if task.spatial or n not in losses.FOR_MAPS_ONLY]
+            raise CoarsefineError(
+                f"The loss {name} does not suit the task {task.kind!r}. Use {' or '.join(usable)}, "
+                "or set the task."
+            )
+        if config.label_smoothing and name not in losses.SMOOTHED:
+            raise CoarsefineError(f"The loss {name} takes no label_smoothing. Leave that out.")
+    if config.label_smoothing and config.own_loss is not None:
         raise CoarsefineError(
             "label_smoothing is for the default loss. Leave it out and smooth in your own, as "
             f"CrossEntropyLoss(label_smoothing={config.label_smoothing}) does."
@@ -182,6 +227,9 @@ def _check_options(config: TrainConfig, task: Task) -> None:
 
 
 def _check_finite_targets(samples: Samples, name: str) -> None:
+    if isinstance(samples, PatchSamples):
+        samples.check_finite("targets")
+        return
     done = 0
     for chunk in samples.all_targets():
         check_finite(chunk.double().cpu().numpy(), f"{name} targets", done)

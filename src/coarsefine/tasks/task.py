@@ -84,8 +84,9 @@ def infer_kind(
     if not integers or (len(shape) > dims and shape[0] > 1):
         return "field"
     one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
-    if one_output and len(label_values([samples.peek(16).targets], check=False) - {VOID}) > 3:
-        return "field"
+    if one_output:
+        values = label_values([samples.peek(16).targets], check=False)
+        return "field" if len(values - {VOID, TORCH_IGNORE}) > 3 else "segment"
     return "segment"
 
 

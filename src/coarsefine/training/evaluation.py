@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.patches import PatchSamples
+from coarsefine.data.rows import spaced_rows
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.resample import resample
 from coarsefine.optim.average import using_average
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
@@ -21,9 +24,10 @@ from coarsefine.tasks.metrics import MetricSums
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.previews import before_and_after
+from coarsefine.training.whole_cases import add_cases
 
-TRAIN_SAMPLES = 2048
-"""With no validation data, the metrics come from this many training samples."""
+TRAIN_SAMPLES, TRAIN_CASES = 2048, 16
+"""With no validation data, the metrics come from so many training samples, or whole cases."""
 CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES = 256, 32
 """About how many samples recompute batch norm's statistics."""
 HANDOVER_BATCHES = 4
@@ -36,14 +40,32 @@ def score(
     problem: Problem,
     batches: Iterable[Batch],
     group: ProcessGroup = SINGLE_PROCESS,
-) -> dict[str, float]:
-    """Return the metrics and the loss over stored `batches`, in eval mode."""
+) -> MetricSums:
+    """Return the sums of the metrics and the loss over stored `batches`, in eval mode."""
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
         model.eval()
         for batch in map(problem.prepare, batches):
             sums.add(forward(batch), batch)
-    return sums.result()
+    return sums
+
+
+def score_cases(
+    model: nn.Module,
+    forward: Callable[[Batch], Any],
+    problem: Problem,
+    samples: PatchSamples,
+    most: int | None = None,
+    group: ProcessGroup = SINGLE_PROCESS,
+) -> MetricSums:
+    """Return the sums over all whole cases, or about `most`, by sliding windows in eval mode."""
+    sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
+    rows = spaced_rows(samples.count, most or samples.count)
+    cases = (samples.cases[row] for row in rows[group.shard(len(rows))].tolist())
+    with modes_preserved(model), torch.no_grad():
+        model.eval()
+        add_cases(sums, forward, problem, samples, cases)
+    return sums
 
 
 class Evaluator:
@@ -64,6 +86,8 @@ class Evaluator:
         problem = self._problem
         try:
             metrics = self._score(2, SINGLE_PROCESS)
+            if isinstance(samples := problem.val or problem.train, PatchSamples):
+                self._score_cases(samples.of_one_patch(), None, SINGLE_PROCESS)
         except CoarsefineError:
             raise
         except Exception as error:
@@ -80,6 +104,9 @@ class Evaluator:
     def score(self) -> dict[str, float]:
         """Return the metrics of the model as it is, which must be sized for `grid`."""
         problem = self._problem
+        if isinstance(samples := problem.val or problem.train, PatchSamples):
+            most = TRAIN_CASES if problem.val is None else None
+            return self._score_cases(samples, most, problem.group)
         return self._score(TRAIN_SAMPLES if problem.val is None else None, problem.group)
 
     def calibrate(self, batches: int) -> None:
@@ -140,7 +167,22 @@ class Evaluator:
         if samples.most_shards(most) < group.size:
             group = SINGLE_PROCESS
         batches = self._at_level(samples.ordered(self.batch_size, most, group))
-        return score(self._replica.model, self._forward, self._problem, batches, group)
+        return score(self._replica.model, self._forward, self._problem, batches, group).result()
+
+    def _score_cases(
+        self, samples: PatchSamples, most: int | None, group: ProcessGroup
+    ) -> dict[str, float]:
+        reseed(self._seed, "evaluation")
+        if samples.most_shards(most) < group.size:
+            group = SINGLE_PROCESS
+
+        def forward(windows: Batch) -> Any:
+            if self.level is not None:
+                windows = windows.with_inputs(resample(windows.inputs, self.grid, self.level.rule))
+            return self._forward(windows)
+
+        model = self._replica.model
+        return score_cases(model, forward, self._problem, samples, most, group).result()
 
     def _forward(self, batch: Batch) -> Any:
         return self._replica.forward(batch, self.level)

@@ -1,27 +1,36 @@
 """From the user's model and data to a checked `Problem`, with the model on its device."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from coarsefine.config.restoration import as_restoration
 from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.data.cases import open_cases
+from coarsefine.data.kept import Key
+from coarsefine.data.patch_size import patch_of
+from coarsefine.data.patches import PatchSamples
+from coarsefine.data.samples import Samples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
-from coarsefine.data.store import open_cache
+from coarsefine.data.store import Store, open_cache
+from coarsefine.errors import CoarsefineError, DifferingShapesError
 from coarsefine.executors.compiling import eager
 from coarsefine.runtime.devices import choose_device, device_and_dtype
 from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.surgery.state import model_identity, training_on
+from coarsefine.tasks.memory import check_memory
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import Problem, check_problem
 from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.restoration.cutting import cut_into_patches
 from coarsefine.tasks.restoration.pairs import make_pairs
 
 
@@ -34,13 +43,26 @@ class TrainingData:
     corruption: Corruption | None = None
     standardiser: Standardiser | None = None
     target_names: Sequence[str] | None = None
+    """Of a vector's entries, or of a label map's classes."""
+    spacing: Sequence[float] | None = None
+    key: Key | None = None
+    """Under which the data and its levels are kept for later runs."""
+    may_cut: bool = True
+    """Whether patches may be cut. A user's own loop keeps its batches."""
 
     @classmethod
     def of(cls, train: Any, val: Any, recipe: Recipe) -> "TrainingData":
         """Return the data that was given in Python. A restoration's clean samples become pairs."""
+        name = recipe.tuning_or_default.cache_key
         if (restoration := as_restoration(recipe.task)) is None:
-            return cls(train, val)
-        return cls(*make_pairs(restoration, train, val, open_cache(recipe.tuning_or_default)))
+            return cls(train, val, key=Key(str(name), "samples") if name else None)
+        store = open_cache(recipe.tuning_or_default)
+        if (patch := recipe.patch_edges) is not None:
+            train = cut_into_patches(train, patch, "train", store)
+            val = None if val is None else cut_into_patches(val, patch, "val", store)
+        train, val, corruption = make_pairs(restoration, train, val, store)
+        key = Key(str(name), "samples", f"{corruption} {patch}") if name else None
+        return cls(train, val, corruption, key=key)
 
 
 @contextmanager
@@ -67,12 +89,48 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
     )
     with placed(model, config) as device:
         reseed(config.seed, "reading")
-        store = open_cache(tuning)
-        train = open_samples(data.train, "train", store)
-        val = None if data.val is None else open_samples(data.val, "val", store)
+        train, val = _open_splits(data, config, open_cache(tuning))
+        check_memory(model, train.peek(1), device)
         dtype = device_and_dtype(model)[1]
         preprocessor = Preprocessor(config, device, dtype, data.corruption, data.standardiser)
         problem = check_problem(model, train, val, preprocessor, data.target_names)
         metrics = list(problem.metrics.by_name)
         group.check_same({"model": model_identity(model), "task": problem.task, "metrics": metrics})
-        yield replace(problem, group=group)
+        with closing(train):
+            yield replace(problem, group=group, spacing=data.spacing)
+
+
+def _open_splits(
+    data: TrainingData, config: TrainConfig, store: Store | None
+) -> tuple[Samples, Samples | None]:
+    """Open train and val: as patches if that is asked for, or if their samples differ in shape."""
+    may_cut = data.corruption is None and data.may_cut
+
+    def opened(given: Any, name: str, patch: Sequence[int] | None, must_cut: bool) -> Samples:
+        if not must_cut:
+            try:
+                samples = open_samples(given, name, store, data.key and data.key.part(name))
+                samples.check_one_shape()
+                return samples
+            except DifferingShapesError as error:
+                if not (may_cut and _has_gridded_targets(given, name)):
+                    raise error from None
+        cases = open_cases(given, name, store)
+        patches = PatchSamples(cases, patch_of(cases, patch, data.spacing))
+        patches.check_finite("inputs")
+        if isinstance(given, DataLoader) and name == "train" and (given.batch_size or 1) > 1:
+            patches.loader_batch_size = given.batch_size
+        return patches
+
+    train = opened(data.train, "train", config.patch_edges, may_cut and config.patch is not None)
+    if data.val is None:
+        return train, None
+    return train, opened(data.val, "val", train.peek(1).grid, isinstance(train, PatchSamples))
+
+
+def _has_gridded_targets(data: Any, name: str) -> bool:
+    try:
+        first = open_cases(data, name, None)[0]
+    except CoarsefineError:
+        return False
+    return len(first.grid) > 1 or first.target_grid == first.grid

@@ -175,7 +175,7 @@ def can_review(problem: Problem) -> bool:
     train = problem.train
     if train.makes_own_batches:
         return (train.loader_batch_size or 0) // train.replicas > 1
-    return train.count > 1
+    return train.largest_batch > 1
 
 
 def _with_wrong_targets(batch: Batch, shift: int, level: Level) -> Batch:

@@ -87,7 +87,8 @@ class Trainer:
         if allocation := estimator.measure(steps):
             state.work_units += estimator.work_units
             self.monitor.emit("allocation", **allocation)
-        resampled, exchanged = self.problem.train.resampling.seconds, self.executor.exchange_seconds
+        train, exchanged = self.problem.train, self.executor.exchange_seconds
+        resampled, waited = train.resampling.seconds, train.waiting.seconds
         with Stopwatch() as drawing:
             reseed(self.problem.config.seed, "step", steps, group.rank)
             terms = estimator.draw(steps)
@@ -98,11 +99,12 @@ class Trainer:
         with Stopwatch() as computing:
             loss = self.executor.step(terms)
         state.work_units += estimator.work_units
-        resampling = self.problem.train.resampling.seconds - resampled
+        resampling = train.resampling.seconds - resampled
+        waiting = max(0.0, train.waiting.seconds - waited - resampling)
+        self.clock.phases["data"] += waiting
         exchange = self.executor.exchange_seconds - exchanged
-        self._count_time(
-            state, drawing.seconds - resampling, resampling, computing.seconds - exchange, exchange
-        )
+        batches = drawing.seconds - resampling - waiting
+        self._count_time(state, batches, resampling, computing.seconds - exchange, exchange)
         return loss
 
     def _count_time(

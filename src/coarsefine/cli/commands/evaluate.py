@@ -31,8 +31,8 @@ def run(
         target_key=options.target_key or trained.reading.target_key,
         targets=options.targets,
     )
-    split, count, metrics = trained.evaluate(path, reading, options.split)
+    found = trained.evaluate(path, reading, options.split)
     if output.json:
-        print(to_json({"split": split, "samples": count, "metrics": metrics}, indent=2))
+        print(to_json(found, indent=2))
     else:
-        print(f"{count:,} samples ({split}): {metrics_text(metrics)}")
+        print(f"{found['samples']:,} samples ({found['split']}): {metrics_text(found['metrics'])}")

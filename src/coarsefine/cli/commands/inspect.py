@@ -8,12 +8,14 @@ import numpy as np
 
 from coarsefine.cli.options import JsonOptions
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.rows import Rows, chunks, spread_subset
+from coarsefine.data.regions import excerpts
+from coarsefine.data.rows import chunks, spread_subset
 from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
+from coarsefine.io.catalogue import Split, sample_count
 from coarsefine.io.description import Description
-from coarsefine.io.loading import Pair, load
+from coarsefine.io.labels import label_chunks
+from coarsefine.io.loading import load
 from coarsefine.report.formatting import corruption_text, number
 from coarsefine.runtime.files import to_json
 
@@ -24,6 +26,7 @@ ORIGINS = {"val": "given", "test": "the test split", "seeded": "a seeded split o
 
 def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
     loaded = load(path, reading, Store())
+    train = loaded.train
     data, task = loaded.description, loaded.description.task
     pairs = {"train": loaded.train} | ({"val": loaded.val} if loaded.val else {})
     classes = data.class_names or [str(label) for label in range(task.classes or 0)]
@@ -32,7 +35,9 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "task": data.task_name,
         "corruption": asdict(data.corruption) if data.corruption else None,
         "input_shape": data.input_shape,
-        "input_dtype": loaded.train[0].dtype.name,
+        "input_dtype": (train[0].inputs if isinstance(train, list) else train[0]).dtype.name,
+        "patches": data.patches,
+        "spacing": data.spacing,
         "target_shape": data.target_shape,
         "target_names": data.target_names,
         "channel_axis": data.channel_axis,
@@ -46,21 +51,28 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
     print(to_json(facts, indent=2) if output.json else _text(facts))
 
 
-def _split_facts(pair: Pair, data: Description) -> dict[str, Any]:
-    inputs, targets = pair
-    facts = {"samples": len(inputs), "range": _range(inputs)}
+def _split_facts(split: Split, data: Description) -> dict[str, Any]:
+    facts = {"samples": sample_count(split), "range": _range(split, "inputs")}
+    if isinstance(split, list):
+        grids = np.array([case.grid for case in split])
+        facts |= {"smallest": grids.min(0).tolist(), "largest": grids.max(0).tolist()}
     if data.task.classes is None:
-        return facts | {"target_range": _range(targets)}
+        return facts | {"target_range": _range(split, "targets")}
     counts = np.zeros(data.task.classes, np.int64)
-    for chunk in ArraySamples(pair).all_targets():
+    for chunk in label_chunks(split):
         labels = chunk.long().flatten()
         counts += labels[labels != data.task.ignore_index].bincount(minlength=len(counts)).numpy()
     return facts | {"class_counts": counts.tolist()}
 
 
-def _range(array: Rows) -> list[float]:
-    """Return the lowest and highest value, of an excerpt if the array has many gigabytes."""
-    parts = [spread_subset(array)] if array.size > SCANNED_VALUES else chunks(array)
+def _range(split: Split, role: str) -> list[float]:
+    """Return the lowest and highest of the "inputs" or "targets", or of an excerpt of very many."""
+    if isinstance(split, list):
+        samples = [getattr(case, role) for case in split]
+        parts: Any = (block for _, block in excerpts(samples, len(split[0].grid), SCANNED_VALUES))
+    else:
+        array = split[0] if role == "inputs" else split[1]
+        parts = [spread_subset(array)] if array.size > SCANNED_VALUES else chunks(array)
     lows, highs = zip(*((float(part.min()), float(part.max())) for part in parts), strict=True)
     return [min(lows), max(highs)]
 
@@ -73,12 +85,19 @@ def _text(facts: dict[str, Any]) -> str:
         "Input": f"{format_shape(facts['input_shape'])} (channels first), {facts['input_dtype']}",
         "Target": format_shape(facts["target_shape"]),
     }
+    if facts["patches"]:
+        rows["Input"] = f"patches of {rows['Input']}"
+    if facts["spacing"]:
+        rows["Spacing"] = " × ".join(map(number, facts["spacing"])) + " mm"
     if facts["corruption"]:
         rows["Task"] += f": {corruption_text(facts['corruption'])}"
     if facts["target_names"]:
         rows["Target"] += f": {', '.join(facts['target_names'])}"
     for name, split in splits.items():
         rows[name.capitalize()] = f"{split['samples']:,} samples, values {_span(split['range'])}"
+        if "smallest" in split:
+            ends = dict.fromkeys(format_shape(split[end]) for end in ("smallest", "largest"))
+            rows[name.capitalize()] += f", sizes {' to '.join(ends)}"
         if "target_range" in split:
             rows[name.capitalize()] += f", targets {_span(split['target_range'])}"
     if "val" in splits:

@@ -4,8 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -13,20 +11,22 @@ import numpy as np
 
 from coarsefine.cli.commands import restore
 from coarsefine.cli.commands.evaluate import open_run
+from coarsefine.cli.commands.predicting import (
+    open_files,
+    predict_files,
+    predict_stacked,
+    write_masks,
+)
 from coarsefine.cli.commands.prediction_files import (
     check_free,
     holds_arrays,
-    input_files,
-    result_files,
+    is_one_sample,
     stacked_inputs,
 )
 from coarsefine.cli.options import OpenOptions, PredictOptions
-from coarsefine.data.rows import Array
+from coarsefine.data.rows import CHUNK_VALUES, Array
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.predictor import TrainedRun
-from coarsefine.io import formats
-from coarsefine.io.folders.masks import colours_of, labels_to_rgb
-from coarsefine.io.folders.stacking import Stacking, pad_or_crop
 from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
 
@@ -36,8 +36,10 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     out = Path(options.out).expanduser()
     if not path.exists():
         raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
-    if (options.tile, options.overlap) != (None, None) and trained.data.corruption is None:
-        raise CoarsefineError("--tile and --overlap are for restoration runs. Leave them out.")
+    if (options.tile, options.overlap) != (None, None) and not trained.data.task.spatial:
+        raise CoarsefineError(
+            "--tile and --overlap are for masks, fields and restoration runs. Leave them out."
+        )
     write = _write_predictions if trained.data.corruption is None else restore.run
     count = write(trained, path, out, options, opening)
     print(f"Wrote {count:,} {'prediction' if count == 1 else 'predictions'} to {out}")
@@ -49,20 +51,21 @@ def _write_predictions(
     """Write one .csv or .npy file, or a mask for each image. Return how many samples."""
     data = trained.data
     suffix = out.suffix.lower()
-    if data.task.kind == "segment" and not holds_arrays(path) and suffix != ".npy":
-        return _write_masks(trained, path, out, options, opening)
+    is_one = data.task.spatial and is_one_sample(path, trained, opening)
+    is_stacked = holds_arrays(path) and not is_one
+    if data.task.kind == "segment" and not is_stacked and (is_one or suffix != ".npy"):
+        return write_masks(trained, path, out, options, opening)
     allowed = (".npy",) if data.task.spatial else (".csv", ".npy")
     if suffix not in allowed:
         raise CoarsefineError(f"--out must end in {' or '.join(allowed)} for this run.")
-    if holds_arrays(path):
+    if is_stacked:
         files = [path]
         inputs, _, names = stacked_inputs(path, trained, opening)
-        trained.check_scale(inputs)
-        results: Iterator[Array] = (r for batch in trained.predict(inputs) for r in batch.numpy())
+        results = predict_stacked(inputs, trained, options)
     else:
-        named = input_files(path)
+        named, stacking = open_files(path, trained, opening)
         files, names = list(named), [name.as_posix() for name in named.values()]
-        results = _predict_files(files, trained, opening)
+        results = predict_files(files, stacking, trained, options)
     check_free([out], files, options.overwrite)
     if data.painted_masks:
         results = (255 * labels for labels in results)
@@ -72,66 +75,24 @@ def _write_predictions(
         if suffix == ".csv":
             file.write(_csv_text(names, list(results), trained).encode(errors="backslashreplace"))
         else:
-            _write_array(file, results, len(names))
+            dtype = np.dtype(np.int64) if data.task.kind == "segment" else None
+            _write_array(file, results, None if is_one else len(names), dtype)
     return len(names)
 
 
-def _write_masks(
-    trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
-) -> int:
-    """Write each mask in its sample's format, with the training masks' values or colours."""
-    data = trained.data
-    names = input_files(path)
-    files = list(names)
-    colours = colours_of(data)
-    dtype = "uint8" if data.outputs <= 256 else "uint16"
-    dims = len(data.input_shape) - 1
-    allowed = formats.lossless_suffixes(files[0], 1, dims, dtype)
-    if allowed[0] in formats.SOUNDS:
-        allowed = formats.ARRAYS
-    targets = result_files(names, path, out, allowed)
-    if dims == 2 and allowed[0] == ".png" and targets != [out]:
-        targets = [formats.with_suffix(target, ".png") for target in targets]
-    check_free(targets, files, options.overwrite)
-    masks = _predict_files(files, trained, opening)
-    for file, target, labels in zip(files, targets, masks, strict=True):
-        cells = (labels * (255 if data.painted_masks else 1)).astype(dtype)
-        if formats.suffix(target) in formats.ARRAYS:
-            with atomic_write(target) as stream:
-                np.save(stream, cells)
-        else:
-            formats.write(target, labels_to_rgb(labels, colours) if colours else cells[None], file)
-    return len(files)
-
-
-def _predict_files(files: list[Path], trained: TrainedRun, opening: OpenOptions) -> Iterator[Array]:
-    """Yield a prediction for each file in turn, as sizes may differ. A mask has its file's."""
-    data = trained.data
-    reading = replace(trained.reading, channel_axis=opening.channel_axis)
-    stacking = Stacking.common_to(files, reading, data)
-    for file in files:
-        cells = stacking.form.checked(file)
-        grid = cells.shape[1:]
-        padded = data.task.spatial and not stacking.resizes
-        if padded:
-            stacking = replace(stacking, grid=tuple(map(max, grid, data.input_shape[1:])))
-        inputs = np.array(stacking.fitted(cells))[None]
-        if file == files[0] and data.image_dtype is None:
-            trained.check_scale(inputs)
-        result = next(trained.predict(inputs, inputs.shape[2:] if padded else grid))[0].numpy()
-        if padded and result.shape[-len(grid) :] == stacking.grid:
-            result = pad_or_crop(result, grid)
-        yield result
-
-
-def _write_array(file: IO[bytes], rows: Iterator[Array], count: int) -> None:
-    """Write a .npy file one row at a time, since fields may not fit in memory together."""
-    first = next(rows)
-    write_npy_header(file, (count, *first.shape), first.dtype)
-    for row in chain([first], rows):
-        if row.shape != first.shape:
+def _write_array(
+    file: IO[bytes], rows: Iterator[Array], count: int | None, dtype: np.dtype | None
+) -> None:
+    """Write a .npy file piece by piece. With no `count` it is one sample, with no axis for more."""
+    shape = None
+    for row in rows:
+        if shape is None:
+            shape, dtype = row.shape, dtype or row.dtype
+            write_npy_header(file, shape if count is None else (count, *shape), dtype)
+        if row.shape != shape:
             raise CoarsefineError("The images differ in size. Give a folder as --out.")
-        file.write(row.tobytes())
+        for start in range(0, row.size, CHUNK_VALUES):
+            file.write(row.flat[start : start + CHUNK_VALUES].astype(dtype).tobytes())
 
 
 def _csv_text(names: list[str], rows: list[Array], trained: TrainedRun) -> str:

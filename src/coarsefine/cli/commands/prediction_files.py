@@ -9,7 +9,7 @@ from coarsefine.data.sources import check_finite
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.predictor import TrainedRun
 from coarsefine.io import formats
-from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, zarr_files
+from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, tfrecords, zarr_files
 from coarsefine.io.arrays.axes import axis_like, channels_first
 from coarsefine.io.arrays.naming import only_input
 from coarsefine.io.paths import sample_files, warn_of_unread
@@ -20,8 +20,20 @@ def holds_arrays(path: Path) -> bool:
     return (
         path.suffix.lower() in (".npy", ".npz", ".mat")
         or zarr_files.holds_zarr(path)
+        or tfrecords.holds_tfrecords(path)
         or hdf5_files.holds_hdf5(path)
     )
+
+
+def is_one_sample(path: Path, trained: TrainedRun, opening: OpenOptions) -> bool:
+    """Return whether `path` is a .npy file with no axis for samples."""
+    if path.suffix.lower() != ".npy":
+        return False
+    shape = numpy_files.load(path).shape
+    channels, *grid = trained.data.input_shape
+    has_channels = opening.channel_axis != "none" and channels in (*shape[:1], *shape[-1:])
+    sample_ndim = len(grid) + 1 if has_channels else len(grid)
+    return len(shape) <= sample_ndim
 
 
 def stacked_inputs(
@@ -35,6 +47,8 @@ def stacked_inputs(
         inputs = numpy_files.load(path)
     elif zarr_files.holds_zarr(path):
         inputs = zarr_files.inputs_in(path, key)
+    elif tfrecords.holds_tfrecords(path):
+        inputs, names = tfrecords.inputs_in(path)
     elif matlab.holds_matlab(path):
         inputs = matlab.inputs_in(path, key, trained.data)
     elif path.suffix.lower() != ".npz":
@@ -51,22 +65,24 @@ def stacked_inputs(
 
 def input_files(path: Path) -> dict[Path, Path]:
     """Return each sample's file, mapped to its path relative to `path`."""
-    files = sample_files(path) if path.is_dir() else [path]
+    files = sample_files(path) if formats.is_folder(path) else [path]
     if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
         raise CoarsefineError(
             f"Found no images in {path}, and no volumes, recordings or files of arrays. Check the "
             "path."
         )
-    if path.is_dir():
+    if formats.is_folder(path):
         warn_of_unread(path, files)
-    return {file: file.relative_to(path if path.is_dir() else path.parent) for file in files}
+    return {
+        file: file.relative_to(path if formats.is_folder(path) else path.parent) for file in files
+    }
 
 
 def result_files(
     names: dict[Path, Path], path: Path, out: Path, allowed: Sequence[str]
 ) -> list[Path]:
     """Return a file for each input: `out` itself for a single one, else its name in `out`."""
-    if path.is_file() and out.suffix and not out.is_dir():
+    if not formats.is_folder(path) and out.suffix and not out.is_dir():
         check_suffix(out, allowed)
         return [out]
     if out.is_file() or (formats.suffix(out) in {*formats.SUFFIXES, ".csv"} and not out.is_dir()):

@@ -9,6 +9,7 @@ from coarsefine.cli.commands.prediction_files import (
     check_suffix,
     holds_arrays,
     input_files,
+    is_one_sample,
     result_files,
     stacked_inputs,
 )
@@ -19,8 +20,8 @@ from coarsefine.inference.predictor import TrainedRun
 from coarsefine.inference.restorer import Restorer
 from coarsefine.inference.tiles import DEFAULT_TILES, Tiling
 from coarsefine.io import formats
-from coarsefine.io.arrays import numpy_files
 from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.folders.spacings import warn_of_mixed_spacings
 
 DEFAULT_OVERLAP = 32
 
@@ -35,7 +36,7 @@ def run(
     check_integer("tile", tiling.tile)
     check_integer("overlap", tiling.overlap, 0)
     restorer = Restorer(trained, tiling)
-    if holds_arrays(path) and not _is_one_sample(path, trained, opening):
+    if holds_arrays(path) and not is_one_sample(path, trained, opening):
         inputs, axis, _ = stacked_inputs(path, trained, opening)
         check_suffix(out, [".npy"])
         check_free([out], [path], options.overwrite)
@@ -46,6 +47,7 @@ def run(
     files = list(names)
     data = trained.data
     form = Format.common_to(files, opening.channel_axis, data)
+    warn_of_mixed_spacings(form)
     if form.channels < Format.common_to(files, form.axis, None).channels:
         warn("The model was trained on grey images, so colour ones are restored in grey.")
     dtype = restorer.dtype(np.dtype(form.dtype))
@@ -61,13 +63,3 @@ def run(
         else:
             formats.write(target, restorer.restored(cells), file)
     return len(files)
-
-
-def _is_one_sample(path: Path, trained: TrainedRun, opening: OpenOptions) -> bool:
-    if path.suffix.lower() != ".npy":
-        return False
-    shape = numpy_files.load(path).shape
-    channels, *grid = trained.data.input_shape
-    has_channels = opening.channel_axis != "none" and channels in (*shape[:1], *shape[-1:])
-    sample_ndim = len(grid) + 1 if has_channels else len(grid)
-    return len(shape) <= sample_ndim

@@ -1,5 +1,6 @@
 """`coarsefine train`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from coarsefine.cli.console import print_result, print_status
@@ -9,7 +10,8 @@ from coarsefine.config.options import flags_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import PlanOptions, Recipe, RunOptions, TrainConfig
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import format_shape
+from coarsefine.errors import format_shape, noted_warnings
+from coarsefine.io.catalogue import sample_count
 from coarsefine.io.description import Description
 from coarsefine.report.formatting import metrics_line
 from coarsefine.runs.output import RunOutput
@@ -39,23 +41,25 @@ def run(
         assert folder is not None
         had_finished = options.resume and folder.summary.exists()
         print_status(f"Reading {path}")
-        with Stopwatch() as loading:
-            workload, description, design, patch = assemble(
+        with Stopwatch() as loading, noted_warnings() as warnings:
+            workload, description, design, patch, key = assemble(
                 path, model, config, reading, output.stored
             )
         _describe(workload.data, description, design["name"])
-        record = CommandRecord(flags, description, design, patch, loading.seconds)
+        record = CommandRecord(flags, description, design, patch, loading.seconds, warnings)
         config = TrainConfig.of(config, workload.recipe)
-        result = train_model(workload.model(config.seed), workload.data, config, output, record)
+        data = replace(workload.data, key=key)
+        result = train_model(workload.model(config.seed), data, config, output, record)
     if had_finished:
         print_result(f"This run had already finished: {metrics_line(result.metrics)}")
     print_result(f"Weights: {folder.weights}\nReport:  {folder.report}")
 
 
 def _describe(data: TrainingData, description: Description, model: str) -> None:
-    held_out, task = len(data.val[0]) if data.val else 0, description.task
+    held_out, task = sample_count(data.val) if data.val else 0, description.task
+    cut = ", in patches" if description.patches else ""
     print_status(
-        f"{len(data.train[0]):,} training and {held_out:,} validation samples of "
+        f"{sample_count(data.train):,} training and {held_out:,} validation samples{cut} of "
         f"{format_shape(description.input_shape)}; task {description.task_name}; model {model}"
     )
     if names := description.class_names:

@@ -1,8 +1,10 @@
 """Finding the channel axis of an array's samples."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from coarsefine.data.rows import Rows, mapped
+from coarsefine.data.rows import Array, LazyArray, Rows, Slices, mapped
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.description import Description
 
@@ -59,4 +61,14 @@ def channels_first(array: Rows, axis: str) -> Rows:
         )
     if axis == "first":
         return array
-    return mapped(array, lambda x: np.moveaxis(x, -1, 1) if axis == "last" else x[:, None])
+    moved = mapped(array, lambda x: np.moveaxis(x, -1, 1) if axis == "last" else x[:, None])
+    if not (isinstance(array, LazyArray) and isinstance(moved, LazyArray)):
+        return moved
+
+    def region(row: int, parts: Slices) -> Array:
+        channels, *grid = parts
+        if axis == "last":
+            return np.moveaxis(array.region(row, (*grid, channels)), -1, 0)
+        return array.region(row, tuple(grid))[None]
+
+    return replace(moved, read_region=region)

@@ -4,9 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
+import numpy as np
+
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.hdf5 import Shard, concatenate_shards, datasets, opened, readable, shard_of
-from coarsefine.data.rows import LazyArray, Rows, is_small
+from coarsefine.data.rows import Array, LazyArray, Rows, is_small
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io import formats
@@ -63,7 +66,15 @@ def find(
     traces = _is_published(all_pairs[0][1].key) and len(shape) == 2 and shape[0] > shape[1]
     if (cube or traces) and options.channel_axis is None and like is None:
         options = replace(options, channel_axis="last")
-    catalogue = catalogue_of("HDF5", arrays, path, options, like)
+    sample_files = {
+        split: [x.path for x, _ in members for _ in range(1 if single else x.count)]
+        for split, members in found.items()
+    }
+    groups = {split: _groups(members, options, single) for split, members in found.items()}
+    named = {split: values for split, values in groups.items() if values is not None}
+    catalogue = catalogue_of("HDF5", arrays, path, options, like, named, sample_files)
+    linked = [file for pair in all_pairs for shard in pair for file in shard.sources]
+    catalogue = replace(catalogue, linked_files=linked)
     names = list(all_pairs[0][1].names or [])
     fitting = targets.shape[1:] == (len(set(names)),) == (len(names),)
     return replace(catalogue, target_names=names if fitting else None)
@@ -116,11 +127,25 @@ def _pairs_in(file: Path, options: ReadOptions, first: bool) -> dict[str, Pair]:
         pairs = naming.paired(keys, options, file)
         guessed = not (options.input_key and options.target_key)
         if first and guessed and not _is_published(next(iter(pairs.values()))[1]):
-            naming.warn_of_unpaired(keys, pairs, file)
+            naming.warn_of_unpaired(keys, pairs, file, options)
         return {
             split: (shard_of(named[x], file, x), shard_of(named[y], file, y))
             for split, (x, y) in pairs.items()
         }
+
+
+def _groups(pairs: list[Pair], options: ReadOptions, single: bool) -> Array | None:
+    """Return the array that --group names, joined over the files, if they have it."""
+    found = []
+    for x, _ in pairs if options.group else ():
+        with readable(x.path), opened(x.path) as root:
+            named = naming.groups(datasets(root), options)
+            own = named.get(naming.split_of(x.key) or "train")
+            if own is None:
+                return None
+            values = np.asarray(own.asstr()[()] if h5py.check_string_dtype(own.dtype) else own[()])
+        found.append(values[None] if single else np.atleast_1d(values))
+    return np.concatenate(found) if found else None
 
 
 def _check(pair: Pair, first: Pair, single: bool) -> None:

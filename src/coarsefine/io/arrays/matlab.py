@@ -24,14 +24,15 @@ def find(
         return None
     keys = _keys(path)
     pairs = naming.paired(keys, options, path)
-    naming.warn_of_unpaired(keys, pairs, path)
+    naming.warn_of_unpaired(keys, pairs, path, options)
     arrays: dict[str, tuple[Rows, Rows]] = {}
     for split, (x_key, y_key) in pairs.items():
         x, y = _samples_first(_read(path, x_key), _read(path, y_key), f"{x_key} in {path}")
         # MATLAB keeps labels as doubles.
         labels = options.task in (None, "classify", "segment") and not (y % 1).any()
         arrays[split] = x, y.astype(np.int32) if labels and y.dtype.kind == "f" else y
-    return catalogue_of("MATLAB", arrays, path, options, like)
+    groups = {s: _read(path, key).ravel() for s, key in naming.groups(keys, options).items()}
+    return catalogue_of("MATLAB", arrays, path, options, like, groups)
 
 
 def holds_matlab(path: Path) -> bool:

@@ -101,10 +101,15 @@ def only_input(named: Mapping[str, T], key: str | None, path: object) -> T:
     return next(iter(found.values()))
 
 
+def groups(named: Mapping[str, T], options: ReadOptions) -> dict[str, T]:
+    """Return each split's array that the option `group` names, if it names one."""
+    return {} if options.group is None else by_split(named, options.group, ())
+
+
 def warn_of_unpaired(
-    named: Mapping[str, T], pairs: Mapping[str, tuple[T, T]], path: object
+    named: Mapping[str, T], pairs: Mapping[str, tuple[T, T]], path: object, options: ReadOptions
 ) -> None:
-    used = [array for pair in pairs.values() for array in pair]
+    used = [*(array for pair in pairs.values() for array in pair), *groups(named, options).values()]
     if unread := [name for name, array in named.items() if array not in used]:
         warn(f"These arrays in {path} were not read: {listing(unread)}.")
 

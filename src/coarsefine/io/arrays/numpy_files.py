@@ -15,6 +15,7 @@ from coarsefine.io.arrays.naming import (
     INPUT_KEYS,
     RESTORATION_KEYS,
     by_split,
+    groups,
     paired,
     warn_of_unpaired,
 )
@@ -31,6 +32,7 @@ def find(
     path: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue | None:
     pairs: dict[str, tuple[Rows, Rows]] = {}
+    grouping: dict[str, Array] = {}
     if path.is_file() and path.suffix.lower() == ".npy":
         if options.targets is None and options.restoration is None:
             raise CoarsefineError(f"{path} holds inputs only. Name their targets with --targets.")
@@ -40,12 +42,13 @@ def find(
         if path.is_dir() and subfolders(path) and not by_split(named, options.input_key, usual):
             return None  # A stray array beside folders of images.
         readers = paired(named, options, path)
-        warn_of_unpaired(named, readers, path)
+        warn_of_unpaired(named, readers, path, options)
+        grouping = {split: read() for split, read in groups(named, options).items()}
         for split, pair in readers.items():
             # A .npy file is mapped, and so shared as it is. An archive has to be unpacked.
             x, y = _read(pair) if path.is_dir() else store.share_arrays(partial(_read, pair))
             pairs[split] = x, y
-    return catalogue_of("arrays", pairs, path, options, like) if pairs else None
+    return catalogue_of("arrays", pairs, path, options, like, grouping) if pairs else None
 
 
 def _read(readers: tuple[Callable[[], Array], ...]) -> list[Array]:

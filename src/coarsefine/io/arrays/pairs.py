@@ -1,17 +1,23 @@
 """From each split's arrays of inputs and targets, in any file format, to a catalogue."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Rows, spaced_rows, subset
-from coarsefine.data.sources import check_finite
+from coarsefine.data.cases import open_cases
+from coarsefine.data.regions import excerpts
+from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, is_small, spaced_rows, subset
+from coarsefine.data.sources import check_finite, check_sample_fits
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
-from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.catalogue import Catalogue, Part, Split
 from coarsefine.io.description import Description
 from coarsefine.io.paths import digest_of
+from coarsefine.tasks.restoration.cutting import cut_into_patches
 
 
 def catalogue_of(
@@ -20,15 +26,22 @@ def catalogue_of(
     path: Path,
     options: ReadOptions,
     like: Description | None,
+    groups: Mapping[str, Rows] | None = None,
+    files: Mapping[str, Sequence[Path]] | None = None,
 ) -> Catalogue:
-    """Check each split's arrays, move their channels first, and return their catalogue."""
+    """Check each split's arrays, move their channels first, and return their catalogue.
+
+    `groups` are the arrays that the option `group` names, and `files` has each sample's file.
+    """
     if options.size is not None and like is None:
         raise CoarsefineError("--size is for image files. Arrays are read at their own size.")
     if options.own_scale:
         raise CoarsefineError("--own-scale is for a folder with a file for each sample.")
-    if options.patch is not None:
-        raise CoarsefineError("--patch is for a folder with a file for each sample. Leave it out.")
-    if restoring := options.restoration is not None:
+    if options.spacing is not None:
+        raise CoarsefineError("Arrays do not say how large their cells are. Leave --spacing out.")
+    restoring = options.restoration is not None
+    as_cases = not restoring and (like.patches if like else options.patch is not None)
+    if restoring:
         # Class labels are of no use, and the samples are then their own targets.
         pairs = {split: (x, x if y.size == len(x) else y) for split, (x, y) in pairs.items()}
     first = next(iter(pairs.values()))
@@ -52,10 +65,43 @@ def catalogue_of(
             y = channels_first(y, _target_channel_axis(y, x, axis))
         elif y.ndim == x.ndim and (axis == "last" or y.shape[1:] == (*x.shape[2:], 1)):
             y = channels_first(y, "last")
-        check_finite(x, f"{split} inputs in {path}")
-        check_finite(y, f"{split} targets in {path}")
-        parts[split] = _part(x, y)
+        if not (as_cases or options.patch):  # Those are checked patch by patch.
+            check_sample_fits(x.shape[1:])
+            check_finite(x, f"{split} inputs in {path}")
+            check_finite(y, f"{split} targets in {path}")
+        part = _cases_part(x, y, f"{path}, {split}") if as_cases else _part(x, y)
+        if restoring and (patch := options.patch_edges) is not None:
+            part = replace(part, load=partial(_cut, part.load, patch, split))
+        numbers = (
+            _group_numbers(groups[split], len(x), options) if groups and split in groups else None
+        )
+        parts[split] = replace(part, groups=numbers, files=files[split] if files else None)
     return Catalogue(layout, parts, class_names=names, channel_axis=axis)
+
+
+def _group_numbers(groups: Rows, count: int, options: ReadOptions) -> Array:
+    """Return a value for each sample. If each has a row, equal rows are a group."""
+    if groups.ndim == 0 or len(groups) != count or not is_small(groups):
+        raise CoarsefineError(
+            f"The array {options.group} is {format_shape(groups.shape)}. For --group it must have "
+            f"a value or a short row for each of the {count:,} samples."
+        )
+    rows = np.asarray(groups[:]).reshape(count, -1)
+    return np.array([" ".join(map(str, row)) for row in rows.tolist()])
+
+
+def _cut(load: Callable[[Array], Split], patch: list[int], name: str, rows: Array) -> Split:
+    return cut_into_patches(load(rows), patch, name, None)
+
+
+def _cases_part(inputs: Rows, targets: Rows, name: str) -> Part:
+    cases = list(open_cases((inputs, targets), name, None))
+
+    def digest() -> str:
+        blocks = excerpts([case.inputs for case in cases], inputs.ndim - 2, CHUNK_VALUES)
+        return digest_of([str(inputs.shape), *(block.tobytes() for _, block in blocks)])
+
+    return Part(len(cases), lambda rows: [cases[row] for row in rows], digest)
 
 
 def _target_channel_axis(targets: Rows, inputs: Rows, axis: str) -> str:

@@ -11,12 +11,14 @@ from coarsefine.data.rows import (
     Array,
     LazyArray,
     Rows,
+    Slices,
     first_not_finite,
     is_small,
     not_finite_error,
 )
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, warn
+from coarsefine.io import formats
 from coarsefine.io.arrays import naming
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
@@ -34,14 +36,16 @@ def find(
         return None
     keys = {key: key for key in _arrays(path)}
     pairs = naming.paired(keys, options, path)
-    naming.warn_of_unpaired(keys, pairs, path)
+    naming.warn_of_unpaired(keys, pairs, path, options)
     arrays = {split: (_rows(path, x), _rows(path, y)) for split, (x, y) in pairs.items()}
-    return catalogue_of("Zarr", arrays, path, options, like)
+    groups = {split: _rows(path, key) for split, key in naming.groups(keys, options).items()}
+    return catalogue_of("Zarr", arrays, path, options, like, groups)
 
 
 def holds_zarr(path: Path) -> bool:
     is_zipped = path.name.lower().endswith(".zarr.zip")
-    return is_zipped or any((path / name).is_file() for name in METADATA_FILES)
+    is_folder = any((path / name).is_file() for name in METADATA_FILES)
+    return is_zipped or (is_folder and not formats.is_zarr_image(path))
 
 
 def inputs_in(path: Path, key: str | None) -> Rows:
@@ -72,7 +76,13 @@ def _rows(path: Path, key: str) -> Rows:
             return np.asarray(array[...])
         if not array.nchunks_initialized:
             warn(f"{key} in {path} was never written, and reads as {array.fill_value}.")
-    return LazyArray(partial(_read, array, path, key), array.shape, array.dtype.newbyteorder("="))
+    read, region = partial(_read, array, path, key), partial(_read_region, array, path)
+    return LazyArray(read, array.shape, array.dtype.newbyteorder("="), read_region=region)
+
+
+def _read_region(array: Any, path: Path, row: int, parts: Slices) -> Array:
+    with reading(path, REMEDY):
+        return np.asarray(array[(row, *parts)], array.dtype.newbyteorder("="))
 
 
 def _read(array: Any, path: Path, key: str, rows: Array) -> Array:

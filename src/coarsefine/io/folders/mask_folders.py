@@ -1,63 +1,86 @@
 """Samples with a mask each: [SPLIT/]images/ and masks/, or images/SPLIT/ and masks/SPLIT/."""
 
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.cases import Case
+from coarsefine.data.kept import Key, Make
+from coarsefine.data.regions import Sample, decimated
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.io import formats
-from coarsefine.io.catalogue import PADDING, Catalogue, Part
+from coarsefine.io.catalogue import PADDING, Catalogue, Part, Split
+from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
+from coarsefine.io.folders import decathlon
 from coarsefine.io.folders.masks import MaskCoding
-from coarsefine.io.folders.paired_folders import Pairs, find_folder_pairs, pair_files
+from coarsefine.io.folders.paired_folders import Pairs, by_stem, find_folder_pairs, pair_named
+from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking, pad_or_crop
-from coarsefine.io.formats import nifti
-from coarsefine.io.paths import digest_files, subfolders, warn_of_unread
+from coarsefine.io.formats import nifti, ome_zarr
+from coarsefine.io.paths import (
+    all_files,
+    digest_files,
+    entries,
+    split_folders,
+    subfolders,
+    warn_of_unread,
+)
 from coarsefine.tasks.task import VOID
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr", "volumes")
-MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "labelstr", "segmentations")
+MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "labelstr", "segmentations")
 
 
 def find(
     root: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue | None:
     folders = find_folder_pairs(root, IMAGE_FOLDERS, MASK_FOLDERS) if root.is_dir() else None
-    if not folders:
+    channel_files: dict[Path, list[Path]] = {}
+    splits = {split: _pairs(*pair, channel_files) for split, pair in (folders or {}).items()}
+    if not (splits := splits or _labelled_zarr_images(root, options.target_key)):
         return None
-    splits = {split: pair_files(*pair) for split, pair in folders.items()}
-    all_pairs = [pair for pairs in splits.values() for pair in pairs]
-    warn_of_unread(root, (file for pair in all_pairs for file in pair))
-    stacking = Stacking.common_to([image for image, _ in all_pairs], options, like)
-    coding = MaskCoding.common_to([mask for _, mask in all_pairs], like)
-    mask_by_max: dict[int | None, Path] = {}  # An example of each `_max_label` seen so far.
+    images, masks = ([pair[n] for pairs in splits.values() for pair in pairs] for n in (0, 1))
+    tests = [sub for sub in subfolders(root) if sub.name.lower() in decathlon.UNLABELLED_FOLDERS]
+    channels = [file for files in channel_files.values() for file in files]
+    if formats.is_folder(root):
+        warn_of_unread(
+            root, [*images, *masks, *channels, *(f for s in tests for f in all_files(s))]
+        )
+
+    labels = decathlon.read_labels(root)
+    form = Format.common_to(images, options.channel_axis, like, store, channel_files)
+    stacking = Stacking.common_to(form, options, like, store, has_masks=True)
+    coding = MaskCoding.common_to(masks, like, store)
+    reader = _Reader(stacking, coding, store, options.ignore_index is None and like is None)
 
     def part(pairs: Pairs) -> Part:
-        def decode(chosen: Pairs) -> tuple[Array, Array]:
-            images, sizes = stacking.stack([image for image, _ in chosen], store)
-            masks = store.allocate((len(chosen), *images.shape[2:]), np.uint8)
-            for row, (pair, size) in enumerate(zip(chosen, sizes, strict=True)):
-                cells = _fitted(_read_mask(*pair, size, coding), images.shape[2:], stacking.resizes)
-                masks = store.widened(masks, row, cells.dtype)
-                masks[row] = cells
-                mask_by_max.setdefault(_max_label(cells), pair[1])
-            if options.ignore_index is None and like is None:
-                _refuse_two_foregrounds(mask_by_max)
-            return images, masks
+        files = [image for image, _ in pairs]
+        return Part(
+            len(pairs),
+            lambda rows: reader.split([pairs[row] for row in rows]),
+            lambda: digest_files(files),
+            files=files,
+        )
 
-        def load(rows: Array) -> tuple[Array, Array]:
-            images, masks = store.share_arrays(lambda: decode([pairs[row] for row in rows]))
-            return images, masks
-
-        return Part(len(pairs), load, lambda: digest_files([image for image, _ in pairs]))
-
-    parts = {split: part(pairs) for split, pairs in splits.items()}
-    return stacking.described(Catalogue("images and masks", parts, "segment", coding.colours))
+    catalogue = Catalogue(
+        "images and masks",
+        {split: part(pairs) for split, pairs in splits.items()},
+        "segment",
+        coding.colours or labels.names,
+        ignore_index=labels.ignore_index,
+        channel_files=bool(channel_files),
+    )
+    return stacking.described(catalogue)
 
 
 def has_masks(root: Path) -> bool:
@@ -66,13 +89,138 @@ def has_masks(root: Path) -> bool:
     return any(folder.name.lower() in MASK_FOLDERS for folder in folders)
 
 
-def _max_label(mask: Array) -> int | None:
-    """Return a mask's highest value, or None if that is 255 and there are classes below it."""
+def _labelled_zarr_images(root: Path, name: str | None) -> dict[str, Pairs]:
+    """Return each split's OME-Zarr images with the label maps within them, if they have any."""
+    if formats.is_zarr_image(root):
+        images = {"train": [root]}
+    else:
+        folders = split_folders(root) if root.is_dir() else {}
+        images = {s: [*filter(formats.is_zarr_image, entries(f))] for s, f in folders.items()}
+    if not any(ome_zarr.label_maps(image) for some in images.values() for image in some):
+        return {}
+
+    def label_map(image: Path) -> Path:
+        every = ome_zarr.label_maps(image)
+        if len(found := [one for one in every if name in (None, one.name)]) != 1:
+            raise CoarsefineError(
+                f"{image} has the label maps {[one.name for one in every]}. Give every image one, "
+                "or choose among several with --target-key."
+            )
+        return found[0]
+
+    return {s: [(image, label_map(image)) for image in some] for s, some in images.items() if some}
+
+
+def _pairs(images: Path, masks: Path, channel_files: dict[Path, list[Path]]) -> Pairs:
+    """Return each image with its mask. Add to `channel_files` where a mask has several images."""
+    named, partners = by_stem(images), by_stem(masks)
+    cases = {
+        stem.rpartition("_")[0]: file for stem, file in named.items() if stem.endswith("_0000")
+    }
+    if cases.keys() & partners.keys() and (found := decathlon.channel_files([*named.values()])):
+        channel_files |= found
+        named = cases
+    return pair_named(named, partners, images, masks)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    stacking: Stacking
+    coding: MaskCoding
+    store: Store
+    refuses_two_foregrounds: bool
+    _mask_by_max: dict[int, Path] = field(default_factory=dict)
+    """An example of each `_max_label` in the splits that have been read."""
+
+    def split(self, pairs: Pairs) -> Split:
+        images = [image for image, _ in pairs]
+        if not self.stacking.patches:
+            return self.stacking.stack(images, self.store), self._stacked_masks(pairs)
+        inputs, cases = self.stacking.each_sample(images, self.store), []
+        for image, cells, mask in zip(images, inputs, self._each_mask(pairs), strict=True):
+            cases.append(Case(cells, decimated(mask, cells.shape[1:]), str(image), mask))
+        return cases
+
+    def _stacked_masks(self, pairs: Pairs) -> Array:
+        stacking = self.stacking
+
+        def make(allocator: Allocator) -> list[Array]:
+            masks, highest = None, list[int]()
+            for row, cells in enumerate(self._decoded(pairs, highest)):
+                cells = _fitted(cells, stacking.resampled.get(pairs[row][0], cells.shape), True)
+                cells = _fitted(cells, stacking.grid or cells.shape, stacking.resizes)
+                if masks is None:
+                    masks = allocator.allocate((len(pairs), *cells.shape), np.uint8)
+                masks = allocator.widened(masks, row, cells.dtype)
+                masks[row] = cells
+            assert masks is not None
+            return [masks, np.array(highest)]
+
+        size = len(pairs) * math.prod(stacking.grid_of(pairs[0][0]))
+        return self._kept(pairs, "masks", size, make)[0]
+
+    def _each_mask(self, pairs: Pairs) -> Sequence[Sample]:
+        """Return each mask on its own grid: still in its file, or else decoded and kept."""
+        grids = self.stacking.form.grids
+        if lazy := all_or_none(self.coding.lazy_sample(mask) for _, mask in pairs):
+            for (image, path), mask in zip(pairs, lazy, strict=True):
+                self._check(image, path, mask.shape)
+            return lazy
+        cells = sum(math.prod(grids[image]) for image, _ in pairs)
+
+        def make(allocator: Allocator) -> list[Array]:
+            highest: list[int] = []
+            masks = packed(allocator, self._decoded(pairs, highest), cells, np.uint8)
+            return [*masks, np.array(highest)]
+
+        return unpacked(*self._kept(pairs, "masks of cases", cells, make))
+
+    def _kept(self, pairs: Pairs, what: str, size: int, make: Make) -> list[Array]:
+        """Return the arrays from `make` but for its last, which has each mask's `_max_label`."""
+        files = [file for pair in pairs for file in pair]
+        key = Key.of_files(files, what, (self.stacking.settings, self.coding))
+        *arrays, highest = self.store.kept_arrays(key, size, make)
+        for (_, path), label in zip(pairs, highest.tolist(), strict=True):
+            self._mask_by_max.setdefault(label, path)
+        if self.refuses_two_foregrounds:
+            _refuse_two_foregrounds(self._mask_by_max)
+        return arrays
+
+    def _decoded(self, pairs: Pairs, highest: list[int]) -> Iterator[Array]:
+        """Yield each mask, and add its `_max_label` to `highest`."""
+
+        def decode(pair: tuple[Path, Path]) -> Array:
+            cells = self.coding.decode(pair[1])
+            self._check(*pair, cells.shape)
+            return cells
+
+        for cells in decode_all(decode, pairs, self.stacking.form.largest_bytes):
+            highest.append(_max_label(cells))
+            yield cells
+
+    def _check(self, image: Path, mask: Path, grid: Grid) -> None:
+        """Refuse a mask on `grid` that does not line up with its image."""
+        if grid != (size := self.stacking.form.grid_of(image)):
+            raise CoarsefineError(
+                f"The mask {mask} is {format_shape(grid)}, but its image {image} is "
+                f"{format_shape(size)}. Give each mask the size of its image."
+            )
+        if formats.suffix(image) in formats.VOLUMES or formats.suffix(mask) in formats.VOLUMES:
+            if formats.FAMILIES[formats.suffix(image)] != formats.FAMILIES[formats.suffix(mask)]:
+                raise CoarsefineError(
+                    f"Only one of {image} and {mask} is NIfTI, so their axes may differ. Save both "
+                    "so."
+                )
+            nifti.check_aligned(image, mask)
+
+
+def _max_label(mask: Array) -> int:
+    """Return a mask's highest value, or -1 if that is 255 and there are classes below it."""
     highest = int(mask.max())
-    return None if highest == VOID and ((mask > 0) & (mask < VOID)).any() else highest
+    return -1 if highest == VOID and ((mask > 0) & (mask < VOID)).any() else highest
 
 
-def _refuse_two_foregrounds(mask_by_max: dict[int | None, Path]) -> None:
+def _refuse_two_foregrounds(mask_by_max: dict[int, Path]) -> None:
     """Refuse a mix of 0/1 and 0/255 masks, in which 255 would pass for unlabelled."""
     if {1, VOID} <= mask_by_max.keys() <= {0, 1, VOID}:
         one, other = mask_by_max[1], mask_by_max[VOID]
@@ -80,22 +228,6 @@ def _refuse_two_foregrounds(mask_by_max: dict[int | None, Path]) -> None:
             f"{one} holds 0 and 1, and {other} holds 0 and 255. Save all masks alike, or add "
             "--ignore-index 255 if that means unlabelled."
         )
-
-
-def _read_mask(image: Path, path: Path, size: Grid, coding: MaskCoding) -> Array:
-    """Return the labels in `path`, after checking that they line up with their image."""
-    if (cells := coding.decode(path)).shape != size:
-        raise CoarsefineError(
-            f"The mask {path} is {format_shape(cells.shape)}, but its image {image} is "
-            f"{format_shape(size)}. Give each mask the size of its image."
-        )
-    if formats.suffix(image) in formats.VOLUMES or formats.suffix(path) in formats.VOLUMES:
-        if formats.FAMILIES[formats.suffix(image)] != formats.FAMILIES[formats.suffix(path)]:
-            raise CoarsefineError(
-                f"Only one of {image} and {path} is NIfTI, so their axes may differ. Save both so."
-            )
-        nifti.check_aligned(image, path)
-    return cells
 
 
 def _fitted(cells: Array, grid: Grid, resizes: bool) -> Array:

@@ -8,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from coarsefine.data.kept import Key
+from coarsefine.data.regions import LazySample, transposed
 from coarsefine.data.rows import Array
+from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
@@ -28,10 +31,17 @@ class MaskCoding:
     """Each class's colour, as #rrggbb, if the masks are in colour."""
 
     @classmethod
-    def common_to(cls, files: Sequence[Path], like: Description | None) -> "MaskCoding":
+    def common_to(
+        cls, files: Sequence[Path], like: Description | None, store: Store
+    ) -> "MaskCoding":
         """Return the coding of `files`. The colours of a trained run are kept."""
         if like is not None and (known := colours_of(like)):
             return cls(known)
+        key = Key.of_files(files, "colours")
+        return cls(store.remembered(key, lambda: cls._of_files(files).colours))
+
+    @classmethod
+    def _of_files(cls, files: Sequence[Path]) -> "MaskCoding":
         coloured = next(filter(_is_in_colour, files), None) or _with_other_palette(files)
         if coloured is None:
             return cls(None)
@@ -49,6 +59,18 @@ class MaskCoding:
                 "Their edges were probably smoothed. Save them with one flat colour a class."
             )
         return cls([f"#{code:06x}" for code in sorted(counts)])
+
+    def lazy_sample(self, path: Path) -> LazySample | None:
+        """Return a mask that is read region by region, if its file holds plain class numbers."""
+        if formats.suffix(path) in formats.ARRAYS:
+            cells = _read(path, colours=False)
+            read = lambda parts: np.array(_read(path, colours=False)[parts])  # noqa: E731
+            sample: LazySample | None = LazySample(read, cells.shape, cells.dtype)
+        else:
+            sample = formats.lazy_sample(path, "none")
+        if sample is None or self.colours or sample.shape[0] > 1 or sample.dtype.kind not in "biu":
+            return None
+        return transposed(sample, range(1, sample.ndim))
 
     def decode(self, path: Path) -> Array:
         """Return the labels on the file's own grid."""

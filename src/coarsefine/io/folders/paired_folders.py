@@ -40,7 +40,11 @@ def find_folder_pairs(
 
 def pair_files(first: Path, second: Path) -> Pairs:
     """Return each file of `first` with the file of `second` that has the same name."""
-    a, b = by_stem(first), by_stem(second)
+    return pair_named(by_stem(first), by_stem(second), first, second)
+
+
+def pair_named(a: dict[str, Path], b: dict[str, Path], first: Path, second: Path) -> Pairs:
+    """Return the pairs of files with one name. `a` are those of `first`, and `b` of `second`."""
     if a.keys().isdisjoint(b):
         a, b = _by_distinct_part(a), _by_distinct_part(b)
     for files, others, folder in ((a, b, second), (b, a, first)):

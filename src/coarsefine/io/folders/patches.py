@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.kept import Key
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
@@ -17,11 +19,14 @@ from coarsefine.grids.windows import box
 from coarsefine.io.arrays import hdf5_files, numpy_files
 from coarsefine.io.arrays.naming import RESTORATION_KEYS, by_split
 from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.decoding import decode_all
 from coarsefine.io.description import Description
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.restoration_files import clean_or_paired, refuse_as_classes
 from coarsefine.io.folders.sample_files import Format, check_values
+from coarsefine.io.folders.spacings import warn_of_mixed_spacings
 from coarsefine.io.paths import digest_files, warn_of_unread
+from coarsefine.tasks.restoration import cutting
 
 DEFAULT_EDGE = 128
 MIN_EDGE = 16
@@ -29,8 +34,6 @@ MAX_UNCUT_EDGE = 256
 """Files that are all of one size, and no larger than this, are not cut."""
 SIGNAL_FACTOR = 32
 """Signals get patches that much longer."""
-MIN_REMAINDER = 0.125
-"""A remainder under this share of a patch gets no patch of its own."""
 
 
 def find(
@@ -51,34 +54,38 @@ def find(
     all_pairs = [pair for pairs in splits.values() for pair in pairs]
     warn_of_unread(root, (file for pair in all_pairs for file in pair))
     paired = all_pairs[0][0] != all_pairs[0][1]
-    input_format = Format.common_to([file for file, _ in all_pairs], options.channel_axis, like)
+    inputs = [file for file, _ in all_pairs]
+    input_format = Format.common_to(inputs, options.channel_axis, like, store)
+    warn_of_mixed_spacings(input_format)
     targets = [file for _, file in all_pairs]
     target_format = input_format
     if paired:
         if like is not None and like.corruption is not None:
             dtype = like.corruption.dtype if like.image_dtype else None
             like = replace(like, input_shape=like.target_shape, image_dtype=dtype, rate=None)
-        target_format = Format.common_to(targets, options.channel_axis, like)
+        target_format = Format.common_to(targets, options.channel_axis, like, store)
     grids = {file: target_format.grid_of(file) for file in targets}
     scale = _scale(all_pairs, input_format, grids, options) if paired else 1
     patch = tuple(
-        max(scale, edge - edge % scale) for edge in _patch_size(grids, options.patch, like)
+        max(scale, edge - edge % scale) for edge in _patch_size(grids, options.patch_edges, like)
     )
 
     def part(pairs: Pairs) -> Part:
-        def decode(chosen: Pairs) -> list[Array]:
-            corners = [_corners(grids[file], patch, scale) for _, file in chosen]
-            clean = _stacked([file for _, file in chosen], target_format, corners, patch, 1, store)
-            if not paired:
-                return [clean]
-            inputs = [file for file, _ in chosen]
-            return [clean, _stacked(inputs, input_format, corners, patch, scale, store)]
-
         def load(rows: Array) -> tuple[Array, Array]:
-            stacks = store.share_arrays(lambda: decode([pairs[row] for row in rows]))
-            return stacks[-1], stacks[0]
+            given, clean = ([pairs[row][side] for row in rows] for side in (0, 1))
+            corners = [cutting.corners(grids[file], patch, scale) for file in clean]
 
-        return Part(len(pairs), load, lambda: digest_files([file for file, _ in pairs]))
+            def stacked(files: list[Path], form: Format, ratio: int) -> Array:
+                key = Key.of_files(files, "patches", (form.settings, patch, scale, ratio))
+                size = sum(map(len, corners)) * math.prod(patch) * form.cell_bytes
+                make = partial(_stacked, files, form, corners, patch, ratio)
+                return store.kept_arrays(key, size, make)[0]
+
+            targets = stacked(clean, target_format, 1)
+            return stacked(given, input_format, scale) if paired else targets, targets
+
+        files = [file for file, _ in pairs]
+        return Part(len(pairs), load, lambda: digest_files(files), files=files)
 
     files = "pairs of files" if paired else "clean files"
     layout = f"{len(all_pairs):,} {files}, in patches of {format_shape(patch)}"
@@ -143,33 +150,22 @@ def _patch_size(
     return tuple(np.minimum(wanted, least).tolist())
 
 
-def _corners(grid: Grid, patch: Grid, scale: int) -> list[Grid]:
-    """Return the corners of evenly spread patches that cover `grid`, on whole input cells."""
-    lines = [
-        np.linspace(0, (edge - size) // scale, math.ceil(edge / size - MIN_REMAINDER))
-        .round()
-        .astype(int)
-        for edge, size in zip(grid, patch, strict=True)
-    ]
-    return list(product(*((scale * line).tolist() for line in lines)))
-
-
 def _stacked(
     files: list[Path],
     file_format: Format,
     corners: list[list[Grid]],
     patch: Grid,
     ratio: int,
-    store: Store,
-) -> Array:
+    allocator: Allocator,
+) -> list[Array]:
     """Return the patches of `files`, whose grid is `ratio` times coarser than the corners'."""
     size = [edge // ratio for edge in patch]
     shape = (sum(map(len, corners)), file_format.channels, *size)
-    stack = store.allocate(shape, file_format.dtype, channels_last=True)
+    stack = allocator.allocate(shape, file_format.dtype, channels_last=True)
     rows = iter(stack)
-    for file, file_corners in zip(files, corners, strict=True):
-        cells = file_format.decode(file)
+    decoded = decode_all(file_format.decode, files, file_format.largest_bytes)
+    for file, cells, file_corners in zip(files, decoded, corners, strict=True):
         for corner, row in zip(file_corners, rows, strict=False):
             row[...] = cells[box((at // ratio for at in corner), size)]
             check_values(row, file)
-    return stack
+    return [stack]

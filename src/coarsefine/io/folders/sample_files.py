@@ -1,22 +1,24 @@
 """The channels and dtype into which a set of files is decoded, one sample a file."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from coarsefine.data.kept import Key
+from coarsefine.data.regions import LazySample
 from coarsefine.data.rows import Array
-from coarsefine.errors import CoarsefineError, format_shape, warn
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.description import Description
-from coarsefine.io.formats import images
+from coarsefine.io.formats import nifti
 from coarsefine.io.formats.common import Header
-
-MAX_SPACING_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,19 @@ class Format:
     """Each file's size, as its header gives it."""
     rate: int | None = None
     """The sample rate of recordings, in Hz."""
+    spacings: dict[Path, tuple[float, ...]] = field(default_factory=dict)
+    """The edges of a cell, for each file that says how large they are."""
+    channel_files: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
+    """Where each channel has a file of its own: all files of a sample, under its first."""
 
     @classmethod
     def common_to(
-        cls, files: Sequence[Path], axis: str | None, like: Description | None
+        cls,
+        files: Sequence[Path],
+        axis: str | None,
+        like: Description | None,
+        store: Store | None = None,
+        channel_files: Mapping[Path, Sequence[Path]] | None = None,
     ) -> "Format":
         """Return the format of `files`, from their headers. One colour image makes all colour."""
         if formats.suffix(files[0]) in formats.ARRAYS:
@@ -47,7 +58,9 @@ class Format:
         elif like is not None and axis is None:
             is_flat = len(like.input_shape) == 3
             axis = "first" if is_flat and like.input_shape[0] > 1 else "none"
-        headers = {file: _header(file, axis) for file in files}
+        channel_files = channel_files or {}
+        groups = [channel_files.get(file, [file]) for file in files]
+        headers = dict(zip(files, _headers(groups, axis, store), strict=True))
         first_header = headers[files[0]]
         for file, other in headers.items():
             _check_alike(files[0], first_header, file, other)
@@ -61,8 +74,9 @@ class Format:
             round(1 / first_header.spacing[0])
             if first_header.spacing and first_header.kind == "recording"
             else None,
+            {f: h.spacing for f, h in headers.items() if h.spacing and h.kind != "recording"},
+            channel_files,
         )
-        _warn_of_spacing(headers)
         return found if like is None else found._conforming(like, files[0])
 
     @property
@@ -70,15 +84,50 @@ class Format:
         """The channel axis that a run records. It is None only for images."""
         return {"image": None, "array": self.axis}.get(self.kind, "first")
 
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """All that decides a decoded sample, beside its file."""
+        return self.kind, self.channels, self.dtype, self.axis
+
+    @property
+    def cell_bytes(self) -> int:
+        return self.channels * np.dtype(self.dtype).itemsize
+
+    @property
+    def largest_bytes(self) -> int:
+        return self.cell_bytes * max(map(math.prod, self.grids.values()))
+
+    def files_of(self, samples: Sequence[Path]) -> list[Path]:
+        """Return every file of these samples."""
+        return [file for first in samples for file in self.channel_files.get(first, [first])]
+
+    def lazy_sample(self, path: Path) -> LazySample | None:
+        """Return a file as a sample that is read region by region, if it needs no converting."""
+        if len(self.channel_files.get(path, ())) > 1:
+            return None
+        shape = (self.channels, *self.grids[path])
+        if self.kind == "array":  # It is mapped for each read, which holds no file open.
+            return LazySample(
+                lambda at: np.array(self.decode(path)[at]), shape, np.dtype(self.dtype)
+            )
+        sample = formats.lazy_sample(path, self.axis)
+        fits = sample and (sample.shape, sample.dtype.name) == (shape, self.dtype)
+        return sample if fits else None
+
     def decode(self, path: Path) -> Array:
         """Return (channels, *grid) at the file's own size. A .npy file is mapped, not read."""
+        if len(files := self.channel_files.get(path, ())) > 1:
+            return np.concatenate(
+                [self._read(file, grey=False) for file in files], dtype=self.dtype
+            )
+        cells = self._read(path, grey=self.channels == 1)
         if self.kind == "array":
-            return channels_first(numpy_files.load(path)[None], str(self.axis))[:][0]
-        cells = formats.read(path, self.axis, grey=self.channels == 1)
-        check_values(cells, path)
+            return cells
         if len(cells) > self.channels:
             raise CoarsefineError(f"{path} is in colour, and the model takes grey. Convert it.")
-        return np.broadcast_to(cells, (self.channels, *cells.shape[1:])).astype(self.dtype)
+        if len(cells) < self.channels:
+            cells = cells.repeat(self.channels, 0)
+        return cells.astype(self.dtype, copy=False)
 
     def checked(self, path: Path) -> Array:
         """Decode a file, and check the values of a .npy file too, which reads all of it."""
@@ -89,11 +138,17 @@ class Format:
 
     def grid_of(self, path: Path) -> Grid:
         """Return the size that `decode` gives."""
-        if formats.suffix(path) in formats.TIFFS and self.kind == "image":
-            return self.decode(path).shape[1:]
-        if self.kind == "image" and images.is_transposed(path):
-            return self.grids[path][::-1]
+        if self.kind in ("image", "TIFF stack") and formats.is_transposed(path):
+            *depth, height, width = self.grids[path]
+            return (*depth, width, height)
         return self.grids[path]
+
+    def _read(self, path: Path, grey: bool) -> Array:
+        if self.kind == "array":
+            return channels_first(numpy_files.load(path)[None], str(self.axis))[:][0]
+        cells = formats.read(path, self.axis, grey)
+        check_values(cells, path)
+        return cells
 
     def _conforming(self, like: Description, example: Path) -> "Format":
         """Return the format with a trained model's channels, or refuse files that do not fit."""
@@ -125,6 +180,38 @@ class Format:
 def check_values(cells: Array, path: Path) -> None:
     if cells.dtype.kind == "f" and not np.isfinite(cells).all():
         raise CoarsefineError(f"{path} holds NaN or infinity. Replace those values.")
+
+
+def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None) -> list[Header]:
+    """Return the header of each group of channel files. A store remembers them."""
+
+    def find() -> list[Header]:
+        return [_joined_header(files, axis) for files in groups]
+
+    if store is None or store.kept is None:
+        return find()
+    key = Key.of_files([file for files in groups for file in files], "headers", (axis, len(groups)))
+    return [
+        Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing))
+        for kind, channels, grid, dtype, spacing in store.remembered(
+            key, lambda: [astuple(header) for header in find()]
+        )
+    ]
+
+
+def _joined_header(files: Sequence[Path], axis: str | None) -> Header:
+    first, *others = (_header(file, axis) for file in files)
+    for file, other in zip(files[1:], others, strict=True):
+        if (other.kind, other.grid) != (first.kind, first.grid):
+            raise CoarsefineError(
+                f"{file} is {format_shape(other.grid)}, but {files[0]} is "
+                f"{format_shape(first.grid)}. Give all channels of a case one grid."
+            )
+        if first.kind == "NIfTI volume":
+            nifti.check_aligned(files[0], file, "channel")
+        dtype = first.dtype if other.dtype == first.dtype else "float32"
+        first = replace(first, channels=first.channels + other.channels, dtype=dtype)
+    return first
 
 
 def _header(path: Path, axis: str | None) -> Header:
@@ -160,18 +247,3 @@ def _check_alike(first: Path, expected: Header, file: Path, actual: Header) -> N
             f"{first} was recorded at {rates[0]} Hz and {file} at {rates[1]} Hz. Resample all "
             "files to one rate."
         )
-
-
-def _warn_of_spacing(headers: dict[Path, Header]) -> None:
-    first, first_header = next(iter(headers.items()))
-    for file, other in headers.items():
-        pairs = list(zip(first_header.spacing or (), other.spacing or (), strict=True))
-        if any(max(pair) > MAX_SPACING_RATIO * min(pair) for pair in pairs):
-            spacing, other_spacing = (
-                "×".join(f"{x:.3g}" for x in edges) for edges in zip(*pairs, strict=True)
-            )
-            warn(
-                f"The cells of {first} are {spacing}, and those of {file} {other_spacing}. "
-                "Neither is resampled."
-            )
-            return

@@ -1,25 +1,39 @@
-"""Files of differing sizes, brought to one grid. Images are resized, and all else is padded."""
+"""From files to samples. To share one grid, images are resized, and all else is padded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.kept import Key
+from coarsefine.data.regions import LazySample, Sample
 from coarsefine.data.rows import Array, as_tensor, spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
+from coarsefine.grids.windows import box_of
 from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
 from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.folders.spacings import (
+    Spacing,
+    chosen_spacing,
+    resampled_grids,
+    warn_of_mixed_spacings,
+)
 from coarsefine.io.paths import digest_files
 
 MAX_PADDING = 8
 """The common grid may have this many times the cells of the median file."""
+WHOLE_CELLS = 2**21
+"""Larger samples with masks are trained on in patches."""
+LARGE_SAMPLE = 2**26
 SCALE_CHECK_FILES = 32
 MAX_SCALE_RATIO = 5
 
@@ -48,34 +62,53 @@ def pad_or_crop(cells: Array, grid: Grid, fill: float = 0) -> Array:
 
 @dataclass(frozen=True)
 class Stacking:
-    """How a set of files becomes one array: their format, common grid and scaling."""
+    """How a set of files becomes samples: their format, common grid, spacing and scaling."""
 
     form: Format
     grid: Grid | None
     """None leaves each file at its own size."""
     own_scale: bool
     """Whether each file is standardised by itself."""
+    spacing: Spacing | None
+    resampled: dict[Path, Grid]
+    """The grid at `spacing` of each file that has other cells."""
+    patches: bool
+    """Whether the files stay apart as cases, from which patches are cut."""
 
     @classmethod
     def common_to(
-        cls, files: Sequence[Path], options: ReadOptions, like: Description | None
+        cls,
+        form: Format,
+        options: ReadOptions,
+        like: Description | None,
+        store: Store | None = None,
+        has_masks: bool = False,
     ) -> "Stacking":
-        """Return the stacking that suits `files`, or the trained model that `like` describes."""
-        form = Format.common_to(files, options.channel_axis, like)
-        dims = len(form.grids[files[0]])
+        """Return the stacking that suits the files, or the trained model that `like` describes."""
+        dims = len(next(iter(form.grids.values())))
         grid = None
         if (size := options.size) is not None:
             if len(size) not in (1, dims):
                 raise CoarsefineError(f"size must be one edge or {dims}; got {len(size)}.")
             grid = tuple(size) * (dims // len(size))
+        spacing = _spacing(form, options, like)
+        resampled = resampled_grids(form, spacing)
+        grids = form.grids | resampled
+        if like is not None:
+            patches = like.patches
+        elif options.patch is not None or size is not None or options.pads_volumes:
+            patches = has_masks and options.patch is not None
+        else:
+            shapes = set(grids.values())
+            patches = has_masks and (len(shapes) > 1 or math.prod(shapes.pop()) > WHOLE_CELLS)
         if like is not None and not like.task.spatial:
             grid = tuple(like.input_shape[1:])
-        elif form.kind != "image" and (like is not None or grid is None):
-            grid = _enclosing(form.grids, like)
+        elif form.kind != "image" and not patches and (like is not None or grid is None):
+            grid = _enclosing(grids, like)
         own_scale = like.own_scale if like else options.own_scale
         if own_scale is None:
-            own_scale = form.kind == "NIfTI volume" and _scales_differ(form, files)
-        stacking = cls(form, grid, own_scale)
+            own_scale = form.kind == "NIfTI volume" and _scales_differ(form, store or Store())
+        stacking = cls(form, grid, own_scale, spacing, resampled, patches)
         stacking._warn_of_cropping()
         return stacking
 
@@ -85,63 +118,132 @@ class Stacking:
 
     @property
     def pads(self) -> bool:
-        return not self.resizes and set(self.form.grids.values()) != {self.grid}
+        if self.resizes or self.grid is None:
+            return False
+        return set((self.form.grids | self.resampled).values()) != {self.grid}
 
-    def fitted(self, cells: Array) -> Array:
-        """Return one sample on the common grid, standardised by itself if `own_scale` is set."""
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """All that decides a sample, beside its file."""
+        return self.form.settings, self.grid, self.own_scale, self.spacing
+
+    def grid_of(self, path: Path) -> Grid:
+        """Return the size of a file's sample, before an image is turned upright."""
+        return self.grid or self.resampled.get(path) or self.form.grids[path]
+
+    def fitted(self, cells: Array, path: Path) -> Array:
+        """Return a file's cells at the common spacing and on the common grid, and scaled."""
+        if path in self.resampled:
+            cells = _resized(cells, self.resampled[path])
         if self.own_scale:
-            cells = cells.astype(np.float32)
-            axes = tuple(range(1, cells.ndim))
-            std = cells.std(axes, keepdims=True)
-            cells = (cells - cells.mean(axes, keepdims=True)) / np.where(std > 0, std, 1)
+            cells = _standardised(cells)
         if self.grid is None:
             return cells
-        if not self.resizes:
-            return pad_or_crop(cells, self.grid)
-        values: Array = resample(as_tensor(cells)[None], self.grid)[0].numpy()
-        rounded = values.dtype.kind != cells.dtype.kind
-        return values.round().astype(cells.dtype) if rounded else values
+        return _resized(cells, self.grid) if self.resizes else pad_or_crop(cells, self.grid)
 
-    def stack(self, files: Sequence[Path], store: Store) -> tuple[Array, list[Grid]]:
-        """Return the samples as one array, and the size that each had in its file."""
+    def lazy_sample(self, path: Path) -> LazySample | None:
+        """Return a file as a sample that is read region by region, if it is used as it is."""
+        if self.grid or self.own_scale or path in self.resampled:
+            return None
+        return self.form.lazy_sample(path)
+
+    def decoded(self, files: Sequence[Path]) -> Iterator[Array]:
+        """Yield each file's sample, decoding several at once."""
+        return decode_all(
+            lambda path: self.fitted(self.form.checked(path), path), files, self.form.largest_bytes
+        )
+
+    def stack(self, files: Sequence[Path], store: Store) -> Array:
+        """Return the samples as one array, which is kept for later runs."""
         first = next(iter(self.form.grids))
-        example = self.fitted(self.form.decode(first))
-        shape, dtype = example.shape, example.dtype.newbyteorder("=")
-        stacked = store.allocate((len(files), *shape), dtype, channels_last=len(shape) > 2)
-        sizes = []
-        for row, path in enumerate(files):
-            cells = self.form.checked(path)
-            sizes.append(cells.shape[1:])
-            if (cells := self.fitted(cells)).shape != shape:
-                raise CoarsefineError(
-                    f"{path} is {format_shape(cells.shape[1:])}, but {first} is "
-                    f"{format_shape(shape[1:])}. Resize all images as they are read, with --size "
-                    f"{shape[1]} {shape[2]}."
-                )
-            stacked[row] = cells
-        return stacked, sizes
+
+        def make(allocator: Allocator) -> list[Array]:
+            example = self.fitted(self.form.decode(first), first)
+            shape, dtype = example.shape, example.dtype.newbyteorder("=")
+            stacked = allocator.allocate((len(files), *shape), dtype, channels_last=len(shape) > 2)
+            for row, (path, cells) in enumerate(zip(files, self.decoded(files), strict=True)):
+                if cells.shape != shape:
+                    raise CoarsefineError(
+                        f"{path} is {format_shape(cells.shape[1:])}, but {first} is "
+                        f"{format_shape(shape[1:])}. Resize all images as they are read, with "
+                        f"--size {shape[1]} {shape[2]}."
+                    )
+                stacked = allocator.widened(stacked, row, cells.dtype)
+                stacked[row] = cells
+            return [stacked]
+
+        key = Key.of_files(self.form.files_of(files), "samples", (self.settings, first))
+        return store.kept_arrays(key, self._bytes_of(files), make)[0]
+
+    def each_sample(self, files: Sequence[Path], store: Store) -> Sequence[Sample]:
+        """Return the samples one by one: still in their files, or else decoded and kept."""
+        if lazy := all_or_none(map(self.lazy_sample, files)):
+            return lazy
+        values = self.form.channels * sum(math.prod(self.grid_of(file)) for file in files)
+        key = Key.of_files(self.form.files_of(files), "cases", self.settings)
+
+        def make(allocator: Allocator) -> list[Array]:
+            dtype = "float32" if self.own_scale else self.form.dtype
+            return packed(allocator, self.decoded(files), values, dtype)
+
+        return unpacked(*store.kept_arrays(key, self._bytes_of(files), make))
 
     def part(self, files: Sequence[Path], targets: Array, store: Store, classes: bool) -> Part:
         """Return a split whose files each have a class or a vector."""
 
         def load(rows: Array) -> tuple[Array, Array]:
-            chosen = [files[row] for row in rows]
-            [inputs] = store.share_arrays(lambda: self.stack(chosen, store)[:1])
-            return inputs, targets[rows]
+            return self.stack([files[row] for row in rows], store), targets[rows]
 
         labels = targets if classes else None
-        return Part(len(files), load, lambda: digest_files(files), labels, has_classes=classes)
+        return Part(len(files), load, lambda: digest_files(files), labels, classes, files)
 
     def described(self, catalogue: Catalogue) -> Catalogue:
         """Return `catalogue` with the facts of how its files are read."""
         catalogue = replace(catalogue, channel_axis=self.form.channel_axis, rate=self.form.rate)
-        return replace(catalogue, own_scale=self.own_scale, padded=self.pads)
+        spacing = list(self.spacing) if self.spacing else None
+        return replace(catalogue, spacing=spacing, own_scale=self.own_scale, padded=self.pads)
+
+    def _bytes_of(self, files: Sequence[Path]) -> int:
+        cell = 4 * self.form.channels if self.own_scale else self.form.cell_bytes
+        return cell * sum(math.prod(self.grid_of(file)) for file in files)
 
     def _warn_of_cropping(self) -> None:
         if self.resizes or (grid := self.grid) is None:
             return
-        if larger := [f for f, size in self.form.grids.items() if np.greater(size, grid).any()]:
+        grids = self.form.grids | self.resampled
+        if larger := [f for f, size in grids.items() if np.greater(size, grid).any()]:
             warn(f"{len(larger):,} files are cropped to {format_shape(grid)}, such as {larger[0]}.")
+
+
+def _spacing(form: Format, options: ReadOptions, like: Description | None) -> Spacing | None:
+    if like is not None:
+        return tuple(like.spacing) if like.spacing else None
+    if options.pads_volumes:
+        return None
+    if options.size is not None and options.spacing is None and form.spacings:
+        # The size counts each file's own cells.
+        warn_of_mixed_spacings(form, " --spacing would do that.")
+        return next(iter(found)) if len(found := set(form.spacings.values())) == 1 else None
+    return chosen_spacing(form, options.spacing)
+
+
+def _resized(cells: Array, grid: Grid) -> Array:
+    values: Array = resample(as_tensor(np.require(cells, requirements="W"))[None], grid)[0].numpy()
+    rounded = values.dtype.kind != cells.dtype.kind
+    return values.round().astype(cells.dtype) if rounded else values
+
+
+def _standardised(cells: Array) -> Array:
+    values, axes = cells.astype(np.float32), tuple(range(1, cells.ndim))
+    if values.size > LARGE_SAMPLE:  # NumPy's deviation takes a further copy.
+        strides = [math.ceil((values.size / LARGE_SAMPLE) ** (1 / len(axes)))] * len(axes)
+        some = values[box_of(slice(None, None, stride) for stride in strides)]
+    else:
+        some = values
+    mean, std = some.mean(axes, keepdims=True), some.std(axes, keepdims=True)
+    values -= mean
+    values /= np.where(std > 0, std, 1)
+    return values
 
 
 def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
@@ -161,13 +263,16 @@ def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
     return grid
 
 
-def _scales_differ(form: Format, files: Sequence[Path]) -> bool:
+def _scales_differ(form: Format, store: Store) -> bool:
     """Return whether the files' values are on very different scales, and warn if so.
 
     MRI has no unit, so one scanner's values can be a thousand times another's.
     """
+    files = list(form.grids)
     some = [files[row] for row in spaced_rows(len(files), SCALE_CHECK_FILES)]
-    stds = {file: std for file in some if (std := float(form.decode(file).std()))}
+    key = Key.of_files(form.files_of(some), "scales", form.settings)
+    found = store.remembered(key, lambda: [float(form.decode(file).std()) for file in some])
+    stds = {file: std for file, std in zip(some, found, strict=True) if std}
     if not stds or max(stds.values()) < MAX_SCALE_RATIO * min(stds.values()):
         return False
     low, high = min(stds, key=stds.__getitem__), max(stds, key=stds.__getitem__)

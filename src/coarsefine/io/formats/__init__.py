@@ -6,21 +6,33 @@ from pathlib import Path
 
 from PIL import Image
 
+from coarsefine.data.regions import WHOLE, LazySample
 from coarsefine.data.rows import Array
-from coarsefine.io.formats import audio, images, nifti, tiff
-from coarsefine.io.formats.common import Header
+from coarsefine.io.formats import audio, images, nifti, ome_zarr, tiff
+from coarsefine.io.formats.common import Header, check_cells
 from coarsefine.runtime.files import atomic_write
 
 TIFFS = (".tif", ".tiff")
 IMAGES = (".png", *TIFFS, ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".ppm", ".pgm")
 VOLUMES, SOUNDS, ARRAYS = (".nii.gz", ".nii"), (".wav", ".flac"), (".npy",)
-FAMILIES = {one: family for family in (IMAGES, VOLUMES, SOUNDS, ARRAYS) for one in family}
+ZARRS = (".zarr",)
+FAMILIES = {one: family for family in (IMAGES, VOLUMES, SOUNDS, ARRAYS, ZARRS) for one in family}
 SUFFIXES = frozenset(FAMILIES)
 
 
 def suffix(path: Path) -> str:
     """Return the suffix in lower case. .nii.gz counts as one."""
     return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
+
+
+def is_zarr_image(path: Path) -> bool:
+    """Return whether `path` is a folder that counts as one file: an OME-Zarr image or label map."""
+    is_named = any(suffix(folder) in ZARRS for folder in (path, path.parent.parent))
+    return is_named and ome_zarr.is_image(path)
+
+
+def is_folder(path: Path) -> bool:
+    return path.is_dir() and not is_zarr_image(path)
 
 
 def with_suffix(path: Path, new: str) -> Path:
@@ -35,6 +47,8 @@ def commonest(files: Iterable[Path]) -> tuple[str, ...]:
 
 def header(path: Path, axis: str | None) -> Header:
     """Return a file's header. With `axis` "first", a TIFF's pages are channels, not slices."""
+    if is_zarr_image(path):
+        return ome_zarr.header(path)
     if suffix(path) in VOLUMES:
         return nifti.header(path)
     if suffix(path) in SOUNDS:
@@ -44,11 +58,27 @@ def header(path: Path, axis: str | None) -> Header:
 
 def read(path: Path, axis: str | None, grey: bool = False) -> Array:
     """Return a file's values, channels first. With `grey`, an 8-bit colour image is converted."""
+    if is_zarr_image(path):
+        sample = ome_zarr.lazy_sample(path)
+        check_cells(path, sample.shape[1:])
+        return sample[WHOLE]
     if suffix(path) in VOLUMES:
         return nifti.read(path)
     if suffix(path) in SOUNDS:
         return audio.read(path)
     return tiff.read(path, axis) if is_scientific(path) else images.read(path, grey)
+
+
+def lazy_sample(path: Path, axis: str | None) -> LazySample | None:
+    """Return a file as a sample that is read region by region, if its format allows that."""
+    if is_zarr_image(path):
+        return ome_zarr.lazy_sample(path)
+    return tiff.lazy_sample(path, axis) if suffix(path) in TIFFS else None
+
+
+def is_transposed(path: Path) -> bool:
+    """Return whether reading an image swaps the height and the width that its header gives."""
+    return tiff.is_transposed(path) if is_scientific(path) else images.is_transposed(path)
 
 
 def is_scientific(path: Path) -> bool:
@@ -58,6 +88,8 @@ def is_scientific(path: Path) -> bool:
 
 def lossless_suffixes(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, ...]:
     """Return the suffixes under which a result for `source` keeps every value, the best first."""
+    if suffix(source) in ZARRS:
+        return TIFFS
     if (family := FAMILIES[suffix(source)]) != IMAGES:
         return (suffix(source),) if family == SOUNDS else family
     is_picture = dims == 2 and (channels, dtype) in ((1, "uint8"), (1, "uint16"), (3, "uint8"))

@@ -24,10 +24,10 @@ class Header:
     """The size before any rotation that an image asks for."""
     dtype: str
     spacing: tuple[float, ...] | None = None
-    """A cell's edges, in the file's own units."""
+    """A cell's edges, in millimetres, or for a recording in seconds."""
 
 
-def check_cells(path: Path, grid: Grid) -> None:
+def check_cells(path: Path | str, grid: Grid) -> None:
     check_limit(path, math.prod(grid), "cells", FILE_CELLS, "Cut it into parts.")
 
 

@@ -23,21 +23,27 @@ DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int3
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def pillow_set_up() -> Iterator[None]:
     pillow_limit = Image.MAX_IMAGE_PIXELS
     Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked instead.
     try:
-        with (
-            reading(path, "Save it again as PNG, or remove it."),
-            warnings.catch_warnings(action="ignore", category=UserWarning),  # Of broken EXIF tags
-            Image.open(path, formats=FORMATS) as image,
-        ):
-            check_cells(path, image.size)
-            if image.format not in ("JPEG", "MPO", "TIFF") and getattr(image, "is_animated", False):
-                raise CoarsefineError(f"{path} is animated. Save one frame, or a TIFF stack.")
-            yield image
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of broken EXIF tags
+            yield
     finally:
         Image.MAX_IMAGE_PIXELS = pillow_limit
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    with (
+        reading(path, "Save it again as PNG, or remove it."),
+        pillow_set_up(),
+        Image.open(path, formats=FORMATS) as image,
+    ):
+        check_cells(path, image.size)
+        if image.format not in ("JPEG", "MPO", "TIFF") and getattr(image, "is_animated", False):
+            raise CoarsefineError(f"{path} is animated. Save one frame, or a TIFF stack.")
+        yield image
 
 
 def header(path: Path) -> Header:
@@ -52,7 +58,8 @@ def header(path: Path) -> Header:
 def is_transposed(path: Path) -> bool:
     """Return whether turning the image upright swaps its height and width."""
     with opened(path) as image:
-        return bool(image.getexif().get(ORIENTATION, 1) in TRANSPOSED)
+        # Pillow gives a TIFF's size as it is when upright.
+        return image.format != "TIFF" and image.getexif().get(ORIENTATION, 1) in TRANSPOSED
 
 
 def read(path: Path, grey: bool = False) -> Array:

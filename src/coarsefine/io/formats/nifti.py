@@ -14,6 +14,8 @@ from coarsefine.runtime.files import atomic_write
 REMEDY = "Copy it again, or remove it."
 TOLERANCE = 0.25
 """How far a mask may lie from its image, in cells."""
+MILLIMETRES = {1: 1000.0, 3: 0.001}
+"""In a metre and a micrometre, by their codes. Most files say millimetres or nothing."""
 
 
 def header(path: Path) -> Header:
@@ -24,7 +26,8 @@ def header(path: Path) -> Header:
     axes = [axis for axis in order if shape[axis] > 1] or [0]
     is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
     dtype = "float32" if is_scaled else image.get_data_dtype().name
-    spacing = tuple(float(zooms[axis]) for axis in axes)
+    unit = MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1.0)
+    spacing = tuple(unit * float(zooms[axis]) for axis in axes)
     return Header("NIfTI volume", shape[3], tuple(shape[axis] for axis in axes), dtype, spacing)
 
 
@@ -33,7 +36,7 @@ def read(path: Path) -> Array:
     image, orientation = _open(path)
     info = header(path)
     with reading(path, REMEDY):
-        cells = np.asarray(image.dataobj).reshape(_shape(image))
+        cells = np.asarray(image.dataobj, info.dtype).reshape(_shape(image))
     cells = extra("nibabel", path).orientations.apply_orientation(cells, orientation)
     return np.moveaxis(cells, -1, 0).reshape(info.channels, *info.grid)
 
@@ -58,8 +61,8 @@ def write(target: Path, cells: Array, source: Path) -> None:
         file.write(gzip.compress(content, 4) if target.suffix.lower() == ".gz" else content)
 
 
-def check_aligned(image: Path, mask: Path) -> None:
-    """Refuse a mask whose affine puts it elsewhere than its image."""
+def check_aligned(image: Path, mask: Path, role: str = "mask") -> None:
+    """Refuse a mask, or a further channel, whose affine puts it elsewhere than its image."""
     affines = []
     for path in (image, mask):
         volume, orientation = _open(path)
@@ -69,7 +72,7 @@ def check_aligned(image: Path, mask: Path) -> None:
     points = np.r_[np.eye(3, 4) * max(_shape(volume)[:3]), np.ones((1, 4))]
     if np.abs((np.linalg.pinv(affines[0]) @ affines[1] @ points) - points).max() > TOLERANCE:
         raise CoarsefineError(
-            f"The mask {mask} has another affine than its image {image}, so their cells may not "
+            f"The {role} {mask} has another affine than its image {image}, so their cells may not "
             "line up. Resample it onto the image, or save it with the image's affine."
         )
 

@@ -1,17 +1,23 @@
 """TIFF files that are more than a picture: deep colour, many bands, or many pages."""
 
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import tifffile
 
-from coarsefine.data.rows import Array
+from coarsefine.data.regions import LazySample, transposed
+from coarsefine.data.rows import Array, Slices
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.formats import images
-from coarsefine.io.formats.common import Header, check_cells, reading
+from coarsefine.io.formats.common import Header, check_cells, extra, reading
 
 MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 GREY, RGB = tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB
@@ -19,6 +25,8 @@ GREY, RGB = tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB
 ALPHA = tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA
 FEW_PAGES = 4
 """Up to this many pages may be channels as well as slices."""
+LARGE, OPEN_FILES = 2**24, 256
+REMEDY = "Save it again, or remove it."
 
 
 def is_scientific(path: Path) -> bool:
@@ -59,6 +67,49 @@ def read(path: Path, axis: str | None) -> Array:
     return images.upright(cells[:channels] if channel else cells[None], int(orientation))
 
 
+def is_transposed(path: Path) -> bool:
+    with _series(path) as series:
+        return series.keyframe.tags.valueof(images.ORIENTATION, 1) in images.TRANSPOSED
+
+
+def lazy_sample(path: Path, axis: str | None) -> LazySample | None:
+    """Return a tiled or large file as a sample of which only the wanted tiles are decoded.
+
+    Return None if it is to be decoded whole: it is small, is no plain array, or zarr is missing.
+    """
+    with path.open("rb") as file:
+        if file.read(4) not in MAGIC or find_spec("zarr") is None:
+            return None
+    with _series(path) as series:
+        page = series.keyframe
+        is_upright = page.tags.valueof(images.ORIENTATION, 1) == 1
+        is_plain = is_upright and page.photometric in (GREY, RGB) and page.bitspersample >= 8
+        if not (is_plain and (page.is_tiled or math.prod(series.shape) > LARGE)):
+            return None
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            return None  # Pillow may know it.
+        channel, depth = _channel_and_depth_axes(series, path, axis)
+        order = [series.places[name] if name else None for name in (channel, *depth, *"YX")]
+        stored = LazySample(partial(_read_region, path), series.stored_shape, series.dtype)
+    sample = transposed(stored, order)
+    return replace(sample, shape=(header(path, axis).channels, *sample.shape[1:]))
+
+
+def _read_region(path: Path, parts: Slices) -> Array:
+    with reading(path, REMEDY):
+        state = path.stat()
+        return np.asarray(_as_zarr(path, os.getpid(), state.st_ctime_ns)[parts])
+
+
+@lru_cache(OPEN_FILES)
+def _as_zarr(path: Path, process: int, changed: int) -> Any:
+    """Return the first level as a Zarr array, which opens the file for each read."""
+    with tifffile.TiffFile(path) as file:
+        series = next((one for one in file.series if not one.keyframe.is_reduced), file.series[0])
+        store = series.aszarr(level=0)
+    return extra("zarr", path).open(store, mode="r")
+
+
 def write(file: IO[bytes], cells: Array) -> None:
     if len(cells) == 3 and cells.ndim == 3:
         tifffile.imwrite(file, np.moveaxis(cells, 0, -1), photometric="rgb")
@@ -70,7 +121,7 @@ def write(file: IO[bytes], cells: Array) -> None:
 @contextmanager
 def _series(path: Path) -> Iterator[Any]:
     """Open the one array in the file. Thumbnails and the levels of a pyramid do not count."""
-    with reading(path, "Save it again, or remove it."), tifffile.TiffFile(path) as file:
+    with reading(path, REMEDY), tifffile.TiffFile(path) as file:
         first, *others = [one for one in file.series if not one.keyframe.is_reduced] or file.series
         if others:
             raise CoarsefineError(
@@ -85,11 +136,13 @@ class _Squeezed:
     """A series without its axes of length one."""
 
     def __init__(self, series: Any) -> None:
-        kept = [
-            (a, n) for a, n in zip(series.axes, series.shape, strict=True) if n > 1 or a in "YX"
-        ]
-        self.axes, self.shape = "".join(a for a, _ in kept), tuple(n for _, n in kept)
-        self.axes = self.axes.replace("QQ", "QI")  # Each unnamed axis needs a letter of its own.
+        kept = [n for n, name in enumerate(series.axes) if series.shape[n] > 1 or name in "YX"]
+        self.shape, self.stored_shape = tuple(series.shape[n] for n in kept), series.shape
+        # Each unnamed axis needs a letter of its own.
+        self.axes = "".join(series.axes[n] for n in kept).replace("QQ", "QI")
+        self.places = dict(zip(self.axes, kept, strict=True))
+        """Where each axis is in the stored shape."""
+        self.is_ome = series.kind == "ome"
         self.keyframe, self.dtype = series.keyframe, series.dtype
         self.asarray = lambda: series.asarray().reshape(self.shape)
 
@@ -117,6 +170,13 @@ def _channel_and_depth_axes(series: Any, path: Path, axis: str | None) -> tuple[
         raise CoarsefineError(
             f"{path} has complex values, or palette, inverted or printing colours in several pages "
             "or over 8 bits. Save it as grey or RGB."
+        )
+    if series.is_ome and rest == ["T"] and (axis is None or (named and axis == "first")):
+        channels = "" if named else " --channel-axis first reads them as channels."
+        raise CoarsefineError(
+            f"{path} has {series.shape[series.axes.index('T')]} time points, and time is not "
+            "depth. Save each in a file of its own, or add --channel-axis none to take time as a "
+            f"third axis.{channels}"
         )
     pages_are_channels = axis == "first" and not named
     if len(named) > 1 or len(rest) > (2 if pages_are_channels else 1):

@@ -17,6 +17,7 @@ from coarsefine.io.arrays.naming import split_of
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders
+from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.paths import SPLIT_NAMES, digest_of, entries
 from coarsefine.io.tables import targets as table_targets
@@ -47,7 +48,9 @@ def find(
     )
     if targets.classes and like is None and "train" in splits:
         _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
-    stacking = Stacking.common_to(files, options, like)
+    form = Format.common_to(files, options.channel_axis, like, store)
+    stacking = Stacking.common_to(form, options, like, store)
+    groups = _groups(tables, options.group)
     parts = {}
     for split in dict.fromkeys(splits.tolist()):
         # In the order of their names, so that sorting the table does not change a seeded split.
@@ -55,6 +58,8 @@ def find(
         split_files = [files[row] for row in rows]
         part = stacking.part(split_files, targets.values[rows], store, bool(targets.classes))
         parts[split] = replace(part, digest=partial(_digest, part))
+        if groups is not None:
+            parts[split] = replace(parts[split], groups=groups[rows])
     kind = "classify" if targets.classes else "regress"
     catalogue = Catalogue("a table of files", parts, kind, targets.classes)
     return stacking.described(replace(catalogue, target_names=targets.columns))
@@ -168,6 +173,18 @@ def _refuse_untrained(classes: list[str], trained: Array, path: Path) -> None:
             f"The class {classes[absent[0]]!r} has no training rows in {path}. Add some, or check "
             "its spelling."
         )
+
+
+def _groups(tables: list[Table], name: str | None) -> Array | None:
+    """Return each row's group, if --group names a column."""
+    cells = []
+    for table in tables:
+        if name is None or (column := table.column(name)) is None:
+            return None
+        if empty := next((row for row in table.rows if not row.at(column)), None):
+            raise CoarsefineError(f"Line {empty.line} of {table.path} has no {name}. Fill it in.")
+        cells += [row.at(column) for row in table.rows]
+    return np.array(cells)
 
 
 def _digest(part: Part) -> str:

@@ -54,7 +54,7 @@ class Targets:
 
 def read(tables: Sequence[Table], options: ReadOptions, like: Description | None) -> Targets:
     """Return the targets of all rows of `tables`, in order."""
-    names = _target_columns(tables[0], options.target_key, like)
+    names = _target_columns(tables[0], options.target_key, like, options.group)
     columns = [[_column(table, name) for name in names] for table in tables]
     task = like.task.kind if like else options.task
     cells = [
@@ -80,14 +80,18 @@ def read(tables: Sequence[Table], options: ReadOptions, like: Description | None
     return Targets(labels, [f"{value:.15g}" for value in known], None)
 
 
-def _target_columns(table: Table, key: str | None, like: Description | None) -> list[str]:
+def _target_columns(
+    table: Table, key: str | None, like: Description | None, group: str | None
+) -> list[str]:
     """Return the names of the target columns: those given, a trained model's, or a guess."""
     if key is not None:
         return [key] if table.column(key) is not None else [one.strip() for one in key.split(",")]
     if like is not None and like.target_names and table.header:
         return like.target_names
     filled = [n for n in range(table.width) if any(row.at(n) for row in table.rows)]
-    names = [table.name(n) for n in filled if n != table.file_column]
+    names = [
+        table.name(n) for n in filled if n not in (table.file_column, table.column(group or ""))
+    ]
     names = [name for name in names if name and name.casefold() not in SPLIT_COLUMNS]
     exact = [name for name in names if name.casefold() in CLASS_WORDS]
     usual = [name for name in names if TARGET_WORDS & set(words(name))]

@@ -1,6 +1,7 @@
 """Where `auto` adds windows to its grids, or uses them in their place."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from coarsefine.errors import format_shape
@@ -13,6 +14,11 @@ SMOOTH_SIGNAL = 0.99
 SHORTEST_WINDOW = 128
 SIGNAL_WINDOWS, WHOLE_SHARE = ((4, 0.4), (2, 0.3)), 0.3
 """How many times shorter than the signal each window is, with its share of the budget."""
+ALIKE, SMALLEST_ALIKE = 0.5, 192
+"""Images of at least this edge are views of one kind of object if they correlate so well."""
+IMAGE_WINDOWS = (3, 0.4), (2, 0.3)
+SIGNAL_STEP_COST, IMAGE_STEP_COST = 0.5, 0.25
+"""About what a step on the first windows costs, as a share of an ordinary one."""
 LARGE_SAMPLE = 2**17
 """Dense samples with fewer cells are never cropped."""
 REACH, MOST_CELLS = 1.5, 0.25
@@ -26,31 +32,52 @@ def signal_plan(probe: Probe) -> Plan | None:
     full = probe.full
     if len(full.grid) > 1 or probe.has_spatial_targets or full.grid[0] < 4 * SHORTEST_WINDOW:
         return None
-    if not (probe.traits.pools_globally and _reaches_a_review(probe)):
+    if not (probe.traits.pools_globally and _reaches_a_review(probe, SIGNAL_STEP_COST)):
         return None
     [length] = full.grid
     if (kept := probe.traits.variance_kept((length // 4,))) >= SMOOTH_SIGNAL:
         return None
-    stages = []
-    for factor, share in SIGNAL_WINDOWS:
-        level = probe.nearest_window(full, (length // factor,))
-        if level is None:
-            return None
-        size = _batch_size(probe, probe.batch_size * factor // 2)
-        stages.append(Stage(level, share, size, reviewed=True))
-    probe.reasons.append(
-        f"Growing windows, not coarser grids: a quarter of the cells would lose {1 - kept:.0%} of "
-        "the signal's variance, and the model pools over its whole length."
+    why = (
+        f"a quarter of the cells would lose {1 - kept:.0%} of the signal's variance, and the model "
+        "pools over its whole length"
     )
+    sizes = [_batch_size(probe, probe.batch_size * factor // 2) for factor, _ in SIGNAL_WINDOWS]
+    return _growing_windows(probe, SIGNAL_WINDOWS, sizes, why)
+
+
+def inspection_plan(probe: Probe) -> Plan | None:
+    """Return growing windows for a globally pooled model of large images that are much alike.
+
+    What tells such images apart is local, as a flaw in a part is, and coarser grids blur it.
+    """
+    grid, traits = probe.full.grid, probe.traits
+    if len(grid) != 2 or min(grid) < SMALLEST_ALIKE or probe.has_spatial_targets:
+        return None
+    if traits.is_trained or not traits.pools_globally or (likeness := traits.likeness()) < ALIKE:
+        return None
+    why = f"the samples have a correlation of {likeness:.2f}, so they differ mostly in details"
+    if not _reaches_a_review(probe, IMAGE_STEP_COST):
+        probe.reasons.append(f"Full resolution throughout: {why}.")
+        return Plan([Stage(probe.full, 1.0, probe.batch_size)])
+    return _growing_windows(probe, IMAGE_WINDOWS, [probe.batch_size] * len(IMAGE_WINDOWS), why)
+
+
+def _growing_windows(
+    probe: Probe, windows: Sequence[tuple[int, float]], batch_sizes: Sequence[int], why: str
+) -> Plan | None:
+    full, stages = probe.full, []
+    for (factor, share), size in zip(windows, batch_sizes, strict=True):
+        if (level := probe.nearest_window(full, tuple(n // factor for n in full.grid))) is None:
+            return None
+        stages.append(Stage(level, share, size, reviewed=True))
+    probe.reasons.append(f"Growing windows, not coarser grids: {why}.")
     return Plan([*stages, Stage(full, WHOLE_SHARE, probe.batch_size)])
 
 
-def _reaches_a_review(probe: Probe) -> bool:
+def _reaches_a_review(probe: Probe, step_cost: float) -> bool:
     """Return whether the first windows last until a review can tell if they miss the label."""
     _, share = SIGNAL_WINDOWS[0]
-    steps = share * probe.affordable_steps()
-    if probe.budget.timed:  # A step has half of the cells of an ordinary one.
-        steps *= 2
+    steps = share * probe.affordable_steps() / (step_cost if probe.budget.timed else 1)
     return probe.can_review and steps >= LEAST_STEPS
 
 

@@ -47,9 +47,17 @@ def for_each_level(option: str, given: Any, factors: Sequence[Factor]) -> list[A
     return values
 
 
-def coarsened(grid: Grid, factor: Factor, smallest: int = 1) -> Grid:
-    """Return `grid` divided by `factor`, with no edge made shorter than `smallest`."""
+def coarsened(
+    grid: Grid, factor: Factor, smallest: int = 1, spacing: Sequence[float] | None = None
+) -> Grid:
+    """Return `grid` divided by `factor`, with no edge made shorter than `smallest`.
+
+    With the `spacing` of its cells, a single factor is that of the finest axis, and the others are
+    coarsened only once it has caught up with them.
+    """
     factors = factor if isinstance(factor, Sequence) else [factor] * len(grid)
+    if spacing and not isinstance(factor, Sequence):
+        factors = [max(1, factor * min(spacing) / length) for length in spacing]
     if len(factors) != len(grid):
         raise CoarsefineError(
             f"The factor {factor} has {len(factors)} entries, but the samples are "

@@ -40,10 +40,10 @@ def make_pairs(
     task: Restoration, train: Any, val: Any, store: Store | None
 ) -> tuple[Any, Any, Corruption]:
     """Return `train` and `val`, in any form that `fit` takes, as pairs, and their corruption."""
-    train = _as_pairs(train)
+    train = as_pairs(train)
     corruption = choose_corruption(task, *_excerpt(train, "train"))
     if val is not None:
-        val = _as_pairs(val)
+        val = as_pairs(val)
         check_same_form(corruption, *_excerpt(val, "val"), "val")
         val = degraded(corruption, val, store)
     return degraded(corruption, train, store), val, corruption
@@ -179,12 +179,14 @@ def _excerpt(data: Any, name: str) -> tuple[Array, Array]:
     return inputs, targets
 
 
-def _as_pairs(data: Any) -> Any:
+def as_pairs(data: Any) -> Any:
     """Return `data` with clean samples as their own targets. Pairs stay as they are."""
     if is_array(data):
         return data, data
     if isinstance(data, tuple | list) and data and is_array(data[0]) and len(data) <= 2:
         return data[0], data[-1]
+    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], list):
+        return data  # A list of inputs, and one of targets.
     return _map_samples(data, _item_as_pair)
 
 

@@ -1,0 +1,85 @@
+"""`coarsefine cache`."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from coarsefine.cli.console import print_result, print_status
+from coarsefine.cli.options import CacheOptions
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.tuning import Tuning
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.batch import pair_entries
+from coarsefine.data.kept import Entry, KeptArrays
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, format_shape, warn
+from coarsefine.grids.level import Level, scaled
+from coarsefine.io.loading import load
+from coarsefine.methods.common.levels import SMALLEST_EDGE, coarsened
+from coarsefine.methods.progressive import FACTORS
+from coarsefine.report.formatting import byte_size
+from coarsefine.report.tables import table_lines
+
+
+def run(path: Path | None, options: CacheOptions, reading: ReadOptions, tuning: Tuning) -> None:
+    store = Store(tuning.cache_gb, tuning.cache_dir, kept_gb=tuning.cache_limit_gb)
+    kept = KeptArrays(store.folder, int(tuning.cache_limit_gb * 1e9))
+    if options.clear:
+        print_result(f"Freed {byte_size(kept.remove(_entries(kept, path)))} in {kept.folder}")
+        return
+    if not options.list:
+        if path is None:
+            raise CoarsefineError("Give the DATA to cache, or --list or --clear.")
+        if not (tuning.cache and tuning.cache_limit_gb):
+            raise CoarsefineError("The cache is off. Leave out --no-cache and --cache-limit-gb 0.")
+        _build(path, reading, store)
+    print_result(_listing(kept, _entries(kept, path)))
+
+
+def _build(path: Path, reading: ReadOptions, store: Store) -> None:
+    """Decode the data, and make the default levels. Patches are coarsened as they are cut."""
+    print_status(f"Reading {path}")
+    loaded = load(path, reading, store)
+    data = loaded.description
+    if isinstance(loaded.train, list) or data.corruption is not None:
+        return
+    samples = ArraySamples(loaded.train, store, loaded.key.part("train"))
+    samples.entries = pair_entries(data.task.target_kind)
+    full = tuple(data.input_shape[1:])
+    grids = dict.fromkeys(
+        coarsened(full, factor, SMALLEST_EDGE, data.spacing) for factor in FACTORS
+    )
+    for grid in (grid for grid in grids if grid != full):
+        print_status(f"Making the level {format_shape(grid)}")
+        targets = tuple(data.target_shape[-len(full) :])
+        level = Level(grid, scaled(targets, full, grid) if data.task.spatial else None)
+        if not samples.keep_level(level):
+            warn(
+                f"The level {format_shape(grid)} takes {byte_size(samples.bytes_at(level))}, so it "
+                "and the finer ones are not kept. Raise --cache-limit-gb, or give a --cache-dir "
+                "with room."
+            )
+            return
+
+
+def _entries(kept: KeptArrays, path: Path | None) -> list[Entry]:
+    """Return all entries, or those of the data in `path`."""
+    entries = kept.entries()
+    if path is None:
+        return entries
+    return [entry for entry in entries if Path(entry.source).is_relative_to(path.resolve())]
+
+
+def _listing(kept: KeptArrays, entries: list[Entry]) -> str:
+    by_source = defaultdict(list)
+    for entry in entries:
+        by_source[entry.source].append(entry)
+    rows = [
+        (source, entry.what, byte_size(entry.size), f"{entry.used.astimezone():%Y-%m-%d %H:%M}")
+        for source in sorted(by_source)
+        for entry in by_source[source]
+    ]
+    table = [*table_lines(("Data", "Kept", "Size", "Last used"), rows), ""] if rows else []
+    total = byte_size(sum(entry.size for entry in entries)) if entries else "Nothing"
+    return "\n".join(
+        [*table, f"{total} in {kept.folder}; the limit is {byte_size(kept.limit_bytes)}."]
+    )

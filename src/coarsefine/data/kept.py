@@ -1,0 +1,224 @@
+"""The cache that outlives a run: a folder of .npy files for each key.
+
+An entry is written under a lock and renamed when it is whole, and is never changed afterwards. So
+runs can share it, and one that has it mapped is not disturbed if it is removed.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.rows import Array, is_channels_last
+from coarsefine.version import __version__
+
+FORMAT_VERSION = 1
+INDEX, PARTIAL = "entry.json", ".partial"
+IN_USE = timedelta(minutes=10)
+"""An entry that was opened this recently does not make way for another."""
+SPARE_DISK = 0.1
+"""The share of the disk's free space that an entry must leave."""
+
+Make = Callable[[Allocator], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Key:
+    source: str
+    """The data's path, or the name that its user gave it."""
+    what: str
+    """What is kept of it, in a few words."""
+    settings: str = ""
+    """All else that decides the values. Other settings get another entry."""
+    stamp: str = ""
+    """The state of the files. An entry with another stamp is replaced."""
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path], what: str, settings: object = "") -> "Key":
+        files = [one for file in files for one in _with_contents(file)]
+        folders = {folder: folder.resolve() for folder in {file.parent for file in files}}
+        paths = [f"{folders[file.parent]}{os.sep}{file.name}" for file in files]
+        # A copy may keep a file's size and its time of modification, but not its time of change.
+        states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
+        return cls(
+            os.path.commonpath([min(paths), max(paths)]),
+            what,
+            _digest([paths, settings]),
+            _digest(states),
+        )
+
+    def part(self, what: str) -> "Key":
+        return replace(self, what=f"{self.what}, {what}")
+
+    @property
+    def name(self) -> str:
+        return _digest([self.source, self.what, self.settings])
+
+    @property
+    def state(self) -> list[object]:
+        """Another release may decode differently."""
+        return [FORMAT_VERSION, __version__, self.stamp]
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    source: str
+    what: str
+    size: int
+    used: datetime
+
+
+class KeptArrays:
+    def __init__(self, cache_folder: Path, limit_bytes: int) -> None:
+        self.folder, self.limit_bytes = cache_folder / "kept", limit_bytes
+
+    def open(self, key: Key) -> list[Array] | None:
+        """Return an entry's arrays, mapped. Return None if it is missing, stale or damaged."""
+        folder = self.folder / key.name
+        try:
+            index = json.loads((folder / INDEX).read_bytes())
+            if index["state"] != key.state:
+                return None
+            arrays = []
+            for number, channels_last in enumerate(index["channels_last"]):
+                array = np.asarray(np.load(folder / f"{number}.npy", mmap_mode="r"))
+                arrays.append(np.moveaxis(array, -1, 1) if channels_last else array)
+        except (OSError, ValueError, KeyError, TypeError, EOFError):
+            return None
+        with suppress(OSError):  # A cache that may only be read serves all the same.
+            (folder / INDEX).touch()
+        return arrays
+
+    def build(self, key: Key, size: int, make: Make) -> bool:
+        """Make an entry of about `size` bytes, unless it exists. Return whether it now does.
+
+        If another process is making it, wait for that.
+        """
+        if self.open(key) is not None:
+            return True
+        folder = self.folder / key.name
+        partial = folder.with_suffix(PARTIAL)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._lock(folder, blocking=True):
+                if self.open(key) is not None:
+                    return True
+                _remove(folder)
+                _remove(partial)
+                if not self._make_room(size):
+                    return False
+                try:
+                    draft = _Draft(partial)
+                    draft.finish(key, make(draft))
+                    partial.rename(folder)
+                finally:
+                    _remove(partial)
+        except OSError:  # The disk is full, may not be written, or has no locks.
+            return False
+        return True
+
+    def entries(self) -> list[Entry]:
+        """Return all entries, the least recently used first. Unfinished ones count too."""
+        found = []
+        for folder in self.folder.glob("*/"):
+            index = {"source": "(unfinished)", "what": "is being made, or was interrupted"}
+            with suppress(OSError):
+                files = [file.stat() for file in (folder, *folder.iterdir())]
+                with suppress(OSError, ValueError, KeyError, TypeError):
+                    stored = json.loads((folder / INDEX).read_bytes())
+                    index = {name: str(stored[name]) for name in index}
+                used = datetime.fromtimestamp(max(file.st_mtime for file in files), UTC)
+                size = sum(file.st_size for file in files[1:])
+                found.append(Entry(folder, index["source"], index["what"], size, used))
+        return sorted(found, key=lambda entry: entry.used)
+
+    def remove(self, entries: Iterable[Entry]) -> int:
+        """Remove those entries that no process is making. Return the bytes that this frees."""
+        freed = 0
+        for entry in entries:
+            with suppress(filelock.Timeout), self._lock(entry.folder, blocking=False):
+                _remove(entry.folder)
+                freed += entry.size
+        return freed
+
+    def _make_room(self, size: int) -> bool:
+        self.remove(entry for entry in self.entries() if entry.folder.suffix == PARTIAL)
+        entries = self.entries()
+        over_limit = sum(entry.size for entry in entries) + size - self.limit_bytes
+        missing = max(over_limit, size - (1 - SPARE_DISK) * shutil.disk_usage(self.folder).free)
+        idle = [entry for entry in entries if datetime.now(UTC) - entry.used > IN_USE]
+        if missing > sum(entry.size for entry in idle):
+            return False
+        while missing > 0 and idle:
+            missing -= self.remove([idle.pop(0)])
+        return missing <= 0
+
+    def _lock(self, folder: Path, blocking: bool) -> filelock.BaseFileLock:
+        # A soft lock would outlive a killed build.
+        return filelock.FileLock(
+            folder.with_suffix(".lock"), blocking=blocking, fallback_to_soft=False
+        )
+
+
+class _Draft(Allocator):
+    """An entry in the making. What it allocates is already in its file."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self._mapped: list[tuple[Path, np.memmap]] = []
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        path = self._folder / f"draft-{len(self._mapped)}.npy"
+        array = np.lib.format.open_memmap(path, "w+", dtype, shape)
+        if hasattr(os, "posix_fallocate"):
+            with path.open("r+b") as file:  # A full disk would otherwise kill the process later.
+                os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+        self._mapped.append((path, array))
+        return np.asarray(array)
+
+    def finish(self, key: Key, arrays: Sequence[Array]) -> None:
+        """Leave `arrays` and the index on the disk, and nothing else."""
+        channels_last = [is_channels_last(array) for array in arrays]
+        for number, (array, moved) in enumerate(zip(arrays, channels_last, strict=True)):
+            target = self._folder / f"{number}.npy"
+            array = np.moveaxis(array, 1, -1) if moved else array
+            for path, mapped in self._mapped:
+                if (mapped.ctypes.data, mapped.shape) == (array.ctypes.data, array.shape):
+                    mapped.flush()
+                    path.rename(target)
+                    break
+            else:
+                np.save(target, array)
+        for path, _ in self._mapped:
+            path.unlink(missing_ok=True)
+        index = {"source": key.source, "what": key.what, "state": key.state}
+        index |= {"format_version": FORMAT_VERSION, "channels_last": channels_last}  # type: ignore[dict-item]
+        (self._folder / INDEX).write_text(json.dumps(index))
+        for path in self._folder.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+def _with_contents(path: Path) -> list[Path]:
+    """Return a file, or a Zarr folder with all that is in it."""
+    is_zarr = ".zarr" in str(path).lower()
+    return [path, *sorted(path.rglob("*"))] if is_zarr else [path]
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=12).hexdigest()
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,50 @@
+"""The size of the patches: the option `patch`, or one that suits the samples."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from coarsefine.data.cases import Case, surveyed
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.level import Grid
+
+PATCH_CELLS = {1: 2**14, 2: 2**16, 3: 2**18}
+"""The most cells of a default patch, by the number of axes."""
+
+
+def patch_of(
+    cases: Sequence[Case], asked: Sequence[int] | None, spacing: Sequence[float] | None
+) -> Grid:
+    """Return the option `patch` with an edge for each axis, or else one that suits `cases`.
+
+    A single edge is shortened on an axis where no sample fills half of it, as with a few slices.
+    """
+    dims = len(cases[0].grid)
+    grids = [case.grid for case in surveyed(cases) if len(case.grid) == dims]
+    if asked is None:
+        return _default_patch(grids, spacing)
+    if len(asked) not in (1, dims):
+        raise CoarsefineError(f"patch must be one edge or {dims}; got {len(asked)}.")
+    if len(asked) == dims:
+        return tuple(asked)
+    [edge] = asked
+    return tuple(_rounded_up(n) if 2 * n < edge else edge for n in np.max(grids, 0).tolist())
+
+
+def _default_patch(grids: Sequence[Grid], spacing: Sequence[float] | None) -> Grid:
+    """Return the median grid, shortened where it is longest in space until it is small enough."""
+    patch = [_rounded_up(edge) for edge in np.median(grids, 0).astype(int).tolist()]
+    while math.prod(patch) > PATCH_CELLS.get(len(patch), PATCH_CELLS[3]):
+        axis = int(np.argmax(np.multiply(patch, spacing or 1) * np.greater(patch, 1)))
+        patch[axis] -= _multiple(patch[axis]) * max(1, patch[axis] // 1024)
+    return tuple(patch)
+
+
+def _rounded_up(edge: int) -> int:
+    return math.ceil(edge / _multiple(edge)) * _multiple(edge)
+
+
+def _multiple(edge: int) -> int:
+    """Networks with skip connections want edges that halve evenly several times."""
+    return 16 if edge > 64 else 8 if edge > 16 else 1

@@ -1,0 +1,165 @@
+"""A model's output for a sample of any size, from overlapping windows of one size."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from coarsefine.grids.level import Grid, Level, scaled
+from coarsefine.grids.windows import Box, blocks, box, box_of, strides
+
+OVERLAP = 0.25
+"""The least share of its edge that a window has in common with the next."""
+DEVIATION = 0.125
+"""Of the Gaussian that weights a window's cells, as a share of its edge."""
+PIECE_VALUES = 2**26
+"""Larger outputs come in pieces. The windows that two pieces share are computed twice."""
+BATCH_CELLS = 2**18
+
+Apply = Callable[[NDArray[Any]], Tensor]
+"""Turns a batch of windows into outputs of shape (windows, channels, *grid)."""
+
+
+def mirror_padded(cells: NDArray[Any], grid: Sequence[int]) -> NDArray[Any]:
+    """Return (channels, *edges) with every axis that is shorter than `grid` mirrored at its end."""
+    missing = np.maximum(0, np.subtract(grid, cells.shape[1:])).tolist()
+    if not any(missing):
+        return cells
+    return np.pad(cells, [(0, 0), *((0, count) for count in missing)], "symmetric")
+
+
+@dataclass(frozen=True)
+class SlidingWindows:
+    """Blends windows with weights that fall to almost nothing at their borders, so no seam shows.
+
+    Args:
+        window: The grid of a window, and that of its output.
+        channels: About how many the output has, to limit the memory.
+        overlap: In cells. By default a quarter of the window.
+    """
+
+    window: Level
+    channels: int
+    overlap: int | None = None
+
+    @property
+    def _output_window(self) -> Grid:
+        return self.window.target_grid or self.window.grid
+
+    def output_grid(self, grid: Grid) -> Grid:
+        return scaled(grid, self.window.grid, self._output_window)
+
+    def pieces(
+        self, apply: Apply, cells: Any, grid: Grid | None = None
+    ) -> Iterator[tuple[Box, Tensor]]:
+        """Yield the output for `cells`, of shape (channels, *edges), piece by piece with its place.
+
+        Only a batch of windows is read at a time. With `grid`, the output is interpolated to that.
+        """
+        for place, positions in self._places(cells.shape[1:], grid):
+            yield place, self._at_positions(apply, cells, positions)
+
+    def window_count(self, edges: Grid, grid: Grid | None = None) -> int:
+        """Return how many windows `pieces` takes for a sample with these `edges`."""
+        places = self._places(edges, grid)
+        return sum(math.prod(map(len, self._windows(edges, _span(at)))) for _, at in places)
+
+    def _places(self, edges: Grid, grid: Grid | None) -> Iterator[tuple[Box, list[Tensor]]]:
+        """Yield each piece's place on `grid`, and where its cells lie on the output's own."""
+        natural = self.output_grid(edges)
+        grid = grid or natural
+        most = max(PIECE_VALUES // self.channels, 2 ** len(grid) * math.prod(self._output_window))
+        if grid != natural:  # Interpolating takes further copies.
+            most = max(1, int(most / 2 * min(1, math.prod(grid) / math.prod(natural))))
+        for place in blocks(grid, most):
+            positions = []
+            for part, old, new in zip(place[1:], natural, grid, strict=True):
+                centres = torch.arange(part.start, part.stop, device="cpu").double() + 0.5
+                positions.append((centres * old / new - 0.5).clamp(0, old - 1))
+            yield place, positions
+
+    def _at_positions(self, apply: Apply, cells: Any, positions: list[Tensor]) -> Tensor:
+        source = _span(positions)
+        values = self._blended(apply, cells, source)
+        for axis, (line, part) in enumerate(zip(positions, source, strict=True), 1):
+            if len(line) != values.shape[axis] or line.frac().any():
+                values = _interpolated(values, axis, line - part.start)
+        return values
+
+    def _windows(self, edges: Grid, part: Sequence[slice]) -> list[list["_OnAxis"]]:
+        return [self._windows_on(axis, edge, part[axis]) for axis, edge in enumerate(edges)]
+
+    def _blended(self, apply: Apply, cells: Any, part: Sequence[slice]) -> Tensor:
+        """Return a part of the output, from all windows that reach into it."""
+        windows, size = list(product(*self._windows(cells.shape[1:], part))), self.window.grid
+        count = max(1, BATCH_CELLS // math.prod(size))
+        total = None
+        for first in range(0, len(windows), count):
+            batch = windows[first : first + count]
+            crops = (np.asarray(cells[box([on.start for on in one], size)]) for one in batch)
+            outputs = apply(np.stack([mirror_padded(crop, size) for crop in crops]))
+            if total is None:
+                total = outputs.new_zeros(outputs.shape[1], *(p.stop - p.start for p in part))
+            for one, output in zip(batch, outputs, strict=True):
+                weights = reduce(lambda a, b: a[..., None] * b, (on.weights for on in one))
+                used = output[box_of(on.source for on in one)]
+                total[box_of(on.target for on in one)].addcmul_(used, weights.to(used))
+        assert total is not None
+        return total
+
+    def _windows_on(self, axis: int, edge: int, part: slice) -> list["_OnAxis"]:
+        """Return the windows along one axis of `edge` input cells that reach into `part`."""
+        size, output_size = self.window.grid[axis], self._output_window[axis]
+        stride = strides(self.window)[axis]
+        overlap = OVERLAP * size if self.overlap is None or self.overlap >= size else self.overlap
+        room = math.ceil(max(0, edge - size) / stride)
+        count = 1 + math.ceil(room / max(1, (size - overlap) // stride))
+        starts = (np.linspace(0, room, count).round().astype(int) * stride).tolist()
+        places = [start * output_size // size for start in starts]
+        cells = (torch.arange(output_size, device="cpu").double() + 0.5) / output_size - 0.5
+        weights = torch.exp(-0.5 * (cells / DEVIATION) ** 2)
+        sums = weights.new_zeros(places[-1] + output_size)
+        for place in places:
+            sums[place : place + output_size] += weights
+        found = []
+        for start, place in zip(starts, places, strict=True):
+            low, high = max(place, part.start), min(place + output_size, part.stop)
+            if low < high:
+                source = slice(low - place, high - place)
+                target = slice(low - part.start, high - part.start)
+                found.append(_OnAxis(start, source, target, weights[source] / sums[low:high]))
+        return found
+
+
+@dataclass(frozen=True)
+class _OnAxis:
+    """A window along one axis."""
+
+    start: int
+    """In cells of the input."""
+    source: slice
+    """The part of its output that is wanted."""
+    target: slice
+    """Where that lies in the piece."""
+    weights: Tensor
+    """They add up to one over the windows that cover a cell."""
+
+
+def _span(positions: list[Tensor]) -> list[slice]:
+    """Return the cells between which `positions` lie, on each axis."""
+    return [slice(int(line[0]), math.ceil(line[-1]) + 1) for line in positions]
+
+
+def _interpolated(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """Return `x` at fractional `positions` along an axis, by linear interpolation."""
+    below, above = (
+        x.index_select(axis, i.long().to(x.device)) for i in (positions, positions.ceil())
+    )
+    return below.lerp_(above, positions.frac().to(x).view(-1, *[1] * (x.ndim - axis - 1)))

@@ -1,0 +1,99 @@
+"""Predicts a label map or field of any size, by sliding windows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coarsefine.data.batch import Batch
+from coarsefine.data.regions import Sample
+from coarsefine.data.rows import Array, as_tensor
+from coarsefine.errors import CoarsefineError, check_integer, format_shape
+from coarsefine.grids.level import Grid, Level, scaled
+from coarsefine.grids.sliding import SlidingWindows
+from coarsefine.inference.predictor import TrainedRun
+from coarsefine.tasks.outputs import main_output, two_or_more_classes
+from coarsefine.tasks.problem import rejection
+
+WHOLE_CELLS = 2**21
+"""A model that was trained on whole samples is given larger ones whole, up to this size."""
+
+
+@dataclass(frozen=True)
+class MapPredictor:
+    """`tile` and `overlap` are in cells. By default a window is what the model was trained on."""
+
+    trained: TrainedRun
+    tile: int | None = None
+    overlap: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("tile", 1 if self.tile is None else self.tile)
+        check_integer("overlap", self.overlap or 0, 0)
+        window = self._sliding.window.grid
+        if self.overlap is not None and self.overlap >= max(window):
+            raise CoarsefineError(
+                f"An overlap of {self.overlap} is more than windows of {format_shape(window)} can "
+                "have. Lower --overlap, or raise --tile."
+            )
+
+    def slides_over(self, grid: Grid) -> bool:
+        """Return whether a sample on `grid` is predicted by windows, and not in one pass."""
+        data = self.trained.data
+        if data.patches or (self.tile, self.overlap) != (None, None):
+            return True
+        return math.prod(grid) > max(WHOLE_CELLS, math.prod(data.input_shape[1:]))
+
+    def window_count(self, grid: Grid, own_grid: Grid) -> int:
+        sliding = self._sliding
+        return sliding.window_count(grid, sliding.output_grid(own_grid))
+
+    def predict(self, cells: Sample, own_grid: Grid, advance: Callable[[int], object]) -> Array:
+        """Return the labels or values for `cells`, which were resampled from `own_grid`.
+
+        `advance` is told how many more windows are done.
+        """
+        data, sliding = self.trained.data, self._sliding
+        grid = sliding.output_grid(own_grid)
+
+        def apply(windows: Array) -> Tensor:
+            output = self._output(windows, sliding.window.target_grid or ())
+            advance(len(windows))
+            return output
+
+        if data.task.labelled:
+            result = np.empty(grid, np.min_scalar_type(data.outputs - 1))
+        else:
+            channels = data.target_shape[: -len(grid)]
+            result = np.empty((*channels, *grid), np.float32)
+        for place, values in sliding.pieces(apply, cells, grid):
+            if data.task.labelled:
+                values = two_or_more_classes(values[None])[0].max(0).indices
+            result[place] = values.cpu().numpy().reshape(result[place].shape)
+            del values  # Or it would still be held while the next piece is made.
+        return result
+
+    @property
+    def _sliding(self) -> SlidingWindows:
+        data = self.trained.data
+        trained = tuple(data.input_shape[1:])
+        window = trained if self.tile is None else (self.tile,) * len(trained)
+        output = scaled(window, trained, tuple(data.target_shape[-len(trained) :]))
+        return SlidingWindows(Level(window, output), data.outputs, self.overlap)
+
+    def _output(self, windows: Array, grid: Grid) -> Tensor:
+        if windows.dtype.kind == "f" and not np.isfinite(windows).all():
+            raise CoarsefineError("The input holds NaN or infinity. Replace those values.")
+        batch = self.trained.preprocessor.inputs(Batch.of_inputs(as_tensor(windows)))
+        batch = batch.map_inputs(Tensor.contiguous)
+        try:
+            with torch.no_grad():
+                output = main_output(batch.call(self.trained.model)).float()
+            if output.shape[-len(grid) :] != grid:
+                raise ValueError(f"its output is {format_shape(output.shape)}")
+        except Exception as error:
+            raise rejection(batch, error) from error
+        return output.reshape(len(windows), -1, *grid)

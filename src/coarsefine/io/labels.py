@@ -1,0 +1,108 @@
+"""The labels in a data set: which there are, whether they are sound, and renumbering them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.cases import Case
+from coarsefine.data.regions import excerpts, with_values
+from coarsefine.data.rows import Array, as_tensor, mapped
+from coarsefine.errors import CoarsefineError
+from coarsefine.io.catalogue import PADDING, Split
+from coarsefine.tasks.task import VOID, Task, default_ignore_index, label_values
+
+MAX_CLASSES = 100_000
+MAX_SHADES = 64
+SCANNED_CELLS = 2**32
+"""Of larger label maps only a spread is read to find the classes."""
+
+
+def label_chunks(split: Split) -> Iterator[Tensor]:
+    """Yield the targets piece by piece."""
+    if isinstance(split, tuple):
+        return ArraySamples(split).all_targets()
+    blocks = excerpts([case.scored_targets for case in split], len(split[0].grid), SCANNED_CELLS)
+    return (as_tensor(np.array(block)) for _, block in blocks)
+
+
+def labels_of(split: Split) -> set[int]:
+    """Return the distinct values of the targets, padding left out."""
+    return label_values(label_chunks(split)) - {PADDING}
+
+
+def relabelled(split: Split, change: Callable[[Array], Array]) -> Split:
+    """Return the split with `change` applied to each label as it is read."""
+    if isinstance(split, tuple):
+        return split[0], mapped(split[1], change)
+    return [
+        Case(
+            c.inputs, with_values(c.targets, change), c.name, with_values(c.scored_targets, change)
+        )
+        for c in split
+    ]
+
+
+def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:
+    """Return whether masks mark their one class as 255, and so have to be read as 0 and 1."""
+    return kind == "segment" and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
+
+
+def binarised(split: Split) -> Split:
+    """Return the split with every label above 0 turned into 1."""
+    return relabelled(split, lambda masks: np.minimum(masks, 1))
+
+
+def ignore_padding(split: Split, task: Task) -> Split:
+    """Return the split with the padding around smaller masks marked as unlabelled."""
+    return relabelled(split, lambda masks: np.where(masks == PADDING, task.ignore_index, masks))
+
+
+def _are_shades(labels: set[int]) -> bool:
+    """Return whether the labels look like shades of grey.
+
+    Many classes and an unlabelled 255 leave a gap below 255, and shades of grey do not.
+    """
+    spans = len(labels) > MAX_SHADES and (min(labels), max(labels)) == (0, VOID)
+    return spans and max(labels - {VOID}) > 0.9 * VOID
+
+
+def with_labels(
+    task: Task, labels: set[int], ignore_index: int | None, names: list[str] | None
+) -> Task:
+    """Return `task` with its number of classes and its ignored label, if the labels are sound."""
+    if ignore_index is None and task.spatial and _are_shades(labels):
+        raise CoarsefineError(
+            f"The masks hold {len(labels)} values from 0 to 255, so their edges were probably "
+            "smoothed. Save them with one flat value a class, or add --ignore-index 255 if there "
+            "are so many classes."
+        )
+    if ignore_index is None:
+        ignore_index = default_ignore_index(task.kind, labels)
+    labels -= {ignore_index}
+    if len(labels) < 2:
+        raise CoarsefineError(
+            f"The data has {len(labels)} class, and training needs two or more. "
+            "Check the path and --ignore-index."
+        )
+    if min(labels) < 0 or max(labels) >= MAX_CLASSES:
+        outlier = min(labels) if min(labels) < 0 else max(labels)
+        raise CoarsefineError(
+            f"The label {outlier} is out of range: classes are numbered from 0. Renumber them, use "
+            f"--ignore-index {outlier} if it means unlabelled, or --task regress for measurements."
+        )
+    classes = len(names) if names else max(labels) + 1
+    if max(labels) >= classes:
+        raise CoarsefineError(
+            f"The data has the label {max(labels)}, but names only {classes} classes, from 0. Name "
+            f"it in dataset.json, or use --ignore-index {max(labels)} if it means unlabelled."
+        )
+    if not names and len(labels) < classes / 4:
+        raise CoarsefineError(
+            f"The labels run up to {classes - 1}, but only {len(labels)} values occur. Number the "
+            "classes from 0, or use --ignore-index for an unlabelled value, or --task regress or "
+            "field for measurements."
+        )
+    return replace(task, classes=classes, ignore_index=ignore_index)

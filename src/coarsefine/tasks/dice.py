@@ -1,0 +1,47 @@
+"""The Dice score of label maps, for each case and class."""
+
+import torch
+from torch import Tensor
+
+from coarsefine.runtime.distributed import ProcessGroup
+
+
+class DiceScores:
+    """Class 0 is the background, and is left out.
+
+    A case has no score for a class that neither its labels nor its prediction have.
+    """
+
+    def __init__(self, classes: int, ignore_index: int) -> None:
+        self._classes, self._ignore_index = classes, ignore_index
+        self.foreground = [label for label in range(1, classes) if label != ignore_index]
+        self._counts: list[Tensor] = []
+        """Of shape (cases, 2, classes): the cells that both have, and those of the two together."""
+
+    def add(self, predicted: Tensor, labels: Tensor, continues: bool = False) -> None:
+        """Count a batch of cases, or a further piece of the case that it `continues`."""
+        predicted, labels = predicted.flatten(1), labels.flatten(1)
+        unlabelled, bins = labels == self._ignore_index, self._classes
+        one = labels.new_ones(()).expand(labels.shape)
+
+        def count(values: Tensor, left_out: Tensor) -> Tensor:
+            as_background = values.masked_fill(left_out, 0)
+            return labels.new_zeros(len(labels), bins).scatter_add_(1, as_background, one)
+
+        shared = count(labels, unlabelled | (predicted != labels))
+        counts = torch.stack([shared, count(labels, unlabelled) + count(predicted, unlabelled)], 1)
+        if continues:
+            self._counts[-1] += counts
+        else:
+            self._counts.append(counts)
+
+    def of_each_case(self) -> Tensor:
+        """Return this rank's scores, of shape (cases, foreground classes)."""
+        shared, together = torch.cat(self._counts).cpu().double()[..., self.foreground].unbind(1)
+        return 2 * shared / together
+
+    def of_each_class(self, group: ProcessGroup) -> Tensor:
+        """Return each foreground class's mean over the cases. All ranks call it together."""
+        scores = self.of_each_case()
+        total, cases = group.all_reduce(torch.stack([scores.nansum(0), (~scores.isnan()).sum(0)]))
+        return total / cases
