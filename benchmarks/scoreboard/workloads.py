@@ -123,7 +123,8 @@ WORKLOADS = {
         doublings=1,
         first_seconds=30,
         baselines={
-            "adamw": Baseline(around([2e-4, 6e-4, 2e-3], {8: 800, 4: 1500, 16: 420})),
+            # With half of these steps every try sits on a plateau near 0.166.
+            "adamw": Baseline(around([6e-4, 2e-3, 6e-3], {8: 1600, 4: 3000, 16: 840})),
             "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {16: 200, 8: 380, 32: 105})),
         },
         model="cosmoflow",
