@@ -109,6 +109,25 @@ def test_padding_changes_neither_the_loss_nor_the_weights(own):
         torch.testing.assert_close(*found)
 
 
+def test_unlabelled_cells_are_no_padding():
+    x, sizes = waves(2, (10, 10))[0], set()
+    labels = (x[0] > 0).long().index_fill(0, torch.tensor([4]), 255)
+
+    def loss(outputs, targets):
+        sizes.add(tuple(targets.shape))
+        return F.cross_entropy(outputs, targets, ignore_index=255)
+
+    data = torch.utils.data.Subset([(x, labels)] * 40, range(40))
+    fit(dense(outputs=2), data, patch=8, batch_size=4, loss=loss, ignore_index=255, **QUICK)
+    assert (4, 8, 8) in sizes and not any(7 in size for size in sizes)
+
+
+def test_a_thin_field_that_vanishes_on_a_coarse_grid_is_no_divergence():
+    fields = [waves(1, (edge, 32))[0] for edge in (32, 1, 1)]
+    options = {"method": cf.Progressive([4]), "steps": 8, "batch_size": 1, "evaluations": 1}
+    assert fit(dense(outputs=1), (fields, fields), patch=32, **options).metrics["mse"] < 10
+
+
 def test_padding_is_found_after_a_shift_and_in_coarser_outputs():
     real = torch.ones(2, 4, 8, dtype=torch.bool)
     real[1, :, 2:6] = False

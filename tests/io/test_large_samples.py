@@ -53,6 +53,9 @@ def test_images_of_differing_sizes_are_scored_as_they_are_predicted(run, tmp_pat
         )
         assert case["dice"]["1"] > 0.8
     assert "already finished" in run("train d --out r --resume")
+    for file in (tmp_path / "d/masks").iterdir():
+        save(file, np.asarray(Image.open(file))[..., None] // 255 * np.uint8([9, 0, 200]))
+    assert "knows them by number" in run("evaluate r d", status=2)
     assert "more than windows" in run("predict r d/images --out q --overlap 99", status=2)
 
 
@@ -62,6 +65,9 @@ def test_a_run_on_whole_samples_slides_over_a_large_one(run, monkeypatch):
     run(f"train d.npz --steps 30 {QUICK}")
     np.save("large.npy", large := image((70, 90)))
     run("predict r large.npy --out whole.npy")
+    np.save("stack.npy", x[:1])
+    run("predict r stack.npy --out one.npy")
+    assert np.load("one.npy").shape == (1, 16, 16)
     monkeypatch.setattr("coarsefine.inference.maps.WHOLE_CELLS", 1000)
     monkeypatch.setattr("coarsefine.inference.predictor.TrainedRun.predict", None)
     run("predict r large.npy --out windows.npy")
@@ -84,6 +90,29 @@ def test_mixed_spacings_are_brought_to_the_median_and_predicted_on_their_own_gri
         assert np.array_equal(found.affine, due.affine)
         assert (found.get_fdata() == due.get_fdata()).mean() > 0.8
     assert "dice" in run("evaluate r d --split all")
+
+
+def test_stacks_of_pages_resume_and_take_no_size_beside_patches(run, tmp_path):
+    for side in "images", "masks":
+        (tmp_path / "d" / side).mkdir(parents=True)
+        for n in range(3):
+            cells = image((8, 6, 6), n)
+            tifffile.imwrite(f"d/{side}/{n}.tif", cells if side == "images" else cells // 128)
+    (tmp_path / "d/dataset.json").write_text('["of another tool"]')
+    run(f"train d --steps 1 {QUICK}")
+    kept = run("cache d --list").count("labels")
+    assert "already finished" in run("train d --out r --resume")
+    assert run("cache d --list").count("labels") == kept == 1
+    assert "Leave --size out" in run("inspect d --size 12 --patch 4", status=2)
+
+
+def test_masks_that_stay_in_their_files_may_not_mix_two_foregrounds(tmp_path):
+    for n, value in enumerate([1, 255, 1]):
+        for side, cells in ("images", np.eye(8 + n)), ("masks", value * np.eye(8 + n, dtype="u1")):
+            (tmp_path / side).mkdir(exist_ok=True)
+            np.save(tmp_path / f"{side}/{n}.npy", cells)
+    with pytest.raises(CoarsefineError, match="0 and 255"):
+        read(tmp_path, val_fraction=0)
 
 
 def test_the_unet_works_within_thick_slices_at_first():

@@ -61,6 +61,8 @@ class ReadOptions(TargetOptions):
     hole: int | None = None
     scale: int | None = None
     value_range: list[float] | None = None
+    axis_is_stored: bool = option(False, flag=False)
+    """Whether `channel_axis` was not given, but is what a resumed run had recorded."""
     pads_volumes: bool = option(False, flag=False)
     """Set in resuming a run from a release that neither resampled volumes nor cut patches."""
 

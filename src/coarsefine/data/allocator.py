@@ -17,7 +17,7 @@ class Allocator(ABC):
         self, shape: tuple[int, ...], dtype: DTypeLike, channels_last: bool = False
     ) -> Array:
         """Return an unfilled array. With `channels_last`, axis 1 varies fastest in memory."""
-        if channels_last:
+        if channels_last and shape[1] > 1:
             return np.moveaxis(self.allocate((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
         return self._empty(shape, np.dtype(dtype))
 

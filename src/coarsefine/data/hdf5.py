@@ -194,8 +194,8 @@ class _Reader:
         """Return a shard's dataset, opened in this process: handles do not survive a fork."""
         key = os.getpid(), number
         shard = self._shards[number]
-        if key not in self._open:
-            if len(self._open) >= MAX_OPEN_FILES:
-                del self._open[next(iter(self._open))]
-            self._open[key] = opened(shard.path)[shard.key]
-        return self._open[key]
+        if (dataset := self._open.get(key)) is None:
+            for oldest in list(self._open)[: 1 - MAX_OPEN_FILES]:
+                self._open.pop(oldest, None)  # A thread that reads ahead may have closed it.
+            dataset = self._open[key] = opened(shard.path)[shard.key]
+        return dataset

@@ -56,6 +56,10 @@ class Key:
             _digest(states),
         )
 
+    def given(self, *settings: object) -> "Key":
+        """Return the key with further settings."""
+        return replace(self, settings=_digest([self.settings, settings]))
+
     def part(self, what: str) -> "Key":
         return replace(self, what=f"{self.what}, {what}")
 

@@ -9,6 +9,8 @@ from coarsefine.data.cases import Case, surveyed
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Grid
 
+WHOLE_CELLS = 2**21
+"""By default a file with more cells is trained on in patches, and predicted by windows."""
 PATCH_CELLS = {1: 2**14, 2: 2**16, 3: 2**18}
 """The most cells of a default patch, by the number of axes."""
 
@@ -36,7 +38,8 @@ def _default_patch(grids: Sequence[Grid], spacing: Sequence[float] | None) -> Gr
     """Return the median grid, shortened where it is longest in space until it is small enough."""
     patch = [_rounded_up(edge) for edge in np.median(grids, 0).astype(int).tolist()]
     while math.prod(patch) > PATCH_CELLS.get(len(patch), PATCH_CELLS[3]):
-        axis = int(np.argmax(np.multiply(patch, spacing or 1) * np.greater(patch, 1)))
+        lengths = np.where(np.greater(patch, 1), np.multiply(patch, spacing or 1), 0)
+        axis = int(lengths.argmax())
         patch[axis] -= _multiple(patch[axis]) * max(1, patch[axis] // 1024)
     return tuple(patch)
 

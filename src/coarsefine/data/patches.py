@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -21,24 +22,34 @@ from coarsefine.runtime.clock import now
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed
 
-PADDING = -100
-"""The label of padding, unless the task has one for unlabelled cells. torch ignores it."""
+PATCH_PADDING = -101
+"""The label of padding. It differs from all that mean unlabelled, and the objective hides it."""
 RARE_EVERY = 3
 """Every so many patches of a label map, one lies on a rare class."""
 JITTER = 0.25
 """That class is up to this share of the edge from the patch's middle, or a model would learn it."""
-SCANNED_CELLS = 2**27
+CHECKED_CELLS = 2**27
 """How much of the data is checked before training."""
 SEARCHED_CELLS, LEAST_SEARCHED = 2**30, 2**24
 """How much of all label maps, and at least of each, is searched for rare classes."""
 LARGEST_BATCH = 4096
 
 
+class _Draw(NamedTuple):
+    """A patch's random numbers, each in [0, 1)."""
+
+    case: float
+    rare_class: float
+    cell: float
+    place: Array
+    """One for each axis."""
+
+
 class PatchSamples(Samples):
     """Each patch comes from a case that is drawn at random, and only its region is read.
 
     A case that is smaller than a patch is padded: its inputs by mirroring, a label map with
-    the ignored label, and a field with NaN. The loss leaves those cells out.
+    `PATCH_PADDING`, and a field with NaN. The loss leaves those cells out.
     """
 
     def __init__(self, cases: Sequence[Case], patch: Grid) -> None:
@@ -46,7 +57,7 @@ class PatchSamples(Samples):
         self.cases, self.count = cases, len(cases)
         self._first = first = cases[0]
         self._classes: int | None = None
-        self._ignore_index = PADDING
+        self._ignore_index = PATCH_PADDING
         self._surveyed = surveyed(cases)
         for case in self._surveyed:
             self._check(case)
@@ -85,7 +96,7 @@ class PatchSamples(Samples):
 
     def peek(self, count: int) -> Batch:
         rows = np.resize(spaced_rows(self.count, count), count)
-        return self._batch(self.patch, rows, self._draws(0, count)[:, 1:], first=0)
+        return self._batch(self.patch, rows, self._draws(0, count), first=0)
 
     def stream(
         self,
@@ -99,8 +110,8 @@ class PatchSamples(Samples):
 
         def batch(first: int) -> Batch:
             draws = self._draws(derive_seed(seed, "patches", first), batch_size)[shard]
-            rows = (draws[:, 0] * self.count).astype(np.int64)
-            return self._batch(level, rows, draws[:, 1:], first + shard.start)
+            rows = np.array([int(draw.case * self.count) for draw in draws])
+            return self._batch(level, rows, draws, first + shard.start)
 
         return self._batches(batch, itertools.count(seen, batch_size))
 
@@ -112,7 +123,7 @@ class PatchSamples(Samples):
         rows, step = rows[group.shard(len(rows))], group.largest_shard(batch_size)
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
-            yield self._batch(self.patch, some, self._draws(start, len(some))[:, 1:], start)
+            yield self._batch(self.patch, some, self._draws(start, len(some)), start)
 
     def shuffled(
         self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
@@ -143,7 +154,7 @@ class PatchSamples(Samples):
     def _excerpts(self, role: str) -> Iterator[tuple[Case, Array]]:
         cases, end = self._surveyed, now() + SCAN_SECONDS
         parts = [getattr(case, role) for case in cases]
-        for row, block in excerpts(parts, len(self.patch.grid), SCANNED_CELLS):
+        for row, block in excerpts(parts, len(self.patch.grid), CHECKED_CELLS):
             yield cases[row], block
         for row in range(self.count if len(cases) < self.count else 0):
             if now() > end:
@@ -152,11 +163,11 @@ class PatchSamples(Samples):
             for _, block in excerpts([getattr(case, role)], len(case.grid), LEAST_SEARCHED):
                 yield case, block
 
-    def _draws(self, seed: int, count: int) -> Array:
-        """Return each patch's random numbers: for its case, a class, a cell, and each axis."""
-        return np.random.default_rng(seed).random((count, 3 + len(self.patch.grid)))
+    def _draws(self, seed: int, count: int) -> list[_Draw]:
+        rows = np.random.default_rng(seed).random((count, 3 + len(self.patch.grid)))
+        return [_Draw(row[0], row[1], row[2], row[3:]) for row in rows]
 
-    def _batch(self, level: Level, rows: Array, draws: Array, first: int) -> Batch:
+    def _batch(self, level: Level, rows: Array, draws: list[_Draw], first: int) -> Batch:
         """Return a patch of each case in `rows`. `first` is the number of the first patch."""
         step = np.array(strides(self.patch))
         extent = scaled(level.shape, level.grid, self.patch.grid)
@@ -175,15 +186,15 @@ class PatchSamples(Samples):
         with self.resampling:
             return Batch(tuple(parts), self.entries).at(Level(level.shape, target_grid, level.rule))
 
-    def _corner(self, case: Case, extent: Grid, draw: Array, on_rare_class: bool) -> Array:
+    def _corner(self, case: Case, extent: Grid, draw: _Draw, on_rare_class: bool) -> Array:
         room = np.maximum(0, np.subtract(case.grid, extent))
-        corner = draw[2:] * (room + 1)
+        corner = draw.place * (room + 1)
         if on_rare_class and room.any() and self.entries[1].kind == "label map":
             searched = max(LEAST_SEARCHED, SEARCHED_CELLS // self.count)
             if classes := case.rare_cells(self._ignore_index, searched):
-                cells = classes[int(draw[0] * len(classes))]
-                cell = cells[int(draw[1] * len(cells))] * np.divide(case.grid, case.target_grid)
-                corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw[2:] - 1))
+                cells = classes[int(draw.rare_class * len(classes))]
+                cell = cells[int(draw.cell * len(cells))] * np.divide(case.grid, case.target_grid)
+                corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw.place - 1))
         return np.asarray(corner.clip(0, room), np.int64)
 
     def _targets(self, case: Case, corner: Array, extent: Grid) -> Array:
@@ -204,7 +215,7 @@ class PatchSamples(Samples):
             return targets
         kind = self.entries[1].kind  # It is "other" until the task is known.
         are_labels = kind == "label map" or (kind == "other" and targets.dtype.kind != "f")
-        fill = self._ignore_index if are_labels else math.nan
+        fill = PATCH_PADDING if are_labels else math.nan
         dtype = np.promote_types(targets.dtype, np.int32 if are_labels else np.float32)
         padded = np.full((*targets.shape[: -len(grid)], *grid), fill, dtype)
         padded[box([0] * len(grid), targets.shape[-len(grid) :])] = targets

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -123,7 +122,7 @@ class Pyramid:
         return (*self.full.shape[: -len(grid)], *grid)
 
     def _key_at(self, key: Key, grid: Grid, rule: Rule) -> Key:
-        key = replace(key, settings=f"{key.settings} {self.full.shape} {self.full.dtype}")
+        key = key.given(self.full.shape, self.full.dtype.str)
         return key.part(f"at {format_shape(grid)} ({rule})")
 
     def _release(self, levels: list[tuple[Grid, Rule]]) -> None:

@@ -43,6 +43,8 @@ from coarsefine.runtime.seeds import generator_states
 # A dataset counts as repeatable after this many samples have read the same twice. A slow one is
 # given the benefit of the doubt after the smaller number, once the seconds have passed.
 REREADS, FEWEST_REREADS, REREAD_SECONDS = 256, 48, 2.0
+LONG_SCAN = 2**28
+"""Searching more values for NaN takes seconds, so the cache remembers that it was done."""
 PREPARED_COPIES, LARGE_BYTES = 3, 2**28
 T = TypeVar("T", bound=Sized)
 
@@ -86,7 +88,7 @@ def check_sample_fits(shape: Sequence[int]) -> None:
 
 def too_large_error(shape: Sequence[int], needed: int, room: int) -> CoarsefineError:
     return CoarsefineError(
-        f"A step on two whole samples of {format_shape(shape)} needs at least {needed / 1e9:,.1f} "
+        f"A step on whole samples of {format_shape(shape)} needs at least {needed / 1e9:,.1f} "
         f"GB, and there are {room / 1e9:,.1f}. For label maps and fields set patch (--patch), "
         "which reads only a region at a time. Other samples have to be made smaller."
     )
@@ -130,7 +132,11 @@ def _open_arrays(pair: Any, name: str, store: Store | None, key: Key | None) -> 
     inputs, targets = open_pair(pair, name, as_rows)
     check_sample_fits(inputs.shape[1:])
     if not isinstance(pair[0], LazyArray):  # A reader has looked at those.
-        check_finite(inputs, f"{name} inputs")
+        scan = partial(check_finite, inputs, f"{name} inputs")
+        if store and key and inputs.size > LONG_SCAN and inputs.dtype.kind == "f":
+            store.remembered(key.part("inputs searched for NaN"), scan)
+        else:
+            scan()
     return ArraySamples((inputs, targets), store, key)
 
 
@@ -223,7 +229,7 @@ def _decode(
 
 
 def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[Array]:
-    if not is_repeatable(dataset, name):
+    if not is_repeatable(dataset, name, one_shape=True):
         return []
     first = read_item(dataset, 0, name)
     like = [as_array(part[None], name) for part in first]
@@ -249,12 +255,20 @@ class _Checked(torch.utils.data.Dataset[Any]):
         return read_item(self.dataset, row, self.name, self.like)
 
 
-def is_repeatable(dataset: Any, name: str, fewest: int = FEWEST_REREADS) -> bool:
-    """Return whether reading a sample draws no random number and always gives the same."""
+def is_repeatable(
+    dataset: Any, name: str, fewest: int = FEWEST_REREADS, one_shape: bool = False
+) -> bool:
+    """Return whether reading a sample draws no random number and always gives the same.
+
+    With `one_shape`, raise if those that are read differ in shape.
+    """
+    like = None
     start, states = now(), generator_states()
     for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS)):
         once = [part.clone() for part in read_item(dataset, int(row), name)]
-        again = read_item(dataset, int(row), name)
+        again = read_item(dataset, int(row), name, like)
+        if one_shape and like is None:
+            like = again
         if generator_states() != states or not all(map(_identical, once, again)):
             return False
         if done >= fewest and now() - start > REREAD_SECONDS:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.regions import Sample
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError, check_integer, format_shape
@@ -17,9 +18,6 @@ from coarsefine.grids.sliding import SlidingWindows
 from coarsefine.inference.predictor import TrainedRun
 from coarsefine.tasks.outputs import main_output, two_or_more_classes
 from coarsefine.tasks.problem import rejection
-
-WHOLE_CELLS = 2**21
-"""A model that was trained on whole samples is given larger ones whole, up to this size."""
 
 
 @dataclass(frozen=True)

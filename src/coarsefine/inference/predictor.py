@@ -27,7 +27,7 @@ from coarsefine.grids.windows import box
 from coarsefine.io import layouts
 from coarsefine.io.catalogue import Split
 from coarsefine.io.description import Description
-from coarsefine.io.folders.masks import colours_of
+from coarsefine.io.folders.masks import are_colours
 from coarsefine.io.labels import (
     binarised,
     ignore_padding,
@@ -216,8 +216,13 @@ class TrainedRun:
         pair = part.load(rows)
 
         names, known = catalogue.class_names, self.data.class_names
-        is_named_map = self.data.task.kind == "segment" and not colours_of(self.data)
-        if is_named_map:  # dataset.json only gives the numbers names.
+        if names and self.data.task.kind == "segment" and not are_colours(names):
+            # dataset.json only gives the numbers names.
+            if known not in (None, names):
+                raise CoarsefineError(
+                    f"{path} numbers its classes as {', '.join(names[:20])}, but the run as "
+                    f"{', '.join((known or [])[:20])}. Give masks with the run's numbers."
+                )
             names = None
         if names and not known and names != [str(n) for n in range(len(names))]:
             raise CoarsefineError(

@@ -1,6 +1,7 @@
 """From a path to decoded splits with their description."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import excerpts
 from coarsefine.data.rows import Array, Rows, spread_subset
 from coarsefine.data.samples import Samples
+from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
@@ -68,6 +70,10 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     key = _key(path, options, catalogue)
     splits, origin = _splits(catalogue, options)
 
+    for name, split in zip(("train", "val"), splits, strict=False):
+        if isinstance(split, tuple):
+            _check_long_arrays(split, name, path, store, key.part(name))
+
     corruption = None
     if options.restoration is not None:
         splits, corruption = _corrupted(splits, options, store, origin)
@@ -75,6 +81,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     first = samples.peek(1)
     task = Task(infer_kind(samples, "field" if corruption else options.task or catalogue.kind))
     painted = False
+    chosen = catalogue.own_scale, catalogue.channel_axis, catalogue.spacing, catalogue.patch
+    key = key.given(chosen, corruption, [tuple(tensor.shape) for tensor in first.tensors])
     if task.labelled:
         ignored = catalogue.ignore_index if options.ignore_index is None else options.ignore_index
 
@@ -119,6 +127,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         some = _some(train, "targets")
         scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
+    key = key.given(task, painted)
     return Loaded(train, splits[1] if origin else None, description, catalogue, origin, key)
 
 
@@ -130,7 +139,10 @@ def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
         files.append(Path(options.targets).expanduser())
     # A run's own folder may lie within the data's.
     files = [file for file in dict.fromkeys(files) if file.suffix.lower() not in RUN_SUFFIXES]
-    return replace(Key.of_files(files, "samples", options), source=str(path.resolve()))
+    # The other options count by their outcome, which is the same when a resumed run gives them.
+    names = "input_key", "target_key", "one_per_file", "val_fraction", "split_seed", "group"
+    settings = [getattr(options, name) for name in names]
+    return replace(Key.of_files(files, "samples", settings), source=str(path.resolve()))
 
 
 def _splits(catalogue: Catalogue, options: ReadOptions) -> tuple[list[Split], str | None]:
@@ -150,6 +162,14 @@ def _splits(catalogue: Catalogue, options: ReadOptions) -> tuple[list[Split], st
     if held.any():
         warn_of_leaks(*splits)
     return splits, "seeded" if held.any() else None
+
+
+def _check_long_arrays(split: Pair, name: str, path: Path, store: Store, key: Key) -> None:
+    """Search the arrays that the reader left for NaN, unless that was done in an earlier run."""
+    for role, array in zip(("inputs", "targets"), split, strict=True):
+        if array.size > LONG_SCAN / 2 and array.dtype.kind == "f":  # A seeded split has a part.
+            scan = partial(check_finite, array, f"{name} {role} in {path}")
+            store.remembered(key.part(f"{role} searched for NaN"), scan)
 
 
 def _corrupted(

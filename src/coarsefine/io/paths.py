@@ -3,7 +3,8 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 from coarsefine.errors import CoarsefineError, warn
@@ -19,7 +20,7 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
-DIGESTED_BYTES = 2**28
+CHUNK_BYTES = 2**24
 NOTE_SUFFIXES = {
     "",
     ".txt",
@@ -120,16 +121,16 @@ def digest_of(parts: Iterable[str | bytes]) -> str:
     return digest.hexdigest()
 
 
-def digest_files(files: Sequence[Path]) -> str:
-    """Return a hash of the files' names and sizes, and of the contents of up to eight."""
+def digest_files(files: Sequence[Path], whole: bool = True) -> str:
+    """Return a hash of the files' names and sizes, and of the contents of up to eight.
+
+    Unless `whole`, only the start of each of those is read.
+    """
     names = [f"{normalised(f.name)}:{f.stat().st_size if f.is_file() else 0}/" for f in files]
-    return digest_of([*names, *map(_content, files[:: len(files) // 8 + 1])])
+    some = filter(Path.is_file, files[:: len(files) // 8 + 1])
+    return digest_of(chain(names, *(islice(_chunks(file), None if whole else 1) for file in some)))
 
 
-def _content(file: Path) -> bytes:
-    if file.is_dir():  # An OME-Zarr image.
-        return b"".join(
-            map(Path.read_bytes, sorted(file.glob("zarr.json")) or file.glob(".zattrs"))
-        )
+def _chunks(file: Path) -> Iterator[bytes]:
     with file.open("rb") as stream:
-        return stream.read(DIGESTED_BYTES)
+        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")

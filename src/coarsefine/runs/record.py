@@ -40,12 +40,15 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         data = Description(problem.task, *shapes, corruption=corruption, patches=patches)
     else:
         data = command.description
+    patch = problem.config.patch_edges if command is None else command.patch
+    if data.patches:
+        patch = data.input_shape[1:]
     return {
         "method": methods.settings(problem.config.method),
         "model": {"name": type(model).__name__} if command is None else command.model,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "data": asdict(data),
-        "patch": data.input_shape[1:] if data.patches else command and command.patch,
+        "patch": patch,
         "loss": problem.objective.spec.loss,
         "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
         "batch_size": setup.batch_sizes.step,

@@ -56,8 +56,7 @@ class StoredSettings:
         stored |= {"task": self.data.task_name, "augment": self.augment}
         stored["average"] = bool(identity.get("average"))
         stored["loss"] = stored_loss(identity)
-        if self.data.patches:
-            stored["patch"] = self.data.input_shape[1:]
+        stored["patch"] = self.start["patch"]
         if self.start["method"]["name"] in methods.METHODS:
             stored["method"] = self.start["method"]
         if all(getattr(config, unit) is None for unit in UNITS):
@@ -80,6 +79,7 @@ class StoredSettings:
             stored["size"] = data.input_shape[1:]  # Each sample was a file.
         # Before volumes were resampled or cut into patches, all were padded to one size.
         options = replace(options, pads_volumes="spacing" not in self.start["data"])
+        options = replace(options, axis_is_stored=options.channel_axis is None)
         return _filled(options, stored) if options.task in (None, data.task_name) else options
 
     def _method(self, given: Any) -> Any:

@@ -5,20 +5,25 @@ import math
 import torch
 from torch import Tensor, nn
 
+from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch
+from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.sources import too_large_error
 from coarsefine.data.store import usable_memory
 from coarsefine.surgery.state import modes_preserved, tensors
 
-LARGE_SAMPLE = 2**21
 
+def check_memory(model: nn.Module, sample: Batch, device: torch.device, recipe: Recipe) -> None:
+    """Raise if what the probe's pass on such samples keeps for its gradient would not fit.
 
-def check_memory(model: nn.Module, sample: Batch, device: torch.device) -> None:
-    """Raise if what a pass on two such samples keeps for its gradient would not fit."""
-    if math.prod(sample.grid) < LARGE_SAMPLE or device.type not in ("cpu", "cuda"):
+    A process that runs out of main memory is killed. On a GPU the probe gets an error to report.
+    """
+    if math.prod(sample.grid) < WHOLE_CELLS or device.type != "cpu":
         return
-    room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else usable_memory()
-    if (needed := _saved_bytes(model, (2, *sample.inputs.shape[1:]))) > room:
+    needed = _saved_bytes(model, (min(2, recipe.batch_size or 2), *sample.inputs.shape[1:]))
+    if recipe.tuning_or_default.mixed_precision:
+        needed //= 2
+    if needed > (room := usable_memory()):
         raise too_large_error(sample.inputs.shape[1:], needed, room)
 
 

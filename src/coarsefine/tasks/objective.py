@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch
+from coarsefine.data.patches import PATCH_PADDING
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Rule
 from coarsefine.grids.resample import resample
@@ -64,21 +65,30 @@ class Objective:
     def weight(self, batch: Batch) -> Tensor | int:
         """Return what a batch's loss is a mean over: its labelled cells, or else its samples."""
         if self.task.labelled:
-            return (batch.targets != self.task.ignore_index).sum()
+            return (self._padding_ignored(batch).targets != self.task.ignore_index).sum()
         return len(batch.targets)
 
     def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
         """Return the mean loss. Label smoothing and deep supervision apply only in `training`."""
         dims = self.spec.padded_axes
-        if not dims or (self.task.labelled and not self.own_loss):  # These ignore the padding.
-            return self._loss_of(output, batch, training)
+        if not dims or (self.task.labelled and not self.own_loss):
+            return self._loss_of(output, self._padding_ignored(batch), training)
         targets = batch.targets
-        real = targets != self.task.ignore_index if self.task.labelled else ~targets.isnan()
+        real = targets != PATCH_PADDING if self.task.labelled else ~targets.isnan()
         return loss_without_padding(
             lambda output, targets: self._loss_of(output, batch.with_targets(targets), training),
             output,
             targets,
             real.reshape(len(real), -1, *real.shape[-dims:]).any(1),
+        )
+
+    def _padding_ignored(self, batch: Batch) -> Batch:
+        """Return a batch of label maps with any padding marked as unlabelled."""
+        if not self.spec.padded_axes:
+            return batch
+        labels = batch.targets
+        return batch.with_targets(
+            labels.masked_fill(labels == PATCH_PADDING, self.task.ignore_index)
         )
 
     def _loss_of(self, output: Any, batch: Batch, training: bool) -> Tensor:

@@ -1,12 +1,14 @@
 """Takes the padding off patches, for a loss that cannot be told to leave cells out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from coarsefine.runtime.torch_compat import map_leaves
+from coarsefine.tasks.outputs import main_output
 
 
 def loss_without_padding(
@@ -17,24 +19,27 @@ def loss_without_padding(
     A padded batch is scored sample by sample. Padding fills whole planes, also after a flip or a
     shift, so those are dropped from the targets and from every output that has a grid.
     """
-    if real.all() or not real.any():
+    planes = [
+        real.movedim(axis, 1).reshape(len(real), edge, -1).any(2)
+        for axis, edge in enumerate(real.shape[1:], 1)
+    ]
+    if all(kept.all() for kept in planes):
         return loss(output, targets)
-    total = torch.zeros((), device=real.device)
+    total = 0 * main_output(output).sum()  # On a coarse grid a thin sample may have no cell left.
     for row in real.flatten(1).any(1).nonzero().flatten().tolist():
-        own = real[row]
-        planes = [
-            own.movedim(axis, 0).reshape(edge, -1).any(1) for axis, edge in enumerate(own.shape)
-        ]
+        cropped = partial(_cropped, row=row, planes=planes)
+        value = loss(map_leaves(Tensor, cropped, output), cropped(targets))
+        total = total + value * real[row].sum()
+    return total / real.sum().clamp(min=1)
 
-        def cropped(x: Tensor, row: int = row, planes: list[Tensor] = planes) -> Tensor:
-            if x.ndim == 0 or len(x) != len(real):
-                return x
-            x = x[row : row + 1]
-            for axis, kept in enumerate(planes if x.ndim > len(planes) else [], -len(planes)):
-                edge = x.shape[axis]  # A deeply supervised output is coarser.
-                under = torch.arange(edge, device=x.device) * len(kept) // edge
-                x = x.index_select(axis, kept[under].nonzero().flatten())
-            return x
 
-        total = total + loss(map_leaves(Tensor, cropped, output), cropped(targets)) * own.sum()
-    return total / real.sum()
+def _cropped(x: Tensor, row: int, planes: list[Tensor]) -> Tensor:
+    """Return one sample of a batch, with only the `planes` that are real on each axis."""
+    if x.ndim == 0 or len(x) != len(planes[0]):
+        return x
+    x = x[row : row + 1]
+    for axis, kept in enumerate(planes if x.ndim > len(planes) else [], -len(planes)):
+        edge = x.shape[axis]  # A deeply supervised output is coarser.
+        under = torch.arange(edge, device=x.device) * kept.shape[1] // edge
+        x = x.index_select(axis, kept[row, under].nonzero().flatten())
+    return x

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from coarsefine.config.restoration import RESTORATIONS
 from coarsefine.data.batch import Kind
+from coarsefine.data.patches import PATCH_PADDING
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
 
@@ -86,7 +87,7 @@ def infer_kind(
     one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
     if one_output:
         values = label_values([samples.peek(16).targets], check=False)
-        return "field" if len(values - {VOID, TORCH_IGNORE}) > 3 else "segment"
+        return "field" if len(values - {VOID, PATCH_PADDING}) > 3 else "segment"
     return "segment"
 
 

@@ -85,9 +85,10 @@ class Evaluator:
         """Score two samples, to find out before training whether evaluation and `stop_at` work."""
         problem = self._problem
         try:
-            metrics = self._score(2, SINGLE_PROCESS)
             if isinstance(samples := problem.val or problem.train, PatchSamples):
-                self._score_cases(samples.of_one_patch(), None, SINGLE_PROCESS)
+                metrics = self._score_cases(samples.of_one_patch(), None, SINGLE_PROCESS)
+            else:
+                metrics = self._score(2, SINGLE_PROCESS)
         except CoarsefineError:
             raise
         except Exception as error:

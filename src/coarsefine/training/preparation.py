@@ -90,7 +90,7 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
     with placed(model, config) as device:
         reseed(config.seed, "reading")
         train, val = _open_splits(data, config, open_cache(tuning))
-        check_memory(model, train.peek(1), device)
+        check_memory(model, train.peek(1), device, config)
         dtype = device_and_dtype(model)[1]
         preprocessor = Preprocessor(config, device, dtype, data.corruption, data.standardiser)
         problem = check_problem(model, train, val, preprocessor, data.target_names)

@@ -51,7 +51,7 @@ def _write_predictions(
     """Write one .csv or .npy file, or a mask for each image. Return how many samples."""
     data = trained.data
     suffix = out.suffix.lower()
-    is_one = data.task.spatial and is_one_sample(path, trained, opening)
+    is_one = data.task.spatial and is_one_sample(path, trained, opening, unless_a_stack=True)
     is_stacked = holds_arrays(path) and not is_one
     if data.task.kind == "segment" and not is_stacked and (is_one or suffix != ".npy"):
         return write_masks(trained, path, out, options, opening)

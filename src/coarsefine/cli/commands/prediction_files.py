@@ -25,13 +25,20 @@ def holds_arrays(path: Path) -> bool:
     )
 
 
-def is_one_sample(path: Path, trained: TrainedRun, opening: OpenOptions) -> bool:
-    """Return whether `path` is a .npy file with no axis for samples."""
+def is_one_sample(
+    path: Path, trained: TrainedRun, opening: OpenOptions, unless_a_stack: bool = False
+) -> bool:
+    """Return whether `path` is a .npy file with no axis for samples.
+
+    An axis of length one is taken for a single channel, or with `unless_a_stack` for the samples.
+    """
     if path.suffix.lower() != ".npy":
         return False
     shape = numpy_files.load(path).shape
     channels, *grid = trained.data.input_shape
     has_channels = opening.channel_axis != "none" and channels in (*shape[:1], *shape[-1:])
+    if unless_a_stack and channels == 1:
+        has_channels = False
     sample_ndim = len(grid) + 1 if has_channels else len(grid)
     return len(shape) <= sample_ndim
 

@@ -11,7 +11,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.cases import open_cases
 from coarsefine.data.regions import excerpts
 from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, is_small, spaced_rows, subset
-from coarsefine.data.sources import check_finite, check_sample_fits
+from coarsefine.data.sources import LONG_SCAN, check_finite, check_sample_fits
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.catalogue import Catalogue, Part, Split
@@ -67,8 +67,9 @@ def catalogue_of(
             y = channels_first(y, "last")
         if not (as_cases or options.patch):  # Those are checked patch by patch.
             check_sample_fits(x.shape[1:])
-            check_finite(x, f"{split} inputs in {path}")
-            check_finite(y, f"{split} targets in {path}")
+            for role, array in ("inputs", x), ("targets", y):
+                if array.size <= LONG_SCAN:  # `load` scans the others, and remembers that.
+                    check_finite(array, f"{split} {role} in {path}")
         part = _cases_part(x, y, f"{path}, {split}") if as_cases else _part(x, y)
         if restoring and (patch := options.patch_edges) is not None:
             part = replace(part, load=partial(_cut, part.load, patch, split))

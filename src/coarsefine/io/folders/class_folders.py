@@ -11,7 +11,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.folders.sample_files import Format, asked_axis
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.paths import (
     SPLIT_NAMES,
@@ -59,7 +59,7 @@ def find(
         file for classes in splits.values() for files in classes.values() for file in files
     ]
     warn_of_unread(root, all_samples)
-    form = Format.common_to(all_samples, options.channel_axis, like, store)
+    form = Format.common_to(all_samples, asked_axis(options, all_samples), like, store)
     stacking = Stacking.common_to(form, options, like, store)
     parts = {}
     for split, classes in splits.items():

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io import formats
 from coarsefine.io.formats.common import reading
 from coarsefine.io.limits import TABLE_BYTES, check_limit
+from coarsefine.io.paths import subfolders
 
 UNLABELLED_FOLDERS = ("imagests", "labelsts")
 """The test cases, which training does not read."""
@@ -25,11 +26,14 @@ class Labels:
 
 def read_labels(root: Path) -> Labels:
     """Return what the folder's dataset.json says about the labels, if it has one."""
-    if not (path := root / "dataset.json").is_file():
+    is_this_layout = any(folder.name.lower() == "imagestr" for folder in subfolders(root))
+    if not (is_this_layout and (path := root / "dataset.json").is_file()):
         return Labels()
     check_limit(path, path.stat().st_size, "bytes", TABLE_BYTES, "Check that it is the right file.")
     with reading(path, 'It must be JSON, with labels such as {"background": 0, "liver": 1}.'):
         given = json.loads(path.read_bytes()).get("labels", {})
+        if isinstance(given, list):
+            given = {name: number for number, name in enumerate(given)}
         if any(isinstance(value, list) for value in given.values()):
             # nnU-Net's regions overlap, so they are no names for single labels.
             return Labels(ignore_index=given.get("ignore"))
@@ -39,10 +43,8 @@ def read_labels(root: Path) -> Labels:
     ignored = next((number for number, name in names.items() if name == "ignore"), None)
     numbers = sorted(names.keys() - {ignored})
     if numbers != list(range(len(numbers))) or len(set(names.values())) < len(given):
-        raise CoarsefineError(
-            f"The labels in {path} must have distinct names, and numbers from 0 without a gap; "
-            f"got {given}. Correct them."
-        )
+        warn(f"The labels in {path} repeat a name or skip a number, so their names are not used.")
+        return Labels()
     return Labels([names[number] for number in numbers] or None, ignored)
 
 

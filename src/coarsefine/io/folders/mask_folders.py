@@ -1,7 +1,7 @@
 """Samples with a mask each: [SPLIT/]images/ and masks/, or images/SPLIT/ and masks/SPLIT/."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.cases import Case
 from coarsefine.data.kept import Key, Make
-from coarsefine.data.regions import Sample, decimated
-from coarsefine.data.rows import Array, as_tensor
+from coarsefine.data.regions import Sample, decimated, excerpts
+from coarsefine.data.rows import Array, as_tensor, spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
@@ -24,7 +24,7 @@ from coarsefine.io.description import Description
 from coarsefine.io.folders import decathlon
 from coarsefine.io.folders.masks import MaskCoding
 from coarsefine.io.folders.paired_folders import Pairs, by_stem, find_folder_pairs, pair_named
-from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.folders.sample_files import Format, asked_axis
 from coarsefine.io.folders.stacking import Stacking, pad_or_crop
 from coarsefine.io.formats import nifti, ome_zarr
 from coarsefine.io.paths import (
@@ -38,6 +38,8 @@ from coarsefine.io.paths import (
 from coarsefine.tasks.task import VOID
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr", "volumes")
+LOOKED_AT_MASKS, LOOKED_AT_CELLS = 256, 2**25
+"""Of masks that stay in their files, how much is searched for their highest labels."""
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "labelstr", "segmentations")
 
 
@@ -57,8 +59,8 @@ def find(
             root, [*images, *masks, *channels, *(f for s in tests for f in all_files(s))]
         )
 
-    labels = decathlon.read_labels(root)
-    form = Format.common_to(images, options.channel_axis, like, store, channel_files)
+    labels = decathlon.Labels() if options.pads_volumes else decathlon.read_labels(root)
+    form = Format.common_to(images, asked_axis(options, images), like, store, channel_files)
     stacking = Stacking.common_to(form, options, like, store, has_masks=True)
     coding = MaskCoding.common_to(masks, like, store)
     reader = _Reader(stacking, coding, store, options.ignore_index is None and like is None)
@@ -68,7 +70,7 @@ def find(
         return Part(
             len(pairs),
             lambda rows: reader.split([pairs[row] for row in rows]),
-            lambda: digest_files(files),
+            lambda: digest_files(files, whole=not stacking.patches),
             files=files,
         )
 
@@ -165,6 +167,9 @@ class _Reader:
         if lazy := all_or_none(self.coding.lazy_sample(mask) for _, mask in pairs):
             for (image, path), mask in zip(pairs, lazy, strict=True):
                 self._check(image, path, mask.shape)
+            rows = spaced_rows(len(pairs), LOOKED_AT_MASKS).tolist()
+            blocks = excerpts([lazy[row] for row in rows], lazy[0].ndim, LOOKED_AT_CELLS)
+            self._check_foregrounds((pairs[rows[n]][1], _max_label(block)) for n, block in blocks)
             return lazy
         cells = sum(math.prod(grids[image]) for image, _ in pairs)
 
@@ -180,11 +185,20 @@ class _Reader:
         files = [file for pair in pairs for file in pair]
         key = Key.of_files(files, what, (self.stacking.settings, self.coding))
         *arrays, highest = self.store.kept_arrays(key, size, make)
-        for (_, path), label in zip(pairs, highest.tolist(), strict=True):
-            self._mask_by_max.setdefault(label, path)
-        if self.refuses_two_foregrounds:
-            _refuse_two_foregrounds(self._mask_by_max)
+        self._check_foregrounds(zip((mask for _, mask in pairs), highest.tolist(), strict=True))
         return arrays
+
+    def _check_foregrounds(self, highest: Iterable[tuple[Path, int]]) -> None:
+        for path, label in highest:
+            self._mask_by_max.setdefault(label, path)
+        mask_of = self._mask_by_max
+        # In a mix of 0/1 and 0/255 masks, 255 would pass for unlabelled.
+        is_mixed = {1, VOID} <= mask_of.keys() <= {0, 1, VOID}
+        if is_mixed and self.refuses_two_foregrounds:
+            raise CoarsefineError(
+                f"{mask_of[1]} holds 0 and 1, and {mask_of[VOID]} holds 0 and 255. Save all masks "
+                "alike, or add --ignore-index 255 if that means unlabelled."
+            )
 
     def _decoded(self, pairs: Pairs, highest: list[int]) -> Iterator[Array]:
         """Yield each mask, and add its `_max_label` to `highest`."""
@@ -218,16 +232,6 @@ def _max_label(mask: Array) -> int:
     """Return a mask's highest value, or -1 if that is 255 and there are classes below it."""
     highest = int(mask.max())
     return -1 if highest == VOID and ((mask > 0) & (mask < VOID)).any() else highest
-
-
-def _refuse_two_foregrounds(mask_by_max: dict[int, Path]) -> None:
-    """Refuse a mix of 0/1 and 0/255 masks, in which 255 would pass for unlabelled."""
-    if {1, VOID} <= mask_by_max.keys() <= {0, 1, VOID}:
-        one, other = mask_by_max[1], mask_by_max[VOID]
-        raise CoarsefineError(
-            f"{one} holds 0 and 1, and {other} holds 0 and 255. Save all masks alike, or add "
-            "--ignore-index 255 if that means unlabelled."
-        )
 
 
 def _fitted(cells: Array, grid: Grid, resizes: bool) -> Array:

@@ -97,7 +97,11 @@ class MaskCoding:
 def colours_of(data: Description) -> list[str] | None:
     """Return the colours of a run's masks, if they had any."""
     names = data.class_names if data.task.kind == "segment" else None
-    return names if names and all(re.fullmatch("#[0-9a-f]{6}", name) for name in names) else None
+    return names if names and are_colours(names) else None
+
+
+def are_colours(names: Sequence[str]) -> bool:
+    return all(re.fullmatch("#[0-9a-f]{6}", name) for name in names)
 
 
 def labels_to_rgb(labels: Array, colours: Sequence[str]) -> Array:

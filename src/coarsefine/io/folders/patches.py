@@ -23,7 +23,7 @@ from coarsefine.io.decoding import decode_all
 from coarsefine.io.description import Description
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.restoration_files import clean_or_paired, refuse_as_classes
-from coarsefine.io.folders.sample_files import Format, check_values
+from coarsefine.io.folders.sample_files import Format, asked_axis, check_values
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
 from coarsefine.io.paths import digest_files, warn_of_unread
 from coarsefine.tasks.restoration import cutting
@@ -55,7 +55,7 @@ def find(
     warn_of_unread(root, (file for pair in all_pairs for file in pair))
     paired = all_pairs[0][0] != all_pairs[0][1]
     inputs = [file for file, _ in all_pairs]
-    input_format = Format.common_to(inputs, options.channel_axis, like, store)
+    input_format = Format.common_to(inputs, asked_axis(options, inputs), like, store)
     warn_of_mixed_spacings(input_format)
     targets = [file for _, file in all_pairs]
     target_format = input_format
@@ -63,7 +63,7 @@ def find(
         if like is not None and like.corruption is not None:
             dtype = like.corruption.dtype if like.image_dtype else None
             like = replace(like, input_shape=like.target_shape, image_dtype=dtype, rate=None)
-        target_format = Format.common_to(targets, options.channel_axis, like, store)
+        target_format = Format.common_to(targets, asked_axis(options, targets), like, store)
     grids = {file: target_format.grid_of(file) for file in targets}
     scale = _scale(all_pairs, input_format, grids, options) if paired else 1
     patch = tuple(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from coarsefine.config.reading import ReadOptions
 from coarsefine.data.kept import Key
 from coarsefine.data.regions import LazySample
 from coarsefine.data.rows import Array
@@ -175,6 +176,12 @@ class Format:
                 f"{like.rate} Hz. Resample it."
             )
         return replace(self, channels=channels)
+
+
+def asked_axis(options: ReadOptions, files: Sequence[Path]) -> str | None:
+    """Return the option `channel_axis`. What a run records of it holds only for .npy files."""
+    is_array = formats.suffix(files[0]) in formats.ARRAYS
+    return options.channel_axis if is_array or not options.axis_is_stored else None
 
 
 def check_values(cells: Array, path: Path) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.kept import Key
+from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.regions import LazySample, Sample
 from coarsefine.data.rows import Array, as_tensor, spaced_rows
 from coarsefine.data.store import Store
@@ -31,9 +32,7 @@ from coarsefine.io.paths import digest_files
 
 MAX_PADDING = 8
 """The common grid may have this many times the cells of the median file."""
-WHOLE_CELLS = 2**21
-"""Larger samples with masks are trained on in patches."""
-LARGE_SAMPLE = 2**26
+MEASURED_VALUES = 2**26
 SCALE_CHECK_FILES = 32
 MAX_SCALE_RATIO = 5
 
@@ -94,13 +93,11 @@ class Stacking:
         spacing = _spacing(form, options, like)
         resampled = resampled_grids(form, spacing)
         grids = form.grids | resampled
-        if like is not None:
-            patches = like.patches
-        elif options.patch is not None or size is not None or options.pads_volumes:
-            patches = has_masks and options.patch is not None
-        else:
-            shapes = set(grids.values())
-            patches = has_masks and (len(shapes) > 1 or math.prod(shapes.pop()) > WHOLE_CELLS)
+        patches = like.patches if like else has_masks and _wants_patches(grids, options)
+        if patches and size is not None and form.kind != "image":
+            raise CoarsefineError(
+                "With --patch, volumes and recordings keep their own sizes. Leave --size out."
+            )
         if like is not None and not like.task.spatial:
             grid = tuple(like.input_shape[1:])
         elif form.kind != "image" and not patches and (like is not None or grid is None):
@@ -215,6 +212,13 @@ class Stacking:
             warn(f"{len(larger):,} files are cropped to {format_shape(grid)}, such as {larger[0]}.")
 
 
+def _wants_patches(grids: dict[Path, Grid], options: ReadOptions) -> bool:
+    if options.patch is not None or options.size is not None or options.pads_volumes:
+        return options.patch is not None
+    shapes = set(grids.values())
+    return len(shapes) > 1 or math.prod(shapes.pop()) > WHOLE_CELLS
+
+
 def _spacing(form: Format, options: ReadOptions, like: Description | None) -> Spacing | None:
     if like is not None:
         return tuple(like.spacing) if like.spacing else None
@@ -235,8 +239,8 @@ def _resized(cells: Array, grid: Grid) -> Array:
 
 def _standardised(cells: Array) -> Array:
     values, axes = cells.astype(np.float32), tuple(range(1, cells.ndim))
-    if values.size > LARGE_SAMPLE:  # NumPy's deviation takes a further copy.
-        strides = [math.ceil((values.size / LARGE_SAMPLE) ** (1 / len(axes)))] * len(axes)
+    if values.size > MEASURED_VALUES:  # NumPy's deviation takes a further copy.
+        strides = [math.ceil((values.size / MEASURED_VALUES) ** (1 / len(axes)))] * len(axes)
         some = values[box_of(slice(None, None, stride) for stride in strides)]
     else:
         some = values

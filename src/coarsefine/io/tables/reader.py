@@ -17,7 +17,7 @@ from coarsefine.io.arrays.naming import split_of
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders
-from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.folders.sample_files import Format, asked_axis
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.paths import SPLIT_NAMES, digest_of, entries
 from coarsefine.io.tables import targets as table_targets
@@ -48,7 +48,7 @@ def find(
     )
     if targets.classes and like is None and "train" in splits:
         _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
-    form = Format.common_to(files, options.channel_axis, like, store)
+    form = Format.common_to(files, asked_axis(options, files), like, store)
     stacking = Stacking.common_to(form, options, like, store)
     groups = _groups(tables, options.group)
     parts = {}
