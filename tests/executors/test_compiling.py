@@ -60,6 +60,17 @@ def test_a_compiled_stage_needs_no_gradients_for_its_frozen_layers():
     torch.testing.assert_close(weights(eager), weights(model))
 
 
+def test_a_compiler_that_gives_wrong_gradients_is_not_used(tmp_path):
+    def wrong(graph, examples):
+        return lambda *inputs: [-output for output in graph(*inputs)]
+
+    torch.compiler.reset()
+    model = torch.compile(nn.Sequential(*pooled()), backend=wrong)
+    run = fit(model, TRAIN, steps=2, method="plain", tuning=cf.Tuning(compile=True), out=tmp_path)
+    assert run.summary["stages"][0]["compiled"] is False
+    assert "other gradients" in events(tmp_path, "decision")[0]["text"]
+
+
 def test_a_compiler_that_fails_does_not_end_the_run(tmp_path):
     def broken(graph, examples):
         raise OSError("no C++ compiler")

@@ -17,6 +17,7 @@ from scenarios import stop_after
 
 import coarsefine as cf
 from coarsefine.executors.precision import Precision
+from coarsefine.planning import kernel_checks
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Probing took", "ignore:One process", "ignore:The . st"
@@ -168,3 +169,39 @@ def test_stored_couplings_learn_in_it(coupling):
     options = {"epochs": 12, "batch_size": 8, "lr": 0.01, "tuning": MIXED}
     run = fit(flat(), bright_or_dark(), method=cf.LayerParallel(coupling), **options)
     assert (run.metrics["accuracy"], run.summary["half"]) == (1, "bfloat16")
+
+
+def test_a_volume_two_cells_deep_gets_the_step_of_full_precision(recwarn):
+    """Only a CPU with bfloat16 has the faulty kernel. Others pass by rounding alone."""
+
+    def step(mixed):
+        model = pooled(3, channels=16)
+        before, data = (
+            model[0].weight.detach().clone(),
+            (torch.randn(8, 16, 2, 3, 3), torch.arange(8) % 2),
+        )
+        options = {"optimizer": lambda p: torch.optim.SGD(p, 0.1), "method": "plain", "steps": 2}
+        fit(model, data, tuning=cf.Tuning(mixed_precision=mixed), **options)
+        return model[0].weight.detach() - before
+
+    exact = step(False)
+    assert (step(True) - exact).norm() < 0.2 * exact.norm()
+
+
+def test_a_kernel_that_is_wrong_on_one_level_ends_16_bits_also_after_a_resume(
+    monkeypatch, tmp_path
+):
+    right = kernel_checks._results
+
+    def faulty(convolution, device, dtype, channels_last):
+        is_hit = dtype == torch.bfloat16 and convolution.input_shape[2] == 16
+        return [2 * x if is_hit else x for x in right(convolution, device, dtype, channels_last)]
+
+    monkeypatch.setattr(kernel_checks, "_results", faulty)
+    options = {"tuning": MIXED, "steps": 6, "checkpoint_seconds": 0, "evaluations": 1}
+    assert fit(pooled(), bright_or_dark(8), method="plain", **options).summary["half"] == "bfloat16"
+    options |= {"method": cf.Progressive([2]), "out": tmp_path}
+    with pytest.warns(cf.CoarsefineWarning, match="wrong results for a kernel of 6×1×3×3"):
+        fit(pooled(), bright_or_dark(8), **options)
+    (tmp_path / "summary.json").unlink()
+    assert fit(pooled(), bright_or_dark(8), resume=True, **options).summary["half"] is None

@@ -14,11 +14,14 @@ from torch import Tensor, nn
 
 from coarsefine.errors import describe, format_shape
 from coarsefine.executors.replica import Replica, Term
+from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.runtime.torch_compat import is_compiled, recompile_limit
 from coarsefine.surgery.state import state_preserved
 
 LEAST_GAIN = 0.03
 MOST_GRAPHS = 64
+ROUNDING, HALF_ROUNDING, NEGLIGIBLE = 0.1, 0.7, 0.1
+"""How far a tensor's gradient may differ, as a share of its norm plus a little of the whole one."""
 
 Forward = Callable[..., Any]
 
@@ -50,6 +53,9 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
         with warnings.catch_warnings(action="ignore"), recompile_limit(MOST_GRAPHS):
             compiled = _compile(replica.model)
             compiling = seconds(compiled)
+            is_right = _agrees(replica, term, compiled)
+        if not is_right:
+            return None, f"Compiling at {where} gave other gradients. Going on without."
         pairs = [(seconds(None), seconds(compiled)) for _ in range(3)]
     except Exception as error:
         return None, f"Compiling at {where} failed with {describe(error)}. Going on without."
@@ -61,6 +67,25 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
     if keep or after < (1 - LEAST_GAIN) * before:
         return compiled, text
     return None, f"{text} Going on without."
+
+
+def _agrees(replica: Replica, term: Term, compiled: Forward) -> bool:
+    """Return whether a compiled pass has the eager gradient, apart from rounding and dropout."""
+
+    def gradients(forward: Forward | None, seed: int) -> list[Tensor]:
+        with state_preserved(replica.model), using_compiled(replica, forward):
+            replica.gradient([term._replace(seed=seed)])
+            return [torch.zeros(()) if p.grad is None else p.grad.clone() for p in replica.trained]
+
+    with generators_preserved():
+        eager, redrawn, ours = gradients(None, 0), gradients(None, 1), gradients(compiled, 0)
+    whole = torch.stack([gradient.norm().cpu() for gradient in eager]).norm()
+    rounding = ROUNDING if replica.precision.half is None else HALF_ROUNDING
+    # float16 may overflow in either, until its scale has been found.
+    return not whole.isfinite() or all(
+        (c - a).norm() <= 3 * (b - a).norm() + rounding * (a.norm() + NEGLIGIBLE * whole)
+        for a, b, c in zip(eager, redrawn, ours, strict=True)
+    )
 
 
 def _compile(model: nn.Module) -> Forward:

@@ -31,6 +31,10 @@ class Precision:
         if self.can_use_bfloat16:
             self.half = torch.bfloat16 if wanted else None
 
+    def give_up(self) -> None:
+        """Stay in full precision from now on, whatever is asked for."""
+        self.half, self.can_use_bfloat16 = None, False
+
     def autocast(self, forward: Callable[[], Any], to_float32: bool = True) -> Any:
         """Return the result of `forward` in the precision of training."""
         if (half := self.half) is None:

@@ -10,6 +10,7 @@ from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.updater import needs_closure
 from coarsefine.plan import Plan, Stage
+from coarsefine.planning.kernel_checks import first_wrong
 from coarsefine.planning.probe import Probe
 from coarsefine.surgery.layout import crashes_channels_last
 
@@ -27,6 +28,36 @@ def choose_settings(replica: Replica, probe: Probe, level: Level) -> None:
     """Give the replica the layout and the precision that are fastest at `level`."""
     _choose_layout(replica, probe, level)
     _choose_precision(replica, probe, level)
+
+
+def check_settings(replica: Replica, probe: Probe, plan: Plan) -> None:
+    """Give up 16 bits, and then channels-last, if that is wrong on any level of the plan."""
+    precision = replica.precision
+    levels = [level for stage in plan for level in (stage.level, *stage.coarser)]
+    convolutions = set().union(*(replica.head.convolutions_at(level.shape) for level in levels))
+
+    def is_wrong(dtype: torch.dtype, setting: str, asked: bool) -> bool:
+        if wrong := first_wrong(convolutions, replica.device, dtype, replica.channels_last):
+            (probe.warnings if asked else probe.reasons).append(
+                f"No {setting} after all: with it, this build of torch gives wrong results for a "
+                f"kernel of {format_shape(wrong.weight_shape)} on a grid of "
+                f"{format_shape(wrong.input_shape[2:])}."
+            )
+        return wrong is not None
+
+    asked = replica.tuning.mixed_precision is True
+    # A resumed run takes up 16 bits only after this, if they are asked for.
+    half = precision.half or (torch.bfloat16 if asked and precision.can_use_bfloat16 else None)
+    if half is not None:
+        if not is_wrong(half, "mixed precision", asked):
+            return
+        precision.give_up()
+        probe.timer.seconds = {
+            level: probe.mixed_gain * s for level, s in probe.timer.seconds.items()
+        }
+        probe.mixed_gain = 1.0
+    if replica.channels_last and is_wrong(torch.float32, "channels-last layout", False):
+        replica.set_layout(False)
 
 
 def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:

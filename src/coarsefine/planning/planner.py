@@ -9,7 +9,7 @@ from coarsefine.executors.replica import FORWARD_SHARE, Replica
 from coarsefine.grids.level import Level
 from coarsefine.plan import Method, Plan, Stage
 from coarsefine.planning.batch_size import BatchSizes, check_batch_size
-from coarsefine.planning.execution import choose_compiled_stages, choose_settings
+from coarsefine.planning.execution import check_settings, choose_compiled_stages, choose_settings
 from coarsefine.planning.probe import Probe
 from coarsefine.runtime.clock import Clock
 from coarsefine.runtime.seeds import reseed
@@ -51,6 +51,7 @@ class Planner:
                 probe.check_full(lambda level: choose_settings(replica, probe, level))
                 plan = self._checked_plan(method)
                 self._try_larger_steps(plan)
+            check_settings(replica, probe, plan)
             plan = choose_compiled_stages(replica, probe, plan)
         if budget.timed and clock.read() > 0.9 * budget.amount:
             probe.warnings.append(
@@ -75,6 +76,7 @@ class Planner:
         self.probe.check_full()
         for stage in plan:
             self._checked_stage(stage, "Use the model and loss that the run had.")
+        check_settings(self._replica, self.probe, plan)
 
     def _checked_plan(self, method: Method) -> Plan:
         remedy = "Take each level from probe.nearest, which finds a grid that works."

@@ -13,6 +13,7 @@ from coarsefine.data.batch import Batch
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.runtime.torch_compat import map_leaves
+from coarsefine.surgery.convolutions import Convolution
 from coarsefine.surgery.split import top_of
 from coarsefine.surgery.state import set_data, state_preserved, tensors
 from coarsefine.surgery.survey import AnySizeFlatten, Features, Flat, Survey, width
@@ -61,6 +62,10 @@ class Head:
                 raise ValueError("its features are flattened in another way at this size")
             self._surveys[grid] = survey
         return self._surveys[grid].work
+
+    def convolutions_at(self, grid: Grid) -> set[Convolution]:
+        """Return the convolutions that the model runs on a surveyed grid."""
+        return self._surveys[grid].convolutions
 
     def output_at(self, grid: Grid) -> Any:
         """Return the model's output on a surveyed grid, as tensors with no values."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from coarsefine.runtime.torch_compat import tensors_in
+from coarsefine.surgery.convolutions import Convolution
 from coarsefine.surgery.state import tensors
 
 Features = tuple[tuple[int, ...], ...]
@@ -74,6 +75,7 @@ class Survey(AnySizeFlatten):
         """The model's tensors as they are first used, and whether they act on a grid."""
         self.work = 0
         """How many values the pass computed: a measure of cost that needs no timing."""
+        self.convolutions: set[Convolution] = set()
         self.output: Any = None
         """The pass's output, with tensors that have a shape and no values."""
         self._names = {id(tensor): name for name, tensor in tensors(model).items()}
@@ -84,6 +86,8 @@ class Survey(AnySizeFlatten):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given = tensors_in([args, kwargs])
+        if convolution := Convolution.of(func, args, kwargs):
+            self.convolutions.add(convolution)
         result = None
         if func in (F.linear, F.batch_norm, F.layer_norm, F.rms_norm) and given[0].ndim == 2:
             result = self._visit_layer(func is F.linear, given[0], given[1:])

@@ -1,0 +1,65 @@
+"""Checks that the convolutions of a plan give right gradients in 16 bits and in channels-last.
+
+Torch has kernels that are wrong on some shapes, such as bfloat16 volumes two cells deep. Each
+convolution is tried by itself on random values. In a whole network the rounding can grow so much
+that it cannot be told from a fault.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from coarsefine.surgery.convolutions import Convolution
+from coarsefine.surgery.layout import with_layout
+
+LARGEST_ERROR = 0.05
+"""Of a result's norm. Rounding to bfloat16 gives about 0.003."""
+MOST_CELLS, SHORT_EDGE = 2**10, 8
+"""To save time, the long axes of a larger grid are shortened."""
+
+
+def first_wrong(
+    convolutions: Iterable[Convolution],
+    device: torch.device,
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> Convolution | None:
+    """Return a convolution whose results in `dtype` and that layout are not the plain path's."""
+    for convolution in sorted(set(map(_shortened, convolutions)), key=lambda one: one[1:3]):
+        try:
+            expected = _results(convolution, device, torch.float32, False)
+        except RuntimeError:  # The shortened grid is too small for its dilation.
+            continue
+        found = _results(convolution, device, dtype, channels_last)
+        for ours, theirs in zip(found, expected, strict=True):
+            if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
+                return convolution
+    return None
+
+
+def _results(
+    convolution: Convolution, device: torch.device, dtype: torch.dtype, channels_last: bool
+) -> list[Tensor]:
+    """Return the output and both gradients, for values that are the same in every call."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(shape: Iterable[int]) -> Tensor:
+        values = torch.rand(*shape, generator=generator, device="cpu") - 0.5
+        return with_layout(values.to(device, dtype), channels_last)
+
+    leaves = [
+        random(s).requires_grad_() for s in (convolution.input_shape, convolution.weight_shape)
+    ]
+    output = convolution.function(*leaves, None, *convolution.positional, **dict(convolution.named))
+    gradients = torch.autograd.grad(output, leaves, random(output.shape))
+    return [tensor.detach().float() for tensor in (output, *gradients)]
+
+
+def _shortened(convolution: Convolution) -> Convolution:
+    _, channels, *grid = convolution.input_shape
+    shortest = max(SHORT_EDGE, 2 * max(convolution.weight_shape[2:]))
+    while math.prod(grid) > MOST_CELLS and max(grid) > shortest:
+        grid[grid.index(max(grid))] = max(shortest, max(grid) // 2)
+    return convolution._replace(input_shape=(2, channels, *grid))
