@@ -125,7 +125,7 @@ WORKLOADS = {
         baselines={
             # With half of these steps every try sits on a plateau near 0.166.
             "adamw": Baseline(around([6e-4, 2e-3, 6e-3], {8: 1600, 4: 3000, 16: 840})),
-            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {16: 200, 8: 380, 32: 105})),
+            "same-optimizer": Baseline(around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105})),
         },
         model="cosmoflow",
         simulation="cosmology --samples 2000",

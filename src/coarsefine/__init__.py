@@ -9,6 +9,7 @@ from coarsefine.version import __version__ as __version__
 if TYPE_CHECKING:
     from coarsefine.api.compare import compare
     from coarsefine.api.fit import fit
+    from coarsefine.api.load import load
     from coarsefine.comparison.compare import Comparison
     from coarsefine.config.restoration import Restoration
     from coarsefine.config.tuning import Tuning
@@ -53,6 +54,7 @@ __all__ = [
     "Windows",
     "compare",
     "fit",
+    "load",
 ]
 
 # These load on first use, so that `coarsefine --help` does not wait for torch.
@@ -78,6 +80,7 @@ _MODULES = {
     "Windows": "methods.windows",
     "compare": "api.compare",
     "fit": "api.fit",
+    "load": "api.load",
 }
 
 

@@ -69,7 +69,7 @@ def test_a_run_on_whole_samples_slides_over_a_large_one(run, monkeypatch):
     run("predict r stack.npy --out one.npy")
     assert np.load("one.npy").shape == (1, 16, 16)
     monkeypatch.setattr("coarsefine.inference.maps.WHOLE_CELLS", 1000)
-    monkeypatch.setattr("coarsefine.inference.predictor.TrainedRun.predict", None)
+    monkeypatch.setattr("coarsefine.inference.trained_run.TrainedRun.predict", None)
     run("predict r large.npy --out windows.npy")
     assert (np.load("windows.npy") == np.load("whole.npy")).mean() > 0.97
     assert (np.load("windows.npy") == (large > 127)).mean() > 0.8

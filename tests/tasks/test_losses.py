@@ -12,29 +12,34 @@ from coarsefine.models.unet import UNet
 from coarsefine.runtime.distributed import SINGLE_PROCESS
 from coarsefine.tasks import losses
 from coarsefine.tasks.dice import DiceScores
+from coarsefine.tasks.task import Task
 
 GENERATOR = torch.Generator().manual_seed(0)
 SCORES = torch.randn(3, 4, 5, 6, generator=GENERATOR)
 LABELS = torch.randint(4, (3, 5, 6), generator=GENERATOR)
+PLAIN = losses.LabelOptions(-100)
 
 
 def test_the_dice_loss_is_monais_over_the_batch():
     options = {"to_onehot_y": True, "softmax": True, "batch": True, "smooth_nr": 1, "smooth_dr": 1}
     expected = DiceLoss(include_background=False, **options)(SCORES, LABELS[:, None])
-    torch.testing.assert_close(losses.dice(SCORES, LABELS, -100, 0), expected)
+    torch.testing.assert_close(losses.dice(SCORES, LABELS, PLAIN), expected)
 
 
 def test_the_focal_loss_follows_its_formula():
     right = SCORES.softmax(1).gather(1, LABELS[:, None])
     expected = (-((1 - right) ** 2) * right.log()).mean()
-    torch.testing.assert_close(losses.focal(SCORES, LABELS, -100, 0), expected)
+    torch.testing.assert_close(losses.focal(SCORES, LABELS, PLAIN), expected)
 
 
 @pytest.mark.parametrize("ignored", [-100, 255, 4])
 @pytest.mark.parametrize("loss", losses.FOR_LABELS.values())
 def test_ignored_cells_count_as_if_they_were_not_there(loss, ignored):
     scores, labels = F.pad(SCORES, (0, 3), value=7), F.pad(LABELS, (0, 3), value=ignored)
-    torch.testing.assert_close(loss(scores, labels, ignored, 0), loss(SCORES, LABELS, ignored, 0))
+    torch.testing.assert_close(
+        loss(scores, labels, losses.LabelOptions(ignored)),
+        loss(SCORES, LABELS, losses.LabelOptions(ignored)),
+    )
 
 
 def test_dice_is_monais_for_each_case_and_class_also_in_pieces():
@@ -43,7 +48,7 @@ def test_dice_is_monais_for_each_case_and_class_also_in_pieces():
     one_hot = (F.one_hot(x, 4).movedim(-1, 1) for x in (predicted, labels))
     expected = compute_dice(*one_hot, include_background=False, ignore_empty=False).double()
     expected[0, 2] = torch.nan  # Neither has the class.
-    scores = DiceScores(4, 255)
+    scores = DiceScores(Task("segment", 4, 255), 4)
     scores.add(predicted[:2], labels[:2])
     scores.add(predicted[2:, :2], labels[2:, :2])
     scores.add(predicted[2:, 2:], labels[2:, 2:], continues=True)

@@ -135,12 +135,30 @@ class PredictOptions:
         overlap: How many cells neighbouring windows share; by default a quarter. For restoration,
             how far a pass sees beyond its tile, which should cover the model's reach; by default
             32.
+        probabilities: Write each class's probability: as further columns, or as the channels of
+            a mask, which is then a TIFF in place of a PNG.
         overwrite: Replace what is there.
     """
 
     out: str
+    probabilities: bool = False
     tile: int | None = None
     overlap: int | None = None
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """The exported model.
+
+    Args:
+        out: A .pt2 file, for `torch.export.load`, or an .onnx file.
+        model: Your own model, as module:callable or file.py:callable, if the run had one.
+        overwrite: Replace the file.
+    """
+
+    out: str
+    model: str | None = None
     overwrite: bool = False
 
 
@@ -227,6 +245,12 @@ COMMANDS = {
         "Write a finished run's predictions.",
         ("run", "input"),
         (PredictOptions, OpenOptions),
+        needs_out=True,
+    ),
+    "export": Command(
+        "Write a finished run's model with its preprocessing, for use without coarsefine.",
+        ("run",),
+        (ExportOptions,),
         needs_out=True,
     ),
     "cache": Command(

@@ -182,6 +182,6 @@ def _argument_type(option: Field[Any]) -> dict[str, Any]:
     kinds = [kind for kind in get_args(hint) if kind is not type(None)] if union else [hint]
     if kinds == [bool]:
         return {"action": ActionYesNo(no_prefix="no-")}
-    if kinds[0] in (list[str], list[int], list[float]):
+    if kinds[0] in (list[str], list[int], list[float], list[float | str]):
         return {"type": get_args(kinds[0])[0], "nargs": "+"}
     return {"type": kinds[0] if len(kinds) == 1 else hint}

@@ -17,6 +17,7 @@ from coarsefine.data.rows import spread_subset
 from coarsefine.data.store import open_store
 from coarsefine.io.description import Description
 from coarsefine.io.loading import load
+from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.stored import StoredSettings
 from coarsefine.training.preparation import TrainingData
 
@@ -39,13 +40,22 @@ def assemble(
     recipe: Recipe,
     reading: ReadOptions,
     stored: StoredSettings | None = None,
+    earlier: EarlierRun | None = None,
 ) -> Assembled:
-    """Read the data and settle the command's defaults, or take what a resumed run has `stored`."""
+    """Read the data and settle the command's defaults, or take what a resumed run has `stored`.
+
+    A run that starts from an `earlier` one has its network and standardisation.
+    """
     if stored is not None:
         reading = stored.complete_reading(reading)
     loaded = load(path, reading, open_store(recipe.tuning_or_default))
     data = loaded.description
     design = _design(options, data, stored)
+    if earlier is not None and stored is None:
+        design = _design_like(earlier.summary["model"], options, data) or design
+        before = earlier.data
+        if before.input_shape[0] == data.input_shape[0] and before.own_scale == data.own_scale:
+            data = replace(data, input_mean=before.input_mean, input_std=before.input_std)
     if takes_counts := design["name"] == "cosmoflow-mlperf":
         assert isinstance(loaded.train, tuple)
         models.cosmoflow.check_counts(*map(spread_subset, loaded.train))
@@ -62,7 +72,7 @@ def assemble(
     if recipe.label_smoothing is None and data.task.kind == "classify" and recipe.loss != "focal":
         recipe = replace(recipe, label_smoothing=CommandDefaults.LABEL_SMOOTHING)
     augment = _augment(options, data, stored)
-    recipe = replace(recipe, augment=augment, task=data.task.kind, ignore_index=data.task.ignored)
+    recipe = replace(recipe, augment=augment, task=data.task.name, ignore_index=data.task.ignored)
     recipe = replace(recipe, patch=data.input_shape[1:] if data.patches else None)
     training_data = TrainingData(
         loaded.train, loaded.val, data.corruption, data.standardiser(), data.names, data.spacing
@@ -83,6 +93,19 @@ def _design(
     if design["name"] == stored.model["name"]:
         design["options"] = stored.model["options"] | options.model_options
     return design
+
+
+def _design_like(
+    before: dict[str, Any], options: ModelOptions, data: Description
+) -> dict[str, Any] | None:
+    """Return an earlier run's built-in network for this data, unless another model is named."""
+    name = before["name"]
+    if "options" not in before or options.model not in (None, name.removeprefix("restoration-")):
+        return None
+    design = models.design(name, data, options.model_options)
+    of_data = {k: v for k, v in design["options"].items() if k in models.FROM_DATA}
+    kept = {k: v for k, v in before["options"].items() if k not in models.FROM_DATA}
+    return {"name": name, "options": kept | of_data | options.model_options}
 
 
 def _augment(

@@ -179,7 +179,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     # With no key every trial makes its own levels, and so pays for them.
     data = replace(data, train=train, val=val, key=None)
     study = Study(arms, seconds, seeds, metric, higher, usual)
-    return replace(workload, data=data, recipe=recipe, methods=methods), study, setup
+    return replace(workload, data=data, recipe=recipe, methods=methods, metric=metric), study, setup
 
 
 def _arms(

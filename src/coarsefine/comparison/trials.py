@@ -29,6 +29,7 @@ class Workload:
     data: TrainingData
     recipe: Recipe
     methods: dict[str, Method] = field(default_factory=dict)
+    metric: str | None = None
 
     def model(self, seed: int) -> nn.Module:
         with generators_preserved():
@@ -39,6 +40,7 @@ class Workload:
         recipe = self.recipe
         if trial.arm == ADAMW_ARM:
             recipe = replace(recipe, optimizer="adamw", average=False)
+        is_selective = recipe.keep == "best" or recipe.patience is not None
         config = TrainConfig.of(
             recipe,
             method=self.methods[trial.arm],
@@ -46,7 +48,8 @@ class Workload:
             lr=trial.lr,
             batch_size=trial.batch_size,
             seed=trial.seed,
-            evaluations=1,
+            evaluations=None if is_selective else 1,
+            metric=self.metric if is_selective else None,
             progress=False,
         )
         with warnings.catch_warnings(), RunOutput(config) as output:

@@ -8,7 +8,7 @@ from typing import Any
 
 from coarsefine.config.options import Check
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import CoarsefineError, check_choice, check_integer
+from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_not_negative
 
 
 def integer_from(least: int) -> Check:
@@ -25,6 +25,30 @@ def edges(name: str, value: Any) -> list[int]:
     """Check a size: one edge, or one for each axis."""
     given = list(value) if isinstance(value, list | tuple) and value else [value]
     return [check_integer(name, edge) for edge in given]
+
+
+def class_weights(name: str, value: Any) -> str | list[float]:
+    """Check "balanced", or a weight for each class. A flag's values come as a list of text."""
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if [str(one) for one in values] == ["balanced"]:
+        return "balanced"
+    try:
+        weights = [check_not_negative(name, float(one)) for one in values]
+    except (TypeError, ValueError):
+        weights = []
+    if not any(weights):
+        raise CoarsefineError(
+            f"{name} must be 'balanced', or a number for each class; got {value!r}."
+        )
+    return weights
+
+
+def one_of(*choices: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        check_choice(name, value, choices)
+        return value
+
+    return check
 
 
 def callable_like(example: str, classes_allowed: bool = False) -> Check:

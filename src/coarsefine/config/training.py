@@ -37,7 +37,15 @@ class CommandDefaults:
 
 
 TaskName = Literal[
-    "classify", "regress", "segment", "field", "denoise", "deblur", "inpaint", "super-resolve"
+    "classify",
+    "regress",
+    "segment",
+    "field",
+    "multi-label",
+    "denoise",
+    "deblur",
+    "inpaint",
+    "super-resolve",
 ]
 
 
@@ -50,6 +58,7 @@ class TargetOptions(Options):
 
     Args:
         task: classify, regress, segment or field. By default it is inferred from the targets.
+            multi-label has a 0 or 1 for each class, as a vector or as a mask's channels.
             denoise, deblur, inpaint and super-resolve (in Python also a `Restoration`) corrupt
             clean samples, or take pairs as they are.
         ignore_index: The label of unlabelled cells or samples. 255 in masks is found by itself.
@@ -81,6 +90,10 @@ class Recipe(TargetOptions):
         metrics: Callables of `(outputs, targets)` or torchmetrics objects, in a list or a dict.
         label_smoothing: For cross-entropy and dice-ce. By default none in Python, and 0.1 for
             classes in the command.
+        class_weights: Each class's weight in a built-in loss, or balanced, for weights that are
+            inverse to the classes' counts.
+        keep: Return the last model, which is the default, or the best that was evaluated.
+        patience: End after so many evaluations at the plan's last level without a gain.
         batch_size: Of all ranks together. By default a loader's own, or else up to 32, and fewer
             for large samples.
         accumulate: How many batches make up one optimizer step.
@@ -108,6 +121,13 @@ class Recipe(TargetOptions):
     )
     metrics: Any = option(None, flag=False)
     label_smoothing: float | None = option(None, check=checks.share_below_one, identity=True)
+    class_weights: str | Sequence[float] | None = option(
+        None, check=checks.class_weights, flag=list[float | str], identity=True
+    )
+    keep: Literal["last", "best"] | None = option(
+        None, check=checks.one_of("last", "best"), identity=True
+    )
+    patience: int | None = option(None, check=checks.integer_from(1), identity=True)
     batch_size: int | None = option(None, check=checks.integer_from(1))
     accumulate: int = option(1, check=checks.integer_from(1), identity=True)
     lr: float | None = option(None, check=check_positive)
@@ -202,12 +222,16 @@ class RunOptions(Options):
         overwrite: Replace the run in that folder.
         stop_at: End before the budget once validation reaches this value of the first metric, or
             all values of a mapping such as `{"accuracy": 0.9}`.
+        metric: The one that `keep` and `patience` go by. By default the first.
+        init_from: The folder of a finished run, whose weights this one starts from. On the same
+            data that trains it for longer.
         evaluations: How many times to evaluate, the last at the end. By default up to 20, as long
             as they add no more than a fifth to the time.
         checkpoint_seconds: The time between checkpoints. 0 writes one after every step.
         tensorboard: Also log to `tensorboard` in the run folder. In Python it may name a folder.
         progress: Show progress on standard error, or in a notebook's cell.
         callbacks: Functions that are given each event of the run, as a dict, on the first rank.
+            One that returns "stop" ends the run early.
     """
 
     out: str | Path | None = option(None, check=checks.folder_path, flag=str)
@@ -216,6 +240,8 @@ class RunOptions(Options):
     stop_at: float | Mapping[str, float] | None = option(
         None, check=checks.metric_targets, flag=dict[str, float] | float, identity=True
     )
+    metric: str | None = option(None, identity=True)
+    init_from: str | Path | None = option(None, check=checks.folder_path, flag=str)
     evaluations: int | None = option(None, check=checks.integer_from(1))
     checkpoint_seconds: float = option(30.0, check=check_not_negative)
     tensorboard: bool | str | Path = option(False, flag=bool)

@@ -80,6 +80,11 @@ class Batch:
         return self.tensors[self._input_count]
 
     @property
+    def given_targets(self) -> Any:
+        """The targets in the form in which the user gave them."""
+        return self.targets
+
+    @property
     def grid(self) -> Grid:
         return tuple(self.inputs.shape[2:])
 

@@ -83,7 +83,7 @@ class DataParallel(Executor):
         flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), tail])
         self._group.all_reduce(flat.mul_(weight))
         *parts, tail = flat.split([*(gradient.numel() for gradient in gradients), len(tail)])
-        total = tail[1].clamp(min=1)
+        total = tail[1].masked_fill(tail[1] == 0, 1)
         for gradient, part in zip(gradients, parts, strict=True):
             torch.div(part.view(gradient.shape), total, out=gradient)
         if not all(used_here):

@@ -209,7 +209,8 @@ class Replica:
         if self._pass_size is None or len(term.batch) <= self._pass_size:
             yield term
             return
-        total = torch.as_tensor(self.objective.weight(term.batch)).clamp(min=1).double()
+        total = torch.as_tensor(self.objective.weight(term.batch)).double()
+        total = total.masked_fill(total == 0, 1)
         parts = term.batch.split(math.ceil(len(term.batch) / self._pass_size))
         for number, part in enumerate(parts):
             weight = term.weight * self.objective.weight(part) / total

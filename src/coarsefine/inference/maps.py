@@ -15,8 +15,8 @@ from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError, check_integer, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import SlidingWindows
-from coarsefine.inference.predictor import TrainedRun
-from coarsefine.tasks.outputs import main_output, two_or_more_classes
+from coarsefine.inference.trained_run import TrainedRun
+from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import rejection
 
 
@@ -49,29 +49,35 @@ class MapPredictor:
         sliding = self._sliding
         return sliding.window_count(grid, sliding.output_grid(own_grid))
 
-    def predict(self, cells: Sample, own_grid: Grid, advance: Callable[[int], object]) -> Array:
-        """Return the labels or values for `cells`, which were resampled from `own_grid`.
+    def predict(
+        self,
+        cells: Sample,
+        own_grid: Grid,
+        finish: Callable[[Tensor], Array],
+        advance: Callable[[int], object],
+    ) -> Array:
+        """Return the prediction for `cells`, which were resampled from `own_grid`.
 
-        `advance` is told how many more windows are done.
+        `finish` turns a batch of outputs into that, and `advance` is told of each batch of windows.
         """
         data, sliding = self.trained.data, self._sliding
-        grid = sliding.output_grid(own_grid)
+        grid, result = sliding.output_grid(own_grid), None
 
         def apply(windows: Array) -> Tensor:
             output = self._output(windows, sliding.window.target_grid or ())
             advance(len(windows))
             return output
 
-        if data.task.labelled:
-            result = np.empty(grid, np.min_scalar_type(data.outputs - 1))
-        else:
-            channels = data.target_shape[: -len(grid)]
-            result = np.empty((*channels, *grid), np.float32)
-        for place, values in sliding.pieces(apply, cells, grid):
-            if data.task.labelled:
-                values = two_or_more_classes(values[None])[0].max(0).indices
-            result[place] = values.cpu().numpy().reshape(result[place].shape)
-            del values  # Or it would still be held while the next piece is made.
+        for place, scores in sliding.pieces(apply, cells, grid):
+            values = finish(scores[None])[0]
+            if result is None:
+                are_labels = values.dtype.kind == "i"
+                dtype = np.min_scalar_type(data.outputs - 1) if are_labels else values.dtype
+                channels = values.shape if data.task.labelled else data.target_shape
+                result = np.empty((*channels[: -len(grid)], *grid), dtype)
+            result[place] = values.reshape(result[place].shape)
+            del scores, values  # Or they would still be held while the next piece is made.
+        assert result is not None
         return result
 
     @property

@@ -7,18 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.data.rows import Array, Rows
-from coarsefine.errors import warn
-from coarsefine.inference.predictor import TrainedRun
-from coarsefine.inference.tiles import Tiling
+from coarsefine.errors import check_integer, warn
+from coarsefine.inference.tiles import DEFAULT_TILES, Tiling
+from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
 
+DEFAULT_OVERLAP = 32
+
 
 class Restorer:
-    def __init__(self, trained: TrainedRun, tiling: Tiling) -> None:
+    def __init__(
+        self, trained: TrainedRun, tile: int | None = None, overlap: int | None = None
+    ) -> None:
         assert trained.data.corruption is not None
         self.trained = trained
-        self._tiling = tiling
+        tile = DEFAULT_TILES.get(len(trained.data.input_shape) - 1, 16) if tile is None else tile
+        overlap = DEFAULT_OVERLAP if overlap is None else overlap
+        self._tiling = Tiling(check_integer("tile", tile), check_integer("overlap", overlap, 0))
         self._corruption = trained.data.corruption
         self._range_checked = False
 

@@ -60,6 +60,8 @@ class Catalogue:
     """The size of the samples into which files were cut, if they were."""
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples."""
+    fitting: str | None = None
+    """As in `Description`."""
     spacing: list[float] | None = None
     ignore_index: int | None = None
     """The label that the data itself declares to mean unlabelled."""

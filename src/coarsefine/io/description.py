@@ -43,6 +43,8 @@ class Description:
     """A cell's edges in training, in millimetres, if the files gave them."""
     channel_files: bool = False
     """Whether each channel had a file of its own, named as in nnU-Net."""
+    fitting: str | None = None
+    """How files were brought to `input_shape`: "resize", or "pad" with zeros and crop."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
@@ -51,12 +53,12 @@ class Description:
 
     @property
     def task_name(self) -> str:
-        return (self.corruption or self.task).kind
+        return self.corruption.kind if self.corruption else self.task.name
 
     @property
     def names(self) -> list[str] | None:
-        """Of a vector's entries, or of a label map's classes."""
-        return self.class_names if self.task.kind == "segment" else self.target_names
+        """Of the classes, or of a vector's entries."""
+        return self.class_names or self.target_names
 
     @property
     def outputs(self) -> int:

@@ -37,7 +37,7 @@ from coarsefine.tasks.restoration.pairs import (
     degraded,
     sample_of_pair,
 )
-from coarsefine.tasks.task import VOID, Task, infer_kind
+from coarsefine.tasks.task import MULTI_LABEL, VOID, Task, infer_kind
 
 FLOAT_RANGE = 1e18
 RUN_SUFFIXES = (".pt", ".safetensors", ".jsonl", ".html", ".yaml", ".partial")
@@ -79,7 +79,8 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         splits, corruption = _corrupted(splits, options, store, origin)
     samples = _checked_samples(splits, options, catalogue, origin)
     first = samples.peek(1)
-    task = Task(infer_kind(samples, "field" if corruption else options.task or catalogue.kind))
+    asked = "field" if corruption else options.task or catalogue.kind
+    task = Task(infer_kind(samples, asked), multi_label=asked == MULTI_LABEL)
     painted = False
     chosen = catalogue.own_scale, catalogue.channel_axis, catalogue.spacing, catalogue.patch
     key = key.given(chosen, corruption, [tuple(tensor.shape) for tensor in first.tensors])
@@ -122,8 +123,9 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         patches=isinstance(samples, PatchSamples),
         spacing=catalogue.spacing,
         channel_files=catalogue.channel_files,
+        fitting=catalogue.fitting,
     )
-    if not task.labelled:
+    if not (task.labelled or task.multi_label):
         some = _some(train, "targets")
         scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
@@ -206,7 +208,7 @@ def _checked_samples(
     if options.task in (None, "classify") and _is_one_hot(targets):
         raise CoarsefineError(
             "The targets look one-hot. Save class numbers, as targets.argmax(1) gives, or ask for "
-            "--task regress."
+            "--task regress or multi-label."
         )
     is_unnamed = options.task is None and catalogue.kind != "classify"
     is_one_float = targets.size == len(targets) and targets.dtype.kind == "f"

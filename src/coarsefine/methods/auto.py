@@ -56,6 +56,9 @@ class Auto:
     def plan(self, probe: Probe) -> Plan:
         if probe.counts_windows:
             return _window_plan(probe)
+        if probe.continues_a_run:
+            probe.reasons.append("Full resolution throughout: the model has finished a run there.")
+            return Plain().plan(probe)
         if plan := inspection_plan(probe):  # Details need the early layers, so none is frozen.
             return plan
         plan = signal_plan(probe) or with_windows(probe, _grid_plan(probe))

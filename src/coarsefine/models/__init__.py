@@ -63,7 +63,7 @@ def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dic
     accepted = inspect.signature(MODELS[name]).parameters
     options = {"in_channels": channels, **_size_options(name, grid, data)}
     scales_outputs = bool(data.input_mean) if restores else "target_mean" in accepted
-    if scales_outputs and not data.task.labelled:
+    if scales_outputs and data.target_mean is not None:
         options["target_mean"], options["target_std"] = data.target_mean, data.target_std
     if restores:
         options |= {key: p.default for key, p in accepted.items() if p.default is not p.empty}

@@ -20,7 +20,7 @@ def forecast(
     schedule: TimedPlan, probe: Probe, replica: Replica, problem: Problem
 ) -> dict[str, Any]:
     """Return what `coarsefine plan --json` prints."""
-    stages = []
+    stages: list[dict[str, Any]] = []
     for stage in schedule.plan:
         step = _step_seconds(stage, probe, replica, problem)
         timed_steps = (schedule.last_second - schedule.first_second) / step
@@ -29,7 +29,9 @@ def forecast(
         )
         figures = {"steps": round(steps), "step_seconds": step, "seconds": steps * step}
         stages.append({"stage": stage.to_dict(), **figures, **_bytes(stage, replica, problem)})
+    plain = _step_seconds(Stage(probe.full, 1.0, probe.whole_batch), probe, replica, problem)
     return {
+        "full_resolution_seconds": plain * sum(entry["steps"] for entry in stages),
         "probing_seconds": schedule.first_second,
         "stages": stages,
         "reasons": probe.reasons,

@@ -64,7 +64,7 @@ class Probe:
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
         self.is_restoration = problem.objective.spec.is_restoration
         self.has_spatial_targets = problem.task.spatial
-        self.spacing = problem.spacing
+        self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
         self.can_review = can_review(problem)
         self.mixed_gain = 1.0
         """How many times as long a pass takes in full precision as the steps timed here."""

@@ -31,6 +31,13 @@ def forecast_text(forecast: dict[str, Any]) -> str:
         f"\nAbout {duration(total)} in all, of which probing takes "
         f"{duration(forecast['probing_seconds'])}. Reading and evaluating come on top.",
     ]
+    if len(stages) > 1 or stages[0]["stage"]["level"]["window"]:
+        plain, planned = forecast["full_resolution_seconds"], total - forecast["probing_seconds"]
+        lines.append(
+            f"As many steps at full resolution would take {duration(plain)}, which is "
+            f"{plain / planned:.1f} times as long. But a cheaper step may teach less: only "
+            "`coarsefine compare` shows the saving to equal quality."
+        )
     reasons = list(forecast["reasons"])
     if any(Stage.from_dict(entry["stage"]).reviewed for entry in stages):
         reasons.append(

@@ -7,7 +7,7 @@ from coarsefine.grids.level import level_name
 from coarsefine.plan import Stage
 
 Metrics = Mapping[str, float | None]
-PARTS = {"rmse": "RMSE of each target", "dice": "Dice of each class"}
+PARTS = {"rmse": "RMSE of each target", "dice": "Dice of each class", "f1": "F1 of each class"}
 """The metrics that also come for each part of the targets, under names such as `dice[liver]`."""
 SIZES = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 

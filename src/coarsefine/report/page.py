@@ -1,6 +1,7 @@
 """report.html: one file, with its pictures inside."""
 
 import base64
+import math
 from functools import cache
 from itertools import zip_longest
 
@@ -18,6 +19,7 @@ from coarsefine.report.formatting import (
     overall,
     stage_name,
 )
+from coarsefine.report.inspection import inspection
 from coarsefine.report.layers import pipeline_summaries, violation_plot
 from coarsefine.report.plots import quality_plot, sample_picture
 from coarsefine.training.events import Event, select
@@ -60,6 +62,7 @@ def _template() -> jinja2.Template:
         byte_size=byte_size,
         corruption_text=corruption_text,
         picture=sample_picture,
+        share=lambda value: "–" if value is None or math.isnan(value) else f"{value:.1%}",
         percent=lambda share: f"{share:.1%}",
         inline=lambda png: "data:image/png;base64," + base64.b64encode(png).decode(),
     )
@@ -81,6 +84,7 @@ def render(events: list[Event], title: str) -> str:
             for stage, preview in zip(start["plan"], start["previews"], strict=True)
         },
         decisions=select(events, "decision"),
+        seen=inspection(events),
         early=early_quality(events),
         handovers=select(events, "handover"),
         examples=[one for event in select(events, "examples") for one in event["examples"]],

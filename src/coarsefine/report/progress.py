@@ -63,6 +63,8 @@ class _Display:
         elif kind == "end":
             if (reached := event["reached"]) is not None:
                 self._print("Reached stop_at." if reached else "The run ended short of stop_at.")
+            if event["kept_step"] != event["steps"]:
+                self._print(f"Keeping the best model, that of step {event['kept_step']:,}.")
             self._print(
                 f"Trained for {duration(event['seconds'])}, {event['steps']:,} steps. "
                 f"On {event['metrics_on']}: {metrics_text(event['metrics'])}"

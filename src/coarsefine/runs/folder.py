@@ -137,9 +137,18 @@ class RunFolder:
             raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to open it.")
         return summary
 
-    def load_weights(self, model: nn.Module) -> None:
+    def read_weights(self) -> dict[str, Any]:
         try:
-            model.load_state_dict(safetensors.torch.load_file(self.weights))
+            return safetensors.torch.load_file(self.weights)
+        except Exception as error:
+            raise CoarsefineError(
+                f"Cannot load {self.weights}: {describe(error)}. Restore it from a copy."
+            ) from error
+
+    def load_weights(self, model: nn.Module) -> None:
+        weights = self.read_weights()
+        try:
+            model.load_state_dict(weights)
         except Exception as error:
             detail = " ".join(str(error).split())[:300]
             raise CoarsefineError(

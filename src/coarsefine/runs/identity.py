@@ -89,9 +89,12 @@ def run_identity(
 def check_same_run(stored: dict[str, Any], identity: dict[str, Any], folder: Path) -> None:
     for name, then in (stored | _added_since(stored)).items():
         if (now := identity.get(name)) != then:
+            longer = (
+                " To train a finished run for longer, name it as init_from (--init-from) there."
+            )
             raise CoarsefineError(
-                f"Cannot resume {folder}: its {name} was {then}, and is now {now}. "
-                "Resume with what it was, or train into another folder."
+                f"Cannot resume {folder}: its {name} was {then}, and is now {now}. Resume with "
+                f"what it was, or train into another folder.{longer if name == 'budget' else ''}"
             )
 
 

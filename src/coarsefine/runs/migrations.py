@@ -10,7 +10,7 @@ from typing import Any
 
 from coarsefine.errors import CoarsefineError
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 
 def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -45,5 +45,10 @@ def _from_2(state: dict[str, Any]) -> None:
         identity["stop_at"] = None if text == "None" else float(text)
 
 
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2}
+def _from_3(state: dict[str, Any]) -> None:
+    """Format 4 adds the best model so far, and whether a callback has asked to stop."""
+    state["selection"], state["stop"] = {}, False
+
+
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2, 3: _from_3}
 """For each older format, what changes a checkpoint into the next one."""

@@ -32,6 +32,11 @@ class RunOutput(ExitStack):
         self.folder = None if out is None else RunFolder(out)
         if self._resume and self.folder is None:
             raise CoarsefineError("resume needs out, the folder of the run to continue.")
+        source = config.init_from and Path(config.init_from).expanduser().resolve()
+        if self.folder is not None and source == self.folder.path.resolve():
+            raise CoarsefineError(
+                "init_from is the folder that out would replace. Choose another out."
+            )
         self._tensorboard = _tensorboard(config.tensorboard, self.folder)
         self._is_locked = False
         self.checkpoint: dict[str, Any] | None = None

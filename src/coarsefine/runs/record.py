@@ -67,6 +67,7 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     weight_decay = config.weight_decay
     if config.optimizer_name is not None:
         weight_decay = setup.replica.optimizer.defaults["weight_decay"]
+    corruption = problem.preprocessor.corruption
     given = config.patch if command is None else command.flags["patch"]
     settled = {
         "method": methods.settings(config.method),
@@ -82,7 +83,7 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         **settled,
         config.budget.unit: config.budget.amount,
         "batch_size": given_batch_size(problem),
-        "task": (problem.preprocessor.corruption or problem.task).kind,
+        "task": corruption.kind if corruption else problem.task.name,
         **{name: getattr(config, name) for name in identity_of(config) if name in flags_of(config)},
         **{name: getattr(tuning, name) for name in flags_of(tuning)},
         "data_parallel": tuning.data_parallel or problem.ranks > 1,

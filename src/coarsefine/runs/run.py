@@ -14,6 +14,7 @@ from coarsefine.executors.pipeline.follower import follow
 from coarsefine.runs.checkpoints import CheckpointWriter, check_storable
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.identity import check_same_run, run_identity
+from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord, config_file, facts_of
 from coarsefine.runs.setup import Setup
@@ -97,6 +98,10 @@ def _run(
         # Read.
         with Stopwatch() as reading:
             problem = stack.enter_context(prepared(model, data, config))
+        if config.init_from is not None and stored is None:
+            earlier = EarlierRun.open(config.init_from)
+            if earlier.load_into(model):
+                problem = earlier.continued(problem)
         problem, group = replace(problem, pipeline_group=pipeline_group), problem.group
         method = methods.resolve(config.method)
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)

@@ -58,6 +58,8 @@ class Clock:
         self.phases: dict[str, float] = defaultdict(float)
         self.stop_requested = False
         """Whether the leader had received a signal, as of the last `broadcast`."""
+        self.ends_early = False
+        """Whether the leader has said so in a `broadcast`."""
         self._device = device
         self._zero = now()
 
@@ -65,9 +67,12 @@ class Clock:
         """Return the training time so far, by this rank's clock."""
         return now() - self._zero
 
-    def broadcast(self, group: ProcessGroup) -> float:
+    def broadcast(self, group: ProcessGroup, ends_early: bool = False) -> float:
         """Return the leader's time, and set this clock to it. Ranks decide by this time alone."""
-        seconds, signal = group.broadcast_numbers(self.read(), interrupts.received())
+        seconds, signal, ends = group.broadcast_numbers(
+            self.read(), interrupts.received(), ends_early
+        )
+        self.ends_early |= bool(ends)
         self.stop_requested = signal != 0
         if not group.is_leader:
             self._zero = now() - seconds

@@ -4,36 +4,44 @@ import torch
 from torch import Tensor
 
 from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.tasks.task import Task
 
 
 class DiceScores:
-    """Class 0 is the background, and is left out.
+    """Class 0 of a label map is the background, and is left out.
 
     A case has no score for a class that neither its labels nor its prediction have.
     """
 
-    def __init__(self, classes: int, ignore_index: int) -> None:
-        self._classes, self._ignore_index = classes, ignore_index
-        self.foreground = [label for label in range(1, classes) if label != ignore_index]
+    def __init__(self, task: Task, classes: int) -> None:
+        self._task, self._classes = task, classes
+        first = 0 if task.multi_label else 1
+        self.foreground = [label for label in range(first, classes) if label != task.ignore_index]
         self._counts: list[Tensor] = []
         """Of shape (cases, 2, classes): the cells that both have, and those of the two together."""
 
     def add(self, predicted: Tensor, labels: Tensor, continues: bool = False) -> None:
         """Count a batch of cases, or a further piece of the case that it `continues`."""
-        predicted, labels = predicted.flatten(1), labels.flatten(1)
-        unlabelled, bins = labels == self._ignore_index, self._classes
-        one = labels.new_ones(()).expand(labels.shape)
-
-        def count(values: Tensor, left_out: Tensor) -> Tensor:
-            as_background = values.masked_fill(left_out, 0)
-            return labels.new_zeros(len(labels), bins).scatter_add_(1, as_background, one)
-
-        shared = count(labels, unlabelled | (predicted != labels))
-        counts = torch.stack([shared, count(labels, unlabelled) + count(predicted, unlabelled)], 1)
+        if self._task.multi_label:
+            predicted, labels = predicted.flatten(2), labels.flatten(2)
+            counts = torch.stack([(predicted & labels).sum(2), predicted.sum(2) + labels.sum(2)], 1)
+        else:
+            counts = self._counts_of_labels(predicted.flatten(1), labels.flatten(1))
         if continues:
             self._counts[-1] += counts
         else:
             self._counts.append(counts)
+
+    def _counts_of_labels(self, predicted: Tensor, labels: Tensor) -> Tensor:
+        unlabelled = labels == self._task.ignore_index
+        one = labels.new_ones(()).expand(labels.shape)
+
+        def count(values: Tensor, left_out: Tensor) -> Tensor:
+            as_background = values.masked_fill(left_out, 0)
+            return labels.new_zeros(len(labels), self._classes).scatter_add_(1, as_background, one)
+
+        shared = count(labels, unlabelled | (predicted != labels))
+        return torch.stack([shared, count(labels, unlabelled) + count(predicted, unlabelled)], 1)
 
     def of_each_case(self) -> Tensor:
         """Return this rank's scores, of shape (cases, foreground classes)."""

@@ -1,6 +1,7 @@
 """The built-in losses. Those for labels take logits, and leave out the cells that are ignored."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,33 +13,81 @@ EMPTY_CELLS = 1.0
 """Added to both sides of Dice's ratio, so that a class that a batch rightly lacks scores one."""
 
 
-def cross_entropy(scores: Tensor, labels: Tensor, ignored: int, smoothing: float) -> Tensor:
-    total = F.cross_entropy(
-        scores, labels, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
-    )
-    return total / (labels != ignored).sum().clamp(min=1)
+class LabelOptions(NamedTuple):
+    ignored: int
+    smoothing: float = 0.0
+    weights: Tensor | None = None
+    """One for each class."""
+
+    def total_weight(self, labels: Tensor) -> Tensor:
+        """Return what the labelled cells weigh together. Soft labels are shares of each class."""
+        if labels.is_floating_point():
+            return (labels if self.weights is None else labels * self.weights).sum()
+        counts = labels != self.ignored
+        if self.weights is None:
+            return counts.sum()
+        return (self.weights[labels.masked_fill(~counts, 0)] * counts).sum()
 
 
-def focal(scores: Tensor, labels: Tensor, ignored: int, smoothing: float) -> Tensor:
-    each = F.cross_entropy(scores, labels, ignore_index=ignored, reduction="none")
-    return ((-torch.expm1(-each)) ** FOCUS * each).sum() / (labels != ignored).sum().clamp(min=1)
+def cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+    return _mean(_cross_entropy(scores, labels, options, "sum"), labels, options)
 
 
-def dice(scores: Tensor, labels: Tensor, ignored: int, smoothing: float) -> Tensor:
+def focal(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+    each = _cross_entropy(scores, labels, options._replace(weights=None), "none")
+    weighted = each if options.weights is None else _cross_entropy(scores, labels, options, "none")
+    return _mean((_focus(each) * weighted).sum(), labels, options)
+
+
+def dice(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
     """Return one less the mean soft Dice of the classes from 1 on, each over the whole batch."""
     classes, labels = scores.shape[1], labels[:, None]
-    counts = labels != ignored
+    counts = labels != options.ignored
     numbers = torch.arange(1, classes, device=scores.device).view(-1, *[1] * (scores.ndim - 2))
-    truth, predicted = (labels == numbers) & counts, scores.softmax(1)[:, 1:] * counts
-    axes = [0, *range(2, scores.ndim)]
+    return _soft_dice(scores.softmax(1)[:, 1:] * counts, (labels == numbers) & counts)
+
+
+def dice_and_cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+    return dice(scores, labels, options) + cross_entropy(scores, labels, options)
+
+
+def binary_focal(scores: Tensor, targets: Tensor) -> Tensor:
+    each = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
+    return (_focus(each) * each).mean()
+
+
+def binary_dice(scores: Tensor, targets: Tensor) -> Tensor:
+    return _soft_dice(scores.sigmoid(), targets)
+
+
+def binary_dice_and_cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:
+    return binary_dice(scores, targets) + F.binary_cross_entropy_with_logits(scores, targets)
+
+
+def _cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions, reduction: str) -> Tensor:
+    return F.cross_entropy(
+        scores,
+        labels,
+        options.weights,
+        ignore_index=-100 if labels.is_floating_point() else options.ignored,
+        reduction=reduction,
+        label_smoothing=options.smoothing,
+    )
+
+
+def _mean(total: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+    weight = options.total_weight(labels)
+    return total / weight.masked_fill(weight == 0, 1)
+
+
+def _focus(cross_entropies: Tensor) -> Tensor:
+    return (-torch.expm1(-cross_entropies)) ** FOCUS
+
+
+def _soft_dice(predicted: Tensor, truth: Tensor) -> Tensor:
+    axes = [0, *range(2, predicted.ndim)]
     shared, total = (predicted * truth).sum(axes), predicted.sum(axes) + truth.sum(axes)
     return 1 - ((2 * shared + EMPTY_CELLS) / (total + EMPTY_CELLS)).mean()
-
-
-def dice_and_cross_entropy(
-    scores: Tensor, labels: Tensor, ignored: int, smoothing: float
-) -> Tensor:
-    return dice(scores, labels, ignored, 0) + cross_entropy(scores, labels, ignored, smoothing)
 
 
 FOR_LABELS = {
@@ -46,6 +95,12 @@ FOR_LABELS = {
     "dice": dice,
     "dice-ce": dice_and_cross_entropy,
     "focal": focal,
+}
+FOR_MULTI_LABEL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cross-entropy": F.binary_cross_entropy_with_logits,
+    "dice": binary_dice,
+    "dice-ce": binary_dice_and_cross_entropy,
+    "focal": binary_focal,
 }
 FOR_VALUES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"mse": F.mse_loss, "l1": F.l1_loss}
 FOR_MAPS_ONLY, SMOOTHED = ("dice", "dice-ce"), ("cross-entropy", "dice-ce")

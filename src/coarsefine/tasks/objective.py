@@ -19,7 +19,7 @@ from coarsefine.surgery.state import tensors
 from coarsefine.tasks import losses
 from coarsefine.tasks.outputs import align, deep_supervision_outputs
 from coarsefine.tasks.padding import loss_without_padding
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.task import Task, is_soft
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class TaskSpec:
     """The name of the built-in loss, or None for the user's own."""
     padded_axes: int = 0
     """The number of spatial axes, if training samples may have padding."""
+    class_weights: tuple[float, ...] | None = None
 
 
 class Objective:
@@ -45,6 +46,10 @@ class Objective:
         self.spec, self.task = spec, spec.task
         self.own_loss = recipe.own_loss is not None
         self._smoothing, self._loss = recipe.label_smoothing or 0.0, recipe.own_loss
+        self._options = losses.LabelOptions(self.task.ignore_index)
+        if spec.class_weights is not None:
+            weights = torch.tensor(spec.class_weights, device=device)
+            self._options = self._options._replace(weights=weights)
         if isinstance(self._loss, nn.Module) and any(
             tensor.device != device for tensor in tensors(self._loss).values()
         ):
@@ -54,19 +59,21 @@ class Objective:
     def is_plain_mean(self) -> bool:
         """Whether a batch's loss is known to be the mean of its samples' losses."""
         is_by_cell = self.spec.loss not in (None, *losses.FOR_MAPS_ONLY)
-        return is_by_cell and self.task.ignored is None and not self.spec.padded_axes
+        is_even = self.task.ignored is None and self.spec.class_weights is None
+        return is_by_cell and is_even and not self.spec.padded_axes
 
     @property
     def takes_logits(self) -> bool:
         """Whether the loss is known to be a classification loss of logits."""
         known = self._loss is F.cross_entropy or isinstance(self._loss, nn.CrossEntropyLoss | None)
-        return self.task.labelled and known
+        return (self.task.labelled or self.task.multi_label) and known
 
     def weight(self, batch: Batch) -> Tensor | int:
-        """Return what a batch's loss is a mean over: its labelled cells, or else its samples."""
-        if self.task.labelled:
-            return (self._padding_ignored(batch).targets != self.task.ignore_index).sum()
-        return len(batch.targets)
+        """Return what a batch's loss is a mean over: its samples, or its labels' weight."""
+        if not self.task.labelled:
+            return len(batch.targets)
+        labels = self._padding_ignored(batch).targets
+        return self._options.total_weight(labels if is_soft(self.task, labels) else labels.long())
 
     def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
         """Return the mean loss. Label smoothing and deep supervision apply only in `training`."""
@@ -105,9 +112,12 @@ class Objective:
             raise ValueError("its output does not have the shape of the targets")
         assert self.spec.loss is not None
         if not self.task.labelled:
-            return losses.FOR_VALUES[self.spec.loss](*pair)
-        smoothing = self._smoothing if training else 0.0
-        return losses.FOR_LABELS[self.spec.loss](*pair, self.task.ignore_index, smoothing)
+            table = losses.FOR_MULTI_LABEL if self.task.multi_label else losses.FOR_VALUES
+            return table[self.spec.loss](*pair)
+        options = self._options._replace(smoothing=self._smoothing if training else 0.0)
+        if options.weights is not None:
+            options = options._replace(weights=options.weights.to(pair[0].dtype))
+        return losses.FOR_LABELS[self.spec.loss](*pair, options)
 
     def _users_loss(self, loss: Any, output: Any, batch: Batch) -> Tensor:
         ignored, shown = self.task.ignore_index, batch.targets

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from coarsefine.errors import CoarsefineError
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.task import Task, hard_labels, is_soft
 
 
 def main_output(output: Any) -> Tensor:
@@ -28,8 +28,12 @@ def align(task: Task, output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | N
     Labels come with scores for at least two classes: a single logit is scored against zero.
     """
     scores = main_output(output)
+    if is_soft(task, targets):
+        return (scores, targets) if scores.shape == targets.shape else None
     if not task.labelled:
         same = [n for n in scores.shape if n > 1] == [n for n in targets.shape if n > 1]
+        if same and task.multi_label and targets.ndim < max(2, scores.ndim):
+            targets = targets[:, None]  # The axis of its one class.
         return (scores.reshape(targets.shape), targets) if same else None
     if targets.ndim > 1 and targets.shape[1] == 1 and targets.ndim >= scores.ndim:
         targets = targets[:, 0]
@@ -39,7 +43,7 @@ def align(task: Task, output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | N
         scores = scores.squeeze(tuple(range(2, scores.ndim)))
     if scores.ndim < 2 or (len(scores), *scores.shape[2:]) != targets.shape:
         return None
-    return two_or_more_classes(scores), targets.long()
+    return two_or_more_classes(task, scores), targets.long()
 
 
 def deep_supervision_outputs(output: Any, axes: int, alone: bool) -> Sequence[Tensor]:
@@ -58,6 +62,28 @@ def deep_supervision_outputs(output: Any, axes: int, alone: bool) -> Sequence[Te
     return output if alike and (alone or len({x.shape for x in output}) == len(output)) else ()
 
 
-def two_or_more_classes(scores: Tensor) -> Tensor:
-    """Return class scores, with a single logit turned into two classes: zero and itself."""
-    return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+def two_or_more_classes(task: Task, scores: Tensor) -> Tensor:
+    """Return class scores, with a single one turned into those of two classes."""
+    if scores.shape[1] > 1:
+        return scores
+    return torch.cat([1 - scores if task.probabilities else torch.zeros_like(scores), scores], 1)
+
+
+def probabilities(task: Task, scores: Tensor) -> Tensor:
+    """Return each class's probability, from scores that have the classes on axis 1."""
+    if task.multi_label:
+        return scores if task.probabilities else scores.sigmoid()
+    scores = two_or_more_classes(task, scores)
+    return scores if task.probabilities else scores.softmax(1)
+
+
+def decided(task: Task, scores: Tensor) -> Tensor:
+    """Return the likeliest class, or for a multi-label task whether each class is there."""
+    if task.multi_label:
+        return scores > (0.5 if task.probabilities else 0)
+    return two_or_more_classes(task, scores).max(1).indices
+
+
+def decisions(task: Task, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what is `decided` from aligned scores, and the truth in the same form."""
+    return decided(task, scores), targets > 0.5 if task.multi_label else hard_labels(task, targets)

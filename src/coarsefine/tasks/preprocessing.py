@@ -13,7 +13,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
 from coarsefine.tasks.restoration.corruption import Corruption
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.task import Task, is_soft
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,11 @@ class Preprocessor:
         targets = to_device(targets, self.device)
         # The user's own loss may want float masks, or int64 vectors, and then it gets them.
         own_loss = self.config.own_loss is not None
-        if task.labelled and not (own_loss and targets.is_floating_point()):
+        if (
+            task.labelled
+            and not is_soft(task, targets)
+            and not (own_loss and targets.is_floating_point())
+        ):
             return targets.long()
         if own_loss and task.kind == "regress" and targets.dtype == torch.int64:
             return targets

@@ -1,7 +1,8 @@
 """Checks that a model and its data belong together, and works out the task."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,16 +18,21 @@ from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
-from coarsefine.tasks import losses
+from coarsefine.tasks.choice import built_in_loss, check_options, inferred_task
+from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.ignored_labels import find_ignored_label
 from coarsefine.tasks.metrics import Metrics, default_metrics, users_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
 from coarsefine.tasks.outputs import align, main_output
 from coarsefine.tasks.preprocessing import Preprocessor
-from coarsefine.tasks.task import Task, check_labels, infer_kind, label_values
-
-MOSTLY = 0.9
-"""If one class has this share of a label map's cells, cross-entropy is slow to find the others."""
+from coarsefine.tasks.probabilities import gives_probabilities
+from coarsefine.tasks.task import (
+    Task,
+    check_labels,
+    hard_labels,
+    infer_kind,
+    label_values,
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class Problem:
     """The ranks that divide the model among them. Only the first has the data."""
     spacing: Sequence[float] | None = None
     """A cell's edges in space, if they are known."""
+    continues_a_run: bool = False
+    """Whether the model comes from a finished run on the same data."""
 
     @property
     def config(self) -> TrainConfig:
@@ -100,28 +108,32 @@ def check_problem(
     config, corruption = preprocessor.config, preprocessor.corruption
     splits = {train_name: train} if val is None else {train_name: train, "val": val}
     stored = train.peek(2)
-    if val is not None:
-        _check_same_axes(stored, val.peek(2))
     output = _eval_output(model, preprocessor.inputs(stored))
     shape = tuple(main_output(output).shape[1:])
 
-    asked = config.task or ("segment" if config.loss in losses.FOR_MAPS_ONLY else None)
-    task = Task(infer_kind(train, asked if corruption is None else "field", shape))
+    task = Task("field") if corruption else inferred_task(config, train, val, shape)
+    if corruption is not None:
+        infer_kind(train, "field")  # It checks the targets.
     if isinstance(train, PatchSamples) and not task.spatial:
         raise CoarsefineError(
             f"patch is for label maps and fields, and the task is {task.kind!r}. Leave it out."
         )
+    if val is not None:
+        _check_same_axes(stored, val.peek(2), task)
     for samples in splits.values():
         samples.entries = pair_entries(task.target_kind)
     targets = preprocessor.batch(stored, task).targets
     aligned = align(task, output, targets)
     if aligned is None and config.own_loss is None:
         raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
-    _check_options(config, task)
+    check_options(config, task)
 
     loss_ignore_index = task.ignore_index
     if task.labelled:
-        labels = {name: label_values(samples.all_targets()) for name, samples in splits.items()}
+        labels = {
+            name: label_values(hard_labels(task, chunk) for chunk in samples.all_targets())
+            for name, samples in splits.items()
+        }
         task = replace(task, classes=None if aligned is None else aligned[0].shape[1])
         every_label = set().union(*labels.values())
         task, loss_ignore_index = find_ignored_label(task, every_label, config, output, targets)
@@ -133,40 +145,38 @@ def check_problem(
         for name, samples in splits.items():
             _check_finite_targets(samples, name)
 
+    if task.has_classes and aligned is not None and (loss := config.own_loss):
+        example = preprocessor.batch(stored, task)
+        task = replace(task, probabilities=gives_probabilities(model, example, _on_cpu(loss)))
+
     if config.metrics is not None:
         metrics = users_metrics(config.metrics)
-    elif aligned is None:
+    elif aligned is None or (task.multi_label and config.own_loss is None):
         metrics = Metrics({})
     else:
         metrics = default_metrics(task, corruption, math.prod(targets.shape[1:]), target_names)
+    if task.has_classes and aligned is not None:
+        metrics = replace(metrics, class_names=target_names or range(aligned[0].shape[1]))
     spec = TaskSpec(
         task,
         is_restoration=corruption is not None,
         loss_ignore_index=loss_ignore_index,
         output_ndim=len(shape) + 1,
         single_output=isinstance(output, Tensor),
-        loss=None if config.own_loss else _built_in_loss(config, task, train),
+        loss=None if config.own_loss else built_in_loss(config, task, train),
         padded_axes=len(stored.grid) if any(map(_is_padded, splits.values())) else 0,
+        class_weights=class_weights(config, task, train),
     )
     objective = Objective(config, spec, preprocessor.device)
     return Problem(train, val, preprocessor, objective, metrics, stored.grid)
 
 
+def _on_cpu(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return copy.deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
+
+
 def _is_padded(samples: Samples) -> bool:
     return isinstance(samples, PatchSamples) and samples.pads
-
-
-def _built_in_loss(config: TrainConfig, task: Task, train: Samples) -> str:
-    """Return the name of the loss that was asked for, or of the one that suits the targets."""
-    if isinstance(config.loss, str):
-        return config.loss
-    if task.kind != "segment":
-        return "cross-entropy" if task.labelled else "mse"
-    if isinstance(train, PatchSamples):
-        return "dice-ce"
-    labels = train.peek(max(2, min(32, 2**22 // train.peek(1).targets.numel()))).targets
-    counts = labels[labels != task.ignore_index].unique(return_counts=True)[1]
-    return "dice-ce" if len(counts) and counts.max() >= MOSTLY * counts.sum() else "cross-entropy"
 
 
 def _eval_output(model: nn.Module, batch: Batch) -> Any:
@@ -195,37 +205,6 @@ def _mismatch(
     )
 
 
-def _check_options(config: TrainConfig, task: Task) -> None:
-    """Refuse the options that would have no effect on this task."""
-    if config.ignore_index is not None and not task.labelled:
-        raise CoarsefineError(
-            f"ignore_index is for labels, and the task is {task.kind!r}. "
-            "Mask those targets in a loss of your own."
-        )
-    if config.label_smoothing and not task.labelled:
-        raise CoarsefineError(
-            f"label_smoothing (--label-smoothing) is for labels, and the task is {task.kind!r}. "
-            "Leave it out."
-        )
-    if isinstance(name := config.loss, str):
-        if (name in losses.FOR_LABELS) != task.labelled or (
-            name in losses.FOR_MAPS_ONLY and not task.spatial
-        ):
-            names = losses.FOR_LABELS if task.labelled else losses.FOR_VALUES
-            usable = [n for n in names if task.spatial or n not in losses.FOR_MAPS_ONLY]
-            raise CoarsefineError(
-                f"The loss {name} does not suit the task {task.kind!r}. Use {' or '.join(usable)}, "
-                "or set the task."
-            )
-        if config.label_smoothing and name not in losses.SMOOTHED:
-            raise CoarsefineError(f"The loss {name} takes no label_smoothing. Leave that out.")
-    if config.label_smoothing and config.own_loss is not None:
-        raise CoarsefineError(
-            "label_smoothing is for the default loss. Leave it out and smooth in your own, as "
-            f"CrossEntropyLoss(label_smoothing={config.label_smoothing}) does."
-        )
-
-
 def _check_finite_targets(samples: Samples, name: str) -> None:
     if isinstance(samples, PatchSamples):
         samples.check_finite("targets")
@@ -236,9 +215,11 @@ def _check_finite_targets(samples: Samples, name: str) -> None:
         done += len(chunk)
 
 
-def _check_same_axes(train: Batch, val: Batch) -> None:
+def _check_same_axes(train: Batch, val: Batch, task: Task) -> None:
     """Validation samples may lie on another grid, but must be the same kind of thing."""
     for entry, ours, theirs in zip(train.entries, train.tensors, val.tensors, strict=True):
+        if entry.role == "target":
+            ours, theirs = hard_labels(task, ours), hard_labels(task, theirs)
         if ours.ndim != theirs.ndim or (entry.role == "input" and ours.shape[1] != theirs.shape[1]):
             raise CoarsefineError(
                 f"The {entry.role}s are {format_shape(ours.shape[1:])} in train but "

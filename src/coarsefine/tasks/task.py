@@ -14,6 +14,7 @@ from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
 
 KINDS = ("classify", "regress", "segment", "field")
+MULTI_LABEL = "multi-label"
 TORCH_IGNORE = -100
 VOID = 255
 """What segmentation data sets customarily paint on unlabelled cells."""
@@ -27,6 +28,19 @@ class Task:
     classes: int | None = None
     """None where the targets are not labels, or the model's output does not tell."""
     ignore_index: int = TORCH_IGNORE
+    multi_label: bool = False
+    """Whether a vector's entries, or a field's channels, are each a 0 or 1 for one class."""
+    probabilities: bool = False
+    """Whether the model gives those, and not logits."""
+
+    @property
+    def name(self) -> str:
+        """As the option `task` has it."""
+        return MULTI_LABEL if self.multi_label else self.kind
+
+    @property
+    def has_classes(self) -> bool:
+        return self.multi_label or (self.labelled and self.classes is not None)
 
     @property
     def ignored(self) -> int | None:
@@ -64,8 +78,13 @@ def infer_kind(
     shape = tuple(targets.shape[1:])
     single = shape in ((), (1,))
     gridded = len(shape) in (dims, dims + 1) and not single
+    if asked == MULTI_LABEL:
+        is_map = gridded and (dims > 1 or len(shape) == 2 or shape == tuple(inputs.shape[2:]))
+        return "field" if is_map else "regress"
+    if asked == "classify" and are_soft_labels(targets):
+        return asked
     if asked is not None:
-        check_choice("task", asked, [*KINDS, *RESTORATIONS])
+        check_choice("task", asked, [*KINDS, MULTI_LABEL, *RESTORATIONS])
         one_map = gridded and (len(shape) == dims or shape[0] == 1)
         if not {"classify": single, "regress": True, "segment": one_map, "field": gridded}[asked]:
             raise CoarsefineError(
@@ -82,13 +101,40 @@ def infer_kind(
         gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
     if not gridded or (output_shape is not None and len(output_shape) < dims):
         return "regress"
-    if not integers or (len(shape) > dims and shape[0] > 1):
+    if len(shape) > dims and shape[0] > 1:
         return "field"
+    if not integers:
+        # With a score for each of several classes, whole numbers are labels in any type.
+        has_scores = output_shape is not None and len(output_shape) > dims and output_shape[0] > 1
+        some = samples.peek(4).targets.nan_to_num()
+        return "segment" if has_scores and some.any() and not (some % 1).any() else "field"
     one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
     if one_output:
         values = label_values([samples.peek(16).targets], check=False)
         return "field" if len(values - {VOID, PATCH_PADDING}) > 3 else "segment"
     return "segment"
+
+
+def are_soft_labels(targets: Tensor) -> bool:
+    """Return whether each row divides one among the classes, as mixup's do."""
+    if targets.ndim != 2 or targets.shape[1] < 2 or not targets.is_floating_point():
+        return False
+    return bool((targets >= 0).all() and ((targets.sum(1) - 1).abs() < 1e-2).all())
+
+
+def is_soft(task: Task, targets: Tensor) -> bool:
+    """Return whether a batch of a classification has soft labels, going by its shape."""
+    return task.kind == "classify" and targets.ndim == 2 and targets.shape[1] > 1
+
+
+def hard_labels(task: Task, targets: Tensor) -> Tensor:
+    """Return class numbers, with the largest share in place of a soft label."""
+    return targets.argmax(1) if is_soft(task, targets) else targets
+
+
+def are_zeros_and_ones(targets: Tensor) -> bool:
+    """Return whether both occur and nothing else does, apart from NaN."""
+    return set(targets.nan_to_num().unique()[:3].tolist()) == {0, 1}
 
 
 def label_values(chunks: Iterable[Tensor], check: bool = True) -> set[int]:

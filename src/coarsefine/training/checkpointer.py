@@ -26,6 +26,10 @@ class Checkpointer:
         self._state, self._monitor, self._file = state, monitor, file
         self._due = math.inf
 
+    @property
+    def has_file(self) -> bool:
+        return self._file is not None
+
     def is_due(self, now: float) -> bool:
         return now >= self._due or self._state.clock.stop_requested
 

@@ -1,6 +1,7 @@
 """Quality at full resolution, on the model as the user would get it back."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -20,10 +21,12 @@ from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import recalibrate
 from coarsefine.surgery.state import modes_preserved, state_preserved
 from coarsefine.tasks.goal import Goal
-from coarsefine.tasks.metrics import MetricSums
+from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
+from coarsefine.training.inspection import Inspection
 from coarsefine.training.previews import before_and_after
+from coarsefine.training.selection import Criterion
 from coarsefine.training.whole_cases import add_cases
 
 TRAIN_SAMPLES, TRAIN_CASES = 2048, 16
@@ -40,13 +43,16 @@ def score(
     problem: Problem,
     batches: Iterable[Batch],
     group: ProcessGroup = SINGLE_PROCESS,
+    inspection: Inspection | None = None,
 ) -> MetricSums:
     """Return the sums of the metrics and the loss over stored `batches`, in eval mode."""
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
         model.eval()
         for batch in map(problem.prepare, batches):
-            sums.add(forward(batch), batch)
+            sums.add(output := forward(batch), batch)
+            if inspection is not None:
+                inspection.add(output, batch)
     return sums
 
 
@@ -57,6 +63,7 @@ def score_cases(
     samples: PatchSamples,
     most: int | None = None,
     group: ProcessGroup = SINGLE_PROCESS,
+    inspection: Inspection | None = None,
 ) -> MetricSums:
     """Return the sums over all whole cases, or about `most`, by sliding windows in eval mode."""
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
@@ -64,7 +71,7 @@ def score_cases(
     cases = (samples.cases[row] for row in rows[group.shard(len(rows))].tolist())
     with modes_preserved(model), torch.no_grad():
         model.eval()
-        add_cases(sums, forward, problem, samples, cases)
+        add_cases(sums, forward, problem, samples, cases, inspection)
     return sums
 
 
@@ -76,6 +83,8 @@ class Evaluator:
         """A coarse level to score at in place of full resolution, as a control does."""
         self.goal: Goal | None = None
         """The option `stop_at`, once `check` has found the metrics' names."""
+        self.criterion: Criterion | None = None
+        """Likewise, what the options `keep` and `patience` go by."""
 
     @property
     def grid(self) -> Grid:
@@ -86,9 +95,9 @@ class Evaluator:
         problem = self._problem
         try:
             if isinstance(samples := problem.val or problem.train, PatchSamples):
-                metrics = self._score_cases(samples.of_one_patch(), None, SINGLE_PROCESS)
+                metrics = self._case_sums(samples.of_one_patch(), None, SINGLE_PROCESS).result()
             else:
-                metrics = self._score(2, SINGLE_PROCESS)
+                metrics = self._sums(2, SINGLE_PROCESS).result()
         except CoarsefineError:
             raise
         except Exception as error:
@@ -100,15 +109,25 @@ class Evaluator:
             if problem.val is None:
                 raise CoarsefineError("stop_at needs val, since it is reached on held-out data.")
             self.goal = Goal.of(problem.config.stop_at, list(metrics), problem.metrics.by_name)
+        by_name, has_val = problem.metrics.by_name, problem.val is not None
+        self.criterion = Criterion.of(problem.config, list(metrics), by_name, has_val)
         return metrics
 
     def score(self) -> dict[str, float]:
         """Return the metrics of the model as it is, which must be sized for `grid`."""
+        return self._all_sums(None).result()
+
+    def score_and_inspect(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """Return what `score` does, and the fields of the event `inspection`."""
+        sums = self._all_sums(inspection := Inspection(self._problem.task))
+        return sums.result(), {"classes": sums.by_class, **inspection.findings()}
+
+    def _all_sums(self, inspection: Inspection | None) -> MetricSums:
         problem = self._problem
         if isinstance(samples := problem.val or problem.train, PatchSamples):
             most = TRAIN_CASES if problem.val is None else None
-            return self._score_cases(samples, most, problem.group)
-        return self._score(TRAIN_SAMPLES if problem.val is None else None, problem.group)
+            return self._case_sums(samples, most, problem.group, inspection)
+        return self._sums(TRAIN_SAMPLES if problem.val is None else None, problem.group, inspection)
 
     def calibrate(self, batches: int) -> None:
         """Make the running statistics those of `grid`, for which the model must be sized."""
@@ -116,8 +135,9 @@ class Evaluator:
         stored = islice(self._at_level(self._shuffled("calibration", problem.group)), batches)
         recalibrate(self._replica.model, self._forward, map(problem.prepare, stored), problem.group)
 
-    def score_during_training(self, batches: int, level: Level | None = None) -> dict[str, float]:
-        """Return the metrics if the run ended now, or those at `level`. Nothing is changed."""
+    @contextmanager
+    def as_if_finished(self, batches: int, level: Level | None = None) -> Iterator[None]:
+        """Make the model for a while what it would be if the run ended now, or that at `level`."""
         usual, self.level = self.level, level or self.level
         try:
             with (
@@ -126,7 +146,7 @@ class Evaluator:
                 self._replica.head.resized_to(self.grid),
             ):
                 self.calibrate(batches)
-                return self.score()
+                yield
         finally:
             self.level = usual
 
@@ -162,17 +182,23 @@ class Evaluator:
             return []
         return before_and_after(given, outputs.reshape_as(batch.targets), batch.targets, corruption)
 
-    def _score(self, most: int | None, group: ProcessGroup) -> dict[str, float]:
+    def _sums(
+        self, most: int | None, group: ProcessGroup, inspection: Inspection | None = None
+    ) -> MetricSums:
         reseed(self._seed, "evaluation")
         samples = self._problem.val or self._problem.train
         if samples.most_shards(most) < group.size:
             group = SINGLE_PROCESS
         batches = self._at_level(samples.ordered(self.batch_size, most, group))
-        return score(self._replica.model, self._forward, self._problem, batches, group).result()
+        return score(self._replica.model, self._forward, self._problem, batches, group, inspection)
 
-    def _score_cases(
-        self, samples: PatchSamples, most: int | None, group: ProcessGroup
-    ) -> dict[str, float]:
+    def _case_sums(
+        self,
+        samples: PatchSamples,
+        most: int | None,
+        group: ProcessGroup,
+        inspection: Inspection | None = None,
+    ) -> MetricSums:
         reseed(self._seed, "evaluation")
         if samples.most_shards(most) < group.size:
             group = SINGLE_PROCESS
@@ -183,7 +209,7 @@ class Evaluator:
             return self._forward(windows)
 
         model = self._replica.model
-        return score_cases(model, forward, self._problem, samples, most, group).result()
+        return score_cases(model, forward, self._problem, samples, most, group, inspection)
 
     def _forward(self, batch: Batch) -> Any:
         return self._replica.forward(batch, self.level)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 Event = dict[str, Any]
-Listener = Callable[[Event], None]
+Listener = Callable[[Event], object]
+STOP = "stop"
+"""What a callback returns to end the run."""
 
 
 class Log:
@@ -13,6 +15,7 @@ class Log:
         self.events: list[Event] = []
         self._listeners = list(listeners)
         self._recorders: list[Listener] = []
+        self.stop_requested = False
 
     def record_with(self, recorder: Listener) -> None:
         """Pass on each further event that is kept."""
@@ -26,15 +29,15 @@ class Log:
             for recorder in self._recorders:
                 recorder(event)
         for listener in self._listeners:
-            listener(event)
+            answer = listener(event)
+            self.stop_requested |= isinstance(answer, str) and answer == STOP
 
 
 def as_listener(callback: Callable[[Event], object]) -> Listener:
     """Return a listener that gives the user's callback its own copy of each event that is kept."""
 
-    def listen(event: Event) -> None:
-        if event["event"] != "tick":
-            callback(copy.deepcopy(event))
+    def listen(event: Event) -> object:
+        return None if event["event"] == "tick" else callback(copy.deepcopy(event))
 
     return listen
 

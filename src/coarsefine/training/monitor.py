@@ -10,6 +10,7 @@ from torch import Tensor
 from coarsefine.errors import DivergedError
 from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.surgery.state import cpu_copy
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
 
@@ -77,9 +78,21 @@ class Monitor:
         if state.model is None and self._evaluation_is_due(now):
             self.read_losses()
             self.emit("evaluation", metrics=(metrics := self._evaluate()))
-            goal = self._state.evaluator.goal
-            if goal and self._problem.group.broadcast(goal.is_met(metrics)):
-                state.ended = "stop_at"
+            state.ended = self._problem.group.broadcast(self._ending(state, metrics)) or state.ended
+        if state.model is None and self._clock.ends_early and not controller.is_hurrying:
+            state.ended = state.ended or "callback"
+
+    def _ending(self, state: StageState, metrics: dict[str, float]) -> str | None:
+        """Return why the stage ends after an evaluation, if it does."""
+        evaluator, controller, run = self._state.evaluator, self._controller, self._state
+        if evaluator.goal and evaluator.goal.is_met(metrics):
+            return "stop_at"
+        patience = self._problem.config.patience
+        if patience and evaluator.criterion and controller.is_at_last_level(state):
+            run.selection.count_final(evaluator.criterion.merit(metrics))
+            if run.selection.stale >= patience:
+                return "patience"
+        return "callback" if run.log.stop_requested and not controller.is_hurrying else None
 
     def after_stage(self, state: StageState, group: ProcessGroup) -> None:
         """Log a stage's last loss. Score a coarse grid, to show if the task needs a finer one."""
@@ -160,7 +173,17 @@ class Monitor:
         batches = self._controller.schedule.calibration_batches
         with self._clock.phase("evaluation"):
             self._state.executor.gather_weights()
-            return self._state.evaluator.score_during_training(batches, level)
+            evaluator = self._state.evaluator
+            with evaluator.as_if_finished(batches, level):
+                metrics = evaluator.score()
+                if level is None and evaluator.criterion and self._problem.config.keep == "best":
+                    model = self._state.executor.replica.model
+                    self._state.selection.offer(
+                        self._problem.group.broadcast(evaluator.criterion.merit(metrics)),
+                        self._controller.total_steps,
+                        lambda: cpu_copy(model.state_dict()),
+                    )
+            return metrics
 
     def _evaluation_is_due(self, now: float) -> bool:
         position = self._controller.position
@@ -169,7 +192,8 @@ class Monitor:
         if not position.evaluations < point < points:
             return False
         position.evaluations = point
-        return self._state.evaluator.goal is not None or self._has_time(now)
+        evaluator = self._state.evaluator
+        return bool(evaluator.goal or evaluator.criterion) or self._has_time(now)
 
     def _has_time(self, now: float) -> bool:
         """Return whether evaluations were asked for, or are within their share of the time."""

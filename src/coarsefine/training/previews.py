@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.samples import Samples
-from coarsefine.grids.level import Level, scaled
+from coarsefine.grids.level import Level, Rule, scaled
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.metrics import normalised, psnr
+from coarsefine.tasks.task import Task
 
+THUMBNAIL_EDGE = {1: 1024, 2: 160}
 LARGEST_EDGE = {1: 2048, 2: 256}
 Picture = dict[str, Any]
 
@@ -72,3 +74,54 @@ def _picture(x: Tensor) -> Picture:
     """Return values from 0 to 1 as bytes that JSON can hold."""
     cells = (x * 255).nan_to_num().round().clamp(0, 255).to(torch.uint8).numpy()
     return {"shape": cells.shape, "bytes": base64.b64encode(cells.tobytes()).decode()}
+
+
+def thumbnail(sample: Tensor) -> Picture:
+    """Return a small picture of one sample, over its own range."""
+    return _picture(_stretched(_small(_visible(sample), "antialias")))
+
+
+def map_pictures(
+    task: Task, inputs: Tensor, truth: Tensor, predicted: Tensor
+) -> dict[str, Picture]:
+    """Return pictures of a sample, its target and its prediction. Masks are laid over the sample.
+
+    A volume shows the slice across its shortest axis in which the prediction is most wrong.
+    """
+    dims = inputs.ndim - 1
+    maps = [x.reshape(-1, *x.shape[-dims:]).float().cpu() for x in (truth, predicted)]
+    if task.labelled:
+        maps = [x.masked_fill(maps[0] == task.ignore_index, 0) for x in maps]
+    elif task.multi_label:  # Where classes overlap, the last is shown.
+        numbers = torch.arange(1, len(maps[0]) + 1).view(-1, *[1] * dims)
+        maps = [(x * numbers).amax(0, keepdim=True) for x in maps]
+    parts = [resample(inputs.float().cpu(), tuple(maps[0].shape[1:])), *maps]
+    while parts[0].ndim > 3:
+        axis = 1 + min(range(parts[0].ndim - 1), key=lambda n: parts[0].shape[1 + n])
+        wrong = (parts[1] != parts[2]) if task.has_classes else (parts[1] - parts[2]).abs()
+        at = int(wrong.movedim(axis, 0).flatten(1).sum(1).argmax())
+        parts = [x.select(axis, at) for x in parts]
+    shown = _stretched(_small(_visible(parts[0]), "antialias"))
+    maps = [_small(x[:1], "decimate" if task.has_classes else "antialias") for x in parts[1:]]
+    if task.has_classes and dims > 1:
+        maps = [_overlaid(shown, labels[0].long()) for labels in maps]
+    else:
+        maps = list(_stretched(torch.stack(maps)))
+    return dict(zip(("input", "true", "predicted"), map(_picture, (shown, *maps)), strict=True))
+
+
+def _small(x: Tensor, rule: Rule) -> Tensor:
+    grid, most = tuple(x.shape[1:]), THUMBNAIL_EDGE[x.ndim - 1]
+    return resample(x, tuple(max(1, min(n, round(n * most / max(grid)))) for n in grid), rule)
+
+
+def _stretched(x: Tensor) -> Tensor:
+    return (x - x.min()) / (x.max() - x.min()).clamp(min=1e-30)
+
+
+def _overlaid(picture: Tensor, labels: Tensor) -> Tensor:
+    """Return a picture in grey, with a colour over each class but the background."""
+    hues = labels * 0.618 + torch.tensor([0, 2 / 3, 1 / 3]).view(3, 1, 1) + 0.45
+    colours = ((hues % 1 * 6 - 3).abs() - 1).clamp(0, 1)
+    grey = picture.mean(0, keepdim=True).expand(3, -1, -1)
+    return torch.where(labels > 0, 0.45 * grey + 0.55 * colours, grey)

@@ -12,6 +12,8 @@ from coarsefine.grids.level import Grid
 from coarsefine.plan import Plan, Stage
 
 ROUNDING = 1e-9
+LAST_STRETCH = 0.15
+"""A run that is stopped at a coarse level ends at the last one, for this share of its length."""
 
 # The field names of the three dataclasses here are stored in checkpoints.
 
@@ -56,7 +58,7 @@ class StageState:
     first_loss: float | None = None
     last_loss: float | None = None
     ended: str | None = None
-    """Once it has: by "budget", a "plateau", a review's "decision", or reaching "stop_at"."""
+    """Once it has: "budget", "plateau", "decision", "stop_at", "patience" or "callback"."""
     compiled: bool | None = None
     used: float = 0.0
     """The share of the whole budget."""
@@ -89,6 +91,8 @@ class Position:
     """These four are the index, share, steps and samples at which the current stages began."""
     evaluations: int = 0
     reviews: int = 0
+    haste: float = 1.0
+    """How many times faster than planned the last stage uses the budget, after an early stop."""
     current: list[StageState] = field(default_factory=list)
     finished: list[StageState] = field(default_factory=list)
 
@@ -118,6 +122,14 @@ class StageController:
     def total_steps(self) -> int:
         return self.position.steps + sum(state.steps for state in self.position.current)
 
+    @property
+    def is_hurrying(self) -> bool:
+        """Whether the run has been stopped, and is taking its last steps."""
+        return self.position.haste != 1
+
+    def is_at_last_level(self, state: StageState) -> bool:
+        return self.plan[state.stage].level == self.plan[-1].level
+
     def stage_at(self, step: int) -> Stage:
         """Return the stage of a step, for a loop that counts the steps of its budget itself."""
         if step + 1 >= self._budget.amount:
@@ -139,6 +151,8 @@ class StageController:
         else:
             position.current = [self._new_state(index, None)]
         size = self.plan[index].batch_size
+        if self.is_hurrying:
+            return position.current
         if self._budget.timed:
             position.begin = self._share_of_time(now)
         elif self._budget.unit == "epochs":
@@ -153,9 +167,15 @@ class StageController:
         following = after = states[-1].stage + 1
         if any(state.ended == "plateau" for state in states):
             self._pass_on_unused_budget(now, following)
-        if states[0].ended in ("decision", "stop_at"):
-            position.ends[following - 1 : -1] = [self.progress()] * (len(self.plan) - following)
-            after = len(self.plan) - 1 if states[0].ended == "decision" else len(self.plan)
+        if (why := states[0].ended) in ("decision", "stop_at", "patience", "callback"):
+            done = self.progress()
+            position.ends[following - 1 : -1] = [done] * (len(self.plan) - following)
+            after = len(self.plan) - 1 if why == "decision" else len(self.plan)
+            if why == "callback" and not self.is_at_last_level(states[0]):
+                after, position.haste = (
+                    after - 1,
+                    max(1 + ROUNDING, (1 - done) / (LAST_STRETCH * done)),
+                )
         position.steps += sum(state.steps for state in states)
         position.seen += sum(state.steps * self.plan[state.stage].batch_size for state in states)
         if any(state.steps for state in states):
@@ -178,7 +198,7 @@ class StageController:
         """Count a step that ended at `now`."""
         state.steps += 1
         if self._budget.timed:
-            share = (now - self._last_time) / self._span
+            share = self.position.haste * (now - self._last_time) / self._span
             state.used += share * self._part_of_pair(state) if self.concurrent else share
         else:
             state.used = state.steps * self._share_of_step(self.plan[state.stage].batch_size)
@@ -242,4 +262,4 @@ class StageController:
 
     def _share_of_step(self, batch_size: int) -> float:
         steps = self._budget.steps(self._epoch_size, batch_size)
-        return 0.0 if steps is None else 1 / steps
+        return 0.0 if steps is None else self.position.haste / steps

@@ -10,6 +10,7 @@ from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import Evaluator
 from coarsefine.training.events import Log
 from coarsefine.training.handover import untrained_state
+from coarsefine.training.selection import Selection
 from coarsefine.training.stages import Position, StageController
 
 
@@ -26,6 +27,7 @@ class TrainingState:
     """The model as it was given, if a later stage restarts from it."""
     pair: list[State] = field(default_factory=list)
     """The coarse and the dense model of a pair, until they are fused."""
+    selection: Selection = field(default_factory=Selection)
 
     def __post_init__(self) -> None:
         self.untrained = untrained_state(self.executor.replica, self.controller.plan)
@@ -38,6 +40,8 @@ class TrainingState:
             "schedule": self.lr_schedule.state_dict(),
             "untrained": self.untrained,
             "aside": self.pair,
+            "selection": vars(self.selection),
+            "stop": self.log.stop_requested,
             "seconds": self.clock.read(),
             "phases": dict(self.clock.phases),
             "events": self.log.events,
@@ -51,3 +55,4 @@ class TrainingState:
         self.untrained, self.pair = state["untrained"], state["aside"]
         self.clock.restore(state["seconds"], state["phases"])
         self.log.events = state["events"]
+        self.selection, self.log.stop_requested = Selection(**state["selection"]), state["stop"]

@@ -53,7 +53,7 @@ class Trainer:
             controller.end(self.clock.broadcast(group))
         self.monitor.set_stage(None)
         self.checkpointer.save()
-        return self._summary(self._final_metrics())
+        return self._summary(*self._final_metrics())
 
     def _train_stage(
         self, state: StageState, group: ProcessGroup, save: Callable[[], None]
@@ -70,7 +70,7 @@ class Trainer:
                 except Exception as error:
                     self._step_failed(error, state, group, save)
                     raise
-                now = self.clock.broadcast(group)
+                now = self.clock.broadcast(group, self._stops_early(state))
                 self.controller.count_step(state, now)
                 state.seconds, before = state.seconds + now - before, now
                 self.monitor.after_step(state, loss, now)
@@ -80,6 +80,10 @@ class Trainer:
                     save()
         self.monitor.after_stage(state, group)
         state.ended = state.ended or "budget"
+
+    def _stops_early(self, state: StageState) -> bool:
+        """Return whether a callback has asked to stop. The two models of a fusion finish first."""
+        return self.run_state.log.stop_requested and state.model is None
 
     def _step(self, estimator: Estimator, state: StageState, group: ProcessGroup) -> Tensor | None:
         """Draw a batch, set the learning rate, and have the executor take the step."""
@@ -158,7 +162,8 @@ class Trainer:
         self.monitor.emit("decision", text=text)
         return using_compiled(self.replica, forward)
 
-    def _final_metrics(self) -> dict[str, float]:
+    def _final_metrics(self) -> tuple[dict[str, float], int]:
+        """Make the model what the user gets back. Return its metrics, and the step it is from."""
         evaluator = self.run_state.evaluator
         with self.clock.phase("handover"):
             adopt_average(self.replica.optimizer)
@@ -166,15 +171,32 @@ class Trainer:
         with self.clock.phase("calibration"):
             evaluator.calibrate(self.controller.schedule.calibration_batches)
         with self.clock.phase("evaluation"):
-            metrics, examples = evaluator.score(), evaluator.examples()
+            metrics, seen = self._score()
         self.monitor.emit("evaluation", metrics=metrics)
+        selection, step = self.run_state.selection, self.controller.total_steps
+        with self.clock.phase("evaluation"):
+            if evaluator.criterion and selection.best_step is not None:
+                merit = self.problem.group.broadcast(evaluator.criterion.merit(metrics))
+                if selection.best_merit > merit:
+                    self.replica.model.load_state_dict(selection.best_weights)
+                    (metrics, seen), step = self._score(), selection.best_step
+            examples = evaluator.examples()
+        if seen:
+            self.monitor.emit("inspection", **seen)
         if examples:
             self.monitor.emit("examples", examples=examples)
         if not math.isfinite(metrics["loss"]):
             warn("The final loss is not finite. Lower lr, or look for extreme values in val.")
-        return metrics
+        return metrics, step
 
-    def _summary(self, metrics: dict[str, float]) -> dict[str, Any]:
+    def _score(self) -> tuple[dict[str, float], dict[str, Any] | None]:
+        """Return the metrics, and what the report is to show of them if there is a report."""
+        evaluator = self.run_state.evaluator
+        if self.checkpointer.has_file and not self.problem.objective.spec.is_restoration:
+            return evaluator.score_and_inspect()
+        return evaluator.score(), None
+
+    def _summary(self, metrics: dict[str, float], kept_step: int) -> dict[str, Any]:
         position, goal = self.controller.position, self.run_state.evaluator.goal
         seconds, phases = self.clock.broadcast(self.problem.group), self.clock.phases
         counted = {name: spent for name, spent in phases.items() if name not in OFF_THE_CLOCK}
@@ -184,6 +206,7 @@ class Trainer:
             "metrics_on": "train" if self.problem.val is None else "val",
             "seconds": seconds,
             "steps": position.steps,
+            "kept_step": kept_step,
             "epochs": position.seen / self.problem.train.epoch_size,
             "work_units": math.fsum(state.work_units for state in position.finished),
             "stages": [state.summary() for state in position.finished],

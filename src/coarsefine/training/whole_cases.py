@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,11 @@ from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.grids.sliding import SlidingWindows
+from coarsefine.grids.windows import Box, box_of
 from coarsefine.runtime.torch_compat import map_leaves, tensors_in
-from coarsefine.tasks.metrics import MetricSums
+from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.problem import Problem
+from coarsefine.training.inspection import Inspection
 
 
 def add_cases(
@@ -27,6 +31,7 @@ def add_cases(
     problem: Problem,
     samples: PatchSamples,
     cases: Iterable[Case],
+    inspection: Inspection | None,
 ) -> None:
     """Add each case to `sums`, by sliding windows. A very large one is added in pieces."""
     grid = samples.patch.target_grid or samples.patch.grid
@@ -47,7 +52,19 @@ def add_cases(
             truth = problem.preprocessor.targets(truth, problem.task)
             # The loss and the metrics look at the targets alone.
             batch = Batch((values[None], truth), samples.entries)
-            sums.add(outputs.split(values), batch, continues=number > 0)
+            output = outputs.split(values)
+            sums.add(output, batch, continues=number > 0)
+            if inspection is not None:
+                inspection.add(
+                    output, batch, partial(_inputs_at, case, place), Path(case.name).name
+                )
+
+
+def _inputs_at(case: Case, place: Box) -> Tensor:
+    """Return the inputs under a part of the grid on which the case is scored."""
+    edges = zip(place[1:], case.grid, case.scored_targets.shape[-len(case.grid) :], strict=True)
+    parts = (slice(part.start * n // m, -(-part.stop * n // m)) for part, n, m in edges)
+    return as_tensor(np.array(case.inputs[box_of(parts)]))
 
 
 class _JoinedOutputs:

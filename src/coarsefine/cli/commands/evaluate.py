@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coarsefine.cli.options import EvaluateOptions, JsonOptions, OpenOptions
 from coarsefine.cli.own_model import build_own
-from coarsefine.inference.predictor import TrainedRun
+from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.models import MODELS
 from coarsefine.report.formatting import metrics_text
 from coarsefine.runtime.files import to_json
@@ -17,7 +17,10 @@ def open_run(path: Path, options: OpenOptions) -> TrainedRun:
     make_model = None
     if options.model is not None and options.model not in MODELS:
         make_model = partial(build_own, options.model)
-    return TrainedRun.open(path, make_model, options.device)
+    trained = TrainedRun.open(path, make_model, options.device)
+    key = options.input_key or trained.reading.input_key
+    reading = replace(trained.reading, channel_axis=options.channel_axis, input_key=key)
+    return replace(trained, reading=reading)
 
 
 def run(
@@ -26,8 +29,6 @@ def run(
     trained = open_run(folder, opening)
     reading = replace(
         trained.reading,
-        channel_axis=opening.channel_axis,
-        input_key=opening.input_key or trained.reading.input_key,
         target_key=options.target_key or trained.reading.target_key,
         targets=options.targets,
     )

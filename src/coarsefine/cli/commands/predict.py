@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -11,73 +12,100 @@ import numpy as np
 
 from coarsefine.cli.commands import restore
 from coarsefine.cli.commands.evaluate import open_run
-from coarsefine.cli.commands.predicting import (
-    open_files,
-    predict_files,
-    predict_stacked,
-    write_masks,
-)
-from coarsefine.cli.commands.prediction_files import (
-    check_free,
-    holds_arrays,
-    is_one_sample,
-    stacked_inputs,
-)
+from coarsefine.cli.commands.prediction_files import check_free, result_files
 from coarsefine.cli.options import OpenOptions, PredictOptions
 from coarsefine.data.rows import CHUNK_VALUES, Array
 from coarsefine.errors import CoarsefineError
-from coarsefine.inference.predictor import TrainedRun
+from coarsefine.inference import inputs
+from coarsefine.inference.predicting import Predicting
+from coarsefine.io import formats
+from coarsefine.io.description import Description
+from coarsefine.io.folders.masks import colours_of, labels_to_rgb
 from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
 
 
 def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions) -> None:
-    trained = open_run(folder, opening)
-    out = Path(options.out).expanduser()
-    if not path.exists():
-        raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
-    if (options.tile, options.overlap) != (None, None) and not trained.data.task.spatial:
+    trained, out = open_run(folder, opening), Path(options.out).expanduser()
+    task = trained.data.task
+    inputs.check_exists(path)
+    if (options.tile, options.overlap) != (None, None) and not task.spatial:
         raise CoarsefineError(
             "--tile and --overlap are for masks, fields and restoration runs. Leave them out."
         )
-    write = _write_predictions if trained.data.corruption is None else restore.run
-    count = write(trained, path, out, options, opening)
+    predicting = Predicting(trained, options.probabilities, options.tile, options.overlap)
+    is_stacked = inputs.is_stacked(path, trained)
+    is_one_array = inputs.holds_arrays(path) and not is_stacked
+    if trained.data.corruption is not None:
+        count = restore.run(trained, path, out, options)
+    elif (
+        task.kind == "segment" and not is_stacked and (is_one_array or out.suffix.lower() != ".npy")
+    ):
+        count = _write_masks(predicting, path, out, options.overwrite)
+    else:
+        count = _write_one_file(predicting, path, out, options.overwrite)
     print(f"Wrote {count:,} {'prediction' if count == 1 else 'predictions'} to {out}")
 
 
-def _write_predictions(
-    trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
-) -> int:
-    """Write one .csv or .npy file, or a mask for each image. Return how many samples."""
-    data = trained.data
-    suffix = out.suffix.lower()
-    is_one = data.task.spatial and is_one_sample(path, trained, opening, unless_a_stack=True)
-    is_stacked = holds_arrays(path) and not is_one
-    if data.task.kind == "segment" and not is_stacked and (is_one or suffix != ".npy"):
-        return write_masks(trained, path, out, options, opening)
-    allowed = (".npy",) if data.task.spatial else (".csv", ".npy")
+def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bool) -> int:
+    """Write one .csv or .npy file. Return how many samples it has."""
+    trained, suffix = predicting.trained, out.suffix.lower()
+    data, task, all_classes = trained.data, trained.data.task, predicting.probabilities
+    allowed = (".npy",) if task.spatial else (".csv", ".npy")
     if suffix not in allowed:
         raise CoarsefineError(f"--out must end in {' or '.join(allowed)} for this run.")
-    if is_stacked:
-        files = [path]
-        inputs, _, names = stacked_inputs(path, trained, opening)
-        results = predict_stacked(inputs, trained, options)
+    if task.kind == "classify":
+        predicting = replace(predicting, probabilities=True)
+    if is_stacked := inputs.is_stacked(path, trained):
+        rows, _, names = inputs.stacked_inputs(path, trained)
+        files, results = [path], predicting.of_rows(rows)
     else:
-        named, stacking = open_files(path, trained, opening)
+        named, stacking = inputs.open_files(path, trained)
         files, names = list(named), [name.as_posix() for name in named.values()]
-        results = predict_files(files, stacking, trained, options)
-    check_free([out], files, options.overwrite)
-    if data.painted_masks:
+        results = predicting.of_files(files, stacking)
+    check_free([out], files, overwrite)
+    are_labels = task.kind == "segment" and not all_classes
+    if data.painted_masks and are_labels:
         results = (255 * labels for labels in results)
-    if data.task.kind == "field" and data.channel_axis == "last":
+    if task.spatial and not are_labels and data.channel_axis == "last":
         results = (np.moveaxis(field, 0, -1) for field in results)
     with atomic_write(out) as file:
         if suffix == ".csv":
-            file.write(_csv_text(names, list(results), trained).encode(errors="backslashreplace"))
+            text = _csv_text(names, list(results), data, all_classes)
+            file.write(text.encode(errors="backslashreplace"))
         else:
-            dtype = np.dtype(np.int64) if data.task.kind == "segment" else None
-            _write_array(file, results, None if is_one else len(names), dtype)
+            count = None if inputs.holds_arrays(path) and not is_stacked else len(names)
+            _write_array(file, results, count, np.dtype(np.int64) if are_labels else None)
     return len(names)
+
+
+def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool) -> int:
+    """Write each mask in its sample's format, with the training masks' values or colours."""
+    data, are_labels = predicting.trained.data, not predicting.probabilities
+    names, stacking = inputs.open_files(path, predicting.trained)
+    files, dims = list(names), len(data.input_shape) - 1
+    dtype = np.min_scalar_type(data.outputs - 1).name if are_labels else "float32"
+    allowed = formats.lossless_suffixes(files[0], 1, dims, dtype)
+    if allowed[0] in formats.SOUNDS:
+        allowed = formats.ARRAYS
+    targets = result_files(names, path, out, allowed)
+    if dims == 2 and allowed[0] == ".png" and targets != [out]:
+        targets = [formats.with_suffix(target, ".png") for target in targets]
+    check_free(targets, stacking.form.files_of(files), overwrite)
+    for file, target, found in zip(
+        files, targets, predicting.of_files(files, stacking), strict=True
+    ):
+        cells = found.astype(dtype, copy=False)
+        if data.painted_masks and are_labels:
+            cells *= 255
+        if formats.suffix(target) in formats.ARRAYS:
+            with atomic_write(target) as stream:
+                np.save(stream, cells)
+        elif are_labels and (colours := colours_of(data)):
+            formats.write(target, labels_to_rgb(cells, colours), file)
+        else:
+            formats.write(target, cells[None] if are_labels else cells, file)
+    return len(files)
 
 
 def _write_array(
@@ -95,21 +123,23 @@ def _write_array(
             file.write(row.flat[start : start + CHUNK_VALUES].astype(dtype).tobytes())
 
 
-def _csv_text(names: list[str], rows: list[Array], trained: TrainedRun) -> str:
-    text = io.StringIO()
+def _csv_text(names: list[str], rows: list[Array], data: Description, all_classes: bool) -> str:
+    text, size = io.StringIO(), rows[0].size
     table = csv.writer(text)
-    if trained.data.task.kind == "classify":
-        table.writerow(["sample", "class", "probability"])
-        classes = trained.data.class_names or []
+    if data.task.kind == "classify":
+        known = data.class_names or []
+        classes = [_escape_formula(str(name)) for name in (*known, *range(len(known), size))]
+        table.writerow(["sample", "class", "probability", *(classes if all_classes else [])])
         for name, row in zip(names, rows, strict=True):
             best = int(row.argmax())
-            label = _escape_formula(classes[best]) if best < len(classes) else best
-            table.writerow([_escape_formula(name), label, f"{row[best]:.4f}"])
+            shown = [row[best], *row] if all_classes else [row[best]]
+            table.writerow([_escape_formula(name), classes[best], *(f"{x:.4f}" for x in shown)])
     else:
-        columns = trained.data.target_names or [f"output_{i}" for i in range(rows[0].size)]
+        columns = data.names or [f"output_{i}" for i in range(size)]
         table.writerow(["sample", *map(_escape_formula, columns)])
         for name, row in zip(names, rows, strict=True):
-            table.writerow([_escape_formula(name), *row.flatten()])
+            values = row.astype(int) if row.dtype == bool else row
+            table.writerow([_escape_formula(name), *values.flatten()])
     return text.getvalue()
 
 

@@ -4,40 +4,24 @@ from pathlib import Path
 
 import numpy as np
 
-from coarsefine.cli.commands.prediction_files import (
-    check_free,
-    check_suffix,
-    holds_arrays,
-    input_files,
-    is_one_sample,
-    result_files,
-    stacked_inputs,
-)
-from coarsefine.cli.options import OpenOptions, PredictOptions
+from coarsefine.cli.commands.prediction_files import check_free, check_suffix, result_files
+from coarsefine.cli.options import PredictOptions
 from coarsefine.data.sources import check_finite
-from coarsefine.errors import check_integer, warn
-from coarsefine.inference.predictor import TrainedRun
+from coarsefine.errors import warn
+from coarsefine.inference.inputs import input_files, is_stacked, stacked_inputs
 from coarsefine.inference.restorer import Restorer
-from coarsefine.inference.tiles import DEFAULT_TILES, Tiling
+from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io import formats
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
 
-DEFAULT_OVERLAP = 32
 
-
-def run(
-    trained: TrainedRun, path: Path, out: Path, options: PredictOptions, opening: OpenOptions
-) -> int:
+def run(trained: TrainedRun, path: Path, out: Path, options: PredictOptions) -> int:
     """Restore the samples at `path` into `out`. Return how many there were."""
     dims = len(trained.data.input_shape) - 1
-    tile = DEFAULT_TILES.get(dims, 16) if options.tile is None else options.tile
-    tiling = Tiling(tile, DEFAULT_OVERLAP if options.overlap is None else options.overlap)
-    check_integer("tile", tiling.tile)
-    check_integer("overlap", tiling.overlap, 0)
-    restorer = Restorer(trained, tiling)
-    if holds_arrays(path) and not is_one_sample(path, trained, opening):
-        inputs, axis, _ = stacked_inputs(path, trained, opening)
+    restorer = Restorer(trained, options.tile, options.overlap)
+    if is_stacked(path, trained):
+        inputs, axis, _ = stacked_inputs(path, trained)
         check_suffix(out, [".npy"])
         check_free([out], [path], options.overwrite)
         restorer.to_array(inputs, axis, out, stacked=True)
@@ -46,7 +30,7 @@ def run(
     names = input_files(path)
     files = list(names)
     data = trained.data
-    form = Format.common_to(files, opening.channel_axis, data)
+    form = Format.common_to(files, trained.reading.channel_axis, data)
     warn_of_mixed_spacings(form)
     if form.channels < Format.common_to(files, form.axis, None).channels:
         warn("The model was trained on grey images, so colour ones are restored in grey.")

@@ -14,6 +14,7 @@ from coarsefine.errors import format_shape, noted_warnings
 from coarsefine.io.catalogue import sample_count
 from coarsefine.io.description import Description
 from coarsefine.report.formatting import metrics_line
+from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord
 from coarsefine.runs.run import train_model
@@ -40,10 +41,12 @@ def run(
         config, folder = output.resolved_config(), output.folder
         assert folder is not None
         had_finished = options.resume and folder.summary.exists()
+        is_new = output.stored is None
+        earlier = EarlierRun.open(options.init_from) if options.init_from and is_new else None
         print_status(f"Reading {path}")
         with Stopwatch() as loading, noted_warnings() as warnings:
             workload, description, design, patch, key = assemble(
-                path, model, config, reading, output.stored
+                path, model, config, reading, output.stored, earlier
             )
         _describe(workload.data, description, design["name"])
         record = CommandRecord(flags, description, design, patch, loading.seconds, warnings)

@@ -131,12 +131,12 @@ class Stacking:
     def fitted(self, cells: Array, path: Path) -> Array:
         """Return a file's cells at the common spacing and on the common grid, and scaled."""
         if path in self.resampled:
-            cells = _resized(cells, self.resampled[path])
+            cells = resized(cells, self.resampled[path])
         if self.own_scale:
-            cells = _standardised(cells)
+            cells = standardised(cells)
         if self.grid is None:
             return cells
-        return _resized(cells, self.grid) if self.resizes else pad_or_crop(cells, self.grid)
+        return resized(cells, self.grid) if self.resizes else pad_or_crop(cells, self.grid)
 
     def lazy_sample(self, path: Path) -> LazySample | None:
         """Return a file as a sample that is read region by region, if it is used as it is."""
@@ -198,6 +198,8 @@ class Stacking:
         """Return `catalogue` with the facts of how its files are read."""
         catalogue = replace(catalogue, channel_axis=self.form.channel_axis, rate=self.form.rate)
         spacing = list(self.spacing) if self.spacing else None
+        if not self.patches and (self.grid is not None or self.resizes):
+            catalogue = replace(catalogue, fitting="resize" if self.resizes else "pad")
         return replace(catalogue, spacing=spacing, own_scale=self.own_scale, padded=self.pads)
 
     def _bytes_of(self, files: Sequence[Path]) -> int:
@@ -231,13 +233,15 @@ def _spacing(form: Format, options: ReadOptions, like: Description | None) -> Sp
     return chosen_spacing(form, options.spacing)
 
 
-def _resized(cells: Array, grid: Grid) -> Array:
+def resized(cells: Array, grid: Grid) -> Array:
+    """Return one sample on `grid`, in its own dtype."""
     values: Array = resample(as_tensor(np.require(cells, requirements="W"))[None], grid)[0].numpy()
     rounded = values.dtype.kind != cells.dtype.kind
     return values.round().astype(cells.dtype) if rounded else values
 
 
-def _standardised(cells: Array) -> Array:
+def standardised(cells: Array) -> Array:
+    """Return one sample with zero mean and unit deviation in each channel."""
     values, axes = cells.astype(np.float32), tuple(range(1, cells.ndim))
     if values.size > MEASURED_VALUES:  # NumPy's deviation takes a further copy.
         strides = [math.ceil((values.size / MEASURED_VALUES) ** (1 / len(axes)))] * len(axes)

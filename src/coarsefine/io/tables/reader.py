@@ -46,7 +46,8 @@ def find(
     splits = np.array(
         [_split_of_row(table, row, len(tables) > 1) for table in tables for row in table.rows]
     )
-    if targets.classes and like is None and "train" in splits:
+    is_one_class = bool(targets.classes) and targets.task is None
+    if targets.classes and is_one_class and like is None and "train" in splits:
         _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
     form = Format.common_to(files, asked_axis(options, files), like, store)
     stacking = Stacking.common_to(form, options, like, store)
@@ -56,11 +57,11 @@ def find(
         # In the order of their names, so that sorting the table does not change a seeded split.
         rows = sorted(np.flatnonzero(splits == split).tolist(), key=files.__getitem__)
         split_files = [files[row] for row in rows]
-        part = stacking.part(split_files, targets.values[rows], store, bool(targets.classes))
+        part = stacking.part(split_files, targets.values[rows], store, is_one_class)
         parts[split] = replace(part, digest=partial(_digest, part))
         if groups is not None:
             parts[split] = replace(parts[split], groups=groups[rows])
-    kind = "classify" if targets.classes else "regress"
+    kind = targets.task or ("classify" if targets.classes else "regress")
     catalogue = Catalogue("a table of files", parts, kind, targets.classes)
     return stacking.described(replace(catalogue, target_names=targets.columns))
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.rows import Array
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.description import Description
 from coarsefine.io.paths import words
 from coarsefine.io.tables.cells import Row, is_number, numbers
+from coarsefine.tasks.task import MULTI_LABEL
 
 CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
 TARGET_WORDS = CLASS_WORDS | {"target", "targets"}
@@ -19,6 +20,7 @@ SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 IDENTIFIER_WORDS = {"id", "index", "unnamed:", "fold", "kfold"}
 MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "?", "-"}
 FEW_CLASSES = 20
+TAG_SEPARATORS = "|;, "
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,23 @@ class Targets:
     values: Array
     classes: list[str] | None
     columns: list[str] | None
+    task: str | None = None
+    """Where the cells tell it."""
 
 
 def read(tables: Sequence[Table], options: ReadOptions, like: Description | None) -> Targets:
     """Return the targets of all rows of `tables`, in order."""
     names = _target_columns(tables[0], options.target_key, like, options.group)
     columns = [[_column(table, name) for name in names] for table in tables]
-    task = like.task.kind if like else options.task
+    task = like.task.name if like else options.task
     cells = [
-        _cell(table, row, column, {""} if task == "classify" else MISSING)
+        _cell(table, row, column, {"classify": {""}, MULTI_LABEL: set()}.get(str(task), MISSING))
         for table, indices in zip(tables, columns, strict=True)
         for row in table.rows
         for column in indices
     ]
+    if len(names) == 1 and (tags := _tags(cells, task, like)):
+        return tags
     count = sum(map(is_number, cells))
     is_numeric = count == len(cells) or (task != "classify" and count > len(cells) / 2)
     if len(names) == 1 and task != "regress" and not is_numeric:
@@ -73,11 +79,50 @@ def read(tables: Sequence[Table], options: ReadOptions, like: Description | None
             for table, indices in zip(tables, columns, strict=True)
         ]
     )
-    if len(names) > 1 or not _are_classes(values, names[0], task, tables[0].path):
+    if (
+        len(names) > 1
+        or task == MULTI_LABEL
+        or not _are_classes(values, names[0], task, tables[0].path)
+    ):
         return Targets(values.astype(np.float32), None, names if tables[0].header else None)
     # They keep their own numbers as names, wherever those start.
     known, labels = np.unique(values[:, 0], return_inverse=True)
     return Targets(labels, [f"{value:.15g}" for value in known], None)
+
+
+def _tags(cells: list[str], task: object, like: Description | None) -> Targets | None:
+    """Return a 0 or 1 for each tag, if the cells are lists of them.
+
+    Unasked, that is believed only if some cell lists labels that other cells have by themselves.
+    """
+    if task not in (None, MULTI_LABEL):
+        return None
+    distinct = set(cells)
+    for separator in TAG_SEPARATORS:
+        lists = {
+            cell: {tag.strip(" '\"") for tag in cell.strip("[]").split(separator)} - {""}
+            for cell in distinct
+        }
+        several = [tags for tags in lists.values() if len(tags) > 1]
+        alone = set().union(*(tags for tags in lists.values() if len(tags) == 1))
+        is_list = any(tags <= alone for tags in several) or (several and separator in "|;")
+        if (task and several) or (is_list and not all(map(is_number, distinct))):
+            break
+    else:
+        if task is None or all(map(is_number, distinct)):
+            return None
+    names = like.class_names if like and like.class_names else sorted(set().union(*lists.values()))
+    if unknown := sorted(set().union(*lists.values()) - set(names)):
+        raise CoarsefineError(
+            f"The run never saw the tag {unknown[0]!r}. Remove it from the table."
+        )
+    values = np.array([[name in lists[cell] for name in names] for cell in cells], np.float32)
+    if task is None:
+        warn(
+            f"The labels are read as lists of {len(names)} tags, such as {sorted(several[0])}, so "
+            "the task is multi-label. If each cell is one class, add --task classify."
+        )
+    return Targets(values, names, None, MULTI_LABEL)
 
 
 def _target_columns(

@@ -38,7 +38,7 @@ from coarsefine.io.labels import (
 from coarsefine.io.splits import groups_of, validation_mask
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runtime.devices import choose_device, device_and_dtype
-from coarsefine.tasks.outputs import main_output, two_or_more_classes
+from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import check_problem, rejection
 from coarsefine.tasks.restoration.pairs import for_scoring
@@ -80,11 +80,12 @@ class TrainedRun:
             named = design["name"] if ":" in design["name"] else "module:callable"
             raise CoarsefineError(
                 f"{path} was trained with your own model, {design['name']}, and opening a run "
-                f"never imports code by itself. Name it with --model {named}."
+                f"never imports code by itself. Name it with --model {named}, or in Python pass "
+                "an instance as model."
             )
         folder.load_weights(model)
         loss = summary.get("loss") or ("cross-entropy" if data.task.labelled else None)
-        config = TrainConfig(task=data.task.kind, ignore_index=data.task.ignored, loss=loss)
+        config = TrainConfig(task=data.task.name, ignore_index=data.task.ignored, loss=loss)
         where = choose_device(device, torch.device("cpu"))
         _, dtype = device_and_dtype(model)
         preprocessor = Preprocessor(config, where, dtype, data.corruption, data.standardiser())
@@ -116,7 +117,7 @@ class TrainedRun:
             sums = score_cases(self.model, forward, problem, samples)
         else:
             sums = score(self.model, forward, problem, samples.ordered(self.batch_size))
-        found = {"split": split, "samples": samples.count, "metrics": sums.result()}
+        found: dict[str, Any] = {"split": split, "samples": samples.count, "metrics": sums.result()}
         if sums.dice is not None:
             classes = [str(problem.metrics.class_names[label]) for label in sums.dice.foreground]
             each = zip(names, sums.dice.of_each_case().tolist(), strict=True)
@@ -141,7 +142,7 @@ class TrainedRun:
             )
 
     def predict(self, inputs: Rows) -> Iterator[Tensor]:
-        """Yield each batch's class probabilities, a label map's scores, or values."""
+        """Yield each batch's outputs, with any classes on axis 1."""
         for stored in ArraySamples((inputs, np.zeros(len(inputs)))).ordered(self.batch_size):
             batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
             x = batch.inputs
@@ -152,9 +153,9 @@ class TrainedRun:
                 raise rejection(batch, error) from error
             kind = self.data.task.kind
             if kind == "classify":
-                yield two_or_more_classes(output.reshape(len(x), -1)).softmax(1)
+                yield output.reshape(len(x), -1)
             elif kind == "segment":
-                yield two_or_more_classes(output[:, None] if output.ndim < x.ndim else output)
+                yield output[:, None] if output.ndim < x.ndim else output
             else:
                 yield output
 
@@ -216,6 +217,8 @@ class TrainedRun:
         pair = part.load(rows)
 
         names, known = catalogue.class_names, self.data.class_names
+        if self.data.task.multi_label:  # The reader has put its columns in the run's order.
+            names = None
         if names and self.data.task.kind == "segment" and not are_colours(names):
             # dataset.json only gives the numbers names.
             if known not in (None, names):

@@ -1,0 +1,111 @@
+"""Finds the samples to predict for, in a file of arrays or in files of one sample each."""
+
+from pathlib import Path
+
+from coarsefine.data.rows import Rows
+from coarsefine.data.sources import check_finite
+from coarsefine.errors import CoarsefineError
+from coarsefine.inference.trained_run import TrainedRun
+from coarsefine.io import formats
+from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, tfrecords, zarr_files
+from coarsefine.io.arrays.axes import axis_like, channels_first
+from coarsefine.io.arrays.naming import only_input
+from coarsefine.io.folders import decathlon
+from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.paths import sample_files, warn_of_unread
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
+
+
+def is_stacked(path: Path, trained: TrainedRun) -> bool:
+    """Return whether `path` holds arrays with an axis for samples."""
+    data = trained.data
+    if not holds_arrays(path):
+        return False
+    return not (
+        data.task.spatial and is_one_sample(path, trained, unless_a_stack=not data.corruption)
+    )
+
+
+def holds_arrays(path: Path) -> bool:
+    """Return whether `path` holds stacked arrays, and not one file for each sample."""
+    return (
+        path.suffix.lower() in (".npy", ".npz", ".mat")
+        or zarr_files.holds_zarr(path)
+        or tfrecords.holds_tfrecords(path)
+        or hdf5_files.holds_hdf5(path)
+    )
+
+
+def is_one_sample(path: Path, trained: TrainedRun, unless_a_stack: bool = False) -> bool:
+    """Return whether `path` is a .npy file with no axis for samples.
+
+    An axis of length one is taken for a single channel, or with `unless_a_stack` for the samples.
+    """
+    if path.suffix.lower() != ".npy":
+        return False
+    shape = numpy_files.load(path).shape
+    channels, *grid = trained.data.input_shape
+    has_channels = trained.reading.channel_axis != "none" and channels in (*shape[:1], *shape[-1:])
+    if unless_a_stack and channels == 1:
+        has_channels = False
+    sample_ndim = len(grid) + 1 if has_channels else len(grid)
+    return len(shape) <= sample_ndim
+
+
+def stacked_inputs(path: Path, trained: TrainedRun) -> tuple[Rows, str, list[str]]:
+    """Return the inputs in a file of arrays, its channel axis, and the samples' names."""
+    key = trained.reading.input_key
+    names = None
+    inputs: Rows
+    if path.suffix.lower() == ".npy":
+        inputs = numpy_files.load(path)
+    elif zarr_files.holds_zarr(path):
+        inputs = zarr_files.inputs_in(path, key)
+    elif tfrecords.holds_tfrecords(path):
+        inputs, names = tfrecords.inputs_in(path)
+    elif matlab.holds_matlab(path):
+        inputs = matlab.inputs_in(path, key, trained.data)
+    elif path.suffix.lower() != ".npz":
+        inputs, names = hdf5_files.inputs_in(path, key, trained.data)
+    else:
+        inputs = only_input(numpy_files.named_arrays(path), key, path)()
+    axis = axis_like(inputs, trained.data, trained.reading.channel_axis)
+    inputs = channels_first(inputs, axis)
+    if len(inputs) == 0:
+        raise CoarsefineError(f"{path} holds no samples. Check the file.")
+    check_finite(inputs, f"inputs in {path}")
+    return inputs, axis, names or [str(row) for row in range(len(inputs))]
+
+
+def input_files(path: Path) -> dict[Path, Path]:
+    """Return each sample's file, mapped to its path relative to `path`."""
+    files = sample_files(path) if formats.is_folder(path) else [path]
+    if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
+        raise CoarsefineError(
+            f"Found no images in {path}, and no volumes, recordings or files of arrays. Check the "
+            "path."
+        )
+    if formats.is_folder(path):
+        warn_of_unread(path, files)
+    return {
+        file: file.relative_to(path if formats.is_folder(path) else path.parent) for file in files
+    }
+
+
+def open_files(path: Path, trained: TrainedRun) -> tuple[dict[Path, Path], Stacking]:
+    """Return each sample's file with its name within `path`, and how they become samples."""
+    names, data, channels = input_files(path), trained.data, None
+    if data.channel_files:
+        if path.is_file():  # The other channels lie beside it.
+            case = decathlon.case_path(path)
+            beside = sorted(f for f in path.parent.iterdir() if decathlon.case_path(f) == case)
+            names = {file: Path(file.name) for file in beside} if case != path else names
+        if channels := decathlon.channel_files(list(names)):
+            names = {file: decathlon.case_path(names[file]) for file in channels}
+    form = Format.common_to(list(names), trained.reading.channel_axis, data, None, channels)
+    return names, Stacking.common_to(form, trained.reading, data)

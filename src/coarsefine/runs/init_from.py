@@ -1,0 +1,63 @@
+"""The option `init_from`: starting a run from the weights of a finished one."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from coarsefine.errors import CoarsefineError, warn
+from coarsefine.io.description import Description
+from coarsefine.runs.folder import RunFolder
+from coarsefine.tasks.problem import Problem
+
+CONTINUED_LR = 0.5
+"""A run that trains on starts its schedule again, at this share of the earlier peak."""
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    folder: RunFolder
+    summary: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | Path) -> "EarlierRun":
+        folder = RunFolder(path)
+        return cls(folder, folder.read_summary())
+
+    @property
+    def data(self) -> Description:
+        return Description.from_dict(self.summary["data"])
+
+    def load_into(self, model: nn.Module) -> bool:
+        """Copy each tensor whose name and shape the model has. Return whether that was all."""
+        stored, own = self.folder.read_weights(), model.state_dict()
+        fitting = {
+            name: tensor
+            for name, tensor in stored.items()
+            if getattr(own.get(name), "shape", None) == tensor.shape
+        }
+        left = [name for name, _ in model.named_parameters() if name not in fitting]
+        if len(left) > len(list(model.parameters())) / 2:
+            raise CoarsefineError(
+                f"The run in {self.folder.path} has no weights of the right shape for most of the "
+                f"model, such as {left[0]}. Give the model that it had, "
+                f"{self.summary['model']['name']}."
+            )
+        if left:
+            warn(
+                f"{', '.join(left[:6])} did not fit {self.folder.path}'s weights, and start afresh."
+            )
+        model.load_state_dict(fitting, strict=False)
+        return not left
+
+    def continued(self, problem: Problem) -> Problem:
+        """Return `problem`, set to train on as this run did if its data looks the same."""
+        data, config, flags = self.data, problem.config, self.folder.read_config()
+        samples = {"train": problem.train.count, "val": problem.val.count if problem.val else 0}
+        before = self.summary["samples"], data.task, tuple(data.input_shape[1:])
+        if before != (samples, problem.task, problem.grid):
+            return problem
+        if config.optimizer is None and not config.adamw_settings and flags.get("optimizer"):
+            config = replace(config, optimizer=flags["optimizer"], lr=CONTINUED_LR * flags["lr"])
+        return replace(problem.with_config(config), continues_a_run=True)

@@ -1,0 +1,97 @@
+"""What the report shows of the last evaluation: its worst samples, and predicted against true."""
+
+import heapq
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coarsefine.data.batch import Batch
+from coarsefine.tasks.outputs import align, decisions, probabilities
+from coarsefine.tasks.task import Task
+from coarsefine.training.previews import map_pictures, thumbnail
+
+WORST, POINTS, COLUMNS = 6, 400, 8
+CELLS_OF_A_FIELD = 4
+"""How many cells of each field give a point."""
+
+
+class Inspection:
+    """It sees this rank's samples only, and numbers them in their order."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._count = task, 0
+        self._worst: list[tuple[float, int, dict[str, Any]]] = []
+        self._points: list[Tensor] = []
+
+    def add(
+        self,
+        output: Any,
+        batch: Batch,
+        read_inputs: Callable[[], Tensor] | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Look at a batch. A large sample has a `name`, and its inputs are read only if shown."""
+        first, self._count = self._count, self._count + len(batch)
+        if (pair := align(self._task, output, batch.targets)) is None:
+            return
+        task, (scores, truth) = self._task, pair
+        if task.has_classes:
+            predicted, truth = decisions(task, scores, truth)
+        else:
+            predicted = scores
+            self._add_points(predicted, truth)
+        errors = self._errors(scores, predicted, truth).nan_to_num(0)
+        for error, row in zip(
+            *(x.tolist() for x in errors.topk(min(WORST, len(errors)))), strict=True
+        ):
+            if len(self._worst) == WORST and error <= self._worst[0][0]:
+                break
+            inputs = batch.inputs[row] if read_inputs is None else read_inputs()
+            shown = {"sample": name or first + row, "error": error}
+            if task.spatial:
+                shown |= map_pictures(task, inputs, truth[row], predicted[row])
+            else:
+                values = {"true": truth[row], "predicted": predicted[row]}
+                shown |= {"input": thumbnail(inputs)} | {
+                    k: v.flatten().tolist() for k, v in values.items()
+                }
+            push = heapq.heappushpop if len(self._worst) == WORST else heapq.heappush
+            push(self._worst, (error, first + row, shown))
+
+    def findings(self) -> dict[str, Any]:
+        """Return the fields `worst` and `points` of the event `inspection`."""
+        worst = [shown for _, _, shown in sorted(self._worst, key=lambda one: (-one[0], one[1]))]
+        if not self._points:
+            return {"worst": worst, "points": []}
+        points = torch.cat(self._points, 1)
+        points = points[:, :: -(-points.shape[1] // POINTS)]
+        return {"worst": worst, "points": points.permute(2, 0, 1).tolist()}
+
+    def _errors(self, scores: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
+        """Return how wrong each sample is."""
+        task = self._task
+
+        def total(x: Tensor) -> Tensor:
+            return x.reshape(len(x), -1).float().sum(1)
+
+        if task.kind == "classify":  # The probability that the right class was denied.
+            counts = truth != task.ignore_index
+            right = probabilities(task, scores).gather(1, (truth * counts)[:, None])[:, 0]
+            return (1 - right) * counts
+        if not task.has_classes:
+            return (total((predicted - truth) ** 2) / truth[0].numel()).sqrt()
+        # The share that is wrong, of all that either has as other than background.
+        counts = truth != task.ignore_index if task.labelled else torch.ones_like(truth)
+        either = ((predicted != 0) | (truth != 0)) & counts
+        return total((predicted != truth) & counts) / total(either).clamp(min=1)
+
+    def _add_points(self, predicted: Tensor, truth: Tensor) -> None:
+        """Keep the true and the predicted value of some cells, as (2, points, columns)."""
+        pair = torch.stack([truth, predicted.to(truth.dtype)]).float()
+        if self._task.spatial:
+            pair = pair.flatten(2)
+            cells = (torch.arange(CELLS_OF_A_FIELD) * 0.618 + 0.382 * self._count) % 1
+            pair = pair[..., (cells * pair.shape[2]).long()].reshape(2, -1, 1)
+        self._points.append(pair.reshape(2, pair.shape[1], -1)[..., :COLUMNS].cpu())
