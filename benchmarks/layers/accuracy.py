@@ -15,6 +15,7 @@ from bench import publish, side_by_side, spread, train, workload
 
 import coarsefine as cf
 from coarsefine.config.budget import Budget
+from coarsefine.data.batch import Batch
 from coarsefine.methods.layer_parallel import COUPLINGS, STORED_SERIAL
 from coarsefine.surgery.cuts import Chain
 
@@ -34,7 +35,7 @@ def result(arm: str, seed: int, summary: dict) -> dict:
 def alone(arm: str, seed: int) -> dict:
     model = work.model(seed)
     if arm == "frozen first stage":
-        chain = Chain(model, torch.tensor(work.data.train[0][:2]).float())
+        chain = Chain(model, Batch.of_inputs(torch.tensor(work.data.train[0][:2]).float()))
         chain.pieces([chain.find(cut)])[0].requires_grad_(False)
     share = stored.get("serial", STORED_SERIAL) if arm == "the hybrid's serial epochs alone" else 1
     own = Budget("epochs", share * budget.amount)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from coarsefine.config.tuning import Tuning
+from coarsefine.data.batch import Batch
 from coarsefine.runtime.process import process_tuned
 from coarsefine.surgery.cuts import Chain
 
@@ -21,7 +22,7 @@ def ddp(model: nn.Module, x: Tensor, y: Tensor, steps: int) -> float:
 
 
 def one_f_one_b(model: nn.Module, x: Tensor, y: Tensor, steps: int, cut: str, micro: int) -> float:
-    chain = Chain(model, x)
+    chain = Chain(model, Batch.of_inputs(x))
     piece = _ChannelsLast(chain.pieces([chain.find(cut)])[WORLD.rank])
     stage = PipelineStage(piece, WORLD.rank, WORLD.size, torch.device("cpu"))
     schedule = Schedule1F1B(stage, micro, loss_fn=F.cross_entropy)

@@ -210,3 +210,58 @@ def test_labels_are_the_loops_own_affair(highest):
     assert len(list(cf.CoarseLoader(loader, model, optimizer, epochs=1, task="segment"))) == 2
     with pytest.raises(cf.CoarsefineError, match="denoise"):
         cf.CoarseLoader(loader, model, optimizer, epochs=1, task="denoise")
+
+
+def test_a_loop_takes_steps_muon_and_an_average_of_a_flattened_model():
+    average = torch.optim.swa_utils.AveragedModel(model := flat())
+    optimizer, edges = cf.Muon(model.parameters()), set()
+    loader = cf.CoarseLoader(DataLoader(DATA, 8), model, optimizer, steps=18, average=average)
+    for _ in range(3):
+        for x, y in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            average.update_parameters(model)
+            edges.add(x.shape[-1])
+        assert average.module[-1].in_features == 256
+    assert len(edges) == 6 and (average.eval()(X).argmax(1) == Y).all()
+
+
+def test_auto_gives_up_a_grid_in_a_loop_that_shows_its_loss():
+    checks = (torch.arange(32) % 2 * 2.0 - 1) * (2 * Y - 1).view(-1, 1, 1, 1)
+    data = TensorDataset(waves(48) + 0.1 * checks, Y)
+    optimizer = torch.optim.SGD((model := pooled()).parameters(), 0.0)
+    options = {"method": "auto", "steps": 400, "loss": F.cross_entropy}
+    loader = cf.CoarseLoader(DataLoader(data, 4), model, optimizer, **options)
+    with pytest.warns(cf.CoarsefineWarning, match="taught nothing"):
+        edges = [x.shape[-1] for _ in range(5) for x, _ in loader]
+    assert max(edges[:50]) < 32 and set(edges[50:]) == {32}
+
+
+class TwoInputs(nn.Conv2d):
+    def forward(self, image, gain):
+        return super().forward(image) * gain.view(-1, 1, 1, 1)
+
+
+def test_a_loop_is_given_structured_batches():
+    rows = [{"image": x, "gain": 2.0, "field": x, "mask": x[0] > 0} for x in X[:8]]
+    optimizer = torch.optim.SGD((model := TwoInputs(1, 1, 1)).parameters())
+    keys = ("image", "gain"), ("field", "mask")
+    loader = cf.CoarseLoader(DataLoader(rows, 4), model, optimizer, epochs=9, keys=keys)
+    (image, gain), (field, mask) = next(iter(loader))
+    assert torch.equal(image, field) and (mask.shape, gain.shape) == ((4, 8, 8), (4,))
+
+
+@lightning
+def test_lightning_coarsens_extras_and_stops_early_only_at_full_size(tmp_path):
+    class Weighted(Module):
+        def training_step(self, batch):
+            assert batch[2].shape[-2:] == batch[0].shape[-2:]
+            self.log("flat", 1.0, on_epoch=True, on_step=False)
+            return super().training_step(batch)
+
+    stopping, module = pl.callbacks.EarlyStopping("flat", patience=2), Weighted(flat())
+    callbacks = CoarseToFine("auto"), stopping, pl.callbacks.WeightAveraging()
+    loader = DataLoader(TensorDataset(X, Y, X[:, 0].abs()), 8)
+    trainer(tmp_path, *callbacks, max_epochs=30).fit(module, loader)
+    assert max(module.edges[:18]) < 32 and module.edges[18:] == [32] * 4

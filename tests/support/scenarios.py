@@ -64,6 +64,19 @@ def patches():
     return result(dense(outputs=2).double(), cases, cases, patch=6, loss="cross-entropy")
 
 
+class Rows(torch.utils.data.IterableDataset):
+    def __init__(self, divided):
+        self.world = distributed.world() if divided else distributed.SINGLE_PROCESS
+
+    def __iter__(self):
+        return ((X[n], Y[n]) for n in range(self.world.rank, 13, self.world.size))
+
+
+def streams(divided):
+    """One step of all samples but the last, and an evaluation on all of them."""
+    return result(net(), Rows(divided), Rows(divided), steps=1, batch_size=12, method="plain")
+
+
 def own_metrics(val=VAL):
     metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=2), "ce": F.cross_entropy}
     return result(net(), DATA, val, metrics=metrics, evaluations=3)
@@ -93,6 +106,8 @@ def distributed_val():
 
 
 ALIKE = {
+    "a stream": lambda: streams(False),
+    "a stream that divides itself": lambda: streams(True),
     "patches": patches,
     "clipped and averaged": lambda: result(net(), clip=0.1, average=True, evaluations=3),
     **{name: lambda m=name: result(net(), method=m) for name in ("plain", "progressive", "mrt")},

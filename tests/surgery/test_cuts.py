@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import coarsefine as cf
+from coarsefine.data.batch import Batch
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
 from coarsefine.models.unet import UNet
 from coarsefine.surgery.cuts import Chain
@@ -113,7 +114,7 @@ MODELS = {
 def test_the_pieces_do_what_the_model_does_and_it_is_left_as_it_was(name):
     model = MODELS[name]()
     before, attributes = weights(model), set(vars(model))
-    chain = Chain(model, X)
+    chain = Chain(model, Batch.of_inputs(X))
     assert_same(weights(model), before)
     assert set(vars(model)) == attributes and len(chain.cuts) > 2
     assert chain.cuts[0].name in ("a", "stem", "stem.0")
@@ -134,18 +135,21 @@ def test_checkpointed_layers_train_as_ordinary_ones_do(kind, coupling):
         trained.append(model := Net(straight, middle(3, 3, 1)))
         fit(model, (X, Y), method=cf.LayerParallel(coupling, cuts=["b"]), steps=9, batch_size=6)
     torch.testing.assert_close(*map(weights, trained))
-    assert f"{kind.__name__} cannot be traced" in Chain(trained[0], X).why_no_more_cuts()[0]
+    assert (
+        f"{kind.__name__} cannot be traced"
+        in Chain(trained[0], Batch.of_inputs(X)).why_no_more_cuts()[0]
+    )
 
 
 def test_an_autograd_function_keeps_its_own_gradient():
     model = Net(straight, Rounding(3, 3, 1))
-    [whole] = Chain(model, X).pieces([])
+    [whole] = Chain(model, Batch.of_inputs(X)).pieces([])
     ours, theirs = (torch.autograd.grad(run(X).sum(), model.a.weight)[0] for run in (whole, model))
     assert torch.equal(ours, theirs) and ours.any()
 
 
 def test_a_resnet_is_cut_between_its_blocks_and_never_inside_one():
-    chain = Chain(CifarResNet(2, 1, [2], 14, 4), X)
+    chain = Chain(CifarResNet(2, 1, [2], 14, 4), Batch.of_inputs(X))
     names = [cut.name for cut in chain.cuts]
     assert {"stem", "groups.0.0", "groups.0", "groups.2.0"} <= set(names)
     assert not [name for name in names if "first" in name or "second" in name]
@@ -156,7 +160,7 @@ def test_a_resnet_is_cut_between_its_blocks_and_never_inside_one():
 def test_a_module_with_a_hook_stays_whole_and_its_hook_runs():
     model, seen = Net(straight, nn.Sequential(nn.Conv2d(3, 3, 1), nn.Tanh())), []
     model.b.register_forward_hook(lambda module, inputs, output: seen.append(output))
-    [whole] = Chain(model, X).pieces([])
+    [whole] = Chain(model, Batch.of_inputs(X)).pieces([])
     assert all(isinstance(output, torch.Tensor) for output in seen)
     seen.clear()
     whole(X[:5])

@@ -63,6 +63,8 @@ def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: 
     """Return a value from a flag or a file, converted to the option's type."""
     if "nargs" in _argument_type(option) and not isinstance(value, list | dict):
         value = [value]
+    if value == [] and _argument_type(option).get("nargs") == "*":
+        value = [True]
     try:
         if isinstance(value, dict) and option.name == "ladder":
             return value  # `compare` checks each baseline's list.
@@ -182,6 +184,8 @@ def _argument_type(option: Field[Any]) -> dict[str, Any]:
     kinds = [kind for kind in get_args(hint) if kind is not type(None)] if union else [hint]
     if kinds == [bool]:
         return {"action": ActionYesNo(no_prefix="no-")}
+    if kinds[0] == list[bool | int]:  # The flag alone means all.
+        return {"type": bool | int, "nargs": "*"}
     if kinds[0] in (list[str], list[int], list[float], list[float | str]):
         return {"type": get_args(kinds[0])[0], "nargs": "+"}
     return {"type": kinds[0] if len(kinds) == 1 else hint}

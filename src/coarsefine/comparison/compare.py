@@ -20,6 +20,7 @@ from coarsefine.config.training import DEFAULT_LRS, Recipe, TrainConfig
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
+from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError, check_choice, check_integer
 from coarsefine.methods.plain import Plain
 from coarsefine.optim.optimizers import make_optimizer
@@ -259,7 +260,7 @@ def _seeds(given: int | Sequence[int]) -> list[int]:
 
 def _decoded(samples: Samples | None, given: Any) -> Any:
     if isinstance(samples, ArraySamples):
-        return samples.arrays
+        return Columns(samples.arrays, samples.entries)
     if isinstance(samples, PatchSamples) and samples.loader_batch_size is None:
         return samples.cases
     return given

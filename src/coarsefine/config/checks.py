@@ -43,6 +43,28 @@ def class_weights(name: str, value: Any) -> str | list[float]:
     return weights
 
 
+def input_and_target_keys(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise CoarsefineError(f"{name} must be a pair, such as ('image', 'label'); got {value!r}.")
+    return value[0], value[1]
+
+
+def entry_kinds(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise CoarsefineError(f"{name} must be a dict, such as {{'inputs[1]': 'field'}}.")
+    for kind in value.values():
+        check_choice(f"A value of {name}", kind, ("field", "label map", "other"))
+    return dict(value)
+
+
+def axes(name: str, value: Any) -> bool | list[int] | None:
+    """Check True for all axes, or some by number. A flag's values come as a list."""
+    given = list(value) if isinstance(value, list | tuple) else [value]
+    if len(given) == 1 and isinstance(given[0], bool):
+        return given[0] or None
+    return [check_integer(f"An axis of {name}", axis, -8) for axis in given]
+
+
 def one_of(*choices: str) -> Check:
     def check(name: str, value: Any) -> Any:
         check_choice(name, value, choices)

@@ -85,11 +85,17 @@ class Recipe(TargetOptions):
 
     Args:
         loss: cross-entropy, dice, dice-ce, focal, mse or l1. In Python also
-            `(outputs, targets) -> scalar`. By default mse for values and cross-entropy for labels,
+            `(outputs, targets) -> scalar`, which with a parameter `batch` also gets `batch.inputs`
+            and `batch.spacing`. By default mse for values and cross-entropy for labels,
             but dice-ce for label maps that are cut into patches or are mostly one class.
         metrics: Callables of `(outputs, targets)` or torchmetrics objects, in a list or a dict.
         label_smoothing: For cross-entropy and dice-ce. By default none in Python, and 0.1 for
             classes in the command.
+        keys: Where a sample that is a mapping has its inputs and targets, such as
+            `("image", "label")`. Either may be a tuple of keys.
+        kinds: What a further input or target is, where its shape does not tell: "field", "label
+            map" or "other", by its key in a dict, or by a name such as "inputs[1]".
+        periodic: The spatial axes that wrap around, or true for all.
         class_weights: Each class's weight in a built-in loss, or balanced, for weights that are
             inverse to the classes' counts.
         keep: Return the last model, which is the default, or the best that was evaluated.
@@ -121,6 +127,11 @@ class Recipe(TargetOptions):
     )
     metrics: Any = option(None, flag=False)
     label_smoothing: float | None = option(None, check=checks.share_below_one, identity=True)
+    keys: tuple[Any, Any] | None = option(None, check=checks.input_and_target_keys, flag=False)
+    kinds: Mapping[str, Any] | None = option(None, check=checks.entry_kinds, flag=False)
+    periodic: bool | Sequence[int] | None = option(
+        None, check=checks.axes, flag=list[bool | int], identity=True
+    )
     class_weights: str | Sequence[float] | None = option(
         None, check=checks.class_weights, flag=list[float | str], identity=True
     )

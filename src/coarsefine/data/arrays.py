@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.kept import Key
 from coarsefine.data.pyramid import Pyramid
 from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
@@ -63,6 +63,11 @@ class ArraySamples(IndexedSamples):
         if isinstance(inputs, LazyArray):
             return inputs.in_files
         return self._store is not None and inputs.nbytes > self._store.free_bytes > 0
+
+    def set_entries(self, entries: tuple[Entry, ...]) -> None:
+        self.entries = entries
+        for pyramid, entry in zip(self._pyramids, entries, strict=True):
+            pyramid.periodic = entry.periodic
 
     def all_targets(self) -> Iterator[Tensor]:
         targets = self.arrays[[entry.role for entry in self.entries].index("target")]

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, format_shape
 
 
@@ -43,9 +44,17 @@ class Augment:
 
 
 def flip_and_shift(
-    augment: Augment, inputs: Tensor, targets: Tensor, spatial: bool | None, draws: Tensor
+    augment: Augment,
+    inputs: Tensor,
+    targets: Tensor,
+    spatial: bool | None,
+    draws: Tensor,
+    periodic: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Return the augmented pair. `draws` has a number in [0, 1) for each sample and axis."""
+    """Return the augmented pair. `draws` has a number in [0, 1) for each sample and axis.
+
+    A shift wraps around on the `periodic` axes.
+    """
     grid = inputs.shape[2:]
     dims = len(grid)
     if any(not -dims <= axis < dims for axis in augment.flip):
@@ -63,7 +72,7 @@ def flip_and_shift(
     units = [min(pair) if max(pair) % min(pair) == 0 else 1 for pair in pairs]
     mirrored = {axis % dims for axis in augment.flip}
     moves = tuple(
-        _Moves(unit, round(unit * augment.shift), axis in mirrored)
+        _Moves(unit, round(unit * augment.shift), axis in mirrored, axis in periodic)
         for axis, unit in enumerate(units)
     )
     chosen = [
@@ -77,12 +86,31 @@ def flip_and_shift(
     return _gather(inputs, index, dims), targets
 
 
+def augmented(augment: Augment, batch: Batch, draws: Tensor) -> Batch:
+    """Return the batch with all that lies on a grid flipped and shifted alike."""
+    first = batch.input_count
+    spatial, periodic = batch.entries[first].kind != "other", batch.entries[0].periodic
+    move = partial(flip_and_shift, augment, spatial=spatial, draws=draws, periodic=periodic)
+    tensors = list(batch.tensors)
+    tensors[0], tensors[first] = move(batch.inputs, batch.targets)
+    for place, entry in enumerate(batch.entries):
+        if place not in (0, first) and entry.kind != "other":
+            tensor = tensors[place]
+            if entry.role == "input" or entry.on_input_grid:
+                moved, _ = move(tensor.reshape(len(tensor), -1, *batch.grid), batch.targets)
+            else:
+                _, moved = move(batch.inputs, tensor)
+            tensors[place] = moved.reshape(tensor.shape)
+    return Batch(tuple(tensors), batch.entries)
+
+
 class _Moves(NamedTuple):
     """What may happen along one axis: a shift by up to `reach` of its `units`, and a flip."""
 
     units: int
     reach: int
     flips: bool
+    wraps: bool
 
     @property
     def choices(self) -> int:
@@ -96,7 +124,8 @@ def _axis_tables(edge: int, moves: _Moves, stride: int, device: torch.device) ->
     step = edge // moves.units
     cells = torch.arange(-moves.reach * step, edge + moves.reach * step, device=device)
     # Mirroring about the outer face, not the last cell, is the same on every grid.
-    cells = cells.maximum(-1 - cells).minimum(2 * edge - 1 - cells) * stride
+    mirrored = cells.maximum(-1 - cells).minimum(2 * edge - 1 - cells)
+    cells = (cells % edge if moves.wraps else mirrored) * stride
     starts = torch.arange(2 * moves.reach + 1, device=device)[:, None] * step
     starts = torch.cat([starts, starts + len(cells)])
     return torch.cat([cells, cells.flip(0)]), starts, torch.arange(edge, device=device)

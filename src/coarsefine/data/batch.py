@@ -13,6 +13,7 @@ from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import Box, boxes, crop
 
+Role = Literal["input", "target"]
 Kind = Literal["field", "label map", "other"]
 """A field is averaged onto a coarser grid, a label map is decimated, and the rest has no grid."""
 
@@ -20,14 +21,30 @@ Kind = Literal["field", "label map", "other"]
 class Entry(NamedTuple):
     """What one tensor of a batch is, which decides how it follows a level."""
 
-    role: Literal["input", "target"]
+    role: Role
     kind: Kind
+    key: int | str | None = None
+    """Its place in the user's tuple or dict, or None if it is the only one of its role."""
+    on_input_grid: bool = False
+    """Whether a further target lies on that, and not on the first target's."""
+    periodic: tuple[int, ...] = ()
+    """The spatial axes that wrap around."""
+
+    @property
+    def name(self) -> str:
+        """As the option `kinds` has it."""
+        return self.key if isinstance(self.key, str) else f"{self.role}s[{self.key or 0}]"
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return self.role if self.key is None else f"{self.role} {self.key!r}"
 
     def grid_at(self, level: Level) -> Grid | None:
         """Return its grid at `level`, or None if it stays as it is."""
         if self.kind == "other":
             return None
-        return level.grid if self.role == "input" else level.target_grid
+        return level.grid if self.role == "input" or self.on_input_grid else level.target_grid
 
     def rule_at(self, level: Level) -> Rule:
         return "decimate" if self.kind == "label map" else level.rule
@@ -38,7 +55,7 @@ class Entry(NamedTuple):
             return None
         if positions is None:
             positions = np.full((count, len(grid)), 0.5)
-        return boxes(level, positions, grid)
+        return boxes(level, positions, grid, self.periodic)
 
 
 def pair_entries(target: Kind = "other") -> tuple[Entry, ...]:
@@ -77,12 +94,16 @@ class Batch:
     @property
     def targets(self) -> Tensor:
         """The first target."""
-        return self.tensors[self._input_count]
+        return self.tensors[self.input_count]
 
     @property
     def given_targets(self) -> Any:
         """The targets in the form in which the user gave them."""
-        return self.targets
+        return self._given("target")
+
+    @property
+    def given_inputs(self) -> Any:
+        return self._given("input")
 
     @property
     def grid(self) -> Grid:
@@ -95,14 +116,17 @@ class Batch:
         return self.map(lambda tensor: tensor[rows])
 
     def call(self, model: Callable[..., Any]) -> Any:
-        """Return the model's output for the inputs."""
-        return model(*self.tensors[: self._input_count])
+        """Return the model's output for the inputs. A tuple or a dict of them is unpacked."""
+        inputs = self.given_inputs
+        if isinstance(inputs, dict):
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(tuple(map(change, self.tensors)), self.entries)
 
     def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        count = self._input_count
+        count = self.input_count
         return Batch((*map(change, self.tensors[:count]), *self.tensors[count:]), self.entries)
 
     def clone(self) -> "Batch":
@@ -114,7 +138,7 @@ class Batch:
 
     def with_targets(self, targets: Tensor) -> "Batch":
         """Return the batch with its first target replaced."""
-        at = self._input_count
+        at = self.input_count
         return Batch((*self.tensors[:at], targets, *self.tensors[at + 1 :]), self.entries)
 
     def split(self, count: int) -> list["Batch"]:
@@ -130,12 +154,27 @@ class Batch:
             if grid is not None and tensor.shape[-len(grid) :] != grid:
                 if entry.kind == "field" and not tensor.is_floating_point():
                     tensor = tensor.float()
-                tensor = resample(tensor, grid, entry.rule_at(level))
+                tensor = resample(tensor, grid, entry.rule_at(level), entry.periodic)
             if windows := entry.windows_at(level, positions, len(self)):
                 tensor = crop(tensor, windows)
             moved.append(tensor)
         return Batch(tuple(moved), self.entries)
 
     @property
-    def _input_count(self) -> int:
+    def further_inputs(self) -> tuple[Tensor, ...]:
+        return self.tensors[1 : self.input_count]
+
+    @property
+    def input_count(self) -> int:
         return [entry.role for entry in self.entries].count("input")
+
+    def _given(self, role: Role) -> Any:
+        parts: dict[Any, Tensor] = {}
+        for place, (tensor, entry) in enumerate(zip(self.tensors, self.entries, strict=True)):
+            if entry.role == role:
+                parts[place if entry.key is None else entry.key] = tensor
+        if isinstance(next(iter(parts)), str):
+            return parts
+        ordered = tuple(parts[key] for key in sorted(parts))
+        is_alone = all(entry.key is None for entry in self.entries if entry.role == role)
+        return ordered[0] if is_alone and len(ordered) == 1 else ordered

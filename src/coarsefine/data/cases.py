@@ -8,25 +8,28 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from coarsefine.data.datasets import as_tensors, read_pair
+from coarsefine.data.datasets import read_pair
 from coarsefine.data.regions import LazySample, Sample, samples_of, spread_blocks
 from coarsefine.data.rows import Array, LazyArray, spaced_rows
 from coarsefine.data.sources import (
     as_rows,
+    check_counts,
     check_not_empty,
+    columns_of,
     is_list_of_pairs,
     is_map_style,
     is_repeatable,
     only_batches,
-    open_pair,
     unknown_form_error,
 )
 from coarsefine.data.store import Store
+from coarsefine.data.structure import as_numbers, has_parts
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 
 PLACES = 64
 """How many cells of each class are remembered for each block of a label map."""
+ONE_OF_EACH = "Patches are cut from one input and one target. Join several as channels."
 FEWEST_REREADS, SURVEYED_CASES = 4, 32
 
 
@@ -124,7 +127,12 @@ def open_cases(data: Any, name: str, store: Store | None) -> Sequence[Case]:
     ):
         return data
     if isinstance(data, tuple | list) and not is_list_of_pairs(data):
-        data = list(zip(*open_pair(data, name, _each_sample), strict=True))
+        columns = columns_of(data, name)
+        if len(columns.values) > 2:
+            raise CoarsefineError(ONE_OF_EACH)
+        parts = [_each_sample(values, name) for values in columns.values]
+        check_counts(parts, columns.entries, name)
+        data = list(zip(*parts, strict=True))
     if not is_map_style(data):
         raise unknown_form_error(data, name)
     check_not_empty(len(data), name)
@@ -162,7 +170,9 @@ def _case(dataset: Any, row: int, name: str) -> Case:
         if _stays_in_file(values):
             return LazySample(values.__getitem__, tuple(values.shape), values.dtype)
         if not (isinstance(values, np.ndarray) and values.dtype.kind in "biuf"):
-            [values, _] = as_tensors((values, 0), origin)
+            if has_parts(values, batched=False):
+                raise CoarsefineError(ONE_OF_EACH)
+            values = as_numbers(values, f"A part of {origin}")
             values = (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
         return values
 

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from coarsefine.data.batch import Batch
-from coarsefine.data.datasets import as_tensors
 from coarsefine.data.samples import Samples, window_positions
+from coarsefine.data.streams import Stream
+from coarsefine.data.structure import as_batch
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.grids.level import Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
@@ -22,6 +23,8 @@ from coarsefine.runtime.torch_compat import copy_loader
 
 def replicas(loader: DataLoader[Any]) -> int:
     """Return the number of ranks among which a loader's sampler has divided the samples."""
+    if isinstance(loader.dataset, Stream):
+        return len(loader.dataset.counts)
     return loader.sampler.num_replicas if isinstance(loader.sampler, DistributedSampler) else 1
 
 
@@ -33,13 +36,17 @@ class LoaderSamples(Samples):
     def __init__(self, loader: DataLoader[Any], name: str) -> None:
         super().__init__()
         self.loader, self.name = loader, name
+        self._has_entries = False
         self._first = next(self._pass(0, self._second_loader()))
+        self.entries, self._has_entries = self._first.entries, True
         self.replicas = replicas(loader)
         self.loader_batch_size = self._batch_size = len(self._first) * self.replicas
         self.count = self.epoch_size
         if loader.batch_size is not None and isinstance(loader.sampler, Sized):
             whole: Any = loader.dataset if self.replicas > 1 else loader.sampler
             self.count = min(self.count, len(whole))
+        if loader.batch_size is not None and isinstance(loader.dataset, Stream):
+            self.count = min(self.count, sum(loader.dataset.counts))
 
     @property
     def epoch_size(self) -> int:
@@ -84,6 +91,8 @@ class LoaderSamples(Samples):
             return
         # The sampler pads the ranks to one length, and no sample may count twice.
         left = len(range(group.rank, self.count, self.replicas))
+        if isinstance(stream := self.loader.dataset, Stream):
+            left = stream.own_count * (1 if self.loader.batch_size else len(self._first))
         for batch in batches:
             if left > 0:
                 yield batch[:left]
@@ -125,6 +134,8 @@ class LoaderSamples(Samples):
                 try:
                     batches = iter(loader) if batches is None else batches
                     item = next(batches, None)
+                except CoarsefineError:
+                    raise
                 except Exception as error:
                     raise CoarsefineError(
                         f"Reading batch {number} of {self.name} failed: {describe(error)}. "
@@ -135,4 +146,5 @@ class LoaderSamples(Samples):
                     f"{self.name} ended after {number} of its {len(loader)} batches. "
                     "Make its length agree with what it yields."
                 )
-            yield Batch(as_tensors(item, f"a batch of {self.name}"), self.entries)
+            batch = as_batch(item, f"a batch of {self.name}", batched=True)
+            yield Batch(batch.tensors, self.entries) if self._has_entries else batch

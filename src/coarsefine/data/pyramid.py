@@ -46,6 +46,7 @@ class Pyramid:
     ) -> None:
         self.full, self.store, self._resampling, self._key = full, store, resampling, key
         self._levels: dict[tuple[Grid, Rule], Cached] = {}
+        self.periodic: tuple[int, ...] = ()
         self._read: Cached | None = None
         self._roundable: bool | None = None
 
@@ -122,7 +123,7 @@ class Pyramid:
         return (*self.full.shape[: -len(grid)], *grid)
 
     def _key_at(self, key: Key, grid: Grid, rule: Rule) -> Key:
-        key = key.given(self.full.shape, self.full.dtype.str)
+        key = key.given(self.full.shape, self.full.dtype.str, self.periodic)
         return key.part(f"at {format_shape(grid)} ({rule})")
 
     def _release(self, levels: list[tuple[Grid, Rule]]) -> None:
@@ -154,7 +155,7 @@ class Pyramid:
             x, dtype = as_tensor(take(self._at_full(rows), rows)), self._dtype(rule)
             if dtype.kind == "f" and not x.is_floating_point():
                 x = x.float()
-            x = resample(x, grid, rule)
+            x = resample(x, grid, rule, self.periodic)
             if dtype.kind != "f" and x.is_floating_point():
                 x = x.round()
         return x.numpy().astype(dtype, copy=False)

@@ -29,7 +29,7 @@ class Samples(ABC):
 
     count: int
     entries: tuple[Entry, ...] = pair_entries()
-    """What each tensor of a batch is. The targets' kind is set once the task is known."""
+    """What each tensor of a batch is."""
     loader_batch_size: int | None = None
     """The batch size of the loader that the samples came from, if they did."""
     makes_own_batches = False
@@ -75,6 +75,10 @@ class Samples(ABC):
                 # Data is often sorted by class, so look over the rest of it too.
                 yield from (batch.targets for batch in self.ordered(16, most=256))
                 return
+
+    def set_entries(self, entries: tuple[Entry, ...]) -> None:
+        """Say what each tensor is, once the task is known."""
+        self.entries = entries
 
     def check_one_shape(self) -> None:  # noqa: B027
         """Raise `DifferingShapesError` now, if that would otherwise show only in training."""

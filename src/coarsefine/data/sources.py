@@ -1,10 +1,11 @@
 """Turns whatever `fit` was given as data into `Samples`, decoding it once where that is safe."""
 
+import json
 import math
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from torch.utils.data import (
 
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.datasets import ONE_SHAPE, DatasetSamples, read_item
 from coarsefine.data.hdf5 import as_lazy_array
 from coarsefine.data.kept import Key
@@ -36,6 +38,7 @@ from coarsefine.data.rows import (
 )
 from coarsefine.data.samples import SCAN_SECONDS, Samples
 from coarsefine.data.store import Store, usable_memory
+from coarsefine.data.structure import Columns, flattened
 from coarsefine.errors import CoarsefineError, DifferingShapesError, format_shape
 from coarsefine.runtime.clock import now
 from coarsefine.runtime.seeds import generator_states
@@ -46,7 +49,6 @@ REREADS, FEWEST_REREADS, REREAD_SECONDS = 256, 48, 2.0
 LONG_SCAN = 2**28
 """Searching more values for NaN takes seconds, so the cache remembers that it was done."""
 PREPARED_COPIES, LARGE_BYTES = 3, 2**28
-T = TypeVar("T", bound=Sized)
 
 
 def open_samples(data: Any, name: str, store: Store | None, key: Key | None = None) -> Samples:
@@ -54,7 +56,9 @@ def open_samples(data: Any, name: str, store: Store | None, key: Key | None = No
 
     With no `store` nothing is cached, and with no `key` nothing outlives the run.
     """
-    if isinstance(data, DataLoader):
+    if isinstance(data, Columns):
+        samples: Samples = _open_columns(data, name, store, key)
+    elif isinstance(data, DataLoader):
         samples = _open_loader(data, name, store, key)
     elif isinstance(data, tuple | list) and not is_list_of_pairs(data):
         samples = _open_arrays(data, name, store, key)
@@ -99,7 +103,7 @@ def is_array(data: Any) -> bool:
 
 
 def is_list_of_pairs(data: Any) -> bool:
-    return isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple)
+    return isinstance(data, list) and len(data) > 0 and isinstance(data[0], tuple | dict)
 
 
 def is_map_style(data: Any) -> bool:
@@ -112,32 +116,58 @@ def check_not_empty(count: int, name: str) -> None:
         raise CoarsefineError(f"{name} is empty. Give it at least one sample.")
 
 
-def open_pair(pair: Any, name: str, convert: Callable[[Any, str], T]) -> tuple[T, T]:
-    """Return the inputs and the targets of `pair`, converted, if there are as many of each."""
-    if len(pair) != 2:
-        raise CoarsefineError(
-            f"{name} has {len(pair)} parts. It must be a pair: (inputs, targets)."
-        )
-    inputs, targets = convert(pair[0], f"{name} inputs"), convert(pair[1], f"{name} targets")
-    if len(inputs) != len(targets):
-        raise CoarsefineError(
-            f"{name} has {len(inputs)} inputs but {len(targets)} targets. "
-            "Give one target for each input, with samples along the first axis."
-        )
-    check_not_empty(len(inputs), name)
-    return inputs, targets
+def check_counts(arrays: Sequence[Sized], entries: Sequence[Entry], name: str) -> None:
+    for array, entry in zip(arrays, entries, strict=True):
+        if len(array) != len(arrays[0]):
+            what = "targets" if entry.key is None else f"rows of the {entry.title}"
+            raise CoarsefineError(
+                f"{name} has {len(arrays[0])} inputs but {len(array)} {what}. "
+                "Give one for each input, with samples along the first axis."
+            )
+    check_not_empty(len(arrays[0]), name)
 
 
 def _open_arrays(pair: Any, name: str, store: Store | None, key: Key | None) -> Samples:
-    inputs, targets = open_pair(pair, name, as_rows)
-    check_sample_fits(inputs.shape[1:])
-    if not isinstance(pair[0], LazyArray):  # A reader has looked at those.
-        scan = partial(check_finite, inputs, f"{name} inputs")
-        if store and key and inputs.size > LONG_SCAN and inputs.dtype.kind == "f":
-            store.remembered(key.part("inputs searched for NaN"), scan)
-        else:
-            scan()
-    return ArraySamples((inputs, targets), store, key)
+    return _open_columns(columns_of(pair, name), name, store, key)
+
+
+def columns_of(pair: Any, name: str) -> Columns:
+    """Return the arrays in a pair (inputs, targets), of which either may be a tuple or a dict."""
+    if len(pair) != 2:
+        raise CoarsefineError(
+            f"{name} has {len(pair)} parts. It must be a pair, (inputs, targets), of which either "
+            "may be a tuple or a dict of arrays."
+        )
+    return flattened(pair[0], pair[1], (_has_columns(pair[0]), _has_columns(pair[1])), name)
+
+
+def _has_columns(value: Any) -> bool:
+    """Return whether this is several arrays of samples, and not a tuple of the samples."""
+    if not isinstance(value, tuple) or not all(getattr(part, "shape", ()) for part in value):
+        return isinstance(value, Mapping)
+    counts, shapes = {len(part) for part in value}, {part.shape[1:] for part in value}
+    if len({len(shape) for shape in shapes}) > 1:
+        return True
+    return len(counts) == 1 and counts.pop() > (len(value) if len(shapes) == 1 else 1)
+
+
+def _open_columns(columns: Columns, name: str, store: Store | None, key: Key | None) -> Samples:
+    origins = [f"{name} {e.title}" + ("s" if e.key is None else "") for e in columns.entries]
+    arrays = list(map(as_rows, columns.values, origins))
+    check_counts(arrays, columns.entries, name)
+    check_sample_fits(arrays[0].shape[1:])
+    for given, array, entry, origin in zip(
+        columns.values, arrays, columns.entries, origins, strict=True
+    ):
+        if entry.role == "input" and not isinstance(given, LazyArray):  # A reader has seen those.
+            scan = partial(check_finite, array, origin)
+            if store and key and array.size > LONG_SCAN and array.dtype.kind == "f":
+                store.remembered(key.part(f"{entry.title} searched for NaN"), scan)
+            else:
+                scan()
+    samples = ArraySamples(arrays, store, key)
+    samples.set_entries(columns.entries)
+    return samples
 
 
 def as_rows(values: Any, origin: str) -> Rows:
@@ -223,16 +253,20 @@ def _decode(
         decoded = replace(key.part("decoded"), stamp=str(len(dataset)))
         arrays = store.open_kept(decoded) or []
         if not arrays:
-            size = len(dataset) * sum(part.nbytes for part in read_item(dataset, 0, name))
+            size = len(dataset) * sum(part.nbytes for part in read_item(dataset, 0, name).tensors)
             arrays = store.kept_arrays(decoded, size, make)
-    return _open_arrays(arrays, name, store, key) if arrays else None
+    if not arrays:
+        return None
+    entries = tuple(Entry(*fields) for fields in json.loads(arrays[-1].tobytes()))
+    return _open_columns(Columns(tuple(arrays[:-1]), entries), name, store, key)
 
 
 def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[Array]:
+    """Return an array for each entry, and then one with the entries as JSON."""
     if not is_repeatable(dataset, name, one_shape=True):
         return []
     first = read_item(dataset, 0, name)
-    like = [as_array(part[None], name) for part in first]
+    like = [as_array(part[None], name) for part in first.tensors]
     arrays = [store.allocate((len(dataset), *part.shape[1:]), part.dtype) for part in like]
     reader = _Checked(dataset, name, first)
     items: Any = DataLoader(reader, batch_size=None, num_workers=workers) if workers else reader
@@ -241,18 +275,19 @@ def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[A
             values = as_array(part[None], name)
             arrays[number] = store.widened(arrays[number], row, values.dtype)
             arrays[number][row] = values[0]
-    return arrays
+    text = json.dumps([entry[:3] for entry in first.entries])
+    return [*arrays, np.frombuffer(text.encode(), np.uint8)]
 
 
 class _Checked(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any, name: str, like: tuple[Tensor, ...]) -> None:
+    def __init__(self, dataset: Any, name: str, like: Batch) -> None:
         self.dataset, self.name, self.like = dataset, name, like
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> tuple[Tensor, ...]:
-        return read_item(self.dataset, row, self.name, self.like)
+        return read_item(self.dataset, row, self.name, self.like).tensors
 
 
 def is_repeatable(
@@ -265,11 +300,11 @@ def is_repeatable(
     like = None
     start, states = now(), generator_states()
     for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS)):
-        once = [part.clone() for part in read_item(dataset, int(row), name)]
+        once = read_item(dataset, int(row), name).clone()
         again = read_item(dataset, int(row), name, like)
         if one_shape and like is None:
             like = again
-        if generator_states() != states or not all(map(_identical, once, again)):
+        if generator_states() != states or not all(map(_identical, once.tensors, again.tensors)):
             return False
         if done >= fewest and now() - start > REREAD_SECONDS:
             break

@@ -93,12 +93,13 @@ def _compile(model: nn.Module) -> Forward:
     compiled = model if is_compiled(model) else torch.compile(model, dynamic=False)
     first_shape = None
 
-    def forward(inputs: Tensor, *more: Tensor) -> Any:
+    def forward(*args: Tensor, **kwargs: Tensor) -> Any:
         nonlocal first_shape
-        first_shape = first_shape or inputs.shape
-        if inputs.shape != first_shape:
-            return model(inputs, *more)
+        shape = [inputs.shape for inputs in (*args, *kwargs.values())]
+        first_shape = first_shape or shape
+        if shape != first_shape:
+            return model(*args, **kwargs)
         with torch.compiler.set_stance("default"):
-            return compiled(inputs, *more)
+            return compiled(*args, **kwargs)
 
     return forward

@@ -137,6 +137,11 @@ class Replica:
                 return self.precision.autocast(lambda: self.head.call(batch, grid, self.compiled))
             return self.head.call(batch, grid)
 
+    def loss(self, output: Any, batch: Batch, level: Level, training: bool = True) -> Tensor:
+        """Return the mean loss. The user's own may ask for the size of the cells at `level`."""
+        with at_level(self.head.full, level):
+            return self.objective.loss(output, batch, training)
+
     @contextmanager
     def computing_at(self, level: Level) -> Iterator[None]:
         """Set up what `forward` does, for code that calls the model or its pieces itself."""
@@ -152,7 +157,7 @@ class Replica:
                 reseed(term.seed)
             with self._frozen_for_compiler():
                 output = self.forward(term.batch, term.level, training=True)
-                loss = self.objective.loss(output, term.batch) * term.weight
+                loss = self.loss(output, term.batch, term.level) * term.weight
                 del output
                 with at_level(self.head.full, term.level):  # A checkpointed layer runs again.
                     self.updater.backward(loss, None if self._trains_all else self.trained)

@@ -4,6 +4,7 @@ Every grid covers the same extent, and cell `i` of `n` is centred at `(i + 0.5) 
 """
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -16,10 +17,13 @@ SHORT_BLOCK = 8
 """Up to this length, adding a block's slices is faster than torch's reduction over it."""
 
 
-def resample(x: Tensor, grid: Grid, rule: Rule = "antialias") -> Tensor:
+def resample(
+    x: Tensor, grid: Grid, rule: Rule = "antialias", periodic: Sequence[int] = ()
+) -> Tensor:
     """Return `x` resampled to `grid`, which replaces its last `len(grid)` axes.
 
-    - `antialias` filters with a triangle as wide as two cells of the coarser grid.
+    - `antialias` filters with a triangle as wide as two cells of the coarser grid. It wraps
+      around on the `periodic` axes of the grid. The other rules never look past an end.
     - `mean` averages what each new cell covers, so it conserves the integral.
     - `decimate` takes the value under each new cell's centre. It is the rule for label maps.
 
@@ -30,10 +34,16 @@ def resample(x: Tensor, grid: Grid, rule: Rule = "antialias") -> Tensor:
         return x
     if rule != "decimate":
         if x.dtype in (torch.float16, torch.bfloat16):
-            return resample(x.float(), grid, rule).to(x.dtype)
+            return resample(x.float(), grid, rule, periodic).to(x.dtype)
         native = rule == "antialias" and x.dtype == torch.uint8 and x.device.type == "cpu"
         if not (native or x.is_floating_point()):
             x = x.float()
+    if rule == "antialias" and periodic:
+        y = x if x.is_floating_point() else x.float()
+        for axis in periodic:
+            y = _wrapped_triangle(y, x.ndim - len(grid) + axis, grid[axis])
+        y = resample(y, grid)
+        return y if x.is_floating_point() else y.round().to(x.dtype)
     if rule == "antialias":
         return _antialias(x, grid)
     along = _mean if rule == "mean" else _decimate
@@ -56,6 +66,19 @@ def _antialias(x: Tensor, grid: Grid) -> Tensor:
         folded = x.reshape(math.prod(before), 1, x.shape[axis], -1)
         x = _filter_images(folded, (edge, folded.shape[-1])).reshape(*before, edge, *after)
     return x
+
+
+def _wrapped_triangle(x: Tensor, axis: int, edge: int) -> Tensor:
+    if (old := x.shape[axis]) == edge:
+        return x
+    reach = max(1.0, old / edge)
+    centres = (torch.arange(edge, dtype=torch.float64, device="cpu") + 0.5) * old / edge - 0.5
+    offsets = torch.arange(1 - math.ceil(reach), math.ceil(reach) + 1, device="cpu")
+    cells = centres.floor().long() + offsets[:, None]
+    weights = (1 - (cells - centres).abs() / reach).clamp(min=0)
+    weights = (weights / weights.sum(0)).to(x).view(*cells.shape, *[1] * (x.ndim - axis - 1))
+    taps = zip((cells % old).to(x.device), weights, strict=True)
+    return reduce(Tensor.add_, (x.index_select(axis, index) * weight for index, weight in taps))
 
 
 def _filter_images(x: Tensor, grid: Grid) -> Tensor:

@@ -44,17 +44,27 @@ def strides(level: Level) -> Grid:
     return tuple(edge // math.gcd(edge, other) for edge, other in pairs)
 
 
-def boxes(level: Level, positions: NDArray[Any], grid: Grid) -> list[Box]:
+def boxes(
+    level: Level, positions: NDArray[Any], grid: Grid, periodic: Sequence[int] = ()
+) -> list[Box]:
     """Return each sample's window, on the input's or the target's `grid`.
 
-    `positions` place them: a number in [0, 1) for each sample and axis.
+    `positions` place them: a number in [0, 1) for each sample and axis. On the `periodic` axes a
+    window may run over the end, and go on at the start.
     """
     edges, window = np.array(level.grid), np.array(level.shape)
     stride = np.array(strides(level))
-    starts = (positions * ((edges - window) // stride + 1)).astype(np.int64) * stride
+    places = (edges - window) // stride + 1
+    places[list(periodic)] = (edges // stride)[list(periodic)]
+    starts = (positions * places).astype(np.int64) * stride
     corners = (starts * np.array(grid) // edges).tolist()
     sizes = (window * np.array(grid) // edges).tolist()
-    return [box(corner, sizes) for corner in corners]
+    return [_wrapped(corner, sizes, grid) if periodic else box(corner, sizes) for corner in corners]
+
+
+def _wrapped(starts: Sequence[int], sizes: Sequence[int], grid: Grid) -> Box:
+    lines = zip(starts, sizes, grid, strict=True)
+    return (..., *np.ix_(*(np.arange(at, at + size) % edge for at, size, edge in lines)))
 
 
 def crop(samples: Sequence[Tensor] | Tensor, windows: Sequence[Box]) -> Tensor:

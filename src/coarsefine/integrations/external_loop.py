@@ -1,7 +1,9 @@
 """A plan's levels and handovers, for a model that someone else's loop trains."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from coarsefine import methods
-from coarsefine.config.training import TrainConfig
+from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, check_choice, warn
@@ -21,13 +23,14 @@ from coarsefine.planning.planner import Planner
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.surgery.norms import recalibrate, tracking_norms
-from coarsefine.surgery.state import set_data, tensors
+from coarsefine.surgery.state import modes_preserved, set_data, tensors
 from coarsefine.tasks.outputs import main_output
-from coarsefine.tasks.task import KINDS, VOID
+from coarsefine.tasks.task import KINDS, MULTI_LABEL, VOID
 from coarsefine.training.preparation import TrainingData, prepared
+from coarsefine.training.reviews import FIRST_REVIEW, LEAST_STEPS, Review
 from coarsefine.training.stages import StageController, TimedPlan
 
-SUPPORTED = {name: methods.METHODS[name] for name in ("progressive", "windows", "plain")}
+SUPPORTED = {name: methods.METHODS[name] for name in ("progressive", "auto", "windows", "plain")}
 SETTLING_STEPS = 50
 """After this many steps at full resolution, the loop's own running statistics are right."""
 
@@ -43,9 +46,18 @@ def supported_method(method: Any) -> Method:
     return chosen
 
 
-def _stand_in_loss(output: Any, targets: Tensor) -> Tensor:
+def _stand_in_loss(output: Any, targets: Any) -> Tensor:
     """Give the probe a backward pass. Like a real loss, it leaves out unlabelled cells."""
-    return torch.where((targets != VOID).any(), main_output(output).float().mean(), 0)
+    return torch.where((main_output(targets) != VOID).any(), main_output(output).float().mean(), 0)
+
+
+def _copy_in(average: nn.Module, model: nn.Module) -> nn.Module:
+    """Return the part of `average` that is a copy of `model`, as `AveragedModel.module` is."""
+    names = list(tensors(model))
+    for module in average.modules():
+        if type(module) is type(model) and list(tensors(module)) == names:
+            return module
+    raise CoarsefineError("average must be a copy of the model, or hold one as AveragedModel does.")
 
 
 class CoarseHead(NamedTuple):
@@ -68,27 +80,32 @@ class ExternalLoop:
         data: Any,
         method: Method,
         steps: int,
-        task: str | None,
         preprocess: Callable[[Tensor], Tensor] | None,
+        recipe: Recipe,
+        averages: Sequence[nn.Module] = (),
         cache: bool = True,
     ) -> None:
-        """Make the plan. Its budget of `steps` makes it the same on every rank."""
-        if task is not None:
-            check_choice("task", task, KINDS)
+        """Make the plan. Its budget of `steps` makes it the same on every rank.
+
+        With a loss in `recipe` the coarse stages of `auto` are reviewed. `averages` are copies of
+        the model that the loop updates from it, whose heads are therefore resized with its own.
+        """
+        if recipe.task is not None:
+            check_choice("task", recipe.task, [*KINDS, MULTI_LABEL])
         self._model, self._optimizers = model, optimizers
         self._preprocess = preprocess or (lambda inputs: inputs)
         tuning = Tuning(
             layout="channels-first", keep_memory=False, cache=cache, data_parallel=False
         )
         device = device_and_dtype(model)[0]
-        config = TrainConfig(
-            steps=steps, loss=_stand_in_loss, task=task, device=device, tuning=tuning
-        )
+        loss = recipe.loss or _stand_in_loss
+        config = TrainConfig.of(recipe, steps=steps, loss=loss, device=device, tuning=tuning)
         with prepared(model, TrainingData(data, may_cut=False), config) as problem:
             sizes = choose_batch_sizes(problem, methods.counts_windows(method, problem))
             self._replica = Replica(model, config, problem.objective, problem.example())
             try:
                 planner = Planner(self._replica, problem, sizes)
+                planner.probe.can_review &= recipe.loss is not None and preprocess is None
                 plan = planner.plan(method)
             finally:
                 self._replica.release()
@@ -96,6 +113,9 @@ class ExternalLoop:
             self._planned_modes = self._loop_modes = self._modes()
         self.problem, self._head = problem, self._replica.head
         self._controller = StageController(TimedPlan(plan), config.budget, problem.train.epoch_size)
+        self._averages = [self._head.of_copy(_copy_in(average, model)) for average in averages]
+        self._review: Review | None = Review(self._replica, problem, sizes.whole)
+        self._has_moved_on = False
         self._inspect_next_step, self._can_calibrate, self._full_steps = True, True, 0
         self._coarse_head: CoarseHead | None = None
         for warning in planner.probe.warnings:
@@ -110,13 +130,41 @@ class ExternalLoop:
 
     def begin_step(self, step: int) -> Level:
         """Size the model and the optimizers' state for a step, and return its level."""
-        level = self._controller.stage_at(step).level
+        level = self._level_at(step)
         self._full_steps = self._full_steps + 1 if level.shape == self._head.full else 0
         if self._coarse_head is not None or level.shape != self._head.grid:
             with self._in_modes(self._planned_modes):
                 self._restore_coarse_head()
                 self._head.resize(level.shape, *self._optimizers)
+        for head in self._averages:
+            head.resize(level.shape)
         return level
+
+    def move_to_last_level(self) -> None:
+        """Leave out the rest of the coarse stages."""
+        self._has_moved_on = True
+
+    def steps_left_coarse(self, step: int) -> int:
+        """Return how many steps from `step` on the plan has before its last level."""
+        plan, ends = self._controller.plan, self._controller.position.ends
+        coarse = [
+            end for stage, end in zip(plan, ends, strict=True) if stage.level != plan[-1].level
+        ]
+        if self._has_moved_on or not coarse:
+            return 0
+        return max(0, math.ceil(coarse[-1] * self.problem.config.budget.amount - 0.5) - step)
+
+    def _level_at(self, step: int) -> Level:
+        """Return a step's level, after the review of the first stage if that is due."""
+        plan, stage = self._controller.plan, self._controller.stage_at(step)
+        is_due = step >= max(LEAST_STEPS, FIRST_REVIEW * self.problem.config.budget.amount)
+        if self._review is not None and stage.reviewed and is_due:
+            with generators_preserved(), self._in_modes(self._planned_modes):
+                found = self._review.of(stage.level, plan[plan.index(stage) + 1].level, 0)
+            self._review, self._has_moved_on = None, found["to_full"]
+            if found["to_full"]:
+                warn(found["text"])
+        return (plan[-1] if self._has_moved_on else stage).level
 
     @contextmanager
     def computing(self, level: Level, inputs: Tensor) -> Iterator[None]:
@@ -138,17 +186,27 @@ class ExternalLoop:
         if self._head.grid != self._head.full:
             with self._in_modes(self._planned_modes):
                 self._coarse_head = self._prolong_head()
+        for head in self._averages:
+            head.resize(head.full)
         if self._can_calibrate and self._full_steps < SETTLING_STEPS:
-            given = (batch.with_inputs(self._preprocess(batch.inputs)) for batch in batches)
+            given: Iterable[Batch] = (b.with_inputs(self._preprocess(b.inputs)) for b in batches)
+            given = list(given) if self._averages else given
             with self._in_modes(self._loop_modes):
-                recalibrate(self._model, lambda batch: batch.call(self._model), given)
+                recalibrate(self._model, partial(Batch.call, model=self._model), given)
+            for average in (head.model for head in self._averages):
+                with modes_preserved(average):
+                    for module, mode in zip(average.modules(), self._loop_modes, strict=True):
+                        module.training = mode
+                    recalibrate(average, partial(Batch.call, model=average), given)
 
     def _inspect(self, arguments: tuple[Any, ...], std: Tensor, mean: Tensor) -> None:
         """At an epoch's first step, note which layers are frozen and what the model is given."""
         if not (self._inspect_next_step and torch.is_grad_enabled()):
             return
         self._inspect_next_step, self._loop_modes = False, self._modes()
-        has_inputs = bool(arguments) and isinstance(arguments[0], Tensor)
+        dims = len(self._head.full)
+        has_inputs = bool(arguments) and getattr(arguments[0], "ndim", 0) == dims + 2
+        has_inputs = has_inputs and self.problem.train.entries[0].key in (None, 0)
         if self._can_calibrate and has_inputs and tracking_norms(self._model):
             given_std, given_mean = torch.std_mean(arguments[0].detach().float())
             if not (std / 2 <= given_std <= 2 * std and abs(given_mean - mean) <= std):

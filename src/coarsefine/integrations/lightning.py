@@ -2,20 +2,26 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
-from coarsefine.data.batch import Batch
+from coarsefine.config.training import Recipe
+from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.mappings import picked
 from coarsefine.data.samples import window_positions
-from coarsefine.errors import CoarsefineError, describe
+from coarsefine.data.structure import Columns, flattened, has_parts
+from coarsefine.errors import CoarsefineError
 from coarsefine.integrations.external_loop import ExternalLoop, supported_method
 from coarsefine.plan import Method
+from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES
+from coarsefine.training.stages import LAST_STRETCH
 
 KEPT_BATCHES = 8
 
@@ -27,13 +33,16 @@ class CoarseToFine(Callback):
     checkpoint, and at the end.
 
     Args:
-        method: "progressive", "windows" or "plain", or such an object with options.
+        method: "progressive", "auto", "windows" or "plain", or such an object with options.
         network: The name of the submodule that turns inputs into outputs. By default the
             LightningModule itself if it has a `forward`, and else its only child with weights.
-        keys: Where a batch has its inputs and its targets, such as `("image", "label")`.
+        keys: Where a batch has its inputs and its targets, such as `("image", "label")`. Either
+            may be a tuple of keys. The batch's other tensors on the grid follow the level too.
         task: "classify", "regress", "segment" or "field", if the targets do not tell.
         preprocess: What `training_step` does to the inputs before the network, such as scaling.
             It must keep their shape.
+        kinds: As in `fit`.
+        periodic: As in `fit`.
     """
 
     def __init__(
@@ -44,27 +53,28 @@ class CoarseToFine(Callback):
         keys: tuple[Any, Any] = (0, 1),
         task: str | None = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
+        kinds: Mapping[str, str] | None = None,
+        periodic: bool | Sequence[int] | None = None,
     ) -> None:
-        self._method, self._network, self._keys, self._task = (
-            supported_method(method),
-            network,
-            keys,
-            task,
-        )
+        self._method, self._network, self._keys = supported_method(method), network, keys
+        self._recipe = Recipe(task=task, kinds=kinds, periodic=periodic)
+        self._users_min_steps: int | None = None
         self._preprocess = preprocess
         self._loop: ExternalLoop | None = None
         self._undo = ExitStack()
-        self._recent: deque[Tensor] = deque()
+        self._recent: deque[Batch] = deque()
         self._is_full_size = True
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        tensors = self._pair(batch)
-        loop = self._loop or self._plan(trainer, pl_module, *tensors)
+        columns = self._columns(batch)
+        tensors, loop = columns.values, self._loop or self._plan(trainer, pl_module, columns)
+        self._hold_early_stop(trainer, loop)
         level, self._is_full_size = loop.begin_step(trainer.global_step), False
         full = Batch(tuple(tensor.data for tensor in tensors), loop.problem.train.entries)
-        self._recent.append(full.inputs.clone())
+        inputs = slice(full.input_count)
+        self._recent.append(Batch(full.tensors[inputs], full.entries[inputs]).clone())
         coarse = full.at(level, window_positions(level, trainer.global_step, batch_idx, len(full)))
         # A callback cannot replace the batch, so its tensors get other storage for one step.
         for tensor, values in zip(tensors, coarse.tensors, strict=True):
@@ -95,6 +105,8 @@ class CoarseToFine(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restore_full_size()
+        if self._loop is not None:
+            trainer.fit_loop.epoch_loop.min_steps = self._users_min_steps
         self._loop, self._recent = None, deque()
 
     def on_exception(
@@ -108,27 +120,59 @@ class CoarseToFine(Callback):
         if self._loop is not None and not self._is_full_size:
             # Statistics made in inference mode could not be used in training afterwards.
             with torch.inference_mode(False):
-                batches = [Batch.of_inputs(x.clone()) for x in self._recent if len(x) > 1]
+                batches = [batch.clone() for batch in self._recent if len(batch) > 1]
                 if self._preprocess is None:
                     batches = list(map(self._loop.problem.preprocessor.inputs, batches))
                 self._loop.restore_full_size(batches)
         self._is_full_size = True
 
-    def _pair(self, batch: Any) -> tuple[Tensor, Tensor]:
-        try:
-            inputs, targets = (batch[key] for key in self._keys)
-            if isinstance(batch, Tensor) or not all(
-                isinstance(x, Tensor) for x in (inputs, targets)
-            ):
-                raise TypeError("they are not two tensors")
-        except (LookupError, TypeError, ValueError) as error:
-            raise CoarsefineError(
-                f"A batch has no inputs and targets at {self._keys!r}: {describe(error)}. Say "
-                "where they are, as in CoarseToFine(keys=('image', 'label'))."
-            ) from error
-        return inputs, targets
+    def _hold_early_stop(self, trainer: Trainer, loop: ExternalLoop) -> None:
+        """Keep a stop, such as `EarlyStopping` asks for, from ending the run on a coarse grid.
 
-    def _plan(self, trainer: Trainer, module: LightningModule, *batch: Tensor) -> ExternalLoop:
+        Lightning goes on until `min_steps`, so that shows a stop in time to take some last steps.
+        """
+        step, epochs = trainer.global_step, trainer.fit_loop.epoch_loop
+        if not (left := loop.steps_left_coarse(step)):
+            return
+        if trainer.should_stop:
+            loop.move_to_last_level()
+            left = math.ceil(LAST_STRETCH * step)
+        epochs.min_steps = max(self._users_min_steps or 0, step + left + 1)
+
+    def _columns(self, batch: Any) -> Columns:
+        """Return the batch's own tensors: the inputs, the targets, and others on their grids."""
+        try:
+            pair = picked(batch, self._keys)
+            columns = flattened(
+                *pair, (has_parts(pair[0], True), has_parts(pair[1], True)), "a batch"
+            )
+        except CoarsefineError:
+            columns = None
+        if isinstance(batch, Tensor) or not (columns and all(map(torch.is_tensor, columns.values))):
+            raise CoarsefineError(
+                f"A batch has no inputs and targets at {self._keys!r}. Say where they are, as in "
+                "CoarseToFine(keys=('image', 'label'))."
+            )
+        named = Batch(*columns)
+        dims = len(named.grid)
+        grids = named.grid, tuple(named.targets.shape[1:][-dims:]) if dims > 1 else named.grid
+        others = [
+            tensor
+            for tensor in {id(x): x for x in tensors_in(batch)}.values()
+            if tensor.ndim > max(dims, 2)
+            and tensor.shape[-dims:] in grids
+            and len(tensor) == len(named)
+            if not any(tensor is known for known in columns.values)
+        ]
+        if not others:
+            return columns
+        # The loss is the module's own, so the further targets only need names.
+        count = named.input_count
+        places = range(len(columns.values) - count + len(others))
+        targets = [Entry("target", "other", place) for place in places]
+        return Columns((*columns.values, *others), (*columns.entries[:count], *targets))
+
+    def _plan(self, trainer: Trainer, module: LightningModule, batch: Columns) -> ExternalLoop:
         if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
             raise CoarsefineError(
                 "CoarseToFine needs to know how long the training is. Give the Trainer max_steps, "
@@ -142,13 +186,15 @@ class CoarseToFine(Callback):
             batch,
             self._method,
             int(steps),
-            self._task,
             self._preprocess,
+            self._recipe,
+            _averages_in(trainer, module),
         )
+        self._users_min_steps = trainer.min_steps
         if trainer.world_size > 1:
             self._loop.refuse_resizing()
         self._recent = deque(
-            maxlen=min(KEPT_BATCHES, math.ceil(CALIBRATION_SAMPLES / len(batch[0])))
+            maxlen=min(KEPT_BATCHES, math.ceil(CALIBRATION_SAMPLES / len(batch.values[0])))
         )
         return self._loop
 
@@ -164,3 +210,12 @@ class CoarseToFine(Callback):
             f"network must name the submodule that turns inputs into outputs, such as one of "
             f"{', '.join(children)}; got {self._network!r}."
         )
+
+
+def _averages_in(trainer: Trainer, module: LightningModule) -> list[nn.Module]:
+    """Return the moving averages that the module, or a callback like `WeightAveraging`, has."""
+    held = [
+        *module.modules(),
+        *(x for one in vars(trainer)["callbacks"] for x in vars(one).values()),
+    ]
+    return [one for one in held if isinstance(one, AveragedModel)]

@@ -1,7 +1,8 @@
 """`CoarseLoader`: the schedule and the handovers for a hand-written loop."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from coarsefine.config.training import Recipe
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch
-from coarsefine.data.datasets import as_tensors
+from coarsefine.data.mappings import with_keys
 from coarsefine.data.samples import window_positions
+from coarsefine.data.structure import as_batch
 from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.grids.level import Level
 from coarsefine.integrations.external_loop import ExternalLoop, supported_method
@@ -29,16 +32,23 @@ class CoarseLoader:
     its full size and full-resolution batch-norm statistics, so it can be evaluated and saved.
 
     Args:
-        loader: Yields `(inputs, targets)`. Its sampler decides the batches as before.
+        loader: Yields `(inputs, targets)`, each a tensor, a tuple or a dict. Its sampler decides
+            the batches as before.
         model: On the device where it will train. The batches are moved there.
         optimizer: The loop's optimizer, or a list of them.
         epochs: The passes over which the levels are spread. Any further ones are at full size.
-        method: "progressive", "windows" or "plain", or such an object with options.
+        steps: The batches over which they are spread, in place of `epochs`.
+        method: "progressive", "auto", "windows" or "plain", or such an object with options.
         first_epoch: The passes already done, when a run is resumed.
         task: "classify", "regress", "segment" or "field", if the targets do not tell.
         preprocess: What the loop does to the inputs before the model, such as scaling them. It must
             keep their shape.
         cache: Decode a repeatable dataset once, and keep each coarse level.
+        loss: The loop's loss, as in `fit`. With it, "auto" gives up a grid that teaches nothing.
+        average: A moving average of the model that the loop updates, such as an `AveragedModel`.
+        keys: As in `fit`. The loop is then given the pair `(inputs, targets)`.
+        kinds: As in `fit`.
+        periodic: As in `fit`.
     """
 
     def __init__(
@@ -47,14 +57,22 @@ class CoarseLoader:
         model: nn.Module,
         optimizer: torch.optim.Optimizer | list[torch.optim.Optimizer],
         *,
-        epochs: int,
+        epochs: int | None = None,
+        steps: int | None = None,
         method: str | Method = "progressive",
         first_epoch: int = 0,
         task: str | None = None,
         preprocess: Callable[[Tensor], Tensor] | None = None,
         cache: bool = True,
+        loss: Callable[..., Tensor] | None = None,
+        average: nn.Module | None = None,
+        keys: tuple[Any, Any] | None = None,
+        kinds: Mapping[str, str] | None = None,
+        periodic: bool | Sequence[int] | None = None,
     ) -> None:
-        check_integer("epochs", epochs)
+        if (epochs is None) == (steps is None):
+            raise CoarsefineError("Give one of epochs and steps, to spread the levels over.")
+        recipe = Recipe(task=task, loss=loss, keys=keys, kinds=kinds, periodic=periodic)
         check_integer("first_epoch", first_epoch, 0)
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         if not all(isinstance(one, torch.optim.Optimizer) for one in optimizers):
@@ -65,9 +83,22 @@ class CoarseLoader:
             )
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
         own = model.get_submodule("module") if wrapped else model
-        steps = max(1, epochs * len(loader))
+        if wrapped:  # The ranks might not agree on a review.
+            recipe = replace(recipe, loss=None)
+        loader = with_keys(loader, recipe.keys, None)
+        if epochs is not None:
+            steps = max(1, check_integer("epochs", epochs) * len(loader))
+        steps, averages = check_integer("steps", steps), [] if average is None else [average]
         self._loop = ExternalLoop(
-            own, optimizers, loader, supported_method(method), steps, task, preprocess, cache
+            own,
+            optimizers,
+            loader,
+            supported_method(method),
+            steps,
+            preprocess,
+            recipe,
+            averages,
+            cache,
         )
         if wrapped:
             self._loop.refuse_resizing()
@@ -82,7 +113,7 @@ class CoarseLoader:
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
         loop, problem = self._loop, self._loop.problem
         cached = isinstance(problem.train, ArraySamples)
         source: Any = self._loader.batch_sampler if cached else self._loader
@@ -92,7 +123,7 @@ class CoarseLoader:
                 batch = problem.prepare(self._batch_at(level, item))
                 self._step += 1
                 with loop.computing(level, batch.inputs):
-                    yield batch.inputs.contiguous(), batch.targets
+                    yield batch.map_inputs(Tensor.contiguous).given_inputs, batch.given_targets
         finally:
             with generators_preserved():
                 loop.restore_full_size(self._calibration_batches())
@@ -104,7 +135,7 @@ class CoarseLoader:
             train.cache_levels([level])
             positions = window_positions(level, 0, self._step, len(item))
             return train.fetch(np.array(item), level, positions)
-        batch = Batch(as_tensors(item, "a batch of loader"), train.entries)
+        batch = Batch(as_batch(item, "a batch of loader", batched=True).tensors, train.entries)
         return batch.at(level, window_positions(level, 0, self._step, len(batch)))
 
     def _calibration_batches(self) -> Iterator[Batch]:

@@ -157,9 +157,9 @@ class LayerProfile:
         with state_preserved(replica.model):
             mark(forward, 0)
             output = replica.precision.autocast(
-                partial(chain.run, self._batch.inputs.clone(), watch)
+                partial(chain.run, self._batch.map_inputs(Tensor.clone), watch)
             )
-            loss = replica.objective.loss(output, self._batch)
+            loss = replica.loss(output, self._batch, self._level)
             mark(forward, -1)
             mark(backward, -1)
             loss.backward()

@@ -23,8 +23,10 @@ def checked_chain(replica: Replica, batch: Batch) -> Chain:
     """Return the model's operations, if they give the model's own output and gradients."""
     model, few = replica.model, batch[[0, -1]]
     try:
-        chain = Chain(model, few.inputs)
-        theirs, ours = (_outcome(replica, run, few) for run in (model, *chain.pieces([])))
+        chain = Chain(model, few)
+        [whole] = chain.pieces([])
+        theirs = _outcome(replica, lambda given: given.call(model), few)
+        ours = _outcome(replica, lambda given: whole(given.inputs, *given.further_inputs), few)
         for name, part in (("output", slice(1)), ("gradient", slice(1, None))):
             gap = max((a - b).norm() for a, b in zip(ours[part], theirs[part], strict=True))
             if gap > TOLERANCE * max(tensor.norm() for tensor in theirs[part]):
@@ -36,7 +38,7 @@ def checked_chain(replica: Replica, batch: Batch) -> Chain:
             f"The model cannot be traced at {format_shape(batch.grid)}: {describe(error)}. "
             "Change what its forward decides in Python, or use another method."
         ) from error
-    _, *direct = _outcome(replica, lambda x: map_leaves(Tensor, Tensor.detach, model(x)), few)
+    _, *direct = _outcome(replica, lambda x: map_leaves(Tensor, Tensor.detach, x.call(model)), few)
     if any(gradient.any() for gradient in direct):
         raise CoarsefineError(
             "The loss reads the model's weights or something that it keeps, and the last stage "
@@ -45,11 +47,11 @@ def checked_chain(replica: Replica, batch: Batch) -> Chain:
     return chain
 
 
-def _outcome(replica: Replica, run: Callable[[Tensor], Any], batch: Batch) -> list[Tensor]:
+def _outcome(replica: Replica, run: Callable[[Batch], Any], batch: Batch) -> list[Tensor]:
     """Return the output, and then the gradient of each weight."""
     with generators_preserved(), state_preserved(replica.model):
         reseed(0)
-        output = run(batch.inputs.clone())
+        output = run(batch.map_inputs(Tensor.clone))
         if (loss := replica.objective.loss(output, batch)).requires_grad:
             loss.backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in replica.trained]

@@ -116,7 +116,12 @@ class Traits:
         whole = self._problem.preprocessor.inputs(self._stored[:1])
         grid = whole.grid
         starts = [(edge - size) // STRIDE * STRIDE for edge, size in zip(grid, window, strict=True)]
-        part = whole.map_inputs(lambda inputs: inputs[box(starts, window)])
+        parts = zip(whole.tensors, whole.entries, strict=True)
+        cut = (
+            x[box(starts, window)] if e.role == "input" and e.kind != "other" else x
+            for x, e in parts
+        )
+        part = Batch(tuple(cut), whole.entries)
         try:
             with state_preserved(self._replica.model), torch.no_grad():
                 self._replica.model.eval()

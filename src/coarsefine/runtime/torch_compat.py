@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker
 
 # The base classes that cover 1D, 2D and 3D. NormWithStatistics also covers instance norm.
 BatchNorm = _BatchNorm
@@ -68,6 +69,28 @@ def has_hooks(module: nn.Module) -> bool:
 def saved_tensor_hooks() -> object:
     """Return autograd's current saved-tensor hooks, which activation checkpointing sets."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def asks_for_its_worker(dataset: Any) -> bool:
+    """Return whether an iterable dataset looks up which of a loader's workers is reading it."""
+
+    class Asked(BaseException):
+        pass
+
+    class Worker:
+        def __getattr__(self, name: str) -> Any:
+            if name in ("id", "num_workers"):
+                raise Asked
+            return {"dataset": dataset, "seed": 0}[name]
+
+    worker._worker_info = Worker()  # type: ignore[assignment]
+    try:
+        next(iter(dataset), None)
+    except Asked:
+        return True
+    finally:
+        worker._worker_info = None
+    return False
 
 
 def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, check_choice
 from coarsefine.surgery.state import state_preserved, tensors
 from coarsefine.surgery.tracing import PREFIX, trace
@@ -38,13 +39,20 @@ class _Link:
 
 
 class Chain:
-    """A model's operations in order, on the grid of `example`. Pieces share the model's tensors."""
+    """A model's operations in order, on the grid of `example`. Pieces share the model's tensors.
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
+    Every piece is given the inputs after the first, so no cut has to carry those.
+    """
+
+    def __init__(self, model: nn.Module, example: Batch) -> None:
         self._model = model
-        self._trace = trace(model)
-        self._ndim = example.ndim
+        self._trace = trace(model, example.entries[: example.input_count])
+        self._ndim = example.inputs.ndim
         self.nodes: list[fx.Node] = list(self._trace.graph.nodes)
+        further = self.nodes.pop(1)
+        self._further = {node: node.args[1] for node in further.users}
+        """The operation that picks each further input, with that input's place."""
+        self.nodes = [node for node in self.nodes if node not in self._further]
         self._positions = {node: position for position, node in enumerate(self.nodes)}
         self._sizes: set[fx.Node] = set()
         for node in self.nodes:
@@ -60,7 +68,11 @@ class Chain:
 
     def find(self, name: str) -> Cut:
         """Return the cut after the named module or operation, or raise why there is none."""
-        named = {n: self._positions[node] for node, own in self._trace.names.items() for n in own}
+        named = {
+            own_name: position
+            for node, position in self._positions.items()
+            for own_name in self._trace.names.get(node, ())
+        }
         if name not in named and name in dict(self._model.named_modules()):
             raise CoarsefineError(
                 f"Cannot cut after {name}: the forward pass does not call it exactly once, or it "
@@ -85,16 +97,17 @@ class Chain:
         return found + ([f"no cut can cross {longest.what}"] if longest else [])
 
     def pieces(self, cuts: Sequence[Cut]) -> list[nn.Module]:
-        """Return modules of one input that, called in turn, do what the model does."""
+        """Return modules that, called in turn with the last result and the further inputs,
+        do what the model does."""
         starts = [0, *(cut.position for cut in cuts)]
         return list(map(self._piece, starts, [*starts[1:], len(self.nodes) - 1]))
 
-    def with_current_dtypes(self, cuts: Sequence[Cut], inputs: Tensor) -> list[Cut]:
+    def with_current_dtypes(self, cuts: Sequence[Cut], batch: Batch) -> list[Cut]:
         """Return the cuts with the dtypes that their values have now, as under autocast."""
-        values = self._meta_values(inputs)
+        values = self._meta_values(batch)
         return [replace(cut, dtype=values[self.nodes[cut.position]].dtype) for cut in cuts]
 
-    def run(self, inputs: Tensor, watch: Callable[[fx.Node, Any], None]) -> Any:
+    def run(self, batch: Batch, watch: Callable[[fx.Node, Any], None]) -> Any:
         """Return the model's output, calling `watch` with each operation and its result."""
 
         class Watched(fx.Interpreter):
@@ -105,7 +118,7 @@ class Chain:
 
         interpreter = Watched(self._trace.root, graph=self._trace.graph)
         interpreter.extra_traceback = False
-        return interpreter.run(inputs)
+        return interpreter.run(batch.inputs, batch.further_inputs)
 
     def output_size(self, node: fx.Node) -> int:
         """Return an operation's output size for one sample: a cost that needs no timing."""
@@ -142,7 +155,7 @@ class Chain:
         arithmetic = getattr(node.target, "__module__", "") in ("_operator", "math", "builtins")
         return arithmetic and bool(sources) and all(source in self._sizes for source in sources)
 
-    def _meta_values(self, inputs: Tensor) -> dict[fx.Node, Any]:
+    def _meta_values(self, batch: Batch) -> dict[fx.Node, Any]:
         """Run the model. Return each operation's result as a meta tensor, a size or None."""
         values: dict[fx.Node, Any] = {}
 
@@ -151,7 +164,7 @@ class Chain:
             values[node] = value.to("meta") if isinstance(value, Tensor) else kept
 
         with state_preserved(self._model), torch.no_grad():
-            self.run(inputs, note)
+            self.run(batch, note)
         return values
 
     def _skips(self) -> list[_Link]:
@@ -194,6 +207,7 @@ class Chain:
         graph = fx.Graph()
         entry = graph.placeholder("inputs")
         made = {self.nodes[start]: entry}
+        made |= {node: graph.placeholder(f"further_{n}") for node, n in self._further.items()}
 
         def source(node: fx.Node) -> fx.Node:
             if node not in made and node.op == "get_attr":

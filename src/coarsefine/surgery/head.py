@@ -1,5 +1,6 @@
 """Head prolongation: resizing the layers behind a flatten to suit each grid."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -62,6 +63,12 @@ class Head:
                 raise ValueError("its features are flattened in another way at this size")
             self._surveys[grid] = survey
         return self._surveys[grid].work
+
+    def of_copy(self, model: nn.Module) -> "Head":
+        """Return the head of a full-size copy of the model, such as a moving average."""
+        head = copy.copy(self)
+        head.model, head.grid, head.frozen = model, self.full, {}
+        return head
 
     def convolutions_at(self, grid: Grid) -> set[Convolution]:
         """Return the convolutions that the model runs on a surveyed grid."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.errors import describe
 from coarsefine.runtime.seeds import generator_states, generators_preserved
 from coarsefine.runtime.torch_compat import buffer_dict, has_hooks, saved_tensor_hooks
@@ -19,14 +20,15 @@ PREFIX = "model."
 
 
 class Root(nn.Module):
-    """A wrapper that calls the model with one tensor. fx attaches its constants here instead."""
+    """A wrapper that passes the model a batch's inputs. fx attaches its constants here instead."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, entries: tuple[Entry, ...]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._entries = model, entries
 
-    def forward(self, inputs: Tensor) -> Any:
-        return self.model(inputs)
+    def forward(self, inputs: Tensor, further: Any) -> Any:
+        tensors = inputs, *(further[n] for n in range(len(self._entries) - 1))
+        return Batch(tensors, self._entries).call(self.model)
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class Trace:
     """The classes that were left in one piece, and why."""
 
 
-def trace(model: nn.Module) -> Trace:
+def trace(model: nn.Module, entries: tuple[Entry, ...]) -> Trace:
     """Trace the model, starting again with each class that fails left as one operation."""
-    root = Root(model)
+    root = Root(model, entries)
     opaque: dict[type, str] = {}
     with generators_preserved(), torch.enable_grad():
         while True:

@@ -1,21 +1,22 @@
 """Finds which label means "unlabelled", and makes sure that the user's loss leaves it out."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from coarsefine.config.training import Recipe
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.torch_compat import map_leaves, tensors_in
+from coarsefine.tasks.own_loss import OwnLoss
 from coarsefine.tasks.task import TORCH_IGNORE, Task, default_ignore_index
 
 
 def find_ignored_label(
-    task: Task, labels: set[int], recipe: Recipe, output: Any, targets: Tensor
+    task: Task, labels: set[int], recipe: Recipe, output: Any, batch: Batch
 ) -> tuple[Task, int]:
     """Return the task with its ignored label, and the label to show the loss in its place."""
     loss, ignored = recipe.own_loss, recipe.ignore_index
@@ -25,7 +26,7 @@ def find_ignored_label(
         return task, task.ignore_index
 
     def response(label: int) -> str:
-        return _response(loss, output, torch.full_like(targets, label))
+        return _response(OwnLoss(loss).on_cpu(batch), output, torch.full_like(batch.targets, label))
 
     declared = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index"))
     if ignored is None and isinstance(declared, int) and declared != TORCH_IGNORE:
@@ -50,13 +51,11 @@ def find_ignored_label(
 
 def _response(loss: Callable[..., Tensor], output: Any, targets: Tensor) -> str:
     """Return whether the loss "fails" on these targets, "ignores" them or "uses" them."""
-    # On the CPU, since a label out of range would take a CUDA context down with it.
     output = map_leaves(
         Tensor, lambda x: x.detach().cpu().requires_grad_(x.is_floating_point()), output
     )
     leaves = [x for x in tensors_in(output) if x.requires_grad]
     try:
-        loss = copy.deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
         gradients = torch.autograd.grad(loss(output, targets.cpu()), leaves, allow_unused=True)
     except Exception:
         return "fails"

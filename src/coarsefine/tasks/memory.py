@@ -20,14 +20,17 @@ def check_memory(model: nn.Module, sample: Batch, device: torch.device, recipe: 
     """
     if math.prod(sample.grid) < WHOLE_CELLS or device.type != "cpu":
         return
-    needed = _saved_bytes(model, (min(2, recipe.batch_size or 2), *sample.inputs.shape[1:]))
+    count = min(2, recipe.batch_size or 2)
+    needed = _saved_bytes(
+        model, sample.map(lambda x: torch.empty(count, *x.shape[1:], device="meta"))
+    )
     if recipe.tuning_or_default.mixed_precision:
         needed //= 2
     if needed > (room := usable_memory()):
         raise too_large_error(sample.inputs.shape[1:], needed, room)
 
 
-def _saved_bytes(model: nn.Module, shape: tuple[int, ...]) -> int:
+def _saved_bytes(model: nn.Module, batch: Batch) -> int:
     """Return the bytes that autograd saves, from a pass with no values, or 0 if that fails."""
     saved: dict[int, Tensor] = {}
     state = {
@@ -43,7 +46,9 @@ def _saved_bytes(model: nn.Module, shape: tuple[int, ...]) -> int:
             ),
         ):
             model.train()
-            torch.func.functional_call(model, state, torch.empty(shape, device="meta"))
+            batch.call(
+                lambda *args, **kwargs: torch.func.functional_call(model, state, args, kwargs)
+            )
     except Exception:  # A model may look at its values.
         return 0
     return sum(tensor.nbytes for tensor in saved.values())

@@ -18,6 +18,7 @@ from coarsefine.grids.resample import resample
 from coarsefine.surgery.state import tensors
 from coarsefine.tasks import losses
 from coarsefine.tasks.outputs import align, deep_supervision_outputs
+from coarsefine.tasks.own_loss import OwnLoss
 from coarsefine.tasks.padding import loss_without_padding
 from coarsefine.tasks.task import Task, is_soft
 
@@ -54,6 +55,8 @@ class Objective:
             tensor.device != device for tensor in tensors(self._loss).values()
         ):
             self._loss = copy.deepcopy(self._loss).to(device)
+        self._own = None if self._loss is None else OwnLoss(self._loss)
+        self.takes_batch = self._own is not None and self._own.takes_batch
 
     @property
     def is_plain_mean(self) -> bool:
@@ -83,8 +86,8 @@ class Objective:
         targets = batch.targets
         real = targets != PATCH_PADDING if self.task.labelled else ~targets.isnan()
         return loss_without_padding(
-            lambda output, targets: self._loss_of(output, batch.with_targets(targets), training),
-            output,
+            lambda pair, y: self._loss_of(pair[0], Batch((pair[1], y), batch.entries), training),
+            (output, batch.inputs),
             targets,
             real.reshape(len(real), -1, *real.shape[-dims:]).any(1),
         )
@@ -99,8 +102,8 @@ class Objective:
         )
 
     def _loss_of(self, output: Any, batch: Batch, training: bool) -> Tensor:
-        if self._loss is not None:
-            return self._users_loss(self._loss, output, batch)
+        if self._own is not None:
+            return self._users_loss(self._own, output, batch)
         if training and self.task.spatial:
             outputs = deep_supervision_outputs(
                 output, self.spec.output_ndim, self.spec.single_output
@@ -119,11 +122,11 @@ class Objective:
             options = options._replace(weights=options.weights.to(pair[0].dtype))
         return losses.FOR_LABELS[self.spec.loss](*pair, options)
 
-    def _users_loss(self, loss: Any, output: Any, batch: Batch) -> Tensor:
+    def _users_loss(self, loss: OwnLoss, output: Any, batch: Batch) -> Tensor:
         ignored, shown = self.task.ignore_index, batch.targets
         if self.spec.loss_ignore_index != ignored:
             shown = shown.masked_fill(shown == ignored, self.spec.loss_ignore_index)
-        value = loss(output, shown)
+        value = loss(output, batch.with_targets(shown))
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise CoarsefineError("loss must return a tensor of one number. Reduce it by mean.")
         if self.task.labelled:

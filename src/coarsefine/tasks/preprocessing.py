@@ -1,12 +1,13 @@
 """From a stored batch to what the model and the loss receive."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from coarsefine.config.training import TrainConfig
-from coarsefine.data.augment import Augment, flip_and_shift
+from coarsefine.data.augment import Augment, augmented
 from coarsefine.data.batch import Batch
 from coarsefine.data.standardise import Standardiser
 from coarsefine.errors import CoarsefineError
@@ -28,11 +29,11 @@ class Preprocessor:
 
     def inputs(self, stored: Batch) -> Batch:
         """Return the batch with its inputs ready for the model. Nothing is corrupted."""
-        return self._standardised(stored.map_inputs(self._cast))
+        return self._standardised(self._cast(stored))
 
     def corrupted(self, stored: Batch, training: bool = False) -> Batch:
         """Return the batch with a restoration task's noise and holes, in the data's own units."""
-        batch = stored.map_inputs(self._cast)
+        batch = self._cast(stored)
         if self.corruption is None:
             return batch
         corrupt = self.corruption.corrupt if training else self.corruption.corrupt_repeatably
@@ -49,16 +50,13 @@ class Preprocessor:
         batch = batch.with_targets(self.targets(batch.targets, task))
         if not training or (augment := self.config.augment) is None:
             return batch
-        if not isinstance(augment, Augment):
-            pair = augment(batch.inputs, batch.targets)
-        elif draws is not None and len(draws) == len(batch):
-            draws = to_device(draws, self.device)
-            pair = flip_and_shift(augment, batch.inputs, batch.targets, task.spatial, draws)
-        else:
-            pair = augment(batch.inputs, batch.targets, spatial=task.spatial)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise CoarsefineError("augment must return a pair: (inputs, targets).")
-        return batch.with_inputs(pair[0]).with_targets(pair[1])
+        if type(augment) is Augment:
+            if draws is None or len(draws) != len(batch):
+                draws = torch.rand(len(batch), len(batch.grid), device=batch.inputs.device)
+            return augmented(augment, batch, to_device(draws, self.device))
+        spatial = {"spatial": task.spatial} if isinstance(augment, Augment) else {}
+        pair = augment(batch.given_inputs, batch.given_targets, **spatial)
+        return _in_place_of(batch, pair)
 
     def augment_draws(self, label: object, count: int, dims: int) -> Tensor | None:
         """Return `Augment`'s random numbers for a whole batch, however the ranks divide it."""
@@ -82,10 +80,31 @@ class Preprocessor:
             return targets
         return targets.to(self.dtype)
 
-    def _cast(self, inputs: Tensor) -> Tensor:
-        return to_device(inputs, self.device).to(self.dtype)
+    def _cast(self, stored: Batch) -> Batch:
+        """Return all but the first target on the device. Fields and floats get the model's type."""
+        tensors = list(stored.tensors)
+        for place, (tensor, entry) in enumerate(zip(tensors, stored.entries, strict=True)):
+            if place != stored.input_count:
+                is_real = entry.kind == "field" or tensor.is_floating_point()
+                tensors[place] = to_device(tensor, self.device).to(
+                    self.dtype if is_real else tensor.dtype
+                )
+        return Batch(tuple(tensors), stored.entries)
 
     def _standardised(self, batch: Batch) -> Batch:
         if self.standardiser is None:
             return batch
         return batch.with_inputs(self.standardiser(batch.inputs))
+
+
+def _in_place_of(batch: Batch, pair: Any) -> Batch:
+    """Return what the user's `augment` has made of `batch`."""
+    try:
+        inputs, targets = pair if isinstance(pair, tuple | list) else ()
+        given = {"input": inputs, "target": targets}
+        tensors = [given[e.role] if e.key is None else given[e.role][e.key] for e in batch.entries]
+    except (ValueError, LookupError, TypeError) as error:
+        raise CoarsefineError(
+            "augment must return a pair: (inputs, targets), each in the form that it was given."
+        ) from error
+    return Batch(tuple(tensors), batch.entries)

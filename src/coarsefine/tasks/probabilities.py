@@ -23,7 +23,7 @@ def gives_probabilities(
     """Return whether the model ends in a sigmoid or softmax, or the loss wants outputs up to one.
 
     The values cannot tell, since small logits lie between 0 and 1 too. `loss` takes the model's
-    output and the first target.
+    output and the first target, on the CPU.
     """
     with modes_preserved(model), torch.enable_grad():
         model.eval()
@@ -37,7 +37,6 @@ def gives_probabilities(
         return False  # There is a score for each class.
 
     def loss_at(value: float) -> float:
-        # On the CPU, since a value out of range would take a CUDA context down with it.
         outputs = map_leaves(Tensor, lambda x: torch.full_like(x, value, device="cpu"), output)
         return float(loss(outputs, torch.ones_like(batch.targets, device="cpu")))
 

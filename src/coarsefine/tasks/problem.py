@@ -1,8 +1,7 @@
 """Checks that a model and its data belong together, and works out the task."""
 
-import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,20 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from coarsefine.config.training import TrainConfig
-from coarsefine.data.batch import Batch, pair_entries
+from coarsefine.data.batch import Batch
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import check_finite
+from coarsefine.data.structure import check_same_entries
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
 from coarsefine.tasks.choice import built_in_loss, check_options, inferred_task
 from coarsefine.tasks.class_weights import class_weights
+from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
 from coarsefine.tasks.metrics import Metrics, default_metrics, users_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
 from coarsefine.tasks.outputs import align, main_output
+from coarsefine.tasks.own_loss import OwnLoss
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.probabilities import gives_probabilities
 from coarsefine.tasks.task import (
@@ -89,10 +91,13 @@ class Problem:
 
 def rejection(batch: Batch, error: Exception) -> CoarsefineError:
     """Return the error to raise when the model fails on a batch."""
+    check = "its input channels, its number of axes and the size it expects"
+    if batch.input_count > 1:
+        titles = (entry.title for entry in batch.entries if entry.role == "input")
+        check = f"that its forward takes the {', '.join(titles)}"
     return CoarsefineError(
         f"The model rejects a batch of shape {tuple(batch.inputs.shape)} (samples, channels, "
-        f"grid): {describe(error)}. Check its input channels, its number of axes and the size it "
-        "expects."
+        f"grid): {describe(error)}. Check {check}."
     )
 
 
@@ -120,9 +125,13 @@ def check_problem(
         )
     if val is not None:
         _check_same_axes(stored, val.peek(2), task)
+    entries = entries_of(stored, task, config)
     for samples in splits.values():
-        samples.entries = pair_entries(task.target_kind)
-    targets = preprocessor.batch(stored, task).targets
+        samples.set_entries(entries)
+    example = preprocessor.batch(Batch(stored.tensors, entries), task)
+    targets = example.targets
+    if len(entries) - example.input_count > 1 and config.own_loss is None:
+        raise CoarsefineError("With several targets, give a loss of your own, which gets them all.")
     aligned = align(task, output, targets)
     if aligned is None and config.own_loss is None:
         raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
@@ -136,7 +145,7 @@ def check_problem(
         }
         task = replace(task, classes=None if aligned is None else aligned[0].shape[1])
         every_label = set().union(*labels.values())
-        task, loss_ignore_index = find_ignored_label(task, every_label, config, output, targets)
+        task, loss_ignore_index = find_ignored_label(task, every_label, config, output, example)
         for name, values in labels.items():
             check_labels(task, values, name)
             if isinstance(samples := splits[name], PatchSamples):
@@ -146,8 +155,8 @@ def check_problem(
             _check_finite_targets(samples, name)
 
     if task.has_classes and aligned is not None and (loss := config.own_loss):
-        example = preprocessor.batch(stored, task)
-        task = replace(task, probabilities=gives_probabilities(model, example, _on_cpu(loss)))
+        trial = OwnLoss(loss).on_cpu(example)
+        task = replace(task, probabilities=gives_probabilities(model, example, trial))
 
     if config.metrics is not None:
         metrics = users_metrics(config.metrics)
@@ -169,10 +178,6 @@ def check_problem(
     )
     objective = Objective(config, spec, preprocessor.device)
     return Problem(train, val, preprocessor, objective, metrics, stored.grid)
-
-
-def _on_cpu(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return copy.deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
 
 
 def _is_padded(samples: Samples) -> bool:
@@ -217,10 +222,15 @@ def _check_finite_targets(samples: Samples, name: str) -> None:
 
 def _check_same_axes(train: Batch, val: Batch, task: Task) -> None:
     """Validation samples may lie on another grid, but must be the same kind of thing."""
+    check_same_entries(val.entries, train.entries, ("val", "train"))
     for entry, ours, theirs in zip(train.entries, train.tensors, val.tensors, strict=True):
-        if entry.role == "target":
+        if entry == train.entries[train.input_count]:
             ours, theirs = hard_labels(task, ours), hard_labels(task, theirs)
-        if ours.ndim != theirs.ndim or (entry.role == "input" and ours.shape[1] != theirs.shape[1]):
+        if ours.ndim != theirs.ndim or (
+            entry.role == "input"
+            and ours.shape[1:2] != theirs.shape[1:2]
+            and ours.ndim >= train.inputs.ndim
+        ):
             raise CoarsefineError(
                 f"The {entry.role}s are {format_shape(ours.shape[1:])} in train but "
                 f"{format_shape(theirs.shape[1:])} in val. Give both the same channels and axes."

@@ -15,6 +15,7 @@ from coarsefine.errors import CoarsefineError, describe
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.resample import resample
+from coarsefine.grids.spacing import at_level
 from coarsefine.optim.average import using_average
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
@@ -158,7 +159,7 @@ class Evaluator:
             for stored in islice(self._shuffled("handover", group), HANDOVER_BATCHES):
                 batch = self._problem.prepare(stored.at(level))
                 weight = float(objective.weight(batch))
-                sums[0] += weight * objective.loss(replica.forward(batch, level), batch).item()
+                sums[0] += weight * replica.loss(replica.forward(batch, level), batch, level).item()
                 sums[1] += weight
         total, weight = group.all_reduce(sums).tolist()
         return float(total / max(1, weight))
@@ -190,7 +191,10 @@ class Evaluator:
         if samples.most_shards(most) < group.size:
             group = SINGLE_PROCESS
         batches = self._at_level(samples.ordered(self.batch_size, most, group))
-        return score(self._replica.model, self._forward, self._problem, batches, group, inspection)
+        with at_level(self._replica.head.full, self.level or Level(self._replica.head.full)):
+            return score(
+                self._replica.model, self._forward, self._problem, batches, group, inspection
+            )
 
     def _case_sums(
         self,

@@ -13,12 +13,14 @@ from coarsefine.config.restoration import as_restoration
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.cases import open_cases
 from coarsefine.data.kept import Key
+from coarsefine.data.mappings import with_keys
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store, open_cache
+from coarsefine.data.streams import as_loader
 from coarsefine.errors import CoarsefineError, DifferingShapesError
 from coarsefine.executors.compiling import eager
 from coarsefine.runtime.devices import choose_device, device_and_dtype
@@ -53,7 +55,13 @@ class TrainingData:
     @classmethod
     def of(cls, train: Any, val: Any, recipe: Recipe) -> "TrainingData":
         """Return the data that was given in Python. A restoration's clean samples become pairs."""
-        name = recipe.tuning_or_default.cache_key
+        name, group = recipe.tuning_or_default.cache_key, process_group(recipe.tuning_or_default)
+        train, val = (
+            as_loader(
+                with_keys(given, recipe.keys, recipe.batch_size), split, recipe.batch_size, group
+            )
+            for split, given in (("train", train), ("val", val))
+        )
         if (restoration := as_restoration(recipe.task)) is None:
             return cls(train, val, key=Key(str(name), "samples") if name else None)
         store = open_cache(recipe.tuning_or_default)

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
+from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level, level_name
+from coarsefine.runtime.clock import now
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.surgery.state import state_preserved
@@ -71,10 +73,12 @@ class Finding:
 
 
 class Reviewer:
+    """Decides when a run's stage is reviewed, and ends one that fails."""
+
     def __init__(self, state: TrainingState) -> None:
-        self._replica, self._problem = state.executor.replica, state.problem
-        self._controller, self._clock = state.controller, state.clock
-        self._batch_size = max(2, state.evaluator.batch_size // state.problem.group.size)
+        self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
+        batch_size = state.evaluator.batch_size // state.problem.group.size
+        self._review = Review(state.executor.replica, state.problem, batch_size)
 
     def is_due(self, state: StageState) -> bool:
         controller = self._controller
@@ -91,31 +95,51 @@ class Reviewer:
 
         All ranks call it.
         """
-        plan, problem = self._controller.plan, self._problem
-        level, finer = plan[state.stage].level, plan[state.stage + 1].level
-        crops_label = level.window is not None and not problem.task.spatial
+        plan, position = self._controller.plan, self._controller.position
+        levels = plan[state.stage].level, plan[state.stage + 1].level
+        with self._clock.phase("reviews"):
+            found = self._problem.group.run_on_leader(lambda: self._in_time(*levels))
+        position.reviews += 1
+        if found and found["to_full"]:
+            state.ended = "decision"
+        return found
+
+    def _in_time(self, level: Level, finer: Level) -> dict[str, Any] | None:
+        """Review a level, unless earlier reviews have left too little time."""
+        budget, spent = self._problem.config.budget, self._clock.phases["reviews"]
+        allowed = max(SHORT_SECONDS, REVIEW_SHARE * budget.amount) if budget.timed else math.inf
+        if spent > allowed / 2:
+            return None
+        return self._review.of(level, finer, self._controller.position.reviews, allowed - spent)
+
+
+class Review:
+    """Measures a level on a few batches, and leaves the model as it was."""
+
+    def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
+        self._replica, self._problem, self._batch_size = replica, problem, max(2, batch_size)
+
+    def of(
+        self, level: Level, finer: Level, number: int, seconds: float = math.inf
+    ) -> dict[str, Any]:
+        """Return the fields of the event `decision`. The review's `number` seeds its batches."""
+        crops_label = level.window is not None and not self._problem.task.spatial
         if crops_label:
             finer = level.whole
-        with self._clock.phase("reviews"):
-            found = problem.group.run_on_leader(lambda: self._measure(level, finer))
-        self._controller.position.reviews += 1
+        found = self._measure(level, finer, number, seconds)
         here, there = (level_name(one.grid, one.window) for one in (level, finer))
-        if found is None:
-            return None
-        text = f"{here} teaches the model, and the handover to {there} keeps enough of that."
+        fault = None
         # A review that ran out of time has fewer batches, and so a smaller score.
         if found.learning_z_score < SIGNIFICANT * math.sqrt(len(found.losses) / MOST_BATCHES):
-            state.ended = "decision"
-            text = f"{here} has taught nothing: the loss is as low with other samples' targets."
+            fault = f"{here} has taught nothing: the loss is as low with other samples' targets."
         elif found.retention_z_score < -SIGNIFICANT:
-            state.ended = "decision"
-            text = f"The handover from {here} to {there} loses what was learned."
+            fault = f"The handover from {here} to {there} loses what was learned."
         elif crops_label and found.retained_share > LOCAL:
-            state.ended = "decision"
-            text = f"Windows of {here} mostly miss what decides the label."
+            fault = f"Windows of {here} mostly miss what decides the label."
+        is_well = f"{here} teaches the model, and the handover to {there} keeps enough of that."
         return {
-            "text": f"{text} Moving to full resolution." if state.ended else text,
-            "to_full": bool(state.ended),
+            "text": f"{fault} Moving to full resolution." if fault else is_well,
+            "to_full": fault is not None,
             "loss": fmean(found.losses),
             "shuffled_loss": fmean(found.shuffled),
             "finer_loss": fmean(found.finer),
@@ -123,33 +147,26 @@ class Reviewer:
             "kept": found.retained_share,
         }
 
-    def _measure(self, level: Level, finer: Level) -> Finding | None:
-        """Collect losses on more and more batches, until all is clearly well or it is enough.
+    def _measure(self, level: Level, finer: Level, number: int, seconds: float) -> Finding:
+        """Collect losses on more and more batches, until all is clearly well or it is enough."""
+        deadline = now() + seconds
 
-        Return None if earlier reviews have left this one too little time.
-        """
-        budget, spent = self._problem.config.budget, self._clock.phases["reviews"]
-        allowed = max(SHORT_SECONDS, REVIEW_SHARE * budget.amount) if budget.timed else math.inf
-        if spent > allowed / 2:
-            return None
-        deadline = self._clock.read() + allowed - spent
-
-        def loss(output: Any, batch: Batch) -> float:
-            return self._problem.objective.loss(output, batch, training=False).item()
+        def loss(output: Any, batch: Batch, at: Level) -> float:
+            return self._replica.loss(output, batch, at, training=False).item()
 
         model, found = self._replica.model, Finding([], [], [])
         with state_preserved(model), on_batch_statistics(model), torch.no_grad():
-            for stored in islice(self._batches(), MOST_BATCHES):
+            for stored in islice(self._batches(number), MOST_BATCHES):
                 output, batch = self._forward(stored, level)
                 shifts = range(1, min(SHUFFLES + 1, len(batch)))
                 wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
-                found.losses.append(loss(output, batch))
-                found.shuffled.append(fmean(loss(output, other) for other in wrong))
-                found.finer.append(loss(*self._forward(stored, finer)))
+                found.losses.append(loss(output, batch, level))
+                found.shuffled.append(fmean(loss(output, other, level) for other in wrong))
+                found.finer.append(loss(*self._forward(stored, finer), finer))
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
-                if enough and self._clock.read() > deadline:
+                if enough and now() > deadline:
                     break
         return found
 
@@ -158,13 +175,13 @@ class Reviewer:
         with self._replica.head.resized_to(level.shape):
             return self._replica.forward(batch, level, training=True), batch
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self, number: int) -> Iterator[Batch]:
         """Yield held-out samples if there are enough, since a model can learn its own by heart."""
         problem, size = self._problem, self._batch_size
         samples, val = problem.train, problem.val
         if val and not (val.makes_own_batches or problem.task.spatial):
             samples = val if val.count >= FEWEST_BATCHES * size else samples
-        seed = derive_seed(problem.config.seed, "review", self._controller.position.reviews)
+        seed = derive_seed(problem.config.seed, "review", number)
         for epoch in count():
             reseed(seed, epoch)
             yield from (batch for batch in samples.shuffled(size, seed + epoch) if len(batch) > 1)
@@ -179,9 +196,12 @@ def can_review(problem: Problem) -> bool:
 
 
 def _with_wrong_targets(batch: Batch, shift: int, level: Level) -> Batch:
-    """Give each sample another's target. A map is also shifted, as aligned scans look alike."""
-    halves = [edge // 2 for edge in level.target_grid or ()]
-    return batch.with_targets(batch.targets.roll([shift, *halves], [0, *range(-len(halves), 0)]))
+    """Give each sample another's targets. A map is also shifted, as aligned scans look alike."""
+    tensors = list(batch.tensors)
+    for place, entry in enumerate(batch.entries[batch.input_count :], batch.input_count):
+        halves = [edge // 2 for edge in entry.grid_at(level) or ()]
+        tensors[place] = tensors[place].roll([shift, *halves], [0, *range(-len(halves), 0)])
+    return Batch(tuple(tensors), batch.entries)
 
 
 def _standard_errors(values: list[float]) -> float:

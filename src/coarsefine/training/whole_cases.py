@@ -50,8 +50,10 @@ def add_cases(
         for number, (place, values) in enumerate(pieces):
             truth = as_tensor(np.array(targets[place]))[None]
             truth = problem.preprocessor.targets(truth, problem.task)
-            # The loss and the metrics look at the targets alone.
             batch = Batch((values[None], truth), samples.entries)
+            if problem.objective.takes_batch:  # Otherwise nothing looks at the inputs.
+                inputs = Batch.of_inputs(_inputs_at(case, place)[None])
+                batch = batch.with_inputs(problem.preprocessor.inputs(inputs).inputs)
             output = outputs.split(values)
             sums.add(output, batch, continues=number > 0)
             if inspection is not None:

@@ -43,7 +43,7 @@ def _build(path: Path, reading: ReadOptions, store: Store) -> None:
     if isinstance(loaded.train, list) or data.corruption is not None:
         return
     samples = ArraySamples(loaded.train, store, loaded.key.part("train"))
-    samples.entries = pair_entries(data.task.target_kind)
+    samples.set_entries(pair_entries(data.task.target_kind))
     full = tuple(data.input_shape[1:])
     grids = dict.fromkeys(
         coarsened(full, factor, SMALLEST_EDGE, data.spacing) for factor in FACTORS

@@ -54,10 +54,16 @@ def initial_betas(
     with state_preserved(replica.model), replica.computing_at(level):
         x = replica.laid_out(batch).inputs.clone()
         for piece, cut in zip(pieces, cuts, strict=False):
-            crossing.append(restricted(piece(x), filtered_shape(cut, pipeline.downsample)))
+            crossing.append(
+                restricted(
+                    piece(x, *batch.further_inputs), filtered_shape(cut, pipeline.downsample)
+                )
+            )
             crossing[-1].requires_grad_().retain_grad()
             x = prolonged(crossing[-1], cut.shape)
-        (replica.objective.loss(pieces[-1](x), batch) * len(batch)).backward()
+        (
+            replica.objective.loss(pieces[-1](x, *batch.further_inputs), batch) * len(batch)
+        ).backward()
     betas = []
     for y in crossing:
         size = max(float(y.detach().norm()), 1e-12)

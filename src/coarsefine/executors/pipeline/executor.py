@@ -142,7 +142,7 @@ class PipelineExecutor(Executor):
         reseed(problem.config.seed, "example")
         stored = problem.train.peek(EXAMPLE_SAMPLES)
         batch = problem.prepare_at(stored, level, training=not pipeline.stores_variables)
-        cuts, pieces = cut_model(self.replica, pipeline, level, batch.inputs)
+        cuts, pieces = cut_model(self.replica, pipeline, level, batch)
         if resumed:
             betas, states = resumed["betas"], [dict(state) for state in resumed["parts"]]
         else:

@@ -61,7 +61,7 @@ def _make_worker(replica: Replica, assignment: Assignment, group: ProcessGroup) 
     for name, values in assignment.tensors.items():
         named[name].data.copy_(values)
     replica.optimizer.load_state_dict(assignment.optimizer)
-    cuts, pieces = cut_model(replica, setup.pipeline, setup.level, example.inputs)
+    cuts, pieces = cut_model(replica, setup.pipeline, setup.level, example)
     worker = Worker(replica, setup, group, cuts, pieces)
     [stage] = worker.stages
     if assignment.resumed:

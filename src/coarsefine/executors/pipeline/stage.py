@@ -120,9 +120,9 @@ class PipelineStage:
             reseed(message.seed, self._index)
             weights = self._predicted_weights() if self._predicts_weights else self._parameters
             with nullcontext() if self.usage.activation_bytes else self._counting_bytes(weights):
-                output = self._run_layers(message.batch.inputs, weights)
+                output = self._run_layers(message.batch, weights)
             if self._next is None:
-                loss = self._replica.objective.loss(output, message.batch)
+                loss = self._replica.loss(output, message.batch, self._level)
                 gradients = self._backward(ForwardPass(message, loss, weights), None)
                 self._finish_batch(message, gradients, loss.item(), 0.0)
             elif self.auxiliary is None:
@@ -198,12 +198,15 @@ class PipelineStage:
         pairs = zip(self._old_weights, self._parameters, strict=True)
         return [torch.lerp(old, new.detach(), 1 + self._lag).requires_grad_() for old, new in pairs]
 
-    def _run_layers(self, inputs: Tensor, weights: Sequence[Tensor]) -> Any:
+    def _run_layers(self, batch: Batch, weights: Sequence[Tensor]) -> Any:
+        inputs = batch.inputs
         if self._previous is not None:
             inputs = prolonged(inputs, self._previous.cut.shape).to(self._previous.cut.dtype)
         to_float32 = self._next is None or self.auxiliary is not None
         with self._using(weights):
-            output = self._replica.precision.autocast(lambda: self._layers(inputs), to_float32)
+            output = self._replica.precision.autocast(
+                lambda: self._layers(inputs, *batch.further_inputs), to_float32
+            )
         return output if self._next is None else restricted(output, self._next.shape)
 
     def _backward(self, done: ForwardPass, gradient: Tensor | None) -> list[Tensor | None]:

@@ -48,16 +48,16 @@ class PipelineSetup:
 
 
 def cut_model(
-    replica: Replica, pipeline: Pipeline, level: Level, inputs: Tensor
+    replica: Replica, pipeline: Pipeline, level: Level, batch: Batch
 ) -> tuple[list[Cut], list[nn.Module]]:
     """Return the cuts, and the layers of each pipeline stage."""
-    inputs = inputs.to(replica.device)
+    batch = batch.map(lambda tensor: tensor.to(replica.device))
     with replica.computing_at(level):
-        chain = Chain(replica.model, inputs)
+        chain = Chain(replica.model, batch)
         cuts = [chain.find(name) for name in pipeline.cuts]
         if replica.precision.half is not None and not pipeline.stores_variables:
             # Values cross in the type that they have there, or later stages would lose the gain.
-            retype = partial(chain.with_current_dtypes, cuts, inputs[[0, -1]])
+            retype = partial(chain.with_current_dtypes, cuts, batch[[0, -1]])
             cuts = replica.precision.autocast(retype, to_float32=False)
     return cuts, chain.pieces(cuts)
 

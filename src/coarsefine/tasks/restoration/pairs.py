@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration, given_options
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.datasets import as_tensors
 from coarsefine.data.rows import (
     Array,
     LazyArray,
@@ -27,6 +26,7 @@ from coarsefine.data.rows import (
 )
 from coarsefine.data.sources import is_array, open_samples
 from coarsefine.data.store import Store
+from coarsefine.data.structure import as_batch
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.runtime.torch_compat import copy_loader
@@ -201,7 +201,7 @@ class _Degrade:
     corruption: Corruption
 
     def __call__(self, item: Any, batched: bool) -> tuple[Tensor, Tensor]:
-        clean = as_tensors(item, "a clean sample")[1]
+        clean = as_batch(item, "a clean sample", batched).targets
         clean = _trimmed(clean if batched else clean[None], self.corruption.scale)
         inputs = self.corruption.degrade(clean)
         return (inputs, clean) if batched else (inputs[0], clean[0])

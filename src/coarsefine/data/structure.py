@@ -1,0 +1,103 @@
+"""Inputs and targets that are tuples or dicts, as the flat list of tensors that a `Batch` holds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coarsefine.data.batch import Batch, Entry, Role
+from coarsefine.data.rows import as_tensor
+from coarsefine.errors import CoarsefineError
+
+
+class Columns(NamedTuple):
+    """Something for each entry of a batch, in its order."""
+
+    values: tuple[Any, ...]
+    entries: tuple[Entry, ...]
+
+
+def flattened(inputs: Any, targets: Any, has_parts: tuple[bool, bool], origin: str) -> Columns:
+    """Return the parts of both in one list. The input with the largest grid comes first."""
+    columns: list[tuple[Any, Entry]] = []
+    roles: tuple[Role, Role] = "input", "target"
+    for role, given, is_divided in zip(roles, (inputs, targets), has_parts, strict=True):
+        named: dict[Any, Any] = {None: given}
+        if is_divided:
+            named = dict(given.items() if isinstance(given, Mapping) else enumerate(given))
+        if not named or (isinstance(given, Mapping) and not all(type(k) is str for k in named)):
+            raise CoarsefineError(f"The {role}s of {origin} must have entries, with text for keys.")
+        parts = [(value, Entry(role, "other", key)) for key, value in named.items()]
+        if role == "input":
+            first = max(range(len(parts)), key=lambda n: _size(parts[n][0]))
+            value, entry = parts.pop(first)
+            parts.insert(0, (value, entry._replace(kind="field")))
+        columns += parts
+    return Columns(*zip(*columns, strict=True))
+
+
+def as_batch(item: Any, origin: str, batched: bool) -> Batch:
+    """Return a sample, or if `batched` a batch, from the user's code."""
+    pair = checked_pair(item, origin)
+    columns = flattened(*pair, (has_parts(pair[0], batched), has_parts(pair[1], batched)), origin)
+    parts = zip(*columns, strict=True)
+    tensors = (as_numbers(value, f"The {entry.title} of {origin}") for value, entry in parts)
+    return Batch(tuple(tensors), columns.entries)
+
+
+def has_parts(value: Any, batched: bool) -> bool:
+    """Return whether an input or target is several tensors, and not one written as a list."""
+    if isinstance(value, Mapping):
+        return True
+    if not isinstance(value, tuple | list):
+        return False
+    shapes = {tuple(getattr(part, "shape", ())) for part in value}
+    # A loader turns tuples into lists.
+    return len(shapes) > 1 or (any(shapes) and (batched or isinstance(value, tuple)))
+
+
+def checked_pair(item: Any, origin: str) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        raise CoarsefineError(
+            f"{origin} is a mapping of {', '.join(map(str, item))}. Say which are the inputs and "
+            "the targets, as in keys=('image', 'label')."
+        )
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+        raise CoarsefineError(
+            f"{origin} is a {type(item).__name__}{size}. It must be a pair, (input, target), of "
+            "which either may be a tuple or a dict of tensors."
+        )
+    return item[0], item[1]
+
+
+def as_numbers(value: Any, origin: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(torch.Tensor)
+    if isinstance(value, np.ndarray | np.generic | int | float | list | tuple):
+        try:
+            return as_tensor(np.array(value))
+        except (TypeError, ValueError, RuntimeError):
+            pass
+    raise CoarsefineError(
+        f"{origin} is a {type(value).__name__}. Convert it to a tensor or an array of numbers."
+    )
+
+
+def check_same_entries(
+    found: Sequence[Entry], wanted: Sequence[Entry], names: tuple[str, str]
+) -> None:
+    ours, theirs = ([entry.title for entry in entries] for entries in (found, wanted))
+    if ours != theirs:
+        raise CoarsefineError(
+            f"{names[0]} has the {', '.join(ours)}, but {names[1]} the {', '.join(theirs)}. Give "
+            "both the same entries, in the same order."
+        )
+
+
+def _size(value: Any) -> tuple[int, int]:
+    shape = getattr(value, "shape", ())
+    return math.prod(shape), len(shape)

@@ -1,0 +1,48 @@
+"""Calls the user's loss, with the batch's inputs and cell size if it asks for them."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from coarsefine.data.batch import Batch
+from coarsefine.grids.spacing import cell_edges
+
+
+class LossBatch(NamedTuple):
+    """What a loss with a parameter named `batch` is given there."""
+
+    inputs: Any
+    """As the model got them."""
+    spacing: tuple[float, ...]
+    """The cell size on each axis, in cells of the full grid."""
+
+
+class OwnLoss:
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+        try:
+            called = function.forward if isinstance(function, nn.Module) else function
+            # The first two are the outputs and the targets, whatever they are called.
+            self.takes_batch = "batch" in list(inspect.signature(called).parameters)[2:]
+        except ValueError:  # A function in C has no signature.
+            self.takes_batch = False
+
+    def __call__(self, output: Any, batch: Batch) -> Tensor:
+        if not self.takes_batch:
+            return self.function(output, batch.given_targets)
+        seen = LossBatch(batch.given_inputs, tuple(cell_edges(batch.grid, None)))
+        return self.function(output, batch.given_targets, batch=seen)
+
+    def on_cpu(self, batch: Batch) -> Callable[[Any, Tensor], Tensor]:
+        """Return the loss of an output and a first target on the CPU, with the rest of `batch`.
+
+        Trial values are tried there, since one out of range would take a CUDA context down with it.
+        """
+        function, rest = self.function, batch.map(Tensor.cpu)
+        loss = OwnLoss(
+            copy.deepcopy(function).cpu() if isinstance(function, nn.Module) else function
+        )
+        return lambda output, targets: loss(output, rest.with_targets(targets))
