@@ -143,7 +143,8 @@ class Runs:
         config = TrainConfig.of(
             assembled.recipe, seed=job.seed, tuning=tuning, **options, **budget, **quiet
         )
-        with warnings.catch_warnings(action="ignore"), RunOutput(config) as output:
+        output = RunOutput(config, recovers=job.arm == "product")
+        with warnings.catch_warnings(action="ignore"), output:
             try:
                 model = assembled.model(job.seed)
                 run = train_model(model, assembled.data, output.resolved_config(), output)

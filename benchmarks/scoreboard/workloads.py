@@ -96,8 +96,8 @@ WORKLOADS = {
         doublings=2,
         first_seconds=60,
         baselines={
-            "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520}), 2),
-            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {2: 600, 1: 1000, 4: 330})),
+            "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 2),
+            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {4: 330, 2: 600, 8: 175})),
         },
         reading={"ignore_index": 11},
     ),
@@ -124,7 +124,9 @@ WORKLOADS = {
         first_seconds=30,
         baselines={
             # With half of these steps every try sits on a plateau near 0.166.
-            "adamw": Baseline(around([6e-4, 2e-3, 6e-3], {8: 1600, 4: 3000, 16: 840})),
+            "adamw": Baseline(
+                around([6e-4, 2e-3, 6e-3], {8: 1600, 4: 3000, 16: 840, 32: 430, 64: 220})
+            ),
             "same-optimizer": Baseline(around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105})),
         },
         model="cosmoflow",

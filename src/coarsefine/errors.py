@@ -19,6 +19,14 @@ class DivergedError(CoarsefineError):
     """The loss or the weights stopped being finite."""
 
 
+class DamagedSampleError(CoarsefineError):
+    """A sample cannot be used. A run that this has stopped may be resumed on the mended data."""
+
+
+class NotFiniteError(DamagedSampleError):
+    """A sample holds NaN or infinity."""
+
+
 class CoarsefineWarning(UserWarning):
     """The run goes on, but not in the way that was asked for."""
 

@@ -101,6 +101,12 @@ def test_every_rank_is_told_of_a_refusal(job):
             assert cause in message
 
 
+def test_all_ranks_raise_if_one_does_and_carries_on(job):
+    for results in job[1]:
+        assert "its disk" in results["one fails"][0]
+        assert "lr must be" in results["one fails"][1]
+
+
 def test_ranks_can_train_apart(job):
     for rank, results in enumerate(job[1]):
         assert_alike(results["apart"], scenarios.result(scenarios.net(), seed=rank))

@@ -5,7 +5,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -203,6 +203,17 @@ def diverges_when_dense(outputs, targets):
     return F.cross_entropy(outputs, targets) * (np.nan if diverges_when_dense.calls > 6 else 1)
 
 
+def fails_on_one_rank(error):
+    """That rank catches the error and carries on, so the others are not told by its exit."""
+    act = Mock(side_effect=error if distributed.world().rank == 1 else None)
+    try:
+        result(
+            net(), augment=lambda x, y: (act() if len(x) > 2 else None, (x, y))[1], batch_size=12
+        )
+    except Exception as found:
+        return str(found)
+
+
 def everything(folder):
     rank = distributed.world().rank
     results = {name: run() for name, run in ALIKE.items()}
@@ -227,6 +238,10 @@ def everything(folder):
         refusal(lambda: result(net(), out=folder / "timed")),
         refusal(lambda: result(net(), method=cf.MRMF(5))),
         refusal(lambda: result(net(), loss=diverges_when_dense, **published)),
+    ]
+    results["one fails"] = [
+        fails_on_one_rank(KeyError("its disk")),
+        refusal(lambda: result(net(), lr=-1 if rank else 1)),
     ]
     results["apart"] = result(net(), seed=rank, tuning=cf.Tuning(data_parallel=False))
     options = {"seconds": 0.1, "seeds": 1, "tries": [], "ladder": [2], "progress": False}

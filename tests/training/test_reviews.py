@@ -85,3 +85,18 @@ def test_the_gain_is_measured_from_the_constant_guess():
     pairs = (a + b, y), (a + b, y.roll(1, 1)), (a, y)
     found = Finding(*((guess - truth).square().mean(1).tolist() for guess, truth in pairs))
     assert found.retained_share == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("batch_size", [8, 32])
+@pytest.mark.parametrize("brightness", [0, 1])
+def test_a_rare_class_is_judged_by_the_batches_that_have_it(brightness, batch_size):
+    def data(count):
+        labels = (torch.arange(count) % 34 == 0).long()
+        return torch.randn(count, 1, 32, 32) + brightness * labels.view(-1, 1, 1, 1), labels
+
+    def stop(event):
+        if event["event"] == "decision":
+            raise KeyError(event["to_full"])
+
+    with pytest.raises(KeyError, match=str(not brightness)):
+        fit(pooled(), data(2040), data(340), callbacks=[stop], **LONG | {"batch_size": batch_size})

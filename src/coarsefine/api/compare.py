@@ -13,6 +13,7 @@ from coarsefine.config.comparison import CompareOptions
 from coarsefine.config.options import names_of
 from coarsefine.config.training import Recipe
 from coarsefine.errors import check_choice
+from coarsefine.runtime.distributed import failing_together
 from coarsefine.training.preparation import TrainingData
 
 
@@ -45,5 +46,6 @@ def compare(
     for name in options:
         check_choice("An option that compare shares with fit", name, names_of(Recipe))
     recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
-    workload = Workload(make_model, TrainingData.of(train, val, recipe), recipe)
-    return run_comparison(workload, CompareOptions(**own))
+    with failing_together(recipe.tuning):
+        workload = Workload(make_model, TrainingData.of(train, val, recipe), recipe)
+        return run_comparison(workload, CompareOptions(**own))

@@ -10,6 +10,7 @@ from coarsefine.config.options import names_of
 from coarsefine.config.training import TrainConfig
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import Run, train_model
+from coarsefine.runtime.distributed import failing_together
 from coarsefine.training.preparation import TrainingData
 
 
@@ -34,12 +35,12 @@ def fit(model: nn.Module, train: Any, val: Any = None, **options: Any) -> Run:
     """Train `model` in place, coarse to fine, and measure it at full resolution.
 
     Under torchrun every rank calls it alike, and each gets the same model and result. Bad input
-    raises `CoarsefineError` before training starts, and a loss that stops being finite raises
-    `DivergedError`.
+    raises `CoarsefineError` before training starts, and a loss that keeps becoming NaN, even at
+    lower learning rates, raises `DivergedError`.
     """
     known = set(names_of(TrainConfig))
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
-    with RunOutput(TrainConfig(**options)) as output:
+    with failing_together(options.get("tuning")), RunOutput(TrainConfig(**options)) as output:
         config = output.resolved_config(left_out=known - options.keys())
         return train_model(model, TrainingData.of(train, val, config), config, output)

@@ -21,9 +21,9 @@ class ModelOptions:
             By default one that suits the data.
         model_options: The model's arguments, such as {depth: 3}.
         flip: Mirror samples along their last axis at random. By default on for image files,
-            unless they are measured pairs.
+            if a check shows that it leaves their targets as they are.
         shift: The largest random shift, as a share of the edge. By default 0.0625 for image files,
-            unless they are to be restored.
+            if they have classes or masks that it leaves as they are.
         standardise: Bring each input channel to zero mean and unit deviation.
     """
 

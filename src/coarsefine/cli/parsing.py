@@ -1,6 +1,8 @@
 """Flags and config files to option objects. A flag wins over a config file, wherever it stands."""
 
+import re
 import types
+import unicodedata
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import MISSING, Field
@@ -18,6 +20,7 @@ from coarsefine.errors import CoarsefineError, check_choice, describe
 from coarsefine.io.limits import CONFIG_BYTES, CONFIG_VALUES, check_limit
 
 CONFIGURABLE = ("train", "plan", "compare")
+ODD_SPACES = "\u00a0\u2007\u2009\u200b\u202f\u3000"
 
 
 class _Help(DefaultHelpFormatter):
@@ -96,6 +99,7 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
         check_limit(
             f"The config {path}", len(raw), "bytes or more", CONFIG_BYTES, "Check the path."
         )
+        _check_spaces(raw, path)
         root = yaml.compose(raw, yaml.SafeLoader)
         _check_nodes(root, path)
         # Unlike PyYAML's, this loader reads 1e-3 as a number and 2030-01-01 as text.
@@ -103,6 +107,10 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
+        if "'\\t'" in str(getattr(error, "problem", "")):
+            raise CoarsefineError(
+                f"The config {path} has a tab{where}, which YAML does not allow. Use spaces."
+            ) from error
         raise CoarsefineError(
             f"Cannot read the config {path}{where}: {describe(error)}. It must be YAML in UTF-8."
         ) from error
@@ -115,6 +123,17 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
     for key in stored:
         check_choice(f"A key of {path}", key, known)
     return {key: value for key, value in stored.items() if value is not None}
+
+
+def _check_spaces(raw: bytes, path: Path) -> None:
+    """Refuse what looks like a space after a key or in an indent, and is none to YAML."""
+    text = yaml.reader.Reader(raw).prefix(len(raw))
+    if found := re.search(f"^[^#'\"\n]*?([{ODD_SPACES}])", text, re.MULTILINE):
+        line = text.count("\n", 0, found.end()) + 1
+        raise CoarsefineError(
+            f"Line {line} of the config {path} has a {unicodedata.name(found[1]).lower()}, as text "
+            "from a web page often has. Type an ordinary space, or put the value in quotes."
+        )
 
 
 def _check_nodes(root: yaml.Node | None, path: Path) -> None:

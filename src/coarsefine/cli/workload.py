@@ -14,9 +14,10 @@ from coarsefine.config.training import CommandDefaults, Recipe
 from coarsefine.data.augment import Augment
 from coarsefine.data.kept import Key
 from coarsefine.data.rows import spread_subset
-from coarsefine.data.store import open_store
+from coarsefine.data.store import Store, open_store
 from coarsefine.io.description import Description
-from coarsefine.io.loading import load
+from coarsefine.io.loading import Loaded, load
+from coarsefine.io.symmetry import Objections, objections
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.stored import StoredSettings
 from coarsefine.training.preparation import TrainingData
@@ -32,6 +33,8 @@ class Assembled(NamedTuple):
     patch: list[int] | None
     key: Key
     """For the cache between runs. The workload's data has none, so that timings start alike."""
+    notes: list[str]
+    """Why a default was not used."""
 
 
 def assemble(
@@ -48,7 +51,7 @@ def assemble(
     """
     if stored is not None:
         reading = stored.complete_reading(reading)
-    loaded = load(path, reading, open_store(recipe.tuning_or_default))
+    loaded = load(path, reading, store := open_store(recipe.tuning_or_default))
     data = loaded.description
     design = _design(options, data, stored)
     if earlier is not None and stored is None:
@@ -71,15 +74,16 @@ def assemble(
         recipe = replace(recipe, lr=CommandDefaults.RESNET_LR)
     if recipe.label_smoothing is None and data.task.kind == "classify" and recipe.loss != "focal":
         recipe = replace(recipe, label_smoothing=CommandDefaults.LABEL_SMOOTHING)
-    augment = _augment(options, data, stored)
+    augment, notes = _augment(options, loaded, stored, store)
     recipe = replace(recipe, augment=augment, task=data.task.name, ignore_index=data.task.ignored)
     recipe = replace(recipe, patch=data.input_shape[1:] if data.patches else None)
     training_data = TrainingData(
         loaded.train, loaded.val, data.corruption, data.standardiser(), data.names, data.spacing
     )
+    training_data = replace(training_data, has_missing_cells=bool(data.missing))
     patch = loaded.catalogue.patch or reading.patch_edges
     workload = Workload(make_model, training_data, recipe)
-    return Assembled(workload, data, design, patch, loaded.key)
+    return Assembled(workload, data, design, patch, loaded.key, notes)
 
 
 def _design(
@@ -109,9 +113,9 @@ def _design_like(
 
 
 def _augment(
-    options: ModelOptions, data: Description, stored: StoredSettings | None
-) -> Augment | None:
-    flip, shift = False, 0.0
+    options: ModelOptions, loaded: Loaded, stored: StoredSettings | None, store: Store
+) -> tuple[Augment | None, list[str]]:
+    data, flip, shift, notes = loaded.description, False, 0.0, []
     if stored is not None:
         if stored.augment is not None:
             flip, shift = bool(stored.augment.flip), stored.augment.shift
@@ -121,6 +125,15 @@ def _augment(
             flip = CommandDefaults.FLIP
         if data.corruption is None:
             shift = CommandDefaults.SHIFT
+        if options.flip is None or options.shift is None:
+            check = partial(objections, loaded.train, data, shift)
+            found = Objections(*store.remembered(loaded.key.part("symmetry"), check))
+            if found.flip and options.flip is None:
+                flip = False
+                notes.append(f"No mirroring, since {found.flip}. --flip turns it on.")
+            if found.shift and options.shift is None:
+                notes.append(f"No shifts, since {found.shift}. --shift {shift} turns them on.")
+                shift = 0.0
     flip = flip if options.flip is None else options.flip
     shift = shift if options.shift is None else options.shift
-    return Augment((-1,) if flip else (), shift) if flip or shift else None
+    return Augment((-1,) if flip else (), shift) if flip or shift else None, notes

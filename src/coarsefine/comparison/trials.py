@@ -52,7 +52,7 @@ class Workload:
             metric=self.metric if is_selective else None,
             progress=False,
         )
-        with warnings.catch_warnings(), RunOutput(config) as output:
+        with warnings.catch_warnings(), RunOutput(config, recovers=False) as output:
             warnings.simplefilter("ignore", CoarsefineWarning)  # The comparison's notes have them.
             try:
                 summary = train_model(self.model(trial.seed), self.data, config, output).summary

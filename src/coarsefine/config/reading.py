@@ -24,6 +24,8 @@ class ReadOptions(TargetOptions):
         group: Keep samples that belong together, such as one patient's, on one side of a split.
             It names a column or an array, or is a regular expression that finds the group in a
             file's path, such as 'patient[0-9]+'.
+        nodata: The value of missing cells in inputs and fields, or nan. They stay out of
+            statistics, resampling, losses and metrics. A TIFF's no-data tag needs no option.
         own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ.
         channel_axis: Where the channels are in an array's samples, if their shape does not tell.
         input_key: The name of the input array, without its train or val part, or of a
@@ -47,6 +49,7 @@ class ReadOptions(TargetOptions):
     size: list[int] | None = None
     spacing: list[float] | None = None
     group: str | None = None
+    nodata: float | None = option(None, flag=float | Literal["nan", "NaN"])
     own_scale: bool | None = None
     channel_axis: Literal["first", "last", "none"] | None = None
     input_key: str | None = None
@@ -64,16 +67,23 @@ class ReadOptions(TargetOptions):
     axis_is_stored: bool = option(False, flag=False)
     """Whether `channel_axis` was not given, but is what a resumed run had recorded."""
     pads_volumes: bool = option(False, flag=False)
-    """Set in resuming a run from a release that neither resampled volumes nor cut patches."""
+    """Set in resuming a run from a release that neither resampled volumes nor cut patches.
+
+    It knew no missing cells either.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.nodata is not None:
+            object.__setattr__(self, "nodata", float(self.nodata))
         if not 0 <= self.val_fraction < 1:
             raise CoarsefineError(f"val_fraction must be in [0, 1); got {self.val_fraction}.")
         if self.size is not None and len(self.size) not in (1, 2, 3):
             raise CoarsefineError(f"size must be one edge, or one for each axis; got {self.size}.")
         if self.restoration is not None and self.own_scale:
             raise CoarsefineError("Restoration keeps each file's values. Leave --own-scale out.")
+        if self.restoration is not None and self.nodata is not None:
+            raise CoarsefineError("Restoration needs whole samples. Leave --nodata out.")
         for edge in self.size or ():
             check_integer("size", edge)
         for length in self.spacing or ():

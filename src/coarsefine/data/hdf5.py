@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from coarsefine.data.rows import Array, LazyArray, Slices, first_not_finite, not_finite_error
-from coarsefine.errors import CoarsefineError, describe, format_shape, warn
+from coarsefine.errors import CoarsefineError, DamagedSampleError, describe, format_shape, warn
 
 with suppress(ImportError):
     import hdf5plugin  # noqa: F401  Importing it registers Blosc, Zstandard and other filters.
@@ -59,7 +59,7 @@ def readable(what: object) -> Iterator[None]:
             remedy = "Check that it exists, is no broken link, and may be read."
         elif "plugin" in detail or "open directory" in detail or "filter" in detail:
             remedy = "If it is compressed with a plug-in filter, install hdf5plugin."
-        raise CoarsefineError(f"Cannot read {what}: {detail}. {remedy}") from error
+        raise DamagedSampleError(f"Cannot read {what}: {detail}. {remedy}") from error
 
 
 def opened(path: Path) -> h5py.File:
@@ -109,7 +109,8 @@ def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
     elif dataset.size and not dataset.external and not _is_written(dataset):
         warn(f"Part of {shard} was never written, and reads as {dataset.fillvalue}.")
     if packing := sorted({"scale_factor", "add_offset", "_FillValue"} & dataset.attrs.keys()):
-        warn(f"{shard} is read as it is stored: its {' and '.join(packing)} is not applied.")
+        hint = " --nodata names the value of missing cells." if "_FillValue" in packing else ""
+        warn(f"{shard} is read as it is stored: its {' and '.join(packing)} is not applied.{hint}")
     raw = [home / name for name, _, _ in dataset.external or ()]
     return replace(shard, sources=(*sources, *filter(Path.exists, raw)))
 

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from coarsefine.data.afresh import ReadAfresh
 from coarsefine.data.batch import Batch
-from coarsefine.data.samples import Samples, window_positions
+from coarsefine.data.samples import window_positions
 from coarsefine.data.streams import Stream
 from coarsefine.data.structure import as_batch
-from coarsefine.errors import CoarsefineError, describe
+from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
 from coarsefine.grids.level import Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, generators_preserved, reseed
@@ -28,7 +29,7 @@ def replicas(loader: DataLoader[Any]) -> int:
     return loader.sampler.num_replicas if isinstance(loader.sampler, DistributedSampler) else 1
 
 
-class LoaderSamples(Samples):
+class LoaderSamples(ReadAfresh):
     """Unless the sampler divides the samples, every rank loads each batch and keeps its shard."""
 
     makes_own_batches = True
@@ -36,7 +37,10 @@ class LoaderSamples(Samples):
     def __init__(self, loader: DataLoader[Any], name: str) -> None:
         super().__init__()
         self.loader, self.name = loader, name
-        self._has_entries = False
+        self._has_entries, self.loads_in_background = False, loader.num_workers > 0
+        self._endless: Iterator[Batch] = iter(())
+        self._next: tuple[int, int] | None = None
+        """The seed of `_endless`, and the number of the batch that it gives next."""
         self._first = next(self._pass(0, self._second_loader()))
         self.entries, self._has_entries = self._first.entries, True
         self.replicas = replicas(loader)
@@ -65,20 +69,35 @@ class LoaderSamples(Samples):
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> Iterator[Batch]:
         size = self._batch_size
-        epoch, done = divmod(seen // size, len(self.loader))
+        while True:
+            shard = self._shard(self._numbered_batch(seed, seen // size), group)
+            positions = window_positions(level, seed, seen, max(size, len(shard)))
+            if positions is not None:
+                positions = np.roll(positions, -group.shard(size).start, 0)[: len(shard)]
+            seen += size
+            with self.resampling:
+                shard = shard.at(level, positions)
+            yield shard
+
+    def close(self) -> None:
+        self._endless, self._next = iter(()), None
+
+    def _numbered_batch(self, seed: int, number: int) -> Batch:
+        """Go on with the open pass if it has come to that batch, as it has when a stage begins."""
+        if self._next != (seed, number):
+            self._endless = self._passes_from(seed, number)
+        self._next = None
+        batch = next(self._endless)
+        self._next = seed, number + 1
+        return batch
+
+    def _passes_from(self, seed: int, number: int) -> Iterator[Batch]:
+        epoch, done = divmod(number, len(self.loader))
         while True:
             if hasattr(self.loader.sampler, "set_epoch"):
                 self.loader.sampler.set_epoch(epoch)
             batches = self._pass(derive_seed(seed, "epoch", epoch), self.loader)
-            for batch in islice(batches, done, None):
-                shard = self._shard(batch, group)
-                positions = window_positions(level, seed, seen, max(size, len(shard)))
-                if positions is not None:
-                    positions = np.roll(positions, -group.shard(size).start, 0)[: len(shard)]
-                seen += size
-                with self.resampling:
-                    shard = shard.at(level, positions)
-                yield shard
+            yield from islice(batches, done, None)
             epoch, done = epoch + 1, 0
 
     def ordered(
@@ -137,9 +156,9 @@ class LoaderSamples(Samples):
                 except CoarsefineError:
                     raise
                 except Exception as error:
-                    raise CoarsefineError(
+                    raise DamagedSampleError(
                         f"Reading batch {number} of {self.name} failed: {describe(error)}. "
-                        "Check that the loader can be iterated on its own."
+                        "Repair or remove the sample, so that the loader can be iterated."
                     ) from error
             if item is None:
                 raise CoarsefineError(
@@ -147,4 +166,4 @@ class LoaderSamples(Samples):
                     "Make its length agree with what it yields."
                 )
             batch = as_batch(item, f"a batch of {self.name}", batched=True)
-            yield Batch(batch.tensors, self.entries) if self._has_entries else batch
+            yield self.checked(Batch(batch.tensors, self.entries)) if self._has_entries else batch

@@ -14,7 +14,7 @@ from coarsefine.data.cases import Case, surveyed
 from coarsefine.data.regions import LazySample, excerpts
 from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows
 from coarsefine.data.samples import SCAN_SECONDS, Samples
-from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.errors import CoarsefineError, DamagedSampleError, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import mirror_padded
 from coarsefine.grids.windows import box, strides
@@ -52,9 +52,9 @@ class PatchSamples(Samples):
     `PATCH_PADDING`, and a field with NaN. The loss leaves those cells out.
     """
 
-    def __init__(self, cases: Sequence[Case], patch: Grid) -> None:
+    def __init__(self, cases: Sequence[Case], patch: Grid, allows_nan: bool = False) -> None:
         super().__init__()
-        self.cases, self.count = cases, len(cases)
+        self.cases, self.count, self._allows_nan = cases, len(cases), allows_nan
         self._first = first = cases[0]
         self._classes: int | None = None
         self._ignore_index = PATCH_PADDING
@@ -91,7 +91,6 @@ class PatchSamples(Samples):
         return isinstance(self.cases, list) and isinstance(self._first.inputs, LazySample)
 
     def expect_labels(self, classes: int | None, ignore_index: int) -> None:
-        """Say how the label maps are numbered, once the task is known."""
         self._classes, self._ignore_index = classes, ignore_index
 
     def peek(self, count: int) -> Batch:
@@ -135,7 +134,9 @@ class PatchSamples(Samples):
         first = self._first
         inputs = np.asarray(first.inputs[box([0] * len(first.grid), self.patch.grid)])
         targets = np.asarray(first.targets[box([0] * len(first.grid), self._target_patch)])
-        samples = PatchSamples([Case(inputs, targets, first.name)], self.patch.grid)
+        samples = PatchSamples(
+            [Case(inputs, targets, first.name)], self.patch.grid, self._allows_nan
+        )
         samples.entries = self.entries
         return samples
 
@@ -146,7 +147,7 @@ class PatchSamples(Samples):
 
     def check_finite(self, role: str) -> None:
         """Refuse NaN and infinity in the "inputs" or the "targets", as far as they are scanned."""
-        if getattr(self._first, role).dtype.kind == "f":
+        if getattr(self._first, role).dtype.kind == "f" and not self._allows_nan:
             for case, block in self._excerpts(role):
                 if not np.isfinite(block).all():
                     raise not_finite_error(case.name, f"the {role}")
@@ -178,9 +179,10 @@ class PatchSamples(Samples):
         pairs = []
         for number, (case, draw) in enumerate(zip(cases, draws, strict=True), first):
             corner = self._corner(case, extent, draw, number % RARE_EVERY == 0) // step * step
-            pairs.append(
-                (_inputs(case, corner, extent, ratio), self._targets(case, corner, extent))
-            )
+            inputs = _inputs(case, corner, extent, ratio)
+            if inputs.dtype.kind == "f" and not (self._allows_nan or np.isfinite(inputs).all()):
+                raise not_finite_error(case.name, "the inputs")
+            pairs.append((inputs, self._targets(case, corner, extent)))
         parts = (as_tensor(np.stack(column)) for column in zip(*pairs, strict=True))
         target_grid = level.target_grid and scaled(level.shape, level.grid, level.target_grid)
         with self.resampling:
@@ -204,7 +206,7 @@ class PatchSamples(Samples):
         if self._classes is not None:  # Of much data, only a part was checked before training.
             outside = (targets < 0) | (targets >= self._classes)
             if outside.any() and len(wrong := np.setdiff1d(targets[outside], self._ignore_index)):
-                raise CoarsefineError(
+                raise DamagedSampleError(
                     f"{case.name} has the label {wrong[-1]:g}, but the classes are numbered 0 to "
                     f"{self._classes - 1}. Renumber its labels, or remove it."
                 )
@@ -259,6 +261,4 @@ def _inputs(case: Case, corner: Array, extent: Grid, ratio: Grid) -> Array:
     if isinstance(source, LazySample) and max(ratio) > 1:
         source = source.stored_levels[ratio]
     inputs = np.asarray(source[box((corner // ratio).tolist(), size)])
-    if inputs.dtype.kind == "f" and not np.isfinite(inputs).all():
-        raise not_finite_error(case.name, "the inputs")
     return mirror_padded(inputs, size)

@@ -7,11 +7,20 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from coarsefine.data.rows import Array, LazyArray, Rows, Slices, spaced_rows
+from coarsefine.data.rows import (
+    CHUNK_VALUES,
+    Array,
+    LazyArray,
+    Rows,
+    Slices,
+    spaced_rows,
+    spread_subset,
+)
 from coarsefine.grids.level import Grid
 from coarsefine.grids.windows import Box, blocks, box_of
 
 BLOCK_CELLS = 2**22
+SPREAD_SAMPLES, SPREAD_BLOCKS, GOLDEN_RATIO = 128, 256, (1 + math.sqrt(5)) / 2
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ def samples_of(rows: Rows | Sequence[Sample]) -> list[Sample]:
     return list(rows)
 
 
-def with_values(sample: Sample, change: Callable[[Array], Array]) -> Sample:
+def with_values(sample: Sample, change: Callable[[Array], Array]) -> LazySample:
     """Return `sample` with `change`, which treats each cell alike, applied as it is read."""
     dtype = change(np.zeros(1, sample.dtype)).dtype
     return LazySample(lambda parts: change(sample[box_of(parts)]), sample.shape, dtype)
@@ -104,6 +113,28 @@ def spread_blocks(grid: Grid, most_cells: int) -> list[Box]:
     # The corners of a scan are often empty, so a few blocks are taken from further in.
     chosen = (np.arange(min(count, len(boxes))) + 0.5) * len(boxes) / min(count, len(boxes))
     return [boxes[int(number)] for number in chosen]
+
+
+def spread_cells(array: Rows) -> Array:
+    """Return values from many samples of a stacked array, as (samples, channels, ...).
+
+    Of large samples only a part each is taken, from ever other places, and those make one row.
+    """
+    rows = spaced_rows(len(array), SPREAD_SAMPLES)
+    if array.ndim < 3 or len(rows) * math.prod(array.shape[1:]) <= 2 * CHUNK_VALUES:
+        return spread_subset(array)
+    each = math.ceil(SPREAD_BLOCKS / len(rows))
+    boxes = blocks(array.shape[2:], max(1, 2 * CHUNK_VALUES // (len(rows) * each * array.shape[1])))
+    places = (np.arange(len(rows) * each) * GOLDEN_RATIO % 1 * len(boxes)).astype(int)
+    parts = []
+    for row, own in zip(rows.tolist(), places.reshape(len(rows), each).tolist(), strict=True):
+        sample: Sample
+        if isinstance(array, LazyArray) and array.read_region is not None:
+            sample = LazySample(partial(array.region, row), array.shape[1:], array.dtype)
+        else:
+            sample = array[row : row + 1][0]
+        parts += [np.asarray(sample[boxes[place]]).reshape(array.shape[1], -1) for place in own]
+    return np.concatenate(parts, 1)[None]
 
 
 def excerpts(samples: Sequence[Sample], dims: int, most_cells: int) -> Iterator[tuple[int, Array]]:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import NotFiniteError
 
 Array = NDArray[Any]
 Slices = tuple[slice, ...]
@@ -146,9 +146,9 @@ def first_not_finite(samples: Array) -> int | None:
     return int(np.argmin(finite.reshape(len(samples), -1).all(1)))
 
 
-def not_finite_error(sample: object, origin: object) -> CoarsefineError:
+def not_finite_error(sample: object, origin: object) -> NotFiniteError:
     """Return the error to raise for a sample that holds NaN or infinity."""
-    return CoarsefineError(
+    return NotFiniteError(
         f"Sample {sample} of {origin} is not finite. Replace its NaN or infinite values, or "
         "remove it."
     )

@@ -33,6 +33,7 @@ class Samples(ABC):
     loader_batch_size: int | None = None
     """The batch size of the loader that the samples came from, if they did."""
     makes_own_batches = False
+    loads_in_background = False
     replicas = 1
     """The number of ranks among which a loader's own sampler has divided the samples."""
 
@@ -75,6 +76,17 @@ class Samples(ABC):
                 # Data is often sorted by class, so look over the rest of it too.
                 yield from (batch.targets for batch in self.ordered(16, most=256))
                 return
+
+    def targets_to_check(self) -> Iterator[Tensor]:
+        """Yield the targets that are looked at before training."""
+        return self.all_targets()
+
+    def expect_labels(self, classes: int | None, ignore_index: int) -> None:  # noqa: B027
+        """Say how the labels are numbered, so that those not yet seen are checked when read."""
+
+    def loading_seconds(self) -> float:
+        """Return how long a sample takes to load, if it is decoded anew at every level."""
+        return 0.0
 
     def set_entries(self, entries: tuple[Entry, ...]) -> None:
         """Say what each tensor is, once the task is known."""

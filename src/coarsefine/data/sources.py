@@ -263,12 +263,13 @@ def _decode(
 
 def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[Array]:
     """Return an array for each entry, and then one with the entries as JSON."""
-    if not is_repeatable(dataset, name, one_shape=True):
+    known: dict[int, Batch] = {}
+    if not is_repeatable(dataset, name, one_shape=True, known=known):
         return []
-    first = read_item(dataset, 0, name)
+    first = known[0] if 0 in known else read_item(dataset, 0, name)
     like = [as_array(part[None], name) for part in first.tensors]
     arrays = [store.allocate((len(dataset), *part.shape[1:]), part.dtype) for part in like]
-    reader = _Checked(dataset, name, first)
+    reader = _Checked(dataset, name, first, known)
     items: Any = DataLoader(reader, batch_size=None, num_workers=workers) if workers else reader
     for row, item in zip(range(len(dataset)), items, strict=False):
         for number, part in enumerate(item):
@@ -280,28 +281,37 @@ def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[A
 
 
 class _Checked(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any, name: str, like: Batch) -> None:
-        self.dataset, self.name, self.like = dataset, name, like
+    def __init__(self, dataset: Any, name: str, like: Batch, known: dict[int, Batch]) -> None:
+        self.dataset, self.name, self.like, self.known = dataset, name, like, known
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> tuple[Tensor, ...]:
+        if row in self.known:
+            return self.known[row].tensors
         return read_item(self.dataset, row, self.name, self.like).tensors
 
 
 def is_repeatable(
-    dataset: Any, name: str, fewest: int = FEWEST_REREADS, one_shape: bool = False
+    dataset: Any,
+    name: str,
+    fewest: int = FEWEST_REREADS,
+    one_shape: bool = False,
+    known: dict[int, Batch] | None = None,
 ) -> bool:
     """Return whether reading a sample draws no random number and always gives the same.
 
-    With `one_shape`, raise if those that are read differ in shape.
+    With `one_shape`, raise if those that are read differ in shape. As many as memory allows are
+    put into `known`, so that they need not be read again.
     """
-    like = None
+    like, known, room = None, {} if known is None else known, LARGE_BYTES
     start, states = now(), generator_states()
-    for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS)):
-        once = read_item(dataset, int(row), name).clone()
-        again = read_item(dataset, int(row), name, like)
+    for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS).tolist()):
+        once = known[row] if row in known else read_item(dataset, row, name).clone()
+        again = read_item(dataset, row, name, like)
+        if (room := room - sum(tensor.nbytes for tensor in once.tensors)) > 0:
+            known[row] = once
         if one_shape and like is None:
             like = again
         if generator_states() != states or not all(map(_identical, once.tensors, again.tensors)):

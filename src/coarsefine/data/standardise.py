@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from coarsefine.data.rows import Rows, as_tensor, spread_subset
+from coarsefine.data.regions import spread_cells
+from coarsefine.data.rows import Rows, as_tensor
 
 MAX_CACHED = 8
 
@@ -22,9 +23,15 @@ class Standardiser:
 
     @classmethod
     def measure(cls, inputs: Rows) -> "Standardiser":
-        """Return the statistics of some of the samples. A constant channel gets deviation 1."""
-        channels = as_tensor(spread_subset(inputs)).double().movedim(1, 0).flatten(1)
+        """Return the statistics of a spread of the cells, without NaN.
+
+        A constant channel gets deviation 1.
+        """
+        channels = as_tensor(spread_cells(inputs)).double().movedim(1, 0).flatten(1)
         std, mean = torch.std_mean(channels, 1, correction=0)
+        if mean.isnan().any():
+            mean = channels.nanmean(1).nan_to_num(0)
+            std = (channels - mean[:, None]).square().nanmean(1).sqrt()
         return cls(tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1.0).tolist()))
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from coarsefine.grids.level import Grid, Rule
 
+LEAST_WEIGHT = 1e-9
 SHORT_BLOCK = 8
 """Up to this length, adding a block's slices is faster than torch's reduction over it."""
 
@@ -29,12 +30,29 @@ def resample(
 
     Floats keep their dtype. So do integers under `decimate`, and uint8 under `antialias` on the
     CPU, which is rounded. Other integers become float32.
+
+    NaN is a missing cell. On the CPU a new cell is the mean of those that are not, if it has any.
+    Elsewhere looking would make the host wait, so one missing cell makes the new one missing.
     """
+    if tuple(x.shape[x.ndim - len(grid) :]) == tuple(grid):
+        return x
+    y = _resample(x, grid, rule, periodic)
+    if rule == "decimate" or not (x.is_cpu and x.is_floating_point()) or not y.sum().isnan():
+        return y
+    missing = x.isnan()
+    weights = _resample((~missing).to(x.dtype), grid, rule, periodic)
+    means = _resample(x.masked_fill(missing, 0), grid, rule, periodic) / weights
+    return means.masked_fill(weights < LEAST_WEIGHT, math.nan)
+
+
+def _resample(
+    x: Tensor, grid: Grid, rule: Rule = "antialias", periodic: Sequence[int] = ()
+) -> Tensor:
     if tuple(x.shape[x.ndim - len(grid) :]) == tuple(grid):
         return x
     if rule != "decimate":
         if x.dtype in (torch.float16, torch.bfloat16):
-            return resample(x.float(), grid, rule, periodic).to(x.dtype)
+            return _resample(x.float(), grid, rule, periodic).to(x.dtype)
         native = rule == "antialias" and x.dtype == torch.uint8 and x.device.type == "cpu"
         if not (native or x.is_floating_point()):
             x = x.float()
@@ -42,7 +60,7 @@ def resample(
         y = x if x.is_floating_point() else x.float()
         for axis in periodic:
             y = _wrapped_triangle(y, x.ndim - len(grid) + axis, grid[axis])
-        y = resample(y, grid)
+        y = _resample(y, grid)
         return y if x.is_floating_point() else y.round().to(x.dtype)
     if rule == "antialias":
         return _antialias(x, grid)

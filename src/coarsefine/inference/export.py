@@ -26,18 +26,30 @@ class WithPreprocessing(nn.Module):
     def __init__(self, trained: TrainedRun) -> None:
         super().__init__()
         data, dtype = trained.data, trained.preprocessor.dtype
-        self.model, self._own_scale = trained.model, data.own_scale
+        self.model, self._own_scale, self._nodata = (
+            trained.model,
+            data.own_scale,
+            data.missing_value,
+        )
         shape = (-1, *[1] * (len(data.input_shape) - 1))
         self.register_buffer("mean", torch.tensor(data.input_mean or [0], dtype=dtype).view(shape))
         self.register_buffer("std", torch.tensor(data.input_std or [1], dtype=dtype).view(shape))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        known = torch.ones_like(inputs, dtype=torch.bool)
+        if self._nodata is not None:
+            known = ~inputs.isnan() & (inputs != self._nodata)
+            inputs = torch.where(known, inputs, 0)
         if self._own_scale:
             axes = list(range(2, inputs.ndim))
-            inputs = inputs - inputs.mean(axes, keepdim=True)
-            std = inputs.square().mean(axes, keepdim=True).sqrt()
+            count = known.to(inputs.dtype).sum(axes, keepdim=True).clamp(min=1)
+            inputs = torch.where(known, inputs - inputs.sum(axes, keepdim=True) / count, 0)
+            std = (inputs.square().sum(axes, keepdim=True) / count).sqrt()
             inputs = inputs / torch.where(std > 0, std, 1)
-        return main_output(self.model((inputs - self.mean) / self.std))
+        inputs = (inputs - self.mean) / self.std
+        if self._nodata is not None:
+            inputs = torch.where(known, inputs, 0)
+        return main_output(self.model(inputs))
 
 
 def export(trained: TrainedRun, out: Path) -> None:

@@ -13,6 +13,7 @@ from coarsefine.io.arrays.naming import only_input
 from coarsefine.io.folders import decathlon
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.missing import with_nan
 from coarsefine.io.paths import sample_files, warn_of_unread
 
 
@@ -74,11 +75,14 @@ def stacked_inputs(path: Path, trained: TrainedRun) -> tuple[Rows, str, list[str
         inputs, names = hdf5_files.inputs_in(path, key, trained.data)
     else:
         inputs = only_input(numpy_files.named_arrays(path), key, path)()
+    if (nodata := trained.data.missing_value) is not None:
+        inputs = with_nan(inputs, nodata)
     axis = axis_like(inputs, trained.data, trained.reading.channel_axis)
     inputs = channels_first(inputs, axis)
     if len(inputs) == 0:
         raise CoarsefineError(f"{path} holds no samples. Check the file.")
-    check_finite(inputs, f"inputs in {path}")
+    if nodata is None:
+        check_finite(inputs, f"inputs in {path}")
     return inputs, axis, names or [str(row) for row in range(len(inputs))]
 
 

@@ -89,7 +89,8 @@ class MapPredictor:
         return SlidingWindows(Level(window, output), data.outputs, self.overlap)
 
     def _output(self, windows: Array, grid: Grid) -> Tensor:
-        if windows.dtype.kind == "f" and not np.isfinite(windows).all():
+        allows_nan = self.trained.data.missing or windows.dtype.kind != "f"
+        if not (allows_nan or np.isfinite(windows).all()):
             raise CoarsefineError("The input holds NaN or infinity. Replace those values.")
         batch = self.trained.preprocessor.inputs(Batch.of_inputs(as_tensor(windows)))
         batch = batch.map_inputs(Tensor.contiguous)

@@ -23,6 +23,7 @@ from coarsefine.inference.maps import MapPredictor
 from coarsefine.inference.restorer import Restorer
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io.folders.stacking import Stacking, pad_or_crop, resized, standardised
+from coarsefine.io.missing import with_nan
 from coarsefine.tasks import outputs
 
 LONG = 2**24
@@ -56,7 +57,10 @@ class Predicting:
                 f"samples×{format_shape(data.input_shape)}, channels first. For one sample, pass "
                 "sample[None]."
             )
-        check_finite(rows, "inputs")
+        if (nodata := data.missing_value) is None:
+            check_finite(rows, "inputs")
+        else:
+            rows = with_nan(rows, nodata)
         if data.own_scale:
             rows = np.stack([standardised(cells) for cells in rows[:]])
         is_resized = data.image_dtype is not None and data.corruption is None
@@ -90,6 +94,10 @@ class Predicting:
     def of_files(self, files: list[Path], stacking: Stacking) -> Iterator[Array]:
         """Yield a prediction for each file in turn, as sizes may differ. A mask has its file's."""
         data, form, own_size = self.trained.data, stacking.form, replace(stacking, grid=None)
+        if form.nodata is not None and not data.missing:
+            filling = replace(self, trained=self.trained.with_missing_cells())
+            yield from filling.of_files(files, stacking)
+            return
         if data.corruption is not None:
             yield from map(Restorer(self.trained).restored, map(form.checked, files))
             return

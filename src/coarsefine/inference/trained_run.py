@@ -25,7 +25,7 @@ from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
 from coarsefine.grids.filters import mirrored
 from coarsefine.grids.windows import box
 from coarsefine.io import layouts
-from coarsefine.io.catalogue import Split
+from coarsefine.io.catalogue import Catalogue, Split
 from coarsefine.io.description import Description
 from coarsefine.io.folders.masks import are_colours
 from coarsefine.io.labels import (
@@ -34,6 +34,7 @@ from coarsefine.io.labels import (
     is_black_and_white,
     labels_of,
     relabelled,
+    renumbered,
 )
 from coarsefine.io.splits import groups_of, validation_mask
 from coarsefine.runs.folder import RunFolder
@@ -88,7 +89,9 @@ class TrainedRun:
         config = TrainConfig(task=data.task.name, ignore_index=data.task.ignored, loss=loss)
         where = choose_device(device, torch.device("cpu"))
         _, dtype = device_and_dtype(model)
-        preprocessor = Preprocessor(config, where, dtype, data.corruption, data.standardiser())
+        preprocessor = Preprocessor(
+            config, where, dtype, data.corruption, data.standardiser(), bool(data.missing)
+        )
         kept = ("size", "input_key", "target_key", "val_fraction", "split_seed", "group")
         options = {name: flags[name] for name in kept if name in flags}
         if data.corruption is not None:
@@ -97,13 +100,20 @@ class TrainedRun:
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
         return cls(model.to(where).eval(), data, reading, preprocessor, batch_size)
 
+    def with_missing_cells(self) -> "TrainedRun":
+        """Return the run for files whose tags name missing cells, even if its own had none."""
+        filling = replace(self.preprocessor, fills_missing=True)
+        return replace(self, data=replace(self.data, missing=True), preprocessor=filling)
+
     def evaluate(self, path: Path, options: ReadOptions, split: str | None) -> dict[str, Any]:
         """Score the model on a data set. Return what `coarsefine evaluate --json` prints."""
-        split, data, names = self._held_out_data(path, options, split)
-        preprocessor, corruption = self.preprocessor, self.data.corruption
+        catalogue = layouts.find(path, options, Store(), self.data)
+        split, data, names = self._held_out_data(catalogue, path, options, split)
+        preprocessor = replace(self.preprocessor, fills_missing=catalogue.missing)
+        corruption = self.data.corruption
         samples: Samples
         if isinstance(data, list):
-            samples = PatchSamples(data, tuple(self.data.input_shape[1:]))
+            samples = PatchSamples(data, tuple(self.data.input_shape[1:]), catalogue.missing)
             self.check_scale(samples.peek(8).inputs.numpy())
         else:
             self.check_scale(data[0])
@@ -187,10 +197,9 @@ class TrainedRun:
         raise rejection(batch, failure) from failure
 
     def _held_out_data(
-        self, path: Path, options: ReadOptions, split: str | None
+        self, catalogue: Catalogue, path: Path, options: ReadOptions, split: str | None
     ) -> tuple[str, Split, list[str]]:
         """Return the split to score, its data in the run's class numbers, and its sample names."""
-        catalogue = layouts.find(path, options, Store(), self.data)
         parts = catalogue.parts
         columns = catalogue.target_names
         if columns and self.data.target_names not in (None, columns):
@@ -243,7 +252,14 @@ class TrainedRun:
         ignored = None if self.data.painted_masks else task.ignored
         if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
             pair = binarised(pair)
-        if catalogue.padded and task.spatial:
+        if values := self.data.mask_values:
+            if unknown_values := labels_of(pair) - {*values, task.ignore_index}:
+                raise CoarsefineError(
+                    f"The masks of {path} have the value {min(unknown_values)}, which the run "
+                    f"never saw. It knows {', '.join(map(str, values))}."
+                )
+            pair = renumbered(pair, values)
+        if (catalogue.padded or values) and task.spatial:
             pair = ignore_padding(pair, task)
         has_own_files = part.files is not None and len(set(part.files)) == part.count
         names = [

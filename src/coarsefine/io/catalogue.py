@@ -59,7 +59,7 @@ class Catalogue:
     patch: list[int] | None = None
     """The size of the samples into which files were cut, if they were."""
     padded: bool = False
-    """Whether label maps hold `PADDING` around the smaller samples."""
+    """Whether label maps hold `PADDING` around the smaller samples, or on missing cells."""
     fitting: str | None = None
     """As in `Description`."""
     spacing: list[float] | None = None
@@ -67,6 +67,10 @@ class Catalogue:
     """The label that the data itself declares to mean unlabelled."""
     channel_files: bool = False
     """Whether each channel has a file of its own, named as in nnU-Net."""
+    missing: bool = False
+    """Whether inputs and fields may hold NaN for missing cells."""
+    image_dtype: str | None = None
+    """The type of the image files, if they were converted to hold NaN."""
     linked_files: Sequence[Path] = ()
     """Files that hold some of the values, and may lie outside the data's folder."""
 

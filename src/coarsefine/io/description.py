@@ -1,5 +1,6 @@
 """What a run remembers of its data, so that new data can be read in the same way."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,12 @@ class Description:
     """Whether each channel had a file of its own, named as in nnU-Net."""
     fitting: str | None = None
     """How files were brought to `input_shape`: "resize", or "pad" with zeros and crop."""
+    missing: bool | None = None
+    """Whether some cells were missing. None for a run that did not look for no-data tags."""
+    nodata: float | None = None
+    """The value that marked them, if it was given and is not NaN."""
+    mask_values: list[int] | None = None
+    """Each class's value in the masks, if those were grey levels or other scattered numbers."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
@@ -54,6 +61,13 @@ class Description:
     @property
     def task_name(self) -> str:
         return self.corruption.kind if self.corruption else self.task.name
+
+    @property
+    def missing_value(self) -> float | None:
+        """As the option `nodata` has it."""
+        if not self.missing:
+            return None
+        return math.nan if self.nodata is None else self.nodata
 
     @property
     def names(self) -> list[str] | None:

@@ -15,7 +15,9 @@ from coarsefine.io.catalogue import PADDING, Split
 from coarsefine.tasks.task import VOID, Task, default_ignore_index, label_values
 
 MAX_CLASSES = 100_000
-MAX_SHADES = 64
+MAX_SHADES, MAX_GREY_LEVELS = 64, 48
+THIN = 0.15
+"""A value lies along edges if less than this share of its cells equal their neighbours."""
 SCANNED_CELLS = 2**32
 """Of larger label maps only a spread is read to find the classes."""
 
@@ -58,6 +60,51 @@ def binarised(split: Split) -> Split:
 def ignore_padding(split: Split, task: Task) -> Split:
     """Return the split with the padding around smaller masks marked as unlabelled."""
     return relabelled(split, lambda masks: np.where(masks == PADDING, task.ignore_index, masks))
+
+
+def scattered_values(labels: set[int], ignore_index: int | None, split: Split) -> list[int] | None:
+    """Return the classes' values, if label maps mark them by grey levels such as 0, 128 and 255.
+
+    One high value beside classes that are numbered from 0 is likelier to mean unlabelled.
+    """
+
+    def are_sparse(values: set[int]) -> bool:
+        return len(values) < (max(values) + 1) / 4
+
+    values = labels - {ignore_index}
+    if not 2 <= len(values) <= MAX_GREY_LEVELS or min(values) < 0:
+        return None
+    lower = values - {max(values)}
+    if not are_sparse(lower if len(lower) > 1 else values):
+        return None
+    if len(values) > 2 and _has_smoothed_edges(next(label_chunks(split)).numpy()):
+        raise CoarsefineError(
+            f"The masks hold {len(values)} values, most of them only along edges, which were "
+            "probably smoothed. Save them with one flat value a class."
+        )
+    return sorted(values)
+
+
+def renumbered(split: Split, values: list[int]) -> Split:
+    """Return the split with each of `values` replaced by its place, and others by `PADDING`."""
+    known = np.array(values)
+
+    def change(masks: Array) -> Array:
+        numbers = np.searchsorted(known, masks).clip(max=len(known) - 1).astype(np.int16)
+        return np.where(known[numbers] == masks, numbers, PADDING)
+
+    return relabelled(split, change)
+
+
+def _has_smoothed_edges(masks: Array) -> bool:
+    """Return whether the commonest value fills areas, and most others only lines."""
+    is_flat = masks[..., 1:] == masks[..., :-1]
+    if masks.ndim > 2:
+        is_flat = is_flat[..., 1:, :] & (masks[..., 1:, 1:] == masks[..., :-1, 1:])
+    inner = masks[..., 1:, 1:] if masks.ndim > 2 else masks[..., 1:]
+    values, counts = np.unique(inner, return_counts=True)
+    shares = np.array([is_flat[inner == value].mean() for value in values])
+    return bool(shares[counts.argmax()] > 0.5 and (shares < THIN).sum() > len(values) / 2)
 
 
 def _are_shades(labels: set[int]) -> bool:

@@ -9,6 +9,7 @@ from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, tf
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders, patches, restoration_files
+from coarsefine.io.missing import with_missing_cells
 from coarsefine.io.paths import entries
 from coarsefine.io.tables import reader as tables
 
@@ -38,6 +39,16 @@ def find(
         raise CoarsefineError(f"{path} does not exist. Check the path to the data.")
     if path.is_dir() and not entries(path):
         raise CoarsefineError(f"{path} is empty. Check the path to the data.")
+    catalogue = _recognised(path, options, store, like)
+    if not catalogue.missing:
+        return catalogue
+    kind = like.task.kind if like else options.task or catalogue.kind
+    return with_missing_cells(catalogue, has_label_maps=kind == "segment")
+
+
+def _recognised(
+    path: Path, options: ReadOptions, store: Store, like: Description | None
+) -> Catalogue:
     if options.targets is not None:
         return _with_targets(path, options, store, like)
     for reader in READERS:

@@ -1,5 +1,7 @@
 """From a path to decoded splits with their description."""
 
+import math
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,23 +13,28 @@ from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.kept import Key
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
-from coarsefine.data.regions import excerpts
-from coarsefine.data.rows import Array, Rows, spread_subset
+from coarsefine.data.regions import excerpts, spread_cells
+from coarsefine.data.rows import Array, Rows, first_not_finite, spread_subset
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, format_shape, warn
+from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, warn
 from coarsefine.io import layouts
+from coarsefine.io.arrays.axes import channels_first
 from coarsefine.io.catalogue import Catalogue, Pair, Split
 from coarsefine.io.description import Description
 from coarsefine.io.labels import (
+    MAX_GREY_LEVELS,
     binarised,
     ignore_padding,
     is_black_and_white,
     labels_of,
+    renumbered,
+    scattered_values,
     with_labels,
 )
+from coarsefine.io.missing import has_recurring_nan
 from coarsefine.io.paths import all_files
 from coarsefine.io.splits import check_apart, groups_of, validation_mask, warn_of_leaks
 from coarsefine.tasks.restoration.corruption import Corruption
@@ -61,6 +68,21 @@ class Loaded:
 
 def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     """Read the data at `path`, split it, and work out its task and scaling."""
+    try:
+        return _load(path, options, store)
+    except NotFiniteError as error:
+        if options.nodata is not None or options.restoration is not None:
+            raise
+        found = error
+    with warnings.catch_warnings(action="ignore"):  # They have been shown.
+        loaded = _load(path, replace(options, nodata=math.nan), store)
+    if not has_recurring_nan(loaded.train):
+        raise NotFiniteError(f"{found} If they are missing cells, add --nodata nan.")
+    warn("Several samples hold NaN, which is taken to mean missing cells.")
+    return loaded
+
+
+def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     catalogue = layouts.find(path, options, store)
     if "train" not in catalogue.parts:
         raise CoarsefineError(
@@ -71,7 +93,7 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     splits, origin = _splits(catalogue, options)
 
     for name, split in zip(("train", "val"), splits, strict=False):
-        if isinstance(split, tuple):
+        if isinstance(split, tuple) and not catalogue.missing:
             _check_long_arrays(split, name, path, store, key.part(name))
 
     corruption = None
@@ -81,8 +103,9 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     first = samples.peek(1)
     asked = "field" if corruption else options.task or catalogue.kind
     task = Task(infer_kind(samples, asked), multi_label=asked == MULTI_LABEL)
-    painted = False
+    painted, values, names = False, None, catalogue.class_names
     chosen = catalogue.own_scale, catalogue.channel_axis, catalogue.spacing, catalogue.patch
+    key = key.given(catalogue.missing, _finite(options.nodata))
     key = key.given(chosen, corruption, [tuple(tensor.shape) for tensor in first.tensors])
     if task.labelled:
         ignored = catalogue.ignore_index if options.ignore_index is None else options.ignore_index
@@ -94,8 +117,14 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         if painted := is_black_and_white(task.kind, labels, ignored):
             labels = {0, 1}
             splits = [binarised(split) for split in splits]
-        task = with_labels(task, labels, ignored, catalogue.class_names)
-        if catalogue.padded and task.spatial:
+        elif (
+            task.spatial and not names and (values := scattered_values(labels, ignored, splits[0]))
+        ):
+            _warn_of_values(values)
+            splits = [renumbered(split, values) for split in splits]
+            labels, names = set(range(len(values))), list(map(str, values))
+        task = with_labels(task, labels, ignored, names)
+        if (catalogue.padded or (values and ignored is not None)) and task.spatial:
             if task.ignored is None:
                 task = replace(task, ignore_index=VOID if max(labels) < VOID else -1)
             splits = [ignore_padding(split, task) for split in splits]
@@ -103,17 +132,17 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     train = splits[0]
     # With one scale for both, a network that passes its input on gives the clean values.
     scaled = _some(train, "targets" if corruption and not corruption.paired else "inputs")
-    scale = _measure_scale(scaled, "inputs")
+    scale = _measure_scale(scaled, "inputs", catalogue.missing)
     dtype = train[0].inputs.dtype if isinstance(train, list) else train[0].dtype
     description = Description(
         task,
         list(first.inputs.shape[1:]),
         list(first.targets.shape[1:]),
-        catalogue.class_names,
+        names,
         list(scale.mean),
         list(scale.std),
         channel_axis=catalogue.channel_axis,
-        image_dtype=None if catalogue.channel_axis else dtype.name,
+        image_dtype=None if catalogue.channel_axis else catalogue.image_dtype or dtype.name,
         painted_masks=painted,
         split_digest=catalogue.parts["train"].digest() if origin == "seeded" else None,
         target_names=catalogue.target_names,
@@ -124,13 +153,29 @@ def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         spacing=catalogue.spacing,
         channel_files=catalogue.channel_files,
         fitting=catalogue.fitting,
+        missing=catalogue.missing,
+        nodata=_finite(options.nodata),
+        mask_values=values,
     )
     if not (task.labelled or task.multi_label):
         some = _some(train, "targets")
-        scale = _measure_scale(some.reshape(len(some), description.outputs, -1), "targets")
+        some = some.reshape(len(some), description.outputs, -1)
+        scale = _measure_scale(some, "targets", catalogue.missing and task.spatial)
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
-    key = key.given(task, painted)
+    key = key.given(task, painted, values)
     return Loaded(train, splits[1] if origin else None, description, catalogue, origin, key)
+
+
+def _finite(value: float | None) -> float | None:
+    return None if value is None or math.isnan(value) else value
+
+
+def _warn_of_values(values: list[int]) -> None:
+    unlabelled = " If 255 means unlabelled, add --ignore-index 255." if VOID in values else ""
+    warn(
+        f"The masks' values {', '.join(map(str, values))} are read as {len(values)} classes, and "
+        f"predictions will have the same values.{unlabelled}"
+    )
 
 
 def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
@@ -179,7 +224,8 @@ def _corrupted(
 ) -> tuple[list[Split], Corruption]:
     assert options.restoration is not None
     pairs: list[Pair] = [split for split in splits if isinstance(split, tuple)]
-    corruption = choose_corruption(options.restoration, *sample_of_pair(pairs[0]))
+    values = spread_cells(pairs[0][1])
+    corruption = choose_corruption(options.restoration, *sample_of_pair(pairs[0]), values)
     check_same_form(corruption, *sample_of_pair(pairs[-1]), f"The {origin} split")
     return [degraded(corruption, pair, store) for pair in pairs], corruption
 
@@ -191,7 +237,8 @@ def _checked_samples(
     train, val = splits[0], splits[-1]
     if isinstance(train, list) or isinstance(val, list):
         assert isinstance(train, list)
-        return PatchSamples(train, patch_of(train, options.patch_edges, catalogue.spacing))
+        patch = patch_of(train, options.patch_edges, catalogue.spacing)
+        return PatchSamples(train, patch, catalogue.missing)
     if options.patch is not None and options.restoration is None:
         raise CoarsefineError(
             "--patch is for masks, fields and restoration, and each of these samples has one class "
@@ -214,13 +261,17 @@ def _checked_samples(
     is_one_float = targets.size == len(targets) and targets.dtype.kind == "f"
     if is_unnamed and is_one_float and (targets[:] % 1 == 0).all():
         warn("The targets are whole numbers stored as floats. For classes, add --task classify.")
+    elif is_unnamed and _look_like_label_maps(targets):
+        warn("The targets are a few whole numbers stored as floats. For masks, add --task segment.")
     return ArraySamples(train)
 
 
 def _some(split: Split, role: str) -> Array:
     """Return a spread of the "inputs" or "targets", of shape (samples, channels, ...)."""
     if isinstance(split, tuple):
-        return spread_subset(split[0] if role == "inputs" else split[1])
+        array = split[0] if role == "inputs" else split[1]
+        has_channels = role == "inputs" or array.ndim != split[0].ndim - 1 or array.ndim < 3
+        return spread_cells(array if has_channels else channels_first(array, "none"))
     dims = len(split[0].grid)
     blocks = excerpts([getattr(case, role) for case in split], dims, MEASURED_CELLS)
     flat = [block.reshape(*block.shape[:-dims], -1) for _, block in blocks]
@@ -238,7 +289,9 @@ def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:
         )
 
 
-def _measure_scale(values: Rows, what: str) -> Standardiser:
+def _measure_scale(values: Array, what: str, allows_nan: bool) -> Standardiser:
+    if not allows_nan and first_not_finite(values) is not None:
+        raise NotFiniteError(f"The {what} hold NaN or infinity. Replace those values.")
     scale = Standardiser.measure(values)
     for mean, std in zip(scale.mean, scale.std, strict=True):
         if std < 1 / FLOAT_RANGE or abs(mean) + std > FLOAT_RANGE:
@@ -247,6 +300,13 @@ def _measure_scale(values: Rows, what: str) -> Standardiser:
                 "fit in 32-bit floats. Save them in units that bring them nearer to 1."
             )
     return scale
+
+
+def _look_like_label_maps(targets: Rows) -> bool:
+    if targets.ndim < 3 or targets.dtype.kind != "f":
+        return False
+    values = np.unique(targets[:2])
+    return 1 < len(values) <= MAX_GREY_LEVELS and not (values % 1).any()
 
 
 def _is_one_hot(targets: Rows) -> bool:

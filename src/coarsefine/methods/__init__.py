@@ -43,6 +43,11 @@ def resolve(method: str | Mapping[str, Any] | Method, known: dict[str, Any] = ME
         method = {"name": method}
     if isinstance(method, Mapping):
         options = dict(method)
+        if options and options.get("name") is None:
+            raise CoarsefineError(
+                f"The method has options ({', '.join(map(str, options))}) but no name. Add one of "
+                f"{', '.join(known)}, as in {{name: progressive, ...}}."
+            )
         name = options.pop("name", "auto")
         check_choice("method", name, known)
         kind = known[name]

@@ -45,6 +45,8 @@ HALVINGS = (4, 0.2), (2, 0.65), (1, 0.15)
 """The factors and shares for such a short budget."""
 LEAST_AGREEMENT = 0.6
 """The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
+SLOW_LOADING = 0.5
+"""Loading that takes this share of a full step leaves coarse levels little to save."""
 NEARLY_FREE, MAX_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
 """A batch is doubled if a step then takes less than `NEARLY_FREE` times as long."""
 
@@ -54,6 +56,7 @@ class Auto:
     """Chooses grids, windows, frozen layers, batch sizes and the estimator. It has no options."""
 
     def plan(self, probe: Probe) -> Plan:
+        _note_slow_loading(probe)
         if probe.counts_windows:
             return _window_plan(probe)
         if probe.continues_a_run:
@@ -70,6 +73,17 @@ class Auto:
 def prefers_windows(problem: Problem) -> bool:
     """Return whether `auto` will use windows, which its batch size then counts."""
     return problem.objective.spec.is_restoration or (fine_detail(problem) or 0) > MOSTLY_DETAIL
+
+
+def _note_slow_loading(probe: Probe) -> None:
+    if not probe.loading_seconds or probe.counts_windows:
+        return
+    if probe.loading_seconds > SLOW_LOADING * (step := probe.timer.step_seconds(probe.full)):
+        probe.reasons.append(
+            f"Loading limits the speed: a batch takes {1000 * probe.loading_seconds:,.1f} ms to "
+            f"load at any level, and {1000 * step:,.1f} ms to train on at full resolution. Give "
+            "the loader workers, or move its randomness into augment, so that it can be cached."
+        )
 
 
 def _window_plan(probe: Probe) -> Plan:
@@ -193,7 +207,7 @@ def _gains_too_little(probe: Probe, gain: float, coarsest: Grid) -> bool:
 
 def _with_larger_batch(probe: Probe, stage: Stage) -> Stage:
     """Grow the batch where a step is mostly overhead, so that more samples are nearly free."""
-    if not probe.budget.timed or probe.batch_is_given:
+    if not probe.budget.timed or probe.batch_is_given or probe.loading_seconds:
         return stage
     level = stage.level
     part = probe.work(level) / probe.work(probe.full)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -147,8 +148,21 @@ class Probe:
         return self._attempt(level.shape, step) is not None
 
     def pass_seconds(self, level: Level) -> float:
-        """Return the seconds of a pass, with its part of a step's exchange between ranks."""
-        return self.timer.step_seconds(level) + self.exchange_seconds / self.accumulate
+        """Return the seconds of a pass, with its loading and its part of the ranks' exchange."""
+        return self._with_waiting(self.timer.step_seconds(level))
+
+    @cached_property
+    def loading_seconds(self) -> float:
+        """How long a pass's samples take to load, where no cache can spare them that."""
+        train = self._problem.train
+        takes_all = train.makes_own_batches and train.replicas == 1
+        return train.loading_seconds() * len(self._stored) * (self.data_ranks if takes_all else 1)
+
+    def _with_waiting(self, computing: float) -> float:
+        seconds = computing + self.exchange_seconds / self.accumulate
+        if self._problem.train.loads_in_background:
+            return max(seconds, self.loading_seconds)
+        return seconds + self.loading_seconds
 
     def work(self, level: Level) -> float:
         """Return the number of values that the model computes for one sample."""
@@ -159,10 +173,10 @@ class Probe:
         if self.cost(level) < ratio * self.cost(other):
             return True
         # A busy moment on the machine must not cost a level, so time the two again side by side.
-        exchange = self.exchange_seconds / self.accumulate
         may_retime = self.budget.timed and not self.timer.is_slow
         return may_retime and any(
-            self.timer.time(level, 1) + exchange < ratio * (self.timer.time(other, 1) + exchange)
+            self._with_waiting(self.timer.time(level, 1))
+            < ratio * self._with_waiting(self.timer.time(other, 1))
             for _ in range(RETIMINGS)
         )
 

@@ -39,6 +39,9 @@ class CheckpointWriter:
             with suppress(OSError):  # There is none yet, or the file system has no links.
                 previous.hardlink_to(self.path)
 
+    def load(self) -> dict[str, Any]:
+        return load_checkpoint(self.path)
+
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """Return the newest checkpoint that is whole, in today's format."""
@@ -68,7 +71,7 @@ def previous_of(path: Path) -> Path:
     return path.with_suffix(".previous.pt")
 
 
-def check_storable(state: object) -> None:
+def check_storable(state: object, owner: str) -> None:
     """Refuse, before training, a state that could be saved but never read back."""
     buffer = io.BytesIO()
     try:
@@ -77,8 +80,8 @@ def check_storable(state: object) -> None:
         torch.load(buffer, weights_only=True)
     except Exception as error:
         raise CoarsefineError(
-            "The state of the optimizer or scheduler cannot go into a checkpoint. It may hold only "
-            "tensors and Python's own types. Convert NumPy numbers with float()."
+            f"{owner} cannot go into a checkpoint. It may hold only tensors and Python's own "
+            "types. Convert NumPy numbers with float(), and arrays with torch.from_numpy()."
         ) from error
 
 

@@ -1,10 +1,13 @@
 """The files of a run. docs/runs.md describes the format."""
 
+import base64
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 import yaml
 from torch import nn
 
@@ -19,9 +22,12 @@ from coarsefine.runtime.files import (
     write_json,
     write_text,
 )
+from coarsefine.surgery.extra_state import extra_states
+from coarsefine.surgery.state import cpu_copy
 from coarsefine.training.events import Event
 
 FORMAT_VERSION = 1
+EXTRA_STATE = "extra_state"
 
 
 class RunFolder:
@@ -48,6 +54,16 @@ class RunFolder:
         """Return whether a run has begun to write here."""
         return (self.path / LOCK).exists() or self.checkpoint.exists()
 
+    def has_finished(self) -> bool:
+        return self.summary.exists() and self.weights.exists()
+
+    def last_event(self) -> str | None:
+        """Return the kind of the last event that was written, if it is whole."""
+        try:
+            return str(json.loads(self.events.read_bytes().splitlines()[-1])["event"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
     def recover_checkpoint(self) -> bool:
         """Replace a missing checkpoint with the previous one. Return whether there is one."""
         if previous_of(self.checkpoint).exists() and not self.checkpoint.exists():
@@ -70,7 +86,7 @@ class RunFolder:
                 "Choose another folder."
             )
         saved = self.checkpoint.exists() or previous_of(self.checkpoint).exists()
-        if overwrite or not ours or (resume and saved):
+        if overwrite or not ours or (resume and (saved or self.has_finished())):
             return
         # A run that died before its first checkpoint has nothing to lose.
         if resume and ours <= {self.config.name, self.events.name, self.checkpoint.name}:
@@ -85,12 +101,14 @@ class RunFolder:
             "continue it with resume (--resume), or replace it with overwrite (--overwrite)."
         )
 
-    def start(self, config: dict[str, Any]) -> None:
-        """Remove an earlier run's files, and no others, and write config.yaml."""
-        plain = json.loads(to_json({"format_version": FORMAT_VERSION, **config}))
+    def remove_run(self) -> None:
+        """Remove an earlier run's files, and no others."""
         for file in self._files:
             if file.exists():
                 file.unlink()
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        plain = json.loads(to_json({"format_version": FORMAT_VERSION, **config}))
         write_text(self.config, yaml.safe_dump(plain, sort_keys=False, default_flow_style=None))
 
     def write_events(self, events: list[Event]) -> None:
@@ -106,14 +124,14 @@ class RunFolder:
             ) from error
 
     def write_weights(self, model: nn.Module) -> None:
-        # Copies, since safetensors refuses tensors that share memory, as tied weights do.
-        state = {
-            name: value.detach().cpu().contiguous().clone()
-            for name, value in model.state_dict().items()
-            if hasattr(value, "detach")
-        }
+        """Write the model's `state_dict`. What is no tensor goes into the file's metadata."""
+        state, metadata = cpu_copy(model.state_dict()), None
+        if others := {k: state.pop(k) for k in list(state) if not torch.is_tensor(state[k])}:
+            torch.save(others, content := io.BytesIO())
+            metadata = {EXTRA_STATE: base64.b64encode(content.getvalue()).decode()}
+        tensors = {name: tensor.contiguous() for name, tensor in state.items()}
         with atomic_write(self.weights) as file:
-            file.write(safetensors.torch.save(state))
+            file.write(safetensors.torch.save(tensors, metadata))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.summary, {"format_version": FORMAT_VERSION, **summary})
@@ -139,14 +157,18 @@ class RunFolder:
 
     def read_weights(self) -> dict[str, Any]:
         try:
-            return safetensors.torch.load_file(self.weights)
+            state: dict[str, Any] = safetensors.torch.load_file(self.weights)
+            with safetensors.safe_open(self.weights, "pt") as file:
+                if text := (file.metadata() or {}).get(EXTRA_STATE):
+                    state |= torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+            return state
         except Exception as error:
             raise CoarsefineError(
                 f"Cannot load {self.weights}: {describe(error)}. Restore it from a copy."
             ) from error
 
     def load_weights(self, model: nn.Module) -> None:
-        weights = self.read_weights()
+        weights = extra_states(model) | self.read_weights()  # Release 0.1.0 stored none of those.
         try:
             model.load_state_dict(weights)
         except Exception as error:

@@ -35,7 +35,7 @@ class EarlierRun:
         fitting = {
             name: tensor
             for name, tensor in stored.items()
-            if getattr(own.get(name), "shape", None) == tensor.shape
+            if name in own and getattr(own[name], "shape", None) == getattr(tensor, "shape", None)
         }
         left = [name for name, _ in model.named_parameters() if name not in fitting]
         if len(left) > len(list(model.parameters())) / 2:

@@ -11,7 +11,7 @@ from torch import nn
 
 from coarsefine import methods
 from coarsefine.config.training import TrainConfig
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.report.progress import display
 from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.checkpoints import load_checkpoint
@@ -25,8 +25,10 @@ from coarsefine.training.events import Listener, Log, as_listener
 class RunOutput(ExitStack):
     """Entering it locks and checks the run folder. All ranks enter, and only the first writes."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, recovers: bool = True) -> None:
+        """Unless it `recovers`, a divergence ends the run: a trial must keep its learning rate."""
         super().__init__()
+        self.recovers = recovers
         self._config, self._group = config, process_group(config.tuning_or_default)
         out, self._resume = self._group.broadcast((config.out, config.resume))
         self.folder = None if out is None else RunFolder(out)
@@ -43,10 +45,12 @@ class RunOutput(ExitStack):
         """The state to resume from. Only the first rank has it."""
         self.stored: StoredSettings | None = None
         """The settings of the run that is being resumed, on every rank."""
+        self.has_only_results = False
+        """Whether that run has finished, and its checkpoint is missing or damaged."""
 
     def __enter__(self) -> "RunOutput":
         try:
-            self.stored = self._group.run_on_leader(self._claim)
+            self.stored, self.has_only_results = self._group.run_on_leader(self._claim)
         except BaseException:
             self.close()
             raise
@@ -57,7 +61,8 @@ class RunOutput(ExitStack):
         config = (
             self._config if self.stored is None else self.stored.complete(self._config, left_out)
         )
-        config.check_budget()
+        if not self.has_only_results:
+            config.check_budget()
         return replace(config, method=methods.resolve(config.method))
 
     def listeners(self, stack: ExitStack) -> list[Listener]:
@@ -69,8 +74,8 @@ class RunOutput(ExitStack):
             listeners.append(stack.enter_context(self._tensorboard))
         return listeners
 
-    def begin(self, config_file: dict[str, Any], log: Log) -> None:
-        """Start writing, once the run has passed its checks."""
+    def begin(self, config_file: dict[str, Any], log: Log, has_changed: bool = False) -> None:
+        """Start writing, once the run has passed its checks. A resumed one may have changed."""
         folder = self.folder
         assert folder is not None
         if not self._is_locked:  # The folder is new, and another run may have had the same idea.
@@ -79,10 +84,11 @@ class RunOutput(ExitStack):
                 self._resume and not folder.checkpoint.exists(), self._config.overwrite
             )
         if self.checkpoint is None:
-            folder.start(config_file)
+            folder.remove_run()
+        if self.checkpoint is None or has_changed:
+            folder.write_config(config_file)
         self.checkpoint = None
-        folder.write_events(log.events)
-        log.record_with(folder.append)
+        log.record_with(folder.write_events, folder.append)
 
     def finish(self, model: nn.Module, summary: dict[str, Any], log: Log) -> dict[str, Any]:
         """Write the results. Return the summary as the file has it, but with NaN metrics kept."""
@@ -99,18 +105,29 @@ class RunOutput(ExitStack):
 
             write_text(self.folder.report, render(log.events, self.folder.path.resolve().name))
 
-    def _claim(self) -> StoredSettings | None:
+    def _claim(self) -> tuple[StoredSettings | None, bool]:
+        """Return the values of `stored` and `has_only_results`."""
         if (folder := self.folder) is None:
-            return None
+            return None, False
         # A folder that no run has used is left untouched until `begin`.
         self._is_locked = folder.has_been_used()
         if self._is_locked:
             self.enter_context(locked(folder.path))
         folder.check_free(self._resume, self._config.overwrite)
-        if not (self._resume and folder.recover_checkpoint()):
-            return None
-        self.checkpoint = load_checkpoint(folder.checkpoint)
-        return StoredSettings(self.checkpoint["identity"], self.checkpoint["events"][0])
+        if not (self._resume and (folder.recover_checkpoint() or folder.has_finished())):
+            return None, False
+        try:
+            self.checkpoint = checkpoint = load_checkpoint(folder.checkpoint)
+        except CoarsefineError:
+            if not folder.has_finished():
+                raise
+            warn(
+                f"The run in {folder.path} has finished, and its weights are used. Its checkpoint "
+                "cannot be read, so your data and settings are not compared with the run's."
+            )
+            return None, True
+        failure = folder.last_event()
+        return StoredSettings(checkpoint["identity"], checkpoint["events"][0], failure), False
 
 
 def _tensorboard(option: bool | str | Path, folder: RunFolder | None) -> TensorBoardLogger | None:

@@ -1,5 +1,6 @@
 """What a run writes down about its set-up: the facts in its summary, and its config.yaml."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -78,7 +79,10 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         "weight_decay": weight_decay,
     }
     if command is not None:
-        return command.flags | settled
+        nodata = command.flags["nodata"]  # JSON, through which it goes, has no NaN.
+        return (
+            command.flags | settled | ({"nodata": "nan"} if nodata and math.isnan(nodata) else {})
+        )
     return {
         **settled,
         config.budget.unit: config.budget.amount,

@@ -1,15 +1,16 @@
 """One run, for `fit`, `compare` and the command: read, plan, train, write."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from coarsefine import methods
 from coarsefine.config.training import TrainConfig
-from coarsefine.errors import CoarsefineError, DivergedError, describe
+from coarsefine.errors import CoarsefineError, DamagedSampleError, DivergedError, describe
 from coarsefine.executors.pipeline.follower import follow
 from coarsefine.runs.checkpoints import CheckpointWriter, check_storable
 from coarsefine.runs.folder import RunFolder
@@ -17,6 +18,7 @@ from coarsefine.runs.identity import check_same_run, run_identity
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord, config_file, facts_of
+from coarsefine.runs.rescue import allowed_changes, apply_changes
 from coarsefine.runs.setup import Setup
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.devices import device_and_dtype
@@ -27,11 +29,12 @@ from coarsefine.runtime.distributed import (
     process_group,
 )
 from coarsefine.runtime.interrupts import Interrupted, deferred
-from coarsefine.surgery.state import cpu_copy, model_identity
+from coarsefine.surgery.extra_state import extra_state_preserved, extra_states
+from coarsefine.surgery.state import cpu_copy, model_identity, state_preserved
 from coarsefine.training.events import Log
 from coarsefine.training.preparation import TrainingData, placed, prepared
+from coarsefine.training.recovery import train_with_recovery
 from coarsefine.training.state import TrainingState
-from coarsefine.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ def train_model(
     command: CommandRecord | None = None,
 ) -> Run:
     """Train `model` in place, on every rank. `config` comes from `output.resolved_config`."""
+    if output.folder is not None and output.has_only_results:
+        return _finished_run(model, output.folder, process_group(config.tuning_or_default))
     config, pipeline_group = divide_ranks(config)
     if pipeline_group.size == 1:
         return _run(model, data, config, output, command)
@@ -106,28 +111,38 @@ def _run(
         method = methods.resolve(config.method)
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)
         stack.callback(setup.replica.release)
-        facts, identity = facts_of(setup, command), _checked_identity(setup, output)
+        facts, (identity, changes) = facts_of(setup, command), _checked_identity(setup, output)
         if folder and stored and group.run_on_leader(folder.summary.exists):
             return _finished_run(model, folder, group)
 
         # Plan, or take up the stored plan.
         log = Log(output.listeners(stack) if group.is_leader else [])
-        state = _first_state(setup, output, log, facts)
+        with extra_state_preserved(model) if stored is None else nullcontext():
+            state = _first_state(setup, output, log, facts)
+        if stored is not None:
+            is_seeded = command is not None and command.description.split_digest is not None
+            apply_changes(state, stored.identity, changes, is_seeded)
         state.clock.phases["reading"] += reading.seconds + (
             command.reading_seconds if command else 0
         )
 
         # Train.
         if folder is not None:
-            group.run_on_leader(lambda: output.begin(config_file(setup, command), log))
+            settings = config_file(setup, command)
+            group.run_on_leader(lambda: output.begin(settings, log, "lr" in changes))
             output.enter_context(deferred())
         writer = None if folder is None else CheckpointWriter(folder.checkpoint, identity)
         try:
-            summary = Trainer(state, writer).run()
+            summary = train_with_recovery(state, writer, output.recovers)
         except DivergedError:
             if group.is_leader:
                 output.write_report(log)
             raise
+        except DamagedSampleError as error:
+            log.emit("damaged", message=str(error))
+            if folder is None:
+                raise
+            raise DamagedSampleError(f"{error} Then resume the run.") from error
         log.emit("end", **summary)
 
     # Write, now that the model has its own shapes and device again.
@@ -138,9 +153,12 @@ def _run(
     return _as_run(group.run_on_leader(write), folder)
 
 
-def _checked_identity(setup: Setup, output: RunOutput) -> dict[str, Any]:
-    """Return the run's identity, which must be the same on all ranks and as it was stored."""
-    problem, folder, stored = setup.problem, output.folder, output.stored
+def _checked_identity(setup: Setup, output: RunOutput) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the run's identity, and what in it has been changed to rescue the run.
+
+    It must be the same on all ranks, and otherwise as it was stored.
+    """
+    problem, folder, stored, changes = setup.problem, output.folder, output.stored, {}
     identity = run_identity(setup.replica, problem, setup.batch_sizes.step, folder is not None)
     problem.group.check_same(identity | {"evaluations": problem.config.evaluations})
     if folder is not None and stored is not None:
@@ -148,8 +166,9 @@ def _checked_identity(setup: Setup, output: RunOutput) -> dict[str, Any]:
             # No option sets these, and they come back with the optimizer's state.
             chosen = stored.identity.keys() & {"optimizer's betas", "optimizer's momentum"}
             identity |= {name: stored.identity[name] for name in chosen}
-        check_same_run(stored.identity, identity, folder.path)
-    return identity
+        changes = allowed_changes(stored.failure, stored.identity, identity)
+        check_same_run(stored.identity | changes, identity, folder.path)
+    return identity, changes
 
 
 def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any]) -> TrainingState:
@@ -160,11 +179,24 @@ def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any
         state = setup.resume(log, checkpoint)
     else:
         if output.folder is not None:
-            check_storable([setup.lr_schedule.state_dict(), setup.replica.optimizer.state_dict()])
+            _check_states(setup)
         state = setup.start(log, facts)
     if problem.device.type == "cuda" and setup.replica.tuning.resident and problem.group.size == 1:
         problem.train.move_to(problem.device)
     return state
+
+
+def _check_states(setup: Setup) -> None:
+    replica = setup.replica
+    states = [setup.lr_schedule.state_dict(), replica.optimizer.state_dict()]
+    check_storable(states, "The state of the optimizer or scheduler")
+    if extra_states(replica.model):
+        # A pass, since a module may store nothing until it has had one. The probe reports errors.
+        with state_preserved(replica.model), torch.no_grad():
+            with suppress(Exception):
+                replica.forward(setup.problem.example(), training=True)
+            for name, state in extra_states(replica.model).items():
+                check_storable(state, f"The model's {name}, from get_extra_state,")
 
 
 def _finished_run(model: nn.Module, folder: RunFolder, group: ProcessGroup) -> Run:

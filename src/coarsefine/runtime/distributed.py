@@ -1,14 +1,15 @@
 """Process groups and their collective calls. A single process is a group of one."""
 
 import atexit
+import json
 import math
 import os
 import socket
+import time  # noqa: TID251 (It only sleeps.)
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,13 +18,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import CoarsefineError, describe
+from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
+from coarsefine.runtime.torch_compat import job_store
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=12)
 """A rank may wait this long, as for another to decode the data. A rank that dies closes its
 connections, which is noticed at once."""
 TRANSFER_TAG, TRANSFER_VALUES = 2, 2**26
+UNUSED_TAG = 999
+GRACE_POLLS, POLL_SECONDS = 200, 0.01
 
 
 class LostRankError(CoarsefineError):
@@ -140,6 +144,8 @@ class ProcessGroup:
 
 
 SINGLE_PROCESS = ProcessGroup()
+_groups: dict[tuple[tuple[int, ...], object], ProcessGroup | None] = {}
+_failures = 0
 
 
 def launched() -> bool:
@@ -187,8 +193,58 @@ def machine_group(group: ProcessGroup) -> ProcessGroup:
     )
 
 
-@cache
+@contextmanager
+def failing_together(tuning: Tuning | None) -> Iterator[None]:
+    """Make an error on one rank an error on all, even if that rank's program carries on.
+
+    The rank leaves its reason in the job's store and hangs up. The next call connects anew.
+    """
+    global _failures
+    if (group := process_group(tuning if isinstance(tuning, Tuning) else Tuning())).size == 1:
+        yield
+        return
+    try:
+        yield
+    except BaseException as error:
+        with suppress(RuntimeError):  # The store may have ended with its rank.
+            _announce(error, group)
+        for own in filter(None, _groups.values()):
+            _hang_up(own)
+        _groups.clear()
+        _failures += 1
+        raise
+
+
+def _announce(error: BaseException, group: ProcessGroup) -> None:
+    """Store the first reason. Wait a little for the others, who may be about to raise it too."""
+    store, key = job_store(), f"coarsefine/failure {_failures}"
+    reason = str(error) if isinstance(error, CoarsefineError) else f"{describe(error)}."
+    is_damage = isinstance(error, DamagedSampleError)
+    store.compare_set(key, "", json.dumps([f"Rank {group.rank} failed: {reason}", is_damage]))
+    store.add(f"{key}/count", 1)
+    for _ in range(GRACE_POLLS):
+        if isinstance(error, LostRankError) or store.add(f"{key}/count", 0) == group.size:
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _hang_up(group: ProcessGroup) -> None:
+    """Close a group's connections. Gloo does that when a wait times out."""
+    for peer in group.members:
+        if peer != dist.get_rank():
+            with suppress(RuntimeError):
+                waiting = dist.irecv(torch.zeros(1, device="cpu"), peer, group.handle, UNUSED_TAG)
+                assert waiting is not None
+                waiting.wait(timedelta(milliseconds=1))
+
+
 def _group(members: tuple[int, ...], job: object) -> ProcessGroup | None:
+    if (members, job) not in _groups:
+        _groups[members, job] = _new_group(members)
+    return _groups[members, job]
+
+
+def _new_group(members: tuple[int, ...]) -> ProcessGroup | None:
     group = None
     if len(members) > 1:
         cuda = torch.cuda.is_available() and dist.is_nccl_available()
@@ -209,7 +265,7 @@ def _machine_id() -> object:
 
 
 def _leave() -> None:
-    _group.cache_clear()
+    _groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -219,6 +275,10 @@ def reporting_lost_rank(who: str = "another") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        with suppress(RuntimeError):
+            if job_store().check([key := f"coarsefine/failure {_failures}"]):
+                reason, is_damage = json.loads(job_store().get(key))
+                raise (DamagedSampleError if is_damage else LostRankError)(reason) from error
         raise LostRankError(
             f"Rank {dist.get_rank()} lost contact with {who} ({describe(error)}). The launcher's "
             "log names the rank that ended. Resume the run to go on from its checkpoint."

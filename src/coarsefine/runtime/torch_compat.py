@@ -66,6 +66,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def job_store() -> Any:
+    """Return the key-value store through which the job's ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def saved_tensor_hooks() -> object:
     """Return autograd's current saved-tensor hooks, which activation checkpointing sets."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

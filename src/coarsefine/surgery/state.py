@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.files import to_json
 from coarsefine.runtime.torch_compat import map_leaves
+from coarsefine.surgery.extra_state import copy_extra_states, extra_state_preserved
 
 State = dict[str, Any]
 
@@ -23,7 +24,9 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def cpu_copy(state: State) -> State:
     """Return a copy of a state dict in CPU memory, which later steps cannot change."""
-    return map_leaves(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
+    copied: State = map_leaves(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
+    copy_extra_states(copied)
+    return copied
 
 
 def model_identity(model: nn.Module) -> str:
@@ -79,13 +82,13 @@ def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def state_preserved(model: nn.Module) -> Iterator[None]:
-    """On exit, restore the buffers and the train or eval modes, and drop the gradients."""
+    """On exit, restore the buffers, extra state and train or eval modes, and drop the gradients."""
     buffers = [
         (module, name, buffer, buffer.detach().clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    with modes_preserved(model):
+    with modes_preserved(model), extra_state_preserved(model):
         try:
             yield
         finally:

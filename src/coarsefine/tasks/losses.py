@@ -64,6 +64,15 @@ def binary_dice_and_cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:
     return binary_dice(scores, targets) + F.binary_cross_entropy_with_logits(scores, targets)
 
 
+def without_gaps(
+    loss: Callable[[Tensor, Tensor], Tensor], scores: Tensor, targets: Tensor
+) -> Tensor:
+    """Return one of `FOR_VALUES` over the cells whose target is not NaN."""
+    gaps = targets.isnan()
+    mean = loss(scores.masked_fill(gaps, 0), targets.masked_fill(gaps, 0))
+    return mean * gaps.numel() / (~gaps).sum().clamp(min=1)
+
+
 def _cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions, reduction: str) -> Tensor:
     return F.cross_entropy(
         scores,

@@ -58,6 +58,9 @@ class MetricSums:
                 arguments = decided if task.labelled else pair
                 if not self._objective.spec.is_restoration:
                     arguments = arguments[0].flatten(), arguments[1].flatten()
+                if self._objective.spec.has_gaps:
+                    known = ~arguments[1].isnan()
+                    arguments = arguments[0][known], arguments[1][known]
             if isinstance(metric, Metric):
                 metric.update(*arguments)
             else:

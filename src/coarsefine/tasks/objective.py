@@ -40,6 +40,8 @@ class TaskSpec:
     padded_axes: int = 0
     """The number of spatial axes, if training samples may have padding."""
     class_weights: tuple[float, ...] | None = None
+    has_gaps: bool = False
+    """Whether a field's targets have missing cells, as NaN."""
 
 
 class Objective:
@@ -63,7 +65,7 @@ class Objective:
         """Whether a batch's loss is known to be the mean of its samples' losses."""
         is_by_cell = self.spec.loss not in (None, *losses.FOR_MAPS_ONLY)
         is_even = self.task.ignored is None and self.spec.class_weights is None
-        return is_by_cell and is_even and not self.spec.padded_axes
+        return is_by_cell and is_even and not (self.spec.padded_axes or self.spec.has_gaps)
 
     @property
     def takes_logits(self) -> bool:
@@ -73,6 +75,8 @@ class Objective:
 
     def weight(self, batch: Batch) -> Tensor | int:
         """Return what a batch's loss is a mean over: its samples, or its labels' weight."""
+        if self.spec.has_gaps and not self.own_loss:
+            return (~batch.targets.isnan()).sum()
         if not self.task.labelled:
             return len(batch.targets)
         labels = self._padding_ignored(batch).targets
@@ -81,6 +85,8 @@ class Objective:
     def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
         """Return the mean loss. Label smoothing and deep supervision apply only in `training`."""
         dims = self.spec.padded_axes
+        if self.spec.has_gaps and not self.own_loss:
+            return self._loss_of(output, batch, training)
         if not dims or (self.task.labelled and not self.own_loss):
             return self._loss_of(output, self._padding_ignored(batch), training)
         targets = batch.targets
@@ -116,6 +122,8 @@ class Objective:
         assert self.spec.loss is not None
         if not self.task.labelled:
             table = losses.FOR_MULTI_LABEL if self.task.multi_label else losses.FOR_VALUES
+            if self.spec.has_gaps:
+                return losses.without_gaps(table[self.spec.loss], *pair)
             return table[self.spec.loss](*pair)
         options = self._options._replace(smoothing=self._smoothing if training else 0.0)
         if options.weights is not None:

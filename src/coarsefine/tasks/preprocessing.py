@@ -26,6 +26,8 @@ class Preprocessor:
     dtype: torch.dtype
     corruption: Corruption | None = None
     standardiser: Standardiser | None = None
+    fills_missing: bool = False
+    """Whether NaN in the inputs is a missing cell, which is zero once they are standardised."""
 
     def inputs(self, stored: Batch) -> Batch:
         """Return the batch with its inputs ready for the model. Nothing is corrupted."""
@@ -92,9 +94,9 @@ class Preprocessor:
         return Batch(tuple(tensors), stored.entries)
 
     def _standardised(self, batch: Batch) -> Batch:
-        if self.standardiser is None:
-            return batch
-        return batch.with_inputs(self.standardiser(batch.inputs))
+        if self.standardiser is not None:
+            batch = batch.with_inputs(self.standardiser(batch.inputs))
+        return batch.with_inputs(batch.inputs.nan_to_num(0)) if self.fills_missing else batch
 
 
 def _in_place_of(batch: Batch, pair: Any) -> Batch:

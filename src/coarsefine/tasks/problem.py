@@ -1,7 +1,7 @@
 """Checks that a model and its data belong together, and works out the task."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -137,10 +137,11 @@ def check_problem(
         raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
     check_options(config, task)
 
+    has_gaps = task.name == "field" and corruption is None and _has_gaps(train, preprocessor)
     loss_ignore_index = task.ignore_index
     if task.labelled:
         labels = {
-            name: label_values(hard_labels(task, chunk) for chunk in samples.all_targets())
+            name: label_values(hard_labels(task, chunk) for chunk in _checked(samples, name))
             for name, samples in splits.items()
         }
         task = replace(task, classes=None if aligned is None else aligned[0].shape[1])
@@ -148,9 +149,8 @@ def check_problem(
         task, loss_ignore_index = find_ignored_label(task, every_label, config, output, example)
         for name, values in labels.items():
             check_labels(task, values, name)
-            if isinstance(samples := splits[name], PatchSamples):
-                samples.expect_labels(task.classes, task.ignore_index)
-    elif config.own_loss is None:  # The user's own loss may take NaN to mean a missing value.
+            splits[name].expect_labels(task.classes, task.ignore_index)
+    elif config.own_loss is None and not has_gaps:  # The user's own loss may expect NaN.
         for name, samples in splits.items():
             _check_finite_targets(samples, name)
 
@@ -175,9 +175,22 @@ def check_problem(
         loss=None if config.own_loss else built_in_loss(config, task, train),
         padded_axes=len(stored.grid) if any(map(_is_padded, splits.values())) else 0,
         class_weights=class_weights(config, task, train),
+        has_gaps=has_gaps,
     )
     objective = Objective(config, spec, preprocessor.device)
     return Problem(train, val, preprocessor, objective, metrics, stored.grid)
+
+
+def _checked(samples: Samples, name: str) -> Iterator[Tensor]:
+    return samples.all_targets() if name == "val" else samples.targets_to_check()
+
+
+def _has_gaps(train: Samples, preprocessor: Preprocessor) -> bool:
+    """Return whether NaN in a field's targets means a missing cell, as it does if it recurs."""
+    if preprocessor.fills_missing or isinstance(train, PatchSamples):
+        return preprocessor.fills_missing
+    shares = train.peek(min(4, train.count)).targets.flatten(1).isnan().float().mean(1)
+    return int(((shares > 0) & (shares < 1)).sum()) > 1
 
 
 def _is_padded(samples: Samples) -> bool:
@@ -215,7 +228,7 @@ def _check_finite_targets(samples: Samples, name: str) -> None:
         samples.check_finite("targets")
         return
     done = 0
-    for chunk in samples.all_targets():
+    for chunk in _checked(samples, name):
         check_finite(chunk.double().cpu().numpy(), f"{name} targets", done)
         done += len(chunk)
 

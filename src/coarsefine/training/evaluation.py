@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from coarsefine.data.afresh import ReadAfresh
 from coarsefine.data.batch import Batch
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.rows import spaced_rows
@@ -34,7 +35,7 @@ TRAIN_SAMPLES, TRAIN_CASES = 2048, 16
 """With no validation data, the metrics come from so many training samples, or whole cases."""
 CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES = 256, 32
 """About how many samples recompute batch norm's statistics."""
-HANDOVER_BATCHES = 4
+HANDOVER_BATCHES, KEPT_BYTES = 4, 2**28
 EXAMPLES = 3
 
 
@@ -80,6 +81,7 @@ class Evaluator:
     def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
         self._replica, self._problem, self.batch_size = replica, problem, batch_size
         self._seed = problem.config.seed
+        self._kept_batches: dict[tuple[int, ...], list[Batch]] = {}
         self.level: Level | None = None
         """A coarse level to score at in place of full resolution, as a control does."""
         self.goal: Goal | None = None
@@ -156,13 +158,26 @@ class Evaluator:
         objective, replica = self._problem.objective, self._replica
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
         with state_preserved(replica.model), torch.no_grad():
-            for stored in islice(self._shuffled("handover", group), HANDOVER_BATCHES):
+            for stored in self._handover_batches(group):
                 batch = self._problem.prepare(stored.at(level))
                 weight = float(objective.weight(batch))
                 sums[0] += weight * replica.loss(replica.forward(batch, level), batch, level).item()
                 sums[1] += weight
         total, weight = group.all_reduce(sums).tolist()
         return float(total / max(1, weight))
+
+    def _handover_batches(self, group: ProcessGroup) -> Iterator[Batch]:
+        """Yield the same few batches each time. Those that would be decoded again are kept."""
+        reseed(self._seed, "handover")
+        if group.members in self._kept_batches:
+            return (batch.clone() for batch in self._kept_batches[group.members])
+        batches = islice(self._shuffled("handover", group), HANDOVER_BATCHES)
+        if not isinstance(train := self._problem.train, ReadAfresh):
+            return batches
+        if HANDOVER_BATCHES * self.batch_size * train.peek(1).inputs.nbytes > KEPT_BYTES:
+            return batches
+        self._kept_batches[group.members] = [batch.clone() for batch in batches]
+        return self._handover_batches(group)
 
     def examples(self) -> list[dict[str, Any]]:
         """Return pictures of a few samples: as given, as restored, and as they should be."""

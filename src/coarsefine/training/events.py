@@ -14,20 +14,25 @@ class Log:
     def __init__(self, listeners: Iterable[Listener]) -> None:
         self.events: list[Event] = []
         self._listeners = list(listeners)
-        self._recorders: list[Listener] = []
+        self._append: Listener = lambda event: None
+        self._rewrite: Callable[[list[Event]], object] = lambda events: None
         self.stop_requested = False
 
-    def record_with(self, recorder: Listener) -> None:
-        """Pass on each further event that is kept."""
-        self._recorders.append(recorder)
+    def record_with(self, rewrite: Callable[[list[Event]], object], append: Listener) -> None:
+        """Have the events so far written, and then each further one that is kept."""
+        self._rewrite, self._append = rewrite, append
+        self.record_again()
+
+    def record_again(self) -> None:
+        """Replace the record, after `events` has been."""
+        self._rewrite(self.events)
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = {"event": kind, **fields}
         # A tick is for the display only. Keeping them would make a long run's log huge.
         if kind != "tick":
             self.events.append(event)
-            for recorder in self._recorders:
-                recorder(event)
+            self._append(event)
         for listener in self._listeners:
             answer = listener(event)
             self.stop_requested |= isinstance(answer, str) and answer == STOP

@@ -66,6 +66,8 @@ class Inspection:
         if not self._points:
             return {"worst": worst, "points": []}
         points = torch.cat(self._points, 1)
+        if (known := ~points[0].isnan().any(1)).any():
+            points = points[:, known]
         points = points[:, :: -(-points.shape[1] // POINTS)]
         return {"worst": worst, "points": points.permute(2, 0, 1).tolist()}
 
@@ -81,7 +83,7 @@ class Inspection:
             right = probabilities(task, scores).gather(1, (truth * counts)[:, None])[:, 0]
             return (1 - right) * counts
         if not task.has_classes:
-            return (total((predicted - truth) ** 2) / truth[0].numel()).sqrt()
+            return (total((predicted - truth).nan_to_num(0) ** 2) / total(~truth.isnan())).sqrt()
         # The share that is wrong, of all that either has as other than background.
         counts = truth != task.ignore_index if task.labelled else torch.ones_like(truth)
         either = ((predicted != 0) | (truth != 0)) & counts

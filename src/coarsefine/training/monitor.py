@@ -1,7 +1,6 @@
 """What happens between steps: reading the loss, evaluating, and emitting events."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,8 @@ from coarsefine.training.state import TrainingState
 TICK_SECONDS = 0.25
 """How often the loss is read, which on an accelerator means waiting for it."""
 LOSS_POINTS, SMOOTHED_STEPS = 200, 20
+EXPLOSION = 1e4
+"""A loss that is this many times a stage's first is taken to be diverging."""
 EVALUATION_POINTS, EVALUATION_SHARE = 20, 0.2
 """Unless told how often, evaluate at up to this many points, within this share of extra time."""
 
@@ -24,18 +25,22 @@ EVALUATION_POINTS, EVALUATION_SHARE = 20, 0.2
 class Monitor:
     """Each of its decisions rests on values that all ranks of the stage agree on."""
 
-    def __init__(self, state: TrainingState, checkpoint: Path | None) -> None:
-        self._state, self._checkpoint = state, checkpoint
+    def __init__(self, state: TrainingState) -> None:
+        self._state = state
         self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
         self._unread: list[Tensor] = []
         self._unlogged: list[float] = []
-        self._recent_loss = math.nan
         self.set_stage(None)
 
     def set_stage(self, state: StageState | None) -> None:
         """Name the stage that the coming events belong to. None is the end of the run."""
         self._current = state
         self._next_tick = self._next_loss_event = 0.0
+        self._first_loss = self._recent_loss = math.nan
+
+    @property
+    def loss_has_exploded(self) -> bool:
+        return self._recent_loss > EXPLOSION * abs(self._first_loss) > 0
 
     def before_stage(self, state: StageState, group: ProcessGroup) -> None:
         """Announce a stage that is not being resumed, and what its handover did to the loss."""
@@ -122,6 +127,8 @@ class Monitor:
             unread.clear()
             if not math.isfinite(sum(losses)):
                 raise self.diverged("The loss")
+            if math.isnan(self._first_loss):
+                self._first_loss = losses[0]
             self._unlogged += losses
             self._recent_loss = _mean(self._unlogged[-SMOOTHED_STEPS:])
             if lr_schedule.watches_loss:
@@ -141,15 +148,11 @@ class Monitor:
         return f"stage {index + 1} of {len(plan)} ({level_name(level.grid, level.window)})"
 
     def diverged(self, what: str) -> DivergedError:
-        """Emit the event `diverged`, and return the error to raise."""
-        message = (
+        """Return the error to raise."""
+        return DivergedError(
             f"{what} became NaN or infinite by step {self._controller.total_steps}, in "
-            f"{self.describe_stage()}. Lower lr, or scale the inputs and targets."
+            f"{self.describe_stage()}."
         )
-        if self._checkpoint is not None and self._checkpoint.exists():
-            message += f" The last good checkpoint is kept in {self._checkpoint}."
-        self.emit("diverged", message=message)
-        return DivergedError(message)
 
     def emit(self, kind: str, **fields: Any) -> None:
         """Emit an event, with the run's time and position."""

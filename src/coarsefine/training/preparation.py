@@ -27,6 +27,7 @@ from coarsefine.runtime.devices import choose_device, device_and_dtype
 from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.surgery.extra_state import extra_state_preserved
 from coarsefine.surgery.state import model_identity, training_on
 from coarsefine.tasks.memory import check_memory
 from coarsefine.tasks.preprocessing import Preprocessor
@@ -49,6 +50,7 @@ class TrainingData:
     spacing: Sequence[float] | None = None
     key: Key | None = None
     """Under which the data and its levels are kept for later runs."""
+    has_missing_cells: bool = False
     may_cut: bool = True
     """Whether patches may be cut. A user's own loop keeps its batches."""
 
@@ -98,10 +100,13 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
     with placed(model, config) as device:
         reseed(config.seed, "reading")
         train, val = _open_splits(data, config, open_cache(tuning))
-        check_memory(model, train.peek(1), device, config)
         dtype = device_and_dtype(model)[1]
-        preprocessor = Preprocessor(config, device, dtype, data.corruption, data.standardiser)
-        problem = check_problem(model, train, val, preprocessor, data.target_names)
+        preprocessor = Preprocessor(
+            config, device, dtype, data.corruption, data.standardiser, data.has_missing_cells
+        )
+        with extra_state_preserved(model):
+            check_memory(model, train.peek(1), device, config)
+            problem = check_problem(model, train, val, preprocessor, data.target_names)
         metrics = list(problem.metrics.by_name)
         group.check_same({"model": model_identity(model), "task": problem.task, "metrics": metrics})
         with closing(train):
@@ -124,7 +129,7 @@ def _open_splits(
                 if not (may_cut and _has_gridded_targets(given, name)):
                     raise error from None
         cases = open_cases(given, name, store)
-        patches = PatchSamples(cases, patch_of(cases, patch, data.spacing))
+        patches = PatchSamples(cases, patch_of(cases, patch, data.spacing), data.has_missing_cells)
         patches.check_finite("inputs")
         if isinstance(given, DataLoader) and name == "train" and (given.batch_size or 1) > 1:
             patches.loader_batch_size = given.batch_size

@@ -23,8 +23,7 @@ def previews(samples: Samples, levels: list[Level]) -> list[Picture]:
     """Return one sample at each level, on a common scale."""
     stored = samples.peek(1)
     whole = _visible(stored.inputs[0])
-    low = whole.min()
-    span = (whole.max() - low).clamp(min=1e-30)
+    low, span = _range(whole)
     pictures = []
     for level in levels:
         x = _visible(stored.at(level).inputs[0])
@@ -99,7 +98,7 @@ def map_pictures(
     while parts[0].ndim > 3:
         axis = 1 + min(range(parts[0].ndim - 1), key=lambda n: parts[0].shape[1 + n])
         wrong = (parts[1] != parts[2]) if task.has_classes else (parts[1] - parts[2]).abs()
-        at = int(wrong.movedim(axis, 0).flatten(1).sum(1).argmax())
+        at = int(wrong.nan_to_num(0).movedim(axis, 0).flatten(1).sum(1).argmax())
         parts = [x.select(axis, at) for x in parts]
     shown = _stretched(_small(_visible(parts[0]), "antialias"))
     maps = [_small(x[:1], "decimate" if task.has_classes else "antialias") for x in parts[1:]]
@@ -116,7 +115,14 @@ def _small(x: Tensor, rule: Rule) -> Tensor:
 
 
 def _stretched(x: Tensor) -> Tensor:
-    return (x - x.min()) / (x.max() - x.min()).clamp(min=1e-30)
+    low, span = _range(x)
+    return (x - low) / span
+
+
+def _range(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the lowest value and the distance to the highest, without missing cells."""
+    low, high = x.nan_to_num(x.nanmean().item()).aminmax()
+    return low, (high - low).clamp(min=1e-30)
 
 
 def _overlaid(picture: Tensor, labels: Tensor) -> Tensor:

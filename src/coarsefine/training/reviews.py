@@ -29,6 +29,8 @@ FIRST_REVIEW, LEAST_STEPS = 0.04, 50
 LAST_REVIEW = 0.4
 """Handovers are reviewed up to this share. Later reviews would cost more and save less."""
 FEWEST_BATCHES, MOST_BATCHES, SHUFFLES = 4, 16, 3
+MOST_MIXED_BATCHES, MOST_READ = 48, 256
+"""A batch with one target throughout shows nothing. If there are such, more others are taken."""
 SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
 LEAST_KEPT = 0.25
@@ -127,10 +129,14 @@ class Review:
         if crops_label:
             finer = level.whole
         found = self._measure(level, finer, number, seconds)
+        if len(found.losses) < FEWEST_BATCHES:
+            return {"text": "Too few samples differ in their targets to review.", "to_full": False}
         here, there = (level_name(one.grid, one.window) for one in (level, finer))
         fault = None
         # A review that ran out of time has fewer batches, and so a smaller score.
-        if found.learning_z_score < SIGNIFICANT * math.sqrt(len(found.losses) / MOST_BATCHES):
+        if found.learning_z_score < SIGNIFICANT * math.sqrt(
+            min(1, len(found.losses) / MOST_BATCHES)
+        ):
             fault = f"{here} has taught nothing: the loss is as low with other samples' targets."
         elif found.retention_z_score < -SIGNIFICANT:
             fault = f"The handover from {here} to {there} loses what was learned."
@@ -156,7 +162,12 @@ class Review:
 
         model, found = self._replica.model, Finding([], [], [])
         with state_preserved(model), on_batch_statistics(model), torch.no_grad():
-            for stored in islice(self._batches(number), MOST_BATCHES):
+            most = MOST_BATCHES
+            for stored in islice(self._batches(number), MOST_READ):
+                # Where a class is rare, most of what is known comes from few samples.
+                if (stored.targets == stored.targets[:1]).all():
+                    most = MOST_MIXED_BATCHES
+                    continue
                 output, batch = self._forward(stored, level)
                 shifts = range(1, min(SHUFFLES + 1, len(batch)))
                 wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
@@ -166,7 +177,7 @@ class Review:
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
-                if enough and now() > deadline:
+                if len(found.losses) >= most or (enough and now() > deadline):
                     break
         return found
 
@@ -184,6 +195,8 @@ class Review:
         seed = derive_seed(problem.config.seed, "review", number)
         for epoch in count():
             reseed(seed, epoch)
+            if epoch * samples.count >= MOST_BATCHES * size:  # More of the same would add nothing.
+                samples = problem.train
             yield from (batch for batch in samples.shuffled(size, seed + epoch) if len(batch) > 1)
 
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -93,6 +93,9 @@ class Position:
     reviews: int = 0
     haste: float = 1.0
     """How many times faster than planned the last stage uses the budget, after an early stop."""
+    recoveries: int = 0
+    lr_scale: float = 1.0
+    """How often the run has gone back after a divergence, and what that left of the rate."""
     current: list[StageState] = field(default_factory=list)
     finished: list[StageState] = field(default_factory=list)
 
@@ -109,7 +112,6 @@ class StageController:
         self.schedule, self.plan = schedule, schedule.plan
         self.position = Position([*accumulate(stage.share for stage in self.plan[:-1]), 1.0])
         self._budget, self._epoch_size = budget, epoch_size
-        self._span = schedule.last_second - schedule.first_second
         self._last_time = 0.0
         self.concurrent = False
         """Whether the two stages of the current pair run at the same time."""
@@ -121,6 +123,19 @@ class StageController:
     @property
     def total_steps(self) -> int:
         return self.position.steps + sum(state.steps for state in self.position.current)
+
+    @property
+    def _span(self) -> float:
+        return self.schedule.last_second - self.schedule.first_second
+
+    def is_out_of_time(self, now: float) -> bool:
+        return self._budget.timed and now >= self.schedule.last_second
+
+    def fit_into_time_left(self, now: float) -> None:
+        """After going back to an earlier position, have the rest of the plan still end on time."""
+        self.concurrent, last = False, self.schedule.last_second
+        if self._budget.timed and (done := self.progress()) < 1:
+            self.schedule = replace(self.schedule, first_second=last - (last - now) / (1 - done))
 
     @property
     def is_hurrying(self) -> bool:

@@ -18,7 +18,8 @@ from coarsefine.runtime.clock import OFF_THE_CLOCK, Stopwatch
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
-from coarsefine.training.checkpointer import Checkpointer, CheckpointFile
+from coarsefine.surgery.extra_state import extra_state_preserved
+from coarsefine.training.checkpointer import Checkpointer, CheckpointStore
 from coarsefine.training.fusion import FusionPair
 from coarsefine.training.handover import hand_over
 from coarsefine.training.monitor import Monitor
@@ -30,18 +31,17 @@ from coarsefine.training.state import TrainingState
 class Trainer:
     """`run` and `_train_stage` are the loop. All ranks of the problem's group run it together."""
 
-    def __init__(self, state: TrainingState, checkpoint_file: CheckpointFile | None) -> None:
+    def __init__(self, state: TrainingState, store: CheckpointStore | None) -> None:
         self.run_state, self.problem, self.clock = state, state.problem, state.clock
         self.executor, self.replica = state.executor, state.executor.replica
         self.controller = state.controller
-        self.monitor = Monitor(state, checkpoint_file.path if checkpoint_file else None)
-        self.checkpointer = Checkpointer(state, self.monitor, checkpoint_file)
+        self.monitor = Monitor(state)
+        self.checkpointer = Checkpointer(state, self.monitor, store)
         self.reviewer = Reviewer(state)
 
     def run(self) -> dict[str, Any]:
         """Train to the end of the budget. Return the measured part of the run's summary."""
         controller, group = self.controller, self.problem.group
-        self.checkpointer.write()
         while not controller.finished:
             current = controller.begin(self.clock.broadcast(group))
             if any(stage.steps or controller.continues(stage) for stage in current):
@@ -97,9 +97,8 @@ class Trainer:
             reseed(self.problem.config.seed, "step", steps, group.rank)
             terms = estimator.draw(steps)
             progress = controller.lr_progress(state, steps_ahead=0.5)
-            self.run_state.lr_schedule.before_step(
-                steps, progress, controller.plan[state.stage].lr_factor
-            )
+            factor = controller.plan[state.stage].lr_factor * controller.position.lr_scale
+            self.run_state.lr_schedule.before_step(steps, progress, factor)
         with Stopwatch() as computing:
             loss = self.executor.step(terms)
         state.work_units += estimator.work_units
@@ -168,7 +167,7 @@ class Trainer:
         with self.clock.phase("handover"):
             adopt_average(self.replica.optimizer)
             self.replica.resize(evaluator.grid)
-        with self.clock.phase("calibration"):
+        with self.clock.phase("calibration"), extra_state_preserved(self.replica.model):
             evaluator.calibrate(self.controller.schedule.calibration_batches)
         with self.clock.phase("evaluation"):
             metrics, seen = self._score()
@@ -192,9 +191,10 @@ class Trainer:
     def _score(self) -> tuple[dict[str, float], dict[str, Any] | None]:
         """Return the metrics, and what the report is to show of them if there is a report."""
         evaluator = self.run_state.evaluator
-        if self.checkpointer.has_file and not self.problem.objective.spec.is_restoration:
-            return evaluator.score_and_inspect()
-        return evaluator.score(), None
+        with extra_state_preserved(self.replica.model):
+            if self.checkpointer.has_file and not self.problem.objective.spec.is_restoration:
+                return evaluator.score_and_inspect()
+            return evaluator.score(), None
 
     def _summary(self, metrics: dict[str, float], kept_step: int) -> dict[str, Any]:
         position, goal = self.controller.position, self.run_state.evaluator.goal
@@ -207,6 +207,7 @@ class Trainer:
             "seconds": seconds,
             "steps": position.steps,
             "kept_step": kept_step,
+            "recoveries": position.recoveries,
             "epochs": position.seen / self.problem.train.epoch_size,
             "work_units": math.fsum(state.work_units for state in position.finished),
             "stages": [state.summary() for state in position.finished],

@@ -8,8 +8,8 @@ import numpy as np
 
 from coarsefine.cli.options import JsonOptions
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.regions import excerpts
-from coarsefine.data.rows import chunks, spread_subset
+from coarsefine.data.regions import excerpts, spread_cells
+from coarsefine.data.rows import chunks
 from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
 from coarsefine.io.catalogue import Split, sample_count
@@ -72,9 +72,11 @@ def _range(split: Split, role: str) -> list[float]:
         parts: Any = (block for _, block in excerpts(samples, len(split[0].grid), SCANNED_VALUES))
     else:
         array = split[0] if role == "inputs" else split[1]
-        parts = [spread_subset(array)] if array.size > SCANNED_VALUES else chunks(array)
-    lows, highs = zip(*((float(part.min()), float(part.max())) for part in parts), strict=True)
-    return [min(lows), max(highs)]
+        parts = [spread_cells(array)] if array.size > SCANNED_VALUES else chunks(array)
+    lows, highs = zip(
+        *((np.fmin.reduce(x, None), np.fmax.reduce(x, None)) for x in parts), strict=True
+    )
+    return [float(np.fmin.reduce(lows)), float(np.fmax.reduce(highs))]
 
 
 def _text(facts: dict[str, Any]) -> str:

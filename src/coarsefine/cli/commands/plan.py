@@ -32,7 +32,9 @@ def run(
     plan.check_budget()
     method = methods.resolve(plan.method)
     print_status(f"Reading {path}")
-    workload = assemble(path, model, replace(recipe, tuning=tuning), reading).workload
+    workload, *_, notes = assemble(path, model, replace(recipe, tuning=tuning), reading)
+    for note in notes:
+        print_status(note)
     config, pipeline_group = divide_ranks(TrainConfig.of(plan, workload.recipe, method=method))
     if not pipeline_group.is_leader:
         return

@@ -65,8 +65,8 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
         results = predicting.of_files(files, stacking)
     check_free([out], files, overwrite)
     are_labels = task.kind == "segment" and not all_classes
-    if data.painted_masks and are_labels:
-        results = (255 * labels for labels in results)
+    if are_labels:
+        results = (_as_in_masks(labels, data) for labels in results)
     if task.spatial and not are_labels and data.channel_axis == "last":
         results = (np.moveaxis(field, 0, -1) for field in results)
     with atomic_write(out) as file:
@@ -84,7 +84,8 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
     data, are_labels = predicting.trained.data, not predicting.probabilities
     names, stacking = inputs.open_files(path, predicting.trained)
     files, dims = list(names), len(data.input_shape) - 1
-    dtype = np.min_scalar_type(data.outputs - 1).name if are_labels else "float32"
+    highest = max(data.mask_values or [data.outputs - 1])
+    dtype = np.min_scalar_type(highest).name if are_labels else "float32"
     allowed = formats.lossless_suffixes(files[0], 1, dims, dtype)
     if allowed[0] in formats.SOUNDS:
         allowed = formats.ARRAYS
@@ -95,9 +96,7 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
     for file, target, found in zip(
         files, targets, predicting.of_files(files, stacking), strict=True
     ):
-        cells = found.astype(dtype, copy=False)
-        if data.painted_masks and are_labels:
-            cells *= 255
+        cells = (_as_in_masks(found, data) if are_labels else found).astype(dtype, copy=False)
         if formats.suffix(target) in formats.ARRAYS:
             with atomic_write(target) as stream:
                 np.save(stream, cells)
@@ -106,6 +105,13 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
         else:
             formats.write(target, cells[None] if are_labels else cells, file)
     return len(files)
+
+
+def _as_in_masks(labels: Array, data: Description) -> Array:
+    """Return class numbers as the values that they had in the training masks."""
+    if not (values := [0, 255] if data.painted_masks else data.mask_values):
+        return labels
+    return np.asarray(np.array(values, np.min_scalar_type(max(values)))[labels])
 
 
 def _write_array(

@@ -14,6 +14,7 @@ from coarsefine.errors import format_shape, noted_warnings
 from coarsefine.io.catalogue import sample_count
 from coarsefine.io.description import Description
 from coarsefine.report.formatting import metrics_line
+from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord
@@ -40,21 +41,30 @@ def run(
     with RunOutput(TrainConfig.of(plan, recipe, options, tuning=tuning)) as output:
         config, folder = output.resolved_config(), output.folder
         assert folder is not None
+        if output.has_only_results:
+            return _print_outcome(folder, had_finished=True)
         had_finished = options.resume and folder.summary.exists()
         is_new = output.stored is None
         earlier = EarlierRun.open(options.init_from) if options.init_from and is_new else None
         print_status(f"Reading {path}")
         with Stopwatch() as loading, noted_warnings() as warnings:
-            workload, description, design, patch, key = assemble(
+            workload, description, design, patch, key, notes = assemble(
                 path, model, config, reading, output.stored, earlier
             )
         _describe(workload.data, description, design["name"])
+        for note in notes:
+            print_status(note)
         record = CommandRecord(flags, description, design, patch, loading.seconds, warnings)
         config = TrainConfig.of(config, workload.recipe)
         data = replace(workload.data, key=key)
-        result = train_model(workload.model(config.seed), data, config, output, record)
+        train_model(workload.model(config.seed), data, config, output, record)
+    return _print_outcome(folder, had_finished)
+
+
+def _print_outcome(folder: RunFolder, had_finished: bool) -> None:
     if had_finished:
-        print_result(f"This run had already finished: {metrics_line(result.metrics)}")
+        metrics = folder.read_summary()["metrics"]
+        print_result(f"This run had already finished: {metrics_line(metrics)}")
     print_result(f"Weights: {folder.weights}\nReport:  {folder.report}")
 
 

@@ -16,6 +16,7 @@ from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.catalogue import Catalogue, Part, Split
 from coarsefine.io.description import Description
+from coarsefine.io.missing import nodata_of, with_nan
 from coarsefine.io.paths import digest_of
 from coarsefine.tasks.restoration.cutting import cut_into_patches
 
@@ -44,6 +45,13 @@ def catalogue_of(
     if restoring:
         # Class labels are of no use, and the samples are then their own targets.
         pairs = {split: (x, x if y.size == len(x) else y) for split, (x, y) in pairs.items()}
+    kind = None
+    if (nodata := nodata_of(options, like)) is not None:
+        kind = _kind_of_maps(*next(iter(pairs.values())), like.task.name if like else options.task)
+        pairs = {
+            split: (with_nan(x, nodata), with_nan(y, nodata) if kind == "field" else y)
+            for split, (x, y) in pairs.items()
+        }
     first = next(iter(pairs.values()))
     axis: str | None = options.channel_axis
     if like is not None:
@@ -68,7 +76,9 @@ def catalogue_of(
         if not (as_cases or options.patch):  # Those are checked patch by patch.
             check_sample_fits(x.shape[1:])
             for role, array in ("inputs", x), ("targets", y):
-                if array.size <= LONG_SCAN:  # `load` scans the others, and remembers that.
+                allows_nan = nodata is not None and (role == "inputs" or kind == "field")
+                # `load` scans the long ones, and remembers that.
+                if array.size <= LONG_SCAN and not allows_nan:
                     check_finite(array, f"{split} {role} in {path}")
         part = _cases_part(x, y, f"{path}, {split}") if as_cases else _part(x, y)
         if restoring and (patch := options.patch_edges) is not None:
@@ -77,7 +87,16 @@ def catalogue_of(
             _group_numbers(groups[split], len(x), options) if groups and split in groups else None
         )
         parts[split] = replace(part, groups=numbers, files=files[split] if files else None)
-    return Catalogue(layout, parts, class_names=names, channel_axis=axis)
+    return Catalogue(layout, parts, kind, names, axis, missing=nodata is not None)
+
+
+def _kind_of_maps(inputs: Rows, targets: Rows, task: object) -> str | None:
+    """Return "field" or "segment" if the targets are one of those, which may have missing cells."""
+    if task is not None:
+        return str(task) if task in ("field", "segment") else None
+    if targets.ndim < 3 and not (targets.ndim == 2 and targets.shape[1] == max(inputs.shape[1:])):
+        return None
+    return "field" if targets.dtype.kind == "f" else "segment"
 
 
 def _group_numbers(groups: Rows, count: int, options: ReadOptions) -> Array:

@@ -26,7 +26,7 @@ from coarsefine.io.folders.masks import MaskCoding
 from coarsefine.io.folders.paired_folders import Pairs, by_stem, find_folder_pairs, pair_named
 from coarsefine.io.folders.sample_files import Format, asked_axis
 from coarsefine.io.folders.stacking import Stacking, pad_or_crop
-from coarsefine.io.formats import nifti, ome_zarr
+from coarsefine.io.formats import nifti, ome_zarr, tiff
 from coarsefine.io.paths import (
     all_files,
     digest_files,
@@ -79,10 +79,18 @@ def find(
         {split: part(pairs) for split, pairs in splits.items()},
         "segment",
         coding.colours or labels.names,
-        ignore_index=labels.ignore_index,
+        ignore_index=_tagged_label(masks[0])
+        if labels.ignore_index is None
+        else labels.ignore_index,
         channel_files=bool(channel_files),
     )
     return stacking.described(catalogue)
+
+
+def _tagged_label(mask: Path) -> int | None:
+    """Return a mask's no-data value. Tools set 0 and 255 by default, so those tell nothing."""
+    tag = float(tiff.nodata(mask) or 0) if formats.suffix(mask) in formats.TIFFS else 0.0
+    return int(tag) if tag.is_integer() and abs(tag) < 2**31 and tag not in (0, VOID) else None
 
 
 def has_masks(root: Path) -> bool:

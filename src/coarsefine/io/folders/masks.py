@@ -17,7 +17,10 @@ from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
 from coarsefine.io.description import Description
 from coarsefine.io.formats import images
+from coarsefine.tasks.task import VOID
 
+ROUNDING = 0.1
+"""How far a stored scale may have moved a label."""
 MAX_COLOURS = 200
 RAREST_COLOUR = 1e-5
 """A share of all cells. Many colours that are rarer still come from smoothed edges."""
@@ -85,12 +88,12 @@ class MaskCoding:
                 )
             return labels.astype(np.uint8)
         cells = _read(path, colours=False)
+        if cells.dtype.kind == "f":
+            cells = _whole_numbers(cells, path)
         if (cells != cells[:1]).any():
             raise CoarsefineError(
                 f"The mask {path} has {len(cells)} channels. Save it with one, of class numbers."
             )
-        if cells.dtype.kind == "f" and (cells != cells.round()).any():
-            raise CoarsefineError(f"The mask {path} holds fractions. Save it as class numbers.")
         return cells[0].astype(np.uint8 if 0 <= cells.min() <= cells.max() <= 255 else np.int32)
 
 
@@ -108,6 +111,21 @@ def labels_to_rgb(labels: Array, colours: Sequence[str]) -> Array:
     """Return class numbers as an RGB image of (3, *grid)."""
     palette = np.array([list(bytes.fromhex(name[1:])) for name in colours], np.uint8)
     return np.moveaxis(palette[labels], -1, 0)
+
+
+def _whole_numbers(cells: Array, path: Path) -> Array:
+    """Return labels that were stored as floats, perhaps through a scale. NaN is unlabelled."""
+    cells = np.where(np.abs(cells) < 2**31, cells, VOID)
+    if (cells == cells.round()).all():
+        return cells
+    values = np.unique(cells)
+    is_near = np.abs(values - values.round()).max() < ROUNDING
+    if not is_near or len(np.unique(values.round())) < len(values):
+        shown = ", ".join(f"{value:.4g}" for value in values[:4])
+        raise CoarsefineError(
+            f"The mask {path} holds fractions, such as {shown}. Save it as class numbers."
+        )
+    return cells.round()
 
 
 def _read(path: Path, colours: bool) -> Array:

@@ -56,6 +56,8 @@ def find(
     paired = all_pairs[0][0] != all_pairs[0][1]
     inputs = [file for file, _ in all_pairs]
     input_format = Format.common_to(inputs, asked_axis(options, inputs), like, store)
+    if like is None and not options.pads_volumes:
+        input_format.refuse_missing_cells()
     warn_of_mixed_spacings(input_format)
     targets = [file for _, file in all_pairs]
     target_format = input_format

@@ -1,25 +1,28 @@
 """The channels and dtype into which a set of files is decoded, one sample a file."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.kept import Key
-from coarsefine.data.regions import LazySample
+from coarsefine.data.regions import LazySample, with_values
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.description import Description
-from coarsefine.io.formats import nifti
+from coarsefine.io.formats import audio, nifti
 from coarsefine.io.formats.common import Header
+from coarsefine.io.missing import as_nan
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Format:
     """The edges of a cell, for each file that says how large they are."""
     channel_files: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
     """Where each channel has a file of its own: all files of a sample, under its first."""
+    tags: dict[Path, float] = field(default_factory=dict)
+    """The value of missing cells, for each file that names one."""
+    nodata: float | None = None
+    """If it is set, that value and each file's tag are decoded as NaN."""
+    stored_dtype: str | None = None
+    """The files' own, if they are converted to hold NaN."""
+    other_rates: frozenset[Path] = frozenset()
+    """The recordings that are resampled to `rate`."""
 
     @classmethod
     def common_to(
@@ -65,20 +76,40 @@ class Format:
         first_header = headers[files[0]]
         for file, other in headers.items():
             _check_alike(files[0], first_header, file, other)
+        if first_header.kind == "recording" and like is None:
+            _warn_of_mono(headers)
         dtypes = {header.dtype for header in headers.values()}
+        rate, others = _common_rate(headers, like)
         found = cls(
             first_header.kind,
             max(header.channels for header in headers.values()),
             first_header.dtype if len(dtypes) == 1 else "float32",
             axis,
-            {file: header.grid for file, header in headers.items()},
-            round(1 / first_header.spacing[0])
-            if first_header.spacing and first_header.kind == "recording"
-            else None,
+            {file: header.grid for file, header in headers.items()} | others,
+            rate,
             {f: h.spacing for f, h in headers.items() if h.spacing and h.kind != "recording"},
             channel_files,
+            {file: float(h.nodata) for file, h in headers.items() if h.nodata is not None},
+            other_rates=frozenset(others),
         )
         return found if like is None else found._conforming(like, files[0])
+
+    def with_missing_cells(self, nodata: float | None, reads_tags: bool) -> "Format":
+        """Return the format that decodes missing cells as NaN, if any are to be expected."""
+        if nodata is None and not (reads_tags and self.tags):
+            return self
+        dtype = as_nan(np.zeros(1, self.dtype)).dtype.name
+        nodata = math.nan if nodata is None else nodata
+        return replace(self, nodata=nodata, dtype=dtype, stored_dtype=self.dtype)
+
+    def refuse_missing_cells(self) -> None:
+        """Refuse files in which a no-data tag marks any cell. A tag of 0 may only be a default."""
+        for file, tag in self.tags.items():
+            if tag and np.isnan(as_nan(self.decode(file), tag)).any():
+                raise CoarsefineError(
+                    f"{file} has missing cells, of the value {tag:g}, and restoration needs whole "
+                    "samples. Fill or crop them, or remove the file."
+                )
 
     @property
     def channel_axis(self) -> str | None:
@@ -88,7 +119,7 @@ class Format:
     @property
     def settings(self) -> tuple[object, ...]:
         """All that decides a decoded sample, beside its file."""
-        return self.kind, self.channels, self.dtype, self.axis
+        return self.kind, self.channels, self.dtype, self.axis, self.rate, self.nodata
 
     @property
     def cell_bytes(self) -> int:
@@ -106,6 +137,9 @@ class Format:
         """Return a file as a sample that is read region by region, if it needs no converting."""
         if len(self.channel_files.get(path, ())) > 1:
             return None
+        if self.nodata is not None:
+            stored = replace(self, nodata=None, dtype=str(self.stored_dtype)).lazy_sample(path)
+            return stored and with_values(stored, partial(self._marked, path=path))
         shape = (self.channels, *self.grids[path])
         if self.kind == "array":  # It is mapped for each read, which holds no file open.
             return LazySample(
@@ -117,6 +151,14 @@ class Format:
 
     def decode(self, path: Path) -> Array:
         """Return (channels, *grid) at the file's own size. A .npy file is mapped, not read."""
+        cells = self._decode(path)
+        return cells if self.nodata is None else self._marked(cells, path)
+
+    def _marked(self, cells: Array, path: Path) -> Array:
+        assert self.nodata is not None
+        return as_nan(cells, self.nodata, self.tags.get(path, math.nan))
+
+    def _decode(self, path: Path) -> Array:
         if len(files := self.channel_files.get(path, ())) > 1:
             return np.concatenate(
                 [self._read(file, grey=False) for file in files], dtype=self.dtype
@@ -124,6 +166,10 @@ class Format:
         cells = self._read(path, grey=self.channels == 1)
         if self.kind == "array":
             return cells
+        if self.kind == "recording" and self.channels == 1:
+            cells = cells.mean(0, keepdims=True)
+        if path in self.other_rates:
+            cells = audio.resampled(cells, self.grids[path][0])
         if len(cells) > self.channels:
             raise CoarsefineError(f"{path} is in colour, and the model takes grey. Convert it.")
         if len(cells) < self.channels:
@@ -133,7 +179,7 @@ class Format:
     def checked(self, path: Path) -> Array:
         """Decode a file, and check the values of a .npy file too, which reads all of it."""
         cells = self.decode(path)
-        if self.kind == "array":
+        if self.kind == "array" and self.nodata is None:
             check_values(cells, path)
         return cells
 
@@ -148,13 +194,14 @@ class Format:
         if self.kind == "array":
             return channels_first(numpy_files.load(path)[None], str(self.axis))[:][0]
         cells = formats.read(path, self.axis, grey)
-        check_values(cells, path)
+        if self.nodata is None:
+            check_values(cells, path)
         return cells
 
     def _conforming(self, like: Description, example: Path) -> "Format":
         """Return the format with a trained model's channels, or refuse files that do not fit."""
         channels, *grid = like.input_shape
-        convertible = self.kind == "image" and {channels, self.channels} <= {1, 3}
+        convertible = _is_convertible(self.kind, channels, self.channels)
         if len(grid) != len(self.grids[example]) or not (convertible or channels == self.channels):
             raise CoarsefineError(
                 f"The model takes samples of {format_shape(like.input_shape)}, but {example} holds "
@@ -170,11 +217,6 @@ class Format:
                 f"{example} holds {self.dtype} values, but the model was trained on "
                 f"{like.image_dtype} images. Save it at that bit depth."
             )
-        if self.rate and like.rate not in (None, self.rate):
-            raise CoarsefineError(
-                f"{example} was recorded at {self.rate} Hz, but the model was trained at "
-                f"{like.rate} Hz. Resample it."
-            )
         return replace(self, channels=channels)
 
 
@@ -186,7 +228,44 @@ def asked_axis(options: ReadOptions, files: Sequence[Path]) -> str | None:
 
 def check_values(cells: Array, path: Path) -> None:
     if cells.dtype.kind == "f" and not np.isfinite(cells).all():
-        raise CoarsefineError(f"{path} holds NaN or infinity. Replace those values.")
+        raise NotFiniteError(f"{path} holds NaN or infinity. Replace those values.")
+
+
+def _is_convertible(kind: str, *channels: int) -> bool:
+    """Return whether the difference is one of grey and colour, or of mono and stereo."""
+    return set(channels) <= {"image": {1, 3}, "recording": {1, 2}}.get(kind, set())
+
+
+def _common_rate(
+    headers: dict[Path, Header], like: Description | None
+) -> tuple[int | None, dict[Path, Grid]]:
+    """Return the rate of most recordings, or a run's, and the length at it of each other one."""
+    rates = {
+        f: round(1 / h.spacing[0])
+        for f, h in headers.items()
+        if h.spacing and h.kind == "recording"
+    }
+    if not rates:
+        return None, {}
+    counts = Counter(rates.values())
+    rate = like.rate if like and like.rate else max(sorted(counts)[::-1], key=counts.__getitem__)
+    others: dict[Path, Grid] = {
+        file: (max(1, round(headers[file].grid[0] * rate / own)),)
+        for file, own in rates.items()
+        if own != rate
+    }
+    if example := next(iter(others), None):
+        found = f"{example} was recorded at {rates[example]} Hz"
+        if like is not None and like.task.spatial:
+            raise CoarsefineError(f"{found}, but the model was trained at {rate} Hz. Resample it.")
+        warn(f"{found}. It is resampled to {rate} Hz, as are {len(others) - 1:,} more files.")
+    return rate, others
+
+
+def _warn_of_mono(headers: dict[Path, Header]) -> None:
+    mono = [file for file, header in headers.items() if header.channels == 1]
+    if 0 < len(mono) < len(headers):
+        warn(f"{len(mono):,} mono recordings, such as {mono[0]}, are read as stereo like the rest.")
 
 
 def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None) -> list[Header]:
@@ -197,10 +276,10 @@ def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None
 
     if store is None or store.kept is None:
         return find()
-    key = Key.of_files([file for files in groups for file in files], "headers", (axis, len(groups)))
+    key = Key.of_files([file for files in groups for file in files], "header", (axis, len(groups)))
     return [
-        Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing))
-        for kind, channels, grid, dtype, spacing in store.remembered(
+        Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing), nodata)
+        for kind, channels, grid, dtype, spacing, nodata in store.remembered(
             key, lambda: [astuple(header) for header in find()]
         )
     ]
@@ -234,7 +313,7 @@ def _check_alike(first: Path, expected: Header, file: Path, actual: Header) -> N
             f"{file} is of another kind ({actual.kind}) than {first} ({expected.kind}). "
             "Keep one kind."
         )
-    convertible = expected.kind == "image" and {expected.channels, actual.channels} <= {1, 3}
+    convertible = _is_convertible(expected.kind, expected.channels, actual.channels)
     channels_fit = convertible or expected.channels == actual.channels
     if len(actual.grid) != len(expected.grid) or not channels_fit:
         raise CoarsefineError(
@@ -247,10 +326,4 @@ def _check_alike(first: Path, expected: Header, file: Path, actual: Header) -> N
         raise CoarsefineError(
             f"{first} holds {expected.dtype} values and {file} holds {actual.dtype}, so their "
             "scales may differ. Save all files at one bit depth."
-        )
-    if expected.kind == "recording" and expected.spacing != actual.spacing:
-        rates = [round(1 / (header.spacing or (1,))[0]) for header in (expected, actual)]
-        raise CoarsefineError(
-            f"{first} was recorded at {rates[0]} Hz and {file} at {rates[1]} Hz. Resample all "
-            "files to one rate."
         )

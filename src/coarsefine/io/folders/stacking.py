@@ -28,6 +28,7 @@ from coarsefine.io.folders.spacings import (
     resampled_grids,
     warn_of_mixed_spacings,
 )
+from coarsefine.io.missing import nodata_of
 from coarsefine.io.paths import digest_files
 
 MAX_PADDING = 8
@@ -84,6 +85,9 @@ class Stacking:
         has_masks: bool = False,
     ) -> "Stacking":
         """Return the stacking that suits the files, or the trained model that `like` describes."""
+        is_of_older_run = options.pads_volumes or (like is not None and like.missing is None)
+        if not (like and like.corruption):
+            form = form.with_missing_cells(nodata_of(options, like), not is_of_older_run)
         dims = len(next(iter(form.grids.values())))
         grid = None
         if (size := options.size) is not None:
@@ -197,6 +201,8 @@ class Stacking:
     def described(self, catalogue: Catalogue) -> Catalogue:
         """Return `catalogue` with the facts of how its files are read."""
         catalogue = replace(catalogue, channel_axis=self.form.channel_axis, rate=self.form.rate)
+        if self.form.nodata is not None:
+            catalogue = replace(catalogue, missing=True, image_dtype=self.form.stored_dtype)
         spacing = list(self.spacing) if self.spacing else None
         if not self.patches and (self.grid is not None or self.resizes):
             catalogue = replace(catalogue, fitting="resize" if self.resizes else "pad")
@@ -249,6 +255,9 @@ def standardised(cells: Array) -> Array:
     else:
         some = values
     mean, std = some.mean(axes, keepdims=True), some.std(axes, keepdims=True)
+    if np.isnan(mean).any():
+        known = np.ma.masked_invalid(some)
+        mean, std = (x(axes, keepdims=True).filled(0) for x in (known.mean, known.std))
     values -= mean
     values /= np.where(std > 0, std, 1)
     return values
@@ -279,7 +288,9 @@ def _scales_differ(form: Format, store: Store) -> bool:
     files = list(form.grids)
     some = [files[row] for row in spaced_rows(len(files), SCALE_CHECK_FILES)]
     key = Key.of_files(form.files_of(some), "scales", form.settings)
-    found = store.remembered(key, lambda: [float(form.decode(file).std()) for file in some])
+    found = store.remembered(
+        key, lambda: [float(np.nan_to_num(form.decode(file)).std()) for file in some]
+    )
     stds = {file: std for file, std in zip(some, found, strict=True) if std}
     if not stds or max(stds.values()) < MAX_SCALE_RATIO * min(stds.values()):
         return False

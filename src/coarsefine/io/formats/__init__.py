@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -53,7 +54,8 @@ def header(path: Path, axis: str | None) -> Header:
         return nifti.header(path)
     if suffix(path) in SOUNDS:
         return audio.header(path)
-    return tiff.header(path, axis) if is_scientific(path) else images.header(path)
+    found = tiff.header(path, axis) if is_scientific(path) else images.header(path)
+    return replace(found, nodata=tiff.nodata(path)) if suffix(path) in TIFFS else found
 
 
 def read(path: Path, axis: str | None, grey: bool = False) -> Array:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from coarsefine.data.rows import Array
 from coarsefine.io.formats.common import Header, check_cells, extra, reading
 from coarsefine.runtime.files import atomic_write
@@ -21,6 +23,12 @@ def header(path: Path) -> Header:
 def read(path: Path) -> Array:
     with reading(path, REMEDY):
         return extra("soundfile", path).read(path, dtype="float32", always_2d=True)[0].T
+
+
+def resampled(cells: Array, length: int) -> Array:
+    """Return a recording with `length` samples, and the frequencies that those can hold."""
+    spectrum = np.fft.rfft(cells, norm="forward")
+    return np.asarray(np.fft.irfft(spectrum, length, norm="forward"), cells.dtype)
 
 
 def write(target: Path, cells: Array, source: Path) -> None:

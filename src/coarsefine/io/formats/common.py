@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from coarsefine.errors import CoarsefineError, describe
+from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
 from coarsefine.grids.level import Grid
 from coarsefine.io.limits import FILE_CELLS, check_limit
 
@@ -25,6 +25,8 @@ class Header:
     dtype: str
     spacing: tuple[float, ...] | None = None
     """A cell's edges, in millimetres, or for a recording in seconds."""
+    nodata: str | None = None
+    """The value of missing cells, as the file's tag spells it."""
 
 
 def check_cells(path: Path | str, grid: Grid) -> None:
@@ -33,7 +35,7 @@ def check_cells(path: Path | str, grid: Grid) -> None:
 
 @contextmanager
 def reading(path: Path, remedy: str) -> Iterator[None]:
-    """Turn any error in reading `path` into a `CoarsefineError` that names the `remedy`."""
+    """Turn any error in reading `path` into one of ours that names the `remedy`."""
     try:
         yield
     except CoarsefineError:
@@ -41,7 +43,7 @@ def reading(path: Path, remedy: str) -> Iterator[None]:
     except Exception as error:
         if "imagecodecs" in str(error):
             remedy = "Run 'pip install imagecodecs'."
-        raise CoarsefineError(f"Cannot read {path}: {describe(error)}. {remedy}") from error
+        raise DamagedSampleError(f"Cannot read {path}: {describe(error)}. {remedy}") from error
 
 
 def extra(package: str, path: Path) -> Any:

@@ -23,6 +23,7 @@ MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 GREY, RGB = tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB
 """The photometric interpretations whose numbers are the values themselves."""
 ALPHA = tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA
+GDAL_NODATA = 42113
 FEW_PAGES = 4
 """Up to this many pages may be channels as well as slices."""
 LARGE, OPEN_FILES = 2**24, 256
@@ -65,6 +66,16 @@ def read(path: Path, axis: str | None) -> Array:
         cells = series.asarray().transpose([series.axes.index(a) for a in f"{channel}{depth}YX"])
         orientation = series.keyframe.tags.valueof(images.ORIENTATION, 1)
     return images.upright(cells[:channels] if channel else cells[None], int(orientation))
+
+
+def nodata(path: Path) -> str | None:
+    """Return GDAL's no-data tag, if the file has one."""
+    with reading(path, REMEDY), path.open("rb") as stream:
+        if stream.read(4) not in MAGIC:
+            return None
+        with tifffile.TiffFile(path) as file:
+            text = file.pages.first.tags.valueof(GDAL_NODATA)
+        return None if text is None else str(float(str(text).replace(",", ".")))
 
 
 def is_transposed(path: Path) -> bool:

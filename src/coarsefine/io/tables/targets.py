@@ -18,6 +18,7 @@ CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
 TARGET_WORDS = CLASS_WORDS | {"target", "targets"}
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 IDENTIFIER_WORDS = {"id", "index", "unnamed:", "fold", "kfold"}
+NOTE_WORDS = {"note", "comment", "remark", "description", "caption", "url", "date", "timestamp"}
 MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "?", "-"}
 FEW_CLASSES = 20
 TAG_SEPARATORS = "|;, "
@@ -133,7 +134,9 @@ def _target_columns(
         return [key] if table.column(key) is not None else [one.strip() for one in key.split(",")]
     if like is not None and like.target_names and table.header:
         return like.target_names
-    filled = [n for n in range(table.width) if any(row.at(n) for row in table.rows)]
+    empty = [n for n in range(table.width) if not any(row.at(n) for row in table.rows)]
+    blank = [table.name(n) for n in empty if table.header and table.name(n)]
+    filled = [n for n in range(table.width) if n not in empty]
     names = [
         table.name(n) for n in filled if n not in (table.file_column, table.column(group or ""))
     ]
@@ -141,11 +144,23 @@ def _target_columns(
     exact = [name for name in names if name.casefold() in CLASS_WORDS]
     usual = [name for name in names if TARGET_WORDS & set(words(name))]
     others = [name for name in names if not _is_identifier(name)]
+    if not exact and (named := [name for name in blank if TARGET_WORDS & set(words(name))]):
+        raise CoarsefineError(
+            f"The column {named[0]} of {table.path} is empty. Fill it in, or name another as the "
+            "target with --target-key."
+        )
+    if not usual and (unused := [name for name in blank if not _is_note(name)]):
+        warn(f"The column {unused[0]} of {table.path} is empty, so it is not the target.")
     for found in (names, exact, usual, others):
         if len(found) == 1:
             return found
     found = usual or others
     if found and all(_is_mostly_numbers(table, name) for name in found):
+        return found
+    notes = [name for name in found if _is_free_text(table, name)]
+    found = [name for name in found if name not in notes]
+    if len(found) == 1 or (found and all(_is_mostly_numbers(table, name) for name in found)):
+        warn(f"The target is {', '.join(found)}. The text in {', '.join(notes)} is not used.")
         return found
     raise CoarsefineError(
         f"Cannot tell which column of {table.path} is the target: it has "
@@ -156,6 +171,21 @@ def _target_columns(
 def _is_mostly_numbers(table: Table, name: str) -> bool:
     column = _column(table, name)
     return sum(is_number(row.at(column)) for row in table.rows) > len(table.rows) / 2
+
+
+def _is_free_text(table: Table, name: str) -> bool:
+    """Return whether a column is text that cannot be classes: by its name or its cells."""
+    cells = [row.at(_column(table, name)) for row in table.rows]
+    if _is_mostly_numbers(table, name):
+        return False
+    distinct = len(set(cells))
+    is_sparse = cells.count("") > len(cells) / 4
+    has_no_classes = distinct == 1 or distinct > 0.75 * len(cells) or is_sparse
+    return has_no_classes or _is_note(name)
+
+
+def _is_note(name: str) -> bool:
+    return not NOTE_WORDS.isdisjoint(word.rstrip("s") for word in words(name))
 
 
 def _is_identifier(name: str) -> bool:

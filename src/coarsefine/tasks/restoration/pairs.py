@@ -49,8 +49,13 @@ def make_pairs(
     return degraded(corruption, train, store), val, corruption
 
 
-def choose_corruption(task: Restoration, inputs: Array, targets: Array) -> Corruption:
-    """Return the corruption, from some samples. Inputs that equal their targets are clean."""
+def choose_corruption(
+    task: Restoration, inputs: Array, targets: Array, values: Array | None = None
+) -> Corruption:
+    """Return the corruption, from some samples. Inputs that equal their targets are clean.
+
+    `values` are a wider spread of the targets, for their range.
+    """
     paired = _are_pairs(inputs, targets)
     if paired and (given := given_options(task)):
         raise CoarsefineError(
@@ -68,7 +73,7 @@ def choose_corruption(task: Restoration, inputs: Array, targets: Array) -> Corru
         raise CoarsefineError(
             f"Samples of {format_shape(targets.shape[2:])} need a lower scale or blur."
         )
-    low, high = task.value_range or _value_range(targets)
+    low, high = task.value_range or _value_range(targets if values is None else values)
     options = {name: type(INTACT[name])(value) for name, value in options.items()}
     return Corruption(task.kind, float(low), float(high), targets.dtype.name, paired, **options)
 

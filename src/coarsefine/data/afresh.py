@@ -1,0 +1,63 @@
+"""What datasets and loaders that are read afresh have in common: every read costs a decoding."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from torch import Tensor
+
+from coarsefine.data.batch import Batch
+from coarsefine.data.samples import SCAN_SECONDS, Samples
+from coarsefine.errors import DamagedSampleError
+from coarsefine.runtime.clock import now
+
+SCANNED_SAMPLES, SCANNED_SHARE, SCAN_BATCH = 512, 0.25, 16
+"""Before training, so many targets are looked at, or this share of them if that is more."""
+TIMED_BATCHES = 6
+
+
+class ReadAfresh(Samples):
+    name: str
+    _labels: tuple[int, int] | None = None
+    _seconds_per_sample: float | None = None
+
+    def expect_labels(self, classes: int | None, ignore_index: int) -> None:
+        self._labels = None if classes is None else (classes, ignore_index)
+
+    def targets_to_check(self) -> Iterator[Tensor]:
+        most = max(SCANNED_SAMPLES, round(SCANNED_SHARE * self.count))
+        end = now() + SCAN_SECONDS
+        for batch in self._timed(self.ordered(SCAN_BATCH, most)):
+            yield batch.targets
+            if now() > end:
+                # Data is often sorted by class, so look over the rest of it too.
+                yield from (batch.targets for batch in self.ordered(SCAN_BATCH, most=256))
+                return
+
+    def loading_seconds(self) -> float:
+        if self._seconds_per_sample is None:
+            for _ in islice(self._timed(self.ordered(SCAN_BATCH)), TIMED_BATCHES):
+                pass
+        return self._seconds_per_sample or 0.0
+
+    def checked(self, batch: Batch) -> Batch:
+        """Return `batch` if its labels are sound. Only some were checked before training."""
+        if self._labels is None or batch.targets.is_floating_point() or not batch.targets.is_cpu:
+            return batch
+        (classes, ignored), labels = self._labels, batch.targets.long()
+        if len(wrong := labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]):
+            raise DamagedSampleError(
+                f"{self.name} has the label {wrong[0].item()}, but the model tells apart {classes} "
+                f"classes, numbered 0 to {classes - 1}. Correct that label, or remove its sample."
+            )
+        return batch
+
+    def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Note how fast `batches` come after the first, which waits for any workers to start."""
+        start, samples = None, 0
+        for batch in batches:
+            if start is None:
+                start = now()
+            else:
+                samples += len(batch)
+                self._seconds_per_sample = (now() - start) / samples
+            yield batch

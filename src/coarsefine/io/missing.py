@@ -1,0 +1,120 @@
+"""Missing cells. Whatever marks them in a file, they are NaN from there on.
+
+Resampling leaves them out, the preprocessor fills those of inputs with their channel's mean, and
+those of targets count in no loss or metric.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.cases import Case
+from coarsefine.data.regions import LazySample, Sample, excerpts, samples_of
+from coarsefine.data.rows import Array, LazyArray, Rows, Slices, is_channels_last, take
+from coarsefine.grids.windows import box_of
+from coarsefine.io.catalogue import PADDING, Catalogue, Split
+from coarsefine.io.description import Description
+
+NEAR_FLOAT_LIMIT = 1e38
+"""A tag gives the extremes of float32 with too few digits to compare them exactly."""
+LOOKED_AT_CELLS = 2**23
+
+
+def nodata_of(options: ReadOptions, like: Description | None) -> float | None:
+    """Return the value of missing cells, which may be NaN, or None if none are expected."""
+    return like.missing_value if options.nodata is None and like else options.nodata
+
+
+def as_nan(cells: Array, *values: float) -> Array:
+    """Return floats, with NaN where `cells` are not finite or have one of `values`."""
+    dtype = np.float64 if cells.dtype.name == "float64" else np.float32
+    result = np.array(cells, dtype)
+    missing = ~np.isfinite(result)
+    for value in values:
+        if abs(value) > NEAR_FLOAT_LIMIT:
+            missing |= result * np.sign(value) > NEAR_FLOAT_LIMIT
+        else:
+            missing |= (result == dtype(value)) | (result == np.float32(value))
+    result[missing] = np.nan
+    return result
+
+
+def with_nan(array: Rows, nodata: float) -> LazyArray:
+    """Return `array` with `as_nan` applied as it is read, and with no check for NaN."""
+    whole = tuple(slice(0, edge) for edge in array.shape[1:])
+
+    def region(row: int, parts: Slices) -> Array:
+        cells = array.region(row, parts) if isinstance(array, LazyArray) else array[row][parts]
+        return as_nan(cells, nodata)
+
+    def read(rows: Array) -> Array:
+        if isinstance(array, LazyArray) and len(rows):  # Only whole rows are checked by a reader.
+            return np.stack([region(row, whole) for row in rows.tolist()])
+        return as_nan(take(array, rows), nodata)
+
+    in_files = array.in_files if isinstance(array, LazyArray) else isinstance(array, np.memmap)
+    dtype = as_nan(np.zeros(1, array.dtype)).dtype
+    return LazyArray(read, array.shape, dtype, is_channels_last(array), region, in_files)
+
+
+def with_missing_cells(catalogue: Catalogue, has_label_maps: bool) -> Catalogue:
+    """Return a catalogue whose inputs may hold NaN. A cell with no input at all has no label."""
+
+    def changed(split: Split) -> Split:
+        if isinstance(split, list):
+            return list(map(_unlabelled_case, split)) if has_label_maps else split
+        inputs = split[0] if isinstance(split[0], LazyArray) else with_nan(split[0], math.nan)
+        return inputs, _unlabelled_rows(inputs, split[1]) if has_label_maps else split[1]
+
+    def load(read: Callable[[Array], Split], rows: Array) -> Split:
+        return changed(read(rows))
+
+    parts = {name: replace(p, load=partial(load, p.load)) for name, p in catalogue.parts.items()}
+    return replace(catalogue, parts=parts, padded=catalogue.padded or has_label_maps)
+
+
+def has_recurring_nan(split: Split) -> bool:
+    """Return whether several samples are partly NaN. NaN in one alone is likelier to be damage."""
+    columns: list[list[Sample]]
+    if isinstance(split, list):
+        columns = [[case.inputs for case in split], [case.targets for case in split]]
+    else:
+        columns = [samples_of(array) for array in split if array.ndim >= split[0].ndim - 1]
+    dims = columns[0][0].ndim - 1
+    rows = {
+        row
+        for samples in columns
+        for row, block in excerpts(samples, dims, LOOKED_AT_CELLS)
+        if 0 < np.isnan(block).mean() < 1
+    }
+    return len(rows) >= min(2, len(columns[0]))
+
+
+def _unlabelled(labels: Array, inputs: Array, channel_axis: int) -> Array:
+    missing = np.isnan(inputs).all(channel_axis).reshape(labels.shape)
+    return np.where(missing, PADDING, labels.astype(np.promote_types(labels.dtype, np.int16)))
+
+
+def _unlabelled_rows(inputs: Rows, labels: Rows) -> Rows:
+    if labels.size * inputs.shape[1] != inputs.size:
+        return labels
+
+    def read(rows: Array) -> Array:
+        return _unlabelled(take(labels, rows), take(inputs, rows), 1)
+
+    return LazyArray(read, labels.shape, np.promote_types(labels.dtype, np.int16))
+
+
+def _unlabelled_case(case: Case) -> Case:
+    def changed(labels: Sample) -> Sample:
+        def read(parts: Slices) -> Array:
+            return _unlabelled(labels[box_of(parts)], case.inputs[box_of(parts)], 0)
+
+        dtype = np.promote_types(labels.dtype, np.int16)
+        return LazySample(read, labels.shape, dtype) if labels.shape == case.grid else labels
+
+    return Case(case.inputs, changed(case.targets), case.name, changed(case.scored_targets))
