@@ -25,8 +25,8 @@ lint: .venv/installed-dev
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"
 	$(BIN)/pytest -q tests/executors/test_cuda.py
-	$(BIN)/coarsefine simulate cosmology --samples 400 --edge 64 --out runs/gpu.h5 --overwrite
-	$(BIN)/coarsefine compare runs/gpu.h5 --config benchmarks/gpu.yaml --out runs/gpu --overwrite
+	$(BIN)/coarsefine doctor
+	$(BIN)/python benchmarks/gpu.py gpu.json
 
 install: .venv/installed
 

@@ -119,6 +119,6 @@ def test_a_first_target_of_zero_does_not_make_the_rest_integers():
 
 def test_a_level_kept_on_the_device_holds_the_same_values():
     host, resident = (ArraySamples((X.numpy(), Y.numpy()), Store()) for _ in range(2))
-    resident.move_to(torch.device("cpu"))
+    resident.move_to(torch.device("cpu"), 2**30)
     rows, level = np.array([5, 47, 0]), Level((12, 9))
     torch.testing.assert_close(resident.fetch(rows, level).tensors, host.fetch(rows, level).tensors)

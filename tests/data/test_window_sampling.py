@@ -57,7 +57,7 @@ def test_every_source_gives_the_same_windows(grid):
     level = Level(grid, grid, "mean", (4, 4))
     cached, resident = (fields((x, -x), Store()) for _ in range(2))
     cached.cache_levels([level])
-    resident.move_to(torch.device("cpu"))
+    resident.move_to(torch.device("cpu"), 2**30)
     loader = DataLoader(TensorDataset(x, -x), 2, collate_fn=lambda b: default_collate(b))
     others = [fields(d) for d in ((x, -x), [(a, -a) for a in x], loader)]
     expected = next(cached.stream(level, 2, 0, 6)).tensors

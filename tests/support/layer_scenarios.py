@@ -34,7 +34,9 @@ class Averaging(torch.nn.Module):
 
 
 def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **options):
-    model = deep(seed=seed + distributed.world().rank).insert(9, Averaging())
+    model = deep(seed=seed + distributed.world().rank)
+    if options.pop("has_buffer", True):
+        model.insert(9, Averaging())
     model.to(options.pop("dtype", torch.float64))
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
@@ -60,9 +62,9 @@ ALIKE = {
 }
 
 
-def stopped(stages, coupling, folder):
+def stopped(stages, coupling, folder, **options):
     with stop_after(lambda controller: controller.total_steps == 11):
-        result(stages, coupling, out=folder, checkpoint_seconds=0)
+        result(stages, coupling, out=folder, checkpoint_seconds=0, **options)
 
 
 def moments_held(stages):

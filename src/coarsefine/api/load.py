@@ -52,7 +52,7 @@ def load(
     Args:
         run: The folder that `fit` or `coarsefine train` wrote.
         model: A new instance of your own model, if the run had one. It is given the run's weights.
-        device: By default CUDA if there is one, else the CPU.
+        device: By default the machine's accelerator, else the CPU.
     """
     if model is not None and not isinstance(model, nn.Module):
         raise CoarsefineError(f"model must be an instance of your Module; got {model!r}.")

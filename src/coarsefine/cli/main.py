@@ -8,7 +8,6 @@ from typing import Any
 
 from coarsefine.cli.console import print_error, print_status
 from coarsefine.cli.options import COMMANDS, RESUME_HINTS, LaunchOptions
-from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice
 from coarsefine.version import __version__
 
@@ -27,10 +26,8 @@ def main(argv: list[str] | None = None) -> int:
         if workers > 1 and "RANK" not in os.environ:
             from coarsefine.cli.launch import launch
 
-            [recipe] = [group for group in arguments if isinstance(group, Recipe)]
-            return launch(
-                [name, *rest], workers, None if recipe.device is None else str(recipe.device)
-            )
+            [device] = [group.device for group in arguments if hasattr(group, "device")]
+            return launch([name, *rest], workers, device)
         with warnings.catch_warnings():
             warnings.simplefilter("always", CoarsefineWarning)
             warnings.showwarning = _show_warning

@@ -80,6 +80,19 @@ class SimulateOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DoctorOptions(Options):
+    """The checks.
+
+    Args:
+        device: By default the machine's accelerator, else the CPU.
+        edge: Of the images on which the throughput is measured.
+    """
+
+    device: str | None = None
+    edge: int = option(128, check=integer_from(16))
+
+
+@dataclass(frozen=True, kw_only=True)
 class JsonOptions:
     """The output.
 
@@ -96,7 +109,7 @@ class OpenOptions:
 
     Args:
         model: Your own model, as module:callable or file.py:callable, if the run had one.
-        device: By default CUDA if there is one, else the CPU.
+        device: By default the machine's accelerator, else the CPU.
         channel_axis: Where the channels are in an array's samples. By default as in training.
         input_key: The name of the input array. By default as in training.
     """
@@ -258,6 +271,11 @@ COMMANDS = {
         ("data",),
         (CacheOptions, ReadOptions, Tuning),
         needs_arguments=False,
+    ),
+    "doctor": Command(
+        "Check this machine's device and ranks, and time each level.",
+        (),
+        (DoctorOptions, JsonOptions, LaunchOptions),
     ),
     "simulate": Command(
         "Write cosmology boxes or neuron traces as HDF5.",

@@ -16,6 +16,7 @@ from coarsefine.config.training import DEFAULT_LRS, Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
 from coarsefine.runs.identity import stored_loss
+from coarsefine.runtime.devices import device_name
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.files import atomic_write, read_json, to_json, write_json, write_text
 from coarsefine.version import __version__
@@ -127,8 +128,8 @@ def stored_choices(out: str | Path | None, sizes_given: bool) -> dict[str, Any]:
 
 def processor(device: torch.device) -> str:
     """Return the name of the GPU, or of the CPU with its number of cores."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device_name(device)
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         name = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")

@@ -114,7 +114,7 @@ class Recipe(TargetOptions):
         scheduler: `(optimizer, steps) -> LRScheduler`, spread over the budget, or `(optimizer)`,
             advanced at every step. By default a warm-up, a plateau and a linear decay.
         augment: `(inputs, targets) -> (inputs, targets)` on a batch at the current level.
-        device: By default the model's accelerator, else CUDA if there is one, else the CPU.
+        device: By default the model's accelerator, else the machine's, else the CPU.
         tuning: Settings for speed: threads, memory layout, precision, compiling and the cache.
     """
 

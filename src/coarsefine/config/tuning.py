@@ -21,11 +21,13 @@ class Tuning(Options):
         layout: How activations lie in memory. "auto" times both ways.
         compile: Whether training steps go through torch.compile. By default they do in the
             stages that are long enough to repay it.
+        graphs: Whether CUDA launches each pass as one recorded graph. By default it does in long
+            stages, if that is faster and the loss is built in or a module.
         keep_memory: Stop glibc from returning freed memory to the system during the run.
-        mixed_precision: Train in 16 bits where the hardware can. By default CUDA does, and a CPU
-            with bfloat16 does for labels, if that is faster.
+        mixed_precision: Train in 16 bits where the hardware can. By default it does if that is
+            faster, and as long as rounding causes under 1% of the error. Off forbids TF32 too.
         cudnn_benchmark: On CUDA, let cuDNN time its algorithms at each level.
-        resident: On one GPU, keep a level there if it fits in a quarter of free memory.
+        resident: On one GPU, keep the data there if it fits in a quarter of the spare memory.
         cache: Decode a repeatable dataset once, and keep each coarse level.
         cache_gb: Memory for the cache, past which it goes to disk. By default half of what is free.
         cache_dir: Its folder on disk. By default COARSEFINE_CACHE, or the user's cache folder.
@@ -38,6 +40,7 @@ class Tuning(Options):
     threads: int | None = option(None, check=check_integer)
     layout: Literal["auto", "channels-first", "channels-last"] = "auto"
     compile: bool | None = option(None, check=check_boolean)
+    graphs: bool | None = option(None, check=check_boolean)
     keep_memory: bool = True
     mixed_precision: bool | None = option(None, check=check_boolean)
     cudnn_benchmark: bool = True

@@ -13,7 +13,6 @@ from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
 from coarsefine.data.samples import IndexedSamples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
-from coarsefine.grids.windows import crop
 from coarsefine.runtime.devices import to_device
 
 UPLOAD_BYTES = 2**26
@@ -35,30 +34,25 @@ class ArraySamples(IndexedSamples):
             Pyramid(array, store, self.resampling, key and key.part(name))
             for array, name in zip(arrays, names, strict=True)
         ]
-        self._device: torch.device | None = None
-        self._on_device: dict[Level, Batch | None] = {}
+        self._resident: Batch | None = None
+        """All samples at full resolution, if they are kept on an accelerator."""
 
     def fetch(
         self, rows: Array, level: Level | None = None, positions: Array | None = None
     ) -> Batch:
         if level is None:
             return self._from_host(rows, Level(self.arrays[0].shape[2:]))
-        if self._device is not None and level.whole not in self._on_device:
-            self._on_device[level.whole] = self._upload(level.whole, self._device)
-        if self._device is None or (everything := self._on_device[level.whole]) is None:
-            return self._from_host(rows, level, positions)
-        index, tensors = to_device(torch.from_numpy(rows), self._device), []
-        for tensor, entry in zip(everything.tensors, self.entries, strict=True):
-            windows = entry.windows_at(level, positions, len(rows))
-            tensors.append(
-                crop([tensor[row] for row in rows], windows) if windows else tensor[index]
-            )
-        return Batch(tuple(tensors), self.entries)
+        if self._resident is not None:
+            index = to_device(torch.from_numpy(rows), self._resident.inputs.device)
+            return self.restricted(self._resident[index], level, positions)
+        if self._device is not None and level.window is None and not self._is_cached(level):
+            return self.restricted(self.fetch(rows), level)
+        return self._from_host(rows, level, positions)
 
     @property
     def reads_ahead(self) -> bool:
         inputs = self.arrays[0]
-        if self._device is not None:
+        if self._resident is not None:
             return False
         if isinstance(inputs, LazyArray):
             return inputs.in_files
@@ -77,11 +71,12 @@ class ArraySamples(IndexedSamples):
 
     def cache_levels(self, levels: Sequence[Level]) -> None:
         for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
-            pyramid.cache_levels((entry.grid_at(level), entry.rule_at(level)) for level in levels)
-        wanted = {level.whole for level in levels}
-        self._on_device = {key: data for key, data in self._on_device.items() if key in wanted}
+            wanted = [(entry.grid_at(level), entry.rule_at(level)) for level in levels]
+            if self._resident is None:
+                pyramid.cache_levels(wanted)
 
     def close(self) -> None:
+        self._resident = None
         for pyramid in self._pyramids:
             pyramid.close()
 
@@ -99,35 +94,32 @@ class ArraySamples(IndexedSamples):
             return False
         return not self._store.has_room(self.bytes_at(level))
 
-    def move_to(self, device: torch.device) -> None:
-        self._device = device
+    def move_to(self, device: torch.device, room: int) -> None:
+        """Every level is made from the finest, so all the memory that is needed is taken now."""
+        super().move_to(device, room)
+        first = self.peek(1)
+        if (size := self.count * sum(tensor.nbytes for tensor in first.tensors)) > room:
+            return
+        first = first.map(lambda x: to_device(x, device))
+        self._resident = first.map(lambda x: x.new_empty((self.count, *x.shape[1:])))
+        step = max(1, UPLOAD_BYTES * self.count // size)
+        for start in range(0, self.count, step):
+            part = self.fetch(np.arange(start, min(start + step, self.count)))
+            for whole, values in zip(self._resident.tensors, part.tensors, strict=True):
+                whole[start : start + step] = to_device(values, device)
+
+    def _is_cached(self, level: Level) -> bool:
+        return self._pyramids[0].has_level(level.grid, self.entries[0].rule_at(level))
 
     def bytes_at(self, level: Level) -> int:
         """Return the size of all samples on the grid of `level`."""
         parts = zip(self._pyramids, self.entries, strict=True)
         return sum(one.bytes_at(entry.grid_at(level), entry.rule_at(level)) for one, entry in parts)
 
-    def _from_host(
-        self, rows: Array, level: Level, positions: Array | None = None, keep: bool = True
-    ) -> Batch:
+    def _from_host(self, rows: Array, level: Level, positions: Array | None = None) -> Batch:
         tensors = []
         for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
             grid, rule = entry.grid_at(level), entry.rule_at(level)
             windows = entry.windows_at(level, positions, len(rows))
-            tensors.append(pyramid.fetch(rows, grid, rule, keep, windows))
+            tensors.append(pyramid.fetch(rows, grid, rule, windows))
         return Batch(tuple(tensors), self.entries)
-
-    def _upload(self, level: Level, device: torch.device) -> Batch | None:
-        """Return all of a level on the device, if that leaves most of its memory to the model."""
-        first = self._from_host(np.arange(1), level, keep=False)
-        size = self.count * sum(tensor.nbytes for tensor in first.tensors)
-        if device.type == "cuda" and size > torch.cuda.mem_get_info(device)[0] // 4:
-            return None
-        everything = first.map(lambda x: x.new_empty((self.count, *x.shape[1:]), device=device))
-        step = max(1, UPLOAD_BYTES * self.count // size)
-        for start in range(0, self.count, step):
-            end = min(start + step, self.count)
-            part = self._from_host(np.arange(start, end), level, keep=False)
-            for whole, values in zip(everything.tensors, part.tensors, strict=True):
-                whole[start:end] = values
-        return everything

@@ -138,7 +138,7 @@ def _source_cells(grid: Sequence[int], moves: Sequence[_Moves], draws: list[Tens
     for edge, move, draw in zip(grid, moves, draws, strict=True):
         stride //= edge
         line, starts, window = _axis_tables(edge, move, stride, device)
-        index = (index[:, :, None] + line.take(starts[draw] + window)[:, None]).flatten(1)
+        index = (index[:, :, None] + line[starts[draw] + window][:, None]).flatten(1)
     return index.flatten()
 
 

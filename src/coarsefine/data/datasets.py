@@ -77,5 +77,4 @@ class DatasetSamples(ReadAfresh, IndexedSamples):
     ) -> Batch:
         items = [read_item(self.dataset, int(row), self.name, self._first).tensors for row in rows]
         batch = self.checked(Batch(tuple(map(torch.stack, zip(*items, strict=True))), self.entries))
-        with self.resampling:
-            return batch if level is None else batch.at(level, positions)
+        return batch if level is None else self.restricted(batch, level, positions)

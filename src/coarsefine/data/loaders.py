@@ -75,9 +75,7 @@ class LoaderSamples(ReadAfresh):
             if positions is not None:
                 positions = np.roll(positions, -group.shard(size).start, 0)[: len(shard)]
             seen += size
-            with self.resampling:
-                shard = shard.at(level, positions)
-            yield shard
+            yield self.restricted(shard, level, positions)
 
     def close(self) -> None:
         self._endless, self._next = iter(()), None

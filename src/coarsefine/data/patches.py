@@ -185,8 +185,11 @@ class PatchSamples(Samples):
             pairs.append((inputs, self._targets(case, corner, extent)))
         parts = (as_tensor(np.stack(column)) for column in zip(*pairs, strict=True))
         target_grid = level.target_grid and scaled(level.shape, level.grid, level.target_grid)
-        with self.resampling:
-            return Batch(tuple(parts), self.entries).at(Level(level.shape, target_grid, level.rule))
+        batch, wanted = (
+            Batch(tuple(parts), self.entries),
+            Level(level.shape, target_grid, level.rule),
+        )
+        return batch if level == self.patch else self.restricted(batch, wanted)
 
     def _corner(self, case: Case, extent: Grid, draw: _Draw, on_rare_class: bool) -> Array:
         room = np.maximum(0, np.subtract(case.grid, extent))

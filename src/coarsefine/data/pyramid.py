@@ -94,6 +94,9 @@ class Pyramid:
         key = self._key_at(self._key, grid, rule)
         return self.store.kept.build(key, self.bytes_at(grid, rule), make)
 
+    def has_level(self, grid: Grid, rule: Rule) -> bool:
+        return bool(self._levels.get((grid, rule)))
+
     def bytes_at(self, grid: Grid | None, rule: Rule) -> int:
         if not grid or self._is_full(grid):
             return self.full.size * self.full.dtype.itemsize
@@ -104,7 +107,6 @@ class Pyramid:
         rows: Array,
         grid: Grid | None,
         rule: Rule,
-        keep: bool = True,
         windows: Sequence[Box] | None = None,
     ) -> Tensor:
         """Return the samples `rows` on `grid`. The values do not depend on what is cached."""
@@ -112,7 +114,7 @@ class Pyramid:
         if not grid or self._is_full(grid):
             return as_tensor(pick(self._at_full(rows), rows))
         make = partial(self._restrict, grid=grid, rule=rule)
-        if keep and (cached := self._levels.get((grid, rule))):
+        if cached := self._levels.get((grid, rule)):
             return as_tensor(pick(_filled(cached, rows, make), rows))
         return as_tensor(make(rows) if windows is None else pick(make(rows), np.arange(len(rows))))
 

@@ -13,6 +13,7 @@ from coarsefine.data.batch import Batch, Entry, pair_entries
 from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.grids.level import Level
 from coarsefine.runtime.clock import Stopwatch, now
+from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed
 from coarsefine.runtime.threads import map_ahead
@@ -39,6 +40,7 @@ class Samples(ABC):
 
     def __init__(self) -> None:
         self.resampling, self.waiting = Stopwatch(), Stopwatch()
+        self._device: torch.device | None = None
 
     @abstractmethod
     def peek(self, count: int) -> Batch:
@@ -105,8 +107,16 @@ class Samples(ABC):
     def close(self) -> None:  # noqa: B027
         """Free the cached levels, and keep for later runs those that are to be kept."""
 
-    def move_to(self, device: torch.device) -> None:  # noqa: B027
-        """Keep the data on `device` from now on, if that is possible and it fits."""
+    def move_to(self, device: torch.device, room: int) -> None:
+        """Restrict on an accelerator from now on. Keep the data there if it takes up to `room`."""
+        self._device = device
+
+    def restricted(self, batch: Batch, level: Level, positions: Array | None = None) -> Batch:
+        """Return a batch at full resolution on `level`, by the device if it has been named."""
+        with self.resampling:
+            if (device := self._device) is not None and level.window is None:
+                batch = batch.map(lambda tensor: to_device(tensor, device))
+            return batch.at(level, positions)
 
     @property
     def epoch_size(self) -> int:

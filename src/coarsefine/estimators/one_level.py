@@ -51,13 +51,14 @@ class OneLevel(Estimator):
 class FixedSamples(Estimator):
     """Unaugmented samples with their numbers, for an executor that stores something for each."""
 
-    def __init__(self, problem: Problem, stage: Stage, seen: int) -> None:
+    def __init__(self, problem: Problem, stage: Stage, seen: int, group: ProcessGroup) -> None:
         assert isinstance(problem.train, IndexedSamples)
         self._problem, self._train, self._level = problem, problem.train, stage.level
         self._order = problem.train.order(stage.batch_size, problem.config.seed, seen)
+        self._shard = group.shard(stage.batch_size)
         self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
 
     def draw(self, step: int) -> list[Term]:
-        rows = next(self._order)
+        rows = next(self._order)[self._shard]
         batch = self._problem.prepare(self._train.fetch(rows, self._level))
         return [Term(batch, self._level, rows=rows)]

@@ -6,7 +6,7 @@ compiled again for every level that the probe tries, and for every evaluation.
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from coarsefine.errors import describe, format_shape
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.runtime.seeds import generators_preserved
+from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.runtime.torch_compat import is_compiled, recompile_limit
 from coarsefine.surgery.state import state_preserved
 
@@ -53,7 +53,7 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
         with warnings.catch_warnings(action="ignore"), recompile_limit(MOST_GRAPHS):
             compiled = _compile(replica.model)
             compiling = seconds(compiled)
-            is_right = _agrees(replica, term, compiled)
+            is_right = gives_same_gradient(replica, term, using_compiled(replica, compiled))
         if not is_right:
             return None, f"Compiling at {where} gave other gradients. Going on without."
         pairs = [(seconds(None), seconds(compiled)) for _ in range(3)]
@@ -69,16 +69,18 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
     return None, f"{text} Going on without."
 
 
-def _agrees(replica: Replica, term: Term, compiled: Forward) -> bool:
-    """Return whether a compiled pass has the eager gradient, apart from rounding and dropout."""
+def gives_same_gradient(replica: Replica, term: Term, fast: AbstractContextManager[None]) -> bool:
+    """Return whether a pass within `fast` has the eager gradient, but for rounding and dropout."""
 
-    def gradients(forward: Forward | None, seed: int) -> list[Tensor]:
-        with state_preserved(replica.model), using_compiled(replica, forward):
-            replica.gradient([term._replace(seed=seed)])
+    def gradients(way: AbstractContextManager[None], seed: int) -> list[Tensor]:
+        reseed(seed)
+        with state_preserved(replica.model), way:
+            replica.gradient([term._replace(batch=term.batch.clone())])
             return [torch.zeros(()) if p.grad is None else p.grad.clone() for p in replica.trained]
 
     with generators_preserved():
-        eager, redrawn, ours = gradients(None, 0), gradients(None, 1), gradients(compiled, 0)
+        eager, redrawn = gradients(nullcontext(), 0), gradients(nullcontext(), 1)
+        ours = gradients(fast, 0)
     whole = torch.stack([gradient.norm().cpu() for gradient in eager]).norm()
     rounding = ROUNDING if replica.precision.half is None else HALF_ROUNDING
     # float16 may overflow in either, until its scale has been found.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from coarsefine.errors import CoarsefineError
 from coarsefine.executors.base import Emit, Executor
+from coarsefine.executors.exchange import as_real, averaged
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.plan import Stage
 from coarsefine.runtime.clock import Stopwatch, seconds_of
@@ -55,7 +56,7 @@ class DataParallel(Executor):
         return self.replica.updater.step(lambda: self._mean_gradient(terms))
 
     def time_exchange(self) -> float:
-        flat = torch.cat([torch.zeros_like(_real(p)).flatten() for p in self.replica.trained])
+        flat = torch.cat([torch.zeros_like(as_real(p)).flatten() for p in self.replica.trained])
         return seconds_of(lambda: self._group.all_reduce(flat), self.replica.device, repeats=3)
 
     def _mean_gradient(self, terms: Sequence[Term]) -> Tensor:
@@ -63,36 +64,10 @@ class DataParallel(Executor):
         if self._group.size == 1:
             return loss
         with Stopwatch() as exchange:
-            loss = self._all_reduce(loss, self.replica.objective.weight(terms[0].batch))
+            parameters, weight = self.replica.trained, self.replica.objective.weight(terms[0].batch)
+            own = [parameter.grad for parameter in parameters]
+            gradients, loss = averaged(self._group, parameters, own, loss, weight)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
         self.exchange_seconds += exchange.seconds
         return loss
-
-    def _all_reduce(self, loss: Tensor, weight: Tensor | int) -> Tensor:
-        """Replace each gradient with its weighted mean over the ranks. Return that of the loss."""
-        parameters = self.replica.trained
-        used_here = [parameter.grad is not None for parameter in parameters]
-        for parameter in parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        gradients = [_real(parameter.grad) for parameter in parameters]
-        # After the gradients come the loss, the weight, and a 1 for each parameter that was used.
-        tail = torch.ones(2 + len(parameters), device=loss.device)
-        tail[0] = loss
-        if not all(used_here):
-            tail[2:] = torch.tensor([1.0 if used else 0.0 for used in used_here])
-        flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), tail])
-        self._group.all_reduce(flat.mul_(weight))
-        *parts, tail = flat.split([*(gradient.numel() for gradient in gradients), len(tail)])
-        total = tail[1].masked_fill(tail[1] == 0, 1)
-        for gradient, part in zip(gradients, parts, strict=True):
-            torch.div(part.view(gradient.shape), total, out=gradient)
-        if not all(used_here):
-            for parameter, here, uses in zip(parameters, used_here, tail[2:].tolist(), strict=True):
-                if not here and uses == 0:
-                    parameter.grad = None
-        return tail[0] / total
-
-
-def _real(gradient: Tensor | None) -> Tensor:
-    assert gradient is not None
-    return torch.view_as_real(gradient) if gradient.is_complex() else gradient

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,8 @@ class ExecutionSettings(NamedTuple):
 
     channels_last: bool
     bfloat16: bool
+    tf32: bool = True
+    pass_cells: int | None = None
 
 
 class Replica:
@@ -58,7 +60,7 @@ class Replica:
         recipe: Recipe,
         objective: Objective,
         example: Batch,
-        allow_float16: bool = True,
+        is_pipelined: bool = False,
     ) -> None:
         """`example` has inputs at full resolution, on the model's device and in its dtype."""
         self.model, self.objective, self.tuning = model, objective, recipe.tuning_or_default
@@ -78,7 +80,13 @@ class Replica:
             and example.inputs.dtype == torch.float32
             and not needs_closure(self.optimizer)
         )
-        self.precision = Precision(self.device, allowed, allow_float16)
+        # float16 needs one scale for all gradients, which pipeline stages cannot agree on.
+        self.precision = Precision(self.device, allowed, allow_float16=not is_pipelined)
+        self.is_pipelined = is_pipelined
+        self.pass_cells: int | None = None
+        """The most cells of input that one pass has room for, if a whole batch has not."""
+        self.graphed: Callable[[Sequence[Term]], Tensor] | None = None
+        """What is called in place of `eager_gradient`."""
         self.updater = Updater(self.optimizer, recipe, self.precision.half == torch.float16)
         self.compiled: Callable[..., Any] | None = None
         """What training passes call in place of the model."""
@@ -105,11 +113,14 @@ class Replica:
 
     @property
     def settings(self) -> ExecutionSettings:
-        return ExecutionSettings(self.channels_last, self.precision.half == torch.bfloat16)
+        bfloat16 = self.precision.half == torch.bfloat16
+        return ExecutionSettings(self.channels_last, bfloat16, self.precision.tf32, self.pass_cells)
 
     def adopt(self, settings: ExecutionSettings) -> None:
         self.set_layout(settings.channels_last)
         self.precision.use_bfloat16(settings.bfloat16)
+        self.precision.tf32 &= settings.tf32
+        self.pass_cells = settings.pass_cells
 
     def resize(self, grid: Grid) -> None:
         """Move the head and its optimizer state to another grid."""
@@ -135,7 +146,8 @@ class Replica:
         with at_level(self.head.full, level or Level(self.head.full)):
             if training:
                 return self.precision.autocast(lambda: self.head.call(batch, grid, self.compiled))
-            return self.head.call(batch, grid)
+            with nullcontext() if self.precision.tf32 else self.precision.products():
+                return self.head.call(batch, grid)
 
     def loss(self, output: Any, batch: Batch, level: Level, training: bool = True) -> Tensor:
         """Return the mean loss. The user's own may ask for the size of the cells at `level`."""
@@ -149,7 +161,11 @@ class Replica:
             yield
 
     def gradient(self, terms: Sequence[Term]) -> Tensor:
-        """Leave the gradient in the parameters, and return the loss. One graph lives at a time."""
+        """Leave the gradient in the parameters, and return the loss."""
+        return (self.graphed or self.eager_gradient)(terms)
+
+    def eager_gradient(self, terms: Sequence[Term]) -> Tensor:
+        """Do as `gradient` does, pass by pass. One of autograd's graphs lives at a time."""
         self.optimizer.zero_grad()
         losses = []
         for term in (one for whole in terms for one in self._passes(whole)):
@@ -159,7 +175,8 @@ class Replica:
                 output = self.forward(term.batch, term.level, training=True)
                 loss = self.loss(output, term.batch, term.level) * term.weight
                 del output
-                with at_level(self.head.full, term.level):  # A checkpointed layer runs again.
+                # A checkpointed layer runs again.
+                with at_level(self.head.full, term.level), self.precision.products():
                     self.updater.backward(loss, None if self._trains_all else self.trained)
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
@@ -205,18 +222,28 @@ class Replica:
         self.head.resize(tuple(state["grid"]))
         self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
         bfloat16 = self.tuning.mixed_precision or state.get("bfloat16", self.settings.bfloat16)
-        self.adopt(ExecutionSettings(state["channels_last"], bfloat16))
+        further = {name: state[name] for name in ("tf32", "pass_cells") if name in state}
+        self.adopt(ExecutionSettings(state["channels_last"], bfloat16, **further))
         self.model.load_state_dict(state["model"])
         self.updater.load_state_dict(state)
 
+    def samples_with_room(self, wanted: int, grid: Grid) -> int:
+        """Return how many of the `wanted` samples one pass on `grid` has memory for."""
+        if self.pass_cells is None:
+            return wanted
+        return max(1, min(wanted, self.pass_cells // math.prod(grid)))
+
     def _passes(self, term: Term) -> Iterator[Term]:
         """Split a term for accumulation, weighted so that the sum is the whole batch's mean."""
-        if self._pass_size is None or len(term.batch) <= self._pass_size:
+        size = self.samples_with_room(self._pass_size or len(term.batch), term.batch.grid)
+        if len(term.batch) <= size:
             yield term
             return
-        total = torch.as_tensor(self.objective.weight(term.batch)).double()
-        total = total.masked_fill(total == 0, 1)
-        parts = term.batch.split(math.ceil(len(term.batch) / self._pass_size))
+        total = torch.as_tensor(self.objective.weight(term.batch))
+        total = total.to(torch.float64 if self.device.type == "cpu" else torch.float32).masked_fill(
+            total == 0, 1
+        )
+        parts = term.batch.split(math.ceil(len(term.batch) / size))
         for number, part in enumerate(parts):
             weight = term.weight * self.objective.weight(part) / total
             seed = None if term.seed is None else derive_seed(term.seed, number)

@@ -94,8 +94,10 @@ def _wrapped_triangle(x: Tensor, axis: int, edge: int) -> Tensor:
     offsets = torch.arange(1 - math.ceil(reach), math.ceil(reach) + 1, device="cpu")
     cells = centres.floor().long() + offsets[:, None]
     weights = (1 - (cells - centres).abs() / reach).clamp(min=0)
-    weights = (weights / weights.sum(0)).to(x).view(*cells.shape, *[1] * (x.ndim - axis - 1))
-    taps = zip((cells % old).to(x.device), weights, strict=True)
+    weights = (weights / weights.sum(0)).to(x.dtype).view(*cells.shape, *[1] * (x.ndim - axis - 1))
+    taps = zip(
+        *(t.to(x.device, non_blocking=not x.is_mps) for t in (cells % old, weights)), strict=True
+    )
     return reduce(Tensor.add_, (x.index_select(axis, index) * weight for index, weight in taps))
 
 

@@ -87,8 +87,7 @@ class TrainedRun:
         folder.load_weights(model)
         loss = summary.get("loss") or ("cross-entropy" if data.task.labelled else None)
         config = TrainConfig(task=data.task.name, ignore_index=data.task.ignored, loss=loss)
-        where = choose_device(device, torch.device("cpu"))
-        _, dtype = device_and_dtype(model)
+        where = choose_device(device, torch.device("cpu"), dtype := device_and_dtype(model)[1])
         preprocessor = Preprocessor(
             config, where, dtype, data.corruption, data.standardiser(), bool(data.missing)
         )

@@ -95,7 +95,11 @@ class ExternalLoop:
         self._model, self._optimizers = model, optimizers
         self._preprocess = preprocess or (lambda inputs: inputs)
         tuning = Tuning(
-            layout="channels-first", keep_memory=False, cache=cache, data_parallel=False
+            layout="channels-first",
+            keep_memory=False,
+            cache=cache,
+            data_parallel=False,
+            mixed_precision=False,
         )
         device = device_and_dtype(model)[0]
         loss = recipe.loss or _stand_in_loss
@@ -106,6 +110,7 @@ class ExternalLoop:
             try:
                 planner = Planner(self._replica, problem, sizes)
                 planner.probe.can_review &= recipe.loss is not None and preprocess is None
+                planner.probe.may_time = False
                 plan = planner.plan(method)
             finally:
                 self._replica.release()

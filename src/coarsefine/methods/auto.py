@@ -153,12 +153,13 @@ def _grid_plan(probe: Probe) -> Plan:
         return plan
     gain = sum(stage.share / probe.cost(stage.level) for stage in plan)
     if _gains_too_little(probe, gain, plan[0].level.grid):
-        return Plain().plan(probe)
+        return Plan([replace(plan[-1], share=1.0)])
     # This comes after the test of the gain, whose threshold is for `progressive`'s shares.
     if not only_halves and _favours_fine_levels(probe):
         plan = _with_fine_shares(plan)
     costs = ", ".join(f"{probe.cost(stage.level):.0%}" for stage in plan[:-1])
-    probe.reasons.append(f"Coarser grids first: their steps cost {costs} of a full one.")
+    unit = "a sample there costs" if probe.has_filled else "their steps cost"
+    probe.reasons.append(f"Coarser grids first: {unit} {costs} of a full one.")
     coarse = [
         replace(_with_larger_batch(probe, stage), reviewed=probe.can_review) for stage in plan[:-1]
     ]
@@ -207,7 +208,7 @@ def _gains_too_little(probe: Probe, gain: float, coarsest: Grid) -> bool:
 
 def _with_larger_batch(probe: Probe, stage: Stage) -> Stage:
     """Grow the batch where a step is mostly overhead, so that more samples are nearly free."""
-    if not probe.budget.timed or probe.batch_is_given or probe.loading_seconds:
+    if not probe.budget.timed or probe.batch_is_given or probe.loading_seconds or probe.has_filled:
         return stage
     level = stage.level
     part = probe.work(level) / probe.work(probe.full)

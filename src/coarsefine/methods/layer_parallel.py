@@ -49,7 +49,8 @@ class LayerParallel(Options):
     Args:
         coupling: "streaming" sends each batch on and applies its gradient a little late.
             "penalty" and "augmented-lagrangian" store what each sample gives at each cut.
-        stages: By default one for each rank. A single rank runs two in turn.
+        stages: By default one for each rank. A single rank runs two in turn. With a multiple of
+            so many ranks, copies of the pipeline divide each batch.
         cuts: The modules after which to cut, by name. By default the stages get equal time.
         progressive: True, or a `Progressive`, to train coarse to fine. Each level is balanced anew.
         serial: The share of the budget for ordinary backpropagation. By default none under
@@ -100,11 +101,8 @@ class LayerParallel(Options):
     def plan(self, probe: Probe) -> Plan:
         ranks = probe.all_ranks
         count = self.stages or max(2, ranks)
-        if ranks not in (1, count):
-            raise CoarsefineError(
-                f"Each of the {count} stages needs one rank, and there are {ranks}. Start {count}, "
-                "or leave out stages and cuts."
-            )
+        if ranks > count:
+            probe.reasons.append(f"{ranks // count} copies of the pipeline divide each batch.")
         if ranks == 1:
             probe.warnings.append(
                 f"One process runs the {count} stages in turn, which saves no time. Start a rank "

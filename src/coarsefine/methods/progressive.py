@@ -7,8 +7,10 @@ from statistics import geometric_mean
 
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, format_shape
 from coarsefine.grids.level import RULES, Level, Rule
+from coarsefine.methods.common.filling import filled_plan, may_fill
 from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
+    WORTHWHILE,
     Factor,
     checked_factors,
     coarsened,
@@ -81,7 +83,7 @@ def progressive_plan(
     """
     full = probe.full
     levels, shares = [full], [proposed[-1][1]]
-    declined = False
+    declined, fills = False, suits is not None and _is_idle(probe, proposed[0][0], rule)
     for factor, share in reversed(proposed[:-1]):
         wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1, probe.spacing)
         level = levels[-1] if declined or wanted == full.grid else probe.nearest(wanted, rule)
@@ -93,7 +95,7 @@ def progressive_plan(
         if (
             level is None
             or level == levels[-1]
-            or (suits and not is_worthwhile(probe, level, levels[-1]))
+            or (suits and not fills and not is_worthwhile(probe, level, levels[-1]))
         ):
             shares[-1] += share
         elif suits and not suits(level):
@@ -102,6 +104,8 @@ def progressive_plan(
         else:
             levels.append(level)
             shares.append(share)
+    if fills:
+        return filled_plan(probe, list(zip(levels, shares, strict=True)), WORTHWHILE)
     if levels == [full] and suits and not declined:
         warn_full_size_only(probe)
     return Plan(
@@ -109,3 +113,11 @@ def progressive_plan(
         for level, share in zip(reversed(levels), reversed(shares), strict=True)
         if share > 0
     )
+
+
+def _is_idle(probe: Probe, factor: Factor, rule: Rule) -> bool:
+    """Return whether the level of `factor` shows that batches have to grow to fill the device."""
+    wanted = coarsened(probe.full.grid, factor, SMALLEST_EDGE, probe.spacing)
+    if wanted == probe.full.grid or not probe.times_costs or probe.traits.is_trained:
+        return False
+    return (level := probe.nearest(wanted, rule)) is not None and may_fill(probe, level)

@@ -25,6 +25,7 @@ class Updater:
             optimizer.register_step_post_hook(update_average)
         self.optimizer, self._clip = optimizer, recipe.clip
         self.peak_lr = max(float(group["lr"]) for group in optimizer.param_groups)
+        self.scales_loss = float16
         self._scaler = torch.amp.GradScaler("cuda", enabled=float16)
 
     def backward(self, loss: Tensor, only: Sequence[Tensor] | None = None) -> None:

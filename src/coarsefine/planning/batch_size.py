@@ -87,7 +87,7 @@ def usual_batch_size(problem: Problem, replica: Replica) -> tuple[int, str]:
     if problem.config.optimizer != "muon" and not is_pretrained(replica.model):
         return size, "the samples are large"
     samples = math.inf
-    if budget.timed:
+    if budget.timed and problem.device.type == "cpu":  # Elsewhere that time is of a cold pass.
         samples = budget.amount / replica.sample_seconds * problem.group.size
     elif budget.unit == "epochs":
         samples = budget.amount * problem.train.epoch_size

@@ -13,6 +13,7 @@ from coarsefine.plan import Plan, Stage
 from coarsefine.planning.kernel_checks import first_wrong
 from coarsefine.planning.probe import Probe
 from coarsefine.surgery.layout import crashes_channels_last
+from coarsefine.training.rounding import is_watched, refine_if_needed, rounding_share
 
 LEAST_GAIN = 1.15
 """How much faster a step in bfloat16 has to be, for its coarser rounding."""
@@ -121,6 +122,8 @@ def _choose_layout(replica: Replica, probe: Probe, level: Level) -> None:
 def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
     precision, asked = replica.precision, replica.tuning.mixed_precision
     on_cpu = replica.device.type == "cpu"
+    if not on_cpu:
+        _check_rounding(replica, probe, level)
     if not precision.can_use_bfloat16:
         if asked and precision.half is None:
             probe.reasons.append(
@@ -136,8 +139,7 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
                 "little. Standardise them, or turn mixed_precision off."
             )
         return
-    # Three digits do for logits, but not for every regression, nor for probabilities near one.
-    if on_cpu and not asked and (probe.is_short(level) or not replica.objective.takes_logits):
+    if on_cpu and not asked and (probe.is_short(level) or not _may_round(replica)):
         return
     if not asked and probe.traits.rounding_error(torch.bfloat16) > MOST_ROUNDING:
         if not on_cpu:  # A GPU has been in bfloat16 so far.
@@ -149,6 +151,26 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
         )
     elif on_cpu:
         _try_bfloat16(replica, probe, level, keep=bool(asked))
+        _check_rounding(replica, probe, level)
+
+
+def _may_round(replica: Replica) -> bool:
+    """A pipeline cannot change its precision on the way, so it rounds only logits."""
+    return replica.objective.takes_logits or not replica.is_pipelined
+
+
+def _check_rounding(replica: Replica, probe: Probe, level: Level) -> None:
+    while is_watched(replica):
+        share = math.inf
+        if _may_round(replica):
+            with replica.head.resized_to(level.shape):
+                share = rounding_share(replica, probe.trial_at(level), level)
+        if (text := refine_if_needed(replica, share)) is None:
+            return
+        probe.timer.seconds.clear()
+        probe.mixed_gain = 1.0
+        if _may_round(replica):
+            probe.reasons.append(text)
 
 
 def _try_bfloat16(replica: Replica, probe: Probe, level: Level, keep: bool) -> None:

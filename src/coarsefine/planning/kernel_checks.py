@@ -16,6 +16,8 @@ from coarsefine.surgery.layout import with_layout
 
 LARGEST_ERROR = 0.05
 """Of a result's norm. Rounding to bfloat16 gives about 0.003."""
+TINY_TRIES = 3
+"""The known faults are on grids shorter than the kernel, and depend on what memory held before."""
 MOST_CELLS, SHORT_EDGE = 2**10, 8
 """To save time, the long axes of a larger grid are shortened."""
 
@@ -32,10 +34,12 @@ def first_wrong(
             expected = _results(convolution, device, torch.float32, False)
         except RuntimeError:  # The shortened grid is too small for its dilation.
             continue
-        found = _results(convolution, device, dtype, channels_last)
-        for ours, theirs in zip(found, expected, strict=True):
-            if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
-                return convolution
+        is_tiny = min(convolution.input_shape[2:]) < max(convolution.weight_shape[2:])
+        for _ in range(TINY_TRIES if is_tiny else 1):
+            found = _results(convolution, device, dtype, channels_last)
+            for ours, theirs in zip(found, expected, strict=True):
+                if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
+                    return convolution
     return None
 
 
@@ -53,8 +57,16 @@ def _results(
         random(s).requires_grad_() for s in (convolution.input_shape, convolution.weight_shape)
     ]
     output = convolution.function(*leaves, None, *convolution.positional, **dict(convolution.named))
-    gradients = torch.autograd.grad(output, leaves, random(output.shape))
+    weights = random(output.shape)
+    _spoil_free_memory(leaves[1])
+    gradients = torch.autograd.grad(output, leaves, weights)
     return [tensor.detach().float() for tensor in (output, *gradients)]
+
+
+def _spoil_free_memory(like: Tensor) -> None:
+    """Leave NaN where the next tensors will lie, to show a kernel that leaves a part unset."""
+    spoilt = [like.new_full((n * like.numel(),), math.nan) for n in (1, 2, 4) for _ in range(3)]
+    spoilt.clear()
 
 
 def _shortened(convolution: Convolution) -> Convolution:

@@ -18,6 +18,7 @@ from coarsefine.planning.batch_size import BatchSizes, given_batch_size
 from coarsefine.planning.freezing import Freezing
 from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
+from coarsefine.runtime.devices import is_out_of_memory, to_device
 from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
@@ -44,6 +45,7 @@ class Probe:
         self._replica, self._problem = replica, problem
         self._stored = stored = problem.train.peek(problem.group.largest_shard(sizes.whole))
         self._work: dict[Level, float] = {}
+        self._per_sample: dict[Level, float] = {}
         dims = len(stored.grid)
         target_grid = tuple(stored.targets.shape[-dims:]) if problem.task.spatial else None
         self.full = Level(stored.grid, target_grid)
@@ -67,6 +69,8 @@ class Probe:
         self.has_spatial_targets = problem.task.spatial
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
         self.can_review = can_review(problem)
+        self.may_time = True
+        """False where each rank plans for itself, and all must come to the same plan."""
         self.mixed_gain = 1.0
         """How many times as long a pass takes in full precision as the steps timed here."""
         self.timer = StepTimer(replica, problem, stored, sizes.step, self._work)
@@ -99,37 +103,101 @@ class Probe:
     def cost(self, level: Level) -> float:
         """Return a step's cost at a level, as a share of one at full resolution.
 
-        It is timed under a budget of seconds. Otherwise it is counted, so that the plan, and with
-        it the result, is the same on every run.
+        It is timed under a budget of seconds, and on an accelerator. Otherwise it is counted, so
+        that the plan, and with it the result, is the same on every run.
         """
         if level not in self._work:
             raise CoarsefineError(f"cost needs a level from probe.level or nearest; got {level!r}.")
-        if not self.budget.timed:
+        if level in self._per_sample:
+            return self._per_sample[level] / self._per_sample[self.full]
+        if not self.times_costs:
             return self._work[level] / self._work[self.full]
         return self.pass_seconds(level) / self.pass_seconds(self.full)
+
+    @property
+    def times_costs(self) -> bool:
+        on_accelerator = self._problem.device.type != "cpu"
+        if self.budget.timed or not on_accelerator:
+            return self.budget.timed
+        return self.may_time and not self.is_short(self.full)
+
+    def batch_seconds(self, level: Level, size: int) -> float:
+        """Return the seconds of a step on `size` samples, or infinity if memory is too small."""
+        if size == self.batch_size:
+            return self.pass_seconds(level)
+        try:
+            return self._with_waiting(self.timer.repeated_seconds(level, size))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return math.inf
+
+    def note_filled(self, level: Level, seconds: float) -> None:
+        """Make `cost` that of a sample, in the batch that the level has been given."""
+        self._per_sample[level] = seconds
+
+    @property
+    def has_filled(self) -> bool:
+        return bool(self._per_sample)
 
     def check_full(self, choose_settings: Callable[[Level], None] | None = None) -> None:
         """Try a step at full resolution.
 
-        With `choose_settings`, call it with a level to time, and then try a whole batch.
+        With `choose_settings`, call it with a level to time, and then try a whole batch. If that
+        does not fit in memory, the replica is made to accumulate over smaller passes.
         """
-        try:
-            level = None
-            if choose_settings is not None and self.timer.is_slow:
-                self._work[self.full] = self._replica.head.work + self._stored.inputs[0].numel()
-                factor = self.timer.factor_to_time()
-                level = self.nearest([max(1, edge // factor) for edge in self.full.grid], "mean")
-            level = level or self._step_at(Level(self.full.grid))
-            if choose_settings is not None:
-                # Adam's moments will take as much memory, and do not exist yet.
-                moments = [torch.ones_like(p) for p in self._replica.trained for _ in range(2)]
-                choose_settings(level)
-                self.timer.run_whole_batch(self.full)
-                moments.clear()
-        except CoarsefineError:
-            raise
-        except Exception as error:
-            raise _failed_step(self._stored, error) from error
+        replica, samples = self._replica, len(self._stored)
+        while True:
+            try:
+                self._try_full(choose_settings)
+                break
+            except Exception as error:
+                may_divide = not replica.is_pipelined and samples > len(self.timer.trial_batch)
+                if choose_settings is not None and may_divide and _ran_out_of_memory(error):
+                    samples = math.ceil(samples / 2)
+                    replica.pass_cells = samples * math.prod(self.full.grid)
+                elif not self._refined_after(error):
+                    if isinstance(error, CoarsefineError):
+                        raise
+                    raise _failed_step(self._stored, error) from error
+        if samples < len(self._stored):
+            self.warnings.append(
+                f"A pass on {len(self._stored)} samples runs out of memory, so at full resolution "
+                f"the gradient is accumulated over passes of {samples}."
+            )
+
+    def _try_full(self, choose_settings: Callable[[Level], None] | None) -> None:
+        level = None
+        if choose_settings is not None and self.timer.is_slow:
+            self._work[self.full] = self._replica.head.work + self._stored.inputs[0].numel()
+            factor = self.timer.factor_to_time()
+            level = self.nearest([max(1, edge // factor) for edge in self.full.grid], "mean")
+        level = level or self._step_at(Level(self.full.grid))
+        if choose_settings is not None:
+            # Adam's moments will take as much memory, and so will the batch that comes next.
+            moments = [torch.ones_like(p) for p in self._replica.trained for _ in range(2)]
+            if (device := self._problem.device).type != "cpu":
+                moments += [to_device(tensor, device) for tensor in self._stored.tensors]
+            choose_settings(level)
+            self.timer.run_whole_batch(self.full)
+            moments.clear()
+
+    def _refined_after(self, error: Exception) -> bool:
+        """Give up 16 bits that nobody asked for, in case they are why a step fails."""
+        precision = self._replica.precision
+        if (
+            precision.half is None
+            or self._replica.tuning.mixed_precision
+            or _ran_out_of_memory(error)
+        ):
+            return False
+        self.reasons.append(f"No {precision.name}: a step in it fails with {describe(error)}.")
+        precision.give_up()
+        return True
+
+    def trial_at(self, level: Level) -> Batch:
+        """Return a few samples as a step at `level` would get them."""
+        return self._problem.prepare_at(self.timer.trial_batch, level)
 
     def nearest_window(self, whole: Level, window: Grid) -> Level | None:
         """Return a window of `whole` that works, within a third of `window` on each axis."""
@@ -173,7 +241,7 @@ class Probe:
         if self.cost(level) < ratio * self.cost(other):
             return True
         # A busy moment on the machine must not cost a level, so time the two again side by side.
-        may_retime = self.budget.timed and not self.timer.is_slow
+        may_retime = self.times_costs and not self.timer.is_slow
         return may_retime and any(
             self._with_waiting(self.timer.time(level, 1))
             < ratio * self._with_waiting(self.timer.time(other, 1))
@@ -296,11 +364,15 @@ def _near(wanted: Grid, full: Grid) -> Iterator[Grid]:
                 yield grid
 
 
+def _ran_out_of_memory(error: BaseException) -> bool:
+    return is_out_of_memory(error) or bool(error.__cause__ and is_out_of_memory(error.__cause__))
+
+
 def _failed_step(batch: Batch, error: Exception) -> CoarsefineError:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+    if is_out_of_memory(error):
         return CoarsefineError(
             f"A step on {len(batch)} samples of {format_shape(batch.inputs.shape[1:])} runs out of "
-            f"memory: {describe(error)}. Lower batch_size, and raise accumulate to make up for it, "
+            f"memory: {describe(error)}. Lower batch_size or the samples' size, "
             "or for label maps and fields set a smaller patch."
         )
     return CoarsefineError(

@@ -5,7 +5,7 @@ import math
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import example_term
-from coarsefine.executors.replica import Replica
+from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
 from coarsefine.plan import Stage
 from coarsefine.planning.batch_size import check_batch_size
@@ -85,6 +85,14 @@ class StepTimer:
         finally:
             self._replica.set_step(self._batch_size, self._group.size)
 
+    def repeated_seconds(self, level: Level, size: int) -> float:
+        """Return the seconds of a step on `size` samples, made up of those that are at hand."""
+        count = self._group.largest_shard(size)
+        term = example_term(self._problem, self._stored, level, count)
+        batch = term.batch
+        copies = math.ceil(count / len(batch))
+        return self._timed(term._replace(batch=Batch.concatenate([batch] * copies)[:count]), 2)
+
     def affordable_passes(self, level: Level) -> int:
         """Return how often to repeat a step whose layers are to be timed."""
         if not self._budget.timed:
@@ -130,12 +138,15 @@ class StepTimer:
         return count if count < whole / 2 else whole
 
     def _seconds_of(self, stored: Batch, level: Level, passes: int) -> float:
+        windows = self._group.largest_shard(self._batch_size)
+        return self._timed(example_term(self._problem, stored, level, windows), passes)
+
+    def _timed(self, term: Term, passes: int) -> float:
         replica = self._replica
         allowed = self._budget.amount * TIMING_SHARE if self._budget.timed else math.inf
-        term = example_term(
-            self._problem, stored, level, self._group.largest_shard(self._batch_size)
-        )
-        with state_preserved(replica.model), replica.head.resized_to(level.shape):
+        with state_preserved(replica.model), replica.head.resized_to(term.level.shape):
+            if not self._on_cpu:  # The first pass on a shape includes cuDNN's search.
+                replica.time_gradient([term])
             times = [replica.time_gradient([term])]
             if self._on_cpu and times[0] > TRUSTED_FIRST_PASS * allowed:
                 return times[0]

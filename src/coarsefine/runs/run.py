@@ -11,6 +11,7 @@ from torch import nn
 from coarsefine import methods
 from coarsefine.config.training import TrainConfig
 from coarsefine.errors import CoarsefineError, DamagedSampleError, DivergedError, describe
+from coarsefine.executors.pipeline.executor import can_wind_down
 from coarsefine.executors.pipeline.follower import follow
 from coarsefine.runs.checkpoints import CheckpointWriter, check_storable
 from coarsefine.runs.folder import RunFolder
@@ -21,11 +22,12 @@ from coarsefine.runs.record import CommandRecord, config_file, facts_of
 from coarsefine.runs.rescue import allowed_changes, apply_changes
 from coarsefine.runs.setup import Setup
 from coarsefine.runtime.clock import Stopwatch
-from coarsefine.runtime.devices import device_and_dtype
+from coarsefine.runtime.devices import device_and_dtype, spare_memory
 from coarsefine.runtime.distributed import (
-    SINGLE_PROCESS,
-    LostRankError,
+    Mesh,
     ProcessGroup,
+    failing_together,
+    pipeline_mesh,
     process_group,
 )
 from coarsefine.runtime.interrupts import Interrupted, deferred
@@ -61,33 +63,41 @@ def train_model(
     """Train `model` in place, on every rank. `config` comes from `output.resolved_config`."""
     if output.folder is not None and output.has_only_results:
         return _finished_run(model, output.folder, process_group(config.tuning_or_default))
-    config, pipeline_group = divide_ranks(config)
-    if pipeline_group.size == 1:
-        return _run(model, data, config, output, command)
+    tuning, (config, mesh) = config.tuning, divide_ranks(config)
+    if (pipeline_group := mesh.stages).size == 1:
+        return _run(model, data, config, output, command, mesh)
     device_and_dtype(model)  # It refuses what is no model.
     pipeline_group.check_same({"model": model_identity(model)})
-    with deferred() if output.folder else nullcontext():
+    with deferred() if output.folder else nullcontext(), failing_together(tuning):
         if not pipeline_group.is_leader:
-            return _follow(model, config, pipeline_group)
+            return _follow(model, config, mesh)
         try:
-            run = _run(model, data, config, output, command, pipeline_group)
+            run = _run(model, data, config, output, command, mesh)
         except (Exception, Interrupted) as error:
-            _tell_followers(error, pipeline_group)
+            if can_wind_down(error, mesh.copies):
+                _tell_followers(error, pipeline_group)
             raise
         pipeline_group.scatter([(run, cpu_copy(model.state_dict()))] * pipeline_group.size)
         return run
 
 
-def divide_ranks(config: TrainConfig) -> tuple[TrainConfig, ProcessGroup]:
-    """Return the config for the ranks that have data, and the group that divides the model.
+def divide_ranks(config: TrainConfig) -> tuple[TrainConfig, Mesh]:
+    """Return the config for the ranks that have data, and how the ranks form pipelines.
 
-    In layer-parallel training the first rank has the data to itself.
+    In layer-parallel training only the first rank of each pipeline has data.
     """
     tuning = config.tuning_or_default
     group = process_group(tuning)
     if group.size == 1 or not isinstance(config.method, methods.LayerParallel):
-        return config, SINGLE_PROCESS
-    return replace(config, tuning=replace(tuning, data_parallel=False)), group
+        return config, Mesh()
+    if group.size % (stages := config.method.stages or group.size):
+        raise CoarsefineError(
+            f"Each of the {stages} stages needs one rank, and there are {group.size}. Start "
+            f"{stages} or a multiple of that, or leave out stages and cuts."
+        )
+    return replace(config, tuning=replace(tuning, data_parallel=False)), pipeline_mesh(
+        group, stages
+    )
 
 
 def _run(
@@ -96,7 +106,7 @@ def _run(
     config: TrainConfig,
     output: RunOutput,
     command: CommandRecord | None,
-    pipeline_group: ProcessGroup = SINGLE_PROCESS,
+    mesh: Mesh,
 ) -> Run:
     folder, stored = output.folder, output.stored
     with ExitStack() as stack:
@@ -107,8 +117,8 @@ def _run(
             earlier = EarlierRun.open(config.init_from)
             if earlier.load_into(model):
                 problem = earlier.continued(problem)
-        problem, group = replace(problem, pipeline_group=pipeline_group), problem.group
-        method = methods.resolve(config.method)
+        problem = problem.on_mesh(mesh)
+        method, group = methods.resolve(config.method), problem.group
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)
         stack.callback(setup.replica.release)
         facts, (identity, changes) = facts_of(setup, command), _checked_identity(setup, output)
@@ -181,8 +191,11 @@ def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any
         if output.folder is not None:
             _check_states(setup)
         state = setup.start(log, facts)
-    if problem.device.type == "cuda" and setup.replica.tuning.resident and problem.group.size == 1:
-        problem.train.move_to(problem.device)
+    if problem.device.type != "cpu":
+        is_resident = setup.replica.tuning.resident and problem.group.size == 1
+        room = spare_memory(problem.device) // 4 if is_resident else 0
+        with state.clock.phase("data"):
+            problem.train.move_to(problem.device, room)
     return state
 
 
@@ -211,10 +224,10 @@ def _as_run(summary: dict[str, Any], folder: RunFolder | None) -> Run:
     return Run(summary["metrics"], summary["seconds"], summary["steps"], out, summary)
 
 
-def _follow(model: nn.Module, config: TrainConfig, group: ProcessGroup) -> Run:
+def _follow(model: nn.Module, config: TrainConfig, mesh: Mesh) -> Run:
     """Run a pipeline stage until the first rank sends its result or its error."""
     with placed(model, config) as device:
-        outcome = follow(model, config, device, group)
+        outcome = follow(model, config, device, mesh)
     if isinstance(outcome, BaseException):
         raise outcome
     run, weights = outcome
@@ -223,8 +236,6 @@ def _follow(model: nn.Module, config: TrainConfig, group: ProcessGroup) -> Run:
 
 
 def _tell_followers(error: BaseException, group: ProcessGroup) -> None:
-    if isinstance(error, LostRankError):
-        return
     if not isinstance(error, CoarsefineError | Interrupted):
         error = CoarsefineError(f"Rank 0 failed with {describe(error)}.")
     group.scatter([error] * group.size)

@@ -135,8 +135,7 @@ class Setup:
 def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Executor:
     parts = model, problem.config, problem.objective, problem.example()
     if isinstance(method, methods.LayerParallel):
-        # float16 needs one scale for all gradients, which pipeline stages cannot agree on.
-        return PipelineExecutor(Replica(*parts, allow_float16=False), problem)
+        return PipelineExecutor(Replica(*parts, is_pipelined=True), problem)
     if problem.group.size > 1:
         check_data_parallel(model, problem.device, problem.group)
         return DataParallel(Replica(*parts), problem.group)

@@ -1,11 +1,18 @@
-"""Where a model lives, and where it trains."""
+"""Where a model lives and where it trains, what that device can do, and copies to and from it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from coarsefine.errors import CoarsefineError, describe
+
+OVERLAPPED_BYTES = 2**20
+"""A larger copy to a CUDA device gets a stream of its own, so that it runs beside a step."""
 
 
 def device_and_dtype(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -16,36 +23,140 @@ def device_and_dtype(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return weight.device, weight.dtype
 
 
-def choose_device(asked: str | torch.device | None, home: torch.device) -> torch.device:
-    """Return the device asked for, else the model's accelerator, else this rank's GPU."""
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def choose_device(
+    asked: str | torch.device | None, home: torch.device, dtype: torch.dtype = torch.float32
+) -> torch.device:
+    """Return the device asked for, else the model's accelerator, else this rank's, if it suits."""
     if asked is None:
-        asked = "cuda" if home.type == "cpu" and torch.cuda.is_available() else home
+        asked = home
+        if home.type == "cpu" and (found := accelerator()) and _suits(found, dtype):
+            asked = found.type
     try:
-        if str(asked) == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-            asked = f"cuda:{os.environ['LOCAL_RANK']}"
-        return torch.empty(0, device=asked).device
+        is_one_of_several = "LOCAL_RANK" in os.environ and torch.accelerator.device_count() > 1
+        if is_one_of_several and (found := accelerator()) and str(asked) == found.type:
+            asked = f"{found.type}:{os.environ['LOCAL_RANK']}"
+        return torch.empty(0, dtype=dtype, device=asked).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise CoarsefineError(
             f"The device {asked!r} cannot be used: {describe(error)}. Try 'cpu'."
         ) from error
 
 
+def _suits(device: torch.device, dtype: torch.dtype) -> bool:
+    """Apple's GPU has no float64, and ranks cannot exchange its tensors."""
+    has_ranks = int(os.environ.get("WORLD_SIZE") or 1) > 1
+    if has_ranks and device.type == "mps":
+        return False
+    return dtype != torch.float64 or has_float64(device)
+
+
+def as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Make `device` the one that is meant where no index is given."""
+    if device.type == "cpu" or torch.accelerator.device_count() < 2:
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware has it. Elsewhere torch emulates it, slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    if device.type == "cpu":
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    ask = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    return ask is not None and bool(ask(including_emulation=False))
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_tf32_supported()
+
+
+@contextmanager
+def using_tf32(wanted: bool) -> Iterator[None]:
+    """Let CUDA's convolutions and matrix products round their factors to 11 bits, or forbid it."""
+    switches: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
+    try:
+        before = [switch.allow_tf32 for switch in switches]
+    except RuntimeError:  # The user has chosen for each operation, by `fp32_precision`.
+        switches, before = [], []
+    try:
+        for switch in switches:
+            switch.allow_tf32 = wanted
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            switch.allow_tf32 = value
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    ask = getattr(torch.get_device_module(device), "get_device_name", None)
+    return device.type if ask is None else str(ask(device))
+
+
+def spare_memory(device: torch.device) -> int:
+    """Return an accelerator's bytes that no step so far has needed, or 0 if it does not say."""
+    try:
+        free, total = torch.accelerator.get_memory_info(device)
+        return min(free, total - torch.accelerator.max_memory_allocated(device))
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and (
+        "allocate" in str(error) or "of memory" in str(error)
+    )
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return `tensor` on `device`. A copy to a GPU does not make the host wait."""
-    if device.type == "cuda" and tensor.is_cpu:
+    """Return `tensor` on `device`. A copy to an accelerator does not make the host wait.
+
+    The host runs ahead of a GPU, so the next batch is on its way while this one trains.
+    """
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    if tensor.dtype == torch.float64 and not has_float64(device):
+        tensor = tensor.float()
+    if device.type != "cuda":
+        # Without pinned memory, Apple's GPU might read the source after it has been freed.
+        return tensor.to(device, non_blocking=device.type != "mps")
+    if tensor.nbytes < OVERLAPPED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)
+    return moved
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return main memory that `device` can copy to and from while the host goes on."""
+    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
+def recorded_event(device: torch.device) -> Any:
+    """Return an event that is reached once an accelerator has done all that it was given."""
+    event = torch.get_device_module(device).Event()
+    event.record()
+    return event
 
 
 def synchronise(device: torch.device) -> None:

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
@@ -145,7 +146,34 @@ class ProcessGroup:
 
 SINGLE_PROCESS = ProcessGroup()
 _groups: dict[tuple[tuple[int, ...], object], ProcessGroup | None] = {}
-_failures = 0
+_failures, _is_watching = 0, False
+
+
+class Mesh(NamedTuple):
+    """This rank's row and column, among ranks that are laid out as copies of a pipeline."""
+
+    stages: ProcessGroup = SINGLE_PROCESS
+    """The ranks that divide one copy of the model among them."""
+    copies: ProcessGroup = SINGLE_PROCESS
+    """The ranks that have the same pipeline stage, and divide each batch among them."""
+
+
+def pipeline_mesh(group: ProcessGroup, stages: int) -> Mesh:
+    """Divide the whole job into pipelines of neighbouring ranks. All ranks must call it."""
+    if stages == group.size:
+        return Mesh(group)
+    shape, names = (group.size // stages, stages), ("copies", "stages")
+    keys = {name: ((*shape, names.index(name)), "mesh") for name in names}
+    if keys["copies"] not in _groups:
+        with reporting_lost_rank():
+            backends: Any = dict.fromkeys(names, _backend())
+            mesh = init_device_mesh("cpu", shape, mesh_dim_names=names, backend_override=backends)
+        for name, key in keys.items():
+            handle = mesh.get_group(name)
+            handle.set_timeout(TIMEOUT)
+            members = tuple(dist.get_process_group_ranks(handle))
+            _groups[key] = ProcessGroup(members, mesh.get_local_rank(name), handle)
+    return Mesh(**{name: _groups[key] or SINGLE_PROCESS for name, key in keys.items()})
 
 
 def launched() -> bool:
@@ -199,10 +227,12 @@ def failing_together(tuning: Tuning | None) -> Iterator[None]:
 
     The rank leaves its reason in the job's store and hangs up. The next call connects anew.
     """
-    global _failures
-    if (group := process_group(tuning if isinstance(tuning, Tuning) else Tuning())).size == 1:
+    global _failures, _is_watching
+    group = process_group(tuning if isinstance(tuning, Tuning) else Tuning())
+    if group.size == 1 or _is_watching:
         yield
         return
+    _is_watching = True
     try:
         yield
     except BaseException as error:
@@ -213,6 +243,8 @@ def failing_together(tuning: Tuning | None) -> Iterator[None]:
         _groups.clear()
         _failures += 1
         raise
+    finally:
+        _is_watching = False
 
 
 def _announce(error: BaseException, group: ProcessGroup) -> None:
@@ -247,11 +279,15 @@ def _group(members: tuple[int, ...], job: object) -> ProcessGroup | None:
 def _new_group(members: tuple[int, ...]) -> ProcessGroup | None:
     group = None
     if len(members) > 1:
-        cuda = torch.cuda.is_available() and dist.is_nccl_available()
         with reporting_lost_rank():
-            group = dist.new_group(members, TIMEOUT, "cpu:gloo,cuda:nccl" if cuda else "gloo")
+            group = dist.new_group(members, TIMEOUT, _backend())
     rank = dist.get_rank()
     return ProcessGroup(members, members.index(rank), group) if rank in members else None
+
+
+def _backend() -> str:
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    return "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
 
 
 def _machine_id() -> object:

@@ -32,9 +32,9 @@ def process_tuned(tuning: Tuning, cuda: bool) -> Iterator[None]:
 
 
 def peak_memory(device: torch.device | None = None) -> int:
-    """Return the most bytes that this process has had resident, or on a CUDA `device`."""
-    if device is not None and device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    """Return the most bytes that this process has had resident, or on an accelerator."""
+    if device is not None and device.type not in ("cpu", "mps"):  # Apple's shares main memory.
+        return torch.accelerator.max_memory_allocated(device)
     if sys.platform == "win32":
         import psutil
 

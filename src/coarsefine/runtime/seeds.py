@@ -8,6 +8,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +27,8 @@ def reseed(seed: int, *labels: object) -> None:
     """Seed the global generators of torch, NumPy and Python."""
     value = derive_seed(seed, *labels)
     torch.default_generator.manual_seed(value)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(value)
+    if (module := _accelerator_in_use()) is not None:
+        module.manual_seed(value)
     np.random.seed(value)
     random.seed(value)
 
@@ -41,10 +42,22 @@ def generator_states() -> tuple[object, ...]:
 @contextmanager
 def generators_preserved() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices, device_type="cuda"):
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    cpu, module = torch.get_rng_state(), _accelerator_in_use()
+    device = None if module is None else module.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if module is not None:
+            module.set_rng_state(device)
+
+
+def _accelerator_in_use() -> Any:
+    """Return the accelerator's module, such as `torch.cuda`, unless nothing has started it."""
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device)
+    has_started = getattr(module, "is_initialized", module.is_available)
+    return module if has_started() else None

@@ -41,7 +41,7 @@ def set_data(tensor: Tensor, values: Tensor) -> None:
     if tensor.requires_grad and tensor.shape != values.shape:
         # A graph that the user still holds remembers the old shape. A change of dtype is the one
         # thing that makes autograd forget it.
-        other = torch.float64 if tensor.dtype == torch.float32 else torch.float32
+        other = torch.float16 if tensor.dtype == torch.float32 else torch.float32
         tensor.data = values.new_empty(0, dtype=other)
     tensor.data = values
     tensor.grad = None
@@ -84,7 +84,7 @@ def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
 def state_preserved(model: nn.Module) -> Iterator[None]:
     """On exit, restore the buffers, extra state and train or eval modes, and drop the gradients."""
     buffers = [
-        (module, name, buffer, buffer.detach().clone())
+        (module, name, buffer, buffer.data, buffer.detach().clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
@@ -92,8 +92,11 @@ def state_preserved(model: nn.Module) -> Iterator[None]:
         try:
             yield
         finally:
-            for module, name, buffer, values in buffers:
-                set_data(buffer, values)
+            for module, name, buffer, storage, values in buffers:
+                # Where it can be, the storage is kept, since a CUDA graph holds its address.
+                is_plain = storage.layout == torch.strided and 0 not in storage.stride()
+                is_plain = is_plain and not storage.is_inference()
+                set_data(buffer, storage.copy_(values) if is_plain else values)
                 setattr(module, name, buffer)
             model.zero_grad()
 

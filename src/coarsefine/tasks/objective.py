@@ -1,7 +1,7 @@
 """The loss: the user's, or a built-in one."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,10 @@ class Objective:
             self._loss = copy.deepcopy(self._loss).to(device)
         self._own = None if self._loss is None else OwnLoss(self._loss)
         self.takes_batch = self._own is not None and self._own.takes_batch
+
+    @property
+    def users_loss(self) -> Callable[..., Tensor] | None:
+        return self._loss
 
     @property
     def is_plain_mean(self) -> bool:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from coarsefine.data.batch import Batch
 from coarsefine.grids.spacing import cell_edges
+from coarsefine.runtime.torch_compat import map_leaves
 
 
 class LossBatch(NamedTuple):
@@ -45,4 +47,17 @@ class OwnLoss:
         loss = OwnLoss(
             copy.deepcopy(function).cpu() if isinstance(function, nn.Module) else function
         )
-        return lambda output, targets: loss(output, rest.with_targets(targets))
+
+        def call(output: Any, targets: Tensor) -> Tensor:
+            with _OnCpu():
+                return loss(output, rest.with_targets(targets))
+
+        return call
+
+
+class _OnCpu(TorchFunctionMode):
+    """Brings what a function holds on a device, such as class weights, to the CPU as it is used."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_leaves(Tensor, Tensor.cpu, (args, kwargs or {}))
+        return func(*args, **kwargs)

@@ -16,7 +16,7 @@ from coarsefine.data.sources import check_finite
 from coarsefine.data.structure import check_same_entries
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
-from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
+from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
 from coarsefine.surgery.state import modes_preserved
 from coarsefine.tasks.choice import built_in_loss, check_options, inferred_task
 from coarsefine.tasks.class_weights import class_weights
@@ -72,6 +72,12 @@ class Problem:
     @property
     def ranks(self) -> int:
         return self.group.size * self.pipeline_group.size
+
+    def on_mesh(self, mesh: Mesh) -> "Problem":
+        """Return the problem for the first rank of a pipeline, if the ranks form any."""
+        if mesh.stages.size == 1:
+            return self
+        return replace(self, group=mesh.copies, pipeline_group=mesh.stages)
 
     def with_config(self, config: TrainConfig) -> "Problem":
         return replace(self, preprocessor=replace(self.preprocessor, config=config))
@@ -229,7 +235,7 @@ def _check_finite_targets(samples: Samples, name: str) -> None:
         return
     done = 0
     for chunk in _checked(samples, name):
-        check_finite(chunk.double().cpu().numpy(), f"{name} targets", done)
+        check_finite(chunk.cpu().double().numpy(), f"{name} targets", done)
         done += len(chunk)
 
 

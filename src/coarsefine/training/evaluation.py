@@ -79,7 +79,7 @@ def score_cases(
 
 class Evaluator:
     def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
-        self._replica, self._problem, self.batch_size = replica, problem, batch_size
+        self._replica, self._problem, self._batch_size = replica, problem, batch_size
         self._seed = problem.config.seed
         self._kept_batches: dict[tuple[int, ...], list[Batch]] = {}
         self.level: Level | None = None
@@ -88,6 +88,14 @@ class Evaluator:
         """The option `stop_at`, once `check` has found the metrics' names."""
         self.criterion: Criterion | None = None
         """Likewise, what the options `keep` and `patience` go by."""
+
+    @property
+    def batch_size(self) -> int:
+        """Of all ranks together."""
+        group = self._problem.group
+        own = group.largest_shard(self._batch_size)
+        with_room = self._replica.samples_with_room(own, self._problem.grid)
+        return min(self._batch_size, with_room * group.size)
 
     @property
     def grid(self) -> Grid:

@@ -123,7 +123,10 @@ class Monitor:
         """Fetch the recent steps' losses from the device. With `log`, emit their mean."""
         lr_schedule = self._state.lr_schedule
         if (unread := self._unread) and self._current is not None:
-            losses = [unread[0].item()] if len(unread) == 1 else torch.stack(unread).tolist()
+            if len(unread) == 1 or any(loss.is_cpu for loss in unread):
+                losses = [loss.item() for loss in unread]
+            else:
+                losses = torch.stack(unread).tolist()
             unread.clear()
             if not math.isfinite(sum(losses)):
                 raise self.diverged("The loss")

@@ -1,7 +1,7 @@
 """From the user's model and data to a checked `Problem`, with the model on its device."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from coarsefine.data.store import Store, open_cache
 from coarsefine.data.streams import as_loader
 from coarsefine.errors import CoarsefineError, DifferingShapesError
 from coarsefine.executors.compiling import eager
-from coarsefine.runtime.devices import choose_device, device_and_dtype
+from coarsefine.runtime.devices import as_current, choose_device, device_and_dtype
 from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
@@ -78,9 +78,9 @@ class TrainingData:
 @contextmanager
 def placed(model: nn.Module, recipe: Recipe) -> Iterator[torch.device]:
     """Put the model on its training device and tune the process. Undo both afterwards."""
-    device = choose_device(recipe.device, device_and_dtype(model)[0])
+    device = choose_device(recipe.device, *device_and_dtype(model))
     with (
-        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        as_current(device),
         generators_preserved(),
         eager(),
         process_tuned(recipe.tuning_or_default, cuda=device.type == "cuda"),

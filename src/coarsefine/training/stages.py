@@ -93,6 +93,9 @@ class Position:
     reviews: int = 0
     haste: float = 1.0
     """How many times faster than planned the last stage uses the budget, after an early stop."""
+    rounding_checked: tuple[int, int] = (0, 0)
+    """The step and the twentieth of the budget at which the cost of rounding was last measured."""
+    has_left_16_bits: bool = False
     recoveries: int = 0
     lr_scale: float = 1.0
     """How often the run has gone back after a divergence, and what that left of the rate."""

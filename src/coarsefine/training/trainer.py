@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +9,8 @@ from torch import Tensor
 from coarsefine.errors import warn
 from coarsefine.estimators.base import Estimator
 from coarsefine.estimators.multilevel import Multilevel
-from coarsefine.estimators.one_level import FixedSamples, OneLevel, example_term
-from coarsefine.executors.compiling import try_compiling, using_compiled
+from coarsefine.estimators.one_level import FixedSamples, OneLevel
+from coarsefine.executors.replica import Term
 from coarsefine.optim.average import adopt_average
 from coarsefine.runtime import interrupts
 from coarsefine.runtime.clock import OFF_THE_CLOCK, Stopwatch
@@ -20,6 +19,7 @@ from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
 from coarsefine.training.checkpointer import Checkpointer, CheckpointStore
+from coarsefine.training.fast_paths import FastPaths
 from coarsefine.training.fusion import FusionPair
 from coarsefine.training.handover import hand_over
 from coarsefine.training.monitor import Monitor
@@ -37,7 +37,7 @@ class Trainer:
         self.controller = state.controller
         self.monitor = Monitor(state)
         self.checkpointer = Checkpointer(state, self.monitor, store)
-        self.reviewer = Reviewer(state)
+        self.reviewer, self.fast_paths = Reviewer(state), FastPaths(state, self.monitor.emit)
 
     def run(self) -> dict[str, Any]:
         """Train to the end of the budget. Return the measured part of the run's summary."""
@@ -62,11 +62,14 @@ class Trainer:
         stage = self.controller.plan[state.stage]
         self.replica.set_step(stage.batch_size, group.size, stage.trained_tensors)
         self.monitor.before_stage(state, group)
-        with self.executor.running(stage, group, self.monitor.emit), self._compiled(state, group):
+        with (
+            self.executor.running(stage, group, self.monitor.emit),
+            self.fast_paths.for_stage(state, group),
+        ):
             estimator, before = self._estimator(state, group), self.clock.read()
             while self.controller.continues(state):
                 try:
-                    loss = self._step(estimator, state, group)
+                    loss, term = self._step(estimator, state, group)
                 except Exception as error:
                     self._step_failed(error, state, group, save)
                     raise
@@ -74,6 +77,8 @@ class Trainer:
                 self.controller.count_step(state, now)
                 state.seconds, before = state.seconds + now - before, now
                 self.monitor.after_step(state, loss, now)
+                self.fast_paths.after_step(state, group, term)
+                del term  # Or its batch would take memory throughout the next step.
                 if self.reviewer.is_due(state) and (decision := self.reviewer.review(state)):
                     self.monitor.emit("decision", **decision)
                 if self.checkpointer.is_due(now) and not state.ended:
@@ -85,8 +90,13 @@ class Trainer:
         """Return whether a callback has asked to stop. The two models of a fusion finish first."""
         return self.run_state.log.stop_requested and state.model is None
 
-    def _step(self, estimator: Estimator, state: StageState, group: ProcessGroup) -> Tensor | None:
-        """Draw a batch, set the learning rate, and have the executor take the step."""
+    def _step(
+        self, estimator: Estimator, state: StageState, group: ProcessGroup
+    ) -> tuple[Tensor | None, Term]:
+        """Draw a batch, set the learning rate, and have the executor take the step.
+
+        Return the loss and the step's first term.
+        """
         controller, steps = self.controller, self.controller.steps(state)
         if allocation := estimator.measure(steps):
             state.work_units += estimator.work_units
@@ -108,7 +118,7 @@ class Trainer:
         exchange = self.executor.exchange_seconds - exchanged
         batches = drawing.seconds - resampling - waiting
         self._count_time(state, batches, resampling, computing.seconds - exchange, exchange)
-        return loss
+        return loss, terms[0]
 
     def _count_time(
         self, state: StageState, batches: float, resampling: float, model: float, exchange: float
@@ -144,22 +154,8 @@ class Trainer:
         if stage.coarser:
             return Multilevel(self.problem, stage, seen, group, self.replica, state, self.clock)
         if stage.pipeline is not None and stage.pipeline.stores_variables:
-            return FixedSamples(self.problem, stage, seen)
+            return FixedSamples(self.problem, stage, seen, group)
         return OneLevel(self.problem, stage, seen, group)
-
-    def _compiled(self, state: StageState, group: ProcessGroup) -> AbstractContextManager[None]:
-        """Compile the stage if the plan says so, unless that was tried before and did not pay."""
-        stage, asked = self.controller.plan[state.stage], self.replica.tuning.compile
-        if not stage.compiled or state.compiled is False or asked is False:
-            return nullcontext()
-        count = len(range(stage.batch_size)[group.shard(stage.batch_size)])
-        with self.clock.phase("compiling"):
-            stored = self.problem.train.peek(2 if stage.level.window else count)
-            term = example_term(self.problem, stored, stage.level, count)
-            forward, text = try_compiling(self.replica, term, keep=bool(state.compiled or asked))
-        state.compiled = forward is not None
-        self.monitor.emit("decision", text=text)
-        return using_compiled(self.replica, forward)
 
     def _final_metrics(self) -> tuple[dict[str, float], int]:
         """Make the model what the user gets back. Return its metrics, and the step it is from."""

@@ -35,17 +35,17 @@ def run(
     workload, *_, notes = assemble(path, model, replace(recipe, tuning=tuning), reading)
     for note in notes:
         print_status(note)
-    config, pipeline_group = divide_ranks(TrainConfig.of(plan, workload.recipe, method=method))
-    if not pipeline_group.is_leader:
+    config, mesh = divide_ranks(TrainConfig.of(plan, workload.recipe, method=method))
+    if not mesh.stages.is_leader:
         return
     network = workload.model(plan.seed)
     with prepared(network, workload.data, config) as problem:
-        setup = Setup(network, replace(problem, pipeline_group=pipeline_group), method)
+        setup = Setup(network, problem.on_mesh(mesh), method)
 
         def make_forecast() -> dict[str, Any]:
             clock, planner = Clock(problem.device), setup.planner()
             schedule = planner.schedule(method, clock)
             return forecast(schedule, planner.probe, setup.replica, setup.problem)
 
-        found = problem.group.run_on_leader(make_forecast)
+        found = setup.problem.group.run_on_leader(make_forecast)
     print_result(to_json(found, indent=2) if output.json else forecast_text(found))

@@ -6,6 +6,8 @@ u = κ / 2β, which has the units of y, so that half precision can hold both.
 """
 
 import math
+from collections import deque
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +15,14 @@ from torch import Tensor, nn
 
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.batch import Batch
+from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.executors.pipeline.filters import filtered_shape, prolonged, restricted
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.plan import Pipeline
+from coarsefine.runtime.devices import host_buffer, recorded_event, to_device
+from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.cuts import Cut
 from coarsefine.surgery.state import state_preserved
 
@@ -83,8 +88,12 @@ class AuxiliaryVariables:
         samples: tuple[int, ...],
         dtype: torch.dtype,
         store: Store,
+        copies: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.beta, self._eta = beta, pipeline.eta
+        """Each of the stage's `copies` keeps all samples' variables."""
+        self.beta, self._eta, self._copies = beta, pipeline.eta, copies
+        self._writing: deque[tuple[Array, Tensor, Any]] = deque()
+        """Rows, their new cells, and the event after which an accelerator has copied those."""
         room = store.allocate(stored_shape(pipeline, samples), stored_dtype(dtype))
         self.cells = torch.from_numpy(room).zero_()
         self.known = np.zeros(samples[0], bool)
@@ -92,10 +101,14 @@ class AuxiliaryVariables:
 
     def read(self, rows: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return λ and u for the samples `rows`."""
-        stored = self.cells[rows].to(y.device).to(y.dtype)
+        is_needed = any(np.isin(rows.numpy(), written).any() for written, _, _ in self._writing)
+        while self._writing and (is_needed or self._writing[0][2].query()):
+            self._finish_oldest()
+        stored = to_device(self.cells[rows], y.device).to(y.dtype)
         values, *multipliers = (_shaped(part, y) for part in stored.unbind(1))
         if len(new := np.flatnonzero(~self.known[rows.numpy()])):
-            values[new] = y[new]
+            index = to_device(torch.from_numpy(new), y.device)
+            values[index] = y[index]
         return values, next(iter(multipliers), None)
 
     def penalty_gradient(
@@ -114,11 +127,33 @@ class AuxiliaryVariables:
         slope = (values - y).add_(gradient, alpha=len(y) / (2 * self.beta))
         values = torch.add(values, slope if u is None else slope.sub_(u), alpha=-self._eta)
         new = [values] if u is None else [values, (y - values).add_(u)]
-        # Where one epoch ends and the next begins, a batch can hold a sample twice.
-        samples, first = np.unique(rows.numpy(), return_index=True)
         cells = torch.stack([part.movedim(1, -1).flatten(1) for part in new], 1)
-        cells = cells.clamp_(-self._largest, self._largest).to(self.cells.dtype).cpu()
-        self.cells.numpy()[samples], self.known[samples] = cells.numpy()[first], True
+        cells = cells.clamp_(-self._largest, self._largest).to(self.cells.dtype)
+        if self._copies.size > 1:
+            parts = zip(*self._copies.all_gather((rows, cells.cpu())), strict=True)
+            rows, cells = map(torch.cat, parts)
+        self.known[rows.numpy()] = True
+        if cells.is_cpu:
+            self._write(rows.numpy(), cells)
+        else:
+            copy = host_buffer(cells.numel(), cells.dtype, y.device).view(cells.shape)
+            copy.copy_(cells, non_blocking=True)
+            self._writing.append((rows.numpy(), copy, recorded_event(y.device)))
+
+    def finish_writing(self) -> None:
+        while self._writing:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        rows, cells, event = self._writing.popleft()
+        if not event.query():
+            event.synchronize()
+        self._write(rows, cells)
+
+    def _write(self, rows: Array, cells: Tensor) -> None:
+        # Where one epoch ends and the next begins, a batch can hold a sample twice.
+        samples, first = np.unique(rows, return_index=True)
+        self.cells.numpy()[samples] = cells.numpy()[first]
 
 
 def _shaped(cells: Tensor, like: Tensor) -> Tensor:

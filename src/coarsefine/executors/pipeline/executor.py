@@ -5,6 +5,7 @@ comes with each batch, so no step has to wait for a decision.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from coarsefine.data.batch import Batch
-from coarsefine.errors import CoarsefineError
+from coarsefine.data.rows import Array
+from coarsefine.errors import CoarsefineError, DivergedError
 from coarsefine.executors.base import Emit, Executor
+from coarsefine.executors.data_parallel import check_data_parallel
 from coarsefine.executors.pipeline.auxiliary import (
     auxiliary_store,
     initial_betas,
@@ -24,13 +27,13 @@ from coarsefine.executors.pipeline.auxiliary import (
 )
 from coarsefine.executors.pipeline.filters import filtered_shape
 from coarsefine.executors.pipeline.follower import Assignment
-from coarsefine.executors.pipeline.messages import Command, Message
+from coarsefine.executors.pipeline.messages import Command, Message, Number
 from coarsefine.executors.pipeline.worker import PipelineSetup, Worker, cut_model, tensors_used_by
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.optim.schedule import scheduled_values
 from coarsefine.plan import Stage
 from coarsefine.runtime.clock import now
-from coarsefine.runtime.distributed import LostRankError, ProcessGroup
+from coarsefine.runtime.distributed import LostRankError, Mesh, ProcessGroup
 from coarsefine.runtime.interrupts import Interrupted
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.state import State, cpu_copy, tensors
@@ -52,10 +55,16 @@ class PipelineExecutor(Executor):
                 "rank holds only its own stage's activations, so a larger batch_size may fit."
             )
         self.replica, self._problem, self._group = replica, problem, problem.pipeline_group
+        self._copies = problem.group
+        if self._copies.size > 1:
+            check_data_parallel(model := replica.model, replica.device, self._copies)
+            model.load_state_dict(self._copies.run_on_leader(lambda: cpu_copy(model.state_dict())))
+        self._rows_under_way: deque[Array] = deque()
+        """For the batches whose reply is awaited, the samples of all copies."""
         self._worker: Worker | None = None
         self._resumed: State | None = None
         """What the pipeline stages had under way at the checkpoint that was loaded."""
-        self._violations: list[float] = []
+        self._violations: list[Number] = []
         self._last_step_ended: float | None = None
         self._updates_are_finite = True
 
@@ -65,7 +74,7 @@ class PipelineExecutor(Executor):
         try:
             yield
         except (Exception, Interrupted) as error:
-            if self._group.size > 1 and not isinstance(error, LostRankError):
+            if self._group.size > 1 and can_wind_down(error, self._copies):
                 self._end(worker)
             raise
         else:
@@ -82,8 +91,8 @@ class PipelineExecutor(Executor):
             first.usage.busy_seconds += now() - self._last_step_ended
         update = first.apply_updates()
         rows = np.zeros(len(term.batch), np.int64) if term.rows is None else term.rows
-        if first.auxiliary and any(np.isin(rows, p.message.rows).any() for p in first.unanswered):
-            self._worker.execute(Command.DRAIN)  # An epoch has ended, and a sample's λ is not back.
+        if first.auxiliary:
+            self._wait_for_variables(self._worker, np.concatenate(self._copies.all_gather(rows)))
         batch, scheduled = (
             self.replica.laid_out(term.batch),
             scheduled_values(self.replica.optimizer),
@@ -102,7 +111,17 @@ class PipelineExecutor(Executor):
             return None
         if first.auxiliary:
             self._violations.append(update.violation / len(self._worker.cuts))
+        if isinstance(update.loss, Tensor):
+            return update.loss
         return torch.tensor(update.loss, dtype=torch.float64, device="cpu")
+
+    def _wait_for_variables(self, worker: Worker, rows: Array) -> None:
+        """Drain the pipeline if an epoch has ended, and one of these samples' λ is not back."""
+        while len(self._rows_under_way) > len(worker.stages[0].unanswered):
+            self._rows_under_way.popleft()
+        if any(np.isin(rows, earlier).any() for earlier in self._rows_under_way):
+            worker.execute(Command.DRAIN)
+        self._rows_under_way.append(rows)
 
     def pop_statistics(self) -> dict[str, float]:
         violations, self._violations = self._violations, []
@@ -150,11 +169,12 @@ class PipelineExecutor(Executor):
             states = [{} for _ in pieces]
         variables = [state.pop("cells", None) for state in states]
         example, dtypes = _on_cpu(batch[:2]), [cut.dtype for cut in cuts]
-        setup = PipelineSetup(
-            pipeline, level, stage.batch_size, example, problem.train.count, betas, dtypes
-        )
+        size, betas = self._copies.largest_shard(stage.batch_size), self._copies.broadcast(betas)
+        setup = PipelineSetup(pipeline, level, size, example, problem.train.count, betas, dtypes)
         # What may fail comes before the assignments, after which the others wait for batches.
-        self._worker = worker = Worker(self.replica, setup, self._group, cuts, pieces)
+        self._worker = worker = Worker(
+            self.replica, setup, Mesh(self._group, self._copies), cuts, pieces
+        )
         if self._group.size > 1:
             self._assign(setup, pieces, states)
             for rank, theirs in enumerate(variables[1:], 1):
@@ -215,6 +235,13 @@ class PipelineExecutor(Executor):
         return torch.from_numpy(
             store.allocate(stored_shape(pipeline, shape), stored_dtype(cut.dtype))
         )
+
+
+def can_wind_down(error: BaseException, copies: ProcessGroup) -> bool:
+    """Return whether a pipeline can end in good order. With copies, all must have the error."""
+    if copies.size > 1:
+        return isinstance(error, DivergedError | Interrupted)
+    return not isinstance(error, LostRankError)
 
 
 def _all_moments(replies: list[State]) -> State:

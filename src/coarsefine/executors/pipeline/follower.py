@@ -11,7 +11,7 @@ from coarsefine.data.batch import Batch
 from coarsefine.executors.pipeline.messages import Command, Message
 from coarsefine.executors.pipeline.worker import PipelineSetup, Worker, cut_model
 from coarsefine.executors.replica import ExecutionSettings, Replica
-from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.runtime.distributed import Mesh, ProcessGroup
 from coarsefine.surgery.state import State, tensors
 from coarsefine.tasks.objective import Objective, TaskSpec
 
@@ -33,25 +33,25 @@ class Assignment:
     """The pipeline stage's own state, if it was under way at the checkpoint."""
 
 
-def follow(model: nn.Module, recipe: Recipe, device: torch.device, group: ProcessGroup) -> Any:
+def follow(model: nn.Module, recipe: Recipe, device: torch.device, mesh: Mesh) -> Any:
     """Run one assignment after another. Return the first thing sent that is no assignment."""
-    replica = None
+    replica, group = None, mesh.stages
     try:
         while isinstance(received := group.scatter(), Assignment):
             if replica is None:
                 recipe = replace(recipe, **received.choices)
                 objective = Objective(recipe, received.task, device)
                 example = received.full_example.map(lambda tensor: tensor.to(device))
-                replica = Replica(model, recipe, objective, example, allow_float16=False)
-            _serve(_make_worker(replica, received, group), group)
+                replica = Replica(model, recipe, objective, example, is_pipelined=True)
+            _serve(_make_worker(replica, received, mesh), group)
         return received
     finally:
         if replica is not None:
             replica.release()
 
 
-def _make_worker(replica: Replica, assignment: Assignment, group: ProcessGroup) -> Worker:
-    setup = assignment.setup
+def _make_worker(replica: Replica, assignment: Assignment, mesh: Mesh) -> Worker:
+    setup, group = assignment.setup, mesh.stages
     example = setup.example.map(lambda tensor: tensor.to(replica.device).contiguous())
     replica.set_layout(False)
     replica.head.survey(example)
@@ -62,7 +62,7 @@ def _make_worker(replica: Replica, assignment: Assignment, group: ProcessGroup) 
         named[name].data.copy_(values)
     replica.optimizer.load_state_dict(assignment.optimizer)
     cuts, pieces = cut_model(replica, setup.pipeline, setup.level, example)
-    worker = Worker(replica, setup, group, cuts, pieces)
+    worker = Worker(replica, setup, mesh, cuts, pieces)
     [stage] = worker.stages
     if assignment.resumed:
         stage.load_state_dict(assignment.resumed)

@@ -1,27 +1,25 @@
 """What neighbouring pipeline stages send each other: for each batch, one buffer each way.
 
 Buffers have a fixed size, so that each can be awaited before it is sent and travel while both
-stages compute. They lie in CPU memory.
+stages compute.
 """
 
 import math
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.runtime.distributed import ProcessGroup, reporting_lost_rank
-from coarsefine.surgery.cuts import Cut
+from coarsefine.runtime.devices import host_buffer
 
-ALIGNMENT, TAG = 64, 1
+ALIGNMENT = 64
+Number = float | Tensor
+"""A tensor where it is on an accelerator, since reading it would make the host wait."""
 
 
 class Command(IntEnum):
@@ -46,6 +44,16 @@ class Message(NamedTuple):
     seed: int
     scheduled_values: list[float]
     """The learning rates and momenta with which this batch's gradient is to be applied."""
+
+
+class Contents(NamedTuple):
+    command: Command
+    numbers: list[Number]
+    tensors: list[Tensor]
+
+
+def as_number(value: Tensor) -> Number:
+    return value.item() if value.is_cpu else value.detach()
 
 
 class TensorSpec(NamedTuple):
@@ -73,113 +81,53 @@ class BufferFormat:
         self._starts = [0, *accumulate(self._sizes)]
         self.size = self._starts[-1]
 
-    def empty(self) -> Tensor:
-        return torch.empty(self.size, dtype=torch.uint8, device="cpu")
+    def empty(self, device: torch.device) -> Tensor:
+        """Return a buffer in main memory, for a rank that computes on `device`."""
+        return host_buffer(self.size, torch.uint8, device)
 
     def pack(
-        self, command: Command, numbers: Sequence[float] = (), tensors: Sequence[Tensor] = ()
+        self,
+        device: torch.device,
+        command: Command,
+        numbers: Sequence[Number],
+        tensors: Sequence[Tensor],
     ) -> Tensor:
-        head, *slots = self._views(buffer := self.empty())
+        """Return a buffer, which is whole once `device` has done what it has been given."""
+        head, *slots = self._views(buffer := self.empty(device))
         count = len(tensors[0]) if tensors else 0
-        head.zero_().numpy()[: 2 + len(numbers)] = [command, count, *numbers]
+        plain = [0.0 if isinstance(number, Tensor) else number for number in numbers]
+        head.zero_().numpy()[: 2 + len(numbers)] = [command, count, *plain]
+        for place, number in enumerate(numbers, 2):
+            if isinstance(number, Tensor):
+                head[place].copy_(number, non_blocking=True)
         for slot, tensor in zip(slots, tensors, strict=False):
-            if tensor.shape != slot[:count].shape:
-                raise CoarsefineError(
-                    f"A batch gave a tensor of {format_shape(tensor.shape)} where the first gave "
-                    f"{format_shape(slot.shape)}. Layer-parallel training needs batches of one "
-                    "shape, of which only the last may be shorter. Check the loader and augment."
-                )
-            slot[:count].copy_(tensor.detach())
+            _fill(slot, tensor, count)
         return buffer
 
-    def unpack(self, buffer: Tensor) -> tuple[Command, list[float], list[Tensor]]:
+    def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return `tensors` as they would be unpacked, but each on its own device."""
+        return [
+            _fill(
+                spec.view(tensor.new_empty(spec.size, dtype=torch.uint8)), tensor, len(tensors[0])
+            )
+            for spec, tensor in zip(self._specs[1:], tensors, strict=False)
+        ]
+
+    def unpack(self, buffer: Tensor) -> Contents:
         head, *slots = self._views(buffer)
         command, count, *numbers = head.tolist()
         # Views of one buffer would share a version counter, and a loss may change its targets.
-        return Command(int(command)), numbers, [slot[: int(count)].data for slot in slots]
+        return Contents(Command(int(command)), numbers, [slot[: int(count)].data for slot in slots])
 
     def _views(self, buffer: Tensor) -> list[Tensor]:
         return [f.view(buffer[at:]) for f, at in zip(self._specs, self._starts, strict=False)]
 
 
-class Channel(Protocol):
-    """One end of the connection between two pipeline stages. Buffers arrive in order."""
-
-    def send(self, buffer: Tensor) -> None: ...
-
-    def expect(self, expected: BufferFormat) -> None:
-        """Make room for the next buffer. Each call is matched by one of `receive`."""
-
-    def receive(self) -> Tensor: ...
-
-    def flush(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class LocalChannel:
-    """A channel within one process, whose stages take turns."""
-
-    outbox: deque[Tensor]
-    inbox: deque[Tensor]
-
-    @classmethod
-    def pair(cls) -> tuple["LocalChannel", "LocalChannel"]:
-        down, up = deque[Tensor](), deque[Tensor]()
-        return cls(down, up), cls(up, down)
-
-    def send(self, buffer: Tensor) -> None:
-        self.outbox.append(buffer)
-
-    def expect(self, expected: BufferFormat) -> None:
-        pass
-
-    def receive(self) -> Tensor:
-        return self.inbox.popleft()
-
-    def flush(self) -> None:
-        pass
-
-
-class RemoteChannel:
-    """A channel to another rank. Sending returns at once, unless `depth` buffers are under way."""
-
-    def __init__(self, group: ProcessGroup, peer: int, depth: int) -> None:
-        self._address: dict[str, Any] = {"group": group.handle, "tag": TAG}
-        self._rank, self._depth = group.members[peer], depth
-        self._who = f"rank {self._rank}, which has layer stage {peer + 1} of {group.size}"
-        self._sent: deque[tuple[Any, Tensor]] = deque()
-        self._expected: deque[tuple[Any, Tensor]] = deque()
-
-    def send(self, buffer: Tensor) -> None:
-        with reporting_lost_rank(self._who):
-            self._sent.append((dist.isend(buffer, self._rank, **self._address), buffer))
-            if len(self._sent) > self._depth:
-                self._sent.popleft()[0].wait()
-
-    def expect(self, expected: BufferFormat) -> None:
-        buffer = expected.empty()
-        with reporting_lost_rank(self._who):
-            self._expected.append((dist.irecv(buffer, self._rank, **self._address), buffer))
-
-    def receive(self) -> Tensor:
-        work, buffer = self._expected.popleft()
-        with reporting_lost_rank(self._who):
-            work.wait()
-        return buffer
-
-    def flush(self) -> None:
-        with reporting_lost_rank(self._who):
-            while self._sent:
-                self._sent.popleft()[0].wait()
-
-
-class Link(NamedTuple):
-    """A cut, as one of the two pipeline stages beside it sees it."""
-
-    cut: Cut
-    shape: tuple[int, ...]
-    """Of one sample's activations as they are sent."""
-    entries: tuple[Entry, ...]
-    channel: Channel
-    forward: BufferFormat
-    backward: BufferFormat
+def _fill(slot: Tensor, tensor: Tensor, count: int) -> Tensor:
+    if tensor.shape != slot[:count].shape:
+        raise CoarsefineError(
+            f"A batch gave a tensor of {format_shape(tensor.shape)} where the first gave "
+            f"{format_shape(slot.shape)}. Layer-parallel training needs batches of one "
+            "shape, of which only the last may be shorter. Check the loader and augment."
+        )
+    return slot[:count].copy_(tensor.detach(), non_blocking=True).data

@@ -15,14 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from coarsefine.data.batch import Batch
+from coarsefine.executors.exchange import averaged
 from coarsefine.executors.pipeline.auxiliary import AuxiliaryVariables
+from coarsefine.executors.pipeline.channels import Link
 from coarsefine.executors.pipeline.filters import prolonged, restricted
-from coarsefine.executors.pipeline.messages import Command, Link, Message
+from coarsefine.executors.pipeline.messages import BufferFormat, Command, Message, Number, as_number
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.schedule import using_scheduled_values
 from coarsefine.plan import Pipeline
 from coarsefine.runtime.clock import Stopwatch
+from coarsefine.runtime.devices import to_device
+from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
 from coarsefine.runtime.torch_compat import parameter_dict, tensors_in
@@ -37,7 +41,7 @@ class ForwardPass(NamedTuple):
     weights: Sequence[Tensor]
     stored: tuple[Tensor, Tensor | None] | None = None
     """The auxiliary variables that were sent in place of `output`."""
-    violation: float = 0.0
+    violation: Number = 0.0
 
 
 class Update(NamedTuple):
@@ -45,8 +49,8 @@ class Update(NamedTuple):
 
     gradients: list[Tensor | None]
     scheduled_values: list[float]
-    loss: float
-    violation: float
+    loss: Number
+    violation: Number
 
 
 @dataclass
@@ -71,8 +75,10 @@ class PipelineStage:
         layers: nn.Module,
         links: tuple[Link | None, Link | None],
         auxiliary: AuxiliaryVariables | None,
+        copies: ProcessGroup,
     ) -> None:
-        """`links` lead to the previous and the next pipeline stage."""
+        """`links` lead to the previous and the next pipeline stage. `copies` have the same one."""
+        self._copies = copies
         self._replica, self._level, self._index, self._layers = replica, level, index, layers
         self._previous, self._next = links
         self._lag, self._stage_count = pipeline.lag(index), pipeline.size
@@ -97,22 +103,22 @@ class PipelineStage:
         link = self._previous
         assert link is not None
         with Stopwatch() as wait:
-            buffer = link.channel.receive()
+            command, numbers, tensors = link.channel.receive()
         if count_wait:
             self.usage.waiting_seconds += wait.seconds
-        command, (seed, *scheduled), (*tensors, rows) = link.forward.unpack(buffer)
         if command != Command.END:
             link.channel.expect(link.forward)
         if command != Command.TRAIN:
             return command
-        batch = Batch(tuple(tensor.to(self._replica.device) for tensor in tensors), link.entries)
+        (seed, *scheduled), rows = map(float, numbers), tensors.pop()
+        batch = Batch(tuple(to_device(x, self._replica.device) for x in tensors), link.entries)
         batch.inputs.requires_grad_()
         return Message(batch, rows, int(seed), scheduled)
 
     def relay(self, command: Command) -> None:
         """Pass a command on to the next pipeline stage, if there is one."""
         if self._next is not None:
-            self._next.channel.send(self._next.forward.pack(command))
+            self._next.channel.send(self._next.forward, command)
 
     def forward(self, message: Message) -> None:
         """Do the forward pass of a new batch, and whatever else needs no reply."""
@@ -124,7 +130,7 @@ class PipelineStage:
             if self._next is None:
                 loss = self._replica.loss(output, message.batch, self._level)
                 gradients = self._backward(ForwardPass(message, loss, weights), None)
-                self._finish_batch(message, gradients, loss.item(), 0.0)
+                self._finish_batch(message, gradients, as_number(loss), 0.0)
             elif self.auxiliary is None:
                 self._send_forward(self._next, message, output)
                 self.unanswered.append(ForwardPass(message, output, weights))
@@ -140,7 +146,7 @@ class PipelineStage:
                 if not self._updates:
                     self._receive_gradient()
                 update = self._updates.popleft()
-                if math.isfinite(update.loss):
+                if isinstance(update.loss, Tensor) or math.isfinite(update.loss):
                     self._apply(update.gradients, update.scheduled_values)
         return update
 
@@ -151,6 +157,8 @@ class PipelineStage:
                 self._receive_gradient()
         for link in filter(None, (self._previous, self._next)):
             link.channel.flush()
+        if self.auxiliary is not None:
+            self.auxiliary.finish_writing()
 
     def updates_are_finite(self) -> bool:
         gradients = tensors_in([update.gradients for update in self._updates])
@@ -176,7 +184,7 @@ class PipelineStage:
         return {
             "meter": asdict(self.usage),
             "previous": self._old_weights,
-            "pending": [list(update) for update in self._updates],
+            "pending": [[g, values, float(loss), float(v)] for g, values, loss, v in self._updates],
             "known": torch.from_numpy(self.auxiliary.known) if self.auxiliary else None,
         }
 
@@ -212,7 +220,8 @@ class PipelineStage:
     def _backward(self, done: ForwardPass, gradient: Tensor | None) -> list[Tensor | None]:
         """Return the weights' gradients. That of the input is left in its `grad`."""
         if done.output.requires_grad:
-            with self._using(done.weights):  # A checkpointed layer runs again.
+            # A checkpointed layer runs again.
+            with self._using(done.weights), self._replica.precision.products():
                 done.output.backward(gradient)
         gradients = [weight.grad for weight in done.weights]
         for weight in done.weights:
@@ -226,33 +235,38 @@ class PipelineStage:
         rows, y = done.message.rows, done.output.detach()
         stored = auxiliary.read(rows, y)
         self._send_forward(link, done.message, stored[0])
+        gradients: list[Tensor | None] = [None] * len(self._parameters)
         if (gradient := auxiliary.penalty_gradient(rows, y, *stored)) is not None:
-            self._apply(self._backward(done, gradient), done.message.scheduled_values)
-        violation = float((stored[0] - y).norm() / y.norm().clamp(min=1e-30))
+            gradients = self._backward(done, gradient)
+        gradients, _ = self._over_copies(done.message, gradients, 0.0)
+        if any(gradient is not None for gradient in gradients):
+            self._apply(gradients, done.message.scheduled_values)
+        violation = as_number((stored[0] - y).norm() / y.norm().clamp(min=1e-30))
         self.unanswered.append(ForwardPass(done.message, y, [], stored, violation))
 
     def _send_forward(self, link: Link, message: Message, activations: Tensor) -> None:
         numbers = [message.seed, *message.scheduled_values]
         tensors = [*message.batch.with_inputs(activations).tensors, message.rows]
         link.channel.expect(link.backward)
-        self._send(link, link.forward.pack(Command.TRAIN, numbers, tensors), len(activations))
+        self._send(link, link.forward, numbers, tensors)
 
-    def _send(self, link: Link, buffer: Tensor, samples: int) -> None:
-        link.channel.send(buffer)
+    def _send(
+        self, link: Link, form: BufferFormat, numbers: Sequence[Number], tensors: list[Tensor]
+    ) -> None:
+        link.channel.send(form, Command.TRAIN, numbers, tensors)
         filtered_out = math.prod(link.cut.shape) - math.prod(link.shape)
-        self.usage.sent_bytes += len(buffer)
-        self.usage.saved_bytes += samples * filtered_out * link.cut.dtype.itemsize
+        self.usage.sent_bytes += form.size
+        self.usage.saved_bytes += len(tensors[0]) * filtered_out * link.cut.dtype.itemsize
 
     def _receive_gradient(self) -> None:
         """Take the reply to the oldest batch under way."""
         assert self._next is not None
         done = self.unanswered.popleft()
         with Stopwatch() as wait:
-            buffer = self._next.channel.receive()
+            _, (loss, violation), (gradient,) = self._next.channel.receive()
         self.usage.waiting_seconds += wait.seconds
         self.usage.busy_seconds -= wait.seconds
-        _, (loss, violation), (gradient,) = self._next.backward.unpack(buffer)
-        gradient, gradients = gradient.to(done.output), []
+        gradient, gradients = to_device(gradient, done.output.device).to(done.output.dtype), []
         if self.auxiliary is None or done.stored is None:
             gradients = self._backward(done, gradient)
         else:
@@ -260,15 +274,28 @@ class PipelineStage:
         self._finish_batch(done.message, gradients, loss, violation + done.violation)
 
     def _finish_batch(
-        self, message: Message, gradients: list[Tensor | None], loss: float, violation: float
+        self, message: Message, gradients: list[Tensor | None], loss: Number, violation: Number
     ) -> None:
-        """Queue the weights' gradients, and send the input's back."""
-        self._updates.append(Update(gradients, message.scheduled_values, loss, violation))
+        """Send the input's gradient back, and queue the weights'."""
         if self._previous is not None:
             inputs = message.batch.inputs
             gradient = torch.zeros_like(inputs) if inputs.grad is None else inputs.grad
-            buffer = self._previous.backward.pack(Command.TRAIN, (loss, violation), [gradient])
-            self._send(self._previous, buffer, len(gradient))
+            self._send(self._previous, self._previous.backward, (loss, violation), [gradient])
+        gradients, loss = self._over_copies(message, gradients, loss)
+        self._updates.append(Update(gradients, message.scheduled_values, loss, violation))
+
+    def _over_copies(
+        self, message: Message, gradients: list[Tensor | None], loss: Number
+    ) -> tuple[list[Tensor | None], Number]:
+        """Return the means over the copies of this stage, so that all queue the same update."""
+        if self._copies.size == 1:
+            return gradients, loss
+        weight = self._replica.objective.weight(message.batch)
+        if not gradients:  # The loss is averaged all the same.
+            spare = torch.zeros(1, device=self._replica.device)
+            return [], as_number(averaged(self._copies, [spare], [spare], loss, weight)[1])
+        gradients, mean = averaged(self._copies, self._parameters, gradients, loss, weight)
+        return gradients, as_number(mean)
 
     def _apply(self, gradients: list[Tensor | None], scheduled_values: list[float]) -> None:
         if not gradients:

@@ -9,23 +9,16 @@ from torch import Tensor, nn
 
 from coarsefine.data.batch import Batch
 from coarsefine.executors.pipeline.auxiliary import AuxiliaryVariables, auxiliary_store
+from coarsefine.executors.pipeline.channels import Channel, Link, LocalChannel, RemoteChannel
 from coarsefine.executors.pipeline.filters import filtered_shape
-from coarsefine.executors.pipeline.messages import (
-    BufferFormat,
-    Channel,
-    Command,
-    Link,
-    LocalChannel,
-    RemoteChannel,
-    TensorSpec,
-)
+from coarsefine.executors.pipeline.messages import BufferFormat, Command, TensorSpec
 from coarsefine.executors.pipeline.stage import PipelineStage
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.average import using_average
 from coarsefine.optim.schedule import scheduled_values
 from coarsefine.plan import Pipeline
-from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.runtime.distributed import Mesh
 from coarsefine.surgery.cuts import Chain, Cut
 from coarsefine.surgery.state import State, cpu_copy, tensors
 
@@ -37,6 +30,7 @@ class PipelineSetup:
     pipeline: Pipeline
     level: Level
     batch_size: int
+    """The most samples that one copy of the pipeline gets."""
     example: Batch
     """Two samples as a step gives them to the model and the loss."""
     samples: int
@@ -73,15 +67,16 @@ class Worker:
         self,
         replica: Replica,
         setup: PipelineSetup,
-        group: ProcessGroup,
+        mesh: Mesh,
         cuts: list[Cut],
         pieces: list[nn.Module],
     ) -> None:
+        group = mesh.stages
         self._replica, self.setup, self._group, self.cuts = replica, setup, group, cuts
         pipeline = setup.pipeline
         self._tensor_names = list(tensors_used_by(pieces[group.rank], replica.model))
         channels = [self._channel_ends(index) for index in range(len(cuts))]
-        store = auxiliary_store(replica.tuning, group.size)
+        store = auxiliary_store(replica.tuning, group.size * mesh.copies.size)
         self.stages = []
         for index in range(len(pieces)) if group.size == 1 else [group.rank]:
             previous = following = auxiliary = None
@@ -90,14 +85,16 @@ class Worker:
                 if pipeline.stores_variables:
                     shape, dtype = (setup.samples, *following.shape), following.cut.dtype
                     auxiliary = AuxiliaryVariables(
-                        pipeline, setup.betas[index], shape, dtype, store
+                        pipeline, setup.betas[index], shape, dtype, store, mesh.copies
                     )
             if index > 0:
                 previous = self._link(index - 1, channels[index - 1][1])
                 previous.channel.expect(previous.forward)
             links, layers = (previous, following), pieces[index]
             self.stages.append(
-                PipelineStage(replica, setup.level, pipeline, index, layers, links, auxiliary)
+                PipelineStage(
+                    replica, setup.level, pipeline, index, layers, links, auxiliary, mesh.copies
+                )
             )
 
     def execute(self, command: Command) -> list[State]:
@@ -129,9 +126,8 @@ class Worker:
         if self._group.size == 1:
             return LocalChannel.pair()
         depth = self.setup.pipeline.lag(0) + 2
-        return RemoteChannel(self._group, index + 1, depth), RemoteChannel(
-            self._group, index, depth
-        )
+        to = partial(RemoteChannel, self._group, depth=depth, device=self._replica.device)
+        return to(index + 1), to(index)
 
     def _link(self, index: int, channel: Channel) -> Link:
         setup, replica, size = self.setup, self._replica, self.setup.batch_size

@@ -1,0 +1,62 @@
+"""Measures what 16 bits or TF32 cost a model on its data, and gives them up once that matters.
+
+Rounding that is lost in the loss of an untrained model can be most of the loss of a precise fit, so
+it is measured again as training goes on.
+"""
+
+import torch
+
+from coarsefine.data.batch import Batch
+from coarsefine.executors.replica import Replica
+from coarsefine.grids.level import Level
+from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.surgery.state import state_preserved
+from coarsefine.tasks.outputs import align
+
+LARGEST_SHARE = 0.01
+CHECKS, LEAST_GAP = 20, 25
+"""A run measures up to so many times, with at least so many steps in between."""
+
+
+def is_watched(replica: Replica) -> bool:
+    """Three digits always do for logits, and a precision that was asked for is kept."""
+    is_settled = replica.tuning.mixed_precision or replica.objective.takes_logits
+    return not (is_settled or replica.precision.is_full)
+
+
+def rounding_share(replica: Replica, batch: Batch, level: Level) -> float:
+    """Return the share of the error on a batch that comes from rounding."""
+
+    def output() -> object:
+        reseed(0, "rounding")
+        with state_preserved(replica.model):
+            return replica.forward(batch.clone(), level, training=True)
+
+    compiled, replica.compiled = replica.compiled, None
+    try:
+        with generators_preserved(), torch.no_grad():
+            rounded = output()
+            with replica.precision.in_full():
+                exact = output()
+            losses = [replica.loss(one, batch, level).item() for one in (rounded, exact)]
+    finally:
+        replica.compiled = compiled
+    task = replica.objective.task
+    pairs = [align(task, one, batch.targets) for one in (rounded, exact)]
+    if replica.objective.own_loss or task.has_classes or not (pairs[0] and pairs[1]):
+        return abs(losses[0] - losses[1]) / max(abs(losses[1]), 1e-30)
+    # Unlike the difference of two losses, this does not depend on the signs of a few errors.
+    noise, error = ((x - pairs[1][0]).square().nanmean().item() for x in pairs[0])
+    return float(noise / max(error, 1e-30))
+
+
+def refine_if_needed(replica: Replica, share: float) -> str | None:
+    """Move to the next finer precision if `share` is too large, and then say so."""
+    if share <= LARGEST_SHARE:
+        return None
+    before = replica.precision.title
+    replica.precision.refine()
+    return (
+        f"Training in {replica.precision.title}: rounding to {before} causes "
+        f"{min(share, 1):.0%} of the error."
+    )

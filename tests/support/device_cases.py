@@ -1,0 +1,237 @@
+"""Tests on the stand-in accelerator. `tests/executors/test_stand_in.py` runs them in a process of
+their own, since the stand-in cannot be taken out again."""
+
+import json
+import random
+from collections import Counter
+
+import lightning
+import pytest
+import stand_in
+import torch
+import torch.nn.functional as F
+from helpers import bright_or_dark, dense, events, fit, flat, pooled, waves, weights
+from lightning_module import Module
+from scenarios import deep, stop_after, uncached
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import coarsefine as cf
+from coarsefine.lightning import CoarseToFine
+from coarsefine.training.trainer import Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:One process", "ignore:The . stages", "ignore:A par")
+DEVICE, state, EXACT = stand_in.DEVICE, stand_in.state, cf.Tuning(mixed_precision=False)
+X, Y = bright_or_dark(24, (16, 16))
+SGD = {"optimizer": torch.optim.SGD, "lr": 0.05, "batch_size": 4, "steps": 8, "tuning": EXACT}
+METHODS = {
+    **{name: name for name in ("plain", "auto", "mrt", "mrmf", "full-multiscale", "windows")},
+    "mge": cf.MGE(),
+    "streaming": cf.LayerParallel(),
+    "stored": cf.LayerParallel("augmented-lagrangian", serial=0),
+}
+
+
+@pytest.fixture(autouse=True)
+def like_apples_gpu(monkeypatch):
+    monkeypatch.setattr(state, "float64", False)
+
+
+@pytest.fixture
+def each_step(monkeypatch):
+    """What the stand-in has counted in each step, from drawing its batch to its update."""
+    step, found = Trainer._step, []
+
+    def counted(*arguments):
+        before = Counter(state.counts)
+        result = step(*arguments)
+        found.append(state.counts - before)
+        return result
+
+    monkeypatch.setattr(Trainer, "_step", counted)
+    return found
+
+
+def on_both(make_model, *data, **options):
+    models = make_model(), make_model()
+    runs = [
+        fit(m, *data, **SGD | options, device=d) for m, d in zip(models, ("cpu", None), strict=True)
+    ]
+    torch.testing.assert_close(*map(weights, models), atol=1e-4, rtol=1e-3)
+    assert runs[1].summary["device"] == "Stand-in"
+    assert runs[1].metrics == pytest.approx(runs[0].metrics, rel=1e-3, abs=1e-5, nan_ok=True)
+    return runs[1]
+
+
+def test_it_refuses_mixed_devices_and_counts_waits():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
+    before = state.counts["waits"]
+    assert torch.ones(2).to(DEVICE).sum().item() == 2 and state.counts["waits"] == before + 2
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_agrees_with_the_cpu_and_never_waits(name, each_step):
+    data = (X, X.square()) if name == "windows" else (X, Y)
+    model = (lambda: dense(outputs=1)) if name == "windows" else lambda: deep().float()
+    on_both(model, data, data, method=METHODS[name], augment=cf.Augment())
+    waits = [counts["waits"] for counts in each_step[8:]]
+    assert waits.count(0) >= (5 if "m" in name else 8), each_step[8:]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "muon", "lr": 1e-3, "average": True, "clip": 1},
+        {"accumulate": 2, "periodic": True, "class_weights": "balanced"},
+        {"tuning": cf.Tuning(mixed_precision=False, resident=False, cache=False)},
+    ],
+)
+def test_options_make_no_wait(options, each_step):
+    on_both(
+        lambda: nn.Sequential(dense(), pooled(channels=3)[3:5]),
+        (X.double(), Y),
+        method=cf.Progressive([2]),
+        **options,
+    )
+    assert not any(counts["waits"] for counts in each_step), each_step[8:]
+
+
+def test_masks_in_patches_and_their_prediction(tmp_path):
+    data = list(X[:4]), list((waves(4, (16, 16))[:, 0] > 0).long())
+    on_both(dense, data, data, patch=8, method="plain", out=tmp_path, overwrite=True)
+    there, here = (cf.load(tmp_path, dense(), device)(X[:2], True) for device in (None, "cpu"))
+    torch.testing.assert_close(there, here)
+
+
+@pytest.mark.parametrize("method", ["progressive", "layer-parallel"])
+def test_resuming_with_dropout_and_a_resized_head(tmp_path, method):
+    whole, resumed, data = flat(16), flat(16), (X, Y)
+    options = {"method": method, "steps": 8, "batch_size": 4, "device": None}
+    fit(whole, data, **options)
+    with stop_after(lambda controller: controller.total_steps == 5):
+        fit(flat(16), data, out=tmp_path, checkpoint_seconds=0, **options)
+    fit(resumed, data, out=tmp_path, resume=True, **options)
+    torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+
+
+def test_a_float64_model_stays_on_the_cpu():
+    assert fit(deep(), (X, Y), steps=1, device=None).summary["device"] == "cpu"
+
+
+def test_a_lambda_that_holds_weights_on_the_device():
+    held, masks = torch.tensor([1.0, 2, 3]).to(DEVICE), (X[:, 0] > 0).long()
+    masks[:, 0] = 255
+
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs, targets, held, ignore_index=255)
+
+    assert fit(dense(), (X, masks), loss=loss, steps=2, device=None).metrics["accuracy"] > 0
+
+
+def test_own_loops_and_lightning():
+    model, loader = flat(16).to(DEVICE), DataLoader(TensorDataset(X, Y), 8)
+    optimizer, seen = cf.Muon(model.parameters()), []
+    for inputs, targets in cf.CoarseLoader(loader, model, optimizer, epochs=1):
+        F.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+        seen.append(inputs.shape[-1])
+    assert seen[0] < seen[-1] == 16
+
+    class Accelerator(lightning.pytorch.accelerators.CPUAccelerator):
+        def setup_device(self, device): ...
+
+    strategy = lightning.pytorch.strategies.SingleDeviceStrategy(DEVICE, Accelerator())
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    trainer = lightning.Trainer(
+        max_epochs=1, strategy=strategy, callbacks=[CoarseToFine()], **quiet
+    )
+    model.register_forward_pre_hook(lambda _, x: seen.append((x[0].device, x[0].shape[-1])))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("warnings.warn", lambda *_, **__: None)
+        trainer.fit(Module(model), loader)
+    assert {(DEVICE, 8), (DEVICE, 16)} <= set(seen)
+
+
+@pytest.mark.parametrize("form", [lambda data: data, lambda data: uncached(data, batch_size=4)])
+def test_restriction_is_on_the_device_and_resident_data_is_copied_once(each_step, form):
+    data = form((X, Y))
+    fit(pooled(), data, **SGD, method=cf.Progressive([2]), device=None)
+    copied = {counts["bytes copied"] for counts in each_step}
+    assert copied == {Y[:4].nbytes + (0 if isinstance(data, tuple) else X[:4].nbytes)}
+
+
+def test_too_little_memory_accumulates_and_keeps_the_data_on_the_host(monkeypatch, each_step):
+    x = waves(64, (64, 64))
+    monkeypatch.setattr(state, "memory", state.used + 5_000_000)
+    monkeypatch.setattr(state, "peak", 0)
+    with pytest.warns(cf.CoarsefineWarning, match="accumulated over passes of (4|8)"):
+        on_both(
+            lambda: dense(outputs=1), (x, -x), method=cf.Progressive([2]), batch_size=32, steps=4
+        )
+    assert each_step[-1]["bytes copied"] == 2 * x[:32].nbytes
+
+
+def test_graphs_give_the_eager_weights(each_step, tmp_path):
+    before, tuning = state.counts["replays"], cf.Tuning(mixed_precision=False, graphs=True)
+    eager, graphed = flat(16), flat(16)
+    options = SGD | {"method": cf.Progressive([2]), "evaluations": 4, "average": True}
+    fit(eager, (X, Y), (X, Y), **options, device=None)
+    fit(graphed, (X, Y), (X, Y), **options | {"tuning": tuning}, device=None, out=tmp_path)
+    assert all("takes a step from" in event["text"] for event in events(tmp_path, "decision"))
+    torch.testing.assert_close(weights(graphed), weights(eager))
+    assert [counts["replays"] for counts in each_step] == [0] * 8 + [1] * 8
+    assert state.counts["replays"] > before
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda self, x: x * float(x.mean() < 9), "synchronises"),
+        (lambda self, x: x * (1 + random.random()), "draws from"),
+        (lambda self, x: x * setattr(self, "n", getattr(self, "n", 0) + 1).__bool__(), "Python's"),
+    ],
+)
+def test_a_pass_that_no_graph_can_repeat_runs_eagerly(tmp_path, change, why):
+    model = nn.Sequential(type("Layer", (nn.Module,), {"forward": change})(), pooled())
+    fit(
+        model,
+        (X, Y),
+        method="plain",
+        steps=2,
+        tuning=cf.Tuning(graphs=True),
+        device=None,
+        out=tmp_path,
+    )
+    [decision] = events(tmp_path, "decision")
+    assert why in decision["text"] and "Going on without" in decision["text"]
+
+
+@pytest.mark.parametrize("has_tf32", [False, True])
+def test_a_precise_fit_gives_up_rounding_and_a_rough_one_keeps_it(monkeypatch, tmp_path, has_tf32):
+    monkeypatch.setattr("coarsefine.executors.precision.has_tf32", lambda device: has_tf32)
+    monkeypatch.setattr(state, "tf32", has_tf32)
+    x, options = torch.randn(8, 1, 16), {"method": "plain", "steps": 200, "device": None}
+    options |= {"optimizer": torch.optim.SGD, "lr": 0.3, "tuning": cf.Tuning(graphs=False)}
+    precise = fit(nn.Conv1d(1, 1, 1), (x, 3.3 * x + 101), out=tmp_path, **options)
+    assert precise.metrics["mse"] < 1e-8 and precise.summary["half"] is None
+    assert len(events(tmp_path, "decision")) == 1 + has_tf32
+    if not has_tf32:
+        rough = fit(nn.Conv1d(1, 1, 1), (x, x + torch.randn_like(x)), **options | {"steps": 60})
+        assert rough.summary["half"] == "bfloat16"
+
+
+def test_a_model_with_an_fft_trains_in_full_precision():
+    class Fourier(nn.Module):
+        def forward(self, x):
+            return torch.fft.irfft2(torch.fft.rfft2(x), x.shape[2:])
+
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), Fourier())
+    assert fit(model, (X, X), steps=2, method="plain", device=None).summary["half"] is None
+
+
+def test_doctor(run):
+    found = json.loads(run("doctor --json --edge 16"))
+    statuses = {name: check["status"] for name, check in found["checks"].items()}
+    assert statuses.pop("TF32") == "absent" and set(statuses.values()) == {"ok"}
+    assert found["device"] == "Stand-in" and len(found["throughput"]) == 3
