@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {
     "compare": ["--seconds=0.2", "--seeds=1", "--tries=[]", "--jobs=1", "--ladder", "2"],
     "simulate": ["--samples=10"],
+    "doctor": ["--edge=16"],
 }
 pytestmark = pytest.mark.filterwarnings("ignore")
 

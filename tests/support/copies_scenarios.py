@@ -11,8 +11,7 @@ from scenarios import refusal
 
 import coarsefine as cf
 
-# A buffer that averages a batch would see only one copy's part of it.
-result = partial(layer_scenarios.result, has_buffer=False)
+result = partial(layer_scenarios.result, is_divisible=True)
 ALIKE = {
     "streaming": {},
     "uneven": {"batch_size": 5, "class_weights": [1, 3], "clip": 0.1},

@@ -35,8 +35,10 @@ class Averaging(torch.nn.Module):
 
 def result(stages, coupling="streaming", train=(X, Y), method=None, seed=0, **options):
     model = deep(seed=seed + distributed.world().rank)
-    if options.pop("has_buffer", True):
-        model.insert(9, Averaging())
+    model.insert(9, Averaging())
+    if options.pop("is_divisible", False):  # Without all that depends on the rest of a batch.
+        mixing = torch.nn.BatchNorm2d | torch.nn.Dropout | Averaging
+        model = torch.nn.Sequential(*(layer for layer in model if not isinstance(layer, mixing)))
     model.to(options.pop("dtype", torch.float64))
     method = cf.LayerParallel(coupling, stages=stages, **method or {})
     shared = {"steps": 20, "batch_size": 6, "augment": cf.Augment(), "evaluations": 3}
