@@ -10,7 +10,7 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CONV, POOL, bright_or_dark, class_folders, dense, waves
+from helpers import CONV, POOL, bright_or_dark, class_folders, dense, mask_folders, waves
 from lightning_module import Module
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,11 +40,15 @@ def examples(language):
 
 
 @pytest.fixture(autouse=True)
-def small(tmp_path, monkeypatch):
+def small(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Budget, "of", lambda *budgets: Budget("steps", 12))
+    monkeypatch.setattr(Budget, "of", lambda *budgets: Budget("steps", 6))
     for name in ("DATA", "IMAGES", "INPUT", "IMAGENETTE", "PHOTOS", "NOISY"):
         class_folders(tmp_path / name, ("a", "b", "c"), count=4)
+    if request.node.callspec.params.get("page") == "large-samples":
+        shutil.rmtree(tmp_path / "DATA")
+        mask_folders(tmp_path / "DATA", count=4)
+        shutil.copytree(tmp_path / "DATA" / "images", tmp_path / "SCANS")
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
 
 

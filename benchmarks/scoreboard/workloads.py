@@ -97,7 +97,9 @@ WORKLOADS = {
         first_seconds=60,
         baselines={
             "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 3),
-            "same-optimizer": Baseline(around([2.5e-3, 5e-3, 1e-2], {4: 330, 2: 600, 8: 175}), 1.5),
+            "same-optimizer": Baseline(
+                around([2.5e-3, 5e-3, 1e-2, 2e-2], {4: 330, 2: 600, 8: 175})
+            ),
         },
         reading={"ignore_index": 11},
     ),
@@ -119,11 +121,11 @@ WORKLOADS = {
         "Simulated cosmology, 32³",
         "boxes.h5",
         "mse",
-        target=None,
+        target=0.1,
         doublings=1,
         first_seconds=30,
         baselines={
-            # With half of these steps every try sits on a plateau near 0.166.
+            # Most tries with small batches sit on a plateau near 0.166.
             "adamw": Baseline(
                 around([6e-4, 2e-3, 6e-3], {8: 1600, 4: 3000, 16: 840, 32: 430, 64: 220})
             ),

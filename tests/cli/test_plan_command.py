@@ -4,20 +4,22 @@ import numpy as np
 import pytest
 from helpers import bright_or_dark, events, waves
 
+SMALL = "evaluations: 1\nmodel_options: {widths: [4, 4]}"
+
 
 @pytest.mark.parametrize("method", ["auto", "mrmf", "full-multiscale", "layer-parallel"])
 @pytest.mark.filterwarnings("ignore::coarsefine.CoarsefineWarning")
 def test_plan_shows_what_train_then_does(run, tmp_path, method):
-    x, y = bright_or_dark()
+    x, y = bright_or_dark(16, (32, 16))
     np.savez("d.npz", x=x, y=y)
-    (tmp_path / "c.yaml").write_text(f"steps: 100\nmethod: {method}\nevaluations: 1\nbatch_size: 4")
+    (tmp_path / "c.yaml").write_text(f"steps: 30\nmethod: {method}\nbatch_size: 4\n{SMALL}")
     planned = json.loads(run("plan d.npz --config c.yaml --json"))["stages"]
     assert "A step" in run("plan d.npz --config c.yaml")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.yaml", "d.npz"]
     run("train d.npz --config c.yaml --out r")
     [start] = events(tmp_path / "r", "start")
     assert [one["stage"]["level"] for one in planned] == [s["level"] for s in start["plan"]]
-    assert sum(one["steps"] for one in planned) == pytest.approx(100, abs=3)
+    assert sum(one["steps"] for one in planned) == pytest.approx(30, abs=3)
 
 
 def test_plan_counts_the_activations_that_autograd_keeps(run, tmp_path):

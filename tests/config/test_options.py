@@ -43,7 +43,8 @@ def test_train_has_a_flag_for_every_option_that_can_be_typed():
 
 def test_identity_options_are_in_the_checkpoint_and_the_config_file(tmp_path):
     given = {"ignore_index": 7, "label_smoothing": 0.2, "accumulate": 2, "seed": 5, "stop_at": 2.0}
-    given |= {"clip": 3.0, "average": True}
+    given |= {"clip": 3.0, "average": True, "class_weights": "balanced", "periodic": True}
+    given |= {"keep": "best", "patience": 9, "metric": "loss"}
     assert set(given) == set(identity_of(TrainConfig))
     fit(flat(), DATA, DATA, steps=2, out=tmp_path, **given)
     assert given.items() <= torch.load(tmp_path / "checkpoint.pt")["identity"].items()

@@ -231,7 +231,7 @@ def test_a_loss_that_diverges_leaves_a_good_checkpoint(coupling, tmp_path):
     calls = iter(range(999))
 
     def loss(outputs, targets):
-        bad = len(targets) == 6 and outputs.requires_grad and next(calls) == 10
+        bad = len(targets) == 6 and outputs.requires_grad and next(calls) >= 10
         return F.cross_entropy(outputs, targets) * (np.nan if bad else 1)
 
     method, options = cf.LayerParallel(coupling, serial=0), {"out": tmp_path, "steps": 20}

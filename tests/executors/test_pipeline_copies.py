@@ -20,7 +20,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    stopped(2, "streaming", folder / "begun", is_divisible=True)
+    stopped(2, "streaming", folder / "begun", is_divisible=True, steps=14)
     torchrun(4, Path(copies_scenarios.__file__), folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(4)]
 

@@ -191,8 +191,7 @@ def test_recordings_of_any_length_and_encoding(run, tmp_path):
     run("predict r d/bass --out p.csv")
     assert (tmp_path / "p.csv").read_text().count(",bass,") == 4
     soundfile.write("d/bass/9.wav", np.zeros(300), 16000)
-    assert "16000 Hz" in run("predict r d/bass/9.wav --out q.csv", status=2)
-    assert "one rate" in run("inspect d", status=2)
+    assert "Wrote 1" in run("predict r d/bass/9.wav --out q.csv")
 
 
 def test_one_long_recording_does_not_set_the_size_of_all(tmp_path):

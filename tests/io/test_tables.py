@@ -85,7 +85,7 @@ def test_several_targets(table):
         ("gone.png,x\n" + rows("{}.png,{}\n", "xyxy"), "Line 1.*gone.png"),
         (rows("{}.png,{}\n", "xyxy") + "other/b.png,x\n", "Line 5.*other/b.png"),
         (rows("{}.png,{}\n", "xyxy") + "B.png,x\n", "line 2.*line 5"),
-        ("file,pet,owner\n" + rows("{}.png,{},z\n", "xyxy"), "--target-key"),
+        ("file,pet,owner\n" + rows("{0}.png,{1},{1}z\n", "xyxy"), "--target-key"),
         ("id,label\ngone,x\n" + rows("{},{}\n", "xyxy"), "Line 2.*gone"),
         ("f,m,set\n" + rows("{}.png,{}\n", ["x,train", "y,train", "z,val", "x,val"]), "'z' has no"),
         ("x,y\n1,2\n", "No column"),

@@ -327,6 +327,8 @@ def test_a_batch_grows_only_where_that_is_nearly_free(overhead, exchange, given,
         pass_seconds=lambda level: overhead + exchange + math.prod(level.grid) / 64,
         epoch_size=10_000,
         data_ranks=1,
+        loading_seconds=0,
+        has_filled=False,
         reasons=[],
     )
     assert _with_larger_batch(probe, Stage(Level((8, 8)), 0.1, 32)).batch_size == size

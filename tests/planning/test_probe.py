@@ -20,6 +20,7 @@ def planned(cost, tmp_path, monkeypatch, method="progressive"):
 
     model.register_forward_pre_hook(advance)
     time_steps_by(lambda: now[0], monkeypatch)
+    monkeypatch.setattr("coarsefine.planning.step_timer.SLOW_SAMPLE", 1e9)  # It is really timed.
     fit(model, bright_or_dark(8, (64, 64)), seconds=0.05, method=method, out=tmp_path)
     return [stage["level"]["grid"][0] for stage in events(tmp_path, "start")[0]["plan"]]
 

@@ -119,7 +119,8 @@ def assert_takes_the_same_calls(now, released):
     assert positional(now)[: len(positional(released))] == positional(released)
     by_name = {parameter["name"]: parameter for parameter in now}
     for parameter in released:
-        assert by_name.pop(parameter["name"], None) == parameter
+        # One that was required may have been given a default.
+        assert by_name.pop(parameter["name"], {}).items() >= parameter.items()
     assert [name for name, added in by_name.items() if "default" not in added] == []
 
 

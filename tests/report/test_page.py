@@ -2,6 +2,7 @@ import pytest
 from helpers import bright_or_dark, events, fit, pooled, stripes
 
 import coarsefine as cf
+from coarsefine.training.inspection import WORST
 
 
 def test_the_report_says_when_a_coarser_grid_was_enough(tmp_path):
@@ -18,5 +19,5 @@ def test_the_report_shows_signals_and_volumes(grid, tmp_path):
     metrics = {"<b>$x^$": lambda out, y: 0.5}
     fit(pooled(len(grid)), bright_or_dark(8, grid), steps=5, out=tmp_path, metrics=metrics)
     page = (tmp_path / "report.html").read_text()
-    assert page.count("<figure>") == len(events(tmp_path, "start")[0]["plan"]) > 1
+    assert page.count("<figure>") == len(events(tmp_path, "start")[0]["plan"]) + WORST > 1 + WORST
     assert "&lt;b&gt;$x^$" in page

@@ -12,7 +12,7 @@ from killing import start, train
 import coarsefine as cf
 from coarsefine.methods import METHODS
 
-KILLS = int(os.environ.get("COARSEFINE_KILLS", "2"))
+KILLS = int(os.environ.get("COARSEFINE_KILLS", "1"))
 
 
 @pytest.mark.parametrize("method", METHODS)

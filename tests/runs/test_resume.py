@@ -13,17 +13,19 @@ from torch.utils.data import DataLoader
 import coarsefine as cf
 from coarsefine.methods import METHODS
 
-DATA = bright_or_dark()
+DATA, UNBROKEN = bright_or_dark(), {}
 
 
 def interrupt(_):
     raise KeyboardInterrupt
 
 
-def assert_resumes_exactly(folder, data, at, make=flat, probes=1, **options):
+def assert_resumes_exactly(folder, data, at, make=flat, probes=1, key=None, **options):
+    """Calls with one `key` share their unbroken run."""
     options = {"loss": F.cross_entropy, "augment": cf.Augment(), "steps": 20, **options}
-    unbroken, resumed = make(), make(seed=5)
-    expected = fit(unbroken, data, **options)
+    if key is None or key not in UNBROKEN:
+        UNBROKEN[key] = (model := make()), fit(model, data, **options)
+    (unbroken, expected), resumed = UNBROKEN[key], make(seed=5)
     broken = {**options, "loss": loss_that(interrupt, at, probes), "checkpoint_seconds": 0}
     with pytest.raises(KeyboardInterrupt):
         fit(make(), data, out=folder, **broken)
@@ -39,7 +41,9 @@ def assert_resumes_exactly(folder, data, at, make=flat, probes=1, **options):
 @pytest.mark.parametrize("at", [0, 3, 7, 19])
 def test_every_method_resumes_exactly(method, at, tmp_path):
     probes = 4 if method == "layer-parallel" else 1
-    assert_resumes_exactly(tmp_path, DATA, at, probes=probes, method=method, batch_size=10)
+    assert_resumes_exactly(
+        tmp_path, DATA, at, probes=probes, key=method, method=method, batch_size=10
+    )
 
 
 @pytest.mark.parametrize("fusion", ["aligned", "published"])
@@ -47,7 +51,9 @@ def test_every_method_resumes_exactly(method, at, tmp_path):
 def test_a_fusion_resumes_exactly_from_either_model(fusion, at, tmp_path):
     method = cf.MRMF(2, fusion=fusion, dense_share=0.3, patience=1, lrs=[0.02, 0.01, 0.005])
     scheduler = partial(lr_scheduler.ExponentialLR, gamma=0.9)
-    assert_resumes_exactly(tmp_path, DATA, at, method=method, batch_size=10, scheduler=scheduler)
+    assert_resumes_exactly(
+        tmp_path, DATA, at, key=fusion, method=method, batch_size=10, scheduler=scheduler
+    )
 
 
 @pytest.mark.parametrize(

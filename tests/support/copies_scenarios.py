@@ -11,7 +11,7 @@ from scenarios import refusal
 
 import coarsefine as cf
 
-result = partial(layer_scenarios.result, is_divisible=True)
+result = partial(layer_scenarios.result, is_divisible=True, steps=14)
 ALIKE = {
     "streaming": {},
     "uneven": {"batch_size": 5, "class_weights": [1, 3], "clip": 0.1},

@@ -18,12 +18,12 @@ def at_step(step, action):
 
 
 def loss_that(act, at, probes=1):
-    """Cross-entropy that does something else at one step, after the probe's whole batches."""
+    """Cross-entropy that does something else from one step on, after the probe's whole batches."""
     steps = count(-probes)
 
     def loss(outputs, targets):
         value = F.cross_entropy(outputs, targets)
-        due = outputs.requires_grad and len(targets) > 2 and next(steps) == at
+        due = outputs.requires_grad and len(targets) > 2 and next(steps) >= at
         return act(value) if due else value
 
     return loss

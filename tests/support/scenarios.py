@@ -61,7 +61,9 @@ def ignored_labels():
 def patches():
     inputs = [X[n, :, : 6 + n, : 14 - n] for n in range(5)]
     cases = inputs, [(x[0] > 0).long() for x in inputs]
-    return result(dense(outputs=2).double(), cases, cases, patch=6, loss="cross-entropy")
+    return result(
+        dense(outputs=2).double(), cases, cases, patch=6, loss="cross-entropy", method="plain"
+    )
 
 
 class Rows(torch.utils.data.IterableDataset):

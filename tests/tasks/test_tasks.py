@@ -21,7 +21,8 @@ def test_classes(grid):
     assert len(grids(run)) > 2
     assert grids(run)[-1] == grid
     loss = F.cross_entropy(model.eval()(x), y).item()
-    expected = {"accuracy": 1, "balanced_accuracy": 1, "loss": loss}
+    expected = {"accuracy": 1, "balanced_accuracy": 1, "macro_f1": 1, "loss": loss}
+    expected |= {"f1[0]": 1, "f1[1]": 1}
     assert run.metrics == pytest.approx(expected, rel=1e-4)
 
 

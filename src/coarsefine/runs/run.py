@@ -15,7 +15,7 @@ from coarsefine.executors.pipeline.executor import can_wind_down
 from coarsefine.executors.pipeline.follower import follow
 from coarsefine.runs.checkpoints import CheckpointWriter, check_storable
 from coarsefine.runs.folder import RunFolder
-from coarsefine.runs.identity import check_same_run, run_identity
+from coarsefine.runs.identity import check_same_run, run_identity, stored_loss
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord, config_file, facts_of
@@ -176,6 +176,9 @@ def _checked_identity(setup: Setup, output: RunOutput) -> tuple[dict[str, Any], 
             # No option sets these, and they come back with the optimizer's state.
             chosen = stored.identity.keys() & {"optimizer's betas", "optimizer's momentum"}
             identity |= {name: stored.identity[name] for name in chosen}
+        if None in (stored.identity.get("built-in loss"), identity["built-in loss"]):
+            # A loss of the user's own cannot be compared, and may have been repaired.
+            identity["built-in loss"] = stored_loss(stored.identity)
         changes = allowed_changes(stored.failure, stored.identity, identity)
         check_same_run(stored.identity | changes, identity, folder.path)
     return identity, changes

@@ -34,9 +34,11 @@ def train_with_recovery(
         store = KeptInMemory()
     trainer = Trainer(state, store)
     trainer.checkpointer.write()
+    notes: list[str] = []
     while True:
         try:
-            return trainer.run()
+            summary = trainer.run()
+            break
         except DivergedError as error:
             position, now = state.controller.position, state.clock.broadcast(state.problem.group)
             has_tries = recovers and position.recoveries < MOST_RECOVERIES
@@ -51,9 +53,11 @@ def train_with_recovery(
                 f"{error} Going back to step {state.controller.total_steps}, with "
                 f"1/{1 / state.controller.position.lr_scale:.0f} of the learning rate."
             )
-            trainer.monitor.emit("decision", text=text, to_full=False)
-            if state.problem.group.is_leader:
-                warn(text)
+            trainer.monitor.emit("decision", text=text)
+            notes.append(text)
+    for text in notes if state.problem.group.is_leader else ():
+        warn(text)
+    return summary
 
 
 def _go_back(state: TrainingState, checkpoint: State, now: float) -> None:

@@ -258,7 +258,8 @@ def _common_rate(
         found = f"{example} was recorded at {rates[example]} Hz"
         if like is not None and like.task.spatial:
             raise CoarsefineError(f"{found}, but the model was trained at {rate} Hz. Resample it.")
-        warn(f"{found}. It is resampled to {rate} Hz, as are {len(others) - 1:,} more files.")
+        more = f", as are {len(others) - 1:,} more files" if len(others) > 1 else ""
+        warn(f"{found}. It is resampled to {rate} Hz{more}.")
     return rate, others
 
 
@@ -276,7 +277,9 @@ def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None
 
     if store is None or store.kept is None:
         return find()
-    key = Key.of_files([file for files in groups for file in files], "header", (axis, len(groups)))
+    key = Key.of_files(
+        [file for files in groups for file in files], "headers", (axis, len(groups), "tags")
+    )
     return [
         Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing), nodata)
         for kind, channels, grid, dtype, spacing, nodata in store.remembered(
