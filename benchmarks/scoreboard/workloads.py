@@ -129,7 +129,9 @@ WORKLOADS = {
             "adamw": Baseline(
                 around([6e-4, 2e-3, 6e-3], {8: 1600, 4: 3000, 16: 840, 32: 430, 64: 220})
             ),
-            "same-optimizer": Baseline(around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105})),
+            "same-optimizer": Baseline(
+                around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105, 4: 700})
+            ),
         },
         model="cosmoflow",
         simulation="cosmology --samples 2000",

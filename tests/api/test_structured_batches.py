@@ -179,3 +179,42 @@ def test_windows_and_shifts_wrap_around_a_periodic_axis():
     starts, options = set(), {"augment": cf.Augment((), 0.25), "method": "plain", "steps": 1}
     fit(dense(1, 1), (x, x), loss=loss, periodic=[-1], **options)
     assert starts == {6, 7, 0, 1, 2}
+
+
+@pytest.mark.parametrize("keys", [None, ("x", ("y", "w"))])
+def test_a_label_with_a_weight_and_a_vector_longer_than_the_image(keys):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.image, self.vector = torch.nn.Conv2d(1, 2, 1), torch.nn.Linear(512, 2)
+
+        def forward(self, x, v):
+            return self.image(x).mean((2, 3)) + self.vector(v)
+
+    def loss(outputs, targets):
+        labels, weights = targets
+        return (
+            weights * torch.nn.functional.cross_entropy(outputs, labels, reduction="none")
+        ).mean()
+
+    data = [((torch.randn(1, 16, 16), torch.randn(512)), (n % 2, 0.5)) for n in range(8)]
+    if keys:
+        data = [{"x": x, "y": y, "w": w} for x, (y, w) in data]
+    run = fit(Model(), data, keys=keys, loss=loss, steps=4, method="progressive")
+    assert run.summary["stages"][0]["grid"][0] < 16 and "accuracy" in run.metrics
+
+
+def test_a_worker_init_fn_that_only_seeds_does_not_repeat_samples():
+    class Numbered(IterableDataset):
+        def __iter__(self):
+            return ((torch.full((1, 8, 8), float(n)), n % 2) for n in range(8))
+
+    def note(inputs, targets):
+        seen[:] = inputs[:, 0, 0, 0].tolist()
+        return inputs, targets
+
+    seen, loader = [], DataLoader(Numbered(), 8, num_workers=2, worker_init_fn=torch.manual_seed)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+    with pytest.warns(cf.CoarsefineWarning, match="one worker reads them all"):
+        fit(model, loader, steps=1, method="plain", augment=note)
+    assert sorted(seen) == list(range(8))

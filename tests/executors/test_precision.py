@@ -70,8 +70,10 @@ def test_it_is_used_where_it_is_clearly_faster(chosen, gain, half):
     assert chosen(gain) == half
 
 
-def test_it_is_not_used_for_a_regression(chosen):
-    assert chosen(2, data=(waves(8), torch.randn(8, 2))) is None
+def test_it_is_used_for_a_regression_unless_it_causes_the_error(chosen):
+    assert chosen(2, data=(waves(8), torch.randn(8, 2))) == "bfloat16"
+    model, x = nn.Conv2d(1, 1, 1), waves(8)
+    assert chosen(2, model, (x, model(x).detach() + 1e-4), method="plain", overwrite=True) is None
 
 
 @pytest.mark.parametrize(("spread", "half"), [(1, None), (0, "bfloat16")])
@@ -83,8 +85,8 @@ def test_it_is_not_used_where_it_would_round_a_channel_away(chosen, spread, half
 
 @pytest.mark.parametrize(("mean", "scale"), [(5000, 1), (7e4, 1e4)])
 def test_float16_warns_of_inputs_that_it_cannot_hold(chosen, monkeypatch, mean, scale):
-    def on_an_older_gpu(precision, *args, set_up=Precision.__init__):
-        set_up(precision, *args)
+    def on_an_older_gpu(precision, *args, set_up=Precision.__init__, **options):
+        set_up(precision, *args, **options)
         precision.can_use_bfloat16, precision.half = False, torch.float16
 
     monkeypatch.setattr(Precision, "__init__", on_an_older_gpu)

@@ -265,3 +265,23 @@ def test_lightning_coarsens_extras_and_stops_early_only_at_full_size(tmp_path):
     loader = DataLoader(TensorDataset(X, Y, X[:, 0].abs()), 8)
     trainer(tmp_path, *callbacks, max_epochs=30).fit(module, loader)
     assert max(module.edges[:18]) < 32 and module.edges[18:] == [32] * 4
+
+
+@lightning
+def test_lightning_with_an_average_inside_the_module_and_a_picture_in_the_batch(tmp_path):
+    class WithAverage(Module):
+        def __init__(self):
+            super().__init__(flat())
+            self.ema = torch.optim.swa_utils.AveragedModel(self.net)
+
+        def forward(self, x):
+            return self.net(x)
+
+        def on_before_zero_grad(self, optimizer):
+            self.ema.update_parameters(self.net)
+
+    x, y = bright_or_dark(16)
+    module, pictures = WithAverage(), torch.randint(255, x.shape, dtype=torch.uint8)
+    loader = DataLoader(TensorDataset(x, y, pictures), 4)
+    trainer(tmp_path, CoarseToFine(), max_epochs=3).fit(module, loader)
+    assert module.edges[0] == 8 and module.ema(x).shape == (16, 2)

@@ -159,3 +159,28 @@ def test_large_samples_are_scaled_by_many_of_them(tmp_path, role, monkeypatch):
         (data.input_mean, data.input_std) if role == "x" else (data.target_mean, data.target_std)
     )
     assert np.ravel(found) == pytest.approx([values.mean(), values.std()], rel=0.05)
+
+
+def test_grey_levels_with_zero_unlabelled(run, tmp_path):
+    masks_of(tmp_path / "d", (0, 85, 170, 255))
+    counts = json.loads(run("inspect d --json --ignore-index 0"))["splits"]["train"]["class_counts"]
+    assert counts == [7 * 64] * 3
+    run("train d --steps 2 --ignore-index 0 --out r")
+    trained = json.loads((tmp_path / "r" / "summary.json").read_text())["metrics"]
+    assert json.loads(run("evaluate r d --json"))["metrics"] == pytest.approx(trained, rel=1e-4)
+    (tmp_path / "r" / "summary.json").unlink()
+    run("train d --out r --resume")
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("tags", ["a b", "c b", "a c b"]),
+        ("label", ['"a, b"', '"b, c"', '"a, c"']),
+        ("label", ["\"['a', 'b']\"", "['c']", "['c']"]),
+    ],
+)
+def test_tags_that_never_stand_alone(tmp_path, header, cells):
+    with pytest.warns(cf.CoarsefineWarning, match="multi-label"):
+        data = read(table(tmp_path, header, lambda n: cells[n % 3])).description
+    assert data.task.multi_label and data.class_names == ["a", "b", "c"]

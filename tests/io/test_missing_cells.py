@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 import coarsefine as cf
 from coarsefine.grids.resample import resample
+from coarsefine.inference.export import WithPreprocessing
+from coarsefine.inference.trained_run import TrainedRun
 
 
 def write(path, cells, tag=None, **options):
@@ -129,6 +131,17 @@ def test_nan_in_one_sample_is_damage_until_the_option_says_otherwise(run, tmp_pa
     assert "add --nodata nan" in run("train d.npz --steps 2 --out r", 2)
     run("train d.npz --steps 2 --out r --nodata nan")
     run("train d.npz --config r/config.yaml --out again")
+
+
+def test_an_array_may_have_the_value_that_the_files_were_tagged_with(run, tmp_path):
+    tiles(tmp_path / "d", -9999, "-9999")
+    run("train d --steps 2 --method plain --out r")
+    predictor, file = cf.load("r"), "d/bare/0.tif"
+    expected = predictor(file, probabilities=True)
+    cells = torch.from_numpy(tifffile.imread(file))[None, None]
+    torch.testing.assert_close(predictor(cells, probabilities=True), expected)
+    exported = WithPreprocessing(TrainedRun.open(tmp_path / "r", None, "cpu"))
+    torch.testing.assert_close(exported(cells).softmax(1), expected)
 
 
 def test_restoration_refuses_missing_cells(run, tmp_path):

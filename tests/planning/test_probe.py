@@ -86,15 +86,14 @@ def test_too_little_memory_for_the_finest_level_is_found_at_the_start(method):
         if given[0].numel() > 8 * 32 * 32:
             raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
 
-    before = weights(model := flat())
+    (model := flat()).register_forward_pre_hook(scarce)
+    with pytest.warns(cf.CoarsefineWarning, match="accumulated over passes of 8"):
+        assert fit(model, bright_or_dark(), method=method, steps=20, batch_size=16).steps == 20
+    before = weights(model := pooled())
     model.register_forward_pre_hook(scarce)
-    with pytest.raises(cf.CoarsefineError, match=r"out of memory.*accumulate"):
-        fit(model, bright_or_dark(), method=method, steps=20, batch_size=16)
+    with pytest.raises(cf.CoarsefineError, match=r"allocate"):
+        fit(model, bright_or_dark(4, (128, 128)), method=method, steps=20)
     assert_same(before, weights(model))
-    assert (
-        fit(model, bright_or_dark(), method=method, steps=20, batch_size=8, accumulate=2).steps
-        == 20
-    )
 
 
 def test_a_model_that_needs_contiguous_tensors_gets_them(monkeypatch, tmp_path):

@@ -55,6 +55,8 @@ def test_every_kind_of_plan_recovers(method):
 def test_after_the_last_try_a_lower_rate_resumes(tmp_path, scheduler):
     options = {"out": tmp_path, "resume": True, "scheduler": scheduler}
     with pytest.raises(cf.DivergedError, match=r"1/64 of .* did not help. Lower lr and resume"):
+        fit_line(1e5, **options)
+    with pytest.raises(cf.DivergedError):
         fit_line(1e4, **options)
     with pytest.raises(cf.CoarsefineError, match="its lr was"):
         fit_line(2e4, **options)
@@ -98,6 +100,21 @@ def test_a_run_resumes_without_the_sample_that_stopped_it(tmp_path):
         assert fit(pooled(), Breaking(31), **options).steps == 8
     with pytest.raises(cf.CoarsefineError, match="its training data was 31"):
         fit(pooled(), Breaking(30), **options)
+
+
+def test_damage_that_shows_when_a_run_is_resumed(tmp_path):
+    def stop(event):
+        if event["event"] == "stage":
+            raise KeyboardInterrupt
+
+    options = {"steps": 4, "batch_size": 8, "out": tmp_path, "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        fit(pooled(), Breaking(32), callbacks=[stop], **options)
+    (damaged := Breaking(32, 31)).has_started = True
+    with pytest.raises(cf.CoarsefineError, match="remove that sample"):
+        fit(pooled(), damaged, **options)
+    with pytest.warns(cf.CoarsefineWarning, match="goes on with the training data"):
+        assert fit(pooled(), Breaking(31), **options).steps == 4
 
 
 def test_the_command_resumes_on_a_mended_file(run, tmp_path, monkeypatch):

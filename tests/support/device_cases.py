@@ -164,7 +164,6 @@ def test_restriction_is_on_the_device_and_resident_data_is_copied_once(each_step
 def test_too_little_memory_accumulates_and_keeps_the_data_on_the_host(monkeypatch, each_step):
     x = waves(64, (64, 64))
     monkeypatch.setattr(state, "memory", state.used + 5_000_000)
-    monkeypatch.setattr(state, "peak", 0)
     with pytest.warns(cf.CoarsefineWarning, match="accumulated over passes of (4|8)"):
         on_both(
             lambda: dense(outputs=1), (x, -x), method=cf.Progressive([2]), batch_size=32, steps=4
@@ -182,6 +181,24 @@ def test_graphs_give_the_eager_weights(each_step, tmp_path):
     torch.testing.assert_close(weights(graphed), weights(eager))
     assert [counts["replays"] for counts in each_step] == [0] * 8 + [1] * 8
     assert state.counts["replays"] > before
+
+
+def test_a_graph_follows_what_a_callback_changes():
+    def trained(graphs):
+        def change(event):
+            model[5].p = 0.9 if event.get("step", 0) > 2 else 0.1
+
+        model, tuning = flat(16), cf.Tuning(mixed_precision=False, graphs=graphs)
+        options = SGD | {"method": "plain", "evaluations": 4, "tuning": tuning}
+        fit(model, (X, Y), (X[:4], Y[:4]), callbacks=[change], device=None, **options)
+        return weights(model)
+
+    torch.testing.assert_close(trained(True), trained(False))
+
+
+def test_missing_cells_are_left_out_as_on_the_cpu():
+    y = X.masked_fill(torch.rand(X.shape) < 0.2, float("nan"))
+    on_both(lambda: dense(outputs=1), (X, y), method=cf.Progressive([2]), steps=4)
 
 
 @pytest.mark.parametrize(
@@ -210,6 +227,7 @@ def test_a_pass_that_no_graph_can_repeat_runs_eagerly(tmp_path, change, why):
 @pytest.mark.parametrize("has_tf32", [False, True])
 def test_a_precise_fit_gives_up_rounding_and_a_rough_one_keeps_it(monkeypatch, tmp_path, has_tf32):
     monkeypatch.setattr("coarsefine.executors.precision.has_tf32", lambda device: has_tf32)
+    monkeypatch.setattr("coarsefine.runtime.devices.has_tf32", lambda device: has_tf32)
     monkeypatch.setattr(state, "tf32", has_tf32)
     x, options = torch.randn(8, 1, 16), {"method": "plain", "steps": 200, "device": None}
     options |= {"optimizer": torch.optim.SGD, "lr": 0.3, "tuning": cf.Tuning(graphs=False)}

@@ -86,6 +86,8 @@ module = SimpleNamespace(
     set_sync_debug_mode=lambda mode: setattr(state, "strict", mode == "error"),
     get_sync_debug_mode=lambda: "default",
     Event=Event,
+    **dict.fromkeys(["Stream", "current_stream"], lambda: SimpleNamespace(wait_stream=id)),
+    stream=nullcontext,
     CUDAGraph=Graph,
     graph=capturing,
 )
@@ -93,6 +95,7 @@ _setup_privateuseone_for_python_backend(NAME, module)
 DEVICE = torch.device(NAME, 0)
 torch.accelerator.synchronize = lambda device=None: wait("synchronize")
 torch.accelerator.device_index = lambda index: nullcontext()
+torch.accelerator.reset_peak_memory_stats = lambda device: setattr(state, "peak", state.used)
 torch.accelerator.empty_cache = lambda: None
 torch.accelerator.get_memory_info = lambda device=None: (state.memory - state.used, state.memory)
 torch.accelerator.max_memory_allocated = lambda device=None: state.peak

@@ -10,7 +10,7 @@ from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.kept import Key
 from coarsefine.data.pyramid import Pyramid
 from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
-from coarsefine.data.samples import IndexedSamples
+from coarsefine.data.samples import PART_VALUES, IndexedSamples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
 from coarsefine.runtime.devices import to_device
@@ -43,8 +43,7 @@ class ArraySamples(IndexedSamples):
         if level is None:
             return self._from_host(rows, Level(self.arrays[0].shape[2:]))
         if self._resident is not None:
-            index = to_device(torch.from_numpy(rows), self._resident.inputs.device)
-            return self.restricted(self._resident[index], level, positions)
+            return self._from_device(self._resident, rows, level, positions)
         if self._device is not None and level.window is None and not self._is_cached(level):
             return self.restricted(self.fetch(rows), level)
         return self._from_host(rows, level, positions)
@@ -107,6 +106,17 @@ class ArraySamples(IndexedSamples):
             part = self.fetch(np.arange(start, min(start + step, self.count)))
             for whole, values in zip(self._resident.tensors, part.tensors, strict=True):
                 whole[start : start + step] = to_device(values, device)
+
+    def _from_device(
+        self, resident: Batch, rows: Array, level: Level, positions: Array | None
+    ) -> Batch:
+        index = to_device(torch.from_numpy(rows), resident.inputs.device)
+        step, parts = max(1, PART_VALUES // resident.inputs[0].numel()), []
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            places = None if positions is None else positions[some]
+            parts.append(self.restricted(resident[index[some]], level, places))
+        return parts[0] if len(parts) == 1 else Batch.concatenate(parts)
 
     def _is_cached(self, level: Level) -> bool:
         return self._pyramids[0].has_level(level.grid, self.entries[0].rule_at(level))

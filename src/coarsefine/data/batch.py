@@ -141,6 +141,10 @@ class Batch:
         at = self.input_count
         return Batch((*self.tensors[:at], targets, *self.tensors[at + 1 :]), self.entries)
 
+    def repeated(self, count: int) -> "Batch":
+        """Return `count` samples, made up of these."""
+        return Batch.concatenate([self] * -(-count // len(self)))[:count]
+
     def split(self, count: int) -> list["Batch"]:
         """Return `count` parts whose sizes differ by at most one."""
         parts = zip(*(tensor.tensor_split(count) for tensor in self.tensors), strict=True)

@@ -118,8 +118,8 @@ def open_cases(data: Any, name: str, store: Store | None) -> Sequence[Case]:
     if isinstance(data, DataLoader):
         if not only_batches(data):
             raise CoarsefineError(
-                f"{name} is a DataLoader that makes batches in its own way, and patches are cut "
-                "from single samples. Pass its dataset."
+                f"{name} makes its own batches or crops, and patches are cut from single, whole "
+                "samples. Pass its dataset without any cropping, or leave patch out."
             )
         data = data.dataset
     if isinstance(data, DatasetCases) or (

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from coarsefine.data.sources import is_map_style
+from coarsefine.data.structure import Picked
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.runtime.torch_compat import copy_loader
@@ -22,7 +23,7 @@ def picked(item: Any, keys: Keys) -> tuple[Any, Any]:
 
     def pick(key: Any) -> Any:
         if isinstance(key, tuple | list):
-            return tuple(map(pick, key))
+            return Picked(map(pick, key))
         try:
             return item[key]
         except (LookupError, TypeError) as error:
@@ -63,8 +64,11 @@ def with_keys(data: Any, keys: Keys | None, batch_size: int | None) -> Any:
 def _crops_in_a_sample(dataset: Any) -> int | None:
     with generators_preserved():
         first = dataset[0] if len(dataset) else None
-    is_list = isinstance(first, list) and all(isinstance(crop, Mapping) for crop in first)
-    return len(first or ()) if is_list else None
+    return len(first or ()) if _are_crops(first) else None
+
+
+def _are_crops(item: Any) -> bool:
+    return isinstance(item, list) and all(isinstance(crop, Mapping) for crop in item)
 
 
 def _collated(collate: Callable[[Any], Any], keys: Keys, items: Any) -> tuple[Any, Any]:
@@ -93,7 +97,12 @@ class _PickedStream(IterableDataset[Any]):
     keys: Keys
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        count = len(self.dataset)
+        with generators_preserved():
+            first = next(iter(self.dataset), None)
+        return count * len(first or ()) if _are_crops(first) else count
 
     def __iter__(self) -> Iterator[Any]:
-        return (picked(item, self.keys) for item in self.dataset)
+        for item in self.dataset:
+            for crop in item if _are_crops(item) else [item]:
+                yield picked(crop, self.keys)

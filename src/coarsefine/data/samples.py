@@ -1,8 +1,11 @@
 """The interface between any kind of data and the trainer."""
 
 import itertools
+import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +22,16 @@ from coarsefine.runtime.seeds import derive_seed
 from coarsefine.runtime.threads import map_ahead
 
 SCAN_SECONDS = 5.0
+PART_VALUES = 2**26
+"""A device restricts so many at a time, since a coarse level's batch may be large."""
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class _Unrestricted(Batch):
+    """A batch that has been read ahead, and is still to be brought to its level."""
+
+    level: Level = field(default_factory=lambda: Level(()))
 
 
 class Samples(ABC):
@@ -41,6 +53,7 @@ class Samples(ABC):
     def __init__(self) -> None:
         self.resampling, self.waiting = Stopwatch(), Stopwatch()
         self._device: torch.device | None = None
+        self._thread = threading.get_ident()
 
     @abstractmethod
     def peek(self, count: int) -> Batch:
@@ -113,10 +126,15 @@ class Samples(ABC):
 
     def restricted(self, batch: Batch, level: Level, positions: Array | None = None) -> Batch:
         """Return a batch at full resolution on `level`, by the device if it has been named."""
+        if (device := self._device) is None or level.window is not None:
+            with self.resampling:
+                return batch.at(level, positions)
+        if threading.get_ident() != self._thread:  # Only one thread may use a device.
+            return _Unrestricted(batch.tensors, batch.entries, level)
         with self.resampling:
-            if (device := self._device) is not None and level.window is None:
-                batch = batch.map(lambda tensor: to_device(tensor, device))
-            return batch.at(level, positions)
+            parts = batch.split(min(len(batch), math.ceil(batch.inputs.numel() / PART_VALUES)))
+            moved = [part.map(lambda x: to_device(x, device)).at(level) for part in parts]
+            return moved[0] if len(moved) == 1 else Batch.concatenate(moved)
 
     @property
     def epoch_size(self) -> int:
@@ -133,7 +151,14 @@ class Samples(ABC):
         return False
 
     def _batches(self, read: Callable[[T], Batch], orders: Iterator[T]) -> Iterator[Batch]:
-        return map_ahead(read, orders, 1) if self.reads_ahead else map(read, orders)
+        if not self.reads_ahead:
+            return map(read, orders)
+        return (
+            self.restricted(Batch(b.tensors, b.entries), b.level)
+            if isinstance(b, _Unrestricted)
+            else b
+            for b in map_ahead(read, orders, 1)
+        )
 
 
 def window_positions(level: Level, seed: int, seen: int, count: int) -> Array | None:

@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -51,23 +52,14 @@ def as_loader(data: Any, name: str, batch_size: int | None, group: ProcessGroup)
         return data
     source: Any = dataset
     if loader is not None and (workers := loader.num_workers):
-        if workers > 1 and not (
-            loader.worker_init_fn or _tried(name, asks_for_its_worker, dataset)
-        ):
+        if workers > 1 and not _tried(name, _divides_among_workers, loader):
             warn(
                 f"{name} does not divide its samples among its loader's {workers} workers, so one "
                 "worker reads them all. To use more, have it look at get_worker_info()."
             )
             workers = 1
         # Batches are made here, or each worker would end on a short one.
-        source = DataLoader(
-            dataset,
-            None,
-            num_workers=workers,
-            collate_fn=_as_it_is,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-        )
+        source = _single_samples(loader, workers, loader.worker_init_fn)
     is_divided = group.size > 1 and len(set(group.all_gather(_tried(name, _start, source)))) > 1
     count = None
     if not is_divided:  # Otherwise its length may be that of all ranks, or its own.
@@ -87,6 +79,32 @@ def as_loader(data: Any, name: str, batch_size: int | None, group: ProcessGroup)
     return DataLoader(
         stream, loader.batch_size, collate_fn=loader.collate_fn, drop_last=loader.drop_last
     )
+
+
+def _single_samples(loader: DataLoader[Any], workers: int, start: Any) -> DataLoader[Any]:
+    return DataLoader(
+        loader.dataset,
+        None,
+        num_workers=workers,
+        collate_fn=_as_it_is,
+        worker_init_fn=start,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+
+
+def _divides_among_workers(loader: DataLoader[Any]) -> bool:
+    """Return whether two workers with the same random numbers begin with different samples."""
+    if not (loader.worker_init_fn or asks_for_its_worker(loader.dataset)):
+        return False
+    workers, start = loader.num_workers, partial(_start_alike, loader.worker_init_fn)
+    first = list(islice(_single_samples(loader, workers, start), 2))
+    return _start(first[:1]) != _start(first[1:])
+
+
+def _start_alike(users_start: Any, worker: int) -> None:
+    if users_start is not None:
+        users_start(worker)
+    reseed(0, "stream")
 
 
 def _tried(name: str, look: Any, source: Any) -> Any:

@@ -13,6 +13,10 @@ from coarsefine.data.rows import as_tensor
 from coarsefine.errors import CoarsefineError
 
 
+class Picked(tuple[Any, ...]):
+    """The values under several keys, which are separate entries whatever their shapes."""
+
+
 class Columns(NamedTuple):
     """Something for each entry of a batch, in its order."""
 
@@ -21,7 +25,7 @@ class Columns(NamedTuple):
 
 
 def flattened(inputs: Any, targets: Any, has_parts: tuple[bool, bool], origin: str) -> Columns:
-    """Return the parts of both in one list. The input with the largest grid comes first."""
+    """Return the parts of both in one list. The input that has the grid comes first."""
     columns: list[tuple[Any, Entry]] = []
     roles: tuple[Role, Role] = "input", "target"
     for role, given, is_divided in zip(roles, (inputs, targets), has_parts, strict=True):
@@ -55,8 +59,21 @@ def has_parts(value: Any, batched: bool) -> bool:
     if not isinstance(value, tuple | list):
         return False
     shapes = {tuple(getattr(part, "shape", ())) for part in value}
+    if isinstance(value, Picked) or (isinstance(value, tuple) and _is_label_with_weight(value)):
+        return True
     # A loader turns tuples into lists.
     return len(shapes) > 1 or (any(shapes) and (batched or isinstance(value, tuple)))
+
+
+def _is_label_with_weight(parts: tuple[Any, ...]) -> bool:
+    """Return whether whole and real numbers are mixed. Numbers of one kind make a vector."""
+    kinds = {
+        part.is_floating_point()
+        if isinstance(part, Tensor)
+        else isinstance(part, float | np.floating)
+        for part in parts
+    }
+    return len(kinds) > 1
 
 
 def checked_pair(item: Any, origin: str) -> tuple[Any, Any]:
@@ -100,4 +117,4 @@ def check_same_entries(
 
 def _size(value: Any) -> tuple[int, int]:
     shape = getattr(value, "shape", ())
-    return math.prod(shape), len(shape)
+    return len(shape), math.prod(shape)

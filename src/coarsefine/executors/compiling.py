@@ -53,7 +53,10 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
         with warnings.catch_warnings(action="ignore"), recompile_limit(MOST_GRAPHS):
             compiled = _compile(replica.model)
             compiling = seconds(compiled)
-            is_right = gives_same_gradient(replica, term, using_compiled(replica, compiled))
+            rounding = ROUNDING if replica.precision.half is None else HALF_ROUNDING
+            is_right = gives_same_gradient(
+                replica, term, using_compiled(replica, compiled), rounding
+            )
         if not is_right:
             return None, f"Compiling at {where} gave other gradients. Going on without."
         pairs = [(seconds(None), seconds(compiled)) for _ in range(3)]
@@ -69,7 +72,9 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
     return None, f"{text} Going on without."
 
 
-def gives_same_gradient(replica: Replica, term: Term, fast: AbstractContextManager[None]) -> bool:
+def gives_same_gradient(
+    replica: Replica, term: Term, fast: AbstractContextManager[None], rounding: float
+) -> bool:
     """Return whether a pass within `fast` has the eager gradient, but for rounding and dropout."""
 
     def gradients(way: AbstractContextManager[None], seed: int) -> list[Tensor]:
@@ -82,7 +87,6 @@ def gives_same_gradient(replica: Replica, term: Term, fast: AbstractContextManag
         eager, redrawn = gradients(nullcontext(), 0), gradients(nullcontext(), 1)
         ours = gradients(fast, 0)
     whole = torch.stack([gradient.norm().cpu() for gradient in eager]).norm()
-    rounding = ROUNDING if replica.precision.half is None else HALF_ROUNDING
     # float16 may overflow in either, until its scale has been found.
     return not whole.isfinite() or all(
         (c - a).norm() <= 3 * (b - a).norm() + rounding * (a.norm() + NEGLIGIBLE * whole)

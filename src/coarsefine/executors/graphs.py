@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from coarsefine.errors import describe, format_shape
-from coarsefine.executors.compiling import gives_same_gradient
+from coarsefine.errors import CoarsefineError, describe, format_shape
+from coarsefine.executors.compiling import ROUNDING, gives_same_gradient
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.runtime.seeds import generator_states, generators_preserved
+from coarsefine.runtime.torch_compat import has_hooks, tensors_in
 from coarsefine.surgery.extra_state import extra_states
 from coarsefine.surgery.state import state_preserved, tensors
 
-LEAST_GAIN, WARM_UPS = 0.1, 3
+LEAST_GAIN, WARM_UPS, MOST_RECORDINGS = 0.1, 3, 50
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -30,21 +31,48 @@ class GraphedGradient:
     def __init__(self, replica: Replica, term: Term) -> None:
         self._replica, self._module = replica, torch.get_device_module(replica.device)
         self._term = term._replace(batch=replica.laid_out(term.batch).clone())
-        self._warm_up()
-        self._capture()
+        self._stream, self._recordings_left = self._module.Stream(), MOST_RECORDINGS
+        self._record()
 
     def __call__(self, terms: Sequence[Term]) -> Tensor:
         replica, static = self._replica, self._term.batch.tensors
-        if len(terms) > 1 or _forms(terms[0].batch.tensors) != _forms(static):
+        fits = len(terms) == 1 and _forms(terms[0].batch.tensors) == _forms(static)
+        if not (fits and self._is_up_to_date()):
             return replica.eager_gradient(terms)
-        if self._setting() != self._captured_in:  # As after an evaluation of a resized head.
-            self._capture()
         for place, values in zip(static, terms[0].batch.tensors, strict=True):
             place.copy_(values)
         self._graph.replay()
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
         return self._loss.clone()
+
+    def _is_up_to_date(self) -> bool:
+        """Record again if a callback, an evaluation or a new precision has changed the pass."""
+        if self._recordings_left and _setting(self._replica) != self._recorded_in:
+            try:
+                with generators_preserved():
+                    self._record()
+            except CoarsefineError:
+                raise
+            except Exception:
+                self._recordings_left = 0
+        return self._recordings_left > 0
+
+    def _record(self) -> None:
+        """Warm up and capture on one side stream, which is left even if the capture fails."""
+        replica, module = self._replica, self._module
+        self._recordings_left -= 1
+        self._stream.wait_stream(module.current_stream())
+        try:
+            with module.stream(self._stream):
+                self._warm_up()
+                self._capture()
+        finally:
+            module.current_stream().wait_stream(self._stream)
+        self._gradients = [(parameter, parameter.grad) for parameter in replica.model.parameters()]
+        self._recorded_in = _setting(replica)
+        # While these are held, no other tensor can get their addresses.
+        self._held = [tensor.data for tensor in tensors(replica.model).values()]
 
     def _warm_up(self) -> None:
         """Let cuDNN choose its kernels, and raise if the pass does what a graph cannot repeat."""
@@ -60,25 +88,28 @@ class GraphedGradient:
                 module.set_sync_debug_mode(mode)
             if _python_state(replica) != before or extra_states(replica.model):
                 raise ValueError("a pass changes Python's state, or draws from its generators")
+            if any(has_hooks(one) for one in replica.model.modules()):
+                raise ValueError("the model has hooks, which a graph would not call")
 
     def _capture(self) -> None:
-        replica = self._replica
-        replica.optimizer.zero_grad()
         self._graph = self._module.CUDAGraph()
-        with self._module.graph(self._graph, capture_error_mode="thread_local"):
-            self._loss = replica.eager_gradient([self._copy()])
-        self._gradients = [(parameter, parameter.grad) for parameter in replica.model.parameters()]
-        self._captured_in = self._setting()
-        # While these are held, no other tensor can get their addresses.
-        self._held = [tensor.data for tensor in tensors(replica.model).values()]
+        options = {"stream": self._stream, "capture_error_mode": "thread_local"}
+        try:
+            with self._module.graph(self._graph, **options):
+                self._loss = self._replica.eager_gradient([self._copy()])
+        except Exception as error:
+            try:  # A failed capture can leave the device's generator unusable.
+                torch.rand(1, device=self._replica.device)
+            except RuntimeError:
+                raise CoarsefineError(
+                    f"Recording a CUDA graph failed with {describe(error)}, and the device has not "
+                    "recovered. In a new process, set Tuning(graphs=False) or --no-graphs."
+                ) from error
+            raise
 
     def _copy(self) -> Term:
         """A model may change its inputs in place."""
         return self._term._replace(batch=self._term.batch.clone())
-
-    def _setting(self) -> list[object]:
-        addresses = [tensor.data_ptr() for tensor in tensors(self._replica.model).values()]
-        return [*addresses, self._replica.precision.title]
 
 
 @contextmanager
@@ -102,10 +133,13 @@ def try_graph(replica: Replica, term: Term, keep: bool) -> tuple[GraphedGradient
         with generators_preserved():
             graph = GraphedGradient(replica, term)
             # On other values than it was recorded with, which it must not have kept.
-            other = term._replace(batch=term.batch.with_inputs(0.5 * term.batch.inputs.flip(0)))
-            if not gives_same_gradient(replica, other, using_graph(replica, graph)):
+            batch = term.batch.map(lambda tensor: tensor.roll(1, 0))
+            other = term._replace(batch=batch.with_inputs(0.5 * batch.inputs))
+            if not gives_same_gradient(replica, other, using_graph(replica, graph), ROUNDING):
                 return None, f"{where} gave other gradients. Going on without."
             before, after = seconds(None), seconds(graph)
+    except CoarsefineError:
+        raise
     except Exception as error:
         return None, f"{where} failed with {describe(error)}. Going on without."
     text = f"{where} takes a step from {1000 * before:.1f} to {1000 * after:.1f} ms."
@@ -118,16 +152,23 @@ def _forms(batch: Sequence[Tensor]) -> list[object]:
     return [(tensor.shape, tensor.dtype) for tensor in batch]
 
 
+def _setting(replica: Replica) -> list[Any]:
+    """Return what a recorded pass depends on, beside the values in its tensors."""
+    held = [(x.data_ptr(), x.requires_grad) for x in tensors(replica.model).values()]
+    plain = [value for value in _attributes(replica) if isinstance(value, int | float | str)]
+    return [held, plain, replica.precision.title]
+
+
 def _python_state(replica: Replica) -> list[Any]:
-    """Return the generators' states, and the plain values and addresses that the modules hold."""
+    """Return what a pass must leave as it is, if a graph is to take its place."""
+    values = _attributes(replica)
+    lengths = [len(value) for value in values if isinstance(value, list | dict | set)]
+    kept = [id(tensor) for tensor in tensors_in([v for v in values if not isinstance(v, dict)])]
+    return [_setting(replica), generator_states(), lengths, kept]
+
+
+def _attributes(replica: Replica) -> list[Any]:
     modules = list(replica.model.modules())
     if isinstance(loss := replica.objective.users_loss, nn.Module):
         modules += loss.modules()
-    values = [value for module in modules for value in vars(module).values()]
-    return [
-        generator_states(),
-        [value for value in values if isinstance(value, int | float | str)],
-        [len(value) for value in values if isinstance(value, list | dict | set)],
-        [id(value) for value in values if isinstance(value, Tensor)],
-        [tensor.data_ptr() for tensor in tensors(replica.model).values()],
-    ]
+    return [value for module in modules for value in vars(module).values()]

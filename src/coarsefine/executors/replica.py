@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from coarsefine.grids.spacing import at_level
 from coarsefine.optim.optimizers import make_optimizer
 from coarsefine.optim.updater import Updater, needs_closure
 from coarsefine.runtime.clock import Stopwatch, seconds_of
+from coarsefine.runtime.devices import without_tf32
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.head import Head
 from coarsefine.surgery.layout import has_channels_last, set_layout, with_layout
@@ -49,6 +50,7 @@ class ExecutionSettings(NamedTuple):
     bfloat16: bool
     tf32: bool = True
     pass_cells: int | None = None
+    float16: bool = True
 
 
 class Replica:
@@ -114,11 +116,14 @@ class Replica:
     @property
     def settings(self) -> ExecutionSettings:
         bfloat16 = self.precision.half == torch.bfloat16
-        return ExecutionSettings(self.channels_last, bfloat16, self.precision.tf32, self.pass_cells)
+        tf32, float16 = self.precision.tf32, self.precision.half == torch.float16
+        return ExecutionSettings(self.channels_last, bfloat16, tf32, self.pass_cells, float16)
 
     def adopt(self, settings: ExecutionSettings) -> None:
         self.set_layout(settings.channels_last)
         self.precision.use_bfloat16(settings.bfloat16)
+        if self.precision.half == torch.float16 and not (settings.float16 or settings.bfloat16):
+            self.precision.give_up()
         self.precision.tf32 &= settings.tf32
         self.pass_cells = settings.pass_cells
 
@@ -146,7 +151,7 @@ class Replica:
         with at_level(self.head.full, level or Level(self.head.full)):
             if training:
                 return self.precision.autocast(lambda: self.head.call(batch, grid, self.compiled))
-            with nullcontext() if self.precision.tf32 else self.precision.products():
+            with without_tf32(self.device):
                 return self.head.call(batch, grid)
 
     def loss(self, output: Any, batch: Batch, level: Level, training: bool = True) -> Tensor:
@@ -222,7 +227,7 @@ class Replica:
         self.head.resize(tuple(state["grid"]))
         self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
         bfloat16 = self.tuning.mixed_precision or state.get("bfloat16", self.settings.bfloat16)
-        further = {name: state[name] for name in ("tf32", "pass_cells") if name in state}
+        further = {name: state[name] for name in ("tf32", "pass_cells", "float16") if name in state}
         self.adopt(ExecutionSettings(state["channels_last"], bfloat16, **further))
         self.model.load_state_dict(state["model"])
         self.updater.load_state_dict(state)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.inference.trained_run import TrainedRun
+from coarsefine.io.missing import NEAR_FLOAT_LIMIT
 from coarsefine.runtime.files import atomic_write
 from coarsefine.tasks.outputs import main_output
 
@@ -38,7 +39,9 @@ class WithPreprocessing(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         known = torch.ones_like(inputs, dtype=torch.bool)
         if self._nodata is not None:
-            known = ~inputs.isnan() & (inputs != self._nodata)
+            is_extreme = abs(self._nodata) > NEAR_FLOAT_LIMIT
+            marked = inputs.abs() > NEAR_FLOAT_LIMIT if is_extreme else inputs == self._nodata
+            known = ~(inputs.isnan() | marked)
             inputs = torch.where(known, inputs, 0)
         if self._own_scale:
             axes = list(range(2, inputs.ndim))

@@ -16,6 +16,7 @@ from coarsefine.errors import CoarsefineError, check_integer, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import SlidingWindows
 from coarsefine.inference.trained_run import TrainedRun
+from coarsefine.runtime.devices import without_tf32
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import rejection
 
@@ -95,7 +96,7 @@ class MapPredictor:
         batch = self.trained.preprocessor.inputs(Batch.of_inputs(as_tensor(windows)))
         batch = batch.map_inputs(Tensor.contiguous)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_tf32(batch.inputs.device):
                 output = main_output(batch.call(self.trained.model)).float()
             if output.shape[-len(grid) :] != grid:
                 raise ValueError(f"its output is {format_shape(output.shape)}")

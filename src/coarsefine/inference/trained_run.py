@@ -38,7 +38,7 @@ from coarsefine.io.labels import (
 )
 from coarsefine.io.splits import groups_of, validation_mask
 from coarsefine.runs.folder import RunFolder
-from coarsefine.runtime.devices import choose_device, device_and_dtype
+from coarsefine.runtime.devices import choose_device, device_and_dtype, without_tf32
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import check_problem, rejection
@@ -122,10 +122,11 @@ class TrainedRun:
             samples = open_samples(data, split, None)
         problem = check_problem(self.model, samples, None, preprocessor, self.data.names, str(path))
         forward = partial(Batch.call, model=self.model)
-        if isinstance(samples, PatchSamples):
-            sums = score_cases(self.model, forward, problem, samples)
-        else:
-            sums = score(self.model, forward, problem, samples.ordered(self.batch_size))
+        with without_tf32(problem.device):
+            if isinstance(samples, PatchSamples):
+                sums = score_cases(self.model, forward, problem, samples)
+            else:
+                sums = score(self.model, forward, problem, samples.ordered(self.batch_size))
         found: dict[str, Any] = {"split": split, "samples": samples.count, "metrics": sums.result()}
         if sums.dice is not None:
             classes = [str(problem.metrics.class_names[label]) for label in sums.dice.foreground]
@@ -156,7 +157,7 @@ class TrainedRun:
             batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
             x = batch.inputs
             try:
-                with torch.no_grad():
+                with torch.no_grad(), without_tf32(x.device):
                     output = main_output(batch.call(self.model)).float().cpu()
             except Exception as error:
                 raise rejection(batch, error) from error
@@ -183,7 +184,7 @@ class TrainedRun:
             for axis, (edge, multiple) in enumerate(zip(grid, multiples, strict=True), 2):
                 padded = mirrored(padded, axis, 0, -edge % multiple)
             try:
-                with torch.no_grad():
+                with torch.no_grad(), without_tf32(x.device):
                     y = main_output(self.model(padded.contiguous()))[0]
                 if list(y.shape[1:]) != np.multiply(padded.shape[2:], scale).tolist():
                     raise ValueError(f"its output is {format_shape(y.shape)}")
@@ -252,7 +253,7 @@ class TrainedRun:
         if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
             pair = binarised(pair)
         if values := self.data.mask_values:
-            if unknown_values := labels_of(pair) - {*values, task.ignore_index}:
+            if unknown_values := labels_of(pair) - {*values, self.data.unlabelled_value}:
                 raise CoarsefineError(
                     f"The masks of {path} have the value {min(unknown_values)}, which the run "
                     f"never saw. It knows {', '.join(map(str, values))}."

@@ -22,6 +22,7 @@ from coarsefine.planning.batch_size import choose_batch_sizes
 from coarsefine.planning.planner import Planner
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
+from coarsefine.runtime.torch_compat import with_child
 from coarsefine.surgery.norms import recalibrate, tracking_norms
 from coarsefine.surgery.state import modes_preserved, set_data, tensors
 from coarsefine.tasks.outputs import main_output
@@ -51,13 +52,26 @@ def _stand_in_loss(output: Any, targets: Any) -> Tensor:
     return torch.where((main_output(targets) != VOID).any(), main_output(output).float().mean(), 0)
 
 
-def _copy_in(average: nn.Module, model: nn.Module) -> nn.Module:
-    """Return the part of `average` that is a copy of `model`, as `AveragedModel.module` is."""
-    names = list(tensors(model))
-    for module in average.modules():
-        if type(module) is type(model) and list(tensors(module)) == names:
-            return module
-    raise CoarsefineError("average must be a copy of the model, or hold one as AveragedModel does.")
+def copy_in(average: nn.Module, model: nn.Module) -> nn.Module | None:
+    """Return the part of `average` that is a copy of `model`, as `AveragedModel.module` is.
+
+    If it copies the one child that is trained, return the model with that in the child's place.
+    """
+
+    def copy_of(original: nn.Module) -> nn.Module | None:
+        alike = (one for one in average.modules() if type(one) is type(original))
+        return next((one for one in alike if list(tensors(one)) == list(tensors(original))), None)
+
+    children = [
+        (n, one) for n, one in model.named_children() if one is not average and tensors(one)
+    ]
+    if (
+        len(children) == 1
+        and (child := copy_of(children[0][1])) is not None
+        and copy_of(model) is None
+    ):
+        return with_child(model, children[0][0], child)
+    return copy_of(model)
 
 
 class CoarseHead(NamedTuple):
@@ -118,7 +132,13 @@ class ExternalLoop:
             self._planned_modes = self._loop_modes = self._modes()
         self.problem, self._head = problem, self._replica.head
         self._controller = StageController(TimedPlan(plan), config.budget, problem.train.epoch_size)
-        self._averages = [self._head.of_copy(_copy_in(average, model)) for average in averages]
+        self._averages = []
+        for average in averages:
+            if (copy := copy_in(average, model)) is None:
+                raise CoarsefineError(
+                    "average must be a copy of the model, or hold one as AveragedModel does."
+                )
+            self._averages.append(self._head.of_copy(copy))
         self._review: Review | None = Review(self._replica, problem, sizes.whole)
         self._has_moved_on = False
         self._inspect_next_step, self._can_calibrate, self._full_steps = True, True, 0
@@ -200,8 +220,11 @@ class ExternalLoop:
                 recalibrate(self._model, partial(Batch.call, model=self._model), given)
             for average in (head.model for head in self._averages):
                 with modes_preserved(average):
-                    for module, mode in zip(average.modules(), self._loop_modes, strict=True):
-                        module.training = mode
+                    modes = dict(
+                        zip(dict(self._model.named_modules()), self._loop_modes, strict=True)
+                    )
+                    for name, module in average.named_modules():
+                        module.training = modes.get(name, module.training)
                     recalibrate(average, partial(Batch.call, model=average), given)
 
     def _inspect(self, arguments: tuple[Any, ...], std: Tensor, mean: Tensor) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from coarsefine.data.mappings import picked
 from coarsefine.data.samples import window_positions
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError
-from coarsefine.integrations.external_loop import ExternalLoop, supported_method
+from coarsefine.integrations.external_loop import ExternalLoop, copy_in, supported_method
 from coarsefine.plan import Method
 from coarsefine.runtime.torch_compat import tensors_in
+from coarsefine.tasks.entries import FEW_LABELS
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES
 from coarsefine.training.stages import LAST_STRETCH
 
@@ -187,8 +189,11 @@ class CoarseToFine(Callback):
             self._method,
             int(steps),
             self._preprocess,
-            self._recipe,
-            _averages_in(trainer, module),
+            replace(
+                self._recipe,
+                kinds=_kinds_of_extras(batch, self._keys) | dict(self._recipe.kinds or {}),
+            ),
+            [one for one in _averages_in(trainer, module) if copy_in(one, network) is not None],
         )
         self._users_min_steps = trainer.min_steps
         if trainer.world_size > 1:
@@ -200,6 +205,9 @@ class CoarseToFine(Callback):
 
     def _find_network(self, module: LightningModule) -> nn.Module:
         children = {n: child for n, child in module.named_children() if list(child.parameters())}
+        children = {
+            n: child for n, child in children.items() if not isinstance(child, AveragedModel)
+        }
         if self._network in dict(module.named_modules()):
             return module.get_submodule(self._network or "")
         if self._network is None and type(module).forward is not LightningModule.forward:
@@ -210,6 +218,17 @@ class CoarseToFine(Callback):
             f"network must name the submodule that turns inputs into outputs, such as one of "
             f"{', '.join(children)}; got {self._network!r}."
         )
+
+
+def _kinds_of_extras(batch: Columns, keys: tuple[Any, Any]) -> dict[str, str]:
+    """Take further integer tensors with many values for pictures, since nobody has named them."""
+    named = len(keys[1]) if isinstance(keys[1], tuple | list) else 1
+    targets = [pair for pair in zip(*batch, strict=True) if pair[1].role == "target"]
+    return {
+        entry.name: "field"
+        for tensor, entry in targets[named:]
+        if tensor.ndim > 2 and not tensor.is_floating_point() and len(tensor.unique()) > FEW_LABELS
+    }
 
 
 def _averages_in(trainer: Trainer, module: LightningModule) -> list[nn.Module]:

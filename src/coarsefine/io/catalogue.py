@@ -69,6 +69,8 @@ class Catalogue:
     """Whether each channel has a file of its own, named as in nnU-Net."""
     missing: bool = False
     """Whether inputs and fields may hold NaN for missing cells."""
+    nodata: float | None = None
+    """The value that every file's tag names, if they agree on one."""
     image_dtype: str | None = None
     """The type of the image files, if they were converted to hold NaN."""
     linked_files: Sequence[Path] = ()

@@ -49,9 +49,11 @@ class Description:
     missing: bool | None = None
     """Whether some cells were missing. None for a run that did not look for no-data tags."""
     nodata: float | None = None
-    """The value that marked them, if it was given and is not NaN."""
+    """The value that marked them, if it is the same in all files and is not NaN."""
     mask_values: list[int] | None = None
     """Each class's value in the masks, if those were grey levels or other scattered numbers."""
+    unlabelled_value: int | None = None
+    """The value beside those that was ignored."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":

@@ -1,6 +1,7 @@
 """From a path to decoded splits with their description."""
 
 import math
+import re
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +20,7 @@ from coarsefine.data.samples import Samples
 from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, warn
+from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, noted_warnings, warn
 from coarsefine.io import layouts
 from coarsefine.io.arrays.axes import channels_first
 from coarsefine.io.catalogue import Catalogue, Pair, Split
@@ -69,12 +70,15 @@ class Loaded:
 def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     """Read the data at `path`, split it, and work out its task and scaling."""
     try:
-        return _load(path, options, store)
+        with noted_warnings() as shown:
+            return _load(path, options, store)
     except NotFiniteError as error:
         if options.nodata is not None or options.restoration is not None:
             raise
         found = error
-    with warnings.catch_warnings(action="ignore"):  # They have been shown.
+    with warnings.catch_warnings():
+        for text in shown:
+            warnings.filterwarnings("ignore", re.escape(text))
         loaded = _load(path, replace(options, nodata=math.nan), store)
     if not has_recurring_nan(loaded.train):
         raise NotFiniteError(f"{found} If they are missing cells, add --nodata nan.")
@@ -103,7 +107,7 @@ def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     first = samples.peek(1)
     asked = "field" if corruption else options.task or catalogue.kind
     task = Task(infer_kind(samples, asked), multi_label=asked == MULTI_LABEL)
-    painted, values, names = False, None, catalogue.class_names
+    painted, values, unlabelled, names = False, None, None, catalogue.class_names
     chosen = catalogue.own_scale, catalogue.channel_axis, catalogue.spacing, catalogue.patch
     key = key.given(catalogue.missing, _finite(options.nodata))
     key = key.given(chosen, corruption, [tuple(tensor.shape) for tensor in first.tensors])
@@ -123,8 +127,10 @@ def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
             _warn_of_values(values)
             splits = [renumbered(split, values) for split in splits]
             labels, names = set(range(len(values))), list(map(str, values))
+            # What is unlabelled has become padding, since its value may now be a class's number.
+            unlabelled, ignored = ignored, None
         task = with_labels(task, labels, ignored, names)
-        if (catalogue.padded or (values and ignored is not None)) and task.spatial:
+        if (catalogue.padded or unlabelled is not None) and task.spatial:
             if task.ignored is None:
                 task = replace(task, ignore_index=VOID if max(labels) < VOID else -1)
             splits = [ignore_padding(split, task) for split in splits]
@@ -154,8 +160,9 @@ def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         channel_files=catalogue.channel_files,
         fitting=catalogue.fitting,
         missing=catalogue.missing,
-        nodata=_finite(options.nodata),
+        nodata=_finite(options.nodata) if options.nodata is not None else catalogue.nodata,
         mask_values=values,
+        unlabelled_value=unlabelled,
     )
     if not (task.labelled or task.multi_label):
         some = _some(train, "targets")

@@ -105,7 +105,10 @@ def progressive_plan(
             levels.append(level)
             shares.append(share)
     if fills:
-        return filled_plan(probe, list(zip(levels, shares, strict=True)), WORTHWHILE)
+        plan = filled_plan(probe, list(zip(levels, shares, strict=True)), WORTHWHILE)
+        if len(plan) == 1 and plan[0].batch_size == probe.batch_size:
+            warn_full_size_only(probe)
+        return plan
     if levels == [full] and suits and not declined:
         warn_full_size_only(probe)
     return Plan(

@@ -89,9 +89,7 @@ class StepTimer:
         """Return the seconds of a step on `size` samples, made up of those that are at hand."""
         count = self._group.largest_shard(size)
         term = example_term(self._problem, self._stored, level, count)
-        batch = term.batch
-        copies = math.ceil(count / len(batch))
-        return self._timed(term._replace(batch=Batch.concatenate([batch] * copies)[:count]), 2)
+        return self._timed(term._replace(batch=term.batch.repeated(count)), 2)
 
     def affordable_passes(self, level: Level) -> int:
         """Return how often to repeat a step whose layers are to be timed."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,15 @@ class RunFolder:
     def has_finished(self) -> bool:
         return self.summary.exists() and self.weights.exists()
 
-    def last_event(self) -> str | None:
-        """Return the kind of the last event that was written, if it is whole."""
-        try:
-            return str(json.loads(self.events.read_bytes().splitlines()[-1])["event"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
+    def failures(self) -> set[str]:
+        """Return which of the events "diverged" and "damaged" the log ends with."""
+        found = set()
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            for line in reversed(self.events.read_bytes().splitlines()):
+                if (kind := json.loads(line)["event"]) not in ("diverged", "damaged"):
+                    break
+                found.add(kind)
+        return found
 
     def recover_checkpoint(self) -> bool:
         """Replace a missing checkpoint with the previous one. Return whether there is one."""

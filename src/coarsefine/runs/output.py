@@ -11,7 +11,7 @@ from torch import nn
 
 from coarsefine import methods
 from coarsefine.config.training import TrainConfig
-from coarsefine.errors import CoarsefineError, warn
+from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.report.progress import display
 from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.checkpoints import load_checkpoint
@@ -105,6 +105,14 @@ class RunOutput(ExitStack):
 
             write_text(self.folder.report, render(log.events, self.folder.path.resolve().name))
 
+    def _note_damage(self, _: object, error: BaseException | None, __: object) -> None:
+        """Let the data be mended also if the damage shows as soon as a resumed run reads it."""
+        folder = self.folder
+        assert folder is not None
+        is_noted = folder.has_finished() or "damaged" in folder.failures()
+        if isinstance(error, DamagedSampleError) and not is_noted:
+            folder.append({"event": "damaged", "message": str(error)})
+
     def _claim(self) -> tuple[StoredSettings | None, bool]:
         """Return the values of `stored` and `has_only_results`."""
         if (folder := self.folder) is None:
@@ -126,8 +134,10 @@ class RunOutput(ExitStack):
                 "cannot be read, so your data and settings are not compared with the run's."
             )
             return None, True
-        failure = folder.last_event()
-        return StoredSettings(checkpoint["identity"], checkpoint["events"][0], failure), False
+        self.push(self._note_damage)
+        return StoredSettings(
+            checkpoint["identity"], checkpoint["events"][0], folder.failures()
+        ), False
 
 
 def _tensorboard(option: bool | str | Path, folder: RunFolder | None) -> TensorBoardLogger | None:

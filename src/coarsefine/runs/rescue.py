@@ -1,24 +1,25 @@
 """What a run that has failed may change when it is resumed, so that its error's remedy works."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from coarsefine.errors import warn
+from coarsefine.training.recovery import LR_CUT
 from coarsefine.training.state import TrainingState
 
 DATA = "training data", "validation data"
 
 
 def allowed_changes(
-    failure: str | None, stored: Mapping[str, Any], identity: Mapping[str, Any]
+    failures: Collection[str], stored: Mapping[str, Any], identity: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the new values in a run's identity that answer the event which ended the run."""
-    if failure == "diverged" and identity["lr"] < stored["lr"]:
-        return {"lr": identity["lr"]}
-    if failure == "damaged":
-        changed = (name for name in DATA if identity[name] != stored[name])
-        return {n: identity[n] for n in changed if _shape_in(identity[n]) == _shape_in(stored[n])}
-    return {}
+    """Return the new values in a run's identity that answer the events which ended the run."""
+    names = []
+    if "diverged" in failures and identity["lr"] < stored["lr"]:
+        names.append("lr")
+    if "damaged" in failures:
+        names += [name for name in DATA if _shape_in(identity[name]) == _shape_in(stored[name])]
+    return {name: identity[name] for name in names if identity[name] != stored[name]}
 
 
 def apply_changes(
@@ -28,9 +29,10 @@ def apply_changes(
     position = state.controller.position
     if "lr" in changes:
         # The default schedule follows the new peak. A scheduler has stored its own rates.
-        has_scheduler = state.problem.config.scheduler is not None
-        position.lr_scale = changes["lr"] / stored["lr"] if has_scheduler else 1.0
+        position.lr_scale *= LR_CUT**position.recoveries
         position.recoveries = 0
+        if state.problem.config.scheduler is not None:
+            position.lr_scale *= changes["lr"] / stored["lr"]
     step = state.controller.total_steps
     for name, value in changes.items():
         text = f"The run goes on with the {name} {value}, in place of {stored[name]}."

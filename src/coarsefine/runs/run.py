@@ -22,7 +22,7 @@ from coarsefine.runs.record import CommandRecord, config_file, facts_of
 from coarsefine.runs.rescue import allowed_changes, apply_changes
 from coarsefine.runs.setup import Setup
 from coarsefine.runtime.clock import Stopwatch
-from coarsefine.runtime.devices import device_and_dtype, spare_memory
+from coarsefine.runtime.devices import device_and_dtype, forget_peak_memory, spare_memory
 from coarsefine.runtime.distributed import (
     Mesh,
     ProcessGroup,
@@ -179,13 +179,14 @@ def _checked_identity(setup: Setup, output: RunOutput) -> tuple[dict[str, Any], 
         if None in (stored.identity.get("built-in loss"), identity["built-in loss"]):
             # A loss of the user's own cannot be compared, and may have been repaired.
             identity["built-in loss"] = stored_loss(stored.identity)
-        changes = allowed_changes(stored.failure, stored.identity, identity)
+        changes = allowed_changes(stored.failures, stored.identity, identity)
         check_same_run(stored.identity | changes, identity, folder.path)
     return identity, changes
 
 
 def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any]) -> TrainingState:
     problem = setup.problem
+    forget_peak_memory(problem.device)
     if output.stored is not None:
         checkpoint = problem.group.broadcast(output.checkpoint)
         assert checkpoint is not None
@@ -194,7 +195,9 @@ def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any
         if output.folder is not None:
             _check_states(setup)
         state = setup.start(log, facts)
-    if problem.device.type != "cpu":
+    # Only the host leaves missing cells out of resampling.
+    has_gaps = problem.preprocessor.fills_missing or problem.objective.spec.has_gaps
+    if problem.device.type != "cpu" and not has_gaps:
         is_resident = setup.replica.tuning.resident and problem.group.size == 1
         room = spare_memory(problem.device) // 4 if is_resident else 0
         with state.clock.phase("data"):

@@ -27,8 +27,8 @@ class StoredSettings:
     identity: dict[str, Any]
     start: Event
     """The run's first event."""
-    failure: str | None = None
-    """The kind of its last event, which says if it diverged or met a damaged sample."""
+    failures: Collection[str] = ()
+    """The events that have ended it: "diverged", "damaged" or both."""
 
     @property
     def data(self) -> Description:
@@ -75,7 +75,7 @@ class StoredSettings:
         stored: dict[str, Any] = {"task": data.task_name, "own_scale": data.own_scale}
         stored |= {"channel_axis": data.channel_axis, "patch": self.start["patch"]}
         stored |= {"nodata": data.missing_value, **self._corruption(options.task)}
-        if data.task.kind == "segment" and not data.painted_masks:
+        if data.task.kind == "segment" and not (data.painted_masks or data.mask_values):
             stored["ignore_index"] = data.task.ignored
         if data.image_dtype is not None and data.corruption is None and not data.patches:
             stored["size"] = data.input_shape[1:]  # Each sample was a file.

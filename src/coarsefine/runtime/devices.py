@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -84,18 +84,22 @@ def has_tf32(device: torch.device) -> bool:
 @contextmanager
 def using_tf32(wanted: bool) -> Iterator[None]:
     """Let CUDA's convolutions and matrix products round their factors to 11 bits, or forbid it."""
-    switches: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
-    try:
-        before = [switch.allow_tf32 for switch in switches]
-    except RuntimeError:  # The user has chosen for each operation, by `fp32_precision`.
-        switches, before = [], []
-    try:
-        for switch in switches:
-            switch.allow_tf32 = wanted
+    with ExitStack() as undo:
+        with suppress(RuntimeError):  # The user has chosen for each operation, by `fp32_precision`.
+            convolutions, products = (
+                torch.backends.cudnn.allow_tf32,
+                torch.get_float32_matmul_precision(),
+            )
+            undo.callback(setattr, torch.backends.cudnn, "allow_tf32", convolutions)
+            undo.callback(torch.set_float32_matmul_precision, products)
+            torch.backends.cudnn.allow_tf32 = wanted
+            torch.set_float32_matmul_precision("high" if wanted else "highest")
         yield
-    finally:
-        for switch, value in zip(switches, before, strict=True):
-            switch.allow_tf32 = value
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
+    """Surround evaluation and prediction. By default cuDNN would round."""
+    return using_tf32(False) if has_tf32(device) else nullcontext()
 
 
 def device_name(device: torch.device) -> str:
@@ -106,10 +110,18 @@ def device_name(device: torch.device) -> str:
 def spare_memory(device: torch.device) -> int:
     """Return an accelerator's bytes that no step so far has needed, or 0 if it does not say."""
     try:
+        torch.accelerator.empty_cache()
         free, total = torch.accelerator.get_memory_info(device)
         return min(free, total - torch.accelerator.max_memory_allocated(device))
     except (RuntimeError, NotImplementedError):
         return 0
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    """Keep what earlier runs needed out of `spare_memory`."""
+    if device.type != "cpu":
+        with suppress(RuntimeError, NotImplementedError):
+            torch.accelerator.reset_peak_memory_stats(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -60,6 +60,13 @@ def child_names(module: nn.Module) -> list[str]:
     return list(module._modules)
 
 
+def with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:
+    """Return a shallow copy of a module that has another child under `name`."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _modules=module._modules | {name: child})
+    return copy
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a module has forward or backward hooks."""
     forward = module._forward_hooks or module._forward_pre_hooks

@@ -25,6 +25,7 @@ class FastPaths:
     def __init__(self, state: TrainingState, emit: Callable[..., None]) -> None:
         self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
         self._replica, self._emit = state.executor.replica, emit
+        self._usual = state.evaluator.batch_size
         if state.controller.position.has_left_16_bits:
             self._replica.precision.give_up()
 
@@ -70,8 +71,9 @@ class FastPaths:
 
     def _term(self, stage: Stage, group: ProcessGroup) -> Term:
         count = len(range(stage.batch_size)[group.shard(stage.batch_size)])
-        stored = self._problem.train.peek(2 if stage.level.window else count)
-        return example_term(self._problem, stored, stage.level, count)
+        stored = self._problem.train.peek(2 if stage.level.window else min(count, self._usual))
+        term = example_term(self._problem, stored, stage.level, count)
+        return term._replace(batch=term.batch.repeated(count))
 
     def _wants_graph(self, stage: Stage) -> bool:
         replica, budget = self._replica, self._problem.config.budget

@@ -23,7 +23,7 @@ from coarsefine.executors.precision import Precision
 from coarsefine.methods.progressive import Progressive
 from coarsefine.models.resnet import ResNet, layer_sizes
 from coarsefine.runtime.clock import now
-from coarsefine.runtime.devices import choose_device, device_name, has_tf32, synchronise, using_tf32
+from coarsefine.runtime.devices import choose_device, device_name, has_tf32, synchronise
 from coarsefine.runtime.distributed import world
 from coarsefine.runtime.files import to_json
 from coarsefine.version import __version__
@@ -125,10 +125,10 @@ def _change(device: Any, tuning: Tuning, model: nn.Module | None = None, **optio
 def _change_in_tf32(device: torch.device) -> Tensor:
     class InTF32(nn.Sequential):
         def forward(self, inputs: Tensor) -> Any:
-            with using_tf32(True):
+            with torch.autocast(device.type, enabled=False):
                 return super().forward(inputs)
 
-    return _change(device, EXACT, InTF32(_model()))
+    return _change(device, replace(EXACT, mixed_precision=True), InTF32(_model()))
 
 
 def _resumed_change(device: torch.device) -> Tensor:

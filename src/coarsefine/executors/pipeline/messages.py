@@ -130,4 +130,7 @@ def _fill(slot: Tensor, tensor: Tensor, count: int) -> Tensor:
             f"{format_shape(slot.shape)}. Layer-parallel training needs batches of one "
             "shape, of which only the last may be shorter. Check the loader and augment."
         )
-    return slot[:count].copy_(tensor.detach(), non_blocking=True).data
+    place, tensor = slot[:count], tensor.detach()
+    if place.device != tensor.device:  # Only a copy between equal layouts goes on without the host.
+        tensor = torch.empty_like(place, device=tensor.device).copy_(tensor)
+    return place.copy_(tensor, non_blocking=True).data

@@ -202,7 +202,10 @@ class Stacking:
         """Return `catalogue` with the facts of how its files are read."""
         catalogue = replace(catalogue, channel_axis=self.form.channel_axis, rate=self.form.rate)
         if self.form.nodata is not None:
+            tag, *others = {self.form.tags.get(file) for file in self.form.grids}
             catalogue = replace(catalogue, missing=True, image_dtype=self.form.stored_dtype)
+            if tag is not None and math.isfinite(tag) and not others:
+                catalogue = replace(catalogue, nodata=tag)
         spacing = list(self.spacing) if self.spacing else None
         if not self.patches and (self.grid is not None or self.resizes):
             catalogue = replace(catalogue, fitting="resize" if self.resizes else "pad")

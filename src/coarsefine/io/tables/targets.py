@@ -1,5 +1,6 @@
 """Which columns of a table are its targets, and whether they are classes or measurements."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,7 @@ def read(tables: Sequence[Table], options: ReadOptions, like: Description | None
         for row in table.rows
         for column in indices
     ]
-    if len(names) == 1 and (tags := _tags(cells, task, like)):
+    if len(names) == 1 and (tags := _tags(cells, names[0], task, like)):
         return tags
     count = sum(map(is_number, cells))
     is_numeric = count == len(cells) or (task != "classify" and count > len(cells) / 2)
@@ -91,25 +92,37 @@ def read(tables: Sequence[Table], options: ReadOptions, like: Description | None
     return Targets(labels, [f"{value:.15g}" for value in known], None)
 
 
-def _tags(cells: list[str], task: object, like: Description | None) -> Targets | None:
+def _tags(cells: list[str], column: str, task: object, like: Description | None) -> Targets | None:
     """Return a 0 or 1 for each tag, if the cells are lists of them.
 
-    Unasked, that is believed only if some cell lists labels that other cells have by themselves.
+    Unasked, that is believed if the column's name or the punctuation says so, or if some cell lists
+    labels that other cells have by themselves.
     """
     if task not in (None, MULTI_LABEL):
         return None
-    distinct = set(cells)
+    distinct, known = set(cells), (like and like.class_names) or []
+    is_declared = "tags" in words(column) or all(cell.startswith("[") for cell in distinct)
     for separator in TAG_SEPARATORS:
         lists = {
-            cell: {tag.strip(" '\"") for tag in cell.strip("[]").split(separator)} - {""}
+            cell: {cell}
+            if cell in known
+            else {tag.strip(" '\"") for tag in cell.strip("[]").split(separator)} - {""}
             for cell in distinct
         }
         several = [tags for tags in lists.values() if len(tags) > 1]
         alone = set().union(*(tags for tags in lists.values() if len(tags) == 1))
-        is_list = any(tags <= alone for tags in several) or (several and separator in "|;")
+        uses = Counter(tag for tags in several for tag in tags)
+        do_recur = len(several) > 2 and sum(count > 1 for count in uses.values()) >= len(uses) / 3
+        is_marked = separator in "|;" or is_declared or (separator == "," and do_recur)
+        is_list = any(tags <= alone for tags in several) or (several and is_marked)
         if (task and several) or (is_list and not all(map(is_number, distinct))):
             break
     else:
+        if task is None and do_recur:
+            warn(
+                f"Labels such as {' '.join(sorted(several[0]))!r} share words, and each is read as "
+                "one class. If they are lists of tags, add --task multi-label."
+            )
         if task is None or all(map(is_number, distinct)):
             return None
     names = like.class_names if like and like.class_names else sorted(set().union(*lists.values()))

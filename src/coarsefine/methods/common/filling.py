@@ -69,9 +69,10 @@ def filled_plan(probe: Probe, proposed: Sequence[tuple[Level, float]], worthwhil
         probe.note_filled(level, here.per_sample)
         last = here
     sizes = ", ".join(f"{s.batch_size} at {format_shape(s.level.grid)}" for s in reversed(stages))
-    probe.reasons.append(
-        f"Batches of {sizes}: a step has a fixed cost that smaller ones would not repay. The "
-        "learning rate rises with the root of the batch, at most to double."
-    )
+    if last.batch_size > probe.batch_size:
+        probe.reasons.append(
+            f"Batches of {sizes}: a step has a fixed cost that smaller ones would not repay. The "
+            "learning rate rises with the root of the batch, at most to double."
+        )
     total = sum(stage.share for stage in stages)
     return Plan(replace(stage, share=stage.share / total) for stage in reversed(stages))
