@@ -14,6 +14,7 @@ from helpers import (
     weights,
 )
 from scenarios import stop_after
+from torch import nn
 
 import coarsefine as cf
 from coarsefine.executors.precision import Precision
