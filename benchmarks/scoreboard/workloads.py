@@ -98,7 +98,7 @@ WORKLOADS = {
         baselines={
             "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 3),
             "same-optimizer": Baseline(
-                around([2.5e-3, 5e-3, 1e-2, 2e-2], {4: 330, 2: 600, 8: 175})
+                around([2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2], {4: 330, 2: 600, 8: 175})
             ),
         },
         reading={"ignore_index": 11},

@@ -6,7 +6,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 from helpers import bright_or_dark, pooled, waves
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
@@ -83,7 +82,7 @@ def test_a_try_whose_batch_does_not_fit_loses_the_tuning():
     def make_model():
         def scarce(module, given):
             if len(given[0]) > 32:
-                raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+                raise ValueError("too many samples")
 
         (model := pooled()).register_forward_pre_hook(scarce)
         return model
