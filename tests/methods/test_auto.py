@@ -25,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
 from coarsefine.methods.auto import Auto, _with_larger_batch
+from coarsefine.models.unet import UNet
 from coarsefine.plan import Stage
 
 
@@ -42,6 +43,11 @@ def test_a_field_of_fine_detail_gets_windows_and_a_smooth_one_grids():
     broad = fit(dense(outputs=1), (smooth, smooth.roll(9, -1).square()), steps=20)
     assert grids(broad)[0] == (16, 16)
     assert not any(stage["window"] for stage in broad.summary["stages"])
+
+
+def test_a_field_gets_no_grids_if_the_model_depends_on_the_size_of_a_cell():
+    smooth, model = waves(8, (32, 32)), UNet(2, 1, 1, widths=[4, 4, 4, 4], scale=[1, 1])
+    assert grids(fit(model, (smooth, smooth.cumsum(-1)), steps=6)) == [(32, 32)]
 
 
 @pytest.mark.parametrize(("dilation", "first"), [(1, 16), (48, 32)])

@@ -15,7 +15,7 @@ from coarsefine.methods.common.cropping import (
 )
 from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
-from coarsefine.methods.common.levels import coarsened
+from coarsefine.methods.common.levels import SMALLEST_EDGE, coarsened
 from coarsefine.methods.common.settling import with_settled_layers
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import FACTORS, SHARES, progressive_plan
@@ -45,6 +45,8 @@ HALVINGS = (4, 0.2), (2, 0.65), (1, 0.15)
 """The factors and shares for such a short budget."""
 LEAST_AGREEMENT = 0.6
 """The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
+FIELD_AGREEMENT = 0.8
+"""The same for any model of a field, at half the edge."""
 SLOW_LOADING = 0.5
 """Loading that takes this share of a full step leaves coarse levels little to save."""
 NEARLY_FREE, MAX_GROWTH, FEWEST_BATCHES = 1.25, 4, 8
@@ -141,6 +143,8 @@ def _grid_plan(probe: Probe) -> Plan:
             )
         return agreement >= LEAST_AGREEMENT
 
+    if probe.is_field and _depends_on_cell_size(probe):
+        return Plain().plan(probe)
     only_halves = _buys_few_steps(probe)
     proposed = HALVINGS if only_halves else tuple(zip(FACTORS, SHARES, strict=True))
     rule: Rule = "mean" if only_halves else "antialias"
@@ -164,6 +168,24 @@ def _grid_plan(probe: Probe) -> Plan:
         replace(_with_larger_batch(probe, stage), reviewed=probe.can_review) for stage in plan[:-1]
     ]
     return Plan([*coarse, plan[-1]])
+
+
+def _depends_on_cell_size(probe: Probe) -> bool:
+    """Return whether the model computes another field on a grid of half the edge.
+
+    A class survives that. The values of a field do not, and have to be learned again on each grid.
+    """
+    half = coarsened(probe.full.grid, 2, SMALLEST_EDGE, probe.spacing)
+    if half == probe.full.grid or (level := probe.nearest(half)) is None:
+        return False
+    # An output that starts at zero shows nothing, and gives exactly zero.
+    if (agreement := probe.traits.agreement(level)) >= FIELD_AGREEMENT or agreement == 0:
+        return False
+    probe.reasons.append(
+        f"Full resolution throughout: the targets are values, and the model's outputs at "
+        f"{format_shape(level.grid)} have a correlation of only {agreement:.2f} with those there."
+    )
+    return True
 
 
 def _favours_fine_levels(probe: Probe) -> bool:

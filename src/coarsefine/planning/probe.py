@@ -66,7 +66,7 @@ class Probe:
         self.data_ranks, self.all_ranks = problem.group.size, problem.ranks
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
         self.is_restoration = problem.objective.spec.is_restoration
-        self.has_spatial_targets = problem.task.spatial
+        self.has_spatial_targets, self.is_field = problem.task.spatial, problem.task.name == "field"
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
         self.can_review = can_review(problem)
         self.may_time = True
