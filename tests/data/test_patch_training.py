@@ -211,7 +211,7 @@ def test_a_restoration_cuts_its_samples_into_pieces():
         ((35, 51, 35), None, None, (40, 56, 40)),
         ((216, 256, 10), (1.5, 1.5, 10), None, (160, 160, 10)),
         ((216, 256, 10), None, [96], (96, 96, 10)),
-        ((20_000, 20_000), None, None, (256, 256)),
+        ((20_000, 20_000), None, None, (128, 128)),
     ],
 )
 def test_the_size_of_a_patch(grid, spacing, asked, patch):

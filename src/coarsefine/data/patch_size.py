@@ -11,8 +11,9 @@ from coarsefine.grids.level import Grid
 
 WHOLE_CELLS = 2**21
 """By default a file with more cells is trained on in patches, and predicted by windows."""
-PATCH_CELLS = {1: 2**14, 2: 2**16, 3: 2**18}
-"""The most cells of a default patch, by the number of axes."""
+PATCH_CELLS = {1: 2**14, 2: 2**14, 3: 2**18}
+"""The most cells of a default patch, by the number of axes. Larger images would come two to a
+batch, too few for batch norm where they differ in kind."""
 
 
 def patch_of(
