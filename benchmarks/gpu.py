@@ -1,6 +1,6 @@
 """Both gains on one accelerator, on generated data: letters at 256², and ellipsoids at 128³.
 
-python benchmarks/gpu.py OUT.json           in about eight minutes on a GPU
+python benchmarks/gpu.py OUT.json           its trials train for under seven minutes in all
 python benchmarks/gpu.py OUT.json --tiny    a check of the script, on any device
 
 It is `coarsefine compare` with one seed, so its figures are a first look and no scoreboard rows.
