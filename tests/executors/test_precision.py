@@ -73,8 +73,8 @@ def test_it_is_used_where_it_is_clearly_faster(chosen, gain, half):
 
 def test_it_is_used_for_a_regression_unless_it_causes_the_error(chosen):
     assert chosen(2, data=(waves(8), torch.randn(8, 2))) == "bfloat16"
-    model, x = nn.Conv2d(1, 1, 1), waves(8)
-    assert chosen(2, model, (x, model(x).detach() + 1e-4), method="plain", overwrite=True) is None
+    model, x = nn.Sequential(nn.Conv2d(1, 1, 1)), waves(8)
+    assert chosen(2, model, (x, model(x).detach() + 1e-4), overwrite=True) is None
 
 
 @pytest.mark.parametrize(("spread", "half"), [(1, None), (0, "bfloat16")])

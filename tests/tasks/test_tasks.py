@@ -86,7 +86,7 @@ def test_the_ignored_value_is_found(void, loss):
 def test_fields_also_on_a_finer_grid(grid, scale):
     model = nn.Sequential(dense(len(grid), outputs=1), nn.Upsample(scale_factor=scale))
     y = -waves(8, tuple(scale * edge for edge in grid))
-    run = fit(model, (waves(8, grid), y), steps=50, lr=0.03, batch_size=2)
+    run = fit(model, (waves(8, grid), y), method="progressive", steps=50, lr=0.03, batch_size=2)
     assert len(grids(run)) > 2
     assert run.metrics["mse"] < 0.05
 
