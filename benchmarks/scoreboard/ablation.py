@@ -43,8 +43,8 @@ class Subject:
 
 SUBJECTS = {
     "imagenette": Subject(32, 1000, (0,), early_layers=3),
-    "solar": Subject(32, 200, (0, 1), early_layers=4),
-    "camvid": Subject(2, 300, (0, 1), early_layers=4, left_out=("Skipping learned samples",)),
+    "solar": Subject(32, 200, (0,), early_layers=4),
+    "camvid": Subject(2, 300, (0,), early_layers=4, left_out=("Skipping learned samples",)),
 }
 
 

@@ -132,10 +132,13 @@ class Runs:
     def _train(self, job: Job) -> Result:
         assembled, tuning, options = self._assembled, cf.Tuning(threads=1), {}
         if job.arm != "product":
-            method = cf.Windows(job.crop) if job.crop else "plain"
             optimizer = "adamw" if job.arm == "adamw" else self.workload.optimizer
-            options = {"method": method, "optimizer": optimizer}
+            options = {"method": "plain", "optimizer": optimizer}
             options |= {"lr": job.lr, "batch_size": job.batch_size}
+            if job.crop and assembled.description.patches:
+                options["patch"] = job.crop
+            elif job.crop:
+                options["method"] = cf.Windows(job.crop)
         if job.steps:
             tuning = tuning_for_steps(self.workload)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}

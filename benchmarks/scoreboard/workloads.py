@@ -14,6 +14,7 @@ class Setting(NamedTuple):
     steps: int
     """Of its tuning run. All tries of a baseline take about equally long."""
     crop: int = 0
+    """The edge of its random crops, or of its patches if the samples differ in size."""
     flags: str = ""
     """For `peer.py`."""
 
