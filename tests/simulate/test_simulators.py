@@ -95,28 +95,30 @@ def hodgkin_huxley(_, state, g, current):
     return np.concatenate([dv, 3 * dm, 3 * dh, 3 * dn])
 
 
-def spike_times(trace):
+def spike_times(trace, bin_width):
     before = np.flatnonzero((trace[:-1] < -20) & (trace[1:] >= -20))
-    return neuron.BIN * (before + (-20 - trace[before]) / (trace[before + 1] - trace[before]))
+    return bin_width * (before + (-20 - trace[before]) / (trace[before + 1] - trace[before]))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_spike_times(seed):
-    g, current = (
-        neuron.physical(np.random.default_rng(seed).uniform(-1, 1, 15)),
-        neuron.stimulus()[:240],
-    )
+@pytest.mark.parametrize(("seed", "rate"), [(0, 4000), (1, 8000)])
+def test_spike_times(seed, rate):
+    g = neuron.physical(np.random.default_rng(seed).uniform(-1, 1, 15))
+    bin_width = 1000 / rate
+    current = neuron.stimulus(rate)[: round(60 / bin_width)]
     states = [np.repeat([-65, 0.052932, 0.596121, 0.317677], 4)]
     for injected in current:
         options = {"args": (g, injected), "rtol": 1e-9, "atol": 1e-9, "method": "DOP853"}
-        states.append(solve_ivp(hodgkin_huxley, (0, neuron.BIN), states[-1], **options).y[:, -1])
-    expected, ours = np.array(states)[1:, :4], neuron.voltages(g[None], current)[0]
-    assert len(spike_times(expected[:, 0])) >= 3
+        states.append(solve_ivp(hodgkin_huxley, (0, bin_width), states[-1], **options).y[:, -1])
+    expected, ours = np.array(states)[1:, :4], neuron.voltages(g[None], current, rate)[0]
+    assert len(spike_times(expected[:, 0], bin_width)) >= 3
     for probe in range(4):
         np.testing.assert_allclose(
-            spike_times(ours[:, probe]), spike_times(expected[:, probe]), atol=0.1
+            spike_times(ours[:, probe], bin_width),
+            spike_times(expected[:, probe], bin_width),
+            atol=0.1,
         )
-    errors = [np.abs(neuron.voltages(g[None], current, n)[0] - expected).max() for n in (20, 40)]
+    finer = [neuron.voltages(g[None], current, rate, step)[0] for step in (0.0125, 0.00625)]
+    errors = [np.abs(traces - expected).max() for traces in finer]
     assert errors[0] / errors[1] == pytest.approx(4, rel=0.2)
 
 
@@ -143,7 +145,10 @@ def test_boxes_are_seeded_and_in_the_published_layout(tmp_path):
 
 
 def test_traces_are_standardised_and_in_the_published_layout(tmp_path):
-    assert simulate("neuron", tmp_path / "a.h5", "--samples", 20) == 0
+    assert simulate("neuron", tmp_path / "a.h5", "--samples", 20, "--sampling-rate", 8000) == 0
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file.attrs["sampling_rate"] == 8000
+        assert np.array_equal(file["stimulus"], neuron.stimulus(8000))
     loaded = load(tmp_path / "a.h5", ReadOptions(), Store())
     assert (loaded.train[0].shape, loaded.val[1].shape) == ((16, 4, 1600), (2, 15))
     np.testing.assert_allclose(loaded.description.input_mean, 0, atol=0.15)
@@ -155,6 +160,8 @@ def test_traces_are_standardised_and_in_the_published_layout(tmp_path):
     [
         (("cosmos", "new.h5"), "Did you mean 'cosmology'"),
         (("neuron", "new.h5", "--edge", 8), "--edge is not an option"),
+        (("neuron", "new.h5", "--sampling-rate", 8), "For 8 kHz, give 8000"),
+        (("cosmology", "new.h5", "--sampling-rate", 8000), "--sampling-rate is not an option"),
         (("cosmology", "new.h5", "--samples", 0), "samples must be"),
         (("cosmology", "new.npz"), "ends in .h5"),
         (("cosmology", "old.h5"), "--overwrite"),

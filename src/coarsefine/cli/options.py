@@ -67,6 +67,8 @@ class SimulateOptions:
         edge: Cosmology: the cells along a box's edge. By default 32.
         box: Cosmology: the edge in Mpc/h. By default 16 for each cell.
         noise: Neuron: the deviation of the measurement noise, in mV. By default 0.5.
+        sampling_rate: Neuron: in Hz. A trace always has 1,600 bins, so a higher rate covers less
+            time. By default 4,000; the published data set has 8,000.
         overwrite: Replace the file.
     """
 
@@ -76,6 +78,7 @@ class SimulateOptions:
     edge: int | None = None
     box: float | None = None
     noise: float | None = None
+    sampling_rate: float | None = None
     overwrite: bool = False
 
 
@@ -193,13 +196,13 @@ class DemoOptions:
     """The race.
 
     Args:
-        out: A folder for the table, the plot and the JSON. By default nothing is written.
-        seconds: The budget of the default method. plain gets up to four times as much.
+        out: A folder for the report, the model and the comparison. By default a new temporary one.
+        seconds: The budget of the default method. The baselines get up to five times as much.
         overwrite: Replace the results in --out.
     """
 
     out: str | None = None
-    seconds: float = 12.0
+    seconds: float = 6.0
     overwrite: bool = False
 
 
@@ -225,7 +228,7 @@ RESUME_HINTS = {
 }
 COMMANDS = {
     "demo": Command(
-        "Race plain against the default method, on generated data.", (), (DemoOptions,)
+        "Train on generated images, and race that against ordinary training.", (), (DemoOptions,)
     ),
     "inspect": Command(
         "Show what is read: splits, shapes, classes, value range.",

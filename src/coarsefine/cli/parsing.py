@@ -177,15 +177,29 @@ def _parser(name: str) -> _Parser:
         parser.add_argument("--config", metavar="FILE", help="A YAML file of any of these options.")
     added: set[str] = set()
     for group in command.groups:
-        section = parser.add_argument_group((group.__doc__ or "").partition(".")[0])
-        descriptions = descriptions_of(group)
+        section = parser.add_argument_group(title_of(group))
+        texts = help_of(group)
         for key, option in flags_of(group).items():
             if key not in added:  # Two groups may share a base class.
                 added.add(key)
-                text = descriptions[key].replace("`", "") + _default_text(option.default)
+                text = texts[key].replace("`", "")
                 flag = "--" + key.replace("_", "-")
                 section.add_argument(flag, help=text, default=None, **_argument_type(option))
     return parser
+
+
+def title_of(group: type) -> str:
+    """Return the heading of a group of options, which is the first sentence of its docstring."""
+    return (group.__doc__ or "").partition(".")[0]
+
+
+def help_of(group: type) -> dict[str, str]:
+    """Return the description of each flag in a group, with its default."""
+    descriptions = descriptions_of(group)
+    return {
+        key: descriptions[key] + _default_text(option.default)
+        for key, option in flags_of(group).items()
+    }
 
 
 def _default_text(default: Any) -> str:

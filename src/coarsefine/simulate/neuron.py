@@ -3,6 +3,7 @@
 Units are mV, ms, mS/cm² and µA/cm², with a capacitance of 1 µF/cm².
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,10 +21,11 @@ SPREAD = 1.5
 """A conductance is its central value times SPREAD^u, and u in [-1, 1] is the target."""
 SODIUM, POTASSIUM, LEAK, REST = 50.0, -77.0, -54.3, -65.0
 SPEED = 3.0
-"""The gates' rates at 16.3 °C over those at 6.3 °C. A spike is then about three bins wide."""
+"""The gates' rates at 16.3 °C over those at 6.3 °C. A spike then lasts about 0.75 ms."""
 BINS = 1600
-BIN = 0.25
-STEPS_PER_BIN = 10
+SAMPLING_RATE = 4000.0
+"""The default, in Hz. The published data set has 8,000."""
+LONGEST_STEP = 0.025
 BATCH = 2048
 HELD_OUT = 0.1
 
@@ -33,13 +35,13 @@ def physical(units: Array) -> Array:
     return CENTRE * SPREAD**units
 
 
-def stimulus() -> Array:
+def stimulus(sampling_rate: float = SAMPLING_RATE) -> Array:
     """Return the soma's current in each bin: a slow sine, plus noise correlated over 3 ms."""
-    noise = np.random.default_rng(0).standard_normal(BINS)
-    memory = np.exp(-BIN / 3)
+    noise, bin_width = np.random.default_rng(0).standard_normal(BINS), 1000 / sampling_rate
+    memory = np.exp(-bin_width / 3)
     for number in range(1, BINS):
         noise[number] = memory * noise[number - 1] + np.sqrt(1 - memory**2) * noise[number]
-    return 4 + 12 * np.sin(2 * np.pi * np.arange(BINS) * BIN / 130) + 14 * noise
+    return 4 + 12 * np.sin(2 * np.pi * np.arange(BINS) * bin_width / 130) + 14 * noise
 
 
 def split_sizes(count: int) -> dict[str, int]:
@@ -47,31 +49,41 @@ def split_sizes(count: int) -> dict[str, int]:
     return {"train": count - 2 * held, "val": held, "test": held}
 
 
-def samples(count: int, noise: float, seed: int) -> Iterator[tuple[Array, Array]]:
+def samples(
+    count: int, noise: float, seed: int, sampling_rate: float
+) -> Iterator[tuple[Array, Array]]:
     """Yield traces of (bins, probes), standardised by the central cell's, with their targets.
 
     They come split by split. Each has a seed of its own, so none is in two splits of any two sets.
     """
     sizes = split_sizes(count).values()
     seeds = [[seed, split, n] for split, size in enumerate(sizes) for n in range(size)]
-    current = stimulus()
-    central = voltages(CENTRE[None], current)[0]
+    current = stimulus(sampling_rate)
+    central = voltages(CENTRE[None], current, sampling_rate)[0]
     for start in range(0, count, BATCH):
         rngs = [np.random.default_rng(sample_seed) for sample_seed in seeds[start : start + BATCH]]
         units = np.array([rng.uniform(-1, 1, len(NAMES)) for rng in rngs])
-        for rng, trace, target in zip(rngs, voltages(physical(units), current), units, strict=True):
+        traces = voltages(physical(units), current, sampling_rate)
+        for rng, trace, target in zip(rngs, traces, units, strict=True):
             measured = trace + noise * rng.standard_normal(trace.shape)
             frames = (measured - central.mean(0)) / central.std(0)
             yield frames.astype(np.float32), target.astype(np.float32)
 
 
-def voltages(conductances: Array, current: Array, steps_per_bin: int = STEPS_PER_BIN) -> Array:
+def voltages(
+    conductances: Array,
+    current: Array,
+    sampling_rate: float = SAMPLING_RATE,
+    longest_step: float = LONGEST_STEP,
+) -> Array:
     """Return each cell's voltage at the end of each bin, as (cells, bins, compartments).
 
     Gates and voltages advance in turn, half a step apart, which is second order in time: the gates
     exactly at a fixed voltage, and the voltages by Crank-Nicolson at fixed gates.
     """
-    dt = BIN / steps_per_bin
+    bin_width = 1000 / sampling_rate
+    steps_per_bin = math.ceil(bin_width / longest_step)
+    dt = bin_width / steps_per_bin
     sodium, potassium, leak, axial = np.split(np.ascontiguousarray(conductances.T), [4, 8, 12])
     coupled = np.pad(axial, ((1, 0), (0, 0))) + np.pad(axial, ((0, 1), (0, 0)))
     v = np.full(sodium.shape, REST)

@@ -29,7 +29,7 @@ def write_traces(path: Path, samples: Samples, count: int, settings: dict[str, A
     with _created(path, settings) as file:
         for split, size in neuron.split_sizes(count).items():
             _fill(file, f"{split}_frames", f"{split}_unitStar_par", samples, size, neuron.NAMES)
-        file["stimulus"] = neuron.stimulus()
+        file["stimulus"] = neuron.stimulus(settings["sampling_rate"])
 
 
 @contextmanager

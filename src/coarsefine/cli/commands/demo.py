@@ -1,7 +1,8 @@
-"""`coarsefine demo`: a short comparison on generated images."""
+"""`coarsefine demo`: a short run on generated images, and what it saved."""
 
-import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,18 +10,23 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from coarsefine import models
+from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.options import DemoOptions
 from coarsefine.comparison.compare import run_comparison
 from coarsefine.comparison.trials import Workload
 from coarsefine.config.comparison import CompareOptions
-from coarsefine.config.training import Recipe
+from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.standardise import Standardiser
 from coarsefine.errors import check_positive
 from coarsefine.io.description import Description
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import Run, train_model
 from coarsefine.tasks.task import Task
 from coarsefine.training.preparation import TrainingData
 
 EDGE, TRAIN, VAL = 128, 4000, 800
+LADDER = 0.5, 2.5, 5
+"""The baselines' other budgets, as multiples of the default method's."""
 LETTERS = "ABCDEFGHJKLMNPRSTUVY"
 
 
@@ -45,27 +51,45 @@ def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
 
 def run(options: DemoOptions) -> None:
     check_positive("seconds", options.seconds)
-    print(
-        f"A small ResNet learns to read the letter in {TRAIN:,} generated {EDGE}×{EDGE} images.\n"
-        f"The default method gets {options.seconds:g} s. How long does plain training need to "
-        "match it?",
-        file=sys.stderr,
-        flush=True,
+    out = Path(options.out or tempfile.mkdtemp(prefix="coarsefine-demo-")).expanduser()
+    print_status(
+        f"1. A small ResNet gets {options.seconds:g} s to learn the {len(LETTERS)} letters in "
+        f"{TRAIN:,} generated images of {EDGE}×{EDGE}."
     )
-    train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
-    design = models.design(
-        None, Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], []), {}
-    )
-    data = TrainingData(train, val, standardiser=Standardiser.measure(train[0].numpy()))
-    workload = Workload(partial(models.build, **design), data, Recipe(batch_size=32))
-    comparison = CompareOptions(
+    workload = _workload()
+    trained = _train(workload, options, out / "run")
+    print_status("\n2. How long does training at full resolution need to match that?")
+    race = CompareOptions(
         methods=["auto"],
         seconds=options.seconds,
         seeds=1,
         tries=[],
-        ladder=(0.5, 2, 4),
-        out=options.out,
+        ladder=LADDER,
+        out=out,
         overwrite=options.overwrite,
     )
-    print(run_comparison(workload, comparison, resume=False))
-    print("This was one seed. For tuned figures on your own data, run 'coarsefine compare DATA'.")
+    print_result(
+        f"{run_comparison(workload, race, resume=False)}\n"
+        "The total gain is over AdamW at full resolution. The method gain is over the same "
+        "optimizer at full resolution.\nThis was one short run. For tuned figures on your own "
+        "data, see 'coarsefine compare --help'.\n\n"
+        f"The model reads {trained.metrics['accuracy']:.1%} of {VAL:,} new images right.\n"
+        f"Report: {out / 'run' / 'report.html'}\nPlot:   {out / 'compare.png'}"
+    )
+
+
+def _workload() -> Workload:
+    train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
+    description = Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], [])
+    standardiser = Standardiser.measure(train[0].numpy())
+    data = TrainingData(train, val, standardiser=standardiser, target_names=list(LETTERS))
+    make_model = partial(models.build, **models.design(None, description, {}))
+    return Workload(make_model, data, Recipe(batch_size=32))
+
+
+def _train(workload: Workload, options: DemoOptions, out: Path) -> Run:
+    config = TrainConfig.of(
+        workload.recipe, seconds=options.seconds, out=out, overwrite=options.overwrite
+    )
+    with RunOutput(config) as output:
+        return train_model(workload.model(0), workload.data, output.resolved_config(), output)

@@ -17,15 +17,17 @@ from coarsefine.simulate import cosmology, neuron, writing
 BOXES, EDGE, CELL = 1000, 32, 16.0
 TRACES, NOISE = 10_000, 0.5
 LARGEST_EDGE = 256
+LOWEST_RATE, HIGHEST_RATE = 1000, 100_000
 
 
 def run(kind: Path, options: SimulateOptions) -> None:
     check_choice("What to simulate", str(kind), ("cosmology", "neuron"))
     boxes = str(kind) == "cosmology"
     out = Path(options.out).expanduser()
-    for name in ("noise",) if boxes else ("edge", "box"):
+    for name in ("noise", "sampling_rate") if boxes else ("edge", "box"):
         if getattr(options, name) is not None:
-            raise CoarsefineError(f"--{name} is not an option of {kind}. Leave it out.")
+            flag = "--" + name.replace("_", "-")
+            raise CoarsefineError(f"{flag} is not an option of {kind}. Leave it out.")
     count = (BOXES if boxes else TRACES) if options.samples is None else options.samples
     check_integer("samples", count, 1 if boxes else 3)
     check_integer("seed", options.seed, 0)
@@ -65,4 +67,10 @@ def _neuron_settings(options: SimulateOptions) -> dict[str, Any]:
     noise = NOISE if options.noise is None else options.noise
     if noise != 0:
         check_positive("noise", noise)
-    return {"noise": noise}
+    rate = neuron.SAMPLING_RATE if options.sampling_rate is None else options.sampling_rate
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise CoarsefineError(
+            f"sampling_rate must be from {LOWEST_RATE:,} to {HIGHEST_RATE:,} Hz; got {rate:g}. "
+            "For 8 kHz, give 8000."
+        )
+    return {"noise": noise, "sampling_rate": rate}
