@@ -5,10 +5,10 @@ BIN := .venv/bin
 # Nothing is compiled ahead, so Python has to keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint gpu install
+.PHONY: demo test test-all lint docs gpu install
 
 demo: .venv/installed
-	$(BIN)/coarsefine demo
+	$(BIN)/coarsefine demo --out runs/demo --overwrite
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
@@ -21,6 +21,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"

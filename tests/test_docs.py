@@ -21,6 +21,7 @@ from coarsefine.config.budget import Budget
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 SMALL = {
     "compare": ["--seconds=0.2", "--seeds=1", "--tries=[]", "--jobs=1", "--ladder", "2"],
     "simulate": ["--samples=10"],
@@ -33,6 +34,7 @@ def examples(language):
     return [
         pytest.param(page.stem, text, id=f"{page.stem}-{number}")
         for page in PAGES
+        if page != TUTORIAL
         for number, text in enumerate(
             re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
         )
@@ -40,12 +42,16 @@ def examples(language):
 
 
 @pytest.fixture(autouse=True)
-def small(tmp_path, monkeypatch, request):
+def small(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Budget, "of", lambda *budgets: Budget("steps", 6))
+
+
+@pytest.fixture
+def folders(tmp_path, page):
     for name in ("DATA", "IMAGES", "INPUT", "IMAGENETTE", "PHOTOS", "NOISY"):
         class_folders(tmp_path / name, ("a", "b", "c"), count=4)
-    if request.node.callspec.params.get("page") == "large-samples":
+    if page == "large-samples":
         shutil.rmtree(tmp_path / "DATA")
         mask_folders(tmp_path / "DATA", count=4)
         shutil.copytree(tmp_path / "DATA" / "images", tmp_path / "SCANS")
@@ -74,11 +80,10 @@ def test_python(page, text, monkeypatch):
     names |= dict.fromkeys(["clean", "val_clean", "measured", "val_measured"], clean)
     names |= dict.fromkeys(["train", "val"], data)
     names |= dict(zip(["inputs", "targets", "val_inputs", "val_targets"], 2 * data, strict=True))
-    exec(text, names)
+    exec(text, {} if page == "README" else names)  # The README's example is complete.
 
 
-@pytest.mark.parametrize(("page", "text"), examples("sh"))
-def test_commands(page, text):
+def run_commands(text):
     """On one rank. The distributed tests start several."""
     for line in re.findall(r"^(?:torchrun.* -m )?coarsefine (.*)", text, re.M):
         words = shlex.split(re.sub(r"--workers \d+", "", line), comments=True)
@@ -87,8 +92,23 @@ def test_commands(page, text):
         assert main([*words, *SMALL.get(words[0], [])]) == 0, line
 
 
+@pytest.mark.parametrize(("page", "text"), examples("sh"))
+def test_commands(text, folders):
+    run_commands(text)
+
+
+def test_the_tutorial_runs_from_top_to_bottom():
+    for language, text in re.findall("```(python|sh)\n(.*?)```", TUTORIAL.read_text("utf-8"), re.S):
+        if language == "sh":
+            run_commands(text)
+        else:
+            exec(text.replace(": 300", ": 7"), {})
+    assert len(Path("guesses.csv").read_text().splitlines()) == 7
+    assert Path("runs/shapes/report.html").exists()
+
+
 @pytest.mark.parametrize(("page", "text"), examples("yaml"))
-def test_configs(page, text):
+def test_configs(page, text, folders):
     Path("c.yaml").write_text(text)
     command = "compare" if page == "compare" else "train"
     assert main([command, "DATA", "--config=c.yaml", "--out=r", *SMALL.get(command, [])]) == 0
