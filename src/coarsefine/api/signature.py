@@ -25,10 +25,8 @@ def takes(
             parameters=[parameter.replace(annotation=hints[parameter.name]) for parameter in listed]
         )
         described = descriptions_of(cast(type, arguments))
-        lines = [
-            textwrap.fill(f"{name}: {described.get(name, '')}", 92, subsequent_indent="    ")
-            for name in signature.parameters
-        ]
+        fill = textwrap.TextWrapper(92, subsequent_indent="    ", break_on_hyphens=False).fill
+        lines = [fill(f"{name}: {described.get(name, '')}") for name in signature.parameters]
         listing = textwrap.indent("\n".join(lines), "    ")
         function.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{listing}"
         function.__annotations__ = hints | {"return": signature.return_annotation}
