@@ -3,6 +3,7 @@
 The scoreboard starts this in timm's environment, and reads the JSON that it prints. timm gets what
 the other arms have: our network, decoded images in memory, one thread, the channels-last layout,
 bfloat16 where the CPU has it, an allocator that keeps freed memory, and no clock on evaluation.
+Where the CPU has no bfloat16, timm's Muon is put in float32, or it would take half of the time.
 """
 
 import argparse
@@ -50,6 +51,7 @@ def flags(args: argparse.Namespace, output: str) -> list[str]:
         --epochs {EPOCHS} --train-batches-per-epoch {round(args.steps / EPOCHS)}
         --sched cosine --sched-on-updates --warmup-epochs 1 --val-interval {EPOCHS}
         --train-img-sizes {sizes} --train-size-schedule progressive
+        --train-size-random-mix {args.random_mix}
         --scale {args.least_area} 1 --color-jitter 0 --train-interpolation bilinear
     """
     half = ["--amp", "--amp-dtype", "bfloat16"] if has_bfloat16(torch.device("cpu")) else []
@@ -59,6 +61,10 @@ def flags(args: argparse.Namespace, output: str) -> list[str]:
 def train(args: argparse.Namespace) -> dict[str, float]:
     sys.path.insert(0, str(args.timm))
     script = importlib.import_module("train")
+    if not has_bfloat16(torch.device("cpu")):
+        muon = importlib.import_module("timm.optim.muon")
+        iterate = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+        muon.zeropower_via_newtonschulz = iterate
     create_dataset, train_epoch, validate = (
         script.create_dataset,
         script.train_one_epoch,
@@ -91,7 +97,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("timm", type=Path, help="a clone of timm's repository")
 parser.add_argument("data", type=Path)
 parser.add_argument("--lr", type=float, required=True)
-parser.add_argument("--least-area", type=float, default=0.5, help="of a random crop")
+parser.add_argument("--least-area", type=float, default=0.8, help="of a random crop")
+parser.add_argument("--random-mix", type=float, default=0, help="the share of steps at any size")
 parser.add_argument("--first-size", type=int, default=SIZES[0], choices=SIZES)
 for name in ("--batch-size", "--steps", "--seed"):
     parser.add_argument(name, type=int, required=True)

@@ -67,11 +67,11 @@ WORKLOADS = {
             ),
             "timm": Baseline(
                 [
-                    *around([1e-2, 2e-2, 4e-2], {64: 800, 32: 1400, 128: 420}),
-                    Setting(2e-2, 64, 800, flags="--least-area 0.8"),
-                    Setting(2e-2, 64, 620, flags="--first-size 64"),
+                    *around([5e-3, 1e-2, 2e-2], {64: 600, 32: 1050, 128: 320}),
+                    Setting(1e-2, 64, 600, flags="--least-area 0.5"),
+                    Setting(1e-2, 64, 480, flags="--first-size 64"),
                 ],
-                2.5,
+                3.5,
             ),
         },
     ),
