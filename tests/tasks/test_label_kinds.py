@@ -126,3 +126,12 @@ def test_tags_in_a_table_are_several_labels(run, tmp_path, separator):
         table = np.genfromtxt("p.csv", delimiter=",", names=True)
         assert table.dtype.names == ("sample", "crop", "road", "water")
         np.testing.assert_allclose(table["road"], cf.load("r")("d", True)[:, 1], rtol=1e-5)
+
+
+def test_probabilities_with_nothing_else_to_go_by_are_regressed_with_a_warning():
+    torch.manual_seed(0)
+    data = torch.randn(16, 1, 8), torch.randn(16, 3).softmax(1)
+    model = nn.Sequential(nn.Conv1d(1, 3, 8), nn.Flatten())
+    with pytest.warns(cf.CoarsefineWarning, match="add up to one"):
+        assert "mse" in cf.fit(model, data, steps=1, method="plain").metrics
+    assert "accuracy" in cf.fit(model, data, steps=1, method="plain", task="classify").metrics

@@ -9,7 +9,7 @@ from torch import nn
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.tasks import losses
 from coarsefine.tasks.task import MULTI_LABEL, Task, are_soft_labels, are_zeros_and_ones, infer_kind
 
@@ -31,6 +31,11 @@ def inferred_task(
         is_cross_entropy = config.loss in ("cross-entropy", F.cross_entropy)
         if has_numbers or is_cross_entropy or isinstance(config.loss, nn.CrossEntropyLoss):
             asked = "classify"
+        elif config.loss is None and are_soft_labels(train.peek(8).targets):
+            warn(
+                "Each target's values add up to one, as the probabilities of classes do, but they "
+                "are read as numbers to regress. Set the task (--task) to classify or regress."
+            )
     task = Task(infer_kind(train, asked, output_shape), multi_label=asked == MULTI_LABEL)
     if task.multi_label and config.own_loss is None:
         some = train.peek(8).targets
