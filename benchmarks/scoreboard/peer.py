@@ -44,12 +44,13 @@ class Decoded(torch.utils.data.Dataset):
 
 def flags(args: argparse.Namespace, output: str) -> list[str]:
     sizes = " ".join(str(size) for size in SIZES if size >= args.first_size)
+    schedule = f"poly --decay-rate {args.power}" if args.power else "cosine"
     text = f"""
         --val-split val --num-classes {CLASSES} --img-size {EDGE} --crop-pct 1 --device cpu
         --workers 0 --no-prefetcher --log-interval 1000 --channels-last --seed {args.seed}
         --opt nmuon --lr {args.lr} --weight-decay 0.05 --batch-size {args.batch_size}
         --epochs {EPOCHS} --train-batches-per-epoch {round(args.steps / EPOCHS)}
-        --sched cosine --sched-on-updates --warmup-epochs 1 --val-interval {EPOCHS}
+        --sched {schedule} --sched-on-updates --warmup-epochs 1 --val-interval {EPOCHS}
         --train-img-sizes {sizes} --train-size-schedule progressive
         --train-size-random-mix {args.random_mix}
         --scale {args.least_area} 1 --color-jitter 0 --train-interpolation bilinear
@@ -99,6 +100,7 @@ parser.add_argument("data", type=Path)
 parser.add_argument("--lr", type=float, required=True)
 parser.add_argument("--least-area", type=float, default=0.8, help="of a random crop")
 parser.add_argument("--random-mix", type=float, default=0, help="the share of steps at any size")
+parser.add_argument("--power", type=float, help="of a polynomial decay, in place of the cosine")
 parser.add_argument("--first-size", type=int, default=SIZES[0], choices=SIZES)
 for name in ("--batch-size", "--steps", "--seed"):
     parser.add_argument(name, type=int, required=True)

@@ -69,7 +69,11 @@ WORKLOADS = {
                 [
                     *around([5e-3, 1e-2, 2e-2], {64: 600, 32: 1050, 128: 320}),
                     Setting(1e-2, 64, 600, flags="--least-area 0.5"),
+                    Setting(4e-2, 64, 600),
                     Setting(1e-2, 64, 480, flags="--first-size 64"),
+                    Setting(2e-2, 64, 600, flags="--power 0.7"),
+                    Setting(2e-2, 64, 480, flags="--first-size 64 --power 0.7"),
+                    Setting(2e-2, 64, 340, flags="--first-size 96 --power 0.7"),
                 ],
                 3.5,
             ),
