@@ -105,8 +105,10 @@ def test_signals_get_no_windows_if_smooth_or_positions_count_or_no_review_would_
         assert not any(stage["window"] for stage in stages)
 
 
-@pytest.mark.parametrize(("shared", "window"), [(2, (64, 64)), (0.5, None)])
-def test_large_images_that_are_much_alike_get_windows(shared, window):
+@pytest.mark.parametrize(
+    ("shared", "shading", "window"), [(2, 0, (64, 64)), (0.5, 0, None), (0, 2, None)]
+)
+def test_large_images_get_windows_if_their_details_are_much_alike(shared, shading, window):
     class Planned(Exception):
         pass
 
@@ -117,6 +119,7 @@ def test_large_images_that_are_much_alike_get_windows(shared, window):
             raise Planned
 
     images = shared * torch.randn(192, 192) + torch.randn(4, 1, 192, 192)
+    images += torch.linspace(-shading, shading, 192)
     with pytest.raises(Planned):
         fit(pooled(), (images, torch.arange(4) % 2), method=Peek(), steps=130)
 

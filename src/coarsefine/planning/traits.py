@@ -23,6 +23,8 @@ COMPARED_SAMPLES = 8
 STRIDE = 64
 """A window that starts at a multiple of this lines up with a network's pooling."""
 LOCAL_ERROR = 0.05
+SHADING_EDGE = 16
+"""What a grid of this edge can show counts as shading."""
 
 
 def fine_detail(problem: Problem) -> float | None:
@@ -69,11 +71,16 @@ class Traits:
         return float(kept / total) if total > 0 else 1.0
 
     def likeness(self) -> float:
-        """Return the mean correlation between two samples, cell by cell."""
-        inputs = self._problem.preprocessor.inputs(self._stored).inputs.float().flatten(2)
+        """Return the mean correlation between two samples' details, cell by cell.
+
+        Smooth shading is taken out first, since unlike samples may share a lamp or a lens.
+        """
+        inputs = self._problem.preprocessor.inputs(self._stored).inputs.float()
         if (count := len(inputs)) < 2:
             return 0.0
-        units = F.normalize((inputs - inputs.mean(2, keepdim=True)).flatten(1), dim=1)
+        grid = tuple(inputs.shape[2:])
+        shading = resample(resample(inputs, (SHADING_EDGE,) * len(grid), "mean"), grid)
+        units = F.normalize((inputs - shading).flatten(1), dim=1)
         return float(units.sum(0).square().sum() - units.square().sum()) / (count * (count - 1))
 
     def rounding_error(self, half: torch.dtype) -> float:

@@ -14,8 +14,8 @@ SMOOTH_SIGNAL = 0.99
 SHORTEST_WINDOW = 128
 SIGNAL_WINDOWS, WHOLE_SHARE = ((4, 0.4), (2, 0.3)), 0.3
 """How many times shorter than the signal each window is, with its share of the budget."""
-ALIKE, SMALLEST_ALIKE = 0.5, 192
-"""Images of at least this edge are views of one kind of object if they correlate so well."""
+ALIKE, SMALLEST_ALIKE = 0.35, 192
+"""Images of at least this edge are views of one kind of object if their details correlate so."""
 IMAGE_WINDOWS = (3, 0.4), (2, 0.3)
 SIGNAL_STEP_COST, IMAGE_STEP_COST = 0.5, 0.25
 """About what a step on the first windows costs, as a share of an ordinary one."""
@@ -55,7 +55,7 @@ def inspection_plan(probe: Probe) -> Plan | None:
         return None
     if traits.is_trained or not traits.pools_globally or (likeness := traits.likeness()) < ALIKE:
         return None
-    why = f"the samples have a correlation of {likeness:.2f}, so they differ mostly in details"
+    why = f"the samples show one kind of object (their details correlate by {likeness:.2f})"
     if not _reaches_a_review(probe, IMAGE_STEP_COST):
         probe.reasons.append(f"Full resolution throughout: {why}.")
         return Plan([Stage(probe.full, 1.0, probe.batch_size)])
