@@ -86,6 +86,21 @@ def test_a_baseline_on_a_plateau_is_named_unless_a_wider_search_gets_it_off():
     assert (plain["lr"], entry["speedup"], notes) == (0.001 / 3, pytest.approx(3), "")
 
 
+def test_a_plateau_that_ends_late_is_named_too():
+    _, entry, notes = widened(lambda trial: 5 if trial.budget > 20 else -abs(trial.lr - 0.01))
+    assert entry["kind"] == "measured" and "plain is on a plateau" in notes
+
+
+def test_a_baseline_that_diverges_in_every_try_gets_lower_rates():
+    def quality(trial):
+        return math.log(trial.budget * trial.lr * 9000) if trial.lr < 2e-4 else math.nan
+
+    tries = [Setting(0.003, 8), Setting(0.001, 8), Setting(0.003, 4)]
+    plain, entry, _ = widened(quality, tries)
+    assert (plain["lr"], entry["speedup"]) == pytest.approx((0.001 / 9, 3))
+    assert "plain diverged in every try" in widened(quality, tries, widening=1)[2]
+
+
 def test_the_first_crossing_counts():
     assert time_to_reach([(1, 0), (4, 1), (8, 0.2), (16, 1)], 0.5) == Bounds(2, 2)
 

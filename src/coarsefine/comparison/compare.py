@@ -59,7 +59,7 @@ class Comparison:
 
     @property
     def method_gain(self) -> dict[str, float]:
-        """Each method's speed-up over `plain` with the same optimizer: what its levels save."""
+        """Each method's speed-up over `plain` with the same optimizer: what its plan saves."""
         return {name: entry["speedup"] for name, entry in self.data["method_gain"].items()}
 
     def __str__(self) -> str:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 Point = tuple[float, float]
 """The seconds and the quality of one complete run."""
@@ -46,11 +47,11 @@ def time_to_reach(curve: Sequence[Point], quality: float) -> Bounds:
 
 
 def is_plateau(curve: Sequence[Point], quality: float) -> bool:
-    """Return whether `curve` is short of `quality`, and closes the gap only very slowly."""
-    (first_time, first), (last_time, last) = min(curve), max(curve)
-    if last_time < 2 * first_time or not -math.inf < first < quality:
+    """Return whether `curve` closes its gap only very slowly while it is short of `quality`."""
+    if not (short := list(takewhile(lambda point: point[1] < quality, sorted(curve)))):
         return False
-    if any(reached >= quality for _, reached in curve):
+    (first_time, first), (last_time, last) = short[0], short[-1]
+    if last_time < 2 * first_time or first == -math.inf:
         return False
     return (last - first) / (quality - first) < PLATEAU * math.log2(last_time / first_time)
 

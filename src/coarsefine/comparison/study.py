@@ -145,6 +145,8 @@ class Study:
         tries = list(arm.tries)
         while len(tries) < len(arm.tries) + arm.widening and (best := self._best_of(name, tries)):
             further = [s for s in edges(best, tries).values() if s.batch_size in arm.batch_sizes]
+            if self._all_diverged(name, tries):
+                further = beyond_both_ends(best, tries)[:1]
             if not further and self._is_on_plateau(name, best):
                 further = beyond_both_ends(best, tries)
             if not further:
@@ -168,6 +170,10 @@ class Study:
         best = max(trials, key=self._quality)
         return Setting(best.lr, best.batch_size)
 
+    def _all_diverged(self, name: str, tries: list[Setting]) -> bool:
+        trials = self._tuning_trials(name, tries)
+        return bool(trials) and all(self._quality(trial) == -math.inf for trial in trials)
+
     def _best_setting(self, name: str) -> Setting | None:
         return self._best_of(name, self._tries(name))
 
@@ -186,7 +192,10 @@ class Study:
         return {multiple: trial for multiple, trial in trials.items() if trial in self.results}
 
     def _is_on_plateau(self, baseline: str, setting: Setting) -> bool:
-        """Return whether, with most seeds, more time brings a baseline no nearer to a method."""
+        """Return whether, with most seeds, more time brings a baseline no nearer to a method.
+
+        It may still get there at last, as when it leaves a plateau by chance.
+        """
         ladder, stalled = self.arms[baseline].ladder, 0
         if not ladder:
             return False
@@ -194,8 +203,10 @@ class Study:
         for seed in self.seeds:
             done = self._finished(baseline, seed, setting)
             goals = [self._quality(t) for m in methods for t in self._finished(m, seed).values()]
-            curve = [(multiple, self._quality(trial)) for multiple, trial in done.items()]
-            if goals and max(ladder) in done and is_plateau(curve, max(goals)):
+            curve = {multiple: self._quality(trial) for multiple, trial in done.items()}
+            if not goals or 1 not in curve or multiples_to_try(ladder, curve, max(goals)):
+                continue
+            if is_plateau(list(curve.items()), max(goals)):
                 stalled += 1
         return stalled > len(self.seeds) / 2
 
@@ -253,6 +264,11 @@ class Study:
                 # A method's default tries have two batch sizes, so one of them is always an edge.
                 if self.arms[name].ladder is not None or beyond.lr != best.lr:
                     notes.append(f"{name} did best at the {edge} tried. Try further.")
+            if self._all_diverged(name, self._tries(name)):
+                notes.append(
+                    f"{name} diverged in every try, so a speed-up that involves it means nothing. "
+                    "Give it lower learning rates."
+                )
             if self._is_on_plateau(name, best):
                 notes.append(
                     f"{name} is on a plateau: more time brings it hardly any nearer, so a speed-up "
