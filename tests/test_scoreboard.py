@@ -20,6 +20,8 @@ def board(tmp_path, monkeypatch):
         needed = {"adamw": 400, "same-optimizer": 150, "product": 5}[job.arm]
         quality = 0.8 + 0.1 * math.log((job.steps or job.seconds) / needed)
         quality -= 0.1 if job.lr in (1, 3) else 0
+        if job.flags == runs.COMPILED:
+            return runs.Result(quality, 1000, stage_seconds=50, other_seconds=10)
         return runs.Result(quality, round(10 * job.seconds), job.seconds)
 
     def figures(units):
@@ -37,8 +39,8 @@ def test_both_gains_are_interpolated_in_log_time(board):
     figures, _ = board
     found = figures({"steps", "seconds"})
     assert found["adamw"]["setting"]["lr"] == 2 and found["adamw"]["edges"] == []
-    assert found["total_gain"]["median"] == (pytest.approx(40 / 5), "measured")
-    assert found["method_gain"]["median"] == (pytest.approx(15 / 5), "measured")
+    assert found["total_gain"]["median"] == pytest.approx((40 / 5, 40 / 5))
+    assert found["method_gain"]["median"] == pytest.approx((15 / 5, 15 / 5))
 
 
 def test_it_goes_on_from_its_file_and_repeats_no_run(board):
@@ -47,3 +49,18 @@ def test_it_goes_on_from_its_file_and_repeats_no_run(board):
     whole = figures({"steps", "seconds"})
     assert len(set(trained)) == len(trained)
     assert figures(set()) == whole
+
+
+def test_a_long_baseline_is_compiled_if_that_is_faster(board, monkeypatch):
+    figures, _ = board
+    monkeypatch.setattr("race.LONG_RUN", 10)
+    found = figures({"steps", "seconds"})
+    assert found["adamw"]["seconds"]["median"] == pytest.approx((30, 30))
+    assert found["same-optimizer"]["seconds"]["median"] == pytest.approx((15, 15))
+
+
+def test_bounds_are_printed_as_bounds_and_rounded_outwards(board):
+    from table import _with_seeds
+
+    gain = {"median": (0.36, 0.65), "seeds": [(1.29, math.inf), (0.65, 0.65), (0, 0.31)]}
+    assert _with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"

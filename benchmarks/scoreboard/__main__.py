@@ -43,7 +43,11 @@ parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WO
 parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
 parser.add_argument("--seeds", nargs="*", type=int, choices=SEEDS, default=SEEDS)
 parser.add_argument("--only", choices=("steps", "seconds"), help="make only runs of this kind")
-parser.add_argument("--retime", action="store_true", help="first forget the runs by seconds")
+parser.add_argument(
+    "--retime",
+    action="store_true",
+    help="first forget all runs by seconds; leave it out to continue",
+)
 parser.add_argument("--timm", type=Path, help="a clone of timm's repository")
 parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
 parser.add_argument("--plot", type=Path, help="write the README's plot to this file")

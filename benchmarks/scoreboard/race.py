@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
-from runs import Job, MissingRunError, Runs
+from runs import COMPILED, Job, MissingRunError, Runs
 from workloads import Baseline, Setting
 
 from coarsefine.comparison import search
@@ -15,6 +16,8 @@ SEEDS = (0, 1, 2)
 RATIO, MOST_RUNGS = 1.5, 3
 """Neighbouring budgets differ by this factor. An arm goes at most so many from its first."""
 TIMING_SECONDS = 15.0
+LONG_RUN, COMPILED_SECONDS = 300.0, 60.0
+"""A baseline that needs this long is also timed with compiled steps, in one run of this length."""
 
 
 class Race:
@@ -61,13 +64,22 @@ class Race:
         if arm == "product":
             return self._cost_of_target(point)
         steps = self.steps_to_target(arm, seed)
-        timed = self.runs.result(Job.of(arm, seed, self.best_setting(arm), seconds=TIMING_SECONDS))
-        step = timed.stage_seconds / timed.steps_taken
-        return Bounds(*(n and timed.other_seconds + n * step for n in (steps.low, steps.high)))
+        timing = Job.of(arm, seed, self.best_setting(arm), seconds=TIMING_SECONDS)
+        eager = self._priced(steps, timing)
+        if arm == "timm" or eager.low < LONG_RUN:
+            return eager
+        timing = replace(timing, seed=SEEDS[0], flags=COMPILED, seconds=COMPILED_SECONDS)
+        compiled = self._priced(steps, timing)
+        return Bounds(min(eager.low, compiled.low), min(eager.high, compiled.high))
 
     def gain(self, baseline: str, seed: int) -> Bounds:
         theirs, ours = (self.seconds_to_target(arm, seed) for arm in (baseline, "product"))
         return Bounds(theirs.low / ours.high, theirs.high / ours.low if ours.low else math.inf)
+
+    def _priced(self, steps: Bounds, timing: Job) -> Bounds:
+        timed = self.runs.result(timing)
+        step = timed.stage_seconds / timed.steps_taken
+        return Bounds(*(n and timed.other_seconds + n * step for n in (steps.low, steps.high)))
 
     def _cost_of_target(self, point: Callable[[float], tuple[float, float]]) -> Bounds:
         """Run whole schedules, longer or shorter, until two neighbours enclose the target."""

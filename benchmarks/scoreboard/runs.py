@@ -29,6 +29,8 @@ RESULTS = Path(__file__).parents[1] / "results" / "scoreboard"
 PEER = Path(__file__).with_name("peer.py")
 PEER_TIMING_STEPS = 400
 """timm takes no budget of time, so a whole schedule of this length prices its steps."""
+COMPILED = "compiled"
+"""As a job's flags, it compiles the steps of a baseline, however short the run."""
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,13 @@ class Runs:
             return {_parse(Job, row): _parse(Result, row) for row in csv.DictReader(file)}
 
     def forget_times(self) -> None:
-        by_steps = {job: result for job, result in self.stored().items() if job.steps}
-        self._path.unlink(missing_ok=True)
-        for job, result in by_steps.items():
-            append_row(self._path, asdict(job) | asdict(result))
+        """Keep only the runs by steps. The times of all arms belong together, so all go."""
+        kept = self._path.with_suffix(".partial")
+        kept.write_text("")
+        for job, result in self.stored().items():
+            if job.steps:
+                append_row(kept, asdict(job) | asdict(result))
+        kept.replace(self._path)
 
     @cached_property
     def _assembled(self):
@@ -126,8 +131,7 @@ class Runs:
         result = Result(round(run["accuracy"], 5), run["steps"])
         if job.steps:
             return result
-        cpu = processor(torch.device("cpu"))
-        return replace(result, stage_seconds=round(run["seconds"], 2), processor=cpu)
+        return replace(result, stage_seconds=round(run["seconds"], 2), processor=_processor())
 
     def _train(self, job: Job) -> Result:
         assembled, tuning, options = self._assembled, cf.Tuning(threads=1), {}
@@ -139,6 +143,8 @@ class Runs:
                 options["patch"] = job.crop
             elif job.crop:
                 options["method"] = cf.Windows(job.crop)
+        if job.flags == COMPILED:
+            tuning = replace(tuning, compile=True)
         if job.steps:
             tuning = tuning_for_steps(self.workload)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
@@ -161,7 +167,7 @@ class Runs:
             result,
             stage_seconds=round(in_stages, 2),
             other_seconds=round(run.seconds - in_stages, 2),
-            processor=processor(torch.device("cpu")),
+            processor=_processor(),
         )
 
 
@@ -200,6 +206,11 @@ def append_row(path: Path, row: dict) -> None:
         if file.tell() == 0:
             writer.writeheader()
         writer.writerow(row)
+
+
+def _processor() -> str:
+    cpu = torch.device("cpu")
+    return processor(cpu) + (", bfloat16" if has_bfloat16(cpu) else "")
 
 
 def _parse(kind: type, row: dict[str, str]):

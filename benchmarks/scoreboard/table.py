@@ -2,7 +2,9 @@
 
 import math
 from contextlib import suppress
+from dataclasses import astuple
 
+import numpy as np
 from matplotlib.figure import Figure
 from race import SEEDS, Race
 from runs import MissingRunError
@@ -41,16 +43,16 @@ def markdown(found: dict) -> str:
         "| --- | --- | --- | --- | --- | --- |",
     ]
     for row in _measured(found):
-        times = [_text(row[arm]["seconds"]["median"], ".0f") + " s" for arm in ("adamw", "product")]
-        gains = [_with_range(row[gain]) for gain in GAINS]
+        times = [_text(row[arm]["seconds"]["median"], 0) + " s" for arm in ("adamw", "product")]
+        gains = [_with_seeds(row[gain]) for gain in GAINS]
         cells = row["title"], f"{row['metric']} {row['target']:g}", *times, *gains
         lines.append(f"| {' | '.join(cells)} |")
     if missing := [name for name, row in found.items() if row not in _measured(found)]:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
     for name, row in found.items():
         if "peer_gain" in row:
-            seconds = _text(row["timm"]["seconds"]["median"], ".0f")
-            lines.append(f"\n{name}: {_with_range(row['peer_gain'])} over timm's {seconds} s.")
+            seconds = _text(row["timm"]["seconds"]["median"], 0)
+            lines.append(f"\n{name}: {_with_seeds(row['peer_gain'])} over timm's {seconds} s.")
         for arm in ("adamw", "same-optimizer", "timm"):
             for edge in row.get(arm, {}).get("edges", []):
                 lines.append(f"{name}: {arm} did best at the {edge} tried. Add a try beyond it.")
@@ -67,15 +69,16 @@ def plot(found: dict) -> bytes:
             medians = [row[gain]["median"][0] for row in rows]
             axes.barh(places, medians, 0.36, color=colour, alpha=0.6, label=label)
             for place, row in zip(places, rows, strict=True):
-                seeds = [value for value, _ in row[gain]["seeds"] if math.isfinite(value)]
+                seeds = [low for low, high in row[gain]["seeds"] if low == high]
                 axes.plot(seeds, [place] * len(seeds), ".", color="black")
-                text, at = _text(row[gain]["median"], ".1f") + "×", (max(1, *seeds), place)
+                text = _text(row[gain]["median"], 1) + "×"
+                at = max(1, row[gain]["median"][0], *seeds), place
                 axes.annotate(text, at, (6, 0), textcoords="offset points", va="center")
         axes.set_yticks(range(len(rows)), [row["title"] for row in rows])
         axes.invert_yaxis()
         axes.margins(x=0.2)
         axes.axvline(1, color=GREY, linestyle=":")
-        axes.set_xlabel("speed-up to the target; a dot for each seed")
+        axes.set_xlabel("speed-up to the target; a dot for each seed that gave more than a bound")
         figure.legend(loc="outside upper center", ncols=2)
         return png(figure)
 
@@ -85,16 +88,23 @@ def _measured(found: dict) -> list[dict]:
 
 
 def _over_seeds(values: list[Bounds]) -> dict:
-    return {"median": median(values).figure(), "seeds": [value.figure() for value in values]}
+    return {"median": astuple(median(values)), "seeds": [astuple(value) for value in values]}
 
 
-def _text(figure: tuple[float, str], style: str) -> str:
-    value, kind = figure
-    if not math.isfinite(value):
-        return "unknown"
-    return f"{value:{style}}" if kind == "measured" else f"{kind} {value:{style}}"
+def _text(bounds: tuple[float, float], digits: int) -> str:
+    """Return a measured value, or else its bounds, rounded outwards."""
+    low, high = bounds
+    if low == high:
+        return f"{low:.{digits}f}"
+    below, above = (
+        f"{rounded(value * 10**digits) / 10**digits:.{digits}f}"
+        for rounded, value in ((np.floor, low), (np.ceil, high))
+    )
+    if high == math.inf:
+        return f"at least {below}" if low else "unknown"
+    return f"between {below} and {above}" if low else f"at most {above}"
 
 
-def _with_range(gain: dict) -> str:
-    least, most = (_text(pick(gain["seeds"]), ".1f") for pick in (min, max))
-    return f"**{_text(gain['median'], '.1f')}×** ({least} to {most})"
+def _with_seeds(gain: dict) -> str:
+    seeds = ", ".join(_text(seed, 1) for seed in sorted(gain["seeds"]))
+    return f"**{_text(gain['median'], 1)}×** ({seeds})"

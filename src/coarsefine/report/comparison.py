@@ -49,7 +49,7 @@ def comparison_table(data: dict[str, Any]) -> str:
         levels = _speedup_text(data["method_gain"][name])
         lines.append(
             f"Total gain of {name}, over {total['over']}: {_with_seeds(total)}. "
-            f"Method gain, from its levels alone: {levels}"
+            f"Method gain, over the same optimizer: {levels}"
         )
     return "\n".join([*lines, *(f"Note: {note}" for note in data["notes"])]) + "\n"
 
