@@ -16,7 +16,7 @@ SEEDS = (0, 1, 2)
 RATIO, MOST_RUNGS = 1.5, 3
 """Neighbouring budgets differ by this factor. An arm goes at most so many from its first."""
 TIMING_SECONDS = 15.0
-LONG_RUN, COMPILED_SECONDS = 300.0, 60.0
+LONG_RUN, COMPILED_SECONDS = 300.0, 120.0
 """A baseline that needs this long is also timed with compiled steps, in one run of this length."""
 
 

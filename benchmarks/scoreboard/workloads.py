@@ -99,7 +99,7 @@ WORKLOADS = {
         "mean_iou",
         target=0.43,
         doublings=2,
-        first_seconds=60,
+        first_seconds=135,
         baselines={
             "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 3),
             "same-optimizer": Baseline(
