@@ -99,7 +99,7 @@ WORKLOADS = {
         "mean_iou",
         target=0.43,
         doublings=2,
-        first_seconds=135,
+        first_seconds=90,
         baselines={
             "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 3),
             "same-optimizer": Baseline(
@@ -167,7 +167,7 @@ WORKLOADS = {
         "accuracy",
         target=0.93,
         doublings=1,
-        first_seconds=15,
+        first_seconds=170,
         baselines={"adamw": Baseline(around([3e-4, 1e-3, 3e-3], {64: 100, 32: 180, 128: 52}))},
         optimizer="adamw",
         model=f"{NETWORKS}:pretrained",
