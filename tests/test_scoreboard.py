@@ -1,15 +1,18 @@
-"""The scoreboard's arithmetic and its file, with training replaced by a formula."""
+"""The scoreboard's runs, and its arithmetic and file with training replaced by a formula."""
 
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+SCRIPTS = Path(__file__).parents[1] / "benchmarks" / "scoreboard"
 
 
 @pytest.fixture
 def board(tmp_path, monkeypatch):
     """AdamW needs 400 steps of 0.1 s, Muon 150 of them, and the product 5 s."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks" / "scoreboard")
+    monkeypatch.syspath_prepend(SCRIPTS)
     import race
     import runs
     import table
@@ -64,3 +67,24 @@ def test_bounds_are_printed_as_bounds_and_rounded_outwards(board):
 
     gain = {"median": (0.36, 0.65), "seeds": [(1.29, math.inf), (0.65, 0.65), (0, 0.31)]}
     assert _with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
+
+
+@pytest.mark.parametrize("reading", [{}, {"patch": [32]}], ids=["whole samples", "patches"])
+def test_a_baseline_with_crops_trains_on_them(tmp_path, monkeypatch, reading):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    import runs
+    from workloads import Workload
+
+    def train_model(model, *arguments):
+        model.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].shape)))
+        return real(model, *arguments)
+
+    shapes, real = set(), runs.train_model
+    monkeypatch.setattr(runs, "train_model", train_model)
+    monkeypatch.setattr(runs, "RESULTS", tmp_path)
+    x = np.random.default_rng(0).random((12, 1, 48, 48), dtype=np.float32)
+    np.savez(tmp_path / "toy.npz", x=x, y=(x[:, 0] > 0.5).astype(np.uint8))
+    workload = Workload("Toy", "toy.npz", "mean_iou", 0.8, 1, 10, {}, reading=reading)
+    job = runs.Job("adamw", 0, lr=1e-3, batch_size=3, crop=16, steps=2)
+    assert runs.Runs("toy", workload, tmp_path, {"steps"}).result(job).steps_taken == 2
+    assert (3, 1, 16, 16) in shapes

@@ -139,7 +139,7 @@ class Runs:
             optimizer = "adamw" if job.arm == "adamw" else self.workload.optimizer
             options = {"method": "plain", "optimizer": optimizer}
             options |= {"lr": job.lr, "batch_size": job.batch_size}
-            if job.crop and assembled.description.patches:
+            if job.crop and assembled.recipe.patch:
                 options["patch"] = job.crop
             elif job.crop:
                 options["method"] = cf.Windows(job.crop)

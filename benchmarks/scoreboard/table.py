@@ -78,7 +78,7 @@ def plot(found: dict) -> bytes:
         axes.invert_yaxis()
         axes.margins(x=0.2)
         axes.axvline(1, color=GREY, linestyle=":")
-        axes.set_xlabel("speed-up to the target; a dot for each seed that gave more than a bound")
+        axes.set_xlabel("speed-up to the target\n(a dot for each seed with more than a bound)")
         figure.legend(loc="outside upper center", ncols=2)
         return png(figure)
 
