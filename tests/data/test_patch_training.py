@@ -14,9 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 import coarsefine as cf
 from coarsefine.data.batch import pair_entries
 from coarsefine.data.cases import Case, open_cases
+from coarsefine.data.kept import Key
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import LazySample
+from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
 from coarsefine.methods.common.levels import coarsened
 from coarsefine.tasks.padding import loss_without_padding
@@ -243,3 +245,30 @@ def test_a_sample_that_is_too_large_for_memory_names_patch(monkeypatch, edge):
     x = np.broadcast_to(np.uint8(1), (2, 1, edge, edge))
     with pytest.raises(cf.CoarsefineError, match="set patch"):
         fit(dense(), (x, x[:, 0]), **QUICK)
+
+
+def test_large_label_maps_are_searched_whole_and_only_once_under_a_key(tmp_path, monkeypatch):
+    for module in "patches", "rare_classes":
+        monkeypatch.setattr(f"coarsefine.data.{module}.BLOCK_CELLS", 100)
+    labels = np.zeros((3, 200, 200), np.uint8)
+    labels[0, 199, 0], labels[1, 3, 150], labels[1, 90, 90], labels[2, 100:] = 1, 1, 2, 255
+    read = []
+
+    def lazy(array):
+        return LazySample(
+            lambda parts: read.append(parts) or array[parts], array.shape, array.dtype
+        )
+
+    def opened(ignore_index):
+        cases = [Case(lazy(one[None].astype(np.float32)), lazy(one), "a") for one in labels]
+        made = PatchSamples(cases, (8, 8), False, Store(1, tmp_path, kept_gb=1), Key("a", "b"))
+        made.entries = pair_entries("label map")
+        read.clear()
+        made.check_finite("inputs")
+        made.expect_labels(3, ignore_index)
+        return [[cells.tolist() for cells in case.rare_cells] for case in cases]
+
+    expected = [[[[199, 0]]], [[[3, 150]], [[90, 90]]], []]
+    assert opened(255) == expected and read
+    assert opened(255) == expected and not read
+    assert opened(2)[1] == [[[3, 150]]]

@@ -1,6 +1,5 @@
 """Whole samples with a label map or field each, in any sizes. Patches are cut from these."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from coarsefine.data.datasets import read_pair
-from coarsefine.data.regions import LazySample, Sample, samples_of, spread_blocks
+from coarsefine.data.regions import LazySample, Sample, samples_of
 from coarsefine.data.rows import Array, LazyArray, spaced_rows
 from coarsefine.data.sources import (
     as_rows,
@@ -27,8 +26,6 @@ from coarsefine.data.structure import as_numbers, has_parts
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 
-PLACES = 64
-"""How many cells of each class are remembered for each block of a label map."""
 ONE_OF_EACH = "Patches are cut from one input and one target. Join several as channels."
 FEWEST_REREADS, SURVEYED_CASES = 4, 32
 
@@ -56,28 +53,8 @@ class Case:
             )
         self.grid: Grid = inputs.shape[1:]
         self.target_grid: Grid = targets.shape[-dims:]
-        self._rare_cells: list[Array] | None = None
-
-    def rare_cells(self, ignore_index: int, most_cells: int) -> list[Array]:
-        """Return the coordinates of some cells of each class but the commonest.
-
-        The label map is searched once, and only `most_cells` of it.
-        """
-        if self._rare_cells is None:
-            counts: Counter[int] = Counter()
-            places = defaultdict(list)
-            for box in spread_blocks(self.target_grid, most_cells):
-                block = np.asarray(self.targets[box])
-                block = block.reshape(block.shape[-len(self.grid) :])
-                corner = [part.start for part in box[1:]]
-                for label in set(np.unique(block).tolist()) - {ignore_index}:
-                    found = np.flatnonzero(block == label)
-                    counts[label] += len(found)
-                    some = np.unravel_index(found[spaced_rows(len(found), PLACES)], block.shape)
-                    places[label].append((np.stack(some, 1) + corner).astype(np.int32))
-            rare = sorted(label for label, _ in counts.most_common()[1:])
-            self._rare_cells = [np.concatenate(places[label]) for label in rare]
-        return self._rare_cells
+        self.rare_cells: list[Array] | None = None
+        """The coordinates of some cells of each rare class, once they have been searched for."""
 
 
 class DatasetCases(Sequence[Case]):

@@ -2,18 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from coarsefine.data import rare_classes
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case, surveyed
-from coarsefine.data.regions import LazySample, excerpts
+from coarsefine.data.kept import Key
+from coarsefine.data.regions import BLOCK_CELLS, LazySample, excerpts
 from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows
 from coarsefine.data.samples import SCAN_SECONDS, Samples
+from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, DamagedSampleError, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import mirror_padded
@@ -28,10 +31,8 @@ RARE_EVERY = 3
 """Every so many patches of a label map, one lies on a rare class."""
 JITTER = 0.25
 """That class is up to this share of the edge from the patch's middle, or a model would learn it."""
-CHECKED_CELLS = 2**27
+CHECKED_CELLS, CHECKED_CELLS_OF_CASE = 2**27, 2**24
 """How much of the data is checked before training."""
-SEARCHED_CELLS, LEAST_SEARCHED = 2**30, 2**24
-"""How much of all label maps, and at least of each, is searched for rare classes."""
 LARGEST_BATCH = 4096
 
 
@@ -52,7 +53,15 @@ class PatchSamples(Samples):
     `PATCH_PADDING`, and a field with NaN. The loss leaves those cells out.
     """
 
-    def __init__(self, cases: Sequence[Case], patch: Grid, allows_nan: bool = False) -> None:
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        patch: Grid,
+        allows_nan: bool = False,
+        store: Store | None = None,
+        key: Key | None = None,
+    ) -> None:
+        """With a `store` and a `key`, what a search of the cases finds is kept for later runs."""
         super().__init__()
         self.cases, self.count, self._allows_nan = cases, len(cases), allows_nan
         self._first = first = cases[0]
@@ -61,6 +70,8 @@ class PatchSamples(Samples):
         self._surveyed = surveyed(cases)
         for case in self._surveyed:
             self._check(case)
+        grids = [case.grid for case in self._surveyed]
+        self._kept = (store, key.given(self.count, grids)) if store and key else None
         whole = Level(first.grid, first.target_grid)
         if any(edge % stride for edge, stride in zip(patch, strides(whole), strict=True)):
             raise CoarsefineError(
@@ -92,6 +103,19 @@ class PatchSamples(Samples):
 
     def expect_labels(self, classes: int | None, ignore_index: int) -> None:
         self._classes, self._ignore_index = classes, ignore_index
+        if self._kept and isinstance(self.cases, list) and self.entries[1].kind == "label map":
+            # A small map is searched faster than its result is stored, when it is first needed.
+            large = [case for case in self.cases if math.prod(case.target_grid) > BLOCK_CELLS]
+            maps, dims = [case.targets for case in large], len(self.patch.grid)
+            found = rare_classes.search_once(maps, dims, ignore_index, *self._kept) if maps else []
+            for case, rows in zip(large, found, strict=True):
+                case.rare_cells = rare_classes.by_class(rows)
+
+    def remembered(self, what: str, find: Callable[[], Any], *settings: object) -> Any:
+        if self._kept is None:
+            return find()
+        store, key = self._kept
+        return store.remembered(key.part(what).given(*settings), find)
 
     def peek(self, count: int) -> Batch:
         rows = np.resize(spaced_rows(self.count, count), count)
@@ -147,10 +171,14 @@ class PatchSamples(Samples):
 
     def check_finite(self, role: str) -> None:
         """Refuse NaN and infinity in the "inputs" or the "targets", as far as they are scanned."""
-        if getattr(self._first, role).dtype.kind == "f" and not self._allows_nan:
+
+        def scan() -> None:
             for case, block in self._excerpts(role):
                 if not np.isfinite(block).all():
                     raise not_finite_error(case.name, f"the {role}")
+
+        if getattr(self._first, role).dtype.kind == "f" and not self._allows_nan:
+            self.remembered(f"{role} searched for NaN", scan)
 
     def _excerpts(self, role: str) -> Iterator[tuple[Case, Array]]:
         cases, end = self._surveyed, now() + SCAN_SECONDS
@@ -161,7 +189,7 @@ class PatchSamples(Samples):
             if now() > end:
                 return
             case = self.cases[row]
-            for _, block in excerpts([getattr(case, role)], len(case.grid), LEAST_SEARCHED):
+            for _, block in excerpts([getattr(case, role)], len(case.grid), CHECKED_CELLS_OF_CASE):
                 yield case, block
 
     def _draws(self, seed: int, count: int) -> list[_Draw]:
@@ -195,8 +223,10 @@ class PatchSamples(Samples):
         room = np.maximum(0, np.subtract(case.grid, extent))
         corner = draw.place * (room + 1)
         if on_rare_class and room.any() and self.entries[1].kind == "label map":
-            searched = max(LEAST_SEARCHED, SEARCHED_CELLS // self.count)
-            if classes := case.rare_cells(self._ignore_index, searched):
+            if case.rare_cells is None:
+                found = rare_classes.search(case.targets, len(case.grid), self._ignore_index)
+                case.rare_cells = rare_classes.by_class(found)
+            if classes := case.rare_cells:
                 cells = classes[int(draw.rare_class * len(classes))]
                 cell = cells[int(draw.cell * len(cells))] * np.divide(case.grid, case.target_grid)
                 corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw.place - 1))

@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -98,6 +98,10 @@ class Samples(ABC):
 
     def expect_labels(self, classes: int | None, ignore_index: int) -> None:  # noqa: B027
         """Say how the labels are numbered, so that those not yet seen are checked when read."""
+
+    def remembered(self, what: str, find: Callable[[], Any], *settings: object) -> Any:
+        """Return what `find` finds in the samples. Large ones keep it, as JSON, for later runs."""
+        return find()
 
     def loading_seconds(self) -> float:
         """Return how long a sample takes to load, if it is decoded anew at every level."""

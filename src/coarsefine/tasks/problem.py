@@ -146,10 +146,7 @@ def check_problem(
     has_gaps = task.name == "field" and corruption is None and _has_gaps(train, preprocessor)
     loss_ignore_index = task.ignore_index
     if task.labelled:
-        labels = {
-            name: label_values(hard_labels(task, chunk) for chunk in _checked(samples, name))
-            for name, samples in splits.items()
-        }
+        labels = {name: _labels_in(samples, name, task) for name, samples in splits.items()}
         task = replace(task, classes=None if aligned is None else aligned[0].shape[1])
         every_label = set().union(*labels.values())
         task, loss_ignore_index = find_ignored_label(task, every_label, config, output, example)
@@ -185,6 +182,13 @@ def check_problem(
     )
     objective = Objective(config, spec, preprocessor.device)
     return Problem(train, val, preprocessor, objective, metrics, stored.grid)
+
+
+def _labels_in(samples: Samples, name: str, task: Task) -> set[int]:
+    def scan() -> list[int]:
+        return sorted(label_values(hard_labels(task, chunk) for chunk in _checked(samples, name)))
+
+    return set(samples.remembered("labels", scan, task))
 
 
 def _checked(samples: Samples, name: str) -> Iterator[Tensor]:

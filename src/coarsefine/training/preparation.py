@@ -120,16 +120,18 @@ def _open_splits(
     may_cut = data.corruption is None and data.may_cut
 
     def opened(given: Any, name: str, patch: Sequence[int] | None, must_cut: bool) -> Samples:
+        key = data.key and data.key.part(name)
         if not must_cut:
             try:
-                samples = open_samples(given, name, store, data.key and data.key.part(name))
+                samples = open_samples(given, name, store, key)
                 samples.check_one_shape()
                 return samples
             except DifferingShapesError as error:
                 if not (may_cut and _has_gridded_targets(given, name)):
                     raise error from None
         cases = open_cases(given, name, store)
-        patches = PatchSamples(cases, patch_of(cases, patch, data.spacing), data.has_missing_cells)
+        grid = patch_of(cases, patch, data.spacing)
+        patches = PatchSamples(cases, grid, data.has_missing_cells, store, key)
         patches.check_finite("inputs")
         if isinstance(given, DataLoader) and name == "train" and (given.batch_size or 1) > 1:
             patches.loader_batch_size = given.batch_size

@@ -1,0 +1,72 @@
+"""Where the rare classes of label maps lie: those that are not their map's commonest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from coarsefine.data.allocator import Allocator
+from coarsefine.data.kept import Key
+from coarsefine.data.regions import BLOCK_CELLS, Sample
+from coarsefine.data.rows import Array, spaced_rows
+from coarsefine.data.store import Store
+from coarsefine.grids.windows import blocks
+from coarsefine.runtime.threads import map_ahead, threads_for
+
+PLACES_IN_BLOCK, PLACES = 64, 1024
+"""How many cells of each class are noted in a block of a label map, and kept for the whole map."""
+
+
+def search(labels: Sample, dims: int, ignore_index: int) -> Array:
+    """Read a whole label map. Return a row of (class, *coordinates) for some rare cells."""
+    counts: Counter[int] = Counter()
+    places = defaultdict(list)
+    for box in blocks(labels.shape[-dims:], BLOCK_CELLS):
+        block = np.asarray(labels[box])
+        block = block.reshape(block.shape[-dims:])
+        corner = [part.start for part in box[1:]]
+        for label, count, some in _classes_in(block):
+            counts[label] += count
+            places[label].append(np.stack(np.unravel_index(some, block.shape), 1) + corner)
+    del counts[ignore_index]
+    rows = [np.empty((0, 1 + dims))]
+    for label in sorted(label for label, _ in counts.most_common()[1:]):
+        cells = np.concatenate(places[label])
+        rows.append(np.insert(cells[spaced_rows(len(cells), PLACES)], 0, label, axis=1))
+    return np.concatenate(rows).astype(np.int32)
+
+
+def by_class(found: Array) -> list[Array]:
+    """Return the coordinates of each class in a result of `search`."""
+    return [found[found[:, 0] == label, 1:] for label in np.unique(found[:, 0])]
+
+
+def search_once(
+    maps: Sequence[Sample], dims: int, ignore_index: int, store: Store, key: Key
+) -> list[Array]:
+    """Return what `search` finds in each map, or found in an earlier run."""
+
+    def make(_: Allocator) -> list[Array]:
+        one = partial(search, dims=dims, ignore_index=ignore_index)
+        each: Iterable[Array] = map_ahead(one, maps, threads_for(BLOCK_CELLS))
+        if (console := Console(stderr=True)).is_terminal:
+            each = track(each, "Finding rare classes", len(maps), console=console, transient=True)
+        found = list(each)
+        return [np.concatenate(found), np.cumsum([len(rows) for rows in found])]
+
+    rows, ends = store.kept_arrays(key.part("rare classes").given(ignore_index), 0, make)
+    return np.split(rows, ends[:-1])
+
+
+def _classes_in(block: Array) -> list[tuple[int, int, Array]]:
+    """Return each class with its number of cells, and the flat indices of some of them."""
+    if (lowest := block.min()) == block.max():  # Most blocks of a large map are background.
+        return [(int(lowest), block.size, spaced_rows(block.size, PLACES_IN_BLOCK))]
+    classes = []
+    for label in np.unique(block).tolist():
+        cells = np.flatnonzero(block == label)
+        classes.append((label, len(cells), cells[spaced_rows(len(cells), PLACES_IN_BLOCK)]))
+    return classes
