@@ -7,7 +7,6 @@ The runs go by steps, so they may share the machine. `schedules.py` says how ste
 """
 
 import argparse
-import csv
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,14 +14,14 @@ from pathlib import Path
 from statistics import fmean
 
 from hooks import GrowingShift, skipping_loader
-from runs import RESULTS, append_row
-from schedules import Bench, Part, scheduler_by_time
+from runs import RESULTS
+from schedules import Bench, Part, Stored, scheduler_by_time
 from workloads import WORKLOADS
 
 from coarsefine.methods.auto import FINE_SHARES
 from coarsefine.methods.progressive import FACTORS, SHARES
 
-STORED = RESULTS.with_name("ablation.csv")
+STORED = Stored(RESULTS.with_name("ablation.csv"))
 ROUNDS = 8
 """How often mixed sizes go through the ladder."""
 
@@ -101,30 +100,18 @@ def run(bench: Bench, subject: Subject, variant: str, seed: int) -> dict[str, fl
     return bench.train(model, data, parts, seed=seed, **options).metrics
 
 
-def stored() -> dict[tuple[str, str, int], dict[str, str]]:
-    if not STORED.exists():
-        return {}
-    with STORED.open(newline="") as file:
-        return {(r["workload"], r["variant"], int(r["seed"])): r for r in csv.DictReader(file)}
-
-
 def make_runs(name: str, variants: list[str], data: Path) -> None:
     subject = SUBJECTS[name]
     bench = Bench(name, data, Part(1, 1, subject.batch_size))
     for variant in variants:
         for seed in subject.seeds:
-            if variant not in subject.left_out and (name, variant, seed) not in stored():
-                metrics = run(bench, subject, variant, seed)
-                row = {"workload": name, "variant": variant, "seed": seed}
-                row["quality"] = round(metrics[WORKLOADS[name].metric], 4)
-                row["loss"] = round(metrics["loss"], 4)
-                append_row(STORED, row)
-                print(row, flush=True)
+            if variant not in subject.left_out and (name, variant, seed) not in STORED.rows():
+                STORED.add(name, variant, seed, run(bench, subject, variant, seed))
 
 
 def markdown() -> str:
     """Return the mean quality over the seeds, with the held-out loss in brackets."""
-    rows = stored()
+    rows = STORED.rows()
 
     def cell(name: str, variant: str) -> str:
         found = [rows.get((name, variant, seed)) for seed in SUBJECTS[name].seeds]

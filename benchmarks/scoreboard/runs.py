@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import subprocess
 import sys
 import warnings
@@ -140,7 +141,8 @@ class Runs:
             options = {"method": "plain", "optimizer": optimizer}
             options |= {"lr": job.lr, "batch_size": job.batch_size}
             if job.crop and assembled.recipe.patch:
-                options["patch"] = job.crop
+                slices = self.workload.slices
+                options["patch"] = (job.crop, job.crop, slices) if slices else job.crop
             elif job.crop:
                 options["method"] = cf.Windows(job.crop)
         if job.flags == COMPILED:
@@ -148,6 +150,9 @@ class Runs:
         if job.steps:
             tuning = tuning_for_steps(self.workload)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
+        data = assembled.data
+        if only_timed := job.arm != "product" and not job.steps and isinstance(data.val, list):
+            data = replace(data, val=data.val[:1])  # Sliding over all would outlast the run.
         quiet = {"evaluations": 1, "progress": False}
         config = TrainConfig.of(
             assembled.recipe, seed=job.seed, tuning=tuning, **options, **budget, **quiet
@@ -156,10 +161,11 @@ class Runs:
         with warnings.catch_warnings(action="ignore"), output:
             try:
                 model = assembled.model(job.seed)
-                run = train_model(model, assembled.data, output.resolved_config(), output)
+                run = train_model(model, data, output.resolved_config(), output)
             except cf.DivergedError:
-                return Result(float("nan"), 0)
-        result = Result(round(run.metrics[self.workload.metric], 5), run.steps)
+                return Result(math.nan, 0)
+        quality = math.nan if only_timed else round(run.metrics[self.workload.metric], 5)
+        result = Result(quality, run.steps)
         if job.steps:
             return result
         in_stages = sum(stage["seconds"] for stage in run.summary["stages"])

@@ -4,14 +4,16 @@ Each part's step is priced once, against an ordinary step beside it, and the run
 steps. So a busy machine changes a price a little, and the result not at all.
 """
 
+import csv
 import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from runs import RESULTS, assembled_workload, tuning_for_steps
+from runs import RESULTS, append_row, assembled_workload, tuning_for_steps
 from torch.optim.lr_scheduler import LambdaLR
 from workloads import WORKLOADS
 
@@ -76,6 +78,27 @@ def scheduler_by_time(timed: Sequence[Part], in_steps: Sequence[Part]):
         return lr_share(float(np.interp(step + 0.5, steps, times / times[-1])), *LONG_DECAY)
 
     return lambda optimizer: LambdaLR(optimizer, share)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The finished runs of an ablation, in a CSV file."""
+
+    path: Path
+
+    def rows(self) -> dict[tuple[str, str, int], dict[str, str]]:
+        """Return the rows by their workload, variant and seed."""
+        if not self.path.exists():
+            return {}
+        with self.path.open(newline="") as file:
+            return {(r["workload"], r["variant"], int(r["seed"])): r for r in csv.DictReader(file)}
+
+    def add(self, name: str, variant: str, seed: int, metrics: dict[str, float]) -> None:
+        row = {"workload": name, "variant": variant, "seed": seed}
+        row["quality"] = round(metrics[WORKLOADS[name].metric], 4)
+        row["loss"] = round(metrics["loss"], 4)
+        append_row(self.path, row)
+        print(row, flush=True)
 
 
 class Bench:

@@ -43,6 +43,8 @@ class Workload:
     reading: dict = field(default_factory=dict)
     simulation: str = ""
     """The arguments of `coarsefine simulate`, if that makes the data, which go in `SIMULATED`."""
+    slices: int = 0
+    """The depth of a baseline's patches, for volumes of a few thick slices."""
 
 
 def around(lrs: list[float], steps: dict[int, int], crop: int = 0) -> list[Setting]:
@@ -171,5 +173,52 @@ WORKLOADS = {
         baselines={"adamw": Baseline(around([3e-4, 1e-3, 3e-3], {64: 100, 32: 180, 128: 52}))},
         optimizer="adamw",
         model=f"{NETWORKS}:pretrained",
+    ),
+    "nuclei": Workload(
+        "Nuclei, of differing sizes",
+        "nuclei",
+        "dice",
+        target=None,
+        doublings=2,
+        first_seconds=45,
+        baselines={
+            "adamw": Baseline(
+                [
+                    *around([1e-3, 3e-3, 9e-3], {8: 400, 16: 210}, crop=64),
+                    Setting(3e-3, 16, 750, crop=32),
+                    Setting(3e-3, 8, 100, crop=128),
+                ]
+            ),
+            "same-optimizer": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {16: 350, 8: 560, 32: 200}, crop=32),
+                    Setting(1e-2, 8, 200, crop=64),
+                ]
+            ),
+        },
+    ),
+    "heart": Workload(
+        "Heart MRI, of differing sizes",
+        "heart",
+        "dice",
+        target=None,
+        doublings=2,
+        first_seconds=90,
+        baselines={
+            "adamw": Baseline(
+                [
+                    *around([1e-3, 3e-3, 9e-3], {2: 300}, crop=64),
+                    Setting(3e-3, 1, 580, crop=64),
+                    Setting(3e-3, 2, 135, crop=96),
+                ]
+            ),
+            "same-optimizer": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {2: 200, 4: 105}, crop=64),
+                    Setting(1e-2, 2, 92, crop=96),
+                ]
+            ),
+        },
+        slices=8,
     ),
 }
