@@ -178,16 +178,18 @@ WORKLOADS = {
         "Nuclei, of differing sizes",
         "nuclei",
         "dice",
-        target=None,
+        target=0.75,
         doublings=2,
         first_seconds=45,
         baselines={
             "adamw": Baseline(
                 [
-                    *around([1e-3, 3e-3, 9e-3], {8: 400, 16: 210}, crop=64),
-                    Setting(3e-3, 16, 750, crop=32),
-                    Setting(3e-3, 8, 100, crop=128),
-                ]
+                    *around([3e-4, 1e-3, 3e-3], {16: 750, 32: 400}, crop=32),
+                    Setting(1e-3, 8, 400, crop=64),
+                    Setting(1e-3, 32, 700, crop=24),
+                    Setting(1e-3, 8, 1250, crop=32),
+                ],
+                2,
             ),
             "same-optimizer": Baseline(
                 [
@@ -207,9 +209,15 @@ WORKLOADS = {
         baselines={
             "adamw": Baseline(
                 [
-                    *around([1e-3, 3e-3, 9e-3], {2: 300}, crop=64),
-                    Setting(3e-3, 1, 580, crop=64),
-                    Setting(3e-3, 2, 135, crop=96),
+                    Setting(1e-3, 16, 155, crop=32),
+                    Setting(3e-3, 16, 155, crop=32),
+                    Setting(1e-3, 8, 140, crop=48),
+                    Setting(3e-3, 8, 140, crop=48),
+                    Setting(1e-3, 4, 155, crop=64),
+                    Setting(1e-3, 2, 300, crop=64),
+                    Setting(1e-3, 2, 135, crop=96),
+                    Setting(1e-3, 32, 80, crop=32),
+                    Setting(3e-4, 16, 155, crop=32),
                 ]
             ),
             "same-optimizer": Baseline(

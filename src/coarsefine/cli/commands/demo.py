@@ -28,6 +28,8 @@ EDGE, TRAIN, VAL = 128, 4000, 800
 LADDER = 0.5, 2.5, 5
 """The baselines' other budgets, as multiples of the default method's."""
 LETTERS = "ABCDEFGHJKLMNPRSTUVY"
+TILT = 30
+"""The most that a letter is turned, in degrees."""
 
 
 def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -44,7 +46,7 @@ def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
         blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
         image = blotches.resize((EDGE, EDGE), Image.Resampling.BILINEAR)
         colour = tuple(rng.integers(130, 256, 3).tolist())
-        image.paste(colour, mask=ink.rotate(rng.uniform(-100, 100), Image.Resampling.BILINEAR))
+        image.paste(colour, mask=ink.rotate(rng.uniform(-TILT, TILT), Image.Resampling.BILINEAR))
         images[row] = np.asarray(image)
     return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(labels)
 
