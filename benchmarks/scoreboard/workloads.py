@@ -180,7 +180,7 @@ WORKLOADS = {
         "dice",
         target=0.75,
         doublings=2,
-        first_seconds=45,
+        first_seconds=20,
         baselines={
             "adamw": Baseline(
                 [
@@ -195,6 +195,7 @@ WORKLOADS = {
                 [
                     *around([5e-3, 1e-2, 2e-2], {16: 350, 8: 560, 32: 200}, crop=32),
                     Setting(1e-2, 8, 200, crop=64),
+                    Setting(2.5e-3, 16, 350, crop=32),
                 ]
             ),
         },
@@ -222,8 +223,8 @@ WORKLOADS = {
             ),
             "same-optimizer": Baseline(
                 [
-                    *around([5e-3, 1e-2, 2e-2], {2: 200, 4: 105}, crop=64),
-                    Setting(1e-2, 2, 92, crop=96),
+                    *around([5e-3, 1e-2, 2e-2], {8: 200, 4: 340, 16: 110}, crop=32),
+                    Setting(1e-2, 8, 100, crop=48),
                 ]
             ),
         },

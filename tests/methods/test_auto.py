@@ -12,6 +12,7 @@ from helpers import (
     dense,
     events,
     fit,
+    fit_by_cells,
     grids,
     pooled,
     stripes,
@@ -249,19 +250,6 @@ def test_fine_tuning_resumes_exactly(tmp_path):
     (resumed := pretrained())[1].reset_running_stats()
     fit(resumed, data, out=tmp_path, resume=True)
     assert_same(weights(resumed), weights(unbroken))
-
-
-def fit_by_cells(model, data, seconds, monkeypatch, out, **options):
-    """Fit on a clock by which a forward pass takes a second for every 10,000 cells."""
-    now = [0.0]
-
-    def advance(_, args):
-        now[0] += args[0].numel() / 10_000
-
-    model.register_forward_pre_hook(advance)
-    monkeypatch.setattr("coarsefine.runtime.clock.now", lambda: now[0])
-    run = fit(model, data, seconds=seconds, evaluations=1, out=out, **options)
-    return run, events(out, "start")[0]["plan"]
 
 
 def from_scratch():

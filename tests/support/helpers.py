@@ -23,6 +23,19 @@ def fit(*args, **options):
     return cf.fit(*args, **{"progress": False, "device": "cpu", **options})
 
 
+def fit_by_cells(model, data, seconds, monkeypatch, out, **options):
+    """Fit on a clock by which a forward pass takes a second for every 10,000 cells."""
+    now = [0.0]
+
+    def advance(_, args):
+        now[0] += args[0].numel() / 10_000
+
+    model.register_forward_pre_hook(advance)
+    monkeypatch.setattr("coarsefine.runtime.clock.now", lambda: now[0])
+    run = fit(model, data, seconds=seconds, evaluations=1, out=out, **options)
+    return run, events(out, "start")[0]["plan"]
+
+
 def time_steps_by(clock, monkeypatch):
     """Make the planner time its steps by a scripted `clock`. The run's own clock stays real."""
 

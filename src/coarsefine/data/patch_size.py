@@ -35,14 +35,20 @@ def patch_of(
     return tuple(_rounded_up(n) if 2 * n < edge else edge for n in np.max(grids, 0).tolist())
 
 
-def _default_patch(grids: Sequence[Grid], spacing: Sequence[float] | None) -> Grid:
-    """Return the median grid, shortened where it is longest in space until it is small enough."""
-    patch = [_rounded_up(edge) for edge in np.median(grids, 0).astype(int).tolist()]
-    while math.prod(patch) > PATCH_CELLS.get(len(patch), PATCH_CELLS[3]):
+def shortened(grid: Grid, cells: float, spacing: Sequence[float] | None) -> Grid:
+    """Return `grid`, shortened where it is longest in space until it has at most `cells`."""
+    patch = list(grid)
+    while math.prod(patch) > max(1, cells):
         lengths = np.where(np.greater(patch, 1), np.multiply(patch, spacing or 1), 0)
         axis = int(lengths.argmax())
-        patch[axis] -= _multiple(patch[axis]) * max(1, patch[axis] // 1024)
+        multiple = _multiple(patch[axis])
+        patch[axis] -= patch[axis] % multiple or multiple * max(1, patch[axis] // 1024)
     return tuple(patch)
+
+
+def _default_patch(grids: Sequence[Grid], spacing: Sequence[float] | None) -> Grid:
+    median = tuple(_rounded_up(edge) for edge in np.median(grids, 0).astype(int).tolist())
+    return shortened(median, PATCH_CELLS.get(len(median), PATCH_CELLS[3]), spacing)
 
 
 def _rounded_up(edge: int) -> int:

@@ -17,6 +17,7 @@ from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import SMALLEST_EDGE, coarsened
 from coarsefine.methods.common.settling import with_settled_layers
+from coarsefine.methods.common.small_patches import small_patch_plan
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import FACTORS, SHARES, progressive_plan
 from coarsefine.plan import Plan, Stage
@@ -64,6 +65,8 @@ class Auto:
         if probe.continues_a_run:
             probe.reasons.append("Full resolution throughout: the model has finished a run there.")
             return Plain().plan(probe)
+        if plan := small_patch_plan(probe):
+            return plan
         if plan := inspection_plan(probe):  # Details need the early layers, so none is frozen.
             return plan
         plan = signal_plan(probe) or with_windows(probe, _grid_plan(probe))

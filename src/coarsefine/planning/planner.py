@@ -15,7 +15,11 @@ from coarsefine.runtime.clock import Clock
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.norms import tracking_norms
 from coarsefine.tasks.problem import Problem
-from coarsefine.training.evaluation import CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES
+from coarsefine.training.evaluation import (
+    CALIBRATION_SAMPLES,
+    MOST_CALIBRATION_BATCHES,
+    last_small_patches,
+)
 from coarsefine.training.stages import TimedPlan
 
 CALIBRATION_SHARE = 0.02
@@ -60,7 +64,7 @@ class Planner:
             )
         self._warn_of_uncached_levels(plan)
         first = clock.read()
-        batches, seconds = self._calibration()
+        batches, seconds = self._calibration(plan)
         last = max(first + 1e-6, budget.amount - seconds) if budget.timed else first
         return TimedPlan(plan, batches, first, last)
 
@@ -116,7 +120,7 @@ class Planner:
                     "COARSEFINE_CACHE at a disk with room."
                 )
 
-    def _calibration(self) -> tuple[int, float]:
+    def _calibration(self, plan: Plan) -> tuple[int, float]:
         """Return how many batches calibrate batch norm and, if time counts, their seconds."""
         probe = self.probe
         if not tracking_norms(self._replica.model):
@@ -125,5 +129,7 @@ class Planner:
         if not probe.budget.timed:
             return batches, 0.0
         forward = FORWARD_SHARE * probe.mixed_gain * probe.timer.step_seconds(probe.full)
+        if stage := last_small_patches(self._problem, plan):
+            forward *= stage.batch_size * stage.level.work_units(probe.full.grid) / self._sizes.step
         batches = min(batches, max(2, int(CALIBRATION_SHARE * probe.budget.amount / forward)))
         return batches, batches * forward

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.patches import PatchSamples
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, describe, format_shape
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import RULES, Grid, Level, Rule, scaled
@@ -68,6 +69,9 @@ class Probe:
         self.is_restoration = problem.objective.spec.is_restoration
         self.has_spatial_targets, self.is_field = problem.task.spatial, problem.task.name == "field"
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
+        self.has_patches = isinstance(problem.train, PatchSamples)
+        self._cuts_freely = self.has_patches and target_grid == stored.grid
+        """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
         self.may_time = True
         """False where each rank plans for itself, and all must come to the same plan."""
@@ -87,6 +91,8 @@ class Probe:
         check_choice("rule", rule, RULES)
         grid = _checked_grid("grid", grid, self.full.grid)
         whole = self.full if grid == self.full.grid else self._known(grid, rule)
+        if whole is None and window is not None and tuple(window) != grid and self._cuts_freely:
+            whole = Level(grid, grid, rule)
         whole = whole or self._attempt(grid, lambda: self._step_at(Level(grid, None, rule)))
         if whole is None or window is None or tuple(window) == grid:
             return whole

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
-from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
 from coarsefine.surgery.norms import on_batch_statistics
@@ -17,9 +17,12 @@ from coarsefine.surgery.state import state_preserved
 from coarsefine.surgery.weights import is_pretrained
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
+from coarsefine.tasks.task import hard_labels
 
 DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
 COMPARED_SAMPLES = 8
+MOST_CLASSES, FEWEST_CELLS = 16, 16
+"""Which classes of a label map are looked at: the commonest, and none with fewer cells."""
 STRIDE = 64
 """A window that starts at a multiple of this lines up with a network's pooling."""
 LOCAL_ERROR = 0.05
@@ -92,28 +95,61 @@ class Traits:
         return float((error / spread).nan_to_num(posinf=0).max())
 
     def receptive_field(self) -> int | None:
-        """Return the width of the receptive field in cells, or None if it fills the sample.
+        """Return the width of the receptive field in cells, or None if it fills the sample."""
+        grid = self._stored.grid
+        marks = self._reach([edge // 2 for edge in grid])
+        if marks is None or marks.all():
+            return None
+        cells = marks.nonzero()
+        spans = (cells.amax(0) - cells.amin(0) + 1).tolist()
+        return max(s * edge // out for s, edge, out in zip(spans, grid, marks.shape, strict=True))
+
+    def sees_everything(self) -> bool:
+        """Return whether every output may depend on a corner, as under instance norm."""
+        marks = self._reach([0] * len(self._stored.grid))
+        return marks is None or bool(marks.all())
+
+    def _reach(self, cell: list[int]) -> Tensor | None:
+        """Return which output cells depend on an input cell, or None if that cannot be told.
 
         A NaN marks all that depends on it, also through weights that are still zero.
         """
-        model, batch = (
-            self._replica.model,
-            self._problem.preprocessor.inputs(self._stored[:1]).clone(),
-        )
-        grid = batch.grid
-        batch.inputs[box([edge // 2 for edge in grid], [1] * len(grid))] = math.nan
+        model, dims = self._replica.model, len(cell)
+        batch = self._problem.preprocessor.inputs(self._stored[:1]).clone()
+        batch.inputs[box(cell, [1] * dims)] = math.nan
         try:
             with state_preserved(model), torch.no_grad():
                 model.eval()
                 marks = main_output(self._replica.forward(batch)).isnan()
         except Exception:  # A model may refuse a NaN.
             return None
-        marks = marks.reshape(-1, *marks.shape[-len(grid) :]).any(0)
-        if marks.all() or not marks.any():
-            return None
-        cells = marks.nonzero()
-        spans = (cells.amax(0) - cells.amin(0) + 1).tolist()
-        return max(s * edge // out for s, edge, out in zip(spans, grid, marks.shape, strict=True))
+        marks = marks.reshape(-1, *marks.shape[-dims:]).any(0)
+        return marks if marks.any() else None
+
+    def labels_kept(self, grid: Grid) -> float:
+        """Return the least share of a class's cells that keep their label through `grid`."""
+        if not self._masks:
+            return 1.0
+        masks = torch.stack(self._masks)
+        target_grid = tuple(masks.shape[-len(grid) :])
+        coarse = resample(masks, scaled(target_grid, self._problem.grid, grid), "decimate")
+        kept = masks * resample(coarse, target_grid, "decimate")
+        return float((kept.flatten(1).sum(1) / masks.flatten(1).sum(1)).min())
+
+    @cached_property
+    def _masks(self) -> list[Tensor]:
+        """Where each of the commonest classes lies in a few samples, as zeros and ones."""
+        problem, task = self._problem, self._problem.task
+        count = max(2, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
+        targets = hard_labels(task, problem.train.peek(count).targets.cpu())
+        if task.multi_label:
+            shape = count, -1, *targets.shape[-len(problem.grid) :]
+            masks = list((targets.reshape(shape) > 0.5).unbind(1))
+        else:
+            labels, counts = targets.unique(return_counts=True)
+            common = labels[counts.argsort(descending=True)][:MOST_CLASSES].tolist()
+            masks = [targets == n for n in common if n >= 0 and n != task.ignore_index]
+        return [mask.byte() for mask in masks[:MOST_CLASSES] if mask.sum() >= FEWEST_CELLS]
 
     def is_local(self, window: Grid, receptive_field: int) -> bool:
         """Return whether the middle of a window gets the outputs that it has in the whole sample.

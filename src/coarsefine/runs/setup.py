@@ -26,7 +26,7 @@ from coarsefine.planning.probe import Probe
 from coarsefine.planning.recipe import choose_recipe, choose_schedule
 from coarsefine.runtime.clock import Clock
 from coarsefine.tasks.problem import Problem
-from coarsefine.training.evaluation import Evaluator
+from coarsefine.training.evaluation import Evaluator, last_small_patches
 from coarsefine.training.events import Log
 from coarsefine.training.previews import previews
 from coarsefine.training.stages import StageController, TimedPlan
@@ -126,6 +126,7 @@ class Setup:
     def _state(self, schedule: TimedPlan, clock: Clock, log: Log) -> TrainingState:
         problem = self.problem
         self.evaluator.level = next((stage.level for stage in schedule.plan if stage.scored), None)
+        self.evaluator.last_patches = last_small_patches(problem, schedule.plan)
         controller = StageController(schedule, problem.config.budget, problem.train.epoch_size)
         return TrainingState(
             problem, self.executor, self.evaluator, self.lr_schedule, controller, clock, log

@@ -18,6 +18,7 @@ from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import at_level
 from coarsefine.optim.average import using_average
+from coarsefine.plan import Plan, Stage
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import recalibrate
@@ -77,6 +78,13 @@ def score_cases(
     return sums
 
 
+def last_small_patches(problem: Problem, plan: Plan) -> Stage | None:
+    """Return the last stage, if it trains at full resolution on smaller patches than the usual."""
+    level = plan[-1].level
+    is_smaller = level.window is not None and level.grid == problem.grid
+    return plan[-1] if is_smaller and isinstance(problem.train, PatchSamples) else None
+
+
 class Evaluator:
     def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
         self._replica, self._problem, self._batch_size = replica, problem, batch_size
@@ -84,6 +92,8 @@ class Evaluator:
         self._kept_batches: dict[tuple[int, ...], list[Batch]] = {}
         self.level: Level | None = None
         """A coarse level to score at in place of full resolution, as a control does."""
+        self.last_patches: Stage | None = None
+        """The last stage, if its patches are smaller than those that are evaluated."""
         self.goal: Goal | None = None
         """The option `stop_at`, once `check` has found the metrics' names."""
         self.criterion: Criterion | None = None
@@ -143,8 +153,18 @@ class Evaluator:
     def calibrate(self, batches: int) -> None:
         """Make the running statistics those of `grid`, for which the model must be sized."""
         problem = self._problem
-        stored = islice(self._at_level(self._shuffled("calibration", problem.group)), batches)
+        stored = islice(self._calibration_batches(), batches)
         recalibrate(self._replica.model, self._forward, map(problem.prepare, stored), problem.group)
+
+    def _calibration_batches(self) -> Iterator[Batch]:
+        problem, stage = self._problem, self.last_patches
+        if stage is None or self.level is not None:
+            return self._at_level(self._shuffled("calibration", problem.group))
+        # Larger patches have more background, so the model has not learned on their statistics.
+        reseed(self._seed, "calibration")
+        size = stage.batch_size // problem.config.accumulate
+        seed = derive_seed(self._seed, "calibration")
+        return problem.train.stream(stage.level, size, seed, 0, problem.group)
 
     @contextmanager
     def as_if_finished(self, batches: int, level: Level | None = None) -> Iterator[None]:
