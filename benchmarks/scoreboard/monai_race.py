@@ -4,7 +4,8 @@ python benchmarks/scoreboard/monai_race.py DATA           make the missing runs,
 python benchmarks/scoreboard/monai_race.py DATA --steps   only MONAI's runs by steps
 
 MONAI has the network, loss and sampling of its segmentation tutorials, with a tuned learning rate
-and a cosine decay. Both sides get the same split and scaling, and one thread.
+and a cosine decay. Both sides get one thread and the same split, with each volume standardised.
+Each has its own network, so this compares whole recipes.
 """
 
 import argparse
@@ -32,6 +33,8 @@ STORED = RESULTS.with_name("monai.json")
 PATCH, CLASSES, KEYS = (32, 32, 32), 3, ["image", "label"]
 LEARNING_RATES, TUNING_STEPS = (1e-3, 3e-3, 1e-2, 3e-2), 200
 STEPS, TIMING_STEPS, SEEDS = 1200, 60, (0, 1, 2)
+WARM_UP = 10
+"""MONAI's first steps are slower, and are not timed."""
 SHARES = 1 / 3, 1 / 6
 """coarsefine's budgets, as shares of MONAI's time."""
 
@@ -72,13 +75,14 @@ def monai_run(workload, lr: float, steps: int, seed: int) -> dict[str, float]:
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
-    start = time.perf_counter()
-    for batch in islice(chain.from_iterable(repeat(loader)), steps):
+    for step, batch in enumerate(islice(chain.from_iterable(repeat(loader)), steps)):
+        if step == WARM_UP:
+            start = time.perf_counter()
         optimizer.zero_grad()
         loss(model(batch["image"].as_tensor()), batch["label"].as_tensor()).backward()
         optimizer.step()
         schedule.step()
-    seconds = time.perf_counter() - start
+    seconds = (time.perf_counter() - start) * steps / (steps - WARM_UP)
 
     dice = metrics.DiceMetric(include_background=False, num_classes=CLASSES)
     with torch.no_grad():

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import coarsefine as cf
+from coarsefine.data import rare_classes
 from coarsefine.data.batch import pair_entries
 from coarsefine.data.cases import Case, open_cases
 from coarsefine.data.kept import Key
@@ -266,9 +267,25 @@ def test_large_label_maps_are_searched_whole_and_only_once_under_a_key(tmp_path,
         read.clear()
         made.check_finite("inputs")
         made.expect_labels(3, ignore_index)
-        return [[cells.tolist() for cells in case.rare_cells] for case in cases]
+        made.find_rare_classes()
+        return [[x.tolist() for x in made.rare_cells(*numbered)] for numbered in enumerate(cases)]
 
     expected = [[[[199, 0]]], [[[3, 150]], [[90, 90]]], []]
     assert opened(255) == expected and read
     assert opened(255) == expected and not read
     assert opened(2)[1] == [[[3, 150]]]
+
+
+def test_a_dataset_of_arrays_in_files_has_each_label_map_searched_once(monkeypatch):
+    class InFiles(Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, row):
+            return zarr.ones((1, 20, 20)), zarr.array(np.eye(20, dtype=np.uint8))
+
+    searches, search = [], rare_classes.search
+    monkeypatch.setattr(rare_classes, "search", lambda *a: searches.append(a) or search(*a))
+    made = samples(InFiles(), (8, 8))
+    next(made.stream(made.patch, 30, 0, 0))
+    assert len(searches) == 2

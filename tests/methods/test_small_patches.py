@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import dense, fit, fit_by_cells, waves
 from torch import nn
+from torch.utils.data import Dataset
 
 import coarsefine as cf
 from coarsefine.data.patch_size import shortened
@@ -65,3 +66,39 @@ def test_a_patch_is_shortened_where_it_is_longest_in_space():
     assert shortened((160, 176, 9), 2**13, (1.5, 1.5, 10)) == (32, 40, 6)
     assert shortened((53, 59), 32**2, None) == (32, 32)
     assert shortened((5, 5), 0.5, None) == (1, 1)
+
+
+def test_single_cells_rule_out_coarser_grids(stages):
+    def dots(x):
+        labels = torch.zeros_like(x)
+        labels[:, 21::31, 22::33] = 1
+        return labels
+
+    assert stages(dots) == [(96, [16, 16], 16)]
+
+
+def test_a_failed_review_goes_on_to_the_small_patches_at_full_resolution(monkeypatch, tmp_path):
+    monkeypatch.setitem(FEWEST_CELLS, 2, 16 * 16**2)
+    monkeypatch.setattr("coarsefine.training.reviews.LEAST_STEPS", 2)
+    monkeypatch.setattr("coarsefine.training.reviews.SIGNIFICANT", 1e9)
+    x, model = waves(4, (100, 100)), dense(outputs=2)
+    model.insert(1, nn.InstanceNorm2d(8))
+    run, _ = fit_by_cells(model, (x, (x[:, 0] > 0).long()), 200, monkeypatch, tmp_path, patch=96)
+    _, small, whole = run.summary["stages"]
+    assert (small["grid"], small["window"], whole["window"]) == ([96, 96], [16, 16], None)
+    assert small["seconds"] > 1.5 * whole["seconds"]
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        x = waves(1, (100, 100), row)[0]
+        return x + torch.rand(()), (x[0] > 0).long()
+
+
+def test_a_dataset_that_is_loaded_for_each_patch_keeps_few_large_ones(monkeypatch, tmp_path):
+    monkeypatch.setitem(FEWEST_CELLS, 2, 16 * 16**2)
+    _, plan = fit_by_cells(dense(outputs=2), Noisy(), 60, monkeypatch, tmp_path, patch=96)
+    assert not any(stage["level"]["window"] for stage in plan)

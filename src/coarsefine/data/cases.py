@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from coarsefine.data.datasets import read_pair
 from coarsefine.data.regions import LazySample, Sample, samples_of
-from coarsefine.data.rows import Array, LazyArray, spaced_rows
+from coarsefine.data.rows import LazyArray, spaced_rows
 from coarsefine.data.sources import (
     as_rows,
     check_counts,
@@ -53,8 +53,6 @@ class Case:
             )
         self.grid: Grid = inputs.shape[1:]
         self.target_grid: Grid = targets.shape[-dims:]
-        self.rare_cells: list[Array] | None = None
-        """The coordinates of some cells of each rare class, once they have been searched for."""
 
 
 class DatasetCases(Sequence[Case]):
@@ -62,10 +60,16 @@ class DatasetCases(Sequence[Case]):
 
     def __init__(self, dataset: Any, name: str, store: Store | None) -> None:
         self._dataset, self._name = dataset, name
-        in_files = any(map(_stays_in_file, read_pair(dataset, 0, name)))
+        first = read_pair(dataset, 0, name)
+        in_files = any(map(_stays_in_file, first))
         keeps = store is not None and not in_files and is_repeatable(dataset, name, FEWEST_REREADS)
         self._store = store if keeps else None
         self._kept: dict[int, Case] = {}
+        size = len(dataset) * sum(getattr(part, "nbytes", 0) for part in first)
+        self.loads_again = not (
+            in_files or (store is not None and keeps and size <= store.free_bytes)
+        )
+        """Whether a whole sample may have to be loaded for each patch."""
 
     def __len__(self) -> int:
         return len(self._dataset)

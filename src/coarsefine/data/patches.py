@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coarsefine.data import rare_classes
 from coarsefine.data.batch import Batch
-from coarsefine.data.cases import Case, surveyed
+from coarsefine.data.cases import Case, DatasetCases, surveyed
 from coarsefine.data.kept import Key
 from coarsefine.data.regions import BLOCK_CELLS, LazySample, excerpts
 from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows
@@ -67,6 +67,8 @@ class PatchSamples(Samples):
         self._first = first = cases[0]
         self._classes: int | None = None
         self._ignore_index = PATCH_PADDING
+        self._rare_cells: dict[int, list[Array]] = {}
+        self.loads_whole_cases = isinstance(cases, DatasetCases) and cases.loads_again
         self._surveyed = surveyed(cases)
         for case in self._surveyed:
             self._check(case)
@@ -101,15 +103,37 @@ class PatchSamples(Samples):
     def reads_ahead(self) -> bool:
         return isinstance(self.cases, list) and isinstance(self._first.inputs, LazySample)
 
+    @property
+    def has_label_maps(self) -> bool:
+        return self.entries[1].kind == "label map"
+
     def expect_labels(self, classes: int | None, ignore_index: int) -> None:
         self._classes, self._ignore_index = classes, ignore_index
-        if self._kept and isinstance(self.cases, list) and self.entries[1].kind == "label map":
+
+    def find_rare_classes(self) -> None:
+        """Search the large label maps now, if the result can be kept for later runs."""
+        if self._kept and isinstance(self.cases, list) and self.has_label_maps:
             # A small map is searched faster than its result is stored, when it is first needed.
-            large = [case for case in self.cases if math.prod(case.target_grid) > BLOCK_CELLS]
-            maps, dims = [case.targets for case in large], len(self.patch.grid)
-            found = rare_classes.search_once(maps, dims, ignore_index, *self._kept) if maps else []
-            for case, rows in zip(large, found, strict=True):
-                case.rare_cells = rare_classes.by_class(rows)
+            large = {
+                row: case.targets
+                for row, case in enumerate(self.cases)
+                if math.prod(case.target_grid) > BLOCK_CELLS
+            }
+            if maps := list(large.values()):
+                found = rare_classes.search_once(
+                    maps, len(self.patch.grid), self._ignore_index, *self._kept
+                )
+                self._rare_cells |= zip(large, map(rare_classes.by_class, found), strict=True)
+
+    def rare_cells(self, row: int, case: Case) -> list[Array]:
+        """Return the coordinates of some cells of each rare class in the case of that `row`."""
+        if (cells := self._rare_cells.get(row)) is None:
+            found = rare_classes.search(case.targets, len(case.grid), self._ignore_index)
+            cells = rare_classes.by_class(found)
+            # Labels that are loaded anew may have been moved by a random transform.
+            if not self.loads_whole_cases:
+                self._rare_cells[row] = cells
+        return cells
 
     def remembered(self, what: str, find: Callable[[], Any], *settings: object) -> Any:
         if self._kept is None:
@@ -206,7 +230,8 @@ class PatchSamples(Samples):
         step = np.lcm(step, ratio)
         pairs = []
         for number, (case, draw) in enumerate(zip(cases, draws, strict=True), first):
-            corner = self._corner(case, extent, draw, number % RARE_EVERY == 0) // step * step
+            row = int(rows[number - first]) if number % RARE_EVERY == 0 else None
+            corner = self._corner(case, extent, draw, row) // step * step
             inputs = _inputs(case, corner, extent, ratio)
             if inputs.dtype.kind == "f" and not (self._allows_nan or np.isfinite(inputs).all()):
                 raise not_finite_error(case.name, "the inputs")
@@ -219,17 +244,15 @@ class PatchSamples(Samples):
         )
         return batch if level == self.patch else self.restricted(batch, wanted)
 
-    def _corner(self, case: Case, extent: Grid, draw: _Draw, on_rare_class: bool) -> Array:
+    def _corner(self, case: Case, extent: Grid, draw: _Draw, row: int | None) -> Array:
+        """Return where a patch starts. Given the case's `row`, it lies on a rare class."""
         room = np.maximum(0, np.subtract(case.grid, extent))
         corner = draw.place * (room + 1)
-        if on_rare_class and room.any() and self.entries[1].kind == "label map":
-            if case.rare_cells is None:
-                found = rare_classes.search(case.targets, len(case.grid), self._ignore_index)
-                case.rare_cells = rare_classes.by_class(found)
-            if classes := case.rare_cells:
-                cells = classes[int(draw.rare_class * len(classes))]
-                cell = cells[int(draw.cell * len(cells))] * np.divide(case.grid, case.target_grid)
-                corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw.place - 1))
+        may_move = room.any() and self.has_label_maps
+        if row is not None and may_move and (classes := self.rare_cells(row, case)):
+            cells = classes[int(draw.rare_class * len(classes))]
+            cell = cells[int(draw.cell * len(cells))] * np.divide(case.grid, case.target_grid)
+            corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw.place - 1))
         return np.asarray(corner.clip(0, room), np.int64)
 
     def _targets(self, case: Case, corner: Array, extent: Grid) -> Array:

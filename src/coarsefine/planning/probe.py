@@ -69,8 +69,8 @@ class Probe:
         self.is_restoration = problem.objective.spec.is_restoration
         self.has_spatial_targets, self.is_field = problem.task.spatial, problem.task.name == "field"
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
-        self.has_patches = isinstance(problem.train, PatchSamples)
-        self._cuts_freely = self.has_patches and target_grid == stored.grid
+        self.patches = problem.train if isinstance(problem.train, PatchSamples) else None
+        self._cuts_freely = self.patches is not None and target_grid == stored.grid
         """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
         self.may_time = True

@@ -17,12 +17,10 @@ from coarsefine.surgery.state import state_preserved
 from coarsefine.surgery.weights import is_pretrained
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
-from coarsefine.tasks.task import hard_labels
 
 DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
 COMPARED_SAMPLES = 8
-MOST_CLASSES, FEWEST_CELLS = 16, 16
-"""Which classes of a label map are looked at: the commonest, and none with fewer cells."""
+MOST_CLASSES = 32
 STRIDE = 64
 """A window that starts at a multiple of this lines up with a network's pooling."""
 LOCAL_ERROR = 0.05
@@ -138,18 +136,13 @@ class Traits:
 
     @cached_property
     def _masks(self) -> list[Tensor]:
-        """Where each of the commonest classes lies in a few samples, as zeros and ones."""
+        """Where each of the rarest classes lies in a few samples, as zeros and ones."""
         problem, task = self._problem, self._problem.task
         count = max(2, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
-        targets = hard_labels(task, problem.train.peek(count).targets.cpu())
-        if task.multi_label:
-            shape = count, -1, *targets.shape[-len(problem.grid) :]
-            masks = list((targets.reshape(shape) > 0.5).unbind(1))
-        else:
-            labels, counts = targets.unique(return_counts=True)
-            common = labels[counts.argsort(descending=True)][:MOST_CLASSES].tolist()
-            masks = [targets == n for n in common if n >= 0 and n != task.ignore_index]
-        return [mask.byte() for mask in masks[:MOST_CLASSES] if mask.sum() >= FEWEST_CELLS]
+        targets = problem.train.peek(count).targets.cpu()
+        labels, counts = targets.unique(return_counts=True)
+        rarest = labels[counts.argsort()][:MOST_CLASSES].tolist()
+        return [(targets == n).byte() for n in rarest if n >= 0 and n != task.ignore_index]
 
     def is_local(self, window: Grid, receptive_field: int) -> bool:
         """Return whether the middle of a window gets the outputs that it has in the whole sample.

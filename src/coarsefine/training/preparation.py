@@ -107,6 +107,8 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
         with extra_state_preserved(model):
             check_memory(model, train.peek(1), device, config)
             problem = check_problem(model, train, val, preprocessor, data.target_names)
+        if isinstance(train, PatchSamples):
+            train.find_rare_classes()
         metrics = list(problem.metrics.by_name)
         group.check_same({"model": model_identity(model), "task": problem.task, "metrics": metrics})
         with closing(train):

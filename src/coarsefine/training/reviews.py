@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.patches import PatchSamples
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.clock import now
@@ -31,6 +32,8 @@ LAST_REVIEW = 0.4
 FEWEST_BATCHES, MOST_BATCHES, SHUFFLES = 4, 16, 3
 MOST_MIXED_BATCHES, MOST_READ = 48, 256
 """A batch with one target throughout shows nothing. If there are such, more others are taken."""
+SMALL_PATCHES = 6
+"""The fewest in a batch. Two of them lie on rare classes."""
 SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
 LEAST_KEPT = 0.25
@@ -163,7 +166,7 @@ class Review:
         model, found = self._replica.model, Finding([], [], [])
         with state_preserved(model), on_batch_statistics(model), torch.no_grad():
             most = MOST_BATCHES
-            for stored in islice(self._batches(number), MOST_READ):
+            for stored, at_finer in islice(self._at_levels(level, finer, number), MOST_READ):
                 # Where a class is rare, most of what is known comes from few samples.
                 if (stored.targets == stored.targets[:1]).all():
                     most = MOST_MIXED_BATCHES
@@ -173,7 +176,7 @@ class Review:
                 wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
                 found.losses.append(loss(output, batch, level))
                 found.shuffled.append(fmean(loss(output, other, level) for other in wrong))
-                found.finer.append(loss(*self._forward(stored, finer), finer))
+                found.finer.append(loss(*self._forward(at_finer, finer), finer))
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
@@ -182,9 +185,22 @@ class Review:
         return found
 
     def _forward(self, stored: Batch, level: Level) -> tuple[Any, Batch]:
-        batch = self._problem.prepare(stored.at(level))
+        batch = self._problem.prepare(stored)
         with self._replica.head.resized_to(level.shape):
             return self._replica.forward(batch, level, training=True), batch
+
+    def _at_levels(self, level: Level, finer: Level, number: int) -> Iterator[tuple[Batch, Batch]]:
+        """Yield the same samples at both levels."""
+        problem = self._problem
+        if level.window is None or not isinstance(problem.train, PatchSamples):
+            return ((batch.at(level), batch.at(finer)) for batch in self._batches(number))
+        # The middle of an ordinary patch would often miss its rare class.
+        seed, size = (
+            derive_seed(problem.config.seed, "review", number),
+            max(self._batch_size, SMALL_PATCHES),
+        )
+        here, there = (problem.train.stream(one, size, seed, 0) for one in (level, finer))
+        return zip(here, there, strict=True)
 
     def _batches(self, number: int) -> Iterator[Batch]:
         """Yield held-out samples if there are enough, since a model can learn its own by heart."""

@@ -187,8 +187,9 @@ class StageController:
             self._pass_on_unused_budget(now, following)
         if (why := states[0].ended) in ("decision", "stop_at", "patience", "callback"):
             done = self.progress()
-            position.ends[following - 1 : -1] = [done] * (len(self.plan) - following)
-            after = len(self.plan) - 1 if why == "decision" else len(self.plan)
+            kept = self._after_failed_review(following) if why == "decision" else len(self.plan) - 1
+            position.ends[following - 1 : kept] = [done] * (kept - following + 1)
+            after = kept if why == "decision" else len(self.plan)
             if why == "callback" and not self.is_at_last_level(states[0]):
                 after, position.haste = (
                     after - 1,
@@ -200,6 +201,17 @@ class StageController:
             position.finished += states
         position.stage, position.begin = after, position.ends[following - 1]
         position.current, self.concurrent = [], False
+
+    def _after_failed_review(self, following: int) -> int:
+        """Return the last stage, or an earlier one on windows of its grid that needs no review."""
+        for index, stage in enumerate(self.plan[following:], following):
+            if (
+                stage.level.window
+                and stage.level.grid == self.plan[-1].level.grid
+                and not stage.reviewed
+            ):
+                return index
+        return len(self.plan) - 1
 
     def continues(self, state: StageState) -> bool:
         """Return whether a current stage is to take another step."""

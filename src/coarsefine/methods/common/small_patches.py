@@ -15,7 +15,7 @@ from coarsefine.planning.probe import Probe
 
 FEWEST_CELLS = {1: 2**14, 2: 2**14, 3: 2**16}
 BATCH_SIZES = {1: 16, 2: 16, 3: 8}
-"""The cells and the patches of the smallest step at full resolution, by the number of axes."""
+"""The cells and patches of a rank's smallest step at full resolution, by the number of axes."""
 ENOUGH_STEPS = 1000
 """The patches are made larger if the budget still buys this many steps on them."""
 SMALLEST_BATCH = 8
@@ -32,14 +32,21 @@ WHOLE_SHARE = 0.3
 
 def small_patch_plan(probe: Probe) -> Plan | None:
     """Return the plan, or None if ordinary patches suit the data, the model or the budget."""
-    if not (probe.has_patches and probe.budget.timed) or probe.is_field or probe.traits.is_trained:
+    if (patches := probe.patches) is None or not (patches.has_label_maps and probe.budget.timed):
         return None
-    if (size := _batch_size(probe)) is None:
+    if probe.traits.is_trained or (size := _batch_size(probe)) is None:
+        return None
+    if patches.loads_whole_cases:
+        probe.reasons.append(
+            "No small patches: the dataset loads a whole sample for each. Move its randomness into "
+            "augment, or have it return arrays of h5py or Zarr, and training may be much faster."
+        )
         return None
     full = probe.full
     ordinary = probe.batch_size * math.prod(full.grid)
     affordable = ordinary * probe.affordable_steps() / ENOUGH_STEPS
-    cells = max(FEWEST_CELLS.get(len(full.grid), FEWEST_CELLS[3]), affordable) / size
+    fewest = FEWEST_CELLS.get(len(full.grid), FEWEST_CELLS[3]) * probe.data_ranks
+    cells = max(fewest, affordable) / size
     if cells * size > MOST_COST * ordinary or (finest := _window(probe, full.grid, cells)) is None:
         return None
     # A device that small patches leave idle gains nothing from them.
@@ -59,10 +66,11 @@ def small_patch_plan(probe: Probe) -> Plan | None:
 
 
 def _batch_size(probe: Probe) -> int | None:
+    passes = probe.accumulate * probe.data_ranks
     if probe.batch_is_given:
-        return probe.batch_size if probe.batch_size >= SMALLEST_BATCH * probe.accumulate else None
+        return probe.batch_size if probe.batch_size >= SMALLEST_BATCH * passes else None
     usual = BATCH_SIZES.get(len(probe.full.grid), SMALLEST_BATCH)
-    return max(usual * probe.accumulate, probe.batch_size)
+    return max(usual * passes, probe.batch_size)
 
 
 def _is_cheap(probe: Probe, window: Level, size: int) -> bool:
