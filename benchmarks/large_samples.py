@@ -1,6 +1,6 @@
 """Memory and the time to the first step as samples and data sets grow. Prints JSON. Linux only.
 
-python benchmarks/large_samples.py
+python benchmarks/large_samples.py [training | predicting]
 
 The data are sparse files with a little written in each sample, so a terabyte takes no disk.
 """
@@ -64,7 +64,7 @@ def training(folder: Path, count: int, edge: int) -> dict[str, float]:
         found |= measured(folder, "train", data, f"--out={folder / 'run'}", *options)
         summary = json.loads((folder / "run/summary.json").read_text())
         found[f"{start}_start"] = summary["off_the_clock"]["reading"] + summary["phases"]["probing"]
-    return found
+    return found | {"dice": summary["metrics"]["dice"]}
 
 
 def predicting(folder: Path) -> dict[str, dict[str, float]]:
@@ -85,10 +85,11 @@ def predicting(folder: Path) -> dict[str, dict[str, float]]:
     return found
 
 
-results = {}
-for title, size in VOLUMES.items():
+results, parts = {}, sys.argv[1:] or ["training", "predicting"]
+for title, size in VOLUMES.items() if "training" in parts else ():
     with tempfile.TemporaryDirectory() as scratch:
         results[title] = training(Path(scratch), *size)
-with tempfile.TemporaryDirectory() as scratch:
-    results |= predicting(Path(scratch))
+if "predicting" in parts:
+    with tempfile.TemporaryDirectory() as scratch:
+        results |= predicting(Path(scratch))
 print(json.dumps(results, indent=2))

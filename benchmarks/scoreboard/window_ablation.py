@@ -38,7 +38,7 @@ SUBJECTS = {
         (10, 11, 12),
         {
             "Whole signals": [stage(1, 1, 32)],
-            "A quarter, a half, then whole (`auto`)": GROWING,
+            "A quarter, a half, then whole": GROWING,
             "Starting at an eighth": [stage(8, 0.3, 64), stage(4, 0.4, 64), stage(1, 0.3, 32)],
             "More time on windows": [stage(4, 0.6, 64), stage(2, 0.3, 32), stage(1, 0.1, 32)],
             "Twice the batch": [p._replace(batch_size=2 * p.batch_size) for p in GROWING],

@@ -197,12 +197,12 @@ class DemoOptions:
 
     Args:
         out: A folder for the report, the model and the comparison. By default a new temporary one.
-        seconds: The budget of the default method. The baselines get up to five times as much.
+        seconds: The budget of the default method. The baselines get up to 2.5 times as much.
         overwrite: Replace the results in --out.
     """
 
     out: str | None = None
-    seconds: float = 6.0
+    seconds: float = 7.0
     overwrite: bool = False
 
 

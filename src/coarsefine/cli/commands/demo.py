@@ -25,10 +25,10 @@ from coarsefine.tasks.task import Task
 from coarsefine.training.preparation import TrainingData
 
 EDGE, TRAIN, VAL = 128, 4000, 800
-LADDER = 0.5, 2.5, 5
+LADDER = 0.5, 1.6, 2.5
 """The baselines' other budgets, as multiples of the default method's."""
 LETTERS = "ABCDEFGHJKLMNPRSTUVY"
-TILT = 30
+TILT = 20
 """The most that a letter is turned, in degrees."""
 
 
