@@ -205,7 +205,7 @@ WORKLOADS = {
         "heart",
         "dice",
         target=None,
-        doublings=2,
+        doublings=3,
         first_seconds=90,
         baselines={
             "adamw": Baseline(
