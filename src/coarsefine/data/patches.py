@@ -229,9 +229,9 @@ class PatchSamples(Samples):
         ratio = _stored_ratio(cases, extent, level)
         step = np.lcm(step, ratio)
         pairs = []
-        for number, (case, draw) in enumerate(zip(cases, draws, strict=True), first):
-            row = int(rows[number - first]) if number % RARE_EVERY == 0 else None
-            corner = self._corner(case, extent, draw, row) // step * step
+        for number, (row, case, draw) in enumerate(zip(rows, cases, draws, strict=True), first):
+            on_rare_class = number % RARE_EVERY == 0
+            corner = self._corner(int(row), case, extent, draw, on_rare_class) // step * step
             inputs = _inputs(case, corner, extent, ratio)
             if inputs.dtype.kind == "f" and not (self._allows_nan or np.isfinite(inputs).all()):
                 raise not_finite_error(case.name, "the inputs")
@@ -244,12 +244,14 @@ class PatchSamples(Samples):
         )
         return batch if level == self.patch else self.restricted(batch, wanted)
 
-    def _corner(self, case: Case, extent: Grid, draw: _Draw, row: int | None) -> Array:
-        """Return where a patch starts. Given the case's `row`, it lies on a rare class."""
+    def _corner(
+        self, row: int, case: Case, extent: Grid, draw: _Draw, on_rare_class: bool
+    ) -> Array:
+        """Return where a patch starts in the case of that `row`."""
         room = np.maximum(0, np.subtract(case.grid, extent))
         corner = draw.place * (room + 1)
         may_move = room.any() and self.has_label_maps
-        if row is not None and may_move and (classes := self.rare_cells(row, case)):
+        if on_rare_class and may_move and (classes := self.rare_cells(row, case)):
             cells = classes[int(draw.rare_class * len(classes))]
             cell = cells[int(draw.cell * len(cells))] * np.divide(case.grid, case.target_grid)
             corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw.place - 1))

@@ -21,6 +21,7 @@ from coarsefine.tasks.problem import Problem
 DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
 COMPARED_SAMPLES = 8
 MOST_CLASSES = 32
+"""How many of a label map's classes, the rarest first, are followed to a coarser grid."""
 STRIDE = 64
 """A window that starts at a multiple of this lines up with a network's pooling."""
 LOCAL_ERROR = 0.05

@@ -195,10 +195,8 @@ class Review:
         if level.window is None or not isinstance(problem.train, PatchSamples):
             return ((batch.at(level), batch.at(finer)) for batch in self._batches(number))
         # The middle of an ordinary patch would often miss its rare class.
-        seed, size = (
-            derive_seed(problem.config.seed, "review", number),
-            max(self._batch_size, SMALL_PATCHES),
-        )
+        seed = derive_seed(problem.config.seed, "review", number)
+        size = max(self._batch_size, SMALL_PATCHES)
         here, there = (problem.train.stream(one, size, seed, 0) for one in (level, finer))
         return zip(here, there, strict=True)
 
