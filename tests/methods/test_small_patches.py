@@ -102,3 +102,24 @@ def test_a_dataset_that_is_loaded_for_each_patch_keeps_few_large_ones(monkeypatc
     monkeypatch.setitem(FEWEST_CELLS, 2, 16 * 16**2)
     _, plan = fit_by_cells(dense(outputs=2), Noisy(), 60, monkeypatch, tmp_path, patch=96)
     assert not any(stage["level"]["window"] for stage in plan)
+
+
+def test_a_resumed_run_goes_on_with_its_small_patches(monkeypatch, tmp_path):
+    monkeypatch.setitem(FEWEST_CELLS, 2, 16 * 16**2)
+    x, folder = waves(4, (100, 100)), tmp_path / "stopped"
+    data = x, (x[:, 0] > 0).long()
+
+    def stop_in_the_second_stage(event):
+        if event["event"] == "loss" and event["stage"] == 1:
+            raise KeyboardInterrupt
+
+    def windows(run):
+        return [(stage["grid"], stage["window"]) for stage in run.summary["stages"]]
+
+    whole, _ = fit_by_cells(dense(outputs=2), data, 60, monkeypatch, tmp_path / "whole", patch=96)
+    with pytest.raises(KeyboardInterrupt):
+        stopping = {"patch": 96, "callbacks": [stop_in_the_second_stage]}
+        fit_by_cells(dense(outputs=2), data, 60, monkeypatch, folder, **stopping)
+    resumed, _ = fit_by_cells(dense(outputs=2), data, 60, monkeypatch, folder, resume=True)
+    assert windows(resumed) == windows(whole) and len(windows(whole)) == 4
+    assert resumed.steps == pytest.approx(whole.steps, rel=0.1)
