@@ -16,13 +16,17 @@ class Setting(NamedTuple):
     crop: int = 0
     """The edge of its random crops, or of its patches if the samples differ in size."""
     flags: str = ""
-    """For `peer.py`."""
+    """For `peer.py`, or else options of the arm's method, as YAML."""
 
 
 class Baseline(NamedTuple):
     tries: list[Setting]
     first_multiple: float = 1
     """The first budget with which it goes for the target, as a multiple of its tuning run."""
+    method: str = "plain"
+    """The arms of `papers.py` are tuned and counted as baselines are, but have a paper's method."""
+    optimizer: str | None = None
+    """By default AdamW for the arm `adamw`, and otherwise the product's."""
 
 
 @dataclass(frozen=True)
@@ -204,7 +208,7 @@ WORKLOADS = {
         "Heart MRI, of differing sizes",
         "heart",
         "dice",
-        target=None,
+        target=0.83,
         doublings=3,
         first_seconds=90,
         baselines={
@@ -219,7 +223,8 @@ WORKLOADS = {
                     Setting(1e-3, 2, 135, crop=96),
                     Setting(1e-3, 32, 80, crop=32),
                     Setting(3e-4, 16, 155, crop=32),
-                ]
+                ],
+                8,
             ),
             "same-optimizer": Baseline(
                 [
