@@ -63,10 +63,35 @@ def test_a_long_baseline_is_compiled_if_that_is_faster(board, monkeypatch):
 
 
 def test_bounds_are_printed_as_bounds_and_rounded_outwards(board):
-    from table import _with_seeds
+    from table import with_seeds
 
     gain = {"median": (0.36, 0.65), "seeds": [(1.29, math.inf), (0.65, 0.65), (0, 0.31)]}
-    assert _with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
+    assert with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
+
+
+def test_an_arm_with_a_method_is_tuned_over_its_options_and_priced_by_a_whole_schedule(
+    tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    import runs
+    from workloads import Baseline, Workload
+
+    def train_model(model, *arguments):
+        trained.append(real(model, *arguments))
+        return trained[-1]
+
+    trained, real = [], runs.train_model
+    monkeypatch.setattr(runs, "train_model", train_model)
+    monkeypatch.setattr(runs, "RESULTS", tmp_path)
+    monkeypatch.setattr(runs, "TIMING_STEPS", 6)
+    x = np.random.default_rng(0).random((12, 1, 32, 32), dtype=np.float32)
+    np.savez(tmp_path / "toy.npz", x=x, y=np.arange(12) % 2)
+    arms = {"mrt": Baseline([], method="mrt", optimizer="adamw")}
+    workload = Workload("Toy", "toy.npz", "accuracy", 0.8, 1, 10, arms)
+    job = runs.Job("mrt", 0, lr=1e-3, batch_size=3, flags="shares: [2, 1]", seconds=15)
+    assert runs.Runs("toy", workload, tmp_path, {"seconds"}).result(job).steps_taken == 6
+    stages = trained[0].summary["stages"]
+    assert [(stage["grid"], stage["steps"]) for stage in stages] == [((16, 16), 4), ((32, 32), 2)]
 
 
 @pytest.mark.parametrize("reading", [{}, {"patch": [32]}], ids=["whole samples", "patches"])

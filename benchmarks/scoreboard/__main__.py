@@ -10,32 +10,14 @@ Runs by steps (--only steps) may share the machine. Runs by seconds need it to t
 
 import argparse
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from race import SEEDS, Race
-from runs import MissingRunError, Runs
+from runs import Runs
 from table import figures, markdown, plot
 from workloads import WORKLOADS
 
 ARMS = ("adamw", "same-optimizer", "timm", "product")
-
-
-def make_runs(race: Race, arms: list[str], seeds: list[int]) -> None:
-    """Tune, count the baselines' steps, and then time the arms seed by seed, against drift."""
-    baselines = [arm for arm in race.workload.baselines if arm in arms]
-    for arm in baselines:
-        with suppress(MissingRunError):
-            race.best_setting(arm)
-            if arm == "adamw":
-                race.convergence()
-            for seed in seeds:
-                race.steps_to_target(arm, seed)
-    for seed in seeds:
-        for arm in [*baselines, "product"] if "product" in arms else baselines:
-            with suppress(MissingRunError):
-                race.seconds_to_target(arm, seed)
-
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("data", nargs="?", type=Path, help="the folder that holds the data sets")
@@ -60,7 +42,7 @@ for name in args.workloads:
         runs = Runs(name, WORKLOADS[name], args.data, units, args.timm)
         if args.retime:
             runs.forget_times()
-        make_runs(Race(runs), args.arms, args.seeds)
+        Race(runs).make_runs(args.arms, args.seeds)
     found[name] = figures(Race(Runs(name, WORKLOADS[name], None, set())))
 print(json.dumps(found, indent=2) if args.json else markdown(found))
 if args.plot:

@@ -1,7 +1,7 @@
 """From a workload's runs to its two ratios. Asking for a run that is missing makes it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,6 +24,21 @@ class Race:
     def __init__(self, runs: Runs) -> None:
         self.runs, self.workload = runs, runs.workload
         self._sign = -1 if self.workload.metric == "mse" else 1
+
+    def make_runs(self, arms: Sequence[str], seeds: Sequence[int]) -> None:
+        """Tune, count the baselines' steps, and then time the arms seed by seed, against drift."""
+        baselines = [arm for arm in self.workload.baselines if arm in arms]
+        for arm in baselines:
+            with suppress(MissingRunError):
+                self.best_setting(arm)
+                if arm == "adamw":
+                    self.convergence()
+                for seed in seeds:
+                    self.steps_to_target(arm, seed)
+        for seed in seeds:
+            for arm in [*baselines, "product"] if "product" in arms else baselines:
+                with suppress(MissingRunError):
+                    self.seconds_to_target(arm, seed)
 
     def best_setting(self, arm: str) -> Setting:
         """Return the best of a baseline's tries, which run with a seed of their own."""
@@ -66,14 +81,14 @@ class Race:
         steps = self.steps_to_target(arm, seed)
         timing = Job.of(arm, seed, self.best_setting(arm), seconds=TIMING_SECONDS)
         eager = self._priced(steps, timing)
-        if arm == "timm" or eager.low < LONG_RUN:
+        if arm not in ("adamw", "same-optimizer") or eager.low < LONG_RUN:
             return eager
         timing = replace(timing, seed=SEEDS[0], flags=COMPILED, seconds=COMPILED_SECONDS)
         compiled = self._priced(steps, timing)
         return Bounds(min(eager.low, compiled.low), min(eager.high, compiled.high))
 
-    def gain(self, baseline: str, seed: int) -> Bounds:
-        theirs, ours = (self.seconds_to_target(arm, seed) for arm in (baseline, "product"))
+    def gain(self, baseline: str, seed: int, arm: str = "product") -> Bounds:
+        theirs, ours = (self.seconds_to_target(name, seed) for name in (baseline, arm))
         return Bounds(theirs.low / ours.high, theirs.high / ours.low if ours.low else math.inf)
 
     def _priced(self, steps: Bounds, timing: Job) -> Bounds:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 import torch
-from workloads import SIMULATED, Setting, Workload
+import yaml
+from workloads import SIMULATED, Baseline, Setting, Workload
 
 import coarsefine as cf
 from coarsefine.cli.options import ModelOptions
@@ -28,8 +29,8 @@ from coarsefine.runtime.devices import has_bfloat16
 
 RESULTS = Path(__file__).parents[1] / "results" / "scoreboard"
 PEER = Path(__file__).with_name("peer.py")
-PEER_TIMING_STEPS = 400
-"""timm takes no budget of time, so a whole schedule of this length prices its steps."""
+TIMING_STEPS = 400
+"""A whole schedule of this length prices the steps of an arm whose steps differ in cost."""
 COMPILED = "compiled"
 """As a job's flags, it compiles the steps of a baseline, however short the run."""
 
@@ -120,7 +121,7 @@ class Runs:
         if self._timm is None:
             raise MissingRunError(job)
         options = f"--lr {job.lr} --batch-size {job.batch_size} --seed {job.seed} {job.flags}"
-        options += f" --steps {job.steps or PEER_TIMING_STEPS}"
+        options += f" --steps {job.steps or TIMING_STEPS}"
         command = [
             self._timm / ".venv/bin/python",
             PEER,
@@ -134,22 +135,30 @@ class Runs:
             return result
         return replace(result, stage_seconds=round(run["seconds"], 2), processor=_processor())
 
+    def _baseline_options(self, job: Job) -> dict:
+        arm = self.workload.baselines.get(job.arm, Baseline([]))
+        optimizer = arm.optimizer or ("adamw" if job.arm == "adamw" else self.workload.optimizer)
+        options = {"method": "plain", "optimizer": optimizer}
+        options |= {"lr": job.lr, "batch_size": job.batch_size}
+        if arm.method != "plain":
+            options["method"] = {"name": arm.method, **yaml.safe_load(f"{{{job.flags}}}")}
+        elif job.crop and self._assembled.recipe.patch:
+            slices = self.workload.slices
+            options["patch"] = (job.crop, job.crop, slices) if slices else job.crop
+        elif job.crop:
+            options["method"] = cf.Windows(job.crop)
+        return options
+
     def _train(self, job: Job) -> Result:
-        assembled, tuning, options = self._assembled, cf.Tuning(threads=1), {}
-        if job.arm != "product":
-            optimizer = "adamw" if job.arm == "adamw" else self.workload.optimizer
-            options = {"method": "plain", "optimizer": optimizer}
-            options |= {"lr": job.lr, "batch_size": job.batch_size}
-            if job.crop and assembled.recipe.patch:
-                slices = self.workload.slices
-                options["patch"] = (job.crop, job.crop, slices) if slices else job.crop
-            elif job.crop:
-                options["method"] = cf.Windows(job.crop)
+        assembled, tuning = self._assembled, cf.Tuning(threads=1)
+        options = {} if job.arm == "product" else self._baseline_options(job)
         if job.flags == COMPILED:
             tuning = replace(tuning, compile=True)
         if job.steps:
             tuning = tuning_for_steps(self.workload)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
+        if not job.steps and isinstance(options.get("method"), dict):
+            budget = {"steps": TIMING_STEPS}
         data = assembled.data
         if only_timed := job.arm != "product" and not job.steps and isinstance(data.val, list):
             data = replace(data, val=data.val[:1])  # Sliding over all would outlast the run.

@@ -24,16 +24,16 @@ def figures(race: Race) -> dict:
     for arm in workload.baselines:
         with suppress(MissingRunError):
             found[arm] = {"setting": race.best_setting(arm)._asdict(), "edges": race.edges(arm)}
-            found[arm]["steps"] = _over_seeds([race.steps_to_target(arm, seed) for seed in SEEDS])
+            found[arm]["steps"] = over_seeds([race.steps_to_target(arm, seed) for seed in SEEDS])
     for arm in (*workload.baselines, "product"):
         with suppress(MissingRunError):
-            seconds = _over_seeds([race.seconds_to_target(arm, seed) for seed in SEEDS])
+            seconds = over_seeds([race.seconds_to_target(arm, seed) for seed in SEEDS])
             found.setdefault(arm, {})["seconds"] = seconds
     same = "same-optimizer" if workload.optimizer == "muon" else "adamw"
     for gain, baseline in {"total_gain": "adamw", "method_gain": same, "peer_gain": "timm"}.items():
         if baseline in workload.baselines:
             with suppress(MissingRunError):
-                found[gain] = _over_seeds([race.gain(baseline, seed) for seed in SEEDS])
+                found[gain] = over_seeds([race.gain(baseline, seed) for seed in SEEDS])
     return found
 
 
@@ -43,16 +43,18 @@ def markdown(found: dict) -> str:
         "| --- | --- | --- | --- | --- | --- |",
     ]
     for row in _measured(found):
-        times = [_text(row[arm]["seconds"]["median"], 0) + " s" for arm in ("adamw", "product")]
-        gains = [_with_seeds(row[gain]) for gain in GAINS]
+        times = [
+            bounds_text(row[arm]["seconds"]["median"], 0) + " s" for arm in ("adamw", "product")
+        ]
+        gains = [with_seeds(row[gain]) for gain in GAINS]
         cells = row["title"], f"{row['metric']} {row['target']:g}", *times, *gains
         lines.append(f"| {' | '.join(cells)} |")
     if missing := [name for name, row in found.items() if row not in _measured(found)]:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
     for name, row in found.items():
         if "peer_gain" in row:
-            seconds = _text(row["timm"]["seconds"]["median"], 0)
-            lines.append(f"\n{name}: {_with_seeds(row['peer_gain'])} over timm's {seconds} s.")
+            seconds = bounds_text(row["timm"]["seconds"]["median"], 0)
+            lines.append(f"\n{name}: {with_seeds(row['peer_gain'])} over timm's {seconds} s.")
         for arm in ("adamw", "same-optimizer", "timm"):
             for edge in row.get(arm, {}).get("edges", []):
                 lines.append(f"{name}: {arm} did best at the {edge} tried. Add a try beyond it.")
@@ -71,7 +73,7 @@ def plot(found: dict) -> bytes:
             for place, row in zip(places, rows, strict=True):
                 seeds = [low for low, high in row[gain]["seeds"] if low == high]
                 axes.plot(seeds, [place] * len(seeds), ".", color="black")
-                text = _text(row[gain]["median"], 1) + "×"
+                text = bounds_text(row[gain]["median"], 1) + "×"
                 at = max(1, row[gain]["median"][0], *seeds), place
                 axes.annotate(text, at, (6, 0), textcoords="offset points", va="center")
         axes.set_yticks(range(len(rows)), [row["title"] for row in rows])
@@ -87,11 +89,11 @@ def _measured(found: dict) -> list[dict]:
     return [row for row in found.values() if GAINS.keys() <= row.keys()]
 
 
-def _over_seeds(values: list[Bounds]) -> dict:
+def over_seeds(values: list[Bounds]) -> dict:
     return {"median": astuple(median(values)), "seeds": [astuple(value) for value in values]}
 
 
-def _text(bounds: tuple[float, float], digits: int) -> str:
+def bounds_text(bounds: tuple[float, float], digits: int) -> str:
     """Return a measured value, or else its bounds, rounded outwards."""
     low, high = bounds
     if low == high:
@@ -105,6 +107,6 @@ def _text(bounds: tuple[float, float], digits: int) -> str:
     return f"between {below} and {above}" if low else f"at most {above}"
 
 
-def _with_seeds(gain: dict) -> str:
-    seeds = ", ".join(_text(seed, 1) for seed in sorted(gain["seeds"]))
-    return f"**{_text(gain['median'], 1)}×** ({seeds})"
+def with_seeds(gain: dict) -> str:
+    seeds = ", ".join(bounds_text(seed, 1) for seed in sorted(gain["seeds"]))
+    return f"**{bounds_text(gain['median'], 1)}×** ({seeds})"

@@ -228,11 +228,25 @@ WORKLOADS = {
             ),
             "same-optimizer": Baseline(
                 [
-                    *around([5e-3, 1e-2, 2e-2], {8: 200, 4: 340, 16: 110}, crop=32),
-                    Setting(1e-2, 8, 100, crop=48),
-                ]
+                    *around([5e-3, 1e-2, 2e-2], {16: 150, 8: 270, 32: 80}, crop=32),
+                    Setting(5e-3, 8, 270, crop=32),
+                ],
+                3,
             ),
         },
         slices=8,
+    ),
+    "neuron": Workload(
+        "Simulated neuron traces, 8 kHz",
+        "traces.h5",
+        "mse",
+        target=None,
+        doublings=3,
+        first_seconds=60,
+        baselines={
+            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {64: 400, 32: 700, 128: 220})),
+        },
+        model="neuron-inverter",
+        simulation="neuron --sampling-rate 8000",
     ),
 }
