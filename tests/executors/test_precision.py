@@ -1,5 +1,7 @@
 """Training in bfloat16 on the CPU. Where the machine lacks the type, torch emulates it."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from helpers import (
@@ -191,20 +193,50 @@ def test_a_volume_two_cells_deep_gets_the_step_of_full_precision(recwarn):
     assert (step(True) - exact).norm() < 0.2 * exact.norm()
 
 
-def test_a_kernel_that_is_wrong_on_one_level_ends_16_bits_also_after_a_resume(
-    monkeypatch, tmp_path
-):
+def make_wrong(monkeypatch, edges):
+    """Give bfloat16 convolutions wrong results on grids with one of these edges."""
     right = kernel_checks._results
 
     def faulty(convolution, device, dtype, channels_last):
-        is_hit = dtype == torch.bfloat16 and convolution.input_shape[2] == 16
+        is_hit = dtype == torch.bfloat16 and convolution.input_shape[2] in edges
         return [2 * x if is_hit else x for x in right(convolution, device, dtype, channels_last)]
 
     monkeypatch.setattr(kernel_checks, "_results", faulty)
-    options = {"tuning": MIXED, "steps": 6, "checkpoint_seconds": 0, "evaluations": 1}
-    assert fit(pooled(), bright_or_dark(8), method="plain", **options).summary["half"] == "bfloat16"
-    options |= {"method": cf.Progressive([2]), "out": tmp_path}
-    with pytest.warns(cf.CoarsefineWarning, match="wrong results for a kernel of 6×1×3×3"):
+
+
+@pytest.mark.parametrize("method", [cf.Progressive([2]), cf.MGE(2, allocation="published")])
+@pytest.mark.parametrize("wrong", [(), (16,), (32,), (16, 32)])
+def test_only_the_levels_with_a_wrong_kernel_give_up_16_bits(monkeypatch, method, wrong):
+    def note(layer, inputs, output):
+        if "stage" in events_so_far and output.requires_grad:
+            seen.add((inputs[0].shape[-1], output.dtype))
+
+    make_wrong(monkeypatch, wrong)
+    model, seen, events_so_far = pooled(), set(), []
+    model[0].register_forward_hook(note)
+    options = {"callbacks": [lambda event: events_so_far.append(event["event"])]}
+    with pytest.warns(match="wrong results for a kernel of 6×1×3×3") if wrong else nullcontext():
+        fit(model, bright_or_dark(8), method=method, tuning=MIXED, steps=6, **options)
+    assert seen == {(edge, torch.float32 if edge in wrong else torch.bfloat16) for edge in (16, 32)}
+
+
+@pytest.mark.filterwarnings("ignore:No mixed precision")
+@pytest.mark.parametrize("wrong", [(32,), (16, 32)])
+def test_a_level_with_a_wrong_kernel_stays_in_float32_after_a_resume(monkeypatch, tmp_path, wrong):
+    make_wrong(monkeypatch, wrong)
+    options = {"method": cf.Progressive([2]), "tuning": MIXED, "steps": 6, "evaluations": 1}
+    fit(whole := pooled(), bright_or_dark(8), **options)
+    options |= {"out": tmp_path, "checkpoint_seconds": 0}
+    with stop_after(lambda controller: controller.total_steps == 2):
         fit(pooled(), bright_or_dark(8), **options)
-    (tmp_path / "summary.json").unlink()
-    assert fit(pooled(), bright_or_dark(8), resume=True, **options).summary["half"] is None
+    run = fit(resumed := pooled(), bright_or_dark(8), resume=True, **options)
+    assert run.summary["half"] == (None if 16 in wrong else "bfloat16")
+    assert_same(weights(resumed), weights(whole))
+
+
+@pytest.mark.filterwarnings("ignore:No mixed precision")
+def test_a_pipeline_gives_up_16_bits_on_every_level_if_one_has_a_wrong_kernel(monkeypatch):
+    make_wrong(monkeypatch, (16,))
+    method = cf.LayerParallel(progressive=cf.Progressive([2]))
+    run = fit(pooled(), bright_or_dark(8), method=method, tuning=MIXED, steps=6)
+    assert run.summary["half"] is None

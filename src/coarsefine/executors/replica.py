@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,7 @@ class ExecutionSettings(NamedTuple):
     tf32: bool = True
     pass_cells: int | None = None
     float16: bool = True
+    float32_grids: tuple[Grid, ...] = ()
 
 
 class Replica:
@@ -84,6 +86,8 @@ class Replica:
         )
         # float16 needs one scale for all gradients, which pipeline stages cannot agree on.
         self.precision = Precision(self.device, allowed, allow_float16=not is_pipelined)
+        self.float32_grids: set[Grid] = set()
+        """The grids on which a kernel is wrong in 16 bits, so that they train without."""
         self.is_pipelined = is_pipelined
         self.pass_cells: int | None = None
         """The most cells of input that one pass has room for, if a whole batch has not."""
@@ -117,7 +121,10 @@ class Replica:
     def settings(self) -> ExecutionSettings:
         bfloat16 = self.precision.half == torch.bfloat16
         tf32, float16 = self.precision.tf32, self.precision.half == torch.float16
-        return ExecutionSettings(self.channels_last, bfloat16, tf32, self.pass_cells, float16)
+        grids = tuple(sorted(self.float32_grids))
+        return ExecutionSettings(
+            self.channels_last, bfloat16, tf32, self.pass_cells, float16, grids
+        )
 
     def adopt(self, settings: ExecutionSettings) -> None:
         self.set_layout(settings.channels_last)
@@ -126,6 +133,7 @@ class Replica:
             self.precision.give_up()
         self.precision.tf32 &= settings.tf32
         self.pass_cells = settings.pass_cells
+        self.float32_grids.update(settings.float32_grids)
 
     def resize(self, grid: Grid) -> None:
         """Move the head and its optimizer state to another grid."""
@@ -150,7 +158,11 @@ class Replica:
         batch, grid = self.laid_out(batch), None if level is None else level.shape
         with at_level(self.head.full, level or Level(self.head.full)):
             if training:
-                return self.precision.autocast(lambda: self.head.call(batch, grid, self.compiled))
+                call = partial(self.head.call, batch, grid, self.compiled)
+                if (grid or self.head.full) not in self.float32_grids:
+                    return self.precision.autocast(call)
+                with self.precision.products():
+                    return call()
             with without_tf32(self.device):
                 return self.head.call(batch, grid)
 
@@ -227,7 +239,8 @@ class Replica:
         self.head.resize(tuple(state["grid"]))
         self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
         bfloat16 = self.tuning.mixed_precision or state.get("bfloat16", self.settings.bfloat16)
-        further = {name: state[name] for name in ("tf32", "pass_cells", "float16") if name in state}
+        names = "tf32", "pass_cells", "float16", "float32_grids"
+        further = {name: state[name] for name in names if name in state}
         self.adopt(ExecutionSettings(state["channels_last"], bfloat16, **further))
         self.model.load_state_dict(state["model"])
         self.updater.load_state_dict(state)

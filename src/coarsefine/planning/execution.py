@@ -1,17 +1,19 @@
 """Chooses how steps are computed: the memory layout, the precision, and what to compile."""
 
 import math
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 import torch
 
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.executors.replica import Replica
-from coarsefine.grids.level import Level
+from coarsefine.grids.level import Grid, Level
 from coarsefine.optim.updater import needs_closure
 from coarsefine.plan import Plan, Stage
-from coarsefine.planning.kernel_checks import first_wrong
+from coarsefine.planning.kernel_checks import wrong_ones
 from coarsefine.planning.probe import Probe
+from coarsefine.surgery.convolutions import Convolution
 from coarsefine.surgery.layout import crashes_channels_last
 from coarsefine.training.rounding import is_watched, refine_if_needed, rounding_share
 
@@ -32,33 +34,52 @@ def choose_settings(replica: Replica, probe: Probe, level: Level) -> None:
 
 
 def check_settings(replica: Replica, probe: Probe, plan: Plan) -> None:
-    """Give up 16 bits, and then channels-last, if that is wrong on any level of the plan."""
-    precision = replica.precision
-    levels = [level for stage in plan for level in (stage.level, *stage.coarser)]
-    convolutions = set().union(*(replica.head.convolutions_at(level.shape) for level in levels))
+    """Give up 16 bits on the grids where they are wrong, and then channels-last if that is."""
+    grids = [level.shape for stage in plan for level in (stage.level, *stage.coarser)]
+    convolutions = {grid: replica.head.convolutions_at(grid) for grid in grids}
+    in_float32 = _check_16_bits(replica, probe, convolutions)
+    if replica.channels_last:
+        left = set().union(*(convolutions[grid] for grid in in_float32))
+        if wrong := wrong_ones(left, replica.device, torch.float32, True):
+            probe.reasons.append(_refusal("channels-last layout", wrong[0]))
+            replica.set_layout(False)
 
-    def is_wrong(dtype: torch.dtype, setting: str, asked: bool) -> bool:
-        if wrong := first_wrong(convolutions, replica.device, dtype, replica.channels_last):
-            (probe.warnings if asked else probe.reasons).append(
-                f"No {setting} after all: with it, this build of torch gives wrong results for a "
-                f"kernel of {format_shape(wrong.weight_shape)} on a grid of "
-                f"{format_shape(wrong.input_shape[2:])}."
-            )
-        return wrong is not None
 
-    asked = replica.tuning.mixed_precision is True
+def _check_16_bits(
+    replica: Replica, probe: Probe, convolutions: Mapping[Grid, Set[Convolution]]
+) -> list[Grid]:
+    """Return the grids that train in float32."""
+    precision, asked = replica.precision, replica.tuning.mixed_precision is True
     # A resumed run takes up 16 bits only after this, if they are asked for.
     half = precision.half or (torch.bfloat16 if asked and precision.can_use_bfloat16 else None)
-    if half is not None:
-        if not is_wrong(half, "mixed precision", asked):
-            return
+    if half is None:
+        return list(convolutions)
+    everywhere = set().union(*convolutions.values())
+    wrong = wrong_ones(everywhere, replica.device, half, replica.channels_last)
+    if not wrong:
+        return []
+    hit = [grid for grid, own in convolutions.items() if not own.isdisjoint(wrong)]
+    setting = "mixed precision"
+    # The stages of a pipeline agree once on the type of their messages.
+    if replica.is_pipelined or len(hit) == len(convolutions):
+        hit = list(convolutions)
         precision.give_up()
         probe.timer.seconds = {
             level: probe.mixed_gain * s for level, s in probe.timer.seconds.items()
         }
         probe.mixed_gain = 1.0
-    if replica.channels_last and is_wrong(torch.float32, "channels-last layout", False):
-        replica.set_layout(False)
+    else:
+        replica.float32_grids.update(hit)
+        setting += f" at {', '.join(map(format_shape, hit))}"
+    (probe.warnings if asked else probe.reasons).append(_refusal(setting, wrong[0]))
+    return hit
+
+
+def _refusal(setting: str, wrong: Convolution) -> str:
+    return (
+        f"No {setting} after all: with it, this build of torch gives wrong results for a kernel "
+        f"of {format_shape(wrong.weight_shape)} on a grid of {format_shape(wrong.input_shape[2:])}."
+    )
 
 
 def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:

@@ -6,7 +6,7 @@ that it cannot be told from a fault.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -22,25 +22,33 @@ MOST_CELLS, SHORT_EDGE = 2**10, 8
 """To save time, the long axes of a larger grid are shortened."""
 
 
-def first_wrong(
-    convolutions: Iterable[Convolution],
+def wrong_ones(
+    convolutions: Collection[Convolution],
     device: torch.device,
     dtype: torch.dtype,
     channels_last: bool,
-) -> Convolution | None:
-    """Return a convolution whose results in `dtype` and that layout are not the plain path's."""
-    for convolution in sorted(set(map(_shortened, convolutions)), key=lambda one: one[1:3]):
-        try:
-            expected = _results(convolution, device, torch.float32, False)
-        except RuntimeError:  # The shortened grid is too small for its dilation.
-            continue
-        is_tiny = min(convolution.input_shape[2:]) < max(convolution.weight_shape[2:])
-        for _ in range(TINY_TRIES if is_tiny else 1):
-            found = _results(convolution, device, dtype, channels_last)
-            for ours, theirs in zip(found, expected, strict=True):
-                if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
-                    return convolution
-    return None
+) -> list[Convolution]:
+    """Return those whose results in `dtype` and that layout are not the plain path's."""
+    distinct = sorted(set(map(_shortened, convolutions)), key=lambda one: one[1:3])
+    wrong = {one for one in distinct if _is_wrong(one, device, dtype, channels_last)}
+    found = (one for one in convolutions if _shortened(one) in wrong)
+    return sorted(found, key=lambda one: one[1:3])
+
+
+def _is_wrong(
+    convolution: Convolution, device: torch.device, dtype: torch.dtype, channels_last: bool
+) -> bool:
+    try:
+        expected = _results(convolution, device, torch.float32, False)
+    except RuntimeError:  # The shortened grid is too small for its dilation.
+        return False
+    is_tiny = min(convolution.input_shape[2:]) < max(convolution.weight_shape[2:])
+    for _ in range(TINY_TRIES if is_tiny else 1):
+        found = _results(convolution, device, dtype, channels_last)
+        for ours, theirs in zip(found, expected, strict=True):
+            if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
+                return True
+    return False
 
 
 def _results(
