@@ -1,9 +1,14 @@
 """Darcy flow, as in Li et al. (2021), for the benchmarks of smooth fields.
 
+python benchmarks/flows.py EDGE --out FILE.npz
+
 The pressure solves -∇·(a∇u) = 1 on the unit square and is zero on its border. The permeability a is
 3 or 12, by the sign of a smooth random field.
 """
 
+import argparse
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -55,3 +60,12 @@ def _solved(count: int, edge: int, seed: int) -> Pair:
         before, size = size, dot(residual, residual)
         direction = residual + size / before * direction
     return signs, 200 * u
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write Darcy flows as arrays.")
+    parser.add_argument("edge", type=int)
+    parser.add_argument("--out", required=True)
+    args = parser.parse_args()
+    (x_train, y_train), (x_val, y_val) = flows(args.edge)
+    np.savez(args.out, x_train=x_train, y_train=y_train, x_val=x_val, y_val=y_val)

@@ -16,7 +16,7 @@ from operators import LAYERS, Operator
 import coarsefine as cf
 from coarsefine.comparison.study import TUNING_SEED
 
-STEPS, BATCH, RATES = 800, 8, (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+STEPS, BATCH, RATES = 800, 8, (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
 
 def trained(layer: str, lr: float, seed: int) -> dict[str, float]:

@@ -39,7 +39,7 @@ LAYERS: dict[str, Callable[[], nn.Module]] = {
 class Operator(nn.Module):
     """Each block adds a 1×1 convolution to the layer. The input gets the cells' coordinates."""
 
-    def __init__(self, layer: str) -> None:
+    def __init__(self, layer: str = "mesh-free") -> None:
         super().__init__()
         self.lift, self.project = nn.Conv2d(3, WIDTH, 1), nn.Conv2d(WIDTH, 1, 1)
         self.layers = nn.ModuleList(LAYERS[layer]() for _ in range(DEPTH))

@@ -190,8 +190,8 @@ def assembled_workload(workload: Workload, data: Path):
     """Return the model, data, loss and augmentation that `coarsefine train` would use."""
     path = (SIMULATED if workload.simulation else data) / workload.data
     if workload.simulation and not path.exists():
-        command = [sys.executable, "-m", "coarsefine", "simulate", *workload.simulation.split()]
-        subprocess.run([*command, "--out", path], check=True)
+        SIMULATED.mkdir(parents=True, exist_ok=True)
+        subprocess.run([sys.executable, *workload.simulation, "--out", path], check=True)
     model, reading = ModelOptions(model=workload.model), ReadOptions(**workload.reading)
     return assemble(path, model, Recipe(), reading).workload
 

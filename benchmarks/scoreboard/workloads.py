@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-NETWORKS = Path(__file__).parents[1] / "networks.py"
-SIMULATED = Path(__file__).parents[2] / "runs" / "scoreboard"
+BENCHMARKS = Path(__file__).parents[1]
+NETWORKS = BENCHMARKS / "networks.py"
+SIMULATE = "-m", "coarsefine", "simulate"
+SIMULATED = BENCHMARKS.parent / "runs" / "scoreboard"
 
 
 class Setting(NamedTuple):
@@ -45,8 +47,8 @@ class Workload:
     """The one that the product chooses here."""
     model: str | None = None
     reading: dict = field(default_factory=dict)
-    simulation: str = ""
-    """The arguments of `coarsefine simulate`, if that makes the data, which go in `SIMULATED`."""
+    simulation: tuple[str, ...] = ()
+    """Python's arguments for a program that makes the data, which then go in `SIMULATED`."""
     slices: int = 0
     """The depth of a baseline's patches, for volumes of a few thick slices."""
 
@@ -145,7 +147,7 @@ WORKLOADS = {
             ),
         },
         model="cosmoflow",
-        simulation="cosmology --samples 2000",
+        simulation=(*SIMULATE, "cosmology", "--samples=2000"),
     ),
     "denoise": Workload(
         "Denoising photos",
@@ -210,7 +212,7 @@ WORKLOADS = {
         "dice",
         target=0.83,
         doublings=3,
-        first_seconds=90,
+        first_seconds=60,
         baselines={
             "adamw": Baseline(
                 [
@@ -244,9 +246,9 @@ WORKLOADS = {
         doublings=3,
         first_seconds=60,
         baselines={
-            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {64: 400, 32: 700, 128: 220})),
+            "adamw": Baseline(around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220})),
         },
         model="neuron-inverter",
-        simulation="neuron --sampling-rate 8000",
+        simulation=(*SIMULATE, "neuron", "--sampling-rate=8000"),
     ),
 }
