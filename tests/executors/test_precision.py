@@ -235,6 +235,38 @@ def test_a_level_with_a_wrong_kernel_stays_in_float32_after_a_resume(monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore:No mixed precision")
+def test_16_bits_are_checked_again_once_channels_last_is_given_up(monkeypatch):
+    def faulty(convolution, device, dtype, channels_last):
+        edge, found = convolution.input_shape[2], right(convolution, device, dtype, channels_last)
+        is_hit = edge == 16 if channels_last else (edge, dtype) == (32, torch.bfloat16)
+        return [2 * x if is_hit else x for x in found]
+
+    right, model, log = kernel_checks._results, pooled(), []
+    monkeypatch.setattr(kernel_checks, "_results", faulty)
+    model[0].register_forward_hook(lambda _, x, y: log.append(y.dtype))
+    options = {"method": cf.Progressive([2]), "callbacks": [lambda e: log.append(e["event"])]}
+    tuning = cf.Tuning(mixed_precision=True, layout="channels-last")
+    fit(model, bright_or_dark(8), tuning=tuning, steps=4, **options)
+    after_planning = log[log.index("stage") :]
+    assert torch.float32 in after_planning and torch.bfloat16 not in after_planning
+
+
+def test_rounding_is_watched_on_a_level_that_has_16_bits(monkeypatch):
+    def share(replica, batch, level):
+        watched.append(level.grid)
+        return 0.0
+
+    watched = []
+    make_wrong(monkeypatch, (32,))
+    monkeypatch.setattr("coarsefine.training.rounding.rounding_share", share)
+    monkeypatch.setattr("coarsefine.planning.execution.LEAST_GAIN", 0)
+    monkeypatch.setattr("coarsefine.planning.probe.Probe.is_short", lambda *_: False)
+    data, method = (waves(4), torch.randn(4, 2)), cf.MGE(2, allocation="published")
+    fit(pooled(), data, method=method, steps=30)
+    assert set(watched) == {(16, 16)}
+
+
+@pytest.mark.filterwarnings("ignore:No mixed precision")
 def test_a_pipeline_gives_up_16_bits_on_every_level_if_one_has_a_wrong_kernel(monkeypatch):
     make_wrong(monkeypatch, (16,))
     method = cf.LayerParallel(progressive=cf.Progressive([2]))

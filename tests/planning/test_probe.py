@@ -108,3 +108,20 @@ def test_a_model_that_needs_contiguous_tensors_gets_them(monkeypatch, tmp_path):
     )
     fit(Viewing(nn.Conv2d(3, 2, 1), nn.Linear(512, 2)), data, steps=60, out=tmp_path)
     assert events(tmp_path, "start")[0]["layout"] == "channels-first"
+
+
+def test_a_stage_on_windows_is_timed_with_its_own_batch_size(monkeypatch):
+    class Timed:
+        def plan(self, probe):
+            stage = cf.Stage(probe.level((32, 32), "mean", (16, 16)), 1.0, 6)
+            seconds.append(probe.timer.stage_seconds(stage))
+            return cf.Plan([stage])
+
+    def spend(_, inputs):
+        now[0] += inputs[0].numel()
+
+    now, seconds, model = [0.0], [], pooled()
+    model.register_forward_pre_hook(spend)
+    time_steps_by(lambda: now[0], monkeypatch)
+    fit(model, bright_or_dark(8), method=Timed(), batch_size=2, steps=1)
+    assert seconds == [6 * 16 * 16]

@@ -53,7 +53,7 @@ def try_compiling(replica: Replica, term: Term, keep: bool) -> tuple[Forward | N
         with warnings.catch_warnings(action="ignore"), recompile_limit(MOST_GRAPHS):
             compiled = _compile(replica.model)
             compiling = seconds(compiled)
-            rounding = ROUNDING if replica.precision.half is None else HALF_ROUNDING
+            rounding = HALF_ROUNDING if replica.uses_16_bits(term.level) else ROUNDING
             is_right = gives_same_gradient(
                 replica, term, using_compiled(replica, compiled), rounding
             )

@@ -126,6 +126,9 @@ class Replica:
             self.channels_last, bfloat16, tf32, self.pass_cells, float16, grids
         )
 
+    def uses_16_bits(self, level: Level) -> bool:
+        return self.precision.half is not None and level.shape not in self.float32_grids
+
     def adopt(self, settings: ExecutionSettings) -> None:
         self.set_layout(settings.channels_last)
         self.precision.use_bfloat16(settings.bfloat16)

@@ -43,6 +43,7 @@ def check_settings(replica: Replica, probe: Probe, plan: Plan) -> None:
         if wrong := wrong_ones(left, replica.device, torch.float32, True):
             probe.reasons.append(_refusal("channels-last layout", wrong[0]))
             replica.set_layout(False)
+            _check_16_bits(replica, probe, convolutions)
 
 
 def _check_16_bits(

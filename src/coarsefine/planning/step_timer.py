@@ -76,7 +76,7 @@ class StepTimer:
             stored = self._problem.train.peek(self._group.largest_shard(size))
         self._replica.set_step(size, self._group.size, stage.trained_tensors)
         try:
-            return self._seconds_of(stored, stage.level, passes)
+            return self._seconds_of(stored, stage.level, passes, size)
         except Exception as error:
             raise CoarsefineError(
                 f"A step of {size} samples fails at {format_shape(stage.level.shape)}: "
@@ -135,8 +135,10 @@ class StepTimer:
         count = max(FEWEST_TIMED, int(allowed / per_sample))
         return count if count < whole / 2 else whole
 
-    def _seconds_of(self, stored: Batch, level: Level, passes: int) -> float:
-        windows = self._group.largest_shard(self._batch_size)
+    def _seconds_of(
+        self, stored: Batch, level: Level, passes: int, batch_size: int | None = None
+    ) -> float:
+        windows = self._group.largest_shard(batch_size or self._batch_size)
         return self._timed(example_term(self._problem, stored, level, windows), passes)
 
     def _timed(self, term: Term, passes: int) -> float:
