@@ -1,4 +1,4 @@
-"""Each paper's method against full resolution with the same optimizer, by the scoreboard's rules.
+"""Each paper's method against full resolution, both under AdamW, by the scoreboard's rules.
 
 python benchmarks/scoreboard/papers.py         print the table from the stored runs
 python benchmarks/scoreboard/papers.py DATA    also make the runs that are missing
@@ -15,28 +15,76 @@ from typing import NamedTuple
 from race import SEEDS, Race
 from runs import MissingRunError, Runs
 from table import bounds_text, over_seeds, with_seeds
-from workloads import WORKLOADS, Baseline, Setting, Workload
+from workloads import BENCHMARKS, NETWORKS, WORKLOADS, Baseline, Setting, Workload, around
+
+BASELINE = "adamw"
 
 
 class Claim(NamedTuple):
     workload: Workload
-    baseline: str
-    """The arm of the workload that the method is compared with."""
     arms: dict[str, Baseline]
 
 
+def under_adamw(
+    method: str, tries: list[Setting], first_multiple: float = 1
+) -> dict[str, Baseline]:
+    return {method: Baseline(tries, first_multiple, method, "adamw")}
+
+
+FLATTENED = Workload(
+    "Imagenette, with a flattened head",
+    "imagenette128",
+    "accuracy",
+    target=None,
+    doublings=2,
+    first_seconds=0,
+    baselines={"adamw": Baseline(around([1e-3, 2e-3, 4e-3], {64: 600, 32: 1100, 128: 310}))},
+    model=f"{NETWORKS}:flattened",
+)
+DARCY = Workload(
+    "Darcy flow, 128×128",
+    "darcy.npz",
+    "mse",
+    target=0.0035,
+    doublings=0,
+    first_seconds=0,
+    baselines={"adamw": Baseline(around([1e-2, 2e-2, 4e-2], {4: 1000, 2: 2000, 8: 500}), 2)},
+    model=f"{BENCHMARKS / 'operators.py'}:Operator",
+    simulation=(str(BENCHMARKS / "flows.py"), "128"),
+)
+NEURON_TRIES = {
+    "": 1400,
+    "shares: [1, 1, 2]": 1100,
+    "fusions: 1": 1200,
+    "fusions: 1, shares: [1, 1]": 1000,
+    "fusions: 1, restriction: decimate": 1200,
+    "fusions: 1, shares: [2, 1], batch_sizes: [32, 64]": 1400,
+    "fusions: 1, shares: [3, 1], dense_share: 0.5": 1250,
+}
+"""The options of `mrmf`, and the steps that take about equally long with them."""
 CLAIMS = {
-    "cosmology": Claim(
-        WORKLOADS["cosmology"],
-        "adamw",
-        {"mrmf": Baseline([Setting(2e-3, 32, 700)], method="mrmf", optimizer="adamw")},
+    "cosmology": Claim(WORKLOADS["cosmology"], under_adamw("mrmf", [Setting(2e-3, 32, 700)])),
+    "neuron": Claim(
+        WORKLOADS["neuron"],
+        under_adamw(
+            "mrmf", [Setting(5e-4, 64, n, flags=flags) for flags, n in NEURON_TRIES.items()], 1.4
+        ),
+    ),
+    "flattened": Claim(FLATTENED, under_adamw("mrmf", [Setting(2e-3, 64, 1400)])),
+    "darcy": Claim(
+        DARCY,
+        under_adamw(
+            "mge",
+            [Setting(2e-2, 1, 1000, flags="allocation: published"), Setting(2e-2, 1, 1500)],
+            1.5,
+        ),
     ),
 }
 
 
 def race_of(name: str, data: Path | None, units: set[str]) -> Race:
-    workload, baseline, arms = CLAIMS[name]
-    baselines = {baseline: workload.baselines[baseline], **arms}
+    workload, arms = CLAIMS[name]
+    baselines = {BASELINE: workload.baselines[BASELINE], **arms}
     return Race(Runs(name, replace(workload, baselines=baselines), data, units))
 
 
@@ -44,14 +92,14 @@ def markdown(names: list[str]) -> str:
     lines = ["| Workload | Method | Full resolution | The method | Gain |", "| --- " * 5 + "|"]
     notes = []
     for name in names:
-        race, (workload, baseline, arms) = race_of(name, None, set()), CLAIMS[name]
+        race, (workload, arms) = race_of(name, None, set()), CLAIMS[name]
         for arm in arms:
             with suppress(MissingRunError):
                 times = (
                     over_seeds([race.seconds_to_target(one, seed) for seed in SEEDS])["median"]
-                    for one in (baseline, arm)
+                    for one in (BASELINE, arm)
                 )
-                gain = over_seeds([race.gain(baseline, seed, arm) for seed in SEEDS])
+                gain = over_seeds([race.gain(BASELINE, seed, arm) for seed in SEEDS])
                 cells = [f"{bounds_text(time, 0)} s" for time in times]
                 lines.append(f"| {' | '.join([workload.title, arm, *cells, with_seeds(gain)])} |")
                 notes.append(f"{name}, {arm}: {race.best_setting(arm)}")

@@ -242,11 +242,14 @@ WORKLOADS = {
         "Simulated neuron traces, 8 kHz",
         "traces.h5",
         "mse",
-        target=None,
+        target=0.009,
         doublings=3,
         first_seconds=60,
         baselines={
-            "adamw": Baseline(around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220})),
+            "adamw": Baseline(
+                around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220}), 3.5
+            ),
+            "same-optimizer": Baseline(around([1e-3, 2e-3, 5e-3], {64: 250, 128: 150, 256: 85}), 2),
         },
         model="neuron-inverter",
         simulation=(*SIMULATE, "neuron", "--sampling-rate=8000"),
