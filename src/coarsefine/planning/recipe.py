@@ -10,9 +10,9 @@ from coarsefine.optim.muon import Muon
 from coarsefine.optim.schedule import LATE_DECAY, LONG_DECAY
 from coarsefine.planning.batch_size import given_batch_size
 from coarsefine.surgery.weights import (
-    has_normalisation,
     has_trained_statistics,
     is_pretrained,
+    normalised_share,
     ordinary_share,
 )
 from coarsefine.tasks.problem import Problem
@@ -21,6 +21,9 @@ LEAST_ORDINARY = 0.5
 """Muon is chosen only if this share of the weights is in convolutions and linear layers."""
 UNNORMALISED_LR = 4e-3
 """For Muon, in a model whose activations grow with its weights."""
+FEW_NORMS, FEW_NORMS_LR = 1 / 6, 1e-3
+"""For Muon, in a model with under this share of normalised layers. In Neuron Inverter, whose one
+batch norm follows a ReLU, the usual rate kills features and leaves over ten times the error."""
 PRETRAINED_LR = 2e-4
 """For AdamW, in a pretrained model that has no batch norm to absorb a change of scale."""
 
@@ -74,7 +77,9 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
 
 
 def _learning_rate(model: nn.Module, optimizer: str, user_asked: bool) -> tuple[float, str]:
-    if optimizer == "muon" and not has_normalisation(model):
+    if optimizer == "muon" and (share := normalised_share(model)) < FEW_NORMS:
+        if share:
+            return FEW_NORMS_LR, "lower than usual since the model has few normalisation layers"
         return UNNORMALISED_LR, "lower than usual since the model has no normalisation layers"
     if not user_asked and is_pretrained(model) and not has_trained_statistics(model):
         return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"

@@ -48,9 +48,11 @@ def _has_seen_data(module: nn.Module) -> bool:
     return batches == 0 or batches >= TRAINED_BATCHES  # Old weights have no count of batches.
 
 
-def has_normalisation(model: nn.Module) -> bool:
+def normalised_share(model: nn.Module) -> float:
+    """Return the number of normalisation layers over that of convolutions and linear layers."""
     kinds = NormWithStatistics, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
-    return any(isinstance(module, kinds) for module in model.modules())
+    norms = sum(isinstance(module, kinds) for module in model.modules())
+    return norms / max(1, sum(isinstance(module, Conv | nn.Linear) for module in model.modules()))
 
 
 def ordinary_share(model: nn.Module) -> float:
