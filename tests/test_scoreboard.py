@@ -113,3 +113,20 @@ def test_a_baseline_with_crops_trains_on_them(tmp_path, monkeypatch, reading):
     job = runs.Job("adamw", 0, lr=1e-3, batch_size=3, crop=16, steps=2)
     assert runs.Runs("toy", workload, tmp_path, {"steps"}).result(job).steps_taken == 2
     assert (3, 1, 16, 16) in shapes
+
+
+def test_work_units_tune_the_rate_and_pair_each_seed_with_its_baseline(tmp_path, monkeypatch):
+    def train(self, arm, seed, lr):
+        is_baseline = arm == work_units.ARMS[work_units.BASELINE]
+        psnr = 30 + seed % 10 - abs(math.log2(lr / (2e-3 if is_baseline else 16e-3)))
+        return work_units.Result(*((300, psnr) if is_baseline else (100, psnr + 0.1 * seed)))
+
+    monkeypatch.syspath_prepend(SCRIPTS)
+    import work_units
+
+    monkeypatch.setattr(work_units, "PATH", tmp_path / "runs.csv")
+    monkeypatch.setattr(work_units.Case, "_train", train)
+    stored, case = (work_units.Case("denoise", "unet", data) for data in (None, tmp_path))
+    assert work_units.cell(stored, "published") == "not run"
+    assert work_units.cell(case, "published") == "+0.10 (+0.00 to +0.20), at 3.0×"
+    assert work_units.cell(stored, work_units.BASELINE) == "31.00"
