@@ -1,5 +1,6 @@
-"""One rank against two, each with one thread, on the boxes of cosmology.yaml. Prints JSON.
+"""One rank against two, each with one thread, on simulated boxes. Prints JSON.
 
+coarsefine simulate cosmology --samples 2000 --out boxes.h5
 python benchmarks/ranks.py boxes.h5
 """
 

@@ -1,59 +1,89 @@
-"""Accuracy at equal epochs: each coupling, serial training and two controls. Prints JSON.
+"""Accuracy, time and bytes sent at equal epochs, for layer-parallel training. Prints JSON.
 
-torchrun --nproc-per-node 2 benchmarks/layers/accuracy.py CIFAR "{model: cifar-resnet}" EPOCHS CUT
+torchrun --nproc-per-node 2 benchmarks/layers/accuracy.py CIFAR 10 "{}" --cut stages.1.down.0
 
-Further options, such as "{serial: 0.5}", are for the stored couplings. Only they and the controls
-then run.
+An arm is "serial", the control "the first stage frozen", or options of LayerParallel as YAML. The
+arms take turns, and serial training has the machine to itself. Under plain `python` the stages
+run in turn, which gives the accuracy alone.
 """
 
+import argparse
+import json
 import sys
+import tempfile
 from functools import partial
 
 import torch
 import yaml
-from bench import publish, side_by_side, spread, train, workload
+from bench import WORLD, publish, spread, train, workload
 
 import coarsefine as cf
 from coarsefine.config.budget import Budget
 from coarsefine.data.batch import Batch
-from coarsefine.methods.layer_parallel import COUPLINGS, STORED_SERIAL
+from coarsefine.runs.folder import RunFolder
 from coarsefine.surgery.cuts import Chain
 
-data, options, epochs, cut, *further = sys.argv[1:]
-stored = yaml.safe_load(further[0]) if further else {}
-couplings = COUPLINGS[bool(stored) :]
-work, budget, seeds = workload(data, options), Budget("epochs", float(epochs)), range(3)
+SERIAL, FROZEN = "serial", "the first stage frozen"
+ARMS = (
+    SERIAL,
+    "{}",
+    "{downsample: 2}",
+    "{coupling: penalty, serial: 0.6, serial_first: 1, beta: 32}",
+)
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("data")
+parser.add_argument("epochs", type=float)
+parser.add_argument("options", help="those of `coarsefine train`, as YAML")
+parser.add_argument("--arms", nargs="+", default=ARMS)
+parser.add_argument("--cut", required=True, help="the module with which the first stage ends")
+parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+args = parser.parse_args()
+work, budget = workload(args.data, args.options), Budget("epochs", args.epochs)
 
 
-def result(arm: str, seed: int, summary: dict) -> dict:
-    found = {"arm": arm, "seed": seed, "accuracy": summary["metrics"]["accuracy"]}
-    found |= {"seconds": summary["seconds"]}
-    print(found, file=sys.stderr)
-    return found
+def figures(summary: dict, sent_bytes: int = 0) -> dict[str, float]:
+    found = {"accuracy": summary["metrics"]["accuracy"], "seconds": summary["seconds"]}
+    return found | {"sent_gb": sent_bytes / 1e9}
 
 
-def alone(arm: str, seed: int) -> dict:
+def alone(arm: str, seed: int) -> dict[str, float]:
     model = work.model(seed)
-    if arm == "frozen first stage":
+    if arm == FROZEN:
         chain = Chain(model, Batch.of_inputs(torch.tensor(work.data.train[0][:2]).float()))
-        chain.pieces([chain.find(cut)])[0].requires_grad_(False)
-    share = stored.get("serial", STORED_SERIAL) if arm == "the hybrid's serial epochs alone" else 1
-    own = Budget("epochs", share * budget.amount)
-    return result(arm, seed, train(work, cf.Plain(), own, seed, threads=1, model=model))
+        chain.pieces([chain.find(args.cut)])[0].requires_grad_(False)
+    return figures(train(work, cf.Plain(), budget, seed, threads=1, model=model))
 
 
-arms = "serial", "frozen first stage", "the hybrid's serial epochs alone"
-arms = arms[bool(stored) :]
-runs = side_by_side([partial(alone, arm, seed) for arm in arms for seed in seeds])
-runs += [
-    result(name, seed, train(work, cf.LayerParallel(name, cuts=[cut], **stored), budget, seed))
-    for name in couplings
-    for seed in seeds
-]
-table = {
-    arm: {key: spread([r[key] for r in runs if r["arm"] == arm]) for key in ("accuracy", "seconds")}
-    for arm in (*arms, *couplings)
+def in_stages(arm: str, seed: int) -> dict[str, float]:
+    method = cf.LayerParallel(cuts=[args.cut], **yaml.safe_load(arm))
+    with tempfile.TemporaryDirectory() as scratch:
+        summary = train(work, method, budget, seed, out=scratch)
+        return figures(summary, WORLD.run_on_leader(partial(sent_bytes, RunFolder(scratch))))
+
+
+def sent_bytes(folder: RunFolder) -> int:
+    """A `layers` event counts from the start of its phase, so the last of each phase is summed."""
+    events = [json.loads(line) for line in folder.events.read_text().splitlines()]
+    last = {event["stage"]: event for event in events if event["event"] == "layers"}
+    return sum(part["sent_bytes"] for event in last.values() for part in event["parts"])
+
+
+runs = {arm: [] for arm in args.arms}
+for seed in args.seeds:
+    for arm, results in runs.items():
+        if arm in (SERIAL, FROZEN):
+            results.append(WORLD.run_on_leader(partial(alone, arm, seed)))
+        else:
+            results.append(in_stages(arm, seed))
+        if args.arms[0] == SERIAL:
+            results[-1]["speed"] = runs[SERIAL][-1]["seconds"] / results[-1]["seconds"]
+        if WORLD.is_leader:
+            print(arm, seed, results[-1], file=sys.stderr, flush=True)
+medians = {
+    arm: {key: spread([run[key] for run in results]) for key in results[0]}
+    for arm, results in runs.items()
 }
 publish(
-    {"options": options, "epochs": budget.amount, "cut": cut, **stored, "arms": table, "runs": runs}
+    {"options": args.options, "epochs": args.epochs, "cut": args.cut, "arms": medians, "runs": runs}
 )

@@ -41,8 +41,8 @@ def one_round(seed: int) -> dict:
     seconds = {"two threads": alone(2), "data-parallel": ours(cf.Plain(), seed)}
     seconds["one thread"] = alone(1)
     with tempfile.TemporaryDirectory() as scratch:
-        seconds["streaming"] = ours(cf.LayerParallel(), seed, out=(folder := RunFolder(scratch)))
-        split = WORLD.run_on_leader(lambda: first_event(folder)["plan"][0]["split"])
+        seconds["streaming"] = ours(cf.LayerParallel(), seed, out=scratch)
+        split = WORLD.run_on_leader(lambda: first_event(RunFolder(scratch))["plan"][0]["split"])
     seconds["streaming, delay 1"] = ours(cf.LayerParallel(delay=1), seed)
     steps = round(SECONDS / seconds["one thread"])
     seconds["torch DDP"] = torch_loops.ddp(model(), x, y, steps)
