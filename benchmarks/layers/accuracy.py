@@ -20,6 +20,7 @@ from bench import WORLD, publish, spread, train, workload
 import coarsefine as cf
 from coarsefine.config.budget import Budget
 from coarsefine.data.batch import Batch
+from coarsefine.report.layers import pipeline_summaries
 from coarsefine.runs.folder import RunFolder
 from coarsefine.surgery.cuts import Chain
 
@@ -63,10 +64,9 @@ def in_stages(arm: str, seed: int) -> dict[str, float]:
 
 
 def sent_bytes(folder: RunFolder) -> int:
-    """A `layers` event counts from the start of its phase, so the last of each phase is summed."""
     events = [json.loads(line) for line in folder.events.read_text().splitlines()]
-    last = {event["stage"]: event for event in events if event["event"] == "layers"}
-    return sum(part["sent_bytes"] for event in last.values() for part in event["parts"])
+    phases = pipeline_summaries(events)
+    return sum(part["sent_bytes"] for phase in phases for part in phase["parts"])
 
 
 runs = {arm: [] for arm in args.arms}

@@ -87,7 +87,7 @@ class Replica:
         # float16 needs one scale for all gradients, which pipeline stages cannot agree on.
         self.precision = Precision(self.device, allowed, allow_float16=not is_pipelined)
         self.float32_grids: set[Grid] = set()
-        """The grids on which a kernel is wrong in 16 bits, so that they train without."""
+        """The grids on which a kernel is wrong in 16 bits, which therefore train in float32."""
         self.is_pipelined = is_pipelined
         self.pass_cells: int | None = None
         """The most cells of input that one pass has room for, if a whole batch has not."""
@@ -127,6 +127,7 @@ class Replica:
         )
 
     def uses_16_bits(self, level: Level) -> bool:
+        """Return whether training passes at `level` run in mixed precision."""
         return self.precision.half is not None and level.shape not in self.float32_grids
 
     def adopt(self, settings: ExecutionSettings) -> None:
@@ -159,15 +160,16 @@ class Replica:
         Only `training` passes are compiled or in 16 bits: quality is that of the model as it is.
         """
         batch, grid = self.laid_out(batch), None if level is None else level.shape
-        with at_level(self.head.full, level or Level(self.head.full)):
-            if training:
-                call = partial(self.head.call, batch, grid, self.compiled)
-                if (grid or self.head.full) not in self.float32_grids:
-                    return self.precision.autocast(call)
-                with self.precision.products():
-                    return call()
-            with without_tf32(self.device):
-                return self.head.call(batch, grid)
+        level = level or Level(self.head.full)
+        with at_level(self.head.full, level):
+            if not training:
+                with without_tf32(self.device):
+                    return self.head.call(batch, grid)
+            call = partial(self.head.call, batch, grid, self.compiled)
+            if self.uses_16_bits(level):
+                return self.precision.autocast(call)
+            with self.precision.products():
+                return call()
 
     def loss(self, output: Any, batch: Batch, level: Level, training: bool = True) -> Tensor:
         """Return the mean loss. The user's own may ask for the size of the cells at `level`."""
