@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from helpers import bright_or_dark, events, waves
+from torch import nn
 
 import coarsefine as cf
 
@@ -46,3 +47,15 @@ def test_the_command_trains_resumes_and_evaluates(run, tmp_path):
     assert "already finished" in run("train data.npz --out run --resume")
     assert "accuracy" in run("evaluate run data.npz")
     assert [e["coupling"] for e in events(tmp_path / "run", "stage")] == ["streaming"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:One process")
+def test_a_short_run_is_balanced_by_multiplications_too(tmp_path):
+    """All 3×3 convolutions multiply equally often, though the last two give fewer values."""
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 16, 1), nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)),
+        *(nn.Conv2d(16, 64, 1, stride=4), nn.Conv2d(64, 64, 3, padding=1)),
+        *(nn.Conv2d(64, 64, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2)),
+    )
+    cf.fit(model, (X.float(), Y), method="layer-parallel", steps=2, out=tmp_path, progress=False)
+    assert events(tmp_path, "start")[0]["plan"][0]["split"]["cuts"] == ["2"]

@@ -102,8 +102,8 @@ class LayerProfile:
         return Costs(cuts, segments, [len(self._batch) * 8e-9 * n / link_gbps for n in sizes])
 
     def counts(self) -> Costs:
-        """Return the costs in values computed, which are the same on every run."""
-        work = [sum(map(self.chain.output_size, nodes)) for nodes in self._segments()]
+        """Return the costs as counts of operations, which are the same on every run."""
+        work = [sum(map(self.chain.counted_cost, nodes)) for nodes in self._segments()]
         return Costs(self.chain.cuts, work, [0] * len(self.chain.cuts))
 
     def check_storable(self, pipeline: Pipeline) -> None:

@@ -31,6 +31,7 @@ from coarsefine.runtime.distributed import (
     process_group,
 )
 from coarsefine.runtime.interrupts import Interrupted, deferred
+from coarsefine.runtime.torch_compat import import_optimizer_dependencies
 from coarsefine.surgery.extra_state import extra_state_preserved, extra_states
 from coarsefine.surgery.state import cpu_copy, model_identity, state_preserved
 from coarsefine.training.events import Log
@@ -67,6 +68,8 @@ def train_model(
     if (pipeline_group := mesh.stages).size == 1:
         return _run(model, data, config, output, command, mesh)
     device_and_dtype(model)  # It refuses what is no model.
+    # The other ranks make their optimizers only once the first is waiting for them to train.
+    import_optimizer_dependencies()
     pipeline_group.check_same({"model": model_identity(model)})
     with deferred() if output.folder else nullcontext(), failing_together(tuning):
         if not pipeline_group.is_leader:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
     from torch._dynamo import config  # It is slow to import.
 
     return config.patch(recompile_limit=limit)
+
+
+def import_optimizer_dependencies() -> None:
+    """Spend now the seconds of imports that a process's first optimizer would take."""
+    import_module("torch._dynamo")
 
 
 def forget_parameter_count(optimizer: torch.optim.LBFGS) -> None:

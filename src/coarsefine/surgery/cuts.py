@@ -1,5 +1,6 @@
 """Find where a model can be cut (wherever a single tensor crosses), and build the pieces."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,8 @@ from coarsefine.surgery.tracing import PREFIX, trace
 
 SHAPE_METHODS = {"size", "dim", "numel"}
 SHAPE_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
+PRODUCTS_PER_VALUE = 16
+"""So many multiplications take about as long as one value of an operation without weights."""
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,15 @@ class Chain:
         interpreter.extra_traceback = False
         return interpreter.run(batch.inputs, batch.further_inputs)
 
-    def output_size(self, node: fx.Node) -> int:
-        """Return an operation's output size for one sample: a cost that needs no timing."""
+    def counted_cost(self, node: fx.Node) -> float:
+        """Return an operation's cost for one sample without timing it, in values computed.
+
+        Each output of a convolution or a linear layer also takes a row of its weight.
+        """
         value = self._values_at_two[node]
-        return value.numel() // 2 if isinstance(value, Tensor) else 0
+        values = value.numel() // 2 if isinstance(value, Tensor) else 0
+        row = sum(math.prod(t.shape[1:]) for t in self.tensors_at(node) if t.ndim > 1)
+        return values * (1 + row / PRODUCTS_PER_VALUE)
 
     def tensors_at(self, node: fx.Node) -> list[Tensor]:
         """Return the model's parameters and buffers that an operation uses."""
