@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
 from coarsefine.methods.auto import Auto, _with_larger_batch
+from coarsefine.methods.common.filling import with_batch_for_update
 from coarsefine.models.unet import UNet
 from coarsefine.plan import Stage
 
@@ -329,3 +330,43 @@ def test_a_batch_grows_only_where_that_is_nearly_free(overhead, exchange, given,
         reasons=[],
     )
     assert _with_larger_batch(probe, Stage(Level((8, 8)), 0.1, 32)).batch_size == size
+
+
+@pytest.mark.parametrize(
+    ("changes", "size"),
+    [
+        ({}, 128),
+        ({"update_seconds": lambda: 0.02}, 64),
+        ({"update_seconds": lambda: 0.01}, 32),
+        ({"update_seconds": lambda: 0.3}, 128),
+        ({"budget": Budget("seconds", 30)}, 64),
+        ({"budget": Budget("steps", 1000)}, 32),
+        ({"epoch_size": 600}, 64),
+        ({"batch_is_given": True}, 32),
+        ({"trained_weights": 10**5}, 32),
+    ],
+)
+def test_a_batch_grows_while_the_update_takes_a_quarter_of_a_step(changes, size):
+    facts = {
+        "budget": Budget("seconds", 100),
+        "update_seconds": lambda: 0.05,
+        "batch_seconds": lambda level, size: size / 1000,
+        "trained_weights": 10**6,
+        "epoch_size": 10_000,
+        "batch_is_given": False,
+    }
+    probe = SimpleNamespace(accumulate=1, has_filled=False, reasons=[], **facts | changes)
+    stage = with_batch_for_update(probe, Stage(Level((8, 8)), 1.0, 32))
+    assert (stage.batch_size, stage.lr_factor) == (size, math.sqrt(size / 32))
+    assert len(probe.reasons) == (size > 32)
+
+
+def test_a_model_of_many_weights_trains_with_the_larger_batch(monkeypatch, tmp_path):
+    monkeypatch.setattr("coarsefine.executors.replica.Replica.time_update", lambda self: 0.001)
+    model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Flatten(), nn.Linear(16, 2))
+    model.unused = nn.Parameter(torch.zeros(10**6))
+    data = torch.randn(512, 1, 8), torch.arange(512) % 2
+    monkeypatch.setattr("coarsefine.methods.common.filling.FEWEST_UPDATES", 1)
+    monkeypatch.setattr("coarsefine.methods.common.filling.COSTLY_UPDATE", 0.01)
+    _, plan = fit_by_cells(model, data, 2, monkeypatch, tmp_path)
+    assert [stage["batch_size"] for stage in plan] == [64]

@@ -15,6 +15,7 @@ from coarsefine.data.rows import Array
 from coarsefine.executors.precision import Precision
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import at_level
+from coarsefine.optim.muon import Muon
 from coarsefine.optim.optimizers import make_optimizer
 from coarsefine.optim.updater import Updater, needs_closure
 from coarsefine.runtime.clock import Stopwatch, seconds_of
@@ -221,6 +222,12 @@ class Replica:
 
     def time_update(self) -> float:
         """Return about the seconds of an optimizer step, without taking one."""
+        if isinstance(self.optimizer, Muon):  # Its products cost far more than passes over weights.
+            copies = [parameter.detach().clone() for parameter in self.trained]
+            for copy in copies:
+                copy.grad = torch.ones_like(copy)
+            twin = Muon(copies, block_rows=self.optimizer.defaults["block_rows"])
+            return seconds_of(twin.step, self.device, repeats=2)
 
         def copy_weights() -> None:
             for parameter in self.trained:

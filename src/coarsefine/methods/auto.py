@@ -13,6 +13,7 @@ from coarsefine.methods.common.cropping import (
     signal_plan,
     with_windows,
 )
+from coarsefine.methods.common.filling import with_batch_for_update
 from coarsefine.methods.common.fine_tuning import with_frozen_layers
 from coarsefine.methods.common.halving import hierarchy
 from coarsefine.methods.common.levels import SMALLEST_EDGE, coarsened
@@ -72,6 +73,8 @@ class Auto:
         plan = signal_plan(probe) or with_windows(probe, _grid_plan(probe))
         if probe.traits.is_trained:
             return with_frozen_layers(probe, plan)
+        if len(plan) == 1:
+            return Plan([with_batch_for_update(probe, plan[0])])
         return with_settled_layers(probe, plan) if _favours_fine_levels(probe) else plan
 
 

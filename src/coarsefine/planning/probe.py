@@ -225,6 +225,14 @@ class Probe:
         """Return the seconds of a pass, with its loading and its part of the ranks' exchange."""
         return self._with_waiting(self.timer.step_seconds(level))
 
+    @property
+    def trained_weights(self) -> int:
+        return sum(parameter.numel() for parameter in self._replica.trained)
+
+    def update_seconds(self) -> float:
+        """Return the seconds of the optimizer's step, which no pass includes."""
+        return self._replica.time_update()
+
     @cached_property
     def loading_seconds(self) -> float:
         """How long a pass's samples take to load, where no cache can spare them that."""

@@ -1,6 +1,6 @@
-"""Larger batches for levels that leave the device idle, as kernel launches do on a GPU.
+"""Larger batches where much of a step is a fixed cost: kernel launches on a GPU, or the update.
 
-Such a level's step takes no less time than a finer one's. It gains by having more samples.
+Such a step takes little longer with more samples, so that is how it gains.
 """
 
 import math
@@ -20,6 +20,9 @@ NEARLY_FREE = 1.35
 LARGEST, FEWEST_BATCHES, FEWEST_STEPS = 512, 8, 400
 """It stays below the size at which more samples teach no more, and leaves a run enough steps."""
 MOST_LR_FACTOR = 2.0
+MANY_WEIGHTS, COSTLY_UPDATE, FEWEST_UPDATES = 10**6, 0.25, 200
+"""A model of so many weights gets a larger batch while the optimizer takes this share of a step,
+as long as the budget still buys so many steps."""
 
 
 class Filled(NamedTuple):
@@ -76,3 +79,26 @@ def filled_plan(probe: Probe, proposed: Sequence[tuple[Level, float]], worthwhil
         )
     total = sum(stage.share for stage in stages)
     return Plan(replace(stage, share=stage.share / total) for stage in reversed(stages))
+
+
+def with_batch_for_update(probe: Probe, stage: Stage) -> Stage:
+    """Return `stage` with up to four times its batch, if the optimizer takes much of a step."""
+    if not probe.budget.timed or probe.batch_is_given or probe.accumulate > 1 or probe.has_filled:
+        return stage
+    if probe.trained_weights < MANY_WEIGHTS:
+        return stage
+    update, size = probe.update_seconds(), stage.batch_size
+    step = update + probe.batch_seconds(stage.level, size)
+    most = min(MOST_LR_FACTOR**2 * size, probe.epoch_size / FEWEST_BATCHES)
+    while 2 * size <= most and update > COSTLY_UPDATE * step:
+        step = update + probe.batch_seconds(stage.level, 2 * size)
+        if probe.budget.amount < FEWEST_UPDATES * step:
+            break
+        size *= 2
+    if size == stage.batch_size:
+        return stage
+    probe.reasons.append(
+        f"Batches of {size} after all: the optimizer takes {1000 * update:,.0f} ms a step, which "
+        "smaller ones would not repay. The learning rate rises with the root of the batch."
+    )
+    return replace(stage, batch_size=size, lr_factor=math.sqrt(size / stage.batch_size))
