@@ -115,6 +115,22 @@ def test_clean_samples_come_in_any_form(form):
     assert runs[1].metrics == pytest.approx(runs[0].metrics, rel=1e-5)
 
 
+@pytest.mark.parametrize("method", [cf.Progressive([2, 1], restriction="mean"), "full-multiscale"])
+def test_a_coarse_stage_has_a_blur_of_the_same_width_in_cells(method):
+    seen = {}
+
+    def note(inputs, targets):
+        seen[inputs.shape[-1]] = inputs.clone(), targets.clone()
+        return inputs, targets
+
+    task = cf.Restoration("deblur", noise=0)
+    fit(identity(), waves(4, (32, 32)), task=task, method=method, steps=8, augment=note)
+    assert {16, 32} <= set(seen)
+    for inputs, targets in seen.values():
+        expected = gaussian_filter(targets.numpy(), 2.0, truncate=3, axes=(2, 3))
+        np.testing.assert_allclose(inputs, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("task", "name", "grid", "method"),
     [

@@ -45,6 +45,7 @@ class OneLevel(Estimator):
         if draws is not None:
             # A loader's short batch may leave a rank another number of samples than its shard.
             draws = draws.roll(-self._group.shard(self._size).start, 0)[: len(stored)]
+        stored = self._problem.blurred_at(stored, self._level)
         return self._problem.prepare(stored, training=True, draws=draws)
 
 
@@ -60,5 +61,5 @@ class FixedSamples(Estimator):
 
     def draw(self, step: int) -> list[Term]:
         rows = next(self._order)[self._shard]
-        batch = self._problem.prepare(self._train.fetch(rows, self._level))
-        return [Term(batch, self._level, rows=rows)]
+        stored = self._problem.blurred_at(self._train.fetch(rows, self._level), self._level)
+        return [Term(self._problem.prepare(stored), self._level, rows=rows)]

@@ -88,7 +88,19 @@ class Problem:
 
     def prepare_at(self, stored: Batch, level: Level, training: bool = False) -> Batch:
         """Return what a step at `level` would receive. `stored` is copied, so it can be reused."""
-        return self.prepare(stored.clone().at(level), training)
+        return self.prepare(self.blurred_at(stored.clone().at(level), level), training)
+
+    def blurred_at(self, stored: Batch, level: Level) -> Batch:
+        """Return a coarse level's batch with a restoration task's blur as wide, in cells, as ever.
+
+        Restricting the blurred inputs would narrow it, and teach the model to undo another blur.
+        """
+        corruption = self.preprocessor.corruption
+        if corruption is None or not corruption.blur or level.grid == self.grid:
+            return stored
+        inputs = corruption.degrade(stored.targets)
+        # A model may give an output of one size at every level.
+        return stored.with_inputs(inputs) if inputs.shape == stored.inputs.shape else stored
 
     def example(self) -> Batch:
         """Return two samples at full resolution, to show the model."""

@@ -187,7 +187,7 @@ class Evaluator:
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
         with state_preserved(replica.model), torch.no_grad():
             for stored in self._handover_batches(group):
-                batch = self._problem.prepare(stored.at(level))
+                batch = self._problem.prepare_at(stored, level)
                 weight = float(objective.weight(batch))
                 sums[0] += weight * replica.loss(replica.forward(batch, level), batch, level).item()
                 sums[1] += weight
