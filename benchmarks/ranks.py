@@ -14,9 +14,11 @@ from statistics import median
 ARMS = {
     "plain, one rank": ("plain", 1, 20),
     "plain, two ranks": ("plain", 2, 20),
-    "mrmf, one rank": ("mrmf", 1, 100),
-    "mrmf, two ranks in turn": ("{name: mrmf, concurrent: false}", 2, 100),
-    "mrmf, two ranks at once": ("mrmf", 2, 100),
+    "mrmf, one rank": ("mrmf", 1, 300),
+    "mrmf, two ranks in turn": ("{name: mrmf, concurrent: false}", 2, 300),
+    "mrmf, two ranks at once": ("mrmf", 2, 300),
+    "published, two ranks in turn": ("{name: mrmf, fusion: published, concurrent: false}", 2, 300),
+    "published, two ranks at once": ("{name: mrmf, fusion: published}", 2, 300),
 }
 
 

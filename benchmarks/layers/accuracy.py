@@ -37,7 +37,9 @@ parser.add_argument("data")
 parser.add_argument("epochs", type=float)
 parser.add_argument("options", help="those of `coarsefine train`, as YAML")
 parser.add_argument("--arms", nargs="+", default=ARMS)
-parser.add_argument("--cut", required=True, help="the module with which the first stage ends")
+parser.add_argument(
+    "--cut", help="the module with which the first stage ends; the control needs it"
+)
 parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
 args = parser.parse_args()
 work, budget = workload(args.data, args.options), Budget("epochs", args.epochs)
@@ -57,7 +59,7 @@ def alone(arm: str, seed: int) -> dict[str, float]:
 
 
 def in_stages(arm: str, seed: int) -> dict[str, float]:
-    method = cf.LayerParallel(cuts=[args.cut], **yaml.safe_load(arm))
+    method = cf.LayerParallel(cuts=args.cut, **yaml.safe_load(arm))
     with tempfile.TemporaryDirectory() as scratch:
         summary = train(work, method, budget, seed, out=scratch)
         return figures(summary, WORLD.run_on_leader(partial(sent_bytes, RunFolder(scratch))))

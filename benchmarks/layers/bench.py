@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -28,12 +28,12 @@ WORLD = distributed.world()
 
 
 def workload(data: str, options: str) -> Workload:
-    """`options` are those of `coarsefine train`, as YAML."""
+    """`options` are those of `coarsefine train`, as YAML. The optimizer is AdamW unless given."""
     given = yaml.safe_load(options)
     model = ModelOptions(
         **{name: given.pop(name) for name in names_of(ModelOptions) if name in given}
     )
-    recipe = Recipe(**given, optimizer="adamw", tuning=cf.Tuning(layout="channels-last"))
+    recipe = Recipe(**{"optimizer": "adamw"} | given, tuning=cf.Tuning(layout="channels-last"))
     return assemble(Path(data), model, recipe, ReadOptions()).workload
 
 
@@ -63,12 +63,6 @@ def train(
         return train_model(
             model or work.model(seed), work.data, output.resolved_config(), output
         ).summary
-
-
-def side_by_side(jobs: Sequence[Callable[[], dict]]) -> list[dict]:
-    """The results of jobs that each need one rank, in any order."""
-    own = [job() for job in jobs[WORLD.rank :: WORLD.size]]
-    return [result for results in WORLD.all_gather(own) for result in results]
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

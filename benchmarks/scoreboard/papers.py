@@ -35,10 +35,12 @@ FLATTENED = Workload(
     "Imagenette, with a flattened head",
     "imagenette128",
     "accuracy",
-    target=None,
-    doublings=2,
+    target=0.83,
+    doublings=3,
     first_seconds=0,
-    baselines={"adamw": Baseline(around([1e-3, 2e-3, 4e-3], {64: 600, 32: 1100, 128: 310}))},
+    baselines={
+        "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {64: 600, 32: 1100, 128: 310, 256: 160}), 7)
+    },
     model=f"{NETWORKS}:flattened",
 )
 DARCY = Workload(
@@ -62,6 +64,11 @@ NEURON_TRIES = {
     "fusions: 1, shares: [3, 1], dense_share: 0.5": 1250,
 }
 """The options of `mrmf`, and the steps that take about equally long with them."""
+FLATTENED_TRIES = {
+    "": 1400,
+    "shares: [1, 2, 1]": 1240,
+    "factors: [2, 1.333, 1], shares: [6, 3, 1]": 1180,
+}
 CLAIMS = {
     "cosmology": Claim(WORKLOADS["cosmology"], under_adamw("mrmf", [Setting(2e-3, 32, 700)])),
     "neuron": Claim(
@@ -70,7 +77,14 @@ CLAIMS = {
             "mrmf", [Setting(5e-4, 64, n, flags=flags) for flags, n in NEURON_TRIES.items()], 1.4
         ),
     ),
-    "flattened": Claim(FLATTENED, under_adamw("mrmf", [Setting(2e-3, 64, 1400)])),
+    "flattened": Claim(
+        FLATTENED,
+        under_adamw(
+            "mrmf",
+            [Setting(2e-3, 128, n, flags=flags) for flags, n in FLATTENED_TRIES.items()],
+            1.6,
+        ),
+    ),
     "darcy": Claim(
         DARCY,
         under_adamw(

@@ -18,6 +18,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+from unittest.mock import patch
 
 from race import SEEDS
 from runs import RESULTS, MissingRunError, append_row
@@ -30,6 +31,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
+from coarsefine.tasks.problem import Problem
 
 PATH = RESULTS.with_name("work-units.csv")
 PATCHES = {"denoise": 64, "deblur": 64, "inpaint": 64, "super-resolve": 128}
@@ -49,6 +51,8 @@ class Arm(NamedTuple):
     steps: int
     batch_size: int = 1
     """At full resolution."""
+    degrades_anew: bool = True
+    """If not, coarse inputs are restricted from the degraded ones, as a user's own pairs are."""
 
 
 BASELINE, CONTROL = "summed batch", "batch of one"
@@ -57,9 +61,7 @@ ARMS = {
     "published": Arm(cf.FullMultiscale(4, schedule="published"), 1560),
     "adaptive": Arm(cf.FullMultiscale(4), 2600),
     CONTROL: Arm(cf.Plain(), 750),
-    "two levels": Arm(cf.FullMultiscale(2), 1080),
-    "equal shares": Arm(cf.FullMultiscale(shares=[1, 1, 1, 1]), 1530),
-    "block means": Arm(cf.FullMultiscale(4, restriction="mean"), 2600),
+    "restricted inputs": Arm(cf.FullMultiscale(4), 2600, degrades_anew=False),
 }
 
 
@@ -111,9 +113,15 @@ class Case:
         work = self._workload
         tuning = cf.Tuning(threads=1, compile=False, layout="channels-last")
         options = {"lr": lr, "seed": seed, "tuning": tuning, "evaluations": 1, "progress": False}
-        config = TrainConfig.of(work.recipe, **arm._asdict(), **options)
+        options |= {"method": arm.method, "steps": arm.steps, "batch_size": arm.batch_size}
+        config = TrainConfig.of(work.recipe, **options)
+        degraded = Problem.degraded_at if arm.degrades_anew else lambda _, stored, level: stored
         data = replace(work.data, val=tuple(rows[:][::SCORED_SHARE] for rows in work.data.val))
-        with warnings.catch_warnings(action="ignore"), RunOutput(config) as output:
+        with (
+            patch.object(Problem, "degraded_at", degraded),
+            warnings.catch_warnings(action="ignore"),
+            RunOutput(config) as output,
+        ):
             try:
                 run = train_model(work.model(seed), data, output.resolved_config(), output)
             except cf.DivergedError:

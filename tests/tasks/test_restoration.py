@@ -131,6 +131,22 @@ def test_a_coarse_stage_has_a_blur_of_the_same_width_in_cells(method):
         np.testing.assert_allclose(inputs, expected, atol=1e-5)
 
 
+def test_a_coarse_stage_is_scaled_by_the_same_filter():
+    seen = {}
+
+    def note(inputs, targets):
+        seen[inputs.shape[-1]] = inputs.clone(), targets.clone()
+        return inputs, targets
+
+    model = nn.Sequential(identity(), nn.Upsample(scale_factor=2))
+    options = {"task": "super-resolve", "method": "full-multiscale", "steps": 8, "augment": note}
+    fit(model, torch.rand(4, 1, 64, 64), **options)
+    assert {16, 32} <= set(seen)
+    for inputs, targets in seen.values():
+        expected = F.interpolate(targets, scale_factor=0.5, mode="bilinear", antialias=True)
+        torch.testing.assert_close(inputs, expected)
+
+
 @pytest.mark.parametrize(
     ("task", "name", "grid", "method"),
     [

@@ -88,15 +88,15 @@ class Problem:
 
     def prepare_at(self, stored: Batch, level: Level, training: bool = False) -> Batch:
         """Return what a step at `level` would receive. `stored` is copied, so it can be reused."""
-        return self.prepare(self.blurred_at(stored.clone().at(level), level), training)
+        return self.prepare(self.degraded_at(stored.clone().at(level), level), training)
 
-    def blurred_at(self, stored: Batch, level: Level) -> Batch:
-        """Return a coarse level's batch with a restoration task's blur as wide, in cells, as ever.
+    def degraded_at(self, stored: Batch, level: Level) -> Batch:
+        """Return a coarse level's batch with a restoration task's blur and scale applied anew.
 
-        Restricting the blurred inputs would narrow it, and teach the model to undo another blur.
+        Restricting the inputs would narrow their filter, and teach the model to undo another one.
         """
         corruption = self.preprocessor.corruption
-        if corruption is None or not corruption.blur or level.grid == self.grid:
+        if corruption is None or not corruption.degrades or level.grid == self.grid:
             return stored
         inputs = corruption.degrade(stored.targets)
         # A model may give an output of one size at every level.

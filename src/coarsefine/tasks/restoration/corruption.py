@@ -29,9 +29,13 @@ class Corruption:
     hole: int
     scale: int
 
+    @property
+    def degrades(self) -> bool:
+        return bool(self.blur) or self.scale > 1
+
     def degrade(self, clean: Tensor) -> Tensor:
         """Return `clean` blurred and coarsened, in its dtype. Edges must divide by `scale`."""
-        if not self.blur and self.scale == 1:
+        if not self.degrades:
             return clean
         x = clean if clean.dtype == torch.float64 else clean.float()
         grid = tuple(edge // self.scale for edge in x.shape[2:])

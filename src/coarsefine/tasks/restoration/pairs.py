@@ -103,7 +103,7 @@ def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tupl
 
 def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
     """Return clean `data` with its inputs blurred or coarsened."""
-    if corruption.paired or (not corruption.blur and corruption.scale == 1):
+    if corruption.paired or not corruption.degrades:
         return data
     if not isinstance(data, tuple | list) or not is_array(data[0]):
         return _map_samples(data, _Degrade(corruption))
