@@ -343,6 +343,9 @@ def test_a_batch_grows_only_where_that_is_nearly_free(overhead, exchange, given,
         ({"budget": Budget("steps", 1000)}, 32),
         ({"epoch_size": 600}, 64),
         ({"batch_is_given": True}, 32),
+        ({"lr_is_given": True}, 32),
+        ({"loading_seconds": 0.01}, 32),
+        ({"budget": Budget("seconds", 10), "update_seconds": None}, 32),
         ({"trained_weights": 10**5}, 32),
     ],
 )
@@ -354,6 +357,9 @@ def test_a_batch_grows_while_the_update_takes_a_quarter_of_a_step(changes, size)
         "trained_weights": 10**6,
         "epoch_size": 10_000,
         "batch_is_given": False,
+        "lr_is_given": False,
+        "loading_seconds": 0,
+        "on_cpu": True,
     }
     probe = SimpleNamespace(accumulate=1, has_filled=False, reasons=[], **facts | changes)
     stage = with_batch_for_update(probe, Stage(Level((8, 8)), 1.0, 32))
@@ -361,12 +367,13 @@ def test_a_batch_grows_while_the_update_takes_a_quarter_of_a_step(changes, size)
     assert len(probe.reasons) == (size > 32)
 
 
-def test_a_model_of_many_weights_trains_with_the_larger_batch(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("lr", "size"), [(None, 64), (1e-3, 32)])
+def test_a_model_of_many_weights_trains_with_the_larger_batch(lr, size, monkeypatch, tmp_path):
     monkeypatch.setattr("coarsefine.executors.replica.Replica.time_update", lambda self: 0.001)
     model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Flatten(), nn.Linear(16, 2))
     model.unused = nn.Parameter(torch.zeros(10**6))
     data = torch.randn(512, 1, 8), torch.arange(512) % 2
     monkeypatch.setattr("coarsefine.methods.common.filling.FEWEST_UPDATES", 1)
     monkeypatch.setattr("coarsefine.methods.common.filling.COSTLY_UPDATE", 0.01)
-    _, plan = fit_by_cells(model, data, 2, monkeypatch, tmp_path)
-    assert [stage["batch_size"] for stage in plan] == [64]
+    _, plan = fit_by_cells(model, data, 1, monkeypatch, tmp_path, lr=lr)
+    assert [stage["batch_size"] for stage in plan] == [size]

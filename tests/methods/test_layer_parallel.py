@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from helpers import bright_or_dark, events, waves
 from torch import nn
 
@@ -49,11 +50,21 @@ def test_the_command_trains_resumes_and_evaluates(run, tmp_path):
     assert [e["coupling"] for e in events(tmp_path / "run", "stage")] == ["streaming"] * 2
 
 
+class PositionEmbedding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.places = nn.Parameter(torch.zeros(1, 1, 16, 16))
+
+    def forward(self, x):
+        return x + self.places
+
+
 @pytest.mark.filterwarnings("ignore:One process")
 def test_a_short_run_is_balanced_by_multiplications_too(tmp_path):
     """All 3×3 convolutions multiply equally often, though the last two give fewer values."""
     model = nn.Sequential(
-        *(nn.Conv2d(1, 16, 1), nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)),
+        nn.Sequential(nn.Conv2d(1, 16, 1), PositionEmbedding(), nn.LayerNorm([16, 16, 16])),
+        *(nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)),
         *(nn.Conv2d(16, 64, 1, stride=4), nn.Conv2d(64, 64, 3, padding=1)),
         *(nn.Conv2d(64, 64, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2)),
     )

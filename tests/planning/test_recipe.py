@@ -1,6 +1,7 @@
 """The optimizer, learning rate, batch size and averaging that the library chooses."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,11 +22,11 @@ def unnormalised():
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 2))
 
 
-def with_one_norm():
-    """Eight layers with weights, and a batch norm between the two halves."""
+def with_one_norm(norm=nn.BatchNorm1d):
+    """Eight layers with weights, and a norm between the two halves."""
     top = [layer for _ in range(3) for layer in (nn.Linear(32, 32), nn.ReLU())]
     *bottom, last = unnormalised()
-    return nn.Sequential(*bottom, nn.BatchNorm1d(32), *top, last)
+    return nn.Sequential(*bottom, norm(32), *top, last)
 
 
 def trained_without_norm():
@@ -59,6 +60,7 @@ def chosen(model, folder, **options):
         (pooled, {}, "muon", 1e-2, "from scratch"),
         (unnormalised, {}, "muon", 4e-3, "no normalisation"),
         (with_one_norm, {}, "muon", 1e-3, "few normalisation"),
+        (partial(with_one_norm, nn.LayerNorm), {}, "muon", 4e-3, "few normalisation"),
         (pooled, {"lr": 0.5}, "adamw", 0.5, "you set lr"),
         (pooled, {"weight_decay": 0}, "adamw", 1e-3, "you set weight_decay"),
         (pooled, {"scheduler": constant_rate}, "adamw", 1e-3, "you set scheduler"),

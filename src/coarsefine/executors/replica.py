@@ -1,6 +1,7 @@
 """This process's copy of the model and its optimizer. Every executor computes with one."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from coarsefine.data.rows import Array
 from coarsefine.executors.precision import Precision
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import at_level
-from coarsefine.optim.muon import Muon
+from coarsefine.optim.muon import Muon, is_matrix
 from coarsefine.optim.optimizers import make_optimizer
 from coarsefine.optim.updater import Updater, needs_closure
 from coarsefine.runtime.clock import Stopwatch, seconds_of
@@ -222,18 +223,22 @@ class Replica:
 
     def time_update(self) -> float:
         """Return about the seconds of an optimizer step, without taking one."""
-        if isinstance(self.optimizer, Muon):  # Its products cost far more than passes over weights.
-            copies = [parameter.detach().clone() for parameter in self.trained]
-            for copy in copies:
-                copy.grad = torch.ones_like(copy)
-            twin = Muon(copies, block_rows=self.optimizer.defaults["block_rows"])
-            return seconds_of(twin.step, self.device, repeats=2)
 
         def copy_weights() -> None:
             for parameter in self.trained:
                 parameter.detach().clone()
 
-        return UPDATE_COPIES * seconds_of(copy_weights, self.device, repeats=3)
+        seconds = UPDATE_COPIES * seconds_of(copy_weights, self.device, repeats=3)
+        if not isinstance(self.optimizer, Muon):
+            return seconds
+        # Muon's products cost far more than copies. One matrix of each shape stands for all.
+        matrices = Counter(parameter.shape for parameter in filter(is_matrix, self.trained))
+        for shape, count in matrices.items():
+            matrix = torch.ones(shape, device=self.device)
+            matrix.grad = torch.ones_like(matrix)
+            twin = Muon([matrix], block_rows=self.optimizer.defaults["block_rows"])
+            seconds += count * seconds_of(twin.step, self.device, repeats=2)
+        return seconds
 
     def weights_are_finite(self) -> bool:
         return all(bool(parameter.isfinite().all()) for parameter in self.model.parameters())

@@ -43,10 +43,11 @@ def _step_seconds(stage: Stage, probe: Probe, replica: Replica, problem: Problem
     seconds = probe.timer.stage_seconds(stage, passes=3)
     if stage.multiples:
         seconds *= work_units((stage.level, *stage.coarser), stage.multiples, stage.level.grid)
+    with replica.head.resized_to(stage.level.shape):
+        seconds += replica.time_update()
     if stage.pipeline and stage.pipeline.coupling != "serial" and problem.ranks > 1:
         seconds /= stage.pipeline.projected
-    with replica.head.resized_to(stage.level.shape):
-        return seconds + probe.exchange_seconds + replica.time_update()
+    return seconds + probe.exchange_seconds
 
 
 def _bytes(stage: Stage, replica: Replica, problem: Problem) -> dict[str, int]:

@@ -73,6 +73,9 @@ class Probe:
         self._cuts_freely = self.patches is not None and target_grid == stored.grid
         """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
+        self.on_cpu = problem.device.type == "cpu"
+        self.lr_is_given = False
+        """Whether the user chose the learning rate, or the optimizer that has it."""
         self.may_time = True
         """False where each rank plans for itself, and all must come to the same plan."""
         self.mixed_gain = 1.0
@@ -122,8 +125,7 @@ class Probe:
 
     @property
     def times_costs(self) -> bool:
-        on_accelerator = self._problem.device.type != "cpu"
-        if self.budget.timed or not on_accelerator:
+        if self.budget.timed or self.on_cpu:
             return self.budget.timed
         return self.may_time and not self.is_short(self.full)
 

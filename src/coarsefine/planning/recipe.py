@@ -9,6 +9,7 @@ from coarsefine.config.training import DEFAULT_LRS
 from coarsefine.optim.muon import Muon
 from coarsefine.optim.schedule import LATE_DECAY, LONG_DECAY
 from coarsefine.planning.batch_size import given_batch_size
+from coarsefine.runtime.torch_compat import BatchNorm
 from coarsefine.surgery.weights import (
     has_trained_statistics,
     is_pretrained,
@@ -22,8 +23,8 @@ LEAST_ORDINARY = 0.5
 UNNORMALISED_LR = 4e-3
 """For Muon, in a model whose activations grow with its weights."""
 FEW_NORMS, FEW_NORMS_LR = 1 / 6, 1e-3
-"""For Muon, in a model with under this share of normalised layers. In Neuron Inverter, whose one
-batch norm follows a ReLU, the usual rate kills features and leaves over ten times the error."""
+"""For Muon, in a model with batch norm in under this share of its layers. In Neuron Inverter, whose
+one batch norm follows a ReLU, the usual rate kills features and leaves over ten times the error."""
 PRETRAINED_LR = 2e-4
 """For AdamW, in a pretrained model that has no batch norm to absorb a change of scale."""
 
@@ -78,9 +79,11 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
 
 def _learning_rate(model: nn.Module, optimizer: str, user_asked: bool) -> tuple[float, str]:
     if optimizer == "muon" and (share := normalised_share(model)) < FEW_NORMS:
-        if share:
-            return FEW_NORMS_LR, "lower than usual since the model has few normalisation layers"
-        return UNNORMALISED_LR, "lower than usual since the model has no normalisation layers"
+        has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
+        why = (
+            f"lower than usual since the model has {'few' if share else 'no'} normalisation layers"
+        )
+        return FEW_NORMS_LR if has_batch_norm else UNNORMALISED_LR, why
     if not user_asked and is_pretrained(model) and not has_trained_statistics(model):
         return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"
     return DEFAULT_LRS[optimizer], "the usual one for this optimizer"

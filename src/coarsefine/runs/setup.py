@@ -42,6 +42,7 @@ class Setup:
         group = problem.group
         # Only the first rank's weights count, and they may be the only pretrained ones.
         choices, self._reasons = group.run_on_leader(lambda: choose_recipe(model, problem))
+        self._lr_is_given = problem.config.lr is not None or callable(problem.config.optimizer)
         config = replace(problem.config, **choices)
         problem = problem.with_config(config)
         self.problem, self._method = problem, method
@@ -67,6 +68,7 @@ class Setup:
     def planner(self) -> Planner:
         planner = Planner(self.replica, self.problem, self.batch_sizes, self._exchange_seconds)
         planner.probe.reasons += self._reasons
+        planner.probe.lr_is_given = self._lr_is_given
         return planner
 
     def start(self, log: Log, facts: dict[str, Any]) -> TrainingState:

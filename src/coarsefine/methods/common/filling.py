@@ -83,16 +83,19 @@ def filled_plan(probe: Probe, proposed: Sequence[tuple[Level, float]], worthwhil
 
 def with_batch_for_update(probe: Probe, stage: Stage) -> Stage:
     """Return `stage` with up to four times its batch, if the optimizer takes much of a step."""
-    if not probe.budget.timed or probe.batch_is_given or probe.accumulate > 1 or probe.has_filled:
+    if probe.batch_is_given or probe.lr_is_given or probe.accumulate > 1 or probe.has_filled:
         return stage
-    if probe.trained_weights < MANY_WEIGHTS:
+    if not (probe.budget.timed and probe.on_cpu) or probe.trained_weights < MANY_WEIGHTS:
         return stage
-    update, size = probe.update_seconds(), stage.batch_size
-    step = update + probe.batch_seconds(stage.level, size)
+    size, longest_step = stage.batch_size, probe.budget.amount / FEWEST_UPDATES
+    seconds = probe.batch_seconds(stage.level, size)
+    if probe.loading_seconds or 2 * seconds > longest_step:
+        return stage
+    update = probe.update_seconds()
     most = min(MOST_LR_FACTOR**2 * size, probe.epoch_size / FEWEST_BATCHES)
-    while 2 * size <= most and update > COSTLY_UPDATE * step:
-        step = update + probe.batch_seconds(stage.level, 2 * size)
-        if probe.budget.amount < FEWEST_UPDATES * step:
+    while 2 * size <= most and COSTLY_UPDATE * (update + seconds) < update < longest_step:
+        seconds = probe.batch_seconds(stage.level, 2 * size)
+        if update + seconds > longest_step:
             break
         size *= 2
     if size == stage.batch_size:

@@ -1,4 +1,4 @@
-"""How clean samples are corrupted: a blur and a coarser grid once, then fresh noise and holes."""
+"""How clean samples are corrupted: a blur and a coarser grid, then fresh noise and holes."""
 
 import math
 import zlib
