@@ -69,6 +69,8 @@ FLATTENED_TRIES = {
     "shares: [1, 2, 1]": 1240,
     "factors: [2, 1.333, 1], shares: [6, 3, 1]": 1180,
 }
+COARSE_ONLY = "factors: [2], shares: [1, 0]"
+"""A control that never trains at full resolution, and is scored there."""
 CLAIMS = {
     "cosmology": Claim(WORKLOADS["cosmology"], under_adamw("mrmf", [Setting(2e-3, 32, 700)])),
     "neuron": Claim(
@@ -91,7 +93,8 @@ CLAIMS = {
             "mge",
             [Setting(2e-2, 1, 1000, flags="allocation: published"), Setting(2e-2, 1, 1500)],
             1.5,
-        ),
+        )
+        | under_adamw("progressive", [Setting(2e-2, 4, 2000, flags=COARSE_ONLY)]),
     ),
 }
 

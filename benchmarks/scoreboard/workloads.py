@@ -244,7 +244,7 @@ WORKLOADS = {
         "mse",
         target=0.009,
         doublings=3,
-        first_seconds=120,
+        first_seconds=80,
         baselines={
             "adamw": Baseline(
                 around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220}), 3.5
