@@ -31,7 +31,11 @@ def on_two_ranks():
 
 
 @pytest.mark.parametrize("name", golden.ONE_PROCESS)
-def test_one_process_trains_as_released(name):
+def test_one_process_trains_as_released(name, monkeypatch):
+    if name == "full-multiscale-adaptive":
+        # The release narrowed the blur on coarse grids. test_restoration.py tests the correction,
+        # and all else in this job must be as it was.
+        monkeypatch.setattr("coarsefine.tasks.problem.Problem.degraded_at", lambda _, x, level: x)
     assert_as_released(name, golden.result_of(name))
 
 
