@@ -1,6 +1,6 @@
 """Accuracy, time and bytes sent at equal epochs, for layer-parallel training. Prints JSON.
 
-torchrun --nproc-per-node 2 benchmarks/layers/accuracy.py CIFAR 10 "{}" --cut stages.1.down.0
+torchrun --nproc-per-node 2 benchmarks/layers/accuracy.py CIFAR 10 "{}"
 
 An arm is "serial", the control "the first stage frozen", or options of LayerParallel as YAML. The
 arms take turns, and serial training has the machine to itself. Under plain `python` the stages
@@ -29,6 +29,7 @@ ARMS = (
     SERIAL,
     "{}",
     "{downsample: 2}",
+    "{coupling: penalty}",
     "{coupling: penalty, serial: 0.6, serial_first: 1, beta: 32}",
 )
 

@@ -225,7 +225,7 @@ def _first_loss(setup: Setup) -> str:
     """Return the seeded model's loss on one seeded batch. It moves with model, loss and augment."""
     problem, replica = setup.problem, setup.replica
     reseed(0, "behaviour")
-    batch = problem.prepare(problem.train.peek(4), training=True)
+    batch = problem.prepare(problem.train.peek(4), level=None, training=True)
     with state_preserved(replica.model), torch.no_grad():
         return f"{problem.objective.loss(replica.forward(batch), batch).item():.5g}"
 

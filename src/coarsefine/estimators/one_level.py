@@ -45,8 +45,7 @@ class OneLevel(Estimator):
         if draws is not None:
             # A loader's short batch may leave a rank another number of samples than its shard.
             draws = draws.roll(-self._group.shard(self._size).start, 0)[: len(stored)]
-        stored = self._problem.degraded_at(stored, self._level)
-        return self._problem.prepare(stored, training=True, draws=draws)
+        return self._problem.prepare(stored, self._level, training=True, draws=draws)
 
 
 class FixedSamples(Estimator):
@@ -61,5 +60,5 @@ class FixedSamples(Estimator):
 
     def draw(self, step: int) -> list[Term]:
         rows = next(self._order)[self._shard]
-        stored = self._problem.degraded_at(self._train.fetch(rows, self._level), self._level)
-        return [Term(self._problem.prepare(stored), self._level, rows=rows)]
+        stored = self._train.fetch(rows, self._level)
+        return [Term(self._problem.prepare(stored, self._level), self._level, rows=rows)]

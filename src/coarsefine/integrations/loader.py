@@ -120,7 +120,7 @@ class CoarseLoader:
         try:
             for item in source:
                 level = loop.begin_step(self._step)
-                batch = problem.prepare(self._batch_at(level, item))
+                batch = problem.prepare(self._batch_at(level, item), level)
                 self._step += 1
                 with loop.computing(level, batch.inputs):
                     yield batch.map_inputs(Tensor.contiguous).given_inputs, batch.given_targets

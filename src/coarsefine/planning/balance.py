@@ -85,7 +85,7 @@ class LayerProfile:
         stored, self._preparing = stored.at(level), math.inf
         for _ in range(passes):
             with Stopwatch() as preparing:
-                batch = problem.prepare(stored.clone(), training=True)
+                batch = problem.prepare(stored.clone(), level, training=True)
             self._preparing = min(self._preparing, preparing.seconds)
         self._batch = replica.laid_out(batch)
         with replica.head.resized_to(level.shape), replica.computing_at(level):

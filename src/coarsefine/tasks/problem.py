@@ -82,13 +82,24 @@ class Problem:
     def with_config(self, config: TrainConfig) -> "Problem":
         return replace(self, preprocessor=replace(self.preprocessor, config=config))
 
-    def prepare(self, stored: Batch, training: bool = False, draws: Tensor | None = None) -> Batch:
-        """Return a stored batch as the model and the loss receive it."""
+    def prepare(
+        self,
+        stored: Batch,
+        level: Level | None,
+        training: bool = False,
+        draws: Tensor | None = None,
+    ) -> Batch:
+        """Return a batch as the model and the loss receive it. This may change `stored`.
+
+        The batch is already at `level`, where None is full resolution.
+        """
+        if level is not None:
+            stored = self.degraded_at(stored, level)
         return self.preprocessor.batch(stored, self.task, training, draws)
 
     def prepare_at(self, stored: Batch, level: Level, training: bool = False) -> Batch:
-        """Return what a step at `level` would receive. `stored` is copied, so it can be reused."""
-        return self.prepare(self.degraded_at(stored.clone().at(level), level), training)
+        """Bring a copy of a full-resolution batch to `level`, and prepare that."""
+        return self.prepare(stored.clone().at(level), level, training)
 
     def degraded_at(self, stored: Batch, level: Level) -> Batch:
         """Return a coarse level's batch with a restoration task's blur and scale applied anew.

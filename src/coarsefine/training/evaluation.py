@@ -47,12 +47,14 @@ def score(
     batches: Iterable[Batch],
     group: ProcessGroup = SINGLE_PROCESS,
     inspection: Inspection | None = None,
+    level: Level | None = None,
 ) -> MetricSums:
-    """Return the sums of the metrics and the loss over stored `batches`, in eval mode."""
+    """Return the sums of the metrics and the loss over `batches` at `level`, in eval mode."""
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
         model.eval()
-        for batch in map(problem.prepare, batches):
+        for stored in batches:
+            batch = problem.prepare(stored, level)
             sums.add(output := forward(batch), batch)
             if inspection is not None:
                 inspection.add(output, batch)
@@ -154,7 +156,8 @@ class Evaluator:
         """Make the running statistics those of `grid`, for which the model must be sized."""
         problem = self._problem
         stored = islice(self._calibration_batches(), batches)
-        recalibrate(self._replica.model, self._forward, map(problem.prepare, stored), problem.group)
+        prepared = (problem.prepare(batch, self.level) for batch in stored)
+        recalibrate(self._replica.model, self._forward, prepared, problem.group)
 
     def _calibration_batches(self) -> Iterator[Batch]:
         problem, stage = self._problem, self.last_patches
@@ -187,7 +190,7 @@ class Evaluator:
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
         with state_preserved(replica.model), torch.no_grad():
             for stored in self._handover_batches(group):
-                batch = self._problem.prepare_at(stored, level)
+                batch = self._problem.prepare(stored.at(level), level)
                 weight = float(objective.weight(batch))
                 sums[0] += weight * replica.loss(replica.forward(batch, level), batch, level).item()
                 sums[1] += weight
@@ -217,7 +220,7 @@ class Evaluator:
         stored = samples.peek(min(EXAMPLES, samples.count))
         given, batch = (
             problem.preprocessor.corrupted(stored).inputs.clone(),
-            problem.prepare(stored),
+            problem.prepare(stored, level=None),
         )
         with modes_preserved(model), torch.no_grad():
             model.eval()
@@ -235,8 +238,9 @@ class Evaluator:
             group = SINGLE_PROCESS
         batches = self._at_level(samples.ordered(self.batch_size, most, group))
         with at_level(self._replica.head.full, self.level or Level(self._replica.head.full)):
+            model = self._replica.model
             return score(
-                self._replica.model, self._forward, self._problem, batches, group, inspection
+                model, self._forward, self._problem, batches, group, inspection, self.level
             )
 
     def _case_sums(

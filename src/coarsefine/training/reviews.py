@@ -185,7 +185,7 @@ class Review:
         return found
 
     def _forward(self, stored: Batch, level: Level) -> tuple[Any, Batch]:
-        batch = self._problem.prepare(self._problem.degraded_at(stored, level))
+        batch = self._problem.prepare(stored, level)
         with self._replica.head.resized_to(level.shape):
             return self._replica.forward(batch, level, training=True), batch
 
