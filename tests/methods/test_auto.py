@@ -367,13 +367,21 @@ def test_a_batch_grows_while_the_update_takes_a_quarter_of_a_step(changes, size)
     assert len(probe.reasons) == (size > 32)
 
 
-@pytest.mark.parametrize(("lr", "size"), [(None, 64), (1e-3, 32)])
-def test_a_model_of_many_weights_trains_with_the_larger_batch(lr, size, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({}, 64),
+        ({"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.05}, 64),  # As in its config.yaml.
+        ({"lr": 2e-3}, 32),
+        ({"optimizer": "muon"}, 32),
+    ],
+)
+def test_a_model_of_many_weights_trains_with_the_larger_batch(options, size, monkeypatch, tmp_path):
     monkeypatch.setattr("coarsefine.executors.replica.Replica.time_update", lambda self: 0.001)
     model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Flatten(), nn.Linear(16, 2))
     model.unused = nn.Parameter(torch.zeros(10**6))
     data = torch.randn(512, 1, 8), torch.arange(512) % 2
     monkeypatch.setattr("coarsefine.methods.common.filling.FEWEST_UPDATES", 1)
     monkeypatch.setattr("coarsefine.methods.common.filling.COSTLY_UPDATE", 0.01)
-    _, plan = fit_by_cells(model, data, 1, monkeypatch, tmp_path, lr=lr)
+    _, plan = fit_by_cells(model, data, 1, monkeypatch, tmp_path, **options)
     assert [stage["batch_size"] for stage in plan] == [size]

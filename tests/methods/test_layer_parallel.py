@@ -59,12 +59,17 @@ class PositionEmbedding(nn.Module):
         return x + self.places
 
 
+class OwnConv(nn.Conv2d):
+    """Tracing looks into it, and finds a function in place of a layer."""
+
+
 @pytest.mark.filterwarnings("ignore:One process")
-def test_a_short_run_is_balanced_by_multiplications_too(tmp_path):
+@pytest.mark.parametrize("conv", [nn.Conv2d, OwnConv])
+def test_a_short_run_is_balanced_by_multiplications_too(conv, tmp_path):
     """All 3×3 convolutions multiply equally often, though the last two give fewer values."""
     model = nn.Sequential(
         nn.Sequential(nn.Conv2d(1, 16, 1), PositionEmbedding(), nn.LayerNorm([16, 16, 16])),
-        *(nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)),
+        *(conv(16, 16, 3, padding=1), conv(16, 16, 3, padding=1)),
         *(nn.Conv2d(16, 64, 1, stride=4), nn.Conv2d(64, 64, 3, padding=1)),
         *(nn.Conv2d(64, 64, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2)),
     )

@@ -103,7 +103,10 @@ class LayerProfile:
 
     def counts(self) -> Costs:
         """Return the costs as counts of operations, which are the same on every run."""
-        work = [sum(map(self.chain.counted_cost, nodes)) for nodes in self._segments()]
+        replica, level = self._replica, self._level
+        with replica.head.resized_to(level.shape), replica.computing_at(level):
+            counts = self.chain.counted_costs(self._batch)
+        work = [sum(counts[node] for node in nodes) for nodes in self._segments()]
         return Costs(self.chain.cuts, work, [0] * len(self.chain.cuts))
 
     def check_storable(self, pipeline: Pipeline) -> None:

@@ -75,7 +75,7 @@ class Probe:
         self.can_review = can_review(problem)
         self.on_cpu = problem.device.type == "cpu"
         self.lr_is_given = False
-        """Whether the user chose the learning rate, or the optimizer that has it."""
+        """Whether the user asked for another learning rate or optimizer than the usual one."""
         self.may_time = True
         """False where each rank plans for itself, and all must come to the same plan."""
         self.mixed_gain = 1.0

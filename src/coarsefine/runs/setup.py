@@ -23,7 +23,7 @@ from coarsefine.planning.batch_size import (
 )
 from coarsefine.planning.planner import Planner
 from coarsefine.planning.probe import Probe
-from coarsefine.planning.recipe import choose_recipe, choose_schedule
+from coarsefine.planning.recipe import choose_recipe, choose_schedule, is_usual_recipe
 from coarsefine.runtime.clock import Clock
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import Evaluator, last_small_patches
@@ -42,7 +42,7 @@ class Setup:
         group = problem.group
         # Only the first rank's weights count, and they may be the only pretrained ones.
         choices, self._reasons = group.run_on_leader(lambda: choose_recipe(model, problem))
-        self._lr_is_given = problem.config.lr is not None or callable(problem.config.optimizer)
+        self._lr_is_given = not group.run_on_leader(lambda: is_usual_recipe(model, problem))
         config = replace(problem.config, **choices)
         problem = problem.with_config(config)
         self.problem, self._method = problem, method

@@ -1,6 +1,5 @@
 """Find where a model can be cut (wherever a single tensor crosses), and build the pieces."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, check_choice
-from coarsefine.runtime.torch_compat import Conv
+from coarsefine.surgery.products import ProductCounter
 from coarsefine.surgery.state import state_preserved, tensors
 from coarsefine.surgery.tracing import PREFIX, trace
 
@@ -124,14 +123,18 @@ class Chain:
         interpreter.extra_traceback = False
         return interpreter.run(batch.inputs, batch.further_inputs)
 
-    def counted_cost(self, node: fx.Node) -> float:
-        """Return an operation's cost for one sample without timing it, in values computed."""
-        value = self._values_at_two[node]
-        values = value.numel() // 2 if isinstance(value, Tensor) else 0
-        if node.op != "call_module":
-            return values
-        layers = self._trace.root.get_submodule(str(node.target)).modules()
-        return values * (1 + sum(map(_products_per_output, layers)) / PRODUCTS_PER_VALUE)
+    def counted_costs(self, batch: Batch) -> dict[fx.Node, float]:
+        """Return each operation's cost on `batch` without timing it, in values computed."""
+        costs: dict[fx.Node, float] = {}
+
+        def note(node: fx.Node, value: Any) -> None:
+            values = value.numel() if isinstance(value, Tensor) and node.op != "get_attr" else 0
+            costs[node] = values + products.count / PRODUCTS_PER_VALUE
+            products.count = 0
+
+        with state_preserved(self._model), torch.no_grad(), ProductCounter() as products:
+            self.run(batch, note)
+        return costs
 
     def tensors_at(self, node: fx.Node) -> list[Tensor]:
         """Return the model's parameters and buffers that an operation uses."""
@@ -239,11 +242,3 @@ def _size_for_batch(two: Any, three: Any, batch: Tensor) -> Any:
     if isinstance(two, tuple | list):
         return type(two)(_size_for_batch(a, b, batch) for a, b in zip(two, three, strict=True))
     return two if two == three else two + (three - two) * (len(batch) - 2)
-
-
-def _products_per_output(layer: nn.Module) -> float:
-    """Return the multiplications behind one output of a convolution or a linear layer."""
-    if not isinstance(layer, Conv):
-        return layer.in_features if isinstance(layer, nn.Linear) else 0
-    products = layer.in_channels / layer.groups * math.prod(layer.kernel_size)
-    return products / math.prod(layer.stride) if layer.transposed else products

@@ -1,0 +1,28 @@
+"""Counts the multiplications of a forward pass, whichever modules or functions make them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+FORWARD = {F.conv1d, F.conv2d, F.conv3d, F.linear}
+TRANSPOSED = {F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
+
+
+class ProductCounter(TorchFunctionMode):
+    """While it is active, `count` grows by the products of convolutions and linear layers."""
+
+    count = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in FORWARD or func in TRANSPOSED:
+            given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+            # One row of the weight meets each output, or if it is transposed, each input.
+            values = given["input"] if func in TRANSPOSED else result
+            self.count += values.numel() * math.prod(given["weight"].shape[1:])
+        return result
