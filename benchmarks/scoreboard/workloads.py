@@ -67,7 +67,7 @@ WORKLOADS = {
         "accuracy",
         target=0.85,
         doublings=0,
-        first_seconds=160,
+        first_seconds=140,
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 7 / 3),
             "same-optimizer": Baseline(
@@ -93,7 +93,7 @@ WORKLOADS = {
         "balanced_accuracy",
         target=0.74,
         doublings=1,
-        first_seconds=30,
+        first_seconds=45,
         baselines={
             "adamw": Baseline(
                 around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}), 0.75
@@ -107,7 +107,7 @@ WORKLOADS = {
         "mean_iou",
         target=0.43,
         doublings=2,
-        first_seconds=90,
+        first_seconds=50,
         baselines={
             "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 3),
             "same-optimizer": Baseline(
@@ -122,7 +122,7 @@ WORKLOADS = {
         "accuracy",
         target=0.78,
         doublings=2,
-        first_seconds=12,
+        first_seconds=8,
         baselines={
             "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270, 128: 140})),
             "same-optimizer": Baseline(
@@ -155,7 +155,7 @@ WORKLOADS = {
         "psnr",
         target=30.5,
         doublings=2,
-        first_seconds=30,
+        first_seconds=20,
         baselines={
             "adamw": Baseline(around([7.5e-4, 1.5e-3, 3e-3], {1: 3600, 2: 1840}), 4),
             "same-optimizer": Baseline(
@@ -175,7 +175,7 @@ WORKLOADS = {
         "accuracy",
         target=0.93,
         doublings=1,
-        first_seconds=170,
+        first_seconds=100,
         baselines={"adamw": Baseline(around([3e-4, 1e-3, 3e-3], {64: 100, 32: 180, 128: 52}))},
         optimizer="adamw",
         model=f"{NETWORKS}:pretrained",
