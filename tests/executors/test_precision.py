@@ -73,6 +73,26 @@ def test_it_is_used_where_it_is_clearly_faster(chosen, gain, half):
     assert chosen(gain) == half
 
 
+@pytest.mark.parametrize("layout", ["auto", "channels-first", "channels-last"])
+@pytest.mark.parametrize(("gain", "half"), [(0.9, None), (1.4, "bfloat16")])
+def test_a_slow_first_pass_does_not_count_against_float32(
+    tmp_path, monkeypatch, layout, gain, half
+):
+    now, warm, model = [0.0], set(), pooled()
+
+    def advance(layer, args, y):
+        kernel = len(y), y.dtype, layer.weight.stride()
+        now[0] += (1 / gain if y.dtype == torch.bfloat16 else 1) + (0 if kernel in warm else 4)
+        warm.add(kernel)
+
+    model[0].register_forward_hook(advance)
+    time_steps_by(lambda: now[0], monkeypatch)
+    monkeypatch.setattr("coarsefine.planning.probe.Probe.is_short", lambda *_: False)
+    tuning = cf.Tuning(layout=layout)
+    fit(model, bright_or_dark(8), steps=2, method="plain", out=tmp_path, tuning=tuning)
+    assert events(tmp_path, "start")[0]["half"] == half
+
+
 def test_it_is_used_for_a_regression_unless_it_causes_the_error(chosen):
     assert chosen(2, data=(waves(8), torch.randn(8, 2))) == "bfloat16"
     model, x = nn.Sequential(nn.Conv2d(1, 1, 1)), waves(8)

@@ -196,7 +196,8 @@ def _check_rounding(replica: Replica, probe: Probe, level: Level) -> None:
 
 
 def _try_bfloat16(replica: Replica, probe: Probe, level: Level, keep: bool) -> None:
-    first = probe.timer.step_seconds(level)
+    # Without a budget of seconds, the level may have had only one pass, and a first pass is slow.
+    first = probe.timer.step_seconds(level) if probe.budget.timed else probe.timer.time(level)
     replica.precision.use_bfloat16(True)
     try:
         gain = first / probe.timer.time(level)
