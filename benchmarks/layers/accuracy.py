@@ -2,8 +2,9 @@
 
 torchrun --nproc-per-node 2 benchmarks/layers/accuracy.py CIFAR 10 "{}"
 
-An arm is "serial", the control "the first stage frozen", or options of LayerParallel as YAML. The
-arms take turns, and serial training has the machine to itself. Under plain `python` the stages
+An arm is "serial", a control, or options of LayerParallel as YAML. The controls are "the first
+stage frozen" and "serial on every rank", whose speed is what the cores give without any messages.
+The arms take turns, and serial training has the machine to itself. Under plain `python` the stages
 run in turn, which gives the accuracy alone.
 """
 
@@ -22,11 +23,13 @@ from coarsefine.config.budget import Budget
 from coarsefine.data.batch import Batch
 from coarsefine.report.layers import pipeline_summaries
 from coarsefine.runs.folder import RunFolder
+from coarsefine.runtime.devices import has_bfloat16
 from coarsefine.surgery.cuts import Chain
 
-SERIAL, FROZEN = "serial", "the first stage frozen"
+SERIAL, FROZEN, SIDE_BY_SIDE = "serial", "the first stage frozen", "serial on every rank"
 ARMS = (
     SERIAL,
+    SIDE_BY_SIDE,
     "{}",
     "{downsample: 2}",
     "{coupling: penalty}",
@@ -39,11 +42,12 @@ parser.add_argument("epochs", type=float)
 parser.add_argument("options", help="those of `coarsefine train`, as YAML")
 parser.add_argument("--arms", nargs="+", default=ARMS)
 parser.add_argument(
-    "--cut", help="the module with which the first stage ends; the control needs it"
+    "--cut", help="the module with which the first stage ends; the frozen control needs it"
 )
 parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
 args = parser.parse_args()
-work, budget = workload(args.data, args.options), Budget("epochs", args.epochs)
+work = workload(args.data, args.options, mixed_precision=has_bfloat16(torch.device("cpu")))
+budget = Budget("epochs", args.epochs)
 
 
 def figures(summary: dict, sent_bytes: int = 0) -> dict[str, float]:
@@ -57,6 +61,12 @@ def alone(arm: str, seed: int) -> dict[str, float]:
         chain = Chain(model, Batch.of_inputs(torch.tensor(work.data.train[0][:2]).float()))
         chain.pieces([chain.find(args.cut)])[0].requires_grad_(False)
     return figures(train(work, cf.Plain(), budget, seed, threads=1, model=model))
+
+
+def side_by_side(seed: int) -> dict[str, float]:
+    """Every rank makes the whole serial run, so the slowest one's time is shared among them."""
+    slowest = max(WORLD.all_gather(alone(SERIAL, seed)), key=lambda run: run["seconds"])
+    return slowest | {"seconds": slowest["seconds"] / WORLD.size}
 
 
 def in_stages(arm: str, seed: int) -> dict[str, float]:
@@ -77,6 +87,8 @@ for seed in args.seeds:
     for arm, results in runs.items():
         if arm in (SERIAL, FROZEN):
             results.append(WORLD.run_on_leader(partial(alone, arm, seed)))
+        elif arm == SIDE_BY_SIDE:
+            results.append(side_by_side(seed))
         else:
             results.append(in_stages(arm, seed))
         if args.arms[0] == SERIAL:

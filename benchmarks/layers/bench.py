@@ -27,13 +27,17 @@ torch.set_num_threads(1)
 WORLD = distributed.world()
 
 
-def workload(data: str, options: str) -> Workload:
-    """`options` are those of `coarsefine train`, as YAML. The optimizer is AdamW unless given."""
+def workload(data: str, options: str, mixed_precision: bool) -> Workload:
+    """`options` are those of `coarsefine train`, as YAML. The optimizer is AdamW unless given.
+
+    The layout and the precision are fixed, so that all arms compute alike.
+    """
     given = yaml.safe_load(options)
     model = ModelOptions(
         **{name: given.pop(name) for name in names_of(ModelOptions) if name in given}
     )
-    recipe = Recipe(**{"optimizer": "adamw"} | given, tuning=cf.Tuning(layout="channels-last"))
+    tuning = cf.Tuning(layout="channels-last", mixed_precision=mixed_precision)
+    recipe = Recipe(**{"optimizer": "adamw"} | given, tuning=tuning)
     return assemble(Path(data), model, recipe, ReadOptions()).workload
 
 

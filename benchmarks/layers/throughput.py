@@ -19,7 +19,7 @@ from coarsefine.config.budget import Budget
 from coarsefine.runs.folder import RunFolder
 
 ROUNDS, SECONDS, BATCH = 5, 4, 32
-work = workload(*sys.argv[1:])
+work = workload(*sys.argv[1:], mixed_precision=False)  # torch's loops are in float32.
 val = tuple(part[:BATCH] for part in work.data.val)
 work = replace(work, data=replace(work.data, val=val))
 x = torch.tensor(val[0]).float().div(64).sub(2).contiguous(memory_format=torch.channels_last)

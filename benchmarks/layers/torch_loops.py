@@ -16,7 +16,7 @@ from coarsefine.surgery.cuts import Chain
 
 
 def ddp(model: nn.Module, x: Tensor, y: Tensor, steps: int) -> float:
-    own = WORLD.share(len(x))
+    own = WORLD.shard(len(x))
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return _step_seconds(model, lambda: F.cross_entropy(wrapped(x[own]), y[own]).backward(), steps)
 
