@@ -1,4 +1,4 @@
-"""Counts the multiplications of a forward pass, whichever modules or functions make them."""
+"""Counts the multiplications of torch's convolution and linear functions in a forward pass."""
 
 import math
 from collections.abc import Callable
