@@ -5,6 +5,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 from helpers import (
+    CONV,
+    POOL,
     assert_same,
     bright_or_dark,
     events,
@@ -17,10 +19,12 @@ from helpers import (
 )
 from scenarios import stop_after
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import coarsefine as cf
 from coarsefine.executors.precision import Precision
 from coarsefine.planning import kernel_checks
+from coarsefine.surgery.convolutions import Convolution
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Probing took", "ignore:One process", "ignore:The . st"
@@ -211,6 +215,103 @@ def test_a_volume_two_cells_deep_gets_the_step_of_full_precision(recwarn):
 
     exact = step(False)
     assert (step(True) - exact).norm() < 0.2 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("function", "grid", "positional", "named", "is_unsafe"),
+    [
+        (torch.conv1d, (1,), (2, 1), {}, True),
+        (torch.conv1d, (3,), (), {"stride": 4, "padding": [1]}, True),
+        (torch.conv1d, (2,), (2, 1), {}, False),
+        (torch.conv2d, (8, 1), ((2, 2), (1, 1)), {}, True),
+        (torch.conv2d, (8, 1), ((2, 1), (1, 1)), {}, False),
+        (torch.conv2d, (1, 8), (2, 1), {}, False),
+        (torch.conv2d, (1, 1), (1, "same"), {}, False),
+        (torch.conv2d, (1, 1), (), {}, False),
+        (torch.conv3d, (8, 1, 8), (2,), {"padding": 1}, True),
+        (torch.conv3d, (1, 8, 8), (2, 1), {}, False),
+        (torch.conv_transpose2d, (1, 1), (2, 1), {}, True),
+        (torch.conv_transpose2d, (1, 1), (2, 0), {}, False),
+    ],
+)
+def test_a_padded_axis_shorter_than_its_stride_is_unsafe(
+    function, grid, positional, named, is_unsafe
+):
+    args = torch.ones(2, 4, *grid), torch.ones(4, 4, *[3] * len(grid)), None, *positional
+    assert Convolution.of(function, args, named).is_unsafe_in_cpu_bfloat16 == is_unsafe
+
+
+@pytest.mark.parametrize(
+    ("channels", "grid", "kernel", "is_unsafe"),
+    [
+        (3, (4, 8, 8), 7, True),
+        (3, (8, 4, 8), 7, True),
+        (3, (7, 7, 4), 7, False),
+        (3, (2, 2, 2), 3, False),
+        (1, (1, 8, 8), 3, True),
+        (2, (1, 8, 8), 3, False),
+    ],
+)
+def test_some_thin_volumes_are_unsafe(channels, grid, kernel, is_unsafe):
+    shapes = (2, channels, *grid), (16, channels, kernel, kernel, kernel)
+    convolution = Convolution(torch.conv3d, *shapes, (1, "same"), ())
+    assert convolution.is_unsafe_in_cpu_bfloat16 == is_unsafe
+
+
+def strided(dims):
+    """Its second convolution is unsafe in bfloat16 on samples two cells wide."""
+    layers = CONV[dims](1, 16, 3, 2, 1), nn.ReLU(), CONV[dims](16, 16, 3, 2, 1), nn.ReLU()
+    return nn.Sequential(*layers, POOL[dims](1), nn.Flatten(), nn.Linear(16, 2))
+
+
+@pytest.fixture
+def never_unsafe(monkeypatch):
+    """Fail where torch might crash: in any backward pass of `strided`'s unsafe convolution."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op == torch.ops.aten.convolution_backward.default:
+                inputs = args[1]
+                seen.append((inputs.dtype, min(inputs.shape[2:])))
+                if seen[-1] == (torch.bfloat16, 1):
+                    pytest.fail(f"bfloat16 ran on {inputs.shape}")
+            return op(*args, **(kwargs or {}))
+
+    seen = []
+    monkeypatch.setattr("coarsefine.planning.execution.LEAST_GAIN", 0)
+    monkeypatch.setattr("coarsefine.planning.probe.Probe.is_short", lambda *_: False)
+    with Watch():
+        yield seen
+
+
+@pytest.mark.filterwarnings("ignore:No mixed precision")
+@pytest.mark.parametrize("asked", [True, None])
+@pytest.mark.parametrize(
+    ("grid", "method"),
+    [((2,), "plain"), ((8, 2), "plain"), ((16, 2, 16), "plain"), ((8, 2), "layer-parallel")],
+)
+def test_an_unsafe_kernel_never_runs_in_bfloat16(never_unsafe, grid, method, asked):
+    options = {"method": method, "steps": 4, "tuning": cf.Tuning(mixed_precision=asked)}
+    run = fit(strided(len(grid)), bright_or_dark(8, grid), **options)
+    assert run.summary["half"] is None and (torch.float32, 1) in never_unsafe
+
+
+def test_a_coarse_level_with_an_unsafe_kernel_leaves_16_bits_to_the_others(never_unsafe):
+    options = {"method": cf.Progressive([2]), "steps": 6, "tuning": MIXED}
+    with pytest.warns(match="No mixed precision at 16×2 after all"):
+        run = fit(strided(2), bright_or_dark(8, (32, 4)), **options)
+    assert run.summary["half"] == "bfloat16"
+    assert {(torch.float32, 1), (torch.bfloat16, 2)} <= set(never_unsafe)
+
+
+@pytest.mark.filterwarnings("ignore::coarsefine.CoarsefineWarning")
+def test_bfloat16_is_timed_at_full_resolution_if_the_level_to_time_is_unsafe(
+    never_unsafe, monkeypatch
+):
+    monkeypatch.setattr("coarsefine.planning.step_timer.SLOW_SAMPLE", -1)
+    monkeypatch.setattr("coarsefine.planning.step_timer.SLOW_SHARE", -1)
+    run = fit(strided(2), bright_or_dark(8, (32, 4)), method="plain", seconds=0.5)
+    assert run.summary["half"] == "bfloat16" and (torch.float32, 1) in never_unsafe
 
 
 def make_wrong(monkeypatch, edges):

@@ -249,7 +249,8 @@ def test_a_model_with_an_fft_trains_in_full_precision():
 
 
 def test_doctor(run):
-    found = json.loads(run("doctor --json --edge 16"))
+    # The stand-in runs the CPU's bfloat16 kernels, which are unsafe on the grids of a smaller edge.
+    found = json.loads(run("doctor --json --edge 32"))
     statuses = {name: check["status"] for name, check in found["checks"].items()}
     assert statuses.pop("TF32") == "absent" and set(statuses.values()) == {"ok"}
     assert found["device"] == "Stand-in" and len(found["throughput"]) == 3

@@ -130,7 +130,19 @@ class Replica:
 
     def uses_16_bits(self, level: Level) -> bool:
         """Return whether training passes at `level` run in mixed precision."""
-        return self.precision.half is not None and level.shape not in self.float32_grids
+        has_fault = level.shape in self.float32_grids or self.is_unsafe_in_16_bits(level)
+        return self.precision.half is not None and not has_fault
+
+    def is_unsafe_in_16_bits(self, level: Level) -> bool:
+        """Return whether even a trial pass at `level` could crash in mixed precision."""
+        return self.device.type == "cpu" and self.head.is_unsafe_in_cpu_bfloat16(level.shape)
+
+    def in_training_precision(self, level: Level, forward: Callable[[], Any]) -> Any:
+        """Return the result of `forward` in the precision in which `level` trains."""
+        if self.uses_16_bits(level):
+            return self.precision.autocast(forward)
+        with self.precision.products():
+            return forward()
 
     def adopt(self, settings: ExecutionSettings) -> None:
         self.set_layout(settings.channels_last)
@@ -168,10 +180,7 @@ class Replica:
                 with without_tf32(self.device):
                     return self.head.call(batch, grid)
             call = partial(self.head.call, batch, grid, self.compiled)
-            if self.uses_16_bits(level):
-                return self.precision.autocast(call)
-            with self.precision.products():
-                return call()
+            return self.in_training_precision(level, call)
 
     def loss(self, output: Any, batch: Batch, level: Level, training: bool = True) -> Tensor:
         """Return the mean loss. The user's own may ask for the size of the cells at `level`."""

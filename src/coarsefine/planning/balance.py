@@ -159,8 +159,8 @@ class LayerProfile:
 
         with state_preserved(replica.model):
             mark(forward, 0)
-            output = replica.precision.autocast(
-                partial(chain.run, self._batch.map_inputs(Tensor.clone), watch)
+            output = replica.in_training_precision(
+                self._level, partial(chain.run, self._batch.map_inputs(Tensor.clone), watch)
             )
             loss = replica.loss(output, self._batch, self._level)
             mark(forward, -1)

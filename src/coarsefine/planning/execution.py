@@ -78,8 +78,8 @@ def _check_16_bits(
 
 def _refusal(setting: str, wrong: Convolution) -> str:
     return (
-        f"No {setting} after all: with it, this build of torch gives wrong results for a kernel "
-        f"of {format_shape(wrong.weight_shape)} on a grid of {format_shape(wrong.input_shape[2:])}."
+        f"No {setting} after all: with it, torch can give wrong results for a kernel of "
+        f"{format_shape(wrong.weight_shape)} on a grid of {format_shape(wrong.input_shape[2:])}."
     )
 
 
@@ -172,6 +172,14 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
             "Standardise them to allow it."
         )
     elif on_cpu:
+        if replica.is_unsafe_in_16_bits(level):
+            level = probe.full
+        if replica.is_unsafe_in_16_bits(level) and not asked:
+            convolutions = replica.head.convolutions_at(level.shape)
+            unsafe = (one for one in convolutions if one.is_unsafe_in_cpu_bfloat16)
+            first = min(unsafe, key=lambda one: one.weight_shape)
+            probe.reasons.append(_refusal("mixed precision", first))
+            return
         _try_bfloat16(replica, probe, level, keep=bool(asked))
         _check_rounding(replica, probe, level)
 

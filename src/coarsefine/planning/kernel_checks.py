@@ -28,10 +28,16 @@ def wrong_ones(
     dtype: torch.dtype,
     channels_last: bool,
 ) -> list[Convolution]:
-    """Return those whose results in `dtype` and that layout are not the plain path's."""
-    distinct = sorted(set(map(_shortened, convolutions)), key=lambda one: one[1:3])
+    """Return those whose results in `dtype` and that layout are not the plain path's.
+
+    Those that are unsafe to run count as wrong, and are not tried.
+    """
+    is_cpu_bfloat16 = device.type == "cpu" and dtype == torch.bfloat16
+    unsafe = {one for one in convolutions if is_cpu_bfloat16 and one.is_unsafe_in_cpu_bfloat16}
+    to_try = {_shortened(one) for one in convolutions if one not in unsafe}
+    distinct = sorted(to_try, key=lambda one: one[1:3])
     wrong = {one for one in distinct if _is_wrong(one, device, dtype, channels_last)}
-    found = (one for one in convolutions if _shortened(one) in wrong)
+    found = (one for one in convolutions if one in unsafe or _shortened(one) in wrong)
     return sorted(found, key=lambda one: one[1:3])
 
 

@@ -74,6 +74,10 @@ class Head:
         """Return the convolutions that the model runs on a surveyed grid."""
         return self._surveys[grid].convolutions
 
+    def is_unsafe_in_cpu_bfloat16(self, grid: Grid) -> bool:
+        """Return whether any convolution on a surveyed grid is. See `Convolution`."""
+        return self._surveys[grid].is_unsafe_in_cpu_bfloat16
+
     def output_at(self, grid: Grid) -> Any:
         """Return the model's output on a surveyed grid, as tensors with no values."""
         return self._surveys[grid].output

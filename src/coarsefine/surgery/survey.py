@@ -76,6 +76,8 @@ class Survey(AnySizeFlatten):
         self.work = 0
         """How many values the pass computed: a measure of cost that needs no timing."""
         self.convolutions: set[Convolution] = set()
+        self.is_unsafe_in_cpu_bfloat16 = False
+        """Whether any of those is."""
         self.output: Any = None
         """The pass's output, with tensors that have a shape and no values."""
         self._names = {id(tensor): name for name, tensor in tensors(model).items()}
@@ -88,6 +90,7 @@ class Survey(AnySizeFlatten):
         given = tensors_in([args, kwargs])
         if convolution := Convolution.of(func, args, kwargs):
             self.convolutions.add(convolution)
+            self.is_unsafe_in_cpu_bfloat16 |= convolution.is_unsafe_in_cpu_bfloat16
         result = None
         if func in (F.linear, F.batch_norm, F.layer_norm, F.rms_norm) and given[0].ndim == 2:
             result = self._visit_layer(func is F.linear, given[0], given[1:])
