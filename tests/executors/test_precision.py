@@ -225,6 +225,7 @@ def test_a_volume_two_cells_deep_gets_the_step_of_full_precision(recwarn):
         (torch.conv1d, (2,), (2, 1), {}, False),
         (torch.conv2d, (8, 1), ((2, 2), (1, 1)), {}, True),
         (torch.conv2d, (8, 1), ((2, 1), (1, 1)), {}, False),
+        (torch.conv2d, (8, 1), ((2, torch.tensor([2])), 1), {}, True),
         (torch.conv2d, (1, 8), (2, 1), {}, False),
         (torch.conv2d, (1, 1), (1, "same"), {}, False),
         (torch.conv2d, (1, 1), (), {}, False),
@@ -232,6 +233,7 @@ def test_a_volume_two_cells_deep_gets_the_step_of_full_precision(recwarn):
         (torch.conv3d, (1, 8, 8), (2, 1), {}, False),
         (torch.conv_transpose2d, (1, 1), (2, 1), {}, True),
         (torch.conv_transpose2d, (1, 1), (2, 0), {}, False),
+        (torch.conv_transpose2d, (2, 2), (3, 1), {}, False),
     ],
 )
 def test_a_padded_axis_shorter_than_its_stride_is_unsafe(
@@ -258,6 +260,17 @@ def test_some_thin_volumes_are_unsafe(channels, grid, kernel, is_unsafe):
     assert convolution.is_unsafe_in_cpu_bfloat16 == is_unsafe
 
 
+def test_a_convolution_is_found_with_named_tensors_and_without_a_batch_axis():
+    x, weight = torch.ones(1, 4, 8, 8), torch.ones(6, 4, 3, 3)
+    expected = Convolution(torch.conv2d, (1, 4, 8, 8), (6, 4, 3, 3), (), (("padding", 1),))
+    for args, named in [
+        ((x[0], weight), {}),
+        ((x,), {"weight": weight}),
+        ((), {"input": x, "weight": weight, "bias": None}),
+    ]:
+        assert Convolution.of(torch.conv2d, args, named | {"padding": 1}) == expected
+
+
 def strided(dims):
     """Its second convolution is unsafe in bfloat16 on samples two cells wide."""
     layers = CONV[dims](1, 16, 3, 2, 1), nn.ReLU(), CONV[dims](16, 16, 3, 2, 1), nn.ReLU()
@@ -271,9 +284,9 @@ def never_unsafe(monkeypatch):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op == torch.ops.aten.convolution_backward.default:
-                inputs = args[1]
+                inputs, stride = args[1], args[4]
                 seen.append((inputs.dtype, min(inputs.shape[2:])))
-                if seen[-1] == (torch.bfloat16, 1):
+                if seen[-1] == (torch.bfloat16, 1) and max(stride) > 1:
                     pytest.fail(f"bfloat16 ran on {inputs.shape}")
             return op(*args, **(kwargs or {}))
 
@@ -290,10 +303,33 @@ def never_unsafe(monkeypatch):
     ("grid", "method"),
     [((2,), "plain"), ((8, 2), "plain"), ((16, 2, 16), "plain"), ((8, 2), "layer-parallel")],
 )
-def test_an_unsafe_kernel_never_runs_in_bfloat16(never_unsafe, grid, method, asked):
+def test_an_unsafe_kernel_never_runs_in_bfloat16(never_unsafe, tmp_path, grid, method, asked):
     options = {"method": method, "steps": 4, "tuning": cf.Tuning(mixed_precision=asked)}
-    run = fit(strided(len(grid)), bright_or_dark(8, grid), **options)
+    run = fit(strided(len(grid)), bright_or_dark(8, grid), out=tmp_path, **options)
     assert run.summary["half"] is None and (torch.float32, 1) in never_unsafe
+    plan = str(events(tmp_path, "start")[0]["reasons"])
+    assert "bfloat16: a step is" not in plan
+    assert asked or "wrong results for a kernel of 16×16×3" in plan
+
+
+@pytest.mark.parametrize("edges", [(2,), (2, 8)])
+def test_unsafe_windows_do_not_make_whole_samples_be_timed(never_unsafe, edges):
+    options = {"method": cf.Windows(edges), "steps": 6, "tuning": MIXED}
+    with pytest.warns(match="No mixed precision"):
+        fit(*windowed(), **options)
+    assert (torch.bfloat16, 32) not in never_unsafe
+    assert ((torch.bfloat16, 8) in never_unsafe) == (8 in edges)
+
+
+def windowed():
+    """A model whose second convolution gets one cell from a window of two, and its data."""
+    layers = nn.Conv1d(1, 16, 3, 2, 1), nn.Conv1d(16, 16, 3, 2, 1), nn.Conv1d(16, 1, 1)
+
+    class Restoring(nn.Sequential):
+        def forward(self, x):
+            return x + nn.functional.interpolate(super().forward(x), x.shape[2:])
+
+    return Restoring(*layers), (torch.randn(8, 1, 32), torch.randn(8, 1, 32))
 
 
 def test_a_coarse_level_with_an_unsafe_kernel_leaves_16_bits_to_the_others(never_unsafe):

@@ -130,12 +130,13 @@ class Replica:
 
     def uses_16_bits(self, level: Level) -> bool:
         """Return whether training passes at `level` run in mixed precision."""
-        has_fault = level.shape in self.float32_grids or self.is_unsafe_in_16_bits(level)
-        return self.precision.half is not None and not has_fault
+        if self.precision.half is None or level.shape in self.float32_grids:
+            return False
+        return not self.is_unsafe_in_16_bits(level)
 
     def is_unsafe_in_16_bits(self, level: Level) -> bool:
         """Return whether even a trial pass at `level` could crash in mixed precision."""
-        return self.device.type == "cpu" and self.head.is_unsafe_in_cpu_bfloat16(level.shape)
+        return self.device.type == "cpu" and bool(self.head.unsafe_convolutions_at(level.shape))
 
     def in_training_precision(self, level: Level, forward: Callable[[], Any]) -> Any:
         """Return the result of `forward` in the precision in which `level` trains."""

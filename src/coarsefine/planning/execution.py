@@ -77,10 +77,12 @@ def _check_16_bits(
 
 
 def _refusal(setting: str, wrong: Convolution) -> str:
-    return (
-        f"No {setting} after all: with it, torch can give wrong results for a kernel of "
-        f"{format_shape(wrong.weight_shape)} on a grid of {format_shape(wrong.input_shape[2:])}."
-    )
+    return f"No {setting} after all: with it, {_fault(wrong)}."
+
+
+def _fault(wrong: Convolution) -> str:
+    kernel, grid = format_shape(wrong.weight_shape), format_shape(wrong.input_shape[2:])
+    return f"torch can give wrong results for a kernel of {kernel} on a grid of {grid}"
 
 
 def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:
@@ -172,16 +174,21 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
             "Standardise them to allow it."
         )
     elif on_cpu:
-        if replica.is_unsafe_in_16_bits(level):
-            level = probe.full
-        if replica.is_unsafe_in_16_bits(level) and not asked:
-            convolutions = replica.head.convolutions_at(level.shape)
-            unsafe = (one for one in convolutions if one.is_unsafe_in_cpu_bfloat16)
-            first = min(unsafe, key=lambda one: one.weight_shape)
-            probe.reasons.append(_refusal("mixed precision", first))
-            return
-        _try_bfloat16(replica, probe, level, keep=bool(asked))
+        _choose_on_cpu(replica, probe, level)
+
+
+def _choose_on_cpu(replica: Replica, probe: Probe, level: Level) -> None:
+    asked = replica.tuning.mixed_precision is True
+    if level.window is None and replica.is_unsafe_in_16_bits(level):
+        level = probe.full  # A coarse level may be unsafe where the full grid is not.
+    if not replica.is_unsafe_in_16_bits(level):
+        _try_bfloat16(replica, probe, level, keep=asked)
         _check_rounding(replica, probe, level)
+    elif asked:  # There is nothing to time. `check_settings` warns of the levels that go without.
+        replica.precision.use_bfloat16(True)
+    else:
+        unsafe = replica.head.unsafe_convolutions_at(level.shape)[0]
+        probe.reasons.append(f"Full precision: in bfloat16, {_fault(unsafe)}.")
 
 
 def _may_round(replica: Replica) -> bool:

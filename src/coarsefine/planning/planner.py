@@ -49,7 +49,9 @@ class Planner:
             if self._sizes.counts_windows:  # Whole samples may never be trained on.
                 probe.check_full()
                 plan = self._checked_plan(method)
-                choose_settings(replica, probe, max(plan, key=lambda stage: stage.share).level)
+                safe = [stage for stage in plan if not replica.is_unsafe_in_16_bits(stage.level)]
+                longest = max(safe or plan, key=lambda stage: stage.share)
+                choose_settings(replica, probe, longest.level)
                 probe.timer.stage_seconds(max(plan, key=lambda stage: math.prod(stage.level.shape)))
             else:
                 probe.check_full(lambda level: choose_settings(replica, probe, level))

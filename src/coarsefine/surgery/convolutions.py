@@ -8,10 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-CONVOLUTIONS = {
-    *(torch.conv1d, torch.conv2d, torch.conv3d),
-    *(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
-}
+TRANSPOSED = {torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d}
+CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d, *TRANSPOSED}
 
 
 class Convolution(NamedTuple):
@@ -24,28 +22,34 @@ class Convolution(NamedTuple):
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any) -> "Convolution | None":
-        """Return the call if it is a convolution of a batch. The bias is left out."""
-        if function not in CONVOLUTIONS or len(args) < 2 or args[0].ndim != args[1].ndim:
+        """Return the call if it is a convolution. The bias is left out."""
+        if function not in CONVOLUTIONS:
             return None
-        named = tuple((k, _hashable(v)) for k, v in (kwargs or {}).items() if k != "bias")
-        shapes = tuple(args[0].shape), tuple(args[1].shape)
+        given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+        inputs, weight = given.pop("input"), given.pop("weight")
+        if inputs.ndim < weight.ndim:  # One sample, without a batch axis.
+            inputs = inputs[None]
+        named = tuple((name, _hashable(value)) for name, value in given.items() if name != "bias")
+        shapes = tuple(inputs.shape), tuple(weight.shape)
         return cls(function, *shapes, tuple(map(_hashable, args[3:])), named)
 
     @property
     def is_unsafe_in_cpu_bfloat16(self) -> bool:
         """Whether this is a shape on which torch's kernel cannot be tested by running it.
 
-        On these, torch 2.13 writes past its memory, which can end the process, or leaves a part of
-        a result unset, which a test finds only by luck.
+        On these, the backward pass of torch 2.13 writes past its memory, which can end the process,
+        or a part of a result is left unset, which a test finds only by luck.
         """
-        _, channels, *grid = self.input_shape
+        grid, kernel = np.array(self.input_shape[2:]), np.array(self.weight_shape[2:])
         stride, padding = self._per_axis(0, "stride", 1), self._per_axis(1, "padding", 0)
-        is_overstepped = (padding > 0) & (stride > grid)
+        if self.function in TRANSPOSED:  # Its gradients come from the convolution that undoes it.
+            grid = (grid - 1) * stride + kernel - 2 * padding
+        under_stride = (padding > 0) & (grid < stride)
         if len(grid) < 3:
-            return bool(is_overstepped[-1])
-        kernel = np.array(self.weight_shape[2:])
-        is_overhung = (kernel > 3) & (kernel > grid)
-        return bool(is_overstepped[1:].any() or is_overhung[:2].any() or grid[0] == channels == 1)
+            return bool(under_stride[-1])
+        under_large_kernel = (kernel > 3) & (grid < kernel)
+        is_one_plane = self.input_shape[1:3] == (1, 1)
+        return bool(under_stride[1:].any() or under_large_kernel[:2].any() or is_one_plane)
 
     def _per_axis(self, position: int, name: str, default: int) -> NDArray[Any]:
         """Return the stride or the padding along each axis."""
@@ -54,8 +58,9 @@ class Convolution(NamedTuple):
         else:
             value = dict(self.named).get(name, default)
         if isinstance(value, str):
-            value = [edge // 2 for edge in self.weight_shape[2:]] if value == "same" else 0
-        return np.broadcast_to(value, len(self.input_shape) - 2)
+            value = tuple(edge // 2 for edge in self.weight_shape[2:]) if value == "same" else 0
+        values = value if isinstance(value, tuple) else (value,)
+        return np.broadcast_to([int(one) for one in values], len(self.input_shape) - 2)
 
 
 def _hashable(value: Any) -> Any:

@@ -74,9 +74,9 @@ class Head:
         """Return the convolutions that the model runs on a surveyed grid."""
         return self._surveys[grid].convolutions
 
-    def is_unsafe_in_cpu_bfloat16(self, grid: Grid) -> bool:
-        """Return whether any convolution on a surveyed grid is. See `Convolution`."""
-        return self._surveys[grid].is_unsafe_in_cpu_bfloat16
+    def unsafe_convolutions_at(self, grid: Grid) -> list[Convolution]:
+        """Return the convolutions on a surveyed grid that a CPU must not train in bfloat16."""
+        return self._surveys[grid].unsafe_convolutions
 
     def output_at(self, grid: Grid) -> Any:
         """Return the model's output on a surveyed grid, as tensors with no values."""

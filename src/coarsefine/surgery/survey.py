@@ -6,6 +6,7 @@ It follows torch's functions, not modules, so it does not matter how the user wr
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,8 +77,6 @@ class Survey(AnySizeFlatten):
         self.work = 0
         """How many values the pass computed: a measure of cost that needs no timing."""
         self.convolutions: set[Convolution] = set()
-        self.is_unsafe_in_cpu_bfloat16 = False
-        """Whether any of those is."""
         self.output: Any = None
         """The pass's output, with tensors that have a shape and no values."""
         self._names = {id(tensor): name for name, tensor in tensors(model).items()}
@@ -90,7 +89,6 @@ class Survey(AnySizeFlatten):
         given = tensors_in([args, kwargs])
         if convolution := Convolution.of(func, args, kwargs):
             self.convolutions.add(convolution)
-            self.is_unsafe_in_cpu_bfloat16 |= convolution.is_unsafe_in_cpu_bfloat16
         result = None
         if func in (F.linear, F.batch_norm, F.layer_norm, F.rms_norm) and given[0].ndim == 2:
             result = self._visit_layer(func is F.linear, given[0], given[1:])
@@ -106,6 +104,12 @@ class Survey(AnySizeFlatten):
             if func is not F.linear and (features := self._trace(func, given, result)):
                 self._origins[id(result)] = result, features
         return result
+
+    @cached_property
+    def unsafe_convolutions(self) -> list[Convolution]:
+        """Those of the finished pass that a CPU must not train in bfloat16, smallest first."""
+        unsafe = (one for one in self.convolutions if one.is_unsafe_in_cpu_bfloat16)
+        return sorted(unsafe, key=lambda one: (one.input_shape, one.weight_shape))
 
     def forget_activations(self) -> None:
         self._origins.clear()
