@@ -7,8 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-FORWARD = {F.conv1d, F.conv2d, F.conv3d, F.linear}
-TRANSPOSED = {F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
+from coarsefine.surgery.convolutions import CONVOLUTIONS, TRANSPOSED, by_name
 
 
 class ProductCounter(TorchFunctionMode):
@@ -20,8 +19,8 @@ class ProductCounter(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in FORWARD or func in TRANSPOSED:
-            given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+        if func in CONVOLUTIONS or func is F.linear:
+            given = by_name(args, kwargs)
             # One row of the weight meets each output, or if it is transposed, each input.
             values = given["input"] if func in TRANSPOSED else result
             self.count += values.numel() * math.prod(given["weight"].shape[1:])
