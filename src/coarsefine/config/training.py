@@ -108,6 +108,8 @@ class Recipe(TargetOptions):
         weight_decay: By default that of your optimizer, or else 0.05.
         optimizer: muon or adamw. In Python also `(parameters) -> Optimizer`. By default it is
             chosen for the model, but is adamw if you set lr, weight_decay or scheduler.
+        pretrained: Whether the model has learned weights, which training should spare. By default
+            the library finds out.
         clip: The largest norm of a step's gradient. By default there is no limit.
         average: Whether the weights that are evaluated and returned are a moving average. By
             default they are under muon with `stop_at`.
@@ -153,6 +155,7 @@ class Recipe(TargetOptions):
         ),
         flag=Literal["adamw", "muon"],
     )
+    pretrained: bool | None = option(None, check=check_boolean)
     clip: float | None = option(None, check=check_positive, identity=True)
     average: bool | None = option(None, check=check_boolean, identity=True)
     scheduler: Callable[..., Any] | None = option(
