@@ -1,14 +1,15 @@
 """Tiny seeded trainings that use only the public surface, and what each of them computes.
 
-    python tests/released/golden.py OUT.npz [--against OTHER.npz]
+    python tests/golden.py before.npz                        # on one commit
+    python tests/golden.py after.npz --against before.npz    # on another
 
-writes the results, and compares them bit for bit with an earlier file. That holds only on one
-machine and one build of torch. `test_golden.py` compares with release 0.1.0, to a tolerance.
+shows whether the two compute the same, bit for bit. That holds only on one machine and one build of
+torch.
 
 A result is a dict of vectors: the final `weights`, the curve of `losses`, and where the job has
 them its final `metrics`, `stages`, `reviews`, `allocations` and `passes`. The jobs state their
 rate, batch size and optimizer, so they outlast a change of those defaults. Those named `defaults-*`
-pin the defaults that go with AdamW.
+use the defaults that go with AdamW.
 """
 
 import argparse
