@@ -113,6 +113,15 @@ def test_batch_norm_is_calibrated_on_what_the_loop_gives_the_model():
         assert mean_after() > 40
 
 
+def test_a_loop_that_rescales_its_inputs_unannounced_moves_to_full_resolution():
+    optimizer, edges = torch.optim.SGD((model := pooled()).parameters()), []
+    with pytest.warns(cf.CoarsefineWarning, match="coarse levels are left out"):
+        for x, _ in cf.CoarseLoader(DataLoader(DATA, 8), model, optimizer, epochs=9):
+            model(x / 255)
+            edges.append(x.shape[-1])
+    assert edges[0] < X.shape[-1] and set(edges[1:]) == {X.shape[-1]}
+
+
 def test_a_model_that_trains_in_eval_mode_keeps_its_statistics():
     optimizer = torch.optim.SGD((model := pooled().eval()).parameters())
     for x, _ in cf.CoarseLoader(DataLoader(DATA, 8), model, optimizer, epochs=9):

@@ -10,7 +10,7 @@ import yaml
 from helpers import bright_or_dark, class_folders, dense, events, fit, pooled
 from torch import nn
 
-from coarsefine.surgery.weights import is_pretrained
+from coarsefine.surgery.weights import sign_of_training
 
 DATA = bright_or_dark(8, (8, 8))
 
@@ -69,7 +69,9 @@ def chosen(model, folder, **options):
         (pooled, {"batch_size": 1, "accumulate": 4}, "muon", 1e-2, "from scratch"),
         (trained_with_norm, {}, "adamw", 1e-3, "pretrained"),
         (trained_without_norm, {}, "adamw", 2e-4, "without batch norm"),
-        (trained_without_norm, {"optimizer": "adamw"}, "adamw", 1e-3, "as given"),
+        (trained_without_norm, {"optimizer": "adamw"}, "adamw", 2e-4, "as given"),
+        (trained_without_norm, {"pretrained": False}, "muon", 4e-3, "the option pretrained"),
+        (unnormalised, {"pretrained": True}, "adamw", 2e-4, "the option pretrained"),
         (mostly_a_table, {}, "adamw", 1e-3, "hold only 6%"),
     ],
 )
@@ -109,9 +111,10 @@ def test_weights_are_averaged_if_the_run_may_end_early(tmp_path, options, averag
 )
 def test_no_initialiser_looks_like_training(initialise):
     for channels in (16, 200):
-        layer = nn.Conv2d(channels, channels, 3)
-        initialise(layer.weight)
-        assert not is_pretrained(layer)
+        layers = [nn.Conv2d(channels, channels, 3) for _ in range(4)]
+        for layer in layers:
+            initialise(layer.weight)
+        assert sign_of_training(nn.Sequential(*layers)) is None
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,18 @@ def test_a_handover_that_loses_what_was_learned_ends_the_ladder(tmp_path):
     assert run.metrics["accuracy"] == 1
 
 
+@pytest.mark.parametrize(("in_cells", "edges"), [(True, [8, 32]), (False, [8, 12, 16, 20, 24, 32])])
+def test_a_field_in_cells_is_given_up_and_one_without_units_is_not(in_cells, edges):
+    """The target is the input's slope for each cell, or else the input itself."""
+    torch.manual_seed(0)
+    slopes, offsets = torch.randn(2, 32, 1, 1, 1)
+    x = (offsets + slopes * torch.linspace(-2, 2, 32)).expand(32, 1, 32, 32).contiguous()
+    y = (slopes * 4 / 31).expand_as(x).contiguous() if in_cells else x
+    nn.init.zeros_((model := nn.Conv2d(1, 1, 3, padding=1, padding_mode="replicate")).weight)
+    nn.init.zeros_(model.bias)
+    assert [grid[0] for grid in grids(fit(model, (x, y), **LONG))] == edges
+
+
 @pytest.mark.parametrize("last", [49, 50])
 def test_a_resumed_run_repeats_the_decision(tmp_path, last):
     data, how = (stripes(64, 0), stripes(128, 1)), LONG

@@ -20,6 +20,7 @@ from coarsefine.grids.level import Grid, Level
 from coarsefine.plan import Method
 from coarsefine.planning.batch_size import choose_batch_sizes
 from coarsefine.planning.planner import Planner
+from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.runtime.torch_compat import with_child
@@ -118,7 +119,8 @@ class ExternalLoop:
         device = device_and_dtype(model)[0]
         loss = recipe.loss or _stand_in_loss
         config = TrainConfig.of(recipe, steps=steps, loss=loss, device=device, tuning=tuning)
-        with prepared(model, TrainingData(data, may_cut=False), config) as problem:
+        with prepared(model, TrainingData(data, may_cut=False), config) as given:
+            problem, _ = decide_pretrained(model, given)
             sizes = choose_batch_sizes(problem, methods.counts_windows(method, problem))
             self._replica = Replica(model, config, problem.objective, problem.example())
             try:
@@ -184,8 +186,9 @@ class ExternalLoop:
         plan, stage = self._controller.plan, self._controller.stage_at(step)
         is_due = step >= max(LEAST_STEPS, FIRST_REVIEW * self.problem.config.budget.amount)
         if self._review is not None and stage.reviewed and is_due:
+            later = plan[plan.index(stage) + 1 :]
             with generators_preserved(), self._in_modes(self._planned_modes):
-                found = self._review.of(stage.level, plan[plan.index(stage) + 1].level, 0)
+                found = self._review.of(stage.level, [one.level for one in later], 0)
             self._review, self._has_moved_on = None, found["to_full"]
             if found["to_full"]:
                 warn(found["text"])
@@ -238,10 +241,13 @@ class ExternalLoop:
         if self._can_calibrate and has_inputs and tracking_norms(self._model):
             given_std, given_mean = torch.std_mean(arguments[0].detach().float())
             if not (std / 2 <= given_std <= 2 * std and abs(given_mean - mean) <= std):
+                # Only the loop's own steps can then give statistics that suit full resolution.
                 self._can_calibrate = False
+                self.move_to_last_level()
                 warn(
                     "The loop rescales the inputs before the model, so batch norm cannot be "
-                    "calibrated for full resolution. Pass that function as preprocess."
+                    "calibrated for full resolution, and the coarse levels are left out. To keep "
+                    "them, pass that function as preprocess."
                 )
 
     def _prolong_head(self) -> CoarseHead:

@@ -45,6 +45,7 @@ class CoarseToFine(Callback):
             It must keep their shape.
         kinds: As in `fit`.
         periodic: As in `fit`.
+        pretrained: As in `fit`. It affects the levels, since the optimizer is the module's own.
     """
 
     def __init__(
@@ -57,9 +58,10 @@ class CoarseToFine(Callback):
         preprocess: Callable[[Tensor], Tensor] | None = None,
         kinds: Mapping[str, str] | None = None,
         periodic: bool | Sequence[int] | None = None,
+        pretrained: bool | None = None,
     ) -> None:
         self._method, self._network, self._keys = supported_method(method), network, keys
-        self._recipe = Recipe(task=task, kinds=kinds, periodic=periodic)
+        self._recipe = Recipe(task=task, kinds=kinds, periodic=periodic, pretrained=pretrained)
         self._users_min_steps: int | None = None
         self._preprocess = preprocess
         self._loop: ExternalLoop | None = None

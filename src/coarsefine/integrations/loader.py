@@ -49,6 +49,7 @@ class CoarseLoader:
         keys: As in `fit`. The loop is then given the pair `(inputs, targets)`.
         kinds: As in `fit`.
         periodic: As in `fit`.
+        pretrained: As in `fit`. It affects the levels, since the optimizer is the loop's own.
     """
 
     def __init__(
@@ -69,10 +70,13 @@ class CoarseLoader:
         keys: tuple[Any, Any] | None = None,
         kinds: Mapping[str, str] | None = None,
         periodic: bool | Sequence[int] | None = None,
+        pretrained: bool | None = None,
     ) -> None:
         if (epochs is None) == (steps is None):
             raise CoarsefineError("Give one of epochs and steps, to spread the levels over.")
-        recipe = Recipe(task=task, loss=loss, keys=keys, kinds=kinds, periodic=periodic)
+        recipe = Recipe(
+            task=task, loss=loss, keys=keys, kinds=kinds, periodic=periodic, pretrained=pretrained
+        )
         check_integer("first_epoch", first_epoch, 0)
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         if not all(isinstance(one, torch.optim.Optimizer) for one in optimizers):

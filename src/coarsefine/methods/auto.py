@@ -149,7 +149,7 @@ def _grid_plan(probe: Probe) -> Plan:
             )
         return agreement >= LEAST_AGREEMENT
 
-    if probe.is_field and _depends_on_cell_size(probe):
+    if probe.checks_scale and _depends_on_cell_size(probe):
         return Plain().plan(probe)
     only_halves = _buys_few_steps(probe)
     proposed = HALVINGS if only_halves else tuple(zip(FACTORS, SHARES, strict=True))
@@ -177,12 +177,16 @@ def _grid_plan(probe: Probe) -> Plan:
 
 
 def _depends_on_cell_size(probe: Probe) -> bool:
-    """Return whether the model computes another field on a grid of half the edge.
+    """Return whether the model computes other values on a grid of half the edge.
 
-    A class survives that. The values of a field do not, and have to be learned again on each grid.
+    A class survives that. Values do not, and have to be learned again on each grid.
     """
     half = coarsened(probe.full.grid, 2, SMALLEST_EDGE, probe.spacing)
-    if half == probe.full.grid or (level := probe.nearest(half)) is None:
+    level = None if half == probe.full.grid else probe.nearest(half)
+    if probe.scale_fault:
+        probe.reasons.append(f"Full resolution throughout: {probe.scale_fault}.")
+        return True
+    if level is None or not probe.is_field:
         return False
     # An output that starts at zero shows nothing, and gives exactly zero.
     if (agreement := probe.traits.agreement(level)) >= FIELD_AGREEMENT or agreement == 0:

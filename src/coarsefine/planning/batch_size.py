@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from coarsefine.errors import CoarsefineError
 from coarsefine.executors.replica import Replica
-from coarsefine.surgery.weights import is_pretrained
+from coarsefine.planning.pretraining import is_pretrained
 from coarsefine.tasks.problem import Problem
 
 WINDOWS, LARGEST = 8, 32
@@ -84,7 +84,7 @@ def usual_batch_size(problem: Problem, replica: Replica) -> tuple[int, str]:
         return size, "every cell is a target, so few samples are enough"
     if size == LARGEST:
         return size, "the usual size, or all samples if there are fewer"
-    if problem.config.optimizer != "muon" and not is_pretrained(replica.model):
+    if problem.config.optimizer != "muon" and not is_pretrained(problem):
         return size, "the samples are large"
     samples = math.inf
     if budget.timed and problem.device.type == "cpu":  # Elsewhere that time is of a cold pass.

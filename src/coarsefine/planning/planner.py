@@ -79,6 +79,7 @@ class Planner:
                     f"The model is cut into {pipeline.size} stages, and there are {ranks} "
                     f"ranks. Start {pipeline.size}, or one that runs the stages in turn."
                 )
+        self.probe.checks_scale = False  # The levels have been chosen, and only have to run.
         self.probe.check_full()
         for stage in plan:
             self._checked_stage(stage, "Use the model and loss that the run had.")
@@ -94,6 +95,10 @@ class Planner:
         def tried(level: Level) -> Level:
             if found := self.probe.level(level.grid, level.rule, level.window):
                 return found
+            if fault := self.probe.scale_fault:
+                raise CoarsefineError(
+                    f"The plan trains at {format_shape(level.shape)}, but {fault}."
+                )
             rejected = self.probe.rejected
             why = rejected.get(tuple(level.grid)) or rejected[tuple(level.shape)]
             raise CoarsefineError(

@@ -31,6 +31,12 @@ RETIMINGS = 2
 SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9
 """Runs with fewer steps, or that compute fewer values, are over in seconds. Timing their layout
 would not repay it, and would let two runs with one seed round differently."""
+LEAST_SCALE_CHANGE = 0.1
+"""Outputs follow the grid if they change by this share, and by half as much as its edge does."""
+
+
+class _ScaleError(Exception):
+    """A step would work at a level, but would teach the model outputs of the wrong size."""
 
 
 class Probe:
@@ -55,6 +61,10 @@ class Probe:
         self.epoch_size = problem.train.epoch_size
         self.rejected: dict[Grid, str] = {}
         """For each grid or window that has failed, the error."""
+        self.checks_scale = _has_values_as_targets(problem)
+        """Whether to refuse the levels on which the model's outputs change their scale."""
+        self.scale_fault: str | None = None
+        """Why the model can have no such levels, once one has shown it."""
         self.reasons: list[str] = []
         """Why the plan is as it is."""
         self.warnings: list[str] = []
@@ -89,6 +99,7 @@ class Probe:
     ) -> Level | None:
         """Return the level on `grid`, or None if a training step fails there.
 
+        It is None too if the model's outputs change their scale there, and the targets do not.
         `rule` says how its samples are made, and `window` is the size of their random crops.
         """
         check_choice("rule", rule, RULES)
@@ -311,6 +322,8 @@ class Probe:
         if shape not in self.rejected:
             try:
                 return step()
+            except _ScaleError as error:
+                self.rejected[shape] = str(error)
             except Exception as error:
                 self.rejected[shape] = describe(error)
         return None
@@ -328,6 +341,7 @@ class Probe:
         batch = self._problem.prepare_at(few, level)
         example = batch.map_inputs(torch.Tensor.contiguous)
         work = replica.precision.autocast(lambda: replica.head.survey(example))
+        self._check_scale(level)
         with state_preserved(replica.model), replica.head.resized_to(level.shape):
             if level.window is None:
                 level = replace(level, target_grid=self._target_grid(batch))
@@ -335,6 +349,24 @@ class Probe:
             self.timer.note_first_step(level, replica.time_gradient([term]))
         self._work[level] = work + batch.inputs[0].numel()
         return level
+
+    def _check_scale(self, level: Level) -> None:
+        """Refuse a level on which the outputs change their scale, since the targets do not."""
+        if not self.checks_scale or level.shape == self.full.grid:
+            return
+        if self.scale_fault is None:
+            edges = zip(level.shape, self.full.grid, strict=True)
+            shrinkage = 1 - min(edge / full for edge, full in edges)
+            if (change := self.traits.scale_change(level)) > max(LEAST_SCALE_CHANGE, shrinkage / 2):
+                self.scale_fault = (
+                    f"the model's outputs change by {change:.0%} from "
+                    f"{format_shape(self.full.grid)} to {format_shape(level.shape)}, as positions "
+                    "in cells and sums over cells do, while the targets stay the same. For coarse "
+                    "levels, have the model give positions as shares of the edge and means over "
+                    "cells, times a constant if need be"
+                )
+        if self.scale_fault is not None:
+            raise _ScaleError(self.scale_fault)
 
     def _target_grid(self, batch: Batch) -> Grid | None:
         grid, full = batch.grid, self.full.target_grid
@@ -351,6 +383,14 @@ class Probe:
             abs(a - b) <= most for a, b, most in zip(output, in_proportion, slack, strict=True)
         )
         return output if fits or output == full else in_proportion
+
+
+def _has_values_as_targets(problem: Problem) -> bool:
+    """Return whether some target may be a quantity, which unlike a class has a scale."""
+    if sum(entry.role == "target" for entry in problem.train.entries) > 1:
+        return True
+    task = problem.task
+    return not (task.labelled or task.multi_label or problem.objective.spec.is_restoration)
 
 
 def _is_strided(input_edge: int, output_edge: int) -> bool:

@@ -10,13 +10,9 @@ from coarsefine.config.training import DEFAULT_LRS
 from coarsefine.optim.muon import Muon
 from coarsefine.optim.schedule import LATE_DECAY, LONG_DECAY
 from coarsefine.planning.batch_size import given_batch_size
+from coarsefine.planning.pretraining import is_pretrained
 from coarsefine.runtime.torch_compat import BatchNorm
-from coarsefine.surgery.weights import (
-    has_trained_statistics,
-    is_pretrained,
-    normalised_share,
-    ordinary_share,
-)
+from coarsefine.surgery.weights import has_trained_statistics, normalised_share, ordinary_share
 from coarsefine.tasks.problem import Problem
 
 LEAST_ORDINARY = 0.5
@@ -27,7 +23,7 @@ FEW_NORMS, FEW_NORMS_LR = 1 / 6, 1e-3
 """For Muon, in a model with batch norm in under this share of its layers. In Neuron Inverter, whose
 one batch norm follows a ReLU, the usual rate kills features and leaves over ten times the error."""
 PRETRAINED_LR = 2e-4
-"""For AdamW, in a pretrained model that has no batch norm to absorb a change of scale."""
+"""For a pretrained model that has no batch norm to absorb a change of scale."""
 
 
 def choose_recipe(model: nn.Module, problem: Problem) -> tuple[dict[str, Any], list[str]]:
@@ -38,7 +34,7 @@ def choose_recipe(model: nn.Module, problem: Problem) -> tuple[dict[str, Any], l
     name, why = _optimizer(model, problem)
     lr, lr_reason = config.lr, "as given"
     if lr is None:
-        lr, lr_reason = _learning_rate(model, name, config.asks_for_adamw)
+        lr, lr_reason = _learning_rate(model, problem, name)
     reasons = [why, f"A peak learning rate of {lr:.3g}, {lr_reason}."]
     average = config.average
     # At the end of the decay the average is no better than the last weights.
@@ -79,7 +75,7 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
             "adamw",
             f"AdamW: you set {' and '.join(given)}, whose usual values do not suit Muon.",
         )
-    if is_pretrained(model):
+    if is_pretrained(problem):
         return "adamw", "AdamW: the model is pretrained, and Muon would move every direction of it."
     if given_batch_size(problem) == 1 and config.accumulate == 1:
         return "adamw", "AdamW: Muon would amplify the noise in a batch of one."
@@ -88,13 +84,13 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
     return "muon", "Muon: from scratch it needs fewer steps than AdamW."
 
 
-def _learning_rate(model: nn.Module, optimizer: str, user_asked: bool) -> tuple[float, str]:
+def _learning_rate(model: nn.Module, problem: Problem, optimizer: str) -> tuple[float, str]:
+    if is_pretrained(problem) and not has_trained_statistics(model):
+        return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"
     if optimizer == "muon" and (share := normalised_share(model)) < FEW_NORMS:
         has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
         why = (
             f"lower than usual since the model has {'few' if share else 'no'} normalisation layers"
         )
         return FEW_NORMS_LR if has_batch_norm else UNNORMALISED_LR, why
-    if not user_asked and is_pretrained(model) and not has_trained_statistics(model):
-        return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"
     return DEFAULT_LRS[optimizer], "the usual one for this optimizer"

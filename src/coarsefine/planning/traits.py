@@ -12,9 +12,11 @@ from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
+from coarsefine.planning.pretraining import is_pretrained
+from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.surgery.norms import on_batch_statistics
+from coarsefine.surgery.readout import StandInFeatures, smooth_like
 from coarsefine.surgery.state import state_preserved
-from coarsefine.surgery.weights import is_pretrained
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 
@@ -27,6 +29,9 @@ STRIDE = 64
 LOCAL_ERROR = 0.05
 SHADING_EDGE = 16
 """What a grid of this edge can show counts as shading."""
+SMALL_OUTPUT, ROUNDING = 0.1, 1e-6
+"""An output may be near zero by chance. So its change is measured against its own size, plus this
+share of the mean size in its tensor, plus what rounding can leave."""
 
 
 def fine_detail(problem: Problem) -> float | None:
@@ -54,10 +59,11 @@ class Traits:
     def __init__(self, replica: Replica, problem: Problem, stored: Batch) -> None:
         self._replica, self._problem, self._stored = replica, problem, stored
         self._full: Tensor | None = None
+        self._stand_ins = StandInFeatures(replica.model)
 
-    @cached_property
+    @property
     def is_trained(self) -> bool:
-        return is_pretrained(self._replica.model)
+        return is_pretrained(self._problem)
 
     @property
     def pools_globally(self) -> bool:
@@ -174,6 +180,36 @@ class Traits:
         spread = (theirs - theirs.mean(list(range(-len(grid), 0)), keepdim=True)).norm()
         return bool((ours - theirs).norm() <= LOCAL_ERROR * spread)
 
+    def scale_change(self, level: Level) -> float:
+        """Return the largest relative change in the size of an output, from full resolution.
+
+        Both passes have the same stand-in features. So a mean over cells gives 0, and at half the
+        edge a position in cells gives 0.5, and a sum over the cells of an image 0.75.
+        """
+        try:
+            pairs = list(zip(self._full_readout, self._readout(level), strict=True))
+        except Exception:  # A model may refuse the stand-ins.
+            return 0.0
+        return max((_size_change(*pair) for pair in pairs), default=0.0)
+
+    @cached_property
+    def _full_readout(self) -> list[Tensor]:
+        return self._readout(Level(self._problem.grid))
+
+    def _readout(self, level: Level) -> list[Tensor]:
+        """Return the absolute values of the outputs that the model makes from stand-in features."""
+        replica = self._replica
+        batch = self._problem.preprocessor.inputs(self._stored[:2].at(level))
+        batch = batch.with_inputs(smooth_like(batch.inputs, seed=0))
+        with (
+            state_preserved(replica.model),
+            replica.head.resized_to(level.shape),
+            self._stand_ins.in_place(),
+            torch.no_grad(),
+        ):
+            replica.model.eval()
+            return [x.abs().float() for x in tensors_in(replica.forward(batch, level))]
+
     def agreement(self, level: Level) -> float:
         """Return the correlation between the model's outputs at `level` and at full resolution."""
         if self._full is None:
@@ -195,3 +231,13 @@ class Traits:
             torch.no_grad(),
         ):
             return main_output(replica.forward(batch, level, training=True)).float()
+
+
+def _size_change(full: Tensor, coarse: Tensor) -> float:
+    """Return the largest relative change in a channel. Maps are compared by their means."""
+    if full.ndim != coarse.ndim or full.ndim == 0 or 0 in (full.numel(), coarse.numel()):
+        return 0.0
+    if resized := [axis for axis in range(full.ndim) if full.shape[axis] != coarse.shape[axis]]:
+        full, coarse = (x.mean(resized, keepdim=True) for x in (full, coarse))
+    change = (full - coarse).abs().mean(0) / (full.mean(0) + SMALL_OUTPUT * full.mean() + ROUNDING)
+    return float(change.nan_to_num(0).max())

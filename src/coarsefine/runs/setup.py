@@ -22,6 +22,7 @@ from coarsefine.planning.batch_size import (
     usual_batch_size,
 )
 from coarsefine.planning.planner import Planner
+from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.recipe import choose_recipe, choose_schedule, is_usual_recipe
 from coarsefine.runtime.clock import Clock
@@ -40,8 +41,9 @@ class Setup:
         self, model: nn.Module, problem: Problem, method: Method, stored: BatchSizes | None = None
     ) -> None:
         group = problem.group
-        # Only the first rank's weights count, and they may be the only pretrained ones.
-        choices, self._reasons = group.run_on_leader(lambda: choose_recipe(model, problem))
+        problem, evidence = decide_pretrained(model, problem)
+        choices, reasons = group.run_on_leader(lambda: choose_recipe(model, problem))
+        self._reasons = [evidence, *reasons]
         self._lr_is_given = not group.run_on_leader(lambda: is_usual_recipe(model, problem))
         config = replace(problem.config, **choices)
         problem = problem.with_config(config)

@@ -1,7 +1,6 @@
 """What a model's layers and weights say about how to train it."""
 
 import math
-from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -10,24 +9,64 @@ from coarsefine.runtime.torch_compat import Conv, NormWithStatistics
 
 TRAINED_BATCHES = 100
 """Fewer passes than this were a check of the shapes, and no training."""
-LEARNED = 1.3
-"""Training takes a matrix's largest singular value to more than this times a random matrix's."""
+GAINS = ("gamma", "gain", "layer_scale")
+"""The usual names of a parameter that scales each channel and starts as a constant."""
 RANDOM = 1.15
-"""A random matrix stays below this."""
+"""A random matrix's largest singular value stays below this many times the expected one."""
 FEWEST_MATRICES = 3
 """One or two matrices may owe their structure to their initialisation."""
-SMALLEST_SIDE, ROWS, COLUMNS, MATRICES = 16, 64, 4096, 9
-"""Only a corner of a few matrices is examined, so that it takes milliseconds."""
+SMALLEST_SIDE, ROWS, COLUMNS, MATRICES = 16, 64, 4096, 32
+"""Only a corner of some matrices is examined, so that it takes milliseconds."""
 
 
-def is_pretrained(model: nn.Module) -> bool:
-    """Return whether a model's running statistics or its weights show that it has been trained."""
-    if has_trained_statistics(model):
-        return True
+def sign_of_training(model: nn.Module) -> str | None:
+    """Return what shows that some part of a model has been trained, or None if nothing does."""
+    for name, module in model.named_modules():
+        if source := _hugging_face_source(module):
+            return f"{name or 'it'} was loaded from {source}"
+        if _has_seen_data(module):
+            return f"the batch norm {name} has seen data"
+        if _has_learned_gains(module):
+            return f"the gains of {name or 'its layer'} have left their constant start"
     matrices = [p.flatten(1) for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
-    matrices = [m[:ROWS, :COLUMNS] for m in matrices if min(m.shape) >= SMALLEST_SIDE]
+    matrices = [matrix for matrix in matrices if min(matrix.shape) >= SMALLEST_SIDE]
     some = matrices[:: max(1, len(matrices) // MATRICES)]
-    return len(some) >= FEWEST_MATRICES and median(map(_largest_singular_value, some)) > LEARNED
+    if (learned := sum(not looks_random(matrix) for matrix in some)) >= FEWEST_MATRICES:
+        return f"{learned} of {len(some)} weight matrices have more structure than random ones"
+    return None
+
+
+def _hugging_face_source(module: nn.Module) -> str | None:
+    """Return the name from which `from_pretrained` loaded a module's weights, if it did.
+
+    The name alone is no sign, since a random model that is made from the same config has it too.
+    Nor is timm's `pretrained_cfg`, which is the same with and without the weights.
+    """
+    name = vars(module).get("name_or_path")
+    if name and any(getattr(p, "_is_hf_initialized", False) for p in module.parameters()):
+        return str(name)
+    return None
+
+
+def _has_learned_gains(module: nn.Module) -> bool:
+    """Return whether a layer's gains for its channels, and their biases, are no longer constant.
+
+    Some initialisations draw gains at random. They leave the biases at zero, or else a batch norm's
+    statistics show that it has never run.
+    """
+    variance = getattr(module, "running_var", None)
+    if isinstance(variance, Tensor) and _is_constant(variance):
+        return False
+    own = dict(module.named_parameters(recurse=False))
+    # Many libraries have normalisation layers of their own, with no base class in common.
+    is_norm = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
+    names = ("weight", *GAINS) if is_norm else GAINS
+    gains = [own[name] for name in names if name in own and own[name].squeeze().ndim == 1]
+    return bool(gains) and not any(map(_is_constant, (gains[0], own.get("bias", gains[0]))))
+
+
+def _is_constant(values: Tensor) -> bool:
+    return bool((values == values.flatten()[:1]).all())
 
 
 def looks_random(weight: Tensor) -> bool:

@@ -5,7 +5,7 @@ of other samples. That needs no knowledge of the loss.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from statistics import fmean, stdev
@@ -36,7 +36,9 @@ SMALL_PATCHES = 6
 """The fewest in a batch. Two of them lie on rare classes."""
 SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
-LEAST_KEPT = 0.25
+LEAST_KEPT, FIELD_KEPT = 0.25, 0.75
+"""The share of its gain that a model must keep on the finer grid. The second is for a field at a
+handover, when the model has had a whole stage to learn it."""
 LOCAL = 2.5
 """If whole samples give this many times a window's gain, most windows miss what decides a label."""
 REVIEW_SHARE, SHORT_SECONDS = 0.015, 0.3
@@ -45,11 +47,12 @@ REVIEW_SHARE, SHORT_SECONDS = 0.015, 0.3
 
 @dataclass(frozen=True)
 class Finding:
-    """Each batch's loss: as it is, with other samples' targets, and at the next level."""
+    """Each batch's loss: as it is, with other samples' targets, and at a finer level."""
 
     losses: list[float]
     shuffled: list[float]
     finer: list[float]
+    least_kept: float = LEAST_KEPT
 
     @property
     def learning_z_score(self) -> float:
@@ -60,7 +63,7 @@ class Finding:
 
     @property
     def retained_share(self) -> float:
-        """The share of the gain over a constant guess that is left at the next level.
+        """The share of the gain over a constant guess that is left at the finer level.
 
         A calibrated model is about as far above that guess with wrong targets as it is below it
         with the right ones.
@@ -70,10 +73,10 @@ class Finding:
 
     @property
     def retention_z_score(self) -> float:
-        """By how many standard errors more than `LEAST_KEPT` is left."""
+        """By how many standard errors more than `least_kept` is left."""
         batches = zip(self.losses, self.shuffled, self.finer, strict=True)
         return _standard_errors(
-            [(1 - LEAST_KEPT) * (s - own) / 2 - (finer - own) for own, s, finer in batches]
+            [(1 - self.least_kept) * (s - own) / 2 - (finer - own) for own, s, finer in batches]
         )
 
 
@@ -101,21 +104,21 @@ class Reviewer:
         All ranks call it.
         """
         plan, position = self._controller.plan, self._controller.position
-        levels = plan[state.stage].level, plan[state.stage + 1].level
+        level, *later = (stage.level for stage in plan[state.stage :])
         with self._clock.phase("reviews"):
-            found = self._problem.group.run_on_leader(lambda: self._in_time(*levels))
+            found = self._problem.group.run_on_leader(lambda: self._in_time(level, later))
         position.reviews += 1
         if found and found["to_full"]:
             state.ended = "decision"
         return found
 
-    def _in_time(self, level: Level, finer: Level) -> dict[str, Any] | None:
+    def _in_time(self, level: Level, later: Sequence[Level]) -> dict[str, Any] | None:
         """Review a level, unless earlier reviews have left too little time."""
         budget, spent = self._problem.config.budget, self._clock.phases["reviews"]
         allowed = max(SHORT_SECONDS, REVIEW_SHARE * budget.amount) if budget.timed else math.inf
         if spent > allowed / 2:
             return None
-        return self._review.of(level, finer, self._controller.position.reviews, allowed - spent)
+        return self._review.of(level, later, self._controller.position.reviews, allowed - spent)
 
 
 class Review:
@@ -125,13 +128,21 @@ class Review:
         self._replica, self._problem, self._batch_size = replica, problem, max(2, batch_size)
 
     def of(
-        self, level: Level, finer: Level, number: int, seconds: float = math.inf
+        self, level: Level, later: Sequence[Level], number: int, seconds: float = math.inf
     ) -> dict[str, Any]:
-        """Return the fields of the event `decision`. The review's `number` seeds its batches."""
+        """Return the fields of the event `decision`.
+
+        `later` has the levels that follow in the plan, and the review's `number` seeds its batches.
+        """
+        # A field in cells, such as a displacement, is off by the ratio of the edges. That is too
+        # little to show at the next level, and adds up over all of them.
+        is_field = self._problem.task.name == "field"
+        finer = later[-1] if is_field else later[0]
         crops_label = level.window is not None and not self._problem.task.spatial
         if crops_label:
             finer = level.whole
-        found = self._measure(level, finer, number, seconds)
+        found = Finding([], [], [], FIELD_KEPT if is_field and number > 0 else LEAST_KEPT)
+        self._measure(found, level, finer, number, seconds)
         if len(found.losses) < FEWEST_BATCHES:
             return {"text": "Too few samples differ in their targets to review.", "to_full": False}
         here, there = (level_name(one.grid, one.window) for one in (level, finer))
@@ -156,14 +167,16 @@ class Review:
             "kept": found.retained_share,
         }
 
-    def _measure(self, level: Level, finer: Level, number: int, seconds: float) -> Finding:
-        """Collect losses on more and more batches, until all is clearly well or it is enough."""
+    def _measure(
+        self, found: Finding, level: Level, finer: Level, number: int, seconds: float
+    ) -> None:
+        """Add the losses of more and more batches, until all is clearly well or it is enough."""
         deadline = now() + seconds
 
         def loss(output: Any, batch: Batch, at: Level) -> float:
             return self._replica.loss(output, batch, at, training=False).item()
 
-        model, found = self._replica.model, Finding([], [], [])
+        model = self._replica.model
         with state_preserved(model), on_batch_statistics(model), torch.no_grad():
             most = MOST_BATCHES
             for stored, at_finer in islice(self._at_levels(level, finer, number), MOST_READ):
@@ -182,7 +195,6 @@ class Review:
                     break
                 if len(found.losses) >= most or (enough and now() > deadline):
                     break
-        return found
 
     def _forward(self, stored: Batch, level: Level) -> tuple[Any, Batch]:
         batch = self._problem.prepare(stored, level)

@@ -83,7 +83,9 @@ def is_worthwhile(probe: Probe, level: Level, finer: Level) -> bool:
 
 
 def why_rejected(probe: Probe, grid: Grid) -> str:
-    """Return the error with which the probe's step failed at `grid`, to end a message."""
+    """Return why the probe rejected `grid`, to end a message."""
+    if probe.rejected[grid] == probe.scale_fault:
+        return f"{probe.scale_fault}."
     return f"a step at {format_shape(grid)} fails with {probe.rejected[grid]}."
 
 
@@ -93,6 +95,8 @@ def warn_full_size_only(probe: Probe) -> None:
     why = f"a step is hardly cheaper on a grid coarser than {format_shape(full)}."
     if max(full) <= SMALLEST_EDGE:
         why = f"the samples are only {format_shape(full)}."
+    elif probe.scale_fault:
+        why = f"{probe.scale_fault}."
     elif all(level.shape in probe.rejected for level in probe.accepted()[1:]) and probe.rejected:
         why = (
             f"{why_rejected(probe, next(iter(probe.rejected)))} The model, the loss and augment "
