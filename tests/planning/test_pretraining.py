@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import coarsefine as cf
+from coarsefine.models import RESTORERS
 from coarsefine.surgery.weights import sign_of_training
 
 
@@ -92,3 +93,9 @@ def test_the_option_decides_the_levels_of_an_own_loop(monkeypatch, pretrained, c
     optimizer = torch.optim.SGD(model.parameters())
     ours = cf.CoarseLoader(loader, model, optimizer, steps=50, method="auto", pretrained=pretrained)
     assert min(x.shape[-1] for x, _ in ours) == coarsest
+
+
+@pytest.mark.parametrize("name", RESTORERS)
+def test_a_new_restorer_shows_no_sign_of_training(name):
+    scale = (2, 2) if name == "espcn" else (1, 1)
+    assert sign_of_training(RESTORERS[name](dims=2, in_channels=3, outputs=3, scale=scale)) is None
