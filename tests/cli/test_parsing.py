@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import coarsefine as cf
 from coarsefine import CoarsefineError, methods, models
 from coarsefine.cli.options import COMMANDS
 from coarsefine.cli.parsing import parse
+from coarsefine.config.options import flags_of
 
 
 def test_flags_win_over_a_config_and_a_runs_config_repeats_it(run, tmp_path):
@@ -67,6 +70,40 @@ def test_a_runs_config_imports_no_code_and_flags_are_whole_words(tmp_path):
         parse("train", ["d", "--config", str(config)])
     with pytest.raises(CoarsefineError, match="--seed"):
         parse("compare", ["d", "--out", "r", "--seed", "7"])
+
+
+@pytest.mark.parametrize("quoted", [False, True])
+@pytest.mark.parametrize("command", ["train", "compare"])
+def test_no_value_of_a_config_imports_anything(tmp_path, monkeypatch, command, quoted):
+    (tmp_path / "planted.py").write_text("class A: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = {"class_path": "planted.A"}
+    spec = json.dumps(spec) if quoted else spec
+    keys = {key for group in COMMANDS[command].groups for key in flags_of(group)}
+    for key in keys & {"model_options", "method", "define", "tries", "ladder", "stop_at", "size"}:
+        for value in spec, [{"x": spec}], {"x": spec}, {"x": {"y": [spec]}}, {"x": [{"y": spec}]}:
+            for written in value, json.dumps(value):
+                (config := tmp_path / "c.yaml").write_text(json.dumps({key: written}))
+                with suppress(CoarsefineError):
+                    parse(command, ["d", "--out", "r", "--config", str(config)])
+                assert "planted" not in sys.modules, (key, written)
+
+
+def test_mappings_keep_their_values():
+    flags = "--model-options={x: {class_path: a.B}, rate: 1e-3}", "--model-options.depth=3"
+    _, plan, model, _, run, *_ = parse(
+        "train", ["d", "--out=r", *flags, "--stop-at={dice: 1}", "--method={name: mrt}"]
+    )
+    assert model.model_options == {"x": {"class_path": "a.B"}, "rate": 1e-3, "depth": 3}
+    assert (run.stop_at, plan.method) == ({"dice": 1.0}, {"name": "mrt"})
+
+
+def test_a_runs_config_is_known_by_its_folder_too(tmp_path):
+    for name in "events.jsonl", "checkpoint.pt":
+        (tmp_path / name).touch()
+    (config := tmp_path / "config.yaml").write_text("model: net.py:make")
+    with pytest.raises(CoarsefineError, match="never imports"):
+        parse("train", ["d", "--out", "r", "--config", str(config)])
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def test_a_checkpoint_cannot_run_code(unfinished, tmp_path):
             return Path.touch, (tmp_path / "ran",)
 
     (unfinished / "checkpoint.previous.pt").unlink(missing_ok=True)
-    torch.save({"format_version": 2, "identity": Planted()}, unfinished / "checkpoint.pt")
+    state = {"format_version": 2, "identity": {"training data": Planted()}}
+    torch.save(state, unfinished / "checkpoint.pt")
     with pytest.raises(cf.CoarsefineError, match="cannot be read"):
         train(unfinished, "plain")
     assert not (tmp_path / "ran").exists()
@@ -93,7 +94,9 @@ def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     assert events(tmp_path, "resume")[0]["step"] == 4
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
-    (tmp_path / "checkpoint.pt").write_bytes(b"not a checkpoint")
+def test_a_damaged_checkpoint_is_named(unfinished):
+    (unfinished / "checkpoint.previous.pt").unlink(missing_ok=True)
+    (unfinished / "checkpoint.pt").write_bytes(b"not a checkpoint")
     with pytest.raises(cf.CoarsefineError, match=r"checkpoint\.pt cannot be read"):
-        fit(flat(), DATA, steps=4, out=tmp_path, resume=True)
+        train(unfinished, "plain")
+    assert fit(flat(), DATA, steps=2, out=unfinished, overwrite=True).steps == 2

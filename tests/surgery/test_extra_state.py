@@ -1,5 +1,7 @@
 """What a model keeps through `get_extra_state`."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -56,10 +58,17 @@ def test_it_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [np.float64, np.array, range])
+def test_it_may_hold_numpy_values(tmp_path, kind):
+    fit(counting(kind), DATA, steps=2, method="plain", out=tmp_path)
+    passes = cf.load(tmp_path, counting(kind)).model[0].state["passes"]
+    assert passes == [kind(32)] * 2 and type(passes[0]) is type(kind(32))
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, Fraction])
 def test_what_cannot_be_stored_is_refused_before_the_first_step(tmp_path, kind):
     model = counting(kind)
     before = model[1][0].weight.clone()
-    with pytest.raises(cf.CoarsefineError, match=r"0._extra_state, from get_extra_state, cannot"):
+    with pytest.raises(cf.CoarsefineError, match=r"0._extra_state of the model's state cannot"):
         fit(model, DATA, steps=2, out=tmp_path / "r")
     assert torch.equal(model[1][0].weight, before) and not (tmp_path / "r").exists()
     assert len(fit(model, DATA, steps=2) and model[0].state["passes"]) == 2

@@ -5,9 +5,12 @@ import types
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import MISSING, Field
+from functools import reduce
+from operator import or_
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, get_args, get_origin
 
 import yaml
 from jsonargparse import ActionYesNo, ArgumentParser, DefaultHelpFormatter, get_loader
@@ -69,13 +72,43 @@ def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: 
     if value == [] and _argument_type(option).get("nargs") == "*":
         value = [True]
     try:
+        if not _has_mapping(value):
+            value = parser.parse_object({**paths, option.name: value}, defaults=False)[option.name]
         if isinstance(value, dict) and option.name == "ladder":
             return value  # `compare` checks each baseline's list.
-        return parser.parse_object({**paths, option.name: value}, defaults=False)[option.name]
-    except CoarsefineError as error:
+        return _converted(value, flag_type(option)) if _has_mapping(value) else value
+    except (CoarsefineError, TypeError) as error:
         raise CoarsefineError(
             f"{option.name} cannot be {value!r}. See '{parser.prog} --help' for what it takes."
         ) from error
+
+
+def _has_mapping(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_has_mapping, value)))
+
+
+def _converted(value: Any, hint: Any) -> Any:
+    """Return a value with mappings as the type `hint`, or raise `TypeError`.
+
+    jsonargparse never checks what a mapping holds, since it would import any `class_path` there.
+    """
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is dict and isinstance(value, dict):
+        return {key: _converted(item, arguments[1]) for key, item in value.items()}
+    if origin is list and isinstance(value, list):
+        return [_converted(item, arguments[0]) for item in value]
+    for kind in arguments if origin not in (dict, list) else ():
+        with suppress(TypeError):
+            return _converted(value, kind)
+    if isinstance(value, str):  # As from --model-options.depth 3.
+        with suppress(yaml.YAMLError, ValueError):
+            read = get_loader("yaml")(value)
+            value = read if value == "null" or isinstance(read, int | float | list) else value
+    if hint is float and type(value) in (int, float):
+        return float(value)
+    if hint is not Any:
+        raise TypeError(f"{value!r} is no {hint}")
+    return value
 
 
 def _over(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -117,12 +150,20 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
     if not isinstance(stored, dict):
         raise CoarsefineError(f"The config {path} must hold lines of the form 'option: value'.")
     stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
-    if stored.pop("format_version", None) is not None:  # A run folder wrote it.
+    is_stored = stored.pop("format_version", None) is not None  # A run wrote it.
+    if is_stored or _is_in_run_folder(path):
         _refuse_code(stored, given)
+    if is_stored:
         stored.setdefault("optimizer", "adamw")  # Release 0.1.0 had no other, and no such key.
     for key in stored:
         check_choice(f"A key of {path}", key, known)
     return {key: value for key, value in stored.items() if value is not None}
+
+
+def _is_in_run_folder(path: Path) -> bool:
+    """Return whether a file is a run's config.yaml, whatever it says of itself."""
+    others = "events.jsonl", "checkpoint.pt", "summary.json", "model.safetensors"
+    return path.name == "config.yaml" and sum(path.with_name(n).exists() for n in others) > 1
 
 
 def _check_spaces(raw: bytes, path: Path) -> None:
@@ -221,4 +262,16 @@ def _argument_type(option: Field[Any]) -> dict[str, Any]:
         return {"type": bool | int, "nargs": "*"}
     if kinds[0] in (list[str], list[int], list[float], list[float | str]):
         return {"type": get_args(kinds[0])[0], "nargs": "+"}
-    return {"type": kinds[0] if len(kinds) == 1 else hint}
+    return {"type": _with_plain_dicts(kinds[0] if len(kinds) == 1 else hint)}
+
+
+def _with_plain_dicts(hint: Any) -> Any:
+    """Return a type that says nothing of what its dicts hold. `_converted` checks that."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is dict:
+        return dict
+    if origin is list:
+        return types.GenericAlias(list, _with_plain_dicts(arguments[0]))
+    if isinstance(hint, types.UnionType):
+        return reduce(or_, map(_with_plain_dicts, arguments))
+    return hint

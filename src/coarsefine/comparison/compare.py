@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from coarsefine.comparison.arms import adamw_arm, make_arms, methods_by_label, tries_set
-from coarsefine.comparison.record import Record, processor, stored_choices
+from coarsefine.comparison.record import Record, check_folder, processor, stored_choices
 from coarsefine.comparison.search import Setting, default_tries
 from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Arm, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
@@ -85,6 +85,7 @@ def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recip
 
 def _stored_choices(recipe: Recipe, options: CompareOptions) -> dict[str, Any]:
     group = process_group(recipe.tuning_or_default)
+    group.run_on_leader(lambda: check_folder(options.out))
     if options.overwrite:
         return {}
     sizes_given = tries_set(options.tries, "batch_size")

@@ -18,10 +18,18 @@ from coarsefine.report.comparison import comparison_plot, comparison_table
 from coarsefine.runs.identity import stored_loss
 from coarsefine.runtime.devices import device_name
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.runtime.files import atomic_write, read_json, to_json, write_json, write_text
+from coarsefine.runtime.files import (
+    atomic_write,
+    foreign_file_error,
+    read_json,
+    to_json,
+    write_json,
+    write_text,
+)
 from coarsefine.version import __version__
 
 FORMAT_VERSION = 1
+RESULTS = "compare.txt", "compare.png"
 
 
 class Record:
@@ -88,18 +96,36 @@ class Record:
             "trials": [asdict(trial) | result for trial, result in study.results.items()],
         }
         if self.folder is not None:
+            for name in RESULTS:  # First, so that they never lie beside an incomplete record.
+                (self.folder / name).unlink(missing_ok=True)
             write_json(self.folder / "compare.json", data)
             if complete:
                 write_text(self.folder / "compare.txt", comparison_table(data))
                 with atomic_write(self.folder / "compare.png") as file:
                     file.write(comparison_plot(data))
-            else:
-                for name in ("compare.txt", "compare.png"):
-                    (self.folder / name).unlink(missing_ok=True)
         return data
 
     def _methods(self) -> dict[str, Any]:
         return {name: json.loads(to_json(arm.method)) for name, arm in self.study.arms.items()}
+
+
+def check_folder(out: str | Path | None) -> None:
+    """Refuse a folder in which a comparison would replace a file that no comparison wrote."""
+    if out is None:
+        return
+    folder, is_complete = Path(out).expanduser(), False
+    if (path := folder / "compare.json").exists():
+        try:
+            stored = json.loads(path.read_bytes())
+            is_ours = "coarsefine" in stored["versions"] and "trials" in stored
+            is_complete = stored["complete"]
+        except (OSError, ValueError, LookupError, TypeError):
+            is_ours = False
+        if not is_ours:
+            raise foreign_file_error(path, "a comparison")
+    for name in RESULTS:
+        if (folder / name).exists() and not is_complete:
+            raise foreign_file_error(folder / name, "a comparison")
 
 
 def stored_choices(out: str | Path | None, sizes_given: bool) -> dict[str, Any]:

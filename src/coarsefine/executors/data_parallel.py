@@ -13,7 +13,7 @@ from coarsefine.executors.replica import Replica, Term
 from coarsefine.plan import Stage
 from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.surgery.state import cpu_copy
+from coarsefine.surgery.state_dicts import copy_of_state, load_state
 
 
 def check_data_parallel(model: nn.Module, device: torch.device, group: ProcessGroup) -> None:
@@ -45,7 +45,7 @@ class DataParallel(Executor):
         """Every rank starts from the leader's weights."""
         self.replica, self._group = replica, group
         model = replica.model
-        model.load_state_dict(group.run_on_leader(lambda: cpu_copy(model.state_dict())))
+        load_state(model, group.run_on_leader(lambda: copy_of_state(model)))
 
     @contextmanager
     def running(self, stage: Stage, group: ProcessGroup, emit: Emit) -> Iterator[None]:

@@ -23,8 +23,9 @@ from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.devices import without_tf32
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.head import Head
-from coarsefine.surgery.layout import has_channels_last, set_layout, with_layout
+from coarsefine.surgery.layout import set_layout, with_layout
 from coarsefine.surgery.state import State
+from coarsefine.surgery.state_dicts import load_state, state_of
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.problem import rejection
 
@@ -72,7 +73,6 @@ class Replica:
         self.model, self.objective, self.tuning = model, objective, recipe.tuning_or_default
         self.device = example.inputs.device
         self.optimizer = make_optimizer(model, recipe, objective.spec.is_restoration)
-        self._users_layout = has_channels_last(model)
         self.set_layout(False)
         try:
             with Stopwatch() as surveying:
@@ -161,9 +161,8 @@ class Replica:
         self.head.resize(grid, self.optimizer)
 
     def release(self) -> None:
-        """Give the model back in the shapes and layout that the user knows."""
+        """Give the model back in the shapes that the user knows."""
         self.head.resize(self.head.full)
-        self.set_layout(self._users_layout)
 
     def laid_out(self, batch: Batch) -> Batch:
         """Return the batch with its inputs in the model's memory layout."""
@@ -258,7 +257,7 @@ class Replica:
             "grid": self.head.grid,
             "frozen_head": self.head.frozen,
             **self.settings._asdict(),
-            "model": self.model.state_dict(),
+            "model": state_of(self.model),
             **self.updater.state_dict(),
         }
 
@@ -269,7 +268,7 @@ class Replica:
         names = "tf32", "pass_cells", "float16", "float32_grids"
         further = {name: state[name] for name in names if name in state}
         self.adopt(ExecutionSettings(state["channels_last"], bfloat16, **further))
-        self.model.load_state_dict(state["model"])
+        load_state(self.model, state["model"])
         self.updater.load_state_dict(state)
 
     def samples_with_room(self, wanted: int, grid: Grid) -> int:

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.optim.optimizers import required_arguments
+from coarsefine.runtime.serialization import filled
 
 LATE_DECAY, LONG_DECAY = (0.1, 0.7), (0.05, 0.3)
 """The default schedules, as the shares of the budget at which their plateau starts and ends."""
@@ -89,7 +90,8 @@ class LRSchedule:
         self._scheduler_steps, self._lrs = state["ticks"], state["rates"]
         self._plateau, self.epoch_losses = state["plateau"], state["epoch_losses"]
         if self._scheduler is not None:
-            self._scheduler.load_state_dict(state["scheduler"])
+            own = self._scheduler.state_dict()
+            self._scheduler.load_state_dict(filled(state["scheduler"], own))
 
     def _make_scheduler(self, factory: Callable[..., Any], length: int) -> None:
         required = required_arguments(factory)

@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.optim.average import restart_average, update_average
+from coarsefine.runtime.serialization import filled
 from coarsefine.runtime.torch_compat import forget_parameter_count
 
 
@@ -65,7 +66,7 @@ class Updater:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(filled(state["optimizer"], self.optimizer.state_dict()))
         if isinstance(self.optimizer, LBFGS):
             forget_parameter_count(self.optimizer)
         if state["scaler"]:

@@ -1,5 +1,7 @@
 """A run's events as TensorBoard scalars and text."""
 
+import zlib
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from coarsefine.training.events import Event
 class TensorBoardLogger:
     """A listener that logs events to TensorBoard. It writes nothing until the run starts."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, run: str | None) -> None:
+        """`run` tells this run's earlier attempts from other logs. Without it there are none."""
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
@@ -19,7 +22,8 @@ class TensorBoardLogger:
                 f"TensorBoard cannot be imported: {describe(error)}. Run 'pip install tensorboard'."
             ) from error
         self._writer_class = SummaryWriter
-        self._folder = folder
+        self._folder, self._is_new = folder, run is None
+        self._suffix = f".coarsefine-{zlib.crc32(ascii(run).encode()):08x}"
         self._writer: Any = None
 
     def __enter__(self) -> "TensorBoardLogger":
@@ -47,8 +51,19 @@ class TensorBoardLogger:
     def _begin(self, step: int) -> None:
         """Open the writer, hiding what an earlier attempt logged from `step` on."""
         try:
-            self._writer = self._writer_class(str(self._folder), purge_step=step)
+            folder = str(self._own_folder())
+            self._writer = self._writer_class(folder, purge_step=step, filename_suffix=self._suffix)
         except OSError as error:
             raise CoarsefineError(
                 f"Cannot log to {self._folder}: {describe(error)}. Name a writable folder."
             ) from error
+
+    def _own_folder(self) -> Path:
+        """Return the folder, or a subfolder if it has others' logs, which ours would hide."""
+        folder, numbers = self._folder, count(2)
+        while any(
+            self._is_new or not file.name.endswith(self._suffix)
+            for file in folder.glob("*tfevents*")
+        ):
+            folder = self._folder / f"run-{next(numbers)}"
+        return folder

@@ -1,17 +1,27 @@
 """The checkpoint file: written atomically, and read without running any code."""
 
-import io
 import zipfile
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import nn
 
 from coarsefine.errors import CoarsefineError, describe, warn
-from coarsefine.runs.migrations import CHECKPOINT_VERSION, migrate
+from coarsefine.plan import STORED_NAMES
+from coarsefine.runs.migrations import (
+    CHECKPOINT_VERSION,
+    load_released,
+    migrate,
+    remove_prefixes,
+    replica_states,
+)
+from coarsefine.runtime import serialization
 from coarsefine.runtime.files import atomic_write
+from coarsefine.surgery.state import tensors
+from coarsefine.surgery.wrappers import matching_names
 
 MAPPED_BYTES = 2**30
 """A larger file is mapped and not read: its auxiliary variables may not fit in memory."""
@@ -28,9 +38,11 @@ class CheckpointWriter:
         previous.unlink(missing_ok=True)
         with atomic_write(self.path) as file:
             try:
-                torch.save(
+                serialization.save(
                     {"format_version": CHECKPOINT_VERSION, "identity": self.identity, **state}, file
                 )
+            except serialization.UnstorableError as error:
+                raise _unstorable("The run's state", error) from error
             except RuntimeError as error:
                 # torch reports a failed write as an error of its own.
                 if isinstance(error.__context__, OSError):
@@ -67,22 +79,47 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def match_names(checkpoint: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Make a checkpoint name tensors and layers as `model` does, and return its identity.
+
+    A plan has the names of the model that it was made for, which may have had other wrappers.
+    """
+    remove_prefixes(checkpoint, model)
+    own = dict(model.named_modules()) | tensors(model)
+
+    def renamed(names: Collection[str]) -> tuple[str, ...]:
+        return tuple(matching_names(names, own).values())
+
+    for stage in checkpoint["course"]["plan"]:
+        stage |= {key: renamed(stage[key]) for key in ("top", "trained") if key in stage}
+        if pipeline := stage.get(STORED_NAMES["pipeline"]):
+            pipeline["cuts"] = renamed(pipeline["cuts"])
+    for replica in replica_states(checkpoint):
+        frozen = replica["frozen_head"]
+        replica["frozen_head"] = dict(zip(renamed(frozen), frozen.values(), strict=True))
+    return checkpoint["identity"]
+
+
 def previous_of(path: Path) -> Path:
     return path.with_suffix(".previous.pt")
 
 
-def check_storable(state: object, owner: str) -> None:
-    """Refuse, before training, a state that could be saved but never read back."""
-    buffer = io.BytesIO()
+def check_storable(state: object, owner: str, initial: object = None) -> None:
+    """Refuse, before training, a state that could not be read back into the `initial` one."""
     try:
-        torch.save(state, buffer)
-        buffer.seek(0)
-        torch.load(buffer, weights_only=True)
+        stored = serialization.round_trip(state)
+        if initial is not None:
+            serialization.filled(stored, initial)
     except Exception as error:
-        raise CoarsefineError(
-            f"{owner} cannot go into a checkpoint. It may hold only tensors and Python's own "
-            "types. Convert NumPy numbers with float(), and arrays with torch.from_numpy()."
-        ) from error
+        raise _unstorable(owner, error) from error
+
+
+def _unstorable(owner: str, error: Exception) -> CoarsefineError:
+    cause = error if isinstance(error, serialization.UnstorableError) else describe(error)
+    return CoarsefineError(
+        f"{owner} cannot go into a checkpoint: {cause}. Keep it as tensors, NumPy arrays or "
+        "Python's own types, or train without out."
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -91,4 +128,4 @@ def _read(path: Path) -> dict[str, Any]:
         if (member := archive.testzip()) is not None:
             raise ValueError(f"the checksum of {member} is wrong")
     large = path.stat().st_size > MAPPED_BYTES
-    return migrate(dict(torch.load(path, "cpu", weights_only=True, mmap=large)), path)
+    return migrate(dict(load_released(path, mmap=large)), path)

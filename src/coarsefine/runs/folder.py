@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,43 +14,54 @@ import yaml
 from torch import nn
 
 from coarsefine.errors import CoarsefineError, describe
+from coarsefine.runs import ownership
 from coarsefine.runs.checkpoints import previous_of
+from coarsefine.runs.migrations import load_released, with_plain_names, wrote_unmarked_weights
+from coarsefine.runtime import serialization
 from coarsefine.runtime.files import (
     LOCK,
-    PARTIAL,
     atomic_write,
+    foreign_file_error,
     read_json,
     to_json,
     write_json,
     write_text,
 )
 from coarsefine.surgery.extra_state import extra_states
-from coarsefine.surgery.state import cpu_copy
+from coarsefine.surgery.state import State
+from coarsefine.surgery.state_dicts import copy_of_state, load_state, state_of
+from coarsefine.surgery.wrappers import unwrapped
 from coarsefine.training.events import Event
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, WEIGHTS_FORMAT = 1, 2
 EXTRA_STATE = "extra_state"
+"""Where model.safetensors has the entries that it cannot hold as tensors."""
+EXTRA_TENSOR, METADATA_BYTES = "__extra_state__", 2**25
+"""The file's metadata has a limit, so larger extra state goes into a tensor of bytes."""
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
+        self.split = self.path / "split.npz"
         self.events = self.path / "events.jsonl"
         self.checkpoint = self.path / "checkpoint.pt"
         self.weights = self.path / "model.safetensors"
         self.report = self.path / "report.html"
         self.summary = self.path / "summary.json"
         """Written last: a run has finished if and only if it has one."""
-        self._files = (
-            self.summary,
-            previous_of(self.checkpoint),
-            self.checkpoint,
-            self.weights,
-            self.report,
-            self.events,
-            self.config,
-        )
+        self._files: dict[Path, Callable[[Path], bool | None]] = {
+            self.summary: ownership.is_summary,
+            previous_of(self.checkpoint): ownership.is_checkpoint,
+            self.checkpoint: ownership.is_checkpoint,
+            self.weights: self._is_weights,
+            self.report: ownership.is_report,
+            self.events: ownership.is_events,
+            self.split: lambda path: None,
+            self.config: ownership.is_config,
+        }
+        """Each file with the test of whether a run wrote it, in the order of their removal."""
 
     def has_been_used(self) -> bool:
         """Return whether a run has begun to write here."""
@@ -75,25 +87,26 @@ class RunFolder:
         return self.checkpoint.exists()
 
     def check_free(self, resume: bool, overwrite: bool) -> None:
-        """Refuse to write over anything unasked."""
+        """Refuse to write over a run unasked, and ever to write over a file that is no run's."""
         if resume and overwrite:
             raise CoarsefineError("Choose one of resume and overwrite.")
         if not self.path.exists():
             return
         if not self.path.is_dir():
             raise CoarsefineError(f"{self.path} is a file. Choose a folder for the run.")
-        present = {path.name.removesuffix(PARTIAL) for path in self.path.iterdir()}
-        ours = present & {file.name for file in self._files}
-        if self.config.exists() and b"format_version" not in self.config.read_bytes():
-            raise CoarsefineError(
-                f"{self.config} was not written by a run, and a run would replace it. "
-                "Choose another folder."
-            )
+        foreign = self._foreign_files()
+        if resume and self.has_finished() and self.summary not in foreign:
+            # Nothing is written, unless the previous checkpoint takes the place of the last.
+            pair = self.checkpoint, previous_of(self.checkpoint)
+            foreign = [file for file in foreign if file in pair and pair[1].exists()]
+        if foreign:
+            raise foreign_file_error(foreign[0], "a run")
+        ours = {file.name for file in self._files if file.exists()}
         saved = self.checkpoint.exists() or previous_of(self.checkpoint).exists()
         if overwrite or not ours or (resume and (saved or self.has_finished())):
             return
         # A run that died before its first checkpoint has nothing to lose.
-        if resume and ours <= {self.config.name, self.events.name, self.checkpoint.name}:
+        if resume and ours <= {self.config.name, self.split.name, self.events.name}:
             return
         if resume:
             raise CoarsefineError(
@@ -104,6 +117,32 @@ class RunFolder:
             f"{self.path} already holds a run ({', '.join(sorted(ours))}). Choose another folder, "
             "continue it with resume (--resume), or replace it with overwrite (--overwrite)."
         )
+
+    def _foreign_files(self) -> list[Path]:
+        """Return the files that have the name of a run's file, and are not known to be one."""
+        verdicts: dict[Path, bool | None] = {}
+        for file, is_ours in self._files.items():
+            if file.exists() or file.is_symlink():
+                try:
+                    verdicts[file] = is_ours(file)
+                except OSError:
+                    verdicts[file] = False
+        # A run takes the lock and writes its config before anything else.
+        has_begun = verdicts.get(self.config, False) is None and (self.path / LOCK).exists()
+        holds_run = has_begun or any(verdicts.values())
+        return [
+            file for file, ours in verdicts.items() if not (holds_run if ours is None else ours)
+        ]
+
+    def _is_weights(self, path: Path) -> bool | None:
+        if (verdict := ownership.is_weights(path)) is not False:
+            return verdict
+        with suppress(CoarsefineError, OSError, ValueError, LookupError, TypeError):
+            summary = read_json(self.summary) if self.summary.exists() else None
+            last = None if summary else json.loads(self.events.read_bytes().splitlines()[-1])
+            if wrote_unmarked_weights(summary, last and last["event"]):
+                return None
+        return False
 
     def remove_run(self) -> None:
         """Remove an earlier run's files, and no others."""
@@ -128,17 +167,27 @@ class RunFolder:
             ) from error
 
     def write_weights(self, model: nn.Module) -> None:
-        """Write the model's `state_dict`. What is no tensor goes into the file's metadata."""
-        state, metadata = cpu_copy(model.state_dict()), None
-        if others := {k: state.pop(k) for k in list(state) if not torch.is_tensor(state[k])}:
-            torch.save(others, content := io.BytesIO())
-            metadata = {EXTRA_STATE: base64.b64encode(content.getvalue()).decode()}
-        tensors = {name: tensor.contiguous() for name, tensor in state.items()}
+        """Write the model's state. What safetensors cannot hold goes into the file's metadata."""
+        state, metadata = copy_of_state(model), dict(ownership.WRITER)
+        tensors = {
+            name: state.pop(name).as_subclass(torch.Tensor).contiguous()
+            for name in list(state)
+            if _suits_safetensors(name, state[name])
+        }
+        if state:
+            serialization.save(state, content := io.BytesIO())
+            if content.tell() <= METADATA_BYTES:
+                metadata[EXTRA_STATE] = base64.b64encode(content.getvalue()).decode()
+            else:
+                tensors[EXTRA_TENSOR] = torch.frombuffer(content.getbuffer(), dtype=torch.uint8)
         with atomic_write(self.weights) as file:
             file.write(safetensors.torch.save(tensors, metadata))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.summary, {"format_version": FORMAT_VERSION, **summary})
+        write_json(
+            self.summary,
+            {"format_version": FORMAT_VERSION, **summary, "weights_format": WEIGHTS_FORMAT},
+        )
         previous_of(self.checkpoint).unlink(missing_ok=True)
 
     def read_config(self) -> dict[str, Any]:
@@ -159,25 +208,48 @@ class RunFolder:
             raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to open it.")
         return summary
 
-    def read_weights(self) -> dict[str, Any]:
+    def read_weights(self, model: nn.Module) -> State:
+        """Return the run's weights, under the names that `load_state` takes for `model`."""
         try:
-            state: dict[str, Any] = safetensors.torch.load_file(self.weights)
+            state: State = safetensors.torch.load_file(self.weights)
             with safetensors.safe_open(self.weights, "pt") as file:
-                if text := (file.metadata() or {}).get(EXTRA_STATE):
-                    state |= torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
-            return state
+                metadata = file.metadata() or {}
+            content = base64.b64decode(metadata.get(EXTRA_STATE, ""))
+            if EXTRA_TENSOR in state:
+                content = state.pop(EXTRA_TENSOR).numpy().tobytes()
+            if content:
+                state |= load_released(io.BytesIO(content))
         except Exception as error:
             raise CoarsefineError(
                 f"Cannot load {self.weights}: {describe(error)}. Restore it from a copy."
             ) from error
+        is_marked = ownership.WRITER.items() <= metadata.items()
+        return state if is_marked else with_plain_names(state, state_of(model))
 
-    def load_weights(self, model: nn.Module) -> None:
-        weights = extra_states(model) | self.read_weights()  # Release 0.1.0 stored none of those.
+    def load_weights(self, model: nn.Module, weights: State | None = None) -> None:
+        """Give the model all of the run's weights, or only those `weights`."""
+        state = weights
+        if state is None:
+            with unwrapped(model) as plain:
+                unstored = extra_states(plain)  # Release 0.1.0 stored none of those.
+            state = unstored | self.read_weights(model)
         try:
-            model.load_state_dict(weights)
+            load_state(model, state, strict=weights is None)
         except Exception as error:
             detail = " ".join(str(error).split())[:300]
             raise CoarsefineError(
                 f"Cannot load {self.weights} into the model: {detail}. "
                 "Use the model that the run was trained with."
             ) from error
+
+
+def _suits_safetensors(name: object, value: object) -> bool:
+    if not (isinstance(name, str) and isinstance(value, torch.Tensor)):
+        return False
+    if value.layout != torch.strided or value.is_quantized:
+        return False
+    try:
+        safetensors.torch.load(safetensors.torch.save({name: torch.empty(1, dtype=value.dtype)}))
+    except Exception:  # Which types it has depends on its version.
+        return False
+    return True

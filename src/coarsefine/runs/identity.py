@@ -24,6 +24,7 @@ from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.executors.replica import Replica
 from coarsefine.runtime.files import to_json
 from coarsefine.surgery.state import model_identity
+from coarsefine.surgery.state_dicts import state_of
 from coarsefine.tasks.problem import Problem
 
 HELD_VALUES, READ_VALUES = 2**28, 2**25
@@ -75,6 +76,7 @@ def run_identity(
     identity = recipe_identity(replica, problem, thorough)
     return {
         **identity,
+        "model": model_identity(replica.model, state_of(replica.model)),  # Wrappers may change.
         "method": method.pop("name"),
         **{f"method's {name}": to_json(value) for name, value in method.items()},
         "budget": f"{config.budget.amount:.12g} {config.budget.unit}",

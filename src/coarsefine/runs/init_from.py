@@ -9,6 +9,8 @@ from torch import nn
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.description import Description
 from coarsefine.runs.folder import RunFolder
+from coarsefine.surgery.state_dicts import state_of
+from coarsefine.surgery.wrappers import unwrapped
 from coarsefine.tasks.problem import Problem
 
 CONTINUED_LR = 0.5
@@ -31,13 +33,14 @@ class EarlierRun:
 
     def load_into(self, model: nn.Module) -> bool:
         """Copy each tensor whose name and shape the model has. Return whether that was all."""
-        stored, own = self.folder.read_weights(), model.state_dict()
+        stored, own = self.folder.read_weights(model), state_of(model)
         fitting = {
             name: tensor
             for name, tensor in stored.items()
             if name in own and getattr(own[name], "shape", None) == getattr(tensor, "shape", None)
         }
-        left = [name for name, _ in model.named_parameters() if name not in fitting]
+        with unwrapped(model) as plain:
+            left = [name for name, _ in plain.named_parameters() if name not in fitting]
         if len(left) > len(list(model.parameters())) / 2:
             raise CoarsefineError(
                 f"The run in {self.folder.path} has no weights of the right shape for most of the "
@@ -48,7 +51,7 @@ class EarlierRun:
             warn(
                 f"{', '.join(left[:6])} did not fit {self.folder.path}'s weights, and start afresh."
             )
-        model.load_state_dict(fitting, strict=False)
+        self.folder.load_weights(model, fitting)
         return not left
 
     def continued(self, problem: Problem) -> Problem:

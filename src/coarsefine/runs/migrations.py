@@ -1,16 +1,24 @@
-"""Bringing a released checkpoint up to today's format.
+"""Bringing a released checkpoint or weights file up to today's format.
 
 A migration spells out what its release did, and never refers to a default: those change.
 """
 
+import pickle
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import torch
+from torch import nn
 
 from coarsefine.errors import CoarsefineError
+from coarsefine.runtime import serialization
+from coarsefine.surgery.state import State, model_identity
+from coarsefine.surgery.state_dicts import state_of
+from coarsefine.surgery.wrappers import matching_names
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 
 
 def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -50,5 +58,84 @@ def _from_3(state: dict[str, Any]) -> None:
     state["selection"], state["stop"] = {}, False
 
 
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2, 3: _from_3}
+def _from_4(state: dict[str, Any]) -> None:
+    """Format 5 has the plain model's names. Only the model can say which those are."""
+    state["has_prefixes"] = True
+
+
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2, 3: _from_3, 4: _from_4}
 """For each older format, what changes a checkpoint into the next one."""
+
+
+def remove_prefixes(checkpoint: dict[str, Any], model: nn.Module) -> None:
+    """Take the prefixes of the model's wrappers out of a checkpoint from before format 5."""
+    if not checkpoint.pop("has_prefixes", False):
+        return
+    own, identity = state_of(model), checkpoint["identity"]
+    names = matching_names(checkpoint["executor"]["model"], own)
+    if identity["model"] == model_identity(model, {old: own.get(names[old]) for old in names}):
+        identity["model"] = model_identity(model, own)
+    for replica in replica_states(checkpoint):
+        replica["model"] = with_plain_names(replica["model"], own)
+    if best := checkpoint["selection"].get("best_weights"):
+        checkpoint["selection"]["best_weights"] = with_plain_names(best, own)
+
+
+def replica_states(checkpoint: dict[str, Any]) -> list[State]:
+    """Return each state of a model and its optimizer that a checkpoint holds."""
+    waiting = [snapshot["executor"] for snapshot in checkpoint["aside"]]
+    return [state for state in (checkpoint["executor"], checkpoint["untrained"], *waiting) if state]
+
+
+def with_plain_names(weights: State, own: State) -> State:
+    """Return weights that were stored with their wrappers' prefixes under the names of `own`."""
+    names = matching_names(weights, own)
+    return {names[name]: value for name, value in weights.items()}
+
+
+class _Unloaded:
+    """Stands in for a function or class that a file names, so that it is never imported."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def load_released(file: Path | IO[bytes], mmap: bool = False) -> Any:
+    """Read what any release saved, and run no code.
+
+    Before format 5, a `state_dict` was pickled as it was. One that names functions or classes, or
+    has objects under `_metadata` as neuraloperator's do, gets placeholders for them.
+    """
+
+    def rewound() -> Path | IO[bytes]:
+        if not isinstance(file, Path):
+            file.seek(0)
+        return file
+
+    try:
+        return serialization.load(file, mmap)
+    except pickle.UnpicklingError:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(rewound())
+    stand_ins: list[Any] = [(type("Unloaded", (_Unloaded,), {}), name) for name in names]
+    with torch.serialization.safe_globals(stand_ins):
+        return _with_placeholders(serialization.load(rewound(), mmap))
+
+
+def _with_placeholders(value: Any, key: Any = None) -> Any:
+    if key == "_metadata" or (isinstance(value, type) and issubclass(value, _Unloaded)):
+        return serialization.Placeholder("function")
+    if isinstance(value, _Unloaded):
+        raise ValueError("it holds an object that cannot be read without running code")
+    if type(value) in serialization.DICTS:
+        return type(value)({name: _with_placeholders(item, name) for name, item in value.items()})
+    if type(value) in serialization.SEQUENCES:
+        return type(value)(map(_with_placeholders, value))
+    return value
+
+
+def wrote_unmarked_weights(summary: dict[str, Any] | None, last_event: str | None) -> bool:
+    """Return whether a run got as far as its weights, in a release that did not mark that file."""
+    return last_event == "end" if summary is None else "weights_format" not in summary

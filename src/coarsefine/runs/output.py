@@ -14,10 +14,10 @@ from coarsefine.config.training import TrainConfig
 from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.report.progress import display
 from coarsefine.report.tensorboard import TensorBoardLogger
-from coarsefine.runs.checkpoints import load_checkpoint
+from coarsefine.runs.checkpoints import load_checkpoint, match_names
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.stored import StoredSettings
-from coarsefine.runtime.distributed import process_group
+from coarsefine.runtime.distributed import ProcessGroup, process_group
 from coarsefine.runtime.files import locked, write_text
 from coarsefine.training.events import Listener, Log, as_listener
 
@@ -64,6 +64,12 @@ class RunOutput(ExitStack):
         if not self.has_only_results:
             config.check_budget()
         return replace(config, method=methods.resolve(config.method))
+
+    def match_names(self, model: nn.Module, group: ProcessGroup) -> None:
+        """Make the run that is being resumed suit the wrappers that `model` has now."""
+        if self.stored is not None:
+            identity = group.run_on_leader(lambda: match_names(self.checkpoint or {}, model))
+            self.stored = replace(self.stored, identity=identity)
 
     def listeners(self, stack: ExitStack) -> list[Listener]:
         """Return what is to be given each event, open for as long as `stack` is."""
@@ -142,9 +148,10 @@ class RunOutput(ExitStack):
 
 def _tensorboard(option: bool | str | Path, folder: RunFolder | None) -> TensorBoardLogger | None:
     if isinstance(option, str | PathLike):
-        return TensorBoardLogger(Path(option).expanduser())
+        run = None if folder is None else str(folder.path.resolve())
+        return TensorBoardLogger(Path(option).expanduser(), run)
     if not option:
         return None
     if option is not True or folder is None:
         raise CoarsefineError("tensorboard must be a folder, or True together with out.")
-    return TensorBoardLogger(folder.path / "tensorboard")
+    return TensorBoardLogger(folder.path / "tensorboard", run="..")

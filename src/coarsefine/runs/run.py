@@ -1,5 +1,6 @@
 """One run, for `fit`, `compare` and the command: read, plan, train, write."""
 
+import copy
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,8 +33,9 @@ from coarsefine.runtime.distributed import (
 )
 from coarsefine.runtime.interrupts import Interrupted, deferred
 from coarsefine.runtime.torch_compat import import_optimizer_dependencies
-from coarsefine.surgery.extra_state import extra_state_preserved, extra_states
-from coarsefine.surgery.state import cpu_copy, model_identity, state_preserved
+from coarsefine.surgery.extra_state import extra_state_preserved
+from coarsefine.surgery.state import model_identity, state_preserved
+from coarsefine.surgery.state_dicts import copy_of_state, load_state, state_of
 from coarsefine.training.events import Log
 from coarsefine.training.preparation import TrainingData, placed, prepared
 from coarsefine.training.recovery import train_with_recovery
@@ -80,7 +82,7 @@ def train_model(
             if can_wind_down(error, mesh.copies):
                 _tell_followers(error, pipeline_group)
             raise
-        pipeline_group.scatter([(run, cpu_copy(model.state_dict()))] * pipeline_group.size)
+        pipeline_group.scatter([(run, copy_of_state(model))] * pipeline_group.size)
         return run
 
 
@@ -111,17 +113,19 @@ def _run(
     command: CommandRecord | None,
     mesh: Mesh,
 ) -> Run:
-    folder, stored = output.folder, output.stored
+    folder = output.folder
     with ExitStack() as stack:
         # Read.
         with Stopwatch() as reading:
             problem = stack.enter_context(prepared(model, data, config))
-        if config.init_from is not None and stored is None:
+        if config.init_from is not None and output.stored is None:
             earlier = EarlierRun.open(config.init_from)
             if earlier.load_into(model):
                 problem = earlier.continued(problem)
         problem = problem.on_mesh(mesh)
         method, group = methods.resolve(config.method), problem.group
+        output.match_names(model, group)
+        stored = output.stored
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)
         stack.callback(setup.replica.release)
         facts, (identity, changes) = facts_of(setup, command), _checked_identity(setup, output)
@@ -209,22 +213,34 @@ def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any
 
 
 def _check_states(setup: Setup) -> None:
-    replica = setup.replica
-    states = [setup.lr_schedule.state_dict(), replica.optimizer.state_dict()]
-    check_storable(states, "The state of the optimizer or scheduler")
-    if extra_states(replica.model):
-        # A pass, since a module may store nothing until it has had one. The probe reports errors.
-        with state_preserved(replica.model), torch.no_grad():
-            with suppress(Exception):
+    """Refuse what a checkpoint could not hold. Some state appears only with a pass or a step."""
+    replica, model = setup.replica, setup.replica.model
+    check_storable(setup.lr_schedule.state_dict(), "The state of the scheduler")
+    if setup.problem.config.optimizer_name is None:
+        twin = replica.optimizer
+        with suppress(Exception):  # Not every optimizer can be copied, or step without a closure.
+            twin = copy.deepcopy(twin)
+            for parameter in (p for group in twin.param_groups for p in group["params"]):
+                parameter.grad = torch.ones_like(parameter)
+            twin.step()
+        initial = replica.optimizer.state_dict()
+        check_storable(twin.state_dict(), "The state of the optimizer", initial)
+
+    def unusual_entries() -> dict[str, Any]:
+        return {name: x for name, x in state_of(model).items() if type(x) is not torch.Tensor}
+
+    if initial := unusual_entries():
+        with state_preserved(model), torch.no_grad():
+            with suppress(Exception):  # The probe reports errors.
                 replica.forward(setup.problem.example(), training=True)
-            for name, state in extra_states(replica.model).items():
-                check_storable(state, f"The model's {name}, from get_extra_state,")
+            for name, value in unusual_entries().items():
+                check_storable({name: value}, f"The entry {name} of the model's state", initial)
 
 
 def _finished_run(model: nn.Module, folder: RunFolder, group: ProcessGroup) -> Run:
     """Load the weights of a run that has already finished, and return its result."""
     group.run_on_leader(lambda: folder.load_weights(model))
-    model.load_state_dict(group.run_on_leader(lambda: cpu_copy(model.state_dict())))
+    load_state(model, group.run_on_leader(lambda: copy_of_state(model)))
     return _as_run(group.run_on_leader(folder.read_summary), folder)
 
 
@@ -240,7 +256,7 @@ def _follow(model: nn.Module, config: TrainConfig, mesh: Mesh) -> Run:
     if isinstance(outcome, BaseException):
         raise outcome
     run, weights = outcome
-    model.load_state_dict(weights)
+    load_state(model, weights)
     return run
 
 

@@ -12,7 +12,7 @@ import filelock
 
 from coarsefine.errors import CoarsefineError
 
-PARTIAL, LOCK = ".partial", ".lock"
+PARTIAL, LOCK = ".coarsefine.partial", ".lock"
 
 
 @contextmanager
@@ -22,7 +22,8 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("w+b") as file:
+            partial.unlink(missing_ok=True)  # A kill may have left one.
+            with partial.open("x+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -41,8 +42,11 @@ def locked(folder: Path) -> Iterator[None]:
 
     A read-only folder, or a file system that has no locks, is used without.
     """
+    file = folder / LOCK
+    if file.is_symlink() or file.is_dir() or (file.exists() and file.stat().st_size):
+        raise foreign_file_error(file, "a run")  # Locking would empty it.
     # A soft lock would outlive a killed run, and stop it from being resumed.
-    lock = filelock.FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
+    lock = filelock.FileLock(file, blocking=False, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout as error:
@@ -55,6 +59,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def foreign_file_error(path: Path, writer: str) -> CoarsefineError:
+    """Return the error for a user's file that is in the way of one that `writer` makes."""
+    return CoarsefineError(
+        f"{path} was not written by {writer}, and {writer} would replace it. Choose another "
+        "folder, or move the file away."
+    )
 
 
 def write_text(path: Path, text: str) -> None:

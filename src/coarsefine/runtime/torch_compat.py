@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
@@ -17,6 +18,10 @@ from torch.utils.data._utils import worker
 BatchNorm = _BatchNorm
 NormWithStatistics = _NormBase
 Conv = _ConvNd
+Dropout = _DropoutNd
+
+COMPILED_CHILD = "_orig_mod"
+"""The name under which the wrapper of `torch.compile` holds the model."""
 
 
 def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
@@ -31,7 +36,7 @@ def tensors_in(nested: Any) -> list[Tensor]:
 
 def is_compiled(model: nn.Module) -> bool:
     """Return whether the model came from `torch.compile` or `Module.compile`."""
-    return hasattr(model, "_orig_mod") or model._compiled_call_impl is not None
+    return hasattr(model, COMPILED_CHILD) or model._compiled_call_impl is not None
 
 
 def recompile_limit(limit: int) -> AbstractContextManager[Any]:
@@ -59,6 +64,11 @@ def parameter_dict(module: nn.Module) -> dict[str, Any]:
 def buffer_dict(module: nn.Module) -> dict[str, Any]:
     """Return the dict that holds a module's own buffers."""
     return module._buffers
+
+
+def child_dict(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's children."""
+    return module._modules
 
 
 def child_names(module: nn.Module) -> list[str]:

@@ -115,6 +115,7 @@ class Head:
         """Resize the head, and the optimizers' moments, for a surveyed grid."""
         named = tensors(self.model)
         before, full = self._surveys[self.grid].flats, self._surveys[self.full].flats
+        resized = {}
         for name, flat in self._surveys[grid].flats.items():
             tensor = named[name]
             old = before[name].features
@@ -128,7 +129,10 @@ class Head:
                 # What is not trained must come back exactly, so it always starts from full size.
                 values = self.frozen.setdefault(name, values)
                 old = full[name].features
-            self._assign(name, tensor, transfer(values, old, flat.features, flat.summed))
+            resized[name] = transfer(values, old, flat.features, flat.summed)
+        # Only now, so that running out of memory cannot leave the head on two grids.
+        for name, values in resized.items():
+            self._assign(name, named[name], values)
         self.grid = grid
 
     @contextmanager

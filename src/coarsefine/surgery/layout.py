@@ -20,10 +20,6 @@ def _kernels(model: nn.Module) -> list[nn.Parameter]:
     return [p for module in convolutions for p in module.parameters() if p.ndim > 3]
 
 
-def has_channels_last(model: nn.Module) -> bool:
-    return not all(kernel.is_contiguous() for kernel in _kernels(model))
-
-
 def crashes_channels_last(model: nn.Module) -> bool:
     """Return whether the model has a narrow strided 1×1 convolution on the CPU.
 

@@ -9,7 +9,7 @@ from torch import nn
 from coarsefine.data.batch import Batch
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.torch_compat import BatchNorm, NormWithStatistics
-from coarsefine.surgery.state import modes_preserved
+from coarsefine.surgery.modes import modes_preserved
 
 
 def mixes_samples(model: nn.Module) -> bool:

@@ -13,8 +13,11 @@ from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.files import to_json
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.extra_state import copy_extra_states, extra_state_preserved
+from coarsefine.surgery.modes import enter_train_mode
+from coarsefine.surgery.modes import modes_preserved as modes_preserved
 
 State = dict[str, Any]
+Strides = tuple[int, ...]
 
 
 def tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -29,9 +32,13 @@ def cpu_copy(state: State) -> State:
     return copied
 
 
-def model_identity(model: nn.Module) -> str:
-    """Return a short text that differs between models of different shapes."""
-    shapes = [(name, getattr(value, "shape", None)) for name, value in model.state_dict().items()]
+def model_identity(model: nn.Module, state: State | None = None) -> str:
+    """Return a short text that differs between models of different shapes.
+
+    It covers the names and shapes in `state`, which by default is the model's `state_dict`.
+    """
+    entries = model.state_dict() if state is None else state
+    shapes = [(name, getattr(value, "shape", None)) for name, value in entries.items()]
     digest = hashlib.blake2b(to_json(shapes).encode(), digest_size=4).hexdigest()
     return f"{sum(p.numel() for p in model.parameters()):,} parameters (shapes {digest})"
 
@@ -48,36 +55,41 @@ def set_data(tensor: Tensor, values: Tensor) -> None:
 
 
 @contextmanager
-def modes_preserved(model: nn.Module) -> Iterator[None]:
-    """Restore each module's train or eval mode on exit."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        yield
-    finally:
-        # Through `train`, which some layers override, and parents before their children.
-        for module, mode in modes:
-            if module.training != mode:
-                module.train(mode)
-
-
-@contextmanager
 def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put a model on `device` in train mode, and afterwards back on its own device and modes.
+    """Put a model on `device` in train mode, apart from the layers that the user has frozen.
 
-    If only some layers are in eval mode, the user froze them, and they stay so.
+    However the block ends, each layer gets its mode back, and each tensor its device, memory format
+    and `requires_grad`.
     """
     home, _ = device_and_dtype(model)
-    frozen = [module for module in model.modules() if model.training and not module.training]
-    with modes_preserved(model), torch.enable_grad():
-        try:
-            model.train()
-            for module in frozen:
-                module.eval()
+    before = {
+        name: (tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad)
+        for name, tensor in tensors(model).items()
+        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    }
+    try:
+        with modes_preserved(model), torch.enable_grad():
+            enter_train_mode(model)
             model.to(device)
             yield
-        finally:
-            model.zero_grad()
-            model.to(home)
+    finally:
+        model.zero_grad()
+        model.to(home)
+        for name, tensor in tensors(model).items():
+            if name in before:
+                _put_back(tensor, *before[name])
+
+
+def _put_back(
+    tensor: Tensor, device: torch.device, shape: torch.Size, strides: Strides, requires_grad: bool
+) -> None:
+    if tensor.shape == shape and tensor.stride() != strides and 0 not in strides:
+        values = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=device)
+        set_data(tensor, values.copy_(tensor.detach()))
+    elif tensor.device != device:
+        set_data(tensor, tensor.detach().to(device))
+    if tensor.is_leaf and tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 from coarsefine.errors import DivergedError
 from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.surgery.state import cpu_copy
+from coarsefine.surgery.state_dicts import copy_of_state
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
 
@@ -187,7 +187,7 @@ class Monitor:
                     self._state.selection.offer(
                         self._problem.group.broadcast(evaluator.criterion.merit(metrics)),
                         self._controller.total_steps,
-                        lambda: cpu_copy(model.state_dict()),
+                        lambda: copy_of_state(model),
                     )
             return metrics
 

@@ -18,6 +18,7 @@ from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
+from coarsefine.surgery.state_dicts import load_state
 from coarsefine.training.checkpointer import Checkpointer, CheckpointStore
 from coarsefine.training.fast_paths import FastPaths
 from coarsefine.training.fusion import FusionPair
@@ -173,7 +174,7 @@ class Trainer:
             if evaluator.criterion and selection.best_step is not None:
                 merit = self.problem.group.broadcast(evaluator.criterion.merit(metrics))
                 if selection.best_merit > merit:
-                    self.replica.model.load_state_dict(selection.best_weights)
+                    load_state(self.replica.model, selection.best_weights)
                     (metrics, seen), step = self._score(), selection.best_step
             examples = evaluator.examples()
         if seen:

@@ -13,6 +13,7 @@ from coarsefine import models
 from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.options import DemoOptions
 from coarsefine.comparison.compare import run_comparison
+from coarsefine.comparison.record import check_folder
 from coarsefine.comparison.trials import Workload
 from coarsefine.config.comparison import CompareOptions
 from coarsefine.config.training import Recipe, TrainConfig
@@ -54,6 +55,7 @@ def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
 def run(options: DemoOptions) -> None:
     check_positive("seconds", options.seconds)
     out = Path(options.out or tempfile.mkdtemp(prefix="coarsefine-demo-")).expanduser()
+    check_folder(out)
     print_status(
         f"1. A small ResNet gets {options.seconds:g} s to learn the {len(LETTERS)} letters in "
         f"{TRAIN:,} generated images of {EDGE}×{EDGE}."

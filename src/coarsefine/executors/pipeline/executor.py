@@ -37,6 +37,7 @@ from coarsefine.runtime.distributed import LostRankError, Mesh, ProcessGroup
 from coarsefine.runtime.interrupts import Interrupted
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.state import State, cpu_copy, tensors
+from coarsefine.surgery.state_dicts import copy_of_state, load_state
 from coarsefine.tasks.problem import Problem
 
 EXAMPLE_SAMPLES = 8
@@ -58,7 +59,7 @@ class PipelineExecutor(Executor):
         self._copies = problem.group
         if self._copies.size > 1:
             check_data_parallel(model := replica.model, replica.device, self._copies)
-            model.load_state_dict(self._copies.run_on_leader(lambda: cpu_copy(model.state_dict())))
+            load_state(model, self._copies.run_on_leader(lambda: copy_of_state(model)))
         self._rows_under_way: deque[Array] = deque()
         """For the batches whose reply is awaited, the samples of all copies."""
         self._worker: Worker | None = None
