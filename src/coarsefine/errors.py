@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 _noting: list[list[str]] = []
+_given: list[set[str]] = []
 
 
 class CoarsefineError(Exception):
@@ -46,7 +47,21 @@ def noted_warnings() -> Iterator[list[str]]:
         _noting.pop()
 
 
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Give none of our warnings twice, for work that may start over."""
+    _given.append(set())
+    try:
+        yield
+    finally:
+        _given.pop()
+
+
 def warn(message: str) -> None:
+    if any(message in given for given in _given):
+        return
+    for given in _given:
+        given.add(message)
     for noted in _noting:
         noted.append(message)
     warnings.warn(message, CoarsefineWarning, stacklevel=2)

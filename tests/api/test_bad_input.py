@@ -21,7 +21,7 @@ CASES = {
     "must be a pair": {"train": X},
     "channel axis": {"train": (X.flatten(1), Y)},
     "differ in shape": {"train": ([np.zeros((1, 8, 8)), np.zeros((1, 9, 9))], [0, 1])},
-    "real numbers": {"train": (X, np.array(["a", "b"] * 24))},
+    "array of numbers": {"train": (X, np.array(["a", "b"] * 24))},
     "Sample 17 of the train inputs": {"train": (WITH_NAN, Y)},
     "Sample 17 of the train targets": {"train": (X, WITH_NAN[:, 0, 0, :2])},
     "train has the label 2, but.*2 classes": {"train": (X, Y + 1)},

@@ -26,7 +26,7 @@ def test_plan_counts_the_activations_that_autograd_keeps(run, tmp_path):
     np.savez("d.npz", x=waves(40), y=waves(40, seed=1))
     layers = "nn.Conv2d(1, 8, 1), nn.Tanh(), nn.Conv2d(8, 1, 1)"
     (tmp_path / "own.py").write_text(f"from torch import nn\nm = lambda: nn.Sequential({layers})")
-    line = "plan d.npz --model own.py:m --method plain --steps 9 --batch-size 10 --json"
+    line = "plan d.npz --model own.py:m --method plain --loss mse --steps 9 --batch-size 10 --json"
     [stage] = json.loads(run(line))["stages"]
     # The input, tanh's result, and the loss's two arguments.
     assert stage["activation_bytes"] == 10 * 32 * 32 * 4 * (1 + 8 + 2)

@@ -15,7 +15,7 @@ import coarsefine as cf
 from coarsefine.data import rare_classes
 from coarsefine.data.batch import pair_entries
 from coarsefine.data.cases import Case, open_cases
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import LazySample
@@ -262,7 +262,7 @@ def test_large_label_maps_are_searched_whole_and_only_once_under_a_key(tmp_path,
 
     def opened(ignore_index):
         cases = [Case(lazy(one[None].astype(np.float32)), lazy(one), "a") for one in labels]
-        made = PatchSamples(cases, (8, 8), False, Store(1, tmp_path, kept_gb=1), Key("a", "b"))
+        made = PatchSamples(cases, (8, 8), False, Store(1, tmp_path, disk_gb=1), Key("a", "b"))
         made.entries = pair_entries("label map")
         read.clear()
         made.check_finite("inputs")

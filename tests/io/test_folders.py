@@ -14,7 +14,7 @@ RNG = np.random.default_rng(0)
 @pytest.mark.parametrize("name", ["val", "Valid", "validation", "test"])
 def test_given_splits_share_their_class_numbers(name, tmp_path):
     class_folders(tmp_path / "train", ("a", "b", "é c"), count=2)
-    class_folders(tmp_path / name, ("é c",), count=3)
+    class_folders(tmp_path / name, ("é c",), count=3, seed=1)
     for litter in (".DS_Store", "a/._0.png", "__MACOSX/a/0.png", ".ipynb_checkpoints/0.png"):
         (tmp_path / "train" / litter).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "train" / litter).write_text("litter")

@@ -1,4 +1,4 @@
-"""Groups that no split may cut, and warnings of splits that leak."""
+"""Groups that no split may cut."""
 
 import h5py
 import numpy as np
@@ -50,14 +50,8 @@ def test_a_given_split_that_cuts_a_group_is_refused(tmp_path):
         read(tmp_path, group=r"patient\d+")
 
 
-def test_copies_across_a_seeded_split_are_named_in_the_summary(run, tmp_path):
-    np.savez("a.npz", x=np.tile(X, (3, 1, 1, 1)), y=np.tile(PATIENTS % 2, 3))
-    run("train a.npz --steps 1 --method plain --out r")
-    assert "are also training samples" in (tmp_path / "r/summary.json").read_text()
-
-
-def test_one_target_vector_on_both_sides_is_warned_of_until_it_is_the_group(tmp_path):
+def test_one_target_vector_that_samples_share_is_one_group(tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=np.random.default_rng(0).random((8, 4))[PATIENTS])
-    with pytest.warns(CoarsefineWarning, match="the very targets.*--group"):
-        read(tmp_path / "a.npz")
+    with pytest.warns(CoarsefineWarning, match="only 8 different targets"):
+        assert_apart(read(tmp_path / "a.npz"))
     assert_apart(read(tmp_path / "a.npz", group="y"))

@@ -66,7 +66,7 @@ def test_labels_that_nifti_has_scaled(tmp_path, stored):
             image = nibabel.Nifti1Image(labels.astype(float), np.eye(4))
             image.set_data_dtype(stored)
             nibabel.save(image, tmp_path / folder / f"{n}.nii")
-    np.testing.assert_array_equal(read(tmp_path).train[1][0], labels)
+    np.testing.assert_array_equal(read(tmp_path, val_fraction=0).train[1][0], labels)
 
 
 def test_fractions_that_rounding_would_join_are_refused(tmp_path):
@@ -75,7 +75,7 @@ def test_fractions_that_rounding_would_join_are_refused(tmp_path):
         for n in range(4):
             np.save(tmp_path / folder / f"{n}.npy", np.eye(8) / 255)
     with pytest.raises(cf.CoarsefineError, match=r"0.npy holds fractions, such as 0, 0.0039"):
-        read(tmp_path)
+        read(tmp_path, val_fraction=0)
 
 
 def test_recordings_of_other_rates_and_channels(tmp_path):

@@ -52,7 +52,7 @@ def test_every_layout_reads_the_same(layout, tmp_path):
 
 def test_neuron_inverter_with_many_probes_and_its_own_splits(tmp_path):
     frames, sizes = RNG.normal(size=(9, 64, 7)).astype("f2"), {"train": 9, "val": 3, "test": 2}
-    arrays = {f"{split}_frames": frames[:size] for split, size in sizes.items()}
+    arrays = {f"{split}_frames": frames[:size] + size for split, size in sizes.items()}
     arrays |= {f"{split}_unitStar_par": PARAMETERS[:size] for split, size in sizes.items()}
     loaded = read(write(tmp_path / "cell.h5", arrays))
     assert (loaded.train[0].shape, loaded.val[0].shape) == ((9, 7, 64), (3, 7, 64))
@@ -68,7 +68,7 @@ def test_neuron_inverter_with_many_probes_and_its_own_splits(tmp_path):
 )
 def test_splits_by_folder_or_file_name(names, tmp_path):
     for name, size in zip(names, (8, 3), strict=True):
-        write(tmp_path / name, {"3Dmap": BOXES[:size], "unitPar": PARAMETERS[:size]})
+        write(tmp_path / name, {"3Dmap": BOXES[-size:] + size, "unitPar": PARAMETERS[:size]})
     loaded = read(tmp_path)
     assert (len(loaded.train[0]), len(loaded.val[0]), loaded.val_origin) == (8, 3, "val")
 

@@ -8,10 +8,9 @@ from coarsefine import CoarsefineError
 RNG = np.random.default_rng(0)
 
 
-def test_masks_under_another_name_are_no_class(tmp_path):
+def test_masks_beside_a_folder_of_another_name_are_no_class(tmp_path):
     (mask_folders(tmp_path) / "images").rename(tmp_path / "scans")
-    with pytest.raises(CoarsefineError, match="samples and their masks"):
-        read(tmp_path)
+    assert read(tmp_path).description.task.kind == "segment"
 
 
 def test_smoothed_masks_are_refused(tmp_path):
@@ -21,7 +20,7 @@ def test_smoothed_masks_are_refused(tmp_path):
 
 
 def test_splits_with_two_foreground_values_are_refused(tmp_path):
-    mask_folders(tmp_path / "train"), mask_folders(tmp_path / "val", foreground=255)
+    mask_folders(tmp_path / "train"), mask_folders(tmp_path / "val", 8, (32, 24), 255)
     with pytest.raises(CoarsefineError, match="0 and 255"):
         read(tmp_path)
 

@@ -33,7 +33,9 @@ def tiles(root, value, tag, dtype="float32"):
     return root
 
 
-@pytest.mark.filterwarnings("ignore:.*will flatter", "ignore:Several samples hold NaN")
+@pytest.mark.filterwarnings(
+    "ignore:Too many of the samples are identical", "ignore:Several samples hold NaN"
+)
 @pytest.mark.parametrize(
     ("value", "tag", "dtype", "options"),
     [

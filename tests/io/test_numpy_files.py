@@ -13,7 +13,7 @@ X, Y = RNG.integers(0, 256, (20, 3, 10, 12)).astype(np.uint8), np.arange(20) % 2
     [
         {"x": X, "y": Y},
         {"Images": np.moveaxis(X, 1, -1), "Labels": Y.astype(">i2")},
-        {"x_train": X, "y_train": Y, "x_test": X[:3], "y_test": Y[:3]},
+        {"x_train": X, "y_train": Y, "x_test": X[:3] + 1, "y_test": Y[:3]},
         {"train_inputs": np.asfortranarray(X), "train_targets": np.array(["cat", "dog"])[Y]},
     ],
 )
@@ -39,7 +39,7 @@ def test_arrays_under_other_names(tmp_path):
 
 
 def test_an_ambiguous_channel_axis_is_refused(tmp_path):
-    np.savez(tmp_path / "data.npz", x=np.zeros((20, 12, 100)), y=Y)
+    np.savez(tmp_path / "data.npz", x=np.random.default_rng(0).random((20, 12, 100)), y=Y)
     with pytest.raises(CoarsefineError, match="--channel-axis"):
         read(tmp_path / "data.npz")
     assert read(tmp_path / "data.npz", channel_axis="last").description.input_shape == [100, 12]

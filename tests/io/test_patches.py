@@ -76,9 +76,9 @@ def test_degraded_files_never_pass_for_clean(sides, tmp_path):
 
 def test_stacks_in_split_folders_with_and_without_a_channel_axis(tmp_path):
     x = waves(4, (8, 8)).numpy()
-    for split in ("train", "val"):
+    for split, noise in ("train", 2), ("val", 1):
         (tmp_path / split).mkdir()
-        np.save(tmp_path / split / "noisy.npy", x + 1)
+        np.save(tmp_path / split / "noisy.npy", x + noise)
         np.save(tmp_path / split / "clean.npy", x[:, 0])
     assert np.array_equal(read(tmp_path).val, [x + 1, x])
     np.save(tmp_path / "train" / "clean.npy", x[:, 0, :7])

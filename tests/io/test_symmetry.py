@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import save
+from helpers import class_folders, mask_folders, save
 
 from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.workload import assemble
@@ -77,13 +77,7 @@ def test_vectors_may_be_positions(tmp_path):
     assert augment_of(tmp_path) == (False, False)
 
 
-@pytest.mark.parametrize(("layout", "flips"), [("anywhere", True), ("one", False), ("pair", False)])
-def test_masks(tmp_path, layout, flips):
-    rng = np.random.default_rng(0)
-    for n in range(24):
-        y, x, other = rng.integers(6, 26, 3)
-        first, second = {"anywhere": (x, other), "one": (8, other), "pair": (x - 4, x + 4)}[layout]
-        mask = np.maximum(shape("pole", y, first), 2 * shape("pole", 32 - y, second))
-        save(tmp_path / "images" / f"{n}.png", picture(mask > 0, rng))
-        save(tmp_path / "masks" / f"{n}.png", mask.astype(np.uint8))
-    assert augment_of(tmp_path) == (flips, True)
+def test_masks_and_small_sets_are_not_mirrored_unless_that_is_asked_for(tmp_path):
+    for root in mask_folders(tmp_path / "masks"), class_folders(tmp_path / "few"):
+        assert augment_of(root) == (False, True)
+        assert augment_of(root, flip=True) == (True, True)

@@ -11,6 +11,8 @@ from helpers import assert_same, bright_or_dark, events, fit, flat, pooled, weig
 from torch import nn
 
 import coarsefine as cf
+from coarsefine.runs.folder import RunFolder
+from coarsefine.runs.split import read_split
 
 DATA = bright_or_dark(32, (16, 16))
 
@@ -129,9 +131,12 @@ def test_the_command_resumes_on_a_mended_file(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("coarsefine.training.trainer.Trainer._step", step)
         assert "Then resume" in run("train d.h5 --steps 4 --out r", 2)
-    write(slice(31))
+    before = read_split(RunFolder("r"))
+    write(slice(1, 32))
     run("train d.h5 --out r --resume")
-    assert "the split is new" in events(tmp_path / "r", "decision")[-1]["text"]
+    after = read_split(RunFolder("r"))
+    assert "goes on with the" in events(tmp_path / "r", "decision")[-1]["text"]
+    assert len(after.held_out) > 1 and set(after.held_out) <= set(before.held_out)
 
 
 @pytest.mark.parametrize("damage", [lambda file: file.write_bytes(b"PK"), lambda f: f.unlink()])

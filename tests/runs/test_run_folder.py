@@ -19,7 +19,7 @@ FILES = {
 def test_the_run_folder(tmp_path):
     model = flat()
     run = fit(model, DATA, DATA, steps=20, out=tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == FILES | {".lock"}
+    assert {path.name for path in tmp_path.iterdir()} == FILES | {".lock", "split.npz"}
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["format_version"], summary["steps"]) == (1, 20)
     assert (summary["metrics"], summary["seconds"]) == (run.metrics, run.seconds)

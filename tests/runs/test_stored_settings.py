@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import coarsefine as cf
 from coarsefine.config.reading import ReadOptions
-from coarsefine.runs.migrations import migrate
+from coarsefine.runs.migrations.checkpoints import migrate
 from coarsefine.runs.stored import StoredSettings
 
 DATA = bright_or_dark()

@@ -27,7 +27,8 @@ class Predictor:
         """Return each sample's class number, label map or values, on the CPU.
 
         Args:
-            inputs: A raw batch, channels first, or a path that `coarsefine predict` takes.
+            inputs: A raw batch, channels first; a tuple or a dict of such, if the run was trained
+                on one; or a path that `coarsefine predict` takes.
             probabilities: Return each class's probability, on axis 1, in place of the likeliest.
 
         Returns:

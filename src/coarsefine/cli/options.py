@@ -128,8 +128,8 @@ class EvaluateOptions:
     """What to score.
 
     Args:
-        split: By default the data's validation split, or the one that the run drew from it. Other
-            data without splits is scored whole.
+        split: By default the data's validation split, or all of data that has none, but for the
+            samples that the run has trained on.
         target_key: The name of the target array. By default as in training.
         targets: The .npy file of targets, or the table, as for train.
     """

@@ -1,9 +1,13 @@
 """From the options that `train`, `plan` and `compare` share to a model, its data and its recipe."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
+from torch import nn
 
 from coarsefine import models
 from coarsefine.cli.options import ModelOptions
@@ -12,17 +16,21 @@ from coarsefine.comparison.trials import Workload
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import CommandDefaults, Recipe
 from coarsefine.data.augment import Augment
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.data.rows import spread_subset
 from coarsefine.data.store import Store, open_store
 from coarsefine.io.description import Description
 from coarsefine.io.loading import Loaded, load
 from coarsefine.io.symmetry import Objections, objections
 from coarsefine.runs.init_from import EarlierRun
+from coarsefine.runs.split import StoredSplit
 from coarsefine.runs.stored import StoredSettings
 from coarsefine.training.preparation import TrainingData
 
 RESNETS = ("resnet", "cifar-resnet", "wide-resnet")
+UNIT_RANGE = 10
+"""A network soon learns an output's scale or offset if it is within this factor of one."""
 
 
 class Assembled(NamedTuple):
@@ -35,6 +43,7 @@ class Assembled(NamedTuple):
     """For the cache between runs. The workload's data has none, so that timings start alike."""
     notes: list[str]
     """Why a default was not used."""
+    split: SplitRecord
 
 
 def assemble(
@@ -44,17 +53,19 @@ def assemble(
     reading: ReadOptions,
     stored: StoredSettings | None = None,
     earlier: EarlierRun | None = None,
+    split: StoredSplit | None = None,
 ) -> Assembled:
     """Read the data and settle the command's defaults, or take what a resumed run has `stored`.
 
-    A run that starts from an `earlier` one has its network and standardisation.
+    A run that starts from an `earlier` one has its network and standardisation. `split` is that of
+    either run.
     """
     if stored is not None:
         reading = stored.complete_reading(reading)
-    loaded = load(path, reading, store := open_store(recipe.tuning_or_default))
+    loaded = load(path, reading, store := open_store(recipe.tuning_or_default), split)
     data = loaded.description
     design = _design(options, data, stored)
-    if earlier is not None and stored is None:
+    if earlier is not None:
         design = _design_like(earlier.summary["model"], options, data) or design
         before = earlier.data
         if before.input_shape[0] == data.input_shape[0] and before.own_scale == data.own_scale:
@@ -69,7 +80,16 @@ def assemble(
 
     make_model = partial(models.build, **design)
     if "options" not in design:
-        make_model = partial(build_own, design["name"], options.model_options, data)
+        build = partial(build_own, design["name"], options.model_options, data)
+        if other_run := stored or earlier:
+            scales = other_run.data.scales_outputs and data.target_std is not None
+        else:
+            scales = options.standardise and _needs_target_units(build, data)
+        data = replace(data, scales_outputs=scales)
+        make_model = partial(_own_model, build, data)
+    is_new_regression = data.target_std and data.corruption is None and stored is None
+    if recipe.loss is None and is_new_regression:
+        recipe = replace(recipe, loss=CommandDefaults.VALUE_LOSS)
     if recipe.lr is None and recipe.asks_for_adamw and design["name"] in RESNETS:
         recipe = replace(recipe, lr=CommandDefaults.RESNET_LR)
     if recipe.label_smoothing is None and data.task.kind == "classify" and recipe.loss != "focal":
@@ -78,12 +98,40 @@ def assemble(
     recipe = replace(recipe, augment=augment, task=data.task.name, ignore_index=data.task.ignored)
     recipe = replace(recipe, patch=data.input_shape[1:] if data.patches else None)
     training_data = TrainingData(
-        loaded.train, loaded.val, data.corruption, data.standardiser(), data.names, data.spacing
+        loaded.train,
+        loaded.val,
+        data.corruption,
+        data.standardiser(),
+        data.known_targets,
+        data.spacing,
     )
     training_data = replace(training_data, has_missing_cells=bool(data.missing))
     patch = loaded.catalogue.patch or reading.patch_edges
     workload = Workload(make_model, training_data, recipe)
-    return Assembled(workload, data, design, patch, loaded.key, notes)
+    return Assembled(workload, data, design, patch, loaded.key, notes, loaded.record)
+
+
+def _own_model(build: Callable[[], nn.Module], data: Description) -> nn.Module:
+    return models.in_target_units(build(), data)
+
+
+def _needs_target_units(build: Callable[[], nn.Module], data: Description) -> bool:
+    """Return whether the targets are far from unit scale, while the model's outputs are near it."""
+    if data.corruption is not None or data.target_mean is None or data.target_std is None:
+        return False
+    moments = zip(data.target_mean, data.target_std, strict=True)
+    if all(
+        std > 1 / UNIT_RANGE and max(std, abs(mean) / std) < UNIT_RANGE for mean, std in moments
+    ):
+        return False
+    model = build().eval()
+    try:
+        with torch.no_grad():
+            output = model(torch.randn(2, *data.input_shape, generator=torch.Generator()))
+        size = float(output.square().mean().sqrt())
+    except Exception:  # It gives no single tensor, or the checks before training will say why.
+        return False
+    return output.ndim > 1 and output.shape[1] == data.outputs and 1e-3 < size < UNIT_RANGE
 
 
 def _design(

@@ -1,7 +1,8 @@
 """How files are to be read."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from coarsefine.config.options import option
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
@@ -26,11 +27,23 @@ class ReadOptions(TargetOptions):
             file's path, such as 'patient[0-9]+'.
         nodata: The value of missing cells in inputs and fields, or nan. They stay out of
             statistics, resampling, losses and metrics. A TIFF's no-data tag needs no option.
-        own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ.
+        own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ,
+            unless they are CT.
+        background: The label, class name or colour that Dice leaves out, as in --background white,
+            or none. By default 0 or black, unless another class clearly surrounds the rest.
+        objects: The masks number each object. All objects are then read as one class.
+        masks_beside: Files named as in x_mask.png are the masks of the files beside them. By
+            default they are if they look like masks.
+        exif: Turn images upright as their EXIF tags say. By default they are turned, unless their
+            masks only fit them as they are stored.
+        alpha: Keep a band that is marked as transparency. By default it is kept if it holds a
+            picture, as an infrared band does.
+        unpack: Apply the attributes scale_factor, add_offset and _FillValue of HDF5 and Zarr
+            arrays. By default they are applied.
         channel_axis: Where the channels are in an array's samples, if their shape does not tell.
         input_key: The name of the input array, without its train or val part, or of a
-            table's column of files.
-        target_key: The name of the target array, likewise, or of a table's columns, as in a,b.
+            table's column of files, or of the folder of inputs.
+        target_key: The name of the target array or folder, or of a table's columns, as in a,b.
         one_per_file: Each HDF5 file is one sample. By default the shapes tell.
         targets: The .npy file of targets, when DATA is a .npy file of inputs, or the table
             of a folder's files.
@@ -51,6 +64,12 @@ class ReadOptions(TargetOptions):
     group: str | None = None
     nodata: float | None = option(None, flag=float | Literal["nan", "NaN"])
     own_scale: bool | None = None
+    background: int | str | None = None
+    objects: bool | None = None
+    masks_beside: bool | None = None
+    exif: bool | None = None
+    alpha: bool | None = None
+    unpack: bool | None = None
     channel_axis: Literal["first", "last", "none"] | None = None
     input_key: str | None = None
     target_key: str | None = None
@@ -64,6 +83,8 @@ class ReadOptions(TargetOptions):
     hole: int | None = None
     scale: int | None = None
     value_range: list[float] | None = None
+    unit_channels: list[int] | None = option(None, flag=False)
+    """The channels that are in physical units, which `own_scale` leaves as they are."""
     axis_is_stored: bool = option(False, flag=False)
     """Whether `channel_axis` was not given, but is what a resumed run had recorded."""
     pads_volumes: bool = option(False, flag=False)
@@ -100,6 +121,10 @@ class ReadOptions(TargetOptions):
             raise CoarsefineError(
                 "Restoration reads images at their own size. Use --patch, not --size."
             )
+
+    def filled_in(self, values: Mapping[str, Any]) -> "ReadOptions":
+        """Return the options with `values` in place of those that were left out."""
+        return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
 
     @property
     def restoration(self) -> Restoration | None:

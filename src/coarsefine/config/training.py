@@ -28,8 +28,10 @@ class CommandDefaults:
     """For the three built-in ResNets, if the options ask for AdamW. `fit` uses `DEFAULT_LRS`."""
     LABEL_SMOOTHING = 0.1
     """For the task "classify". `fit` uses none."""
+    VALUE_LOSS = "scaled-mse"
+    """For vectors and fields, whose channels may be in different units. `fit` uses mse."""
     FLIP = True
-    """For image files, unless they are measured pairs. `fit` does not augment."""
+    """For image files, if a check shows that it is safe. `fit` does not augment."""
     SHIFT = 0.0625
     """For image files, unless they are to be restored. `fit` does not augment."""
     STANDARDISE = True
@@ -49,7 +51,7 @@ TaskName = Literal[
 ]
 
 
-LossName = Literal["cross-entropy", "dice", "dice-ce", "focal", "mse", "l1"]
+LossName = Literal["cross-entropy", "dice", "dice-ce", "focal", "mse", "scaled-mse", "l1"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +86,11 @@ class Recipe(TargetOptions):
     These are the options that all arms of a comparison share.
 
     Args:
-        loss: cross-entropy, dice, dice-ce, focal, mse or l1. In Python also
-            `(outputs, targets) -> scalar`, which with a parameter `batch` also gets `batch.inputs`
-            and `batch.spacing`. By default mse for values and cross-entropy for labels,
-            but dice-ce for label maps that are cut into patches or are mostly one class.
+        loss: cross-entropy, dice, dice-ce, focal, mse, l1, or scaled-mse, which measures each
+            channel in its own deviation. In Python also `(outputs, targets) -> scalar`, which with
+            a parameter `batch` also gets `batch.inputs` and `batch.spacing`. Values get mse by
+            default, and in the command scaled-mse. Labels get cross-entropy, but dice-ce if they
+            are maps that are cut into patches or are mostly one class.
         metrics: Callables of `(outputs, targets)` or torchmetrics objects, in a list or a dict.
         label_smoothing: For cross-entropy and dice-ce. By default none in Python, and 0.1 for
             classes in the command.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch, Entry
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.fingerprints import TOTAL_VALUES, of_arrays
 from coarsefine.data.pyramid import Pyramid
 from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
 from coarsefine.data.samples import PART_VALUES, IndexedSamples
@@ -67,6 +68,12 @@ class ArraySamples(IndexedSamples):
         if isinstance(targets, LazyArray) and targets.dtype.kind == "f":
             return super().all_targets()
         return (as_tensor(np.array(chunk)) for chunk in chunks(targets))
+
+    def fingerprints(self, hashed_values: int) -> Array | None:
+        inputs = [x for x, e in zip(self.arrays, self.entries, strict=True) if e.role == "input"]
+        if isinstance(inputs[0], LazyArray) and inputs[0].size > TOTAL_VALUES:
+            return None
+        return np.add.reduce([of_arrays(array, hashed_values) for array in inputs])
 
     def cache_levels(self, levels: Sequence[Level]) -> None:
         for pyramid, entry in zip(self._pyramids, self.entries, strict=True):

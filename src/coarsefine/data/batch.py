@@ -10,7 +10,7 @@ from torch import Tensor
 
 from coarsefine.data.rows import Array
 from coarsefine.grids.level import Grid, Level, Rule
-from coarsefine.grids.resample import resample
+from coarsefine.grids.resample import is_integer, resample
 from coarsefine.grids.windows import Box, boxes, crop
 
 Role = Literal["input", "target"]
@@ -156,7 +156,7 @@ class Batch:
         for tensor, entry in zip(self.tensors, self.entries, strict=True):
             grid = entry.grid_at(level)
             if grid is not None and tensor.shape[-len(grid) :] != grid:
-                if entry.kind == "field" and not tensor.is_floating_point():
+                if entry.kind == "field" and is_integer(tensor):
                     tensor = tensor.float()
                 tensor = resample(tensor, grid, entry.rule_at(level), entry.periodic)
             if windows := entry.windows_at(level, positions, len(self)):

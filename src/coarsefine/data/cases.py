@@ -150,7 +150,7 @@ def _case(dataset: Any, row: int, name: str) -> Case:
             return values
         if _stays_in_file(values):
             return LazySample(values.__getitem__, tuple(values.shape), values.dtype)
-        if not (isinstance(values, np.ndarray) and values.dtype.kind in "biuf"):
+        if not (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
             if has_parts(values, batched=False):
                 raise CoarsefineError(ONE_OF_EACH)
             values = as_numbers(values, f"A part of {origin}")

@@ -11,7 +11,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from coarsefine.data.rows import Array, LazyArray, Slices, first_not_finite, not_finite_error
+from coarsefine.data.packing import Packing
+from coarsefine.data.rows import (
+    Array,
+    LazyArray,
+    Slices,
+    check_sample_count,
+    first_not_finite,
+    not_finite_error,
+)
 from coarsefine.errors import CoarsefineError, DamagedSampleError, describe, format_shape, warn
 
 with suppress(ImportError):
@@ -34,6 +42,7 @@ class Shard:
     """What the entries of a vector are called."""
     sources: tuple[Path, ...] = ()
     """The files that hold its values, which a link or a virtual dataset may have elsewhere."""
+    packing: Packing | None = None
 
     @property
     def count(self) -> int:
@@ -92,8 +101,11 @@ def datasets(group: h5py.Group, ancestors: tuple[h5py.Group, ...] = ()) -> dict[
     return found
 
 
-def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
-    """Return a dataset's shard, after looking for missing data, which HDF5 silently fills in."""
+def shard_of(dataset: h5py.Dataset, path: Path, key: str, unpack: bool = False) -> Shard:
+    """Return a dataset's shard, after looking for missing data, which HDF5 silently fills in.
+
+    With `unpack`, any scale, offset and fill value in its attributes are applied.
+    """
     stored = np.ravel(dataset.attrs.get("names", dataset.file.get("namePar", [])))
     names = tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in stored)
     shard = Shard(path.absolute(), key, dataset.shape, dataset.dtype, names=names or None)
@@ -108,9 +120,8 @@ def shard_of(dataset: h5py.Dataset, path: Path, key: str) -> Shard:
                 )
     elif dataset.size and not dataset.external and not _is_written(dataset):
         warn(f"Part of {shard} was never written, and reads as {dataset.fillvalue}.")
-    if packing := sorted({"scale_factor", "add_offset", "_FillValue"} & dataset.attrs.keys()):
-        hint = " --nodata names the value of missing cells." if "_FillValue" in packing else ""
-        warn(f"{shard} is read as it is stored: its {' and '.join(packing)} is not applied.{hint}")
+    if unpack and (packing := Packing.of(dataset.attrs, dataset.dtype)):
+        shard = replace(shard, packing=packing, dtype=np.dtype(np.float32))
     raw = [home / name for name, _, _ in dataset.external or ()]
     return replace(shard, sources=(*sources, *filter(Path.exists, raw)))
 
@@ -142,6 +153,7 @@ def concatenate_shards(shards: Sequence[Shard]) -> LazyArray:
             )
     dtype = np.result_type(*{shard.dtype for shard in shards}).newbyteorder("=")
     count = sum(shard.count for shard in shards)
+    check_sample_count(count, first if len(shards) == 1 else f"{first}, with the files beside it,")
     reader = _Reader(shards, dtype)
     return LazyArray(reader, (count, *first.sample_shape), dtype, read_region=reader.region)
 
@@ -179,7 +191,7 @@ class _Reader:
                 first = int(offsets[start])
                 where = () if shard.single else slice(first, first + end - start)
                 with readable(shard):
-                    samples[start:end] = self._dataset(int(numbers[start]))[where]
+                    samples[start:end] = self._values(int(numbers[start]), where)
         if (row := first_not_finite(samples)) is not None:
             raise not_finite_error(offsets[row], self._shards[numbers[row]])
         return samples
@@ -189,7 +201,11 @@ class _Reader:
         shard = self._shards[number]
         where = parts if shard.single else (row - int(self._starts[number]), *parts)
         with readable(shard):
-            return np.asarray(self._dataset(number)[where], self._dtype)
+            return np.asarray(self._values(number, where), self._dtype)
+
+    def _values(self, number: int, where: Any) -> Array:
+        stored, packing = self._dataset(number)[where], self._shards[number].packing
+        return stored if packing is None else packing.unpacked(stored)
 
     def _dataset(self, number: int) -> h5py.Dataset:
         """Return a shard's dataset, opened in this process: handles do not survive a fork."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from coarsefine.data import rare_classes
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case, DatasetCases, surveyed
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.fingerprints import of_arrays
 from coarsefine.data.regions import BLOCK_CELLS, LazySample, excerpts
 from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows
 from coarsefine.data.samples import SCAN_SECONDS, Samples
@@ -140,6 +141,11 @@ class PatchSamples(Samples):
             return find()
         store, key = self._kept
         return store.remembered(key.part(what).given(*settings), find)
+
+    def fingerprints(self, hashed_values: int) -> Array | None:
+        if not isinstance(self.cases, list) or self.reads_ahead:
+            return None
+        return of_arrays([case.inputs for case in self.cases], hashed_values)
 
     def peek(self, count: int) -> Batch:
         rows = np.resize(spaced_rows(self.count, count), count)
@@ -274,7 +280,7 @@ class PatchSamples(Samples):
         if not self.pads:
             return targets
         kind = self.entries[1].kind  # It is "other" until the task is known.
-        are_labels = kind == "label map" or (kind == "other" and targets.dtype.kind != "f")
+        are_labels = kind == "label map" or (kind == "other" and targets.dtype.kind not in "fc")
         fill = PATCH_PADDING if are_labels else math.nan
         dtype = np.promote_types(targets.dtype, np.int32 if are_labels else np.float32)
         padded = np.full((*targets.shape[: -len(grid)], *grid), fill, dtype)

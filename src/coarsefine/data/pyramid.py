@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.rows import (
     CHUNK_VALUES,
     Array,
@@ -63,7 +63,7 @@ class Pyramid:
             self._read = store.share_arrays(allocate if fits else list)
         for grid, rule in wanted:
             if (grid, rule) not in self._levels:
-                kept = self._key and store.open_kept(self._key_at(self._key, grid, rule))
+                kept = self._key and store.open_cached(self._key_at(self._key, grid, rule))
                 if kept:
                     self._levels[grid, rule] = [*kept, np.ones(len(self.full), bool)]
                 else:
@@ -78,7 +78,7 @@ class Pyramid:
 
     def keep_level(self, grid: Grid, rule: Rule) -> bool:
         """Make all of a level for later runs, on several threads. Return whether it had room."""
-        assert self._key is not None and self.store is not None and self.store.kept is not None
+        assert self._key is not None and self.store is not None and self.store.disk is not None
         shape, dtype = self._shape(grid), self._dtype(rule)
         step = max(1, CHUNK_VALUES // math.prod(self.full.shape[1:]))
         tasks = np.split(np.arange(len(self.full)), range(step, len(self.full), step))
@@ -92,7 +92,7 @@ class Pyramid:
             return [cells]
 
         key = self._key_at(self._key, grid, rule)
-        return self.store.kept.build(key, self.bytes_at(grid, rule), make)
+        return self.store.disk.build(key, self.bytes_at(grid, rule), make)
 
     def has_level(self, grid: Grid, rule: Rule) -> bool:
         return bool(self._levels.get((grid, rule)))
@@ -138,7 +138,7 @@ class Pyramid:
                 and cached[0].flags.writeable
                 and cached[1].all()
             ):
-                self.store.keep_later(self._key_at(self._key, *level), cached[0])
+                self.store.save_later(self._key_at(self._key, *level), cached[0])
 
     def _allocate(self, store: Store, shape: tuple[int, ...], dtype: np.dtype) -> Cached:
         if not store.has_room(math.prod(shape) * dtype.itemsize):
@@ -165,7 +165,7 @@ class Pyramid:
     def _dtype(self, rule: Rule) -> np.dtype:
         """Return the source's dtype, unless means of small integers would be lost by rounding."""
         dtype = self.full.dtype.newbyteorder("=")
-        if rule == "decimate" or dtype.kind == "f":
+        if rule == "decimate" or dtype.kind in "fc":
             return dtype
         if self._roundable is None:
             sample = take(self.full, spaced_rows(len(self.full), 4))

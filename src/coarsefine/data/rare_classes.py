@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.regions import BLOCK_CELLS, Sample
 from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.store import Store
@@ -57,7 +57,7 @@ def search_once(
         found = list(each)
         return [np.concatenate(found), np.cumsum([len(rows) for rows in found])]
 
-    rows, ends = store.kept_arrays(key.part("rare classes").given(ignore_index), 0, make)
+    rows, ends = store.cached_arrays(key.part("rare classes").given(ignore_index), 0, make)
     return np.split(rows, ends[:-1])
 
 

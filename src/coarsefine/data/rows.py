@@ -10,12 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from coarsefine.errors import NotFiniteError
+from coarsefine.errors import CoarsefineError, NotFiniteError
 
 Array = NDArray[Any]
 Slices = tuple[slice, ...]
 CHUNK_VALUES = 2**22
 SHORT_VECTOR = 256
+MOST_SAMPLES = 10**8
+"""Shuffling and splitting keep a few numbers for each sample in memory."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,21 @@ class LazyArray:
 Rows = Array | LazyArray
 
 
+def check_sample_count(count: int, origin: object) -> None:
+    if count > MOST_SAMPLES:
+        raise CoarsefineError(
+            f"{origin} declares {count:,} samples, and the limit is {MOST_SAMPLES:,}. Check that "
+            "its first axis counts the samples, or save a part of it."
+        )
+
+
 def as_tensor(array: Array) -> Tensor:
     """Return `array` as a tensor, in a byte order and dtype for which torch has kernels."""
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int32 if dtype.itemsize == 2 else np.int64)
+    if min(array.strides, default=0) < 0:  # A mirrored view, which torch cannot share.
+        return torch.from_numpy(np.array(array, dtype, order="C"))
     return torch.from_numpy(array.astype(dtype, copy=False))
 
 
@@ -141,7 +153,7 @@ def spread_subset(array: Rows) -> Array:
 
 def first_not_finite(samples: Array) -> int | None:
     """Return the row of the first sample that holds NaN or infinity, if any does."""
-    if samples.dtype.kind != "f" or (finite := np.isfinite(samples)).all():
+    if samples.dtype.kind not in "fc" or (finite := np.isfinite(samples)).all():
         return None
     return int(np.argmin(finite.reshape(len(samples), -1).all(1)))
 

@@ -103,6 +103,10 @@ class Samples(ABC):
         """Return what `find` finds in the samples. Large ones keep it, as JSON, for later runs."""
         return find()
 
+    def fingerprints(self, hashed_values: int) -> Array | None:
+        """Return each sample's fingerprint, or None if that would mean reading much data."""
+        return None
+
     def loading_seconds(self) -> float:
         """Return how long a sample takes to load, if it is decoded anew at every level."""
         return 0.0

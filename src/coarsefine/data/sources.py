@@ -24,13 +24,14 @@ from coarsefine.data.allocator import Allocator
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.datasets import ONE_SHAPE, DatasetSamples, read_item
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.hdf5 import as_lazy_array
-from coarsefine.data.kept import Key
 from coarsefine.data.loaders import LoaderSamples, replicas
 from coarsefine.data.rows import (
     Array,
     LazyArray,
     Rows,
+    check_sample_count,
     chunks,
     first_not_finite,
     not_finite_error,
@@ -114,6 +115,7 @@ def is_map_style(data: Any) -> bool:
 def check_not_empty(count: int, name: str) -> None:
     if count == 0:
         raise CoarsefineError(f"{name} is empty. Give it at least one sample.")
+    check_sample_count(count, name)
 
 
 def check_counts(arrays: Sequence[Sized], entries: Sequence[Entry], name: str) -> None:
@@ -178,14 +180,14 @@ def as_rows(values: Any, origin: str) -> Rows:
 def as_array(values: Any, origin: str) -> Array:
     if isinstance(values, Tensor):
         values = values.float() if values.dtype == torch.bfloat16 else values
-        values = values.detach().cpu().numpy()
+        values = values.detach().cpu().resolve_conj().numpy()
     try:
         array = np.asanyarray(values)
     except ValueError as error:
         raise DifferingShapesError(f"The {origin} differ in shape. {ONE_SHAPE}") from error
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
+    if array.dtype.kind not in "biufc" or array.ndim == 0:
         raise CoarsefineError(
-            f"The {origin} must be an array of real numbers, one row for each sample; got "
+            f"The {origin} must be an array of numbers, one row for each sample; got "
             f"{array.dtype} of shape {array.shape}. Number text labels from 0."
         )
     return array
@@ -193,7 +195,7 @@ def as_array(values: Any, origin: str) -> Array:
 
 def check_finite(array: Rows, origin: str, first: int = 0) -> None:
     """Refuse NaN and infinity. A lazy array gets some seconds, and is checked as it is read."""
-    if array.dtype.kind != "f" or array.size == 0:
+    if array.dtype.kind not in "fc" or array.size == 0:
         return
     end = now() + 4 * SCAN_SECONDS
     for part in chunks(array):
@@ -251,10 +253,10 @@ def _decode(
         arrays = store.share_arrays(lambda: make(store))
     else:
         decoded = replace(key.part("decoded"), stamp=str(len(dataset)))
-        arrays = store.open_kept(decoded) or []
+        arrays = store.open_cached(decoded) or []
         if not arrays:
             size = len(dataset) * sum(part.nbytes for part in read_item(dataset, 0, name).tensors)
-            arrays = store.kept_arrays(decoded, size, make)
+            arrays = store.cached_arrays(decoded, size, make)
     if not arrays:
         return None
     entries = tuple(Entry(*fields) for fields in json.loads(arrays[-1].tobytes()))
@@ -300,11 +302,16 @@ def is_repeatable(
     one_shape: bool = False,
     known: dict[int, Batch] | None = None,
 ) -> bool:
-    """Return whether reading a sample draws no random number and always gives the same.
+    """Return whether reading a sample draws no random number and gives the same in every epoch.
 
     With `one_shape`, raise if those that are read differ in shape. As many as memory allows are
     put into `known`, so that they need not be read again.
     """
+    inner = dataset
+    while inner is not None:  # A subset, or any other wrapper, names what it wraps so.
+        if hasattr(inner, "set_epoch") or hasattr(inner, "epoch"):
+            return False
+        inner = getattr(inner, "dataset", None)
     like, known, room = None, {} if known is None else known, LARGE_BYTES
     start, states = now(), generator_states()
     for done, row in enumerate(np.resize(spaced_rows(len(dataset), REREADS), REREADS).tolist()):

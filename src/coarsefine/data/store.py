@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.kept import SPARE_DISK, KeptArrays, Key, Make
+from coarsefine.data.disk_cache import SPARE_DISK, DiskCache, Key, Make
 from coarsefine.data.rows import Array, is_channels_last
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.runtime.distributed import (
@@ -42,7 +42,7 @@ class Store(Allocator):
         memory_gb: float | None = None,
         folder: str | None = None,
         machine: ProcessGroup = SINGLE_PROCESS,
-        kept_gb: float = 0,
+        disk_gb: float = 0,
     ) -> None:
         self.free_bytes = usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
         """The bytes that are left of the memory budget."""
@@ -51,7 +51,7 @@ class Store(Allocator):
             or os.environ.get("COARSEFINE_CACHE")
             or platformdirs.user_cache_dir("coarsefine")
         )
-        self.kept = KeptArrays(self.folder, int(kept_gb * 1e9)) if kept_gb else None
+        self.disk = DiskCache(self.folder, int(disk_gb * 1e9)) if disk_gb else None
         self._machine = machine
         self._writers: list[threading.Thread] = []
         self._descriptors: dict[int, int] = {}
@@ -82,14 +82,14 @@ class Store(Allocator):
         """Return whether an array of `size` bytes fits in memory or on the disk."""
         return size <= self.free_bytes or size <= (1 - SPARE_DISK) * self.free_on_disk()
 
-    def kept_arrays(self, key: Key, size: int, make: Make) -> list[Array]:
+    def cached_arrays(self, key: Key, size: int, make: Make) -> list[Array]:
         """Return the arrays from `make`, which take about `size` bytes, or those that it once made.
 
         The ranks of a machine call it together.
         """
-        if (kept := self.kept) is not None:
-            is_kept = self._machine.run_on_leader(lambda: kept.build(key, size, make))
-            if arrays := self.open_kept(key) if is_kept else None:
+        if (disk := self.disk) is not None:
+            is_cached = self._machine.run_on_leader(lambda: disk.build(key, size, make))
+            if arrays := self.open_cached(key) if is_cached else None:
                 return arrays
             if size > LARGE and self._machine.is_leader:
                 warn(
@@ -99,23 +99,23 @@ class Store(Allocator):
                 )
         return self.share_arrays(lambda: make(self))
 
-    def open_kept(self, key: Key) -> list[Array] | None:
-        """Return an entry of the lasting cache, if all ranks of the machine can open it."""
-        arrays = None if self.kept is None else self.kept.open(key)
+    def open_cached(self, key: Key) -> list[Array] | None:
+        """Return an entry of the disk cache, if all ranks of the machine can open it."""
+        arrays = None if self.disk is None else self.disk.open(key)
         return arrays if all(self._machine.all_gather(arrays is not None)) else None
 
     def remembered(self, key: Key, find: Callable[[], Any]) -> Any:
         """Return what `find` returns or once returned, as it comes back from JSON."""
-        [text] = self.kept_arrays(
+        [text] = self.cached_arrays(
             key, 0, lambda _: [np.frombuffer(json.dumps(find()).encode(), np.uint8)]
         )
         return json.loads(text.tobytes())
 
-    def keep_later(self, key: Key, array: Array) -> None:
-        """Write a finished array to the lasting cache, while training goes on."""
-        if self.kept is not None and self._machine.is_leader:
+    def save_later(self, key: Key, array: Array) -> None:
+        """Write a finished array to the disk cache, while training goes on."""
+        if self.disk is not None and self._machine.is_leader:
             arguments = key, array.nbytes, lambda _: [array]
-            self._writers.append(threading.Thread(target=self.kept.build, args=arguments))
+            self._writers.append(threading.Thread(target=self.disk.build, args=arguments))
             self._writers[-1].start()
 
     def finish_writing(self) -> None:
@@ -188,8 +188,8 @@ class Store(Allocator):
 
 def open_store(tuning: Tuning) -> Store:
     """Return the store that the ranks of this machine share. All ranks call it together."""
-    machine, kept_gb = machine_group(process_group(tuning)), tuning.cache_limit_gb
-    return Store(tuning.cache_gb, tuning.cache_dir, machine, kept_gb if tuning.cache else 0)
+    machine, disk_gb = machine_group(process_group(tuning)), tuning.cache_limit_gb
+    return Store(tuning.cache_gb, tuning.cache_dir, machine, disk_gb if tuning.cache else 0)
 
 
 def open_cache(tuning: Tuning) -> Store | None:

@@ -18,6 +18,16 @@ SHORT_BLOCK = 8
 """Up to this length, adding a block's slices is faster than torch's reduction over it."""
 
 
+def is_integer(x: Tensor) -> bool:
+    """Return whether a tensor holds whole numbers or booleans, going by its dtype."""
+    return not (x.is_floating_point() or x.is_complex())
+
+
+def as_real(x: Tensor) -> Tensor:
+    """Return a batch as float32. Imaginary parts become further channels."""
+    return (torch.cat([x.real, x.imag], 1) if x.is_complex() else x).float()
+
+
 def resample(
     x: Tensor, grid: Grid, rule: Rule = "antialias", periodic: Sequence[int] = ()
 ) -> Tensor:
@@ -28,14 +38,16 @@ def resample(
     - `mean` averages what each new cell covers, so it conserves the integral.
     - `decimate` takes the value under each new cell's centre. It is the rule for label maps.
 
-    Floats keep their dtype. So do integers under `decimate`, and uint8 under `antialias` on the
-    CPU, which is rounded. Other integers become float32.
+    Floats, real or complex, keep their dtype. So do integers under `decimate`, and uint8 under
+    `antialias` on the CPU, which is rounded. Other integers become float32.
 
     NaN is a missing cell. On the CPU a new cell is the mean of those that are not, if it has any.
     Elsewhere looking would make the host wait, so one missing cell makes the new one missing.
     """
     if tuple(x.shape[x.ndim - len(grid) :]) == tuple(grid):
         return x
+    if x.is_complex():
+        return torch.complex(*(resample(part, grid, rule, periodic) for part in (x.real, x.imag)))
     y = _resample(x, grid, rule, periodic)
     if rule == "decimate" or not (x.is_cpu and x.is_floating_point()) or not y.sum().isnan():
         return y

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io.missing import NEAR_FLOAT_LIMIT
@@ -23,6 +25,7 @@ class WithPreprocessing(nn.Module):
 
     mean: Tensor
     std: Tensor
+    in_units: Tensor
 
     def __init__(self, trained: TrainedRun) -> None:
         super().__init__()
@@ -35,8 +38,19 @@ class WithPreprocessing(nn.Module):
         shape = (-1, *[1] * (len(data.input_shape) - 1))
         self.register_buffer("mean", torch.tensor(data.input_mean or [0], dtype=dtype).view(shape))
         self.register_buffer("std", torch.tensor(data.input_std or [1], dtype=dtype).view(shape))
+        in_units = torch.zeros(data.input_shape[0], dtype=torch.bool)
+        in_units[trained.reading.unit_channels or []] = True
+        self.register_buffer("in_units", in_units.view(shape))
+        known = data.inputs or [{"kind": "field", "key": None}]
+        self._entries = tuple(Entry("input", one["kind"], one["key"]) for one in known)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, *given: Tensor) -> Tensor:
+        """Several inputs come in the order of their tuple, or of their sorted keys."""
+        named = dict(zip(_in_order(self._entries), given, strict=True))
+        batch = Batch(tuple(named[entry] for entry in self._entries), self._entries)
+        return main_output(batch.with_inputs(self._scaled(batch.inputs)).call(self.model))
+
+    def _scaled(self, inputs: Tensor) -> Tensor:
         known = torch.ones_like(inputs, dtype=torch.bool)
         if self._nodata is not None:
             is_extreme = abs(self._nodata) > NEAR_FLOAT_LIMIT
@@ -46,13 +60,30 @@ class WithPreprocessing(nn.Module):
         if self._own_scale:
             axes = list(range(2, inputs.ndim))
             count = known.to(inputs.dtype).sum(axes, keepdim=True).clamp(min=1)
-            inputs = torch.where(known, inputs - inputs.sum(axes, keepdim=True) / count, 0)
-            std = (inputs.square().sum(axes, keepdim=True) / count).sqrt()
-            inputs = inputs / torch.where(std > 0, std, 1)
+            centred = torch.where(known, inputs - inputs.sum(axes, keepdim=True) / count, 0)
+            std = (centred.square().sum(axes, keepdim=True) / count).sqrt()
+            inputs = torch.where(self.in_units, inputs, centred / torch.where(std > 0, std, 1))
         inputs = (inputs - self.mean) / self.std
         if self._nodata is not None:
             inputs = torch.where(known, inputs, 0)
-        return main_output(self.model(inputs))
+        return inputs
+
+
+def _in_order(entries: Sequence[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: entry.key or 0)
+
+
+def _examples(trained: TrainedRun) -> dict[str, Tensor]:
+    """Return a batch of two for each input, by its name, in the order that `forward` takes."""
+    data = trained.data
+    if len(data.inputs or []) < 2:
+        return {"inputs": torch.ones(2, *data.input_shape, dtype=trained.preprocessor.dtype)}
+    return {
+        f"input_{one['key']}": torch.zeros(
+            2, *one["shape"], dtype=getattr(torch, one["dtype"].removeprefix("torch."))
+        )
+        for one in sorted(data.inputs or [], key=lambda one: one["key"])
+    }
 
 
 def export(trained: TrainedRun, out: Path) -> None:
@@ -61,17 +92,17 @@ def export(trained: TrainedRun, out: Path) -> None:
         raise CoarsefineError(f"--out must end in {' or '.join(SUFFIXES)}.")
     if suffix == ".onnx" and find_spec("onnxscript") is None:
         raise CoarsefineError("ONNX needs onnxscript. Run 'pip install onnxscript'.")
-    example = torch.ones(2, *trained.data.input_shape, dtype=trained.preprocessor.dtype)
-    any_batch = [{0: torch.export.Dim("batch", min=1)}]
+    examples, batch_size = _examples(trained), torch.export.Dim("batch", min=1)
+    any_batch = [tuple({0: batch_size} for _ in examples)]
     content = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
             module = WithPreprocessing(trained).eval()
-            program = torch.export.export(module, (example,), dynamic_shapes=any_batch)
+            program = torch.export.export(module, (*examples.values(),), dynamic_shapes=any_batch)
             if suffix == ".pt2":
                 torch.export.save(program, content)
             else:
-                names: dict[str, Any] = {"input_names": ["inputs"], "output_names": ["outputs"]}
+                names: dict[str, Any] = {"input_names": [*examples], "output_names": ["outputs"]}
                 converted = torch.onnx.export(
                     program, dynamic_shapes=any_batch, verbose=False, **names
                 )

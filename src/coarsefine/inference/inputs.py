@@ -1,9 +1,16 @@
 """Finds the samples to predict for, in a file of arrays or in files of one sample each."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from coarsefine.data.batch import Entry
 from coarsefine.data.rows import Rows
-from coarsefine.data.sources import check_finite
+from coarsefine.data.sources import as_rows, check_counts, check_finite, columns_of
+from coarsefine.data.store import Store
+from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io import formats
@@ -11,13 +18,43 @@ from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, tfrecords, zar
 from coarsefine.io.arrays.axes import axis_like, channels_first
 from coarsefine.io.arrays.naming import only_input
 from coarsefine.io.folders import decathlon
+from coarsefine.io.folders.mask_layouts import masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.missing import with_nan
 from coarsefine.io.paths import sample_files, warn_of_unread
 
 
-def check_exists(path: Path) -> None:
+def several_inputs(given: Any, trained: TrainedRun) -> Columns | None:
+    """Return the arrays in a tuple or a dict of inputs, or None if it is one plain batch."""
+    if (known := trained.data.inputs) is None:  # The run has not recorded them.
+        columns = columns_of((given, np.zeros(0)), "inputs")
+        values, entries = columns.values[:-1], columns.entries[:-1]
+    else:
+        entries = tuple(Entry("input", one["kind"], one["key"]) for one in known)
+        values = (given,) if entries[0].key is None else _in_order(given, entries)
+    if entries[0].key is None:
+        return None
+    arrays = tuple(as_rows(x, entry.title) for x, entry in zip(values, entries, strict=True))
+    check_counts(arrays, entries, "The batch")
+    for array, entry in zip(arrays, entries, strict=True):
+        check_finite(array, entry.title)
+    return Columns(arrays, entries)
+
+
+def _in_order(given: Any, entries: Sequence[Entry]) -> tuple[Any, ...]:
+    named = dict(enumerate(given)) if isinstance(given, tuple | list) else given
+    keys = [entry.key for entry in entries]
+    if not isinstance(named, Mapping) or named.keys() != set(keys):
+        form = f"a tuple of {len(keys)} inputs"
+        if isinstance(keys[0], str):
+            form = f"a dict of the inputs {', '.join(map(repr, keys))}"
+        raise CoarsefineError(f"The run was trained on {form}. Give the predictor the same.")
+    return tuple(named[key] for key in keys)
+
+
+def check_path(path: Path, trained: TrainedRun) -> None:
+    trained.check_one_input()
     if not path.exists():
         raise CoarsefineError(f"{path} does not exist. Check the path to the input.")
 
@@ -66,7 +103,7 @@ def stacked_inputs(path: Path, trained: TrainedRun) -> tuple[Rows, str, list[str
     if path.suffix.lower() == ".npy":
         inputs = numpy_files.load(path)
     elif zarr_files.holds_zarr(path):
-        inputs = zarr_files.inputs_in(path, key)
+        inputs = zarr_files.inputs_in(path, key, trained.data)
     elif tfrecords.holds_tfrecords(path):
         inputs, names = tfrecords.inputs_in(path)
     elif matlab.holds_matlab(path):
@@ -104,6 +141,9 @@ def input_files(path: Path) -> dict[Path, Path]:
 def open_files(path: Path, trained: TrainedRun) -> tuple[dict[Path, Path], Stacking]:
     """Return each sample's file with its name within `path`, and how they become samples."""
     names, data, channels = input_files(path), trained.data, None
+    if trained.reading.masks_beside:
+        masks = masks_among(list(names), path, True, Store())
+        names = {file: name for file, name in names.items() if file not in masks}
     if data.channel_files:
         if path.is_file():  # The other channels lie beside it.
             case = decathlon.case_path(path)
@@ -111,5 +151,5 @@ def open_files(path: Path, trained: TrainedRun) -> tuple[dict[Path, Path], Stack
             names = {file: Path(file.name) for file in beside} if case != path else names
         if channels := decathlon.channel_files(list(names)):
             names = {file: decathlon.case_path(names[file]) for file in channels}
-    form = Format.common_to(list(names), trained.reading.channel_axis, data, None, channels)
+    form = Format.common_to(list(names), trained.reading, data, None, channels)
     return names, Stacking.common_to(form, trained.reading, data)

@@ -12,8 +12,8 @@ from rich.markup import escape
 from rich.progress import Progress
 from torch import Tensor
 
-from coarsefine.data.regions import WHOLE, Sample, excerpts, samples_of
-from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, as_tensor
+from coarsefine.data.regions import WHOLE, Sample, samples_of
+from coarsefine.data.rows import Array, Rows, as_tensor
 from coarsefine.data.sources import as_rows, check_finite
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
@@ -22,7 +22,8 @@ from coarsefine.inference import inputs as reading
 from coarsefine.inference.maps import MapPredictor
 from coarsefine.inference.restorer import Restorer
 from coarsefine.inference.trained_run import TrainedRun
-from coarsefine.io.folders.stacking import Stacking, pad_or_crop, resized, standardised
+from coarsefine.io.folders.intensities import standardised
+from coarsefine.io.folders.stacking import Stacking, pad_or_crop, resized
 from coarsefine.io.missing import with_nan
 from coarsefine.tasks import outputs
 
@@ -49,6 +50,8 @@ class Predicting:
 
     def of_batch(self, batch: Any) -> Iterator[Array]:
         """Predict for raw samples, which are fitted and scaled as the run's files were."""
+        if (columns := reading.several_inputs(batch, self.trained)) is not None:
+            return (one for x in self.trained.predict(columns) for one in self._finished(x))
         data, rows = self.trained.data, as_rows(batch, "inputs")
         channels, *grid = data.input_shape
         if rows.ndim != len(grid) + 2 or rows.shape[1] != channels or len(rows) == 0:
@@ -62,7 +65,9 @@ class Predicting:
         else:
             rows = with_nan(rows, nodata)
         if data.own_scale:
-            rows = np.stack([standardised(cells) for cells in rows[:]])
+            rows = np.stack(
+                [standardised(x, self.trained.reading.unit_channels or ()) for x in rows[:]]
+            )
         is_resized = data.image_dtype is not None and data.corruption is None
         if is_resized and data.task.spatial and self.trained.reading.size is not None:
             scores = self.trained.predict(np.stack([resized(x, tuple(grid)) for x in rows[:]]))
@@ -73,7 +78,7 @@ class Predicting:
         return self.of_rows(rows)
 
     def of_path(self, path: Path) -> Iterator[Array]:
-        reading.check_exists(path)
+        reading.check_path(path, self.trained)
         if reading.is_stacked(path, self.trained):
             return self.of_rows(reading.stacked_inputs(path, self.trained)[0])
         names, stacking = reading.open_files(path, self.trained)
@@ -83,11 +88,12 @@ class Predicting:
         grid, data = inputs.shape[2:], self.trained.data
         if data.corruption is not None:
             yield from map(Restorer(self.trained).restored, (x[WHOLE] for x in samples_of(inputs)))
-        elif data.task.spatial and self._maps.slides_over(grid):
+            return
+        self.trained.check_rows(inputs)
+        if data.task.spatial and self._maps.slides_over(grid):
             for row, sample in enumerate(samples_of(inputs)):
-                yield self._by_windows(sample, grid, f"Sample {row}", is_first=row == 0)
+                yield self._by_windows(sample, grid, f"Sample {row}")
         else:
-            self.trained.check_scale(inputs)
             for scores in self.trained.predict(inputs):
                 yield from self._finished(scores)
 
@@ -107,10 +113,11 @@ class Predicting:
                 sample: Sample | None = own_size.lazy_sample(file)
                 if sample is None:
                     sample = own_size.fitted(form.checked(file), file)
-                yield self._by_windows(sample, form.grid_of(file), file.name, file == files[0])
+                self.trained.check_scale([(str(file), sample)])
+                yield self._by_windows(sample, form.grid_of(file), file.name)
                 del sample
             else:
-                yield self._in_one_pass(file, stacking, is_first=file == files[0])
+                yield self._in_one_pass(file, stacking)
 
     @property
     def _maps(self) -> MapPredictor:
@@ -125,12 +132,8 @@ class Predicting:
             scores = outputs.decided(task, scores)
         return scores.cpu().numpy()
 
-    def _by_windows(self, sample: Sample, own_grid: Grid, name: str, is_first: bool) -> Array:
+    def _by_windows(self, sample: Sample, own_grid: Grid, name: str) -> Array:
         grid, maps = sample.shape[1:], self._maps
-        if is_first and self.trained.data.image_dtype is None:
-            blocks = excerpts([sample], len(grid), CHUNK_VALUES)
-            some = np.concatenate([block.reshape(len(block), -1) for _, block in blocks], 1)
-            self.trained.check_scale(some[None])
         with Progress(console=Console(stderr=True), disable=math.prod(grid) < LONG) as bar:
             task = bar.add_task(escape(name), total=maps.window_count(grid, own_grid))
             try:
@@ -140,7 +143,7 @@ class Predicting:
             except CoarsefineError as error:
                 raise CoarsefineError(f"{name}: {error}") from error
 
-    def _in_one_pass(self, file: Path, stacking: Stacking, is_first: bool) -> Array:
+    def _in_one_pass(self, file: Path, stacking: Stacking) -> Array:
         data, cells = self.trained.data, stacking.form.checked(file)
         own_grid = cells.shape[1:]
         grid = stacking.resampled.get(file, own_grid)
@@ -148,8 +151,7 @@ class Predicting:
         if is_padded:
             stacking = replace(stacking, grid=tuple(map(max, grid, data.input_shape[1:])))
         inputs = np.array(stacking.fitted(cells, file))[None]
-        if is_first and data.image_dtype is None:
-            self.trained.check_scale(inputs)
+        self.trained.check_scale([(str(file), inputs[0])])
         scores = next(self.trained.predict(inputs))
         if data.task.kind == "segment":
             scores = resample(scores, inputs.shape[2:])

@@ -87,7 +87,7 @@ class Restorer:
         strides = [1, *(math.ceil(edge / 64) for edge in cells.shape[1:])]
         some = cells[tuple(slice(None, None, n) for n in strides)]
         if corruption.paired:
-            self.trained.check_scale(some[None])
+            self.trained.check_scale([("The input", some)])
             return
         span = (float(some.max()) - float(some.min())) / (corruption.high - corruption.low)
         if span > 10 + 10 * corruption.noise or 0 < span < 0.01:

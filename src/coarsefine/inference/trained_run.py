@@ -1,6 +1,6 @@
 """Using a finished run: its quality on other data, and its predictions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,18 +14,19 @@ from coarsefine import models
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.batch import Batch
+from coarsefine.data.batch import Batch, pair_entries
+from coarsefine.data.intensity_range import unlike_training
 from coarsefine.data.patches import PatchSamples
-from coarsefine.data.rows import Array, Rows, as_tensor
+from coarsefine.data.regions import Sample, samples_of
+from coarsefine.data.rows import Array, Rows, as_tensor, spaced_rows, subset
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import open_samples
-from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
+from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
 from coarsefine.grids.filters import mirrored
 from coarsefine.grids.windows import box
-from coarsefine.io import layouts
-from coarsefine.io.catalogue import Catalogue, Split
+from coarsefine.io.catalogue import Split
 from coarsefine.io.description import Description
 from coarsefine.io.folders.masks import are_colours
 from coarsefine.io.labels import (
@@ -36,14 +37,18 @@ from coarsefine.io.labels import (
     relabelled,
     renumbered,
 )
-from coarsefine.io.splits import groups_of, validation_mask
+from coarsefine.io.loading import open_splitter
+from coarsefine.io.splits import Splitter
 from coarsefine.runs.folder import RunFolder
+from coarsefine.runs.split import StoredSplit
 from coarsefine.runtime.devices import choose_device, device_and_dtype, without_tf32
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import check_problem, rejection
 from coarsefine.tasks.restoration.pairs import for_scoring
 from coarsefine.training.evaluation import score, score_cases
+
+CHECKED_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class TrainedRun:
     """How the training data was read."""
     preprocessor: Preprocessor
     batch_size: int
+    split: StoredSplit
 
     @classmethod
     def open(
@@ -73,7 +79,7 @@ class TrainedRun:
         data = Description.from_dict(summary["data"])
         design = summary["model"]
         if make_model is not None:
-            model = make_model(flags.get("model_options", {}), data)
+            model = models.in_target_units(make_model(flags.get("model_options", {}), data), data)
         elif "options" in design:
             check_choice("The run's model", design["name"], models.MODELS)
             model = models.build(**design)
@@ -91,13 +97,14 @@ class TrainedRun:
         preprocessor = Preprocessor(
             config, where, dtype, data.corruption, data.standardiser(), bool(data.missing)
         )
-        kept = ("size", "input_key", "target_key", "val_fraction", "split_seed", "group")
+        kept = ("size", "input_key", "target_key", "group")
         options = {name: flags[name] for name in kept if name in flags}
         if data.corruption is not None:
             options["task"] = data.corruption.kind
-        reading = ReadOptions(**options)
+        reading = data.reading(ReadOptions(**options))
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
-        return cls(model.to(where).eval(), data, reading, preprocessor, batch_size)
+        split = StoredSplit(folder, summary["data"])
+        return cls(model.to(where).eval(), data, reading, preprocessor, batch_size, split)
 
     def with_missing_cells(self) -> "TrainedRun":
         """Return the run for files whose tags name missing cells, even if its own had none."""
@@ -106,21 +113,24 @@ class TrainedRun:
 
     def evaluate(self, path: Path, options: ReadOptions, split: str | None) -> dict[str, Any]:
         """Score the model on a data set. Return what `coarsefine evaluate --json` prints."""
-        catalogue = layouts.find(path, options, Store(), self.data)
-        split, data, names = self._held_out_data(catalogue, path, options, split)
+        self.check_one_input()
+        splitter = open_splitter(path, options, Store(), self.data)
+        catalogue = splitter.catalogue
+        split, data, names = self._held_out_data(splitter, path, split)
         preprocessor = replace(self.preprocessor, fills_missing=catalogue.missing)
         corruption = self.data.corruption
         samples: Samples
         if isinstance(data, list):
             samples = PatchSamples(data, tuple(self.data.input_shape[1:]), catalogue.missing)
-            self.check_scale(samples.peek(8).inputs.numpy())
+            self.check_scale((case.name, case.inputs) for case in data[:CHECKED_SAMPLES])
         else:
-            self.check_scale(data[0])
+            self.check_rows(data[0])
             if corruption is not None:
                 data, corruption = for_scoring(corruption, data, str(path))
                 preprocessor = replace(preprocessor, corruption=corruption)
             samples = open_samples(data, split, None)
-        problem = check_problem(self.model, samples, None, preprocessor, self.data.names, str(path))
+        known = self.data.known_targets
+        problem = check_problem(self.model, samples, None, preprocessor, known, str(path))
         forward = partial(Batch.call, model=self.model)
         with without_tf32(problem.device):
             if isinstance(samples, PatchSamples):
@@ -137,28 +147,46 @@ class TrainedRun:
             ]
         return found
 
-    def check_scale(self, inputs: Rows) -> None:
-        """Warn of values in other units than training's, such as 0 to 1 for 0 to 255."""
-        if self.data.input_mean is None or self.data.input_std is None:
-            return
-        found = Standardiser.measure(inputs)
-        shift = np.abs(np.subtract(found.mean, self.data.input_mean) / self.data.input_std)
-        spread = np.divide(found.std, self.data.input_std)
-        if shift.min() > 10 or spread.min() > 10 or spread.max() < 0.02:
-            warn(
-                f"The inputs have mean {found.mean[0]:.3g} and deviation {found.std[0]:.3g}, "
-                f"against {self.data.input_mean[0]:.3g} and {self.data.input_std[0]:.3g} in "
-                "training. Check that they are in the same units."
+    def check_one_input(self) -> None:
+        if len(inputs := self.data.inputs or []) > 1:
+            keys = ", ".join(repr(one["key"]) for one in inputs)
+            raise CoarsefineError(
+                f"The run was trained on the inputs {keys}, and is given only one. Call "
+                "coarsefine.load's predictor on a tuple or a dict of them all, as in training."
             )
 
-    def predict(self, inputs: Rows) -> Iterator[Tensor]:
+    def check_scale(self, samples: Iterable[tuple[str, Sample]]) -> None:
+        """Warn of the first of these named samples that is in other units than training's."""
+        data = self.data
+        if data.input_mean is None or data.input_std is None or data.image_dtype == "uint8":
+            return
+        for name, sample in samples:
+            if how := unlike_training(sample, data.input_mean, data.input_std, data.input_range):
+                warn(
+                    f"{name} {how}, so its prediction may be wrong. Check that it is in the same "
+                    "units and on the same intensity scale."
+                )
+                return
+
+    def check_rows(self, inputs: Rows) -> None:
+        """Check the scale of a spread of the samples in an array."""
+        rows = spaced_rows(len(inputs), CHECKED_SAMPLES)
+        names = (f"Sample {row}" for row in rows)
+        self.check_scale(zip(names, samples_of(subset(inputs, rows)), strict=True))
+
+    def predict(self, inputs: Rows | Columns) -> Iterator[Tensor]:
         """Yield each batch's outputs, with any classes on axis 1."""
-        for stored in ArraySamples((inputs, np.zeros(len(inputs)))).ordered(self.batch_size):
+        if not isinstance(inputs, Columns):
+            inputs = Columns((inputs,), pair_entries()[:1])
+        samples = ArraySamples((*inputs.values, np.zeros(len(inputs.values[0]))))
+        samples.set_entries((*inputs.entries, pair_entries()[1]))
+        for stored in samples.ordered(self.batch_size):
             batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
             x = batch.inputs
             try:
                 with torch.no_grad(), without_tf32(x.device):
-                    output = main_output(batch.call(self.model)).float().cpu()
+                    output = main_output(batch.call(self.model)).cpu()
+                    output = output if output.is_complex() else output.float()
             except Exception as error:
                 raise rejection(batch, error) from error
             kind = self.data.task.kind
@@ -197,32 +225,17 @@ class TrainedRun:
         raise rejection(batch, failure) from failure
 
     def _held_out_data(
-        self, catalogue: Catalogue, path: Path, options: ReadOptions, split: str | None
+        self, splitter: Splitter, path: Path, split: str | None
     ) -> tuple[str, Split, list[str]]:
         """Return the split to score, its data in the run's class numbers, and its sample names."""
-        parts = catalogue.parts
+        catalogue = splitter.catalogue
         columns = catalogue.target_names
         if columns and self.data.target_names not in (None, columns):
             raise CoarsefineError(
                 f"{path} has the targets {', '.join(columns)}, but the run predicts "
                 f"{', '.join(self.data.target_names or [])}. Give data with the run's targets."
             )
-        given = catalogue.validation
-        seeded = given is None and parts["train"].digest() == self.data.split_digest
-        choices = list(parts) if given else ["all"]
-        if seeded:
-            choices += ["train", "val"]
-        default_split = given or ("val" if seeded else "all")
-        split = split or default_split
-        check_choice("split", split, choices)
-        part = parts[split if given else "train"]
-        rows = np.arange(part.count)
-        if seeded and split != "all":
-            groups = groups_of(parts, options.group)
-            held = validation_mask(
-                part, options.val_fraction, options.split_seed, groups["train"] if groups else None
-            )
-            rows = rows[held if split == "val" else ~held]
+        split, part, rows = splitter.rows_to_score(self.split.record(splitter), split)
         pair = part.load(rows)
 
         names, known = catalogue.class_names, self.data.class_names
@@ -250,7 +263,9 @@ class TrainedRun:
                 pair = relabelled(pair, np.array([known.index(name) for name in names]).take)
         task = self.data.task
         ignored = None if self.data.painted_masks else task.ignored
-        if task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
+        if splitter.options.objects:
+            pair = binarised(pair, ignored)
+        elif task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
             pair = binarised(pair)
         if values := self.data.mask_values:
             if unknown_values := labels_of(pair) - {*values, self.data.unlabelled_value}:

@@ -1,8 +1,9 @@
 """The samples that a reader found in some files, before they are decoded."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from coarsefine.data.cases import Case
 from coarsefine.data.rows import Array, Rows
@@ -27,16 +28,20 @@ class Part:
     count: int
     load: Callable[[Array], Split]
     """Decodes the samples with the given ascending numbers: inputs channels first, and targets."""
-    digest: Callable[[], str]
-    """Returns a hash that identifies the data, wherever it is stored."""
     labels: Array | None = None
     """Each sample's class, so that a split can keep the classes in proportion."""
     has_classes: bool = False
     """Whether `labels` are certainly classes."""
+    vectors: Array | None = None
+    """Each sample's targets, if they are a short vector."""
+    arrays: Pair | None = None
+    """The inputs and the targets, if they are arrays and not a file for each sample."""
     files: Sequence[Path] | None = None
     """Each sample's file, where the samples are in several."""
     groups: Array | None = None
     """Each sample's value in the column or array that the option `group` names."""
+    cases: Array | None = None
+    """Each sample's folder, if the files lie in a folder for each patient or other case."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Catalogue:
     """The type of the image files, if they were converted to hold NaN."""
     linked_files: Sequence[Path] = ()
     """Files that hold some of the values, and may lie outside the data's folder."""
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the reader has settled on for options that may be left out."""
 
     @property
     def validation(self) -> str | None:

@@ -2,12 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from coarsefine.config.options import names_of
+from coarsefine.config.reading import ReadOptions
 from coarsefine.data.standardise import Standardiser
 from coarsefine.tasks.restoration.corruption import Corruption
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.task import KnownTargets, Task
+
+PLAIN_CHOICES = {
+    "exif": True,
+    "alpha": False,
+    "masks_beside": False,
+    "objects": False,
+    "unpack": False,
+    "unit_channels": [],
+}
+"""How files are read for a run that has recorded no other choice."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,6 @@ class Description:
     """The bit depth of image files."""
     painted_masks: bool = False
     """Whether masks held 0 and 255 for the classes 0 and 1."""
-    split_digest: str | None = None
-    """Identifies the data from which a seeded split was drawn."""
     target_names: list[str] | None = None
     corruption: Corruption | None = None
     """Set for a restoration task, whose `task` is a field."""
@@ -54,11 +64,32 @@ class Description:
     """Each class's value in the masks, if those were grey levels or other scattered numbers."""
     unlabelled_value: int | None = None
     """The value beside those that was ignored."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The values that the reader had settled on for options that may be left out."""
+    input_range: list[list[list[float]]] | None = None
+    """The lowest and the highest quantiles that the training samples have in each channel."""
+    scales_outputs: bool = False
+    """Whether the user's model gives standardised targets, which are then scaled back."""
+    inputs: list[dict[str, Any]] | None = None
+    """The key, kind, shape and dtype of each input that `fit` was given, as in a `Batch`."""
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
         corruption = Corruption(**stored["corruption"]) if stored.get("corruption") else None
-        return cls(**{**stored, "task": Task(**stored["task"]), "corruption": corruption})
+        known = {name: stored[name] for name in names_of(cls) if name in stored}
+        return cls(**{**known, "task": Task(**stored["task"]), "corruption": corruption})
+
+    def reading(self, options: ReadOptions) -> ReadOptions:
+        """Return `options`, completed so that files are read as the run's own were."""
+        return options.filled_in(PLAIN_CHOICES | self.choices)
+
+    @property
+    def unpacks(self) -> bool:
+        return bool(self.choices.get("unpack"))
+
+    @property
+    def known_targets(self) -> KnownTargets:
+        return KnownTargets(self.names, self.task.background, self.target_std)
 
     @property
     def task_name(self) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.cases import Case
-from coarsefine.data.regions import excerpts, with_values
+from coarsefine.data.regions import WHOLE, excerpts, samples_of, with_values
 from coarsefine.data.rows import Array, as_tensor, mapped
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.catalogue import PADDING, Split
@@ -52,9 +52,23 @@ def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) ->
     return kind == "segment" and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
 
 
-def binarised(split: Split) -> Split:
-    """Return the split with every label above 0 turned into 1."""
-    return relabelled(split, lambda masks: np.minimum(masks, 1))
+def binarised(split: Split, ignored: int | None = None) -> Split:
+    """Return the split with every label above 0 turned into 1, but for the `ignored` one."""
+    return relabelled(split, lambda masks: np.where(masks == ignored, masks, np.minimum(masks, 1)))
+
+
+def rows_with_classes(split: Split, classes: set[int], multi_label: bool) -> list[int]:
+    """Return for each of `classes` the first sample that has it."""
+    targets = samples_of(split[1]) if isinstance(split, tuple) else [c.targets for c in split]
+    rows = []
+    for row, target in enumerate(targets):
+        values = np.asarray(target[WHOLE])
+        found = np.flatnonzero(values) if multi_label else np.unique(values)
+        if not classes.isdisjoint(found.tolist()):
+            rows.append(row)
+            if not (classes := classes.difference(found.tolist())):
+                break
+    return rows
 
 
 def ignore_padding(split: Split, task: Task) -> Split:

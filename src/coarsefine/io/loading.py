@@ -2,42 +2,37 @@
 
 import math
 import re
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from coarsefine.config.reading import ReadOptions
+from coarsefine.config.options import values_of
+from coarsefine.config.reading import CORRUPTING, ReadOptions
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.fingerprints import SplitRecord
+from coarsefine.data.intensity_range import MEASURED_SAMPLES, quantile_range
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
-from coarsefine.data.regions import excerpts, spread_cells
-from coarsefine.data.rows import Array, Rows, first_not_finite, spread_subset
+from coarsefine.data.regions import Sample, excerpts, samples_of, spread_cells
+from coarsefine.data.rows import Array, Rows, first_not_finite, spaced_rows, spread_subset, subset
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, noted_warnings, warn
+from coarsefine.errors import CoarsefineError, NotFiniteError, each_warning_once, format_shape, warn
 from coarsefine.io import layouts
 from coarsefine.io.arrays.axes import channels_first
-from coarsefine.io.catalogue import Catalogue, Pair, Split
-from coarsefine.io.description import Description
-from coarsefine.io.labels import (
-    MAX_GREY_LEVELS,
-    binarised,
-    ignore_padding,
-    is_black_and_white,
-    labels_of,
-    renumbered,
-    scattered_values,
-    with_labels,
-)
+from coarsefine.io.catalogue import Catalogue, Pair, Split, sample_count
+from coarsefine.io.classes import read_classes
+from coarsefine.io.description import PLAIN_CHOICES, Description
+from coarsefine.io.labels import MAX_GREY_LEVELS
 from coarsefine.io.missing import has_recurring_nan
 from coarsefine.io.paths import all_files
-from coarsefine.io.splits import check_apart, groups_of, validation_mask, warn_of_leaks
+from coarsefine.io.splits import Division, Splitter
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.pairs import (
     check_same_form,
@@ -45,10 +40,16 @@ from coarsefine.tasks.restoration.pairs import (
     degraded,
     sample_of_pair,
 )
-from coarsefine.tasks.task import MULTI_LABEL, VOID, Task, infer_kind
+from coarsefine.tasks.task import MULTI_LABEL, Task, infer_kind
 
 FLOAT_RANGE = 1e18
-RUN_SUFFIXES = (".pt", ".safetensors", ".jsonl", ".html", ".yaml", ".partial")
+RUN_FILE = re.compile(r".*\.(pt|safetensors|jsonl|html|yaml|partial)|summary\.json|split\.npz")
+COUNTED_BY_OUTCOME = {
+    *("task", "ignore_index", "patch", "size", "spacing", "nodata", "own_scale", "channel_axis"),
+    *("background", *PLAIN_CHOICES, *CORRUPTING, "axis_is_stored"),
+    *("val_fraction", "split_seed", "group"),
+}
+"""The options for which a cache key has what they led to, since a resumed run spells them out."""
 MEASURED_CELLS = 2**23
 """How many cells of a data set of cases give its mean and deviation."""
 
@@ -64,37 +65,77 @@ class Loaded:
     val_origin: str | None
     """The split that validates: "val", "test", or "seeded" where it was drawn from train."""
     key: Key
-    """It changes if a file or an option does."""
+    """It changes with the samples of either split, and with all that decides their values."""
+    record: SplitRecord
+    rows_of_untrained: list[int] | None
+    """As in `Classes`."""
 
 
-def load(path: Path, options: ReadOptions, store: Store) -> Loaded:
+class EarlierSplit(Protocol):
+    """The split of a run that is being resumed, or that a new one starts from."""
+
+    @property
+    def is_resumed(self) -> bool: ...
+
+    def record(self, splitter: Splitter) -> SplitRecord | None: ...
+
+
+def load(
+    path: Path, options: ReadOptions, store: Store, earlier: EarlierSplit | None = None
+) -> Loaded:
     """Read the data at `path`, split it, and work out its task and scaling."""
-    try:
-        with noted_warnings() as shown:
-            return _load(path, options, store)
-    except NotFiniteError as error:
-        if options.nodata is not None or options.restoration is not None:
-            raise
-        found = error
-    with warnings.catch_warnings():
-        for text in shown:
-            warnings.filterwarnings("ignore", re.escape(text))
-        loaded = _load(path, replace(options, nodata=math.nan), store)
+    with each_warning_once():
+        try:
+            return _load(path, options, store, earlier)
+        except NotFiniteError as error:
+            if options.nodata is not None or options.restoration is not None:
+                raise
+            found = error
+        loaded = _load(path, replace(options, nodata=math.nan), store, earlier)
     if not has_recurring_nan(loaded.train):
         raise NotFiniteError(f"{found} If they are missing cells, add --nodata nan.")
     warn("Several samples hold NaN, which is taken to mean missing cells.")
     return loaded
 
 
-def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
-    catalogue = layouts.find(path, options, store)
-    if "train" not in catalogue.parts:
-        raise CoarsefineError(
-            f"{path} has no train split, only {', '.join(catalogue.parts)}. Add one."
-        )
-    _check_task(catalogue, options, path)
-    key = _key(path, options, catalogue)
-    splits, origin = _splits(catalogue, options)
+def open_splitter(
+    path: Path, options: ReadOptions, store: Store, like: Description | None = None
+) -> Splitter:
+    """Find the samples at `path`, without decoding them."""
+    named = [path] if options.targets is None else [path, Path(options.targets)]
+    data_paths = tuple(str(one.expanduser().resolve()) for one in named)
+    if store.disk is not None:
+        store.disk.data_paths = data_paths
+    catalogue = layouts.find(path, options, store, like)
+    key = replace(_key(path, options, catalogue), data_paths=data_paths)
+    return Splitter(catalogue, options, store, key)
+
+
+def _load(path: Path, options: ReadOptions, store: Store, earlier: EarlierSplit | None) -> Loaded:
+    splitter = open_splitter(path, options, store)
+    if "train" not in (parts := splitter.catalogue.parts):
+        raise CoarsefineError(f"{path} has no train split, only {', '.join(parts)}. Add one.")
+    _check_task(splitter.catalogue, options, path)
+    record = None if earlier is None else earlier.record(splitter)
+    if record is not None and earlier is not None and earlier.is_resumed:
+        return _decoded(path, splitter, splitter.divide_again(record), store)
+    needed_rows: list[int] = []
+    while True:
+        # Which classes a mask has is known only once it is decoded, so a split may take two draws.
+        division = splitter.divide(record, needed_rows)
+        loaded = _decoded(path, splitter, division, store)
+        if loaded.val_origin != "seeded" or not loaded.rows_of_untrained:
+            return loaded
+        needed_rows += division.val_rows[loaded.rows_of_untrained].tolist()
+
+
+def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -> Loaded:
+    catalogue, options = splitter.catalogue, splitter.options
+    splits, origin = [catalogue.parts["train"].load(division.train_rows)], None
+    if len(division.val_rows):
+        splits.append(catalogue.parts[catalogue.validation or "train"].load(division.val_rows))
+        origin = catalogue.validation or "seeded"
+    key = splitter.key.given(division.train_rows, division.val_rows)
 
     for name, split in zip(("train", "val"), splits, strict=False):
         if isinstance(split, tuple) and not catalogue.missing:
@@ -107,33 +148,9 @@ def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
     first = samples.peek(1)
     asked = "field" if corruption else options.task or catalogue.kind
     task = Task(infer_kind(samples, asked), multi_label=asked == MULTI_LABEL)
-    painted, values, unlabelled, names = False, None, None, catalogue.class_names
-    chosen = catalogue.own_scale, catalogue.channel_axis, catalogue.spacing, catalogue.patch
-    key = key.given(catalogue.missing, _finite(options.nodata))
-    key = key.given(chosen, corruption, [tuple(tensor.shape) for tensor in first.tensors])
-    if task.labelled:
-        ignored = catalogue.ignore_index if options.ignore_index is None else options.ignore_index
-
-        def scan() -> list[int]:
-            return sorted(set().union(*map(labels_of, splits)))
-
-        labels = set(store.remembered(key.part("labels"), scan) if task.spatial else scan())
-        if painted := is_black_and_white(task.kind, labels, ignored):
-            labels = {0, 1}
-            splits = [binarised(split) for split in splits]
-        elif (
-            task.spatial and not names and (values := scattered_values(labels, ignored, splits[0]))
-        ):
-            _warn_of_values(values)
-            splits = [renumbered(split, values) for split in splits]
-            labels, names = set(range(len(values))), list(map(str, values))
-            # What is unlabelled has become padding, since its value may now be a class's number.
-            unlabelled, ignored = ignored, None
-        task = with_labels(task, labels, ignored, names)
-        if (catalogue.padded or unlabelled is not None) and task.spatial:
-            if task.ignored is None:
-                task = replace(task, ignore_index=VOID if max(labels) < VOID else -1)
-            splits = [ignore_padding(split, task) for split in splits]
+    key = key.given(corruption, [tuple(tensor.shape) for tensor in first.tensors])
+    classes = read_classes(task, splits, catalogue, options, store, key)
+    task, splits = classes.task, classes.splits
 
     train = splits[0]
     # With one scale for both, a network that passes its input on gives the clean values.
@@ -144,13 +161,12 @@ def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         task,
         list(first.inputs.shape[1:]),
         list(first.targets.shape[1:]),
-        names,
+        classes.names,
         list(scale.mean),
         list(scale.std),
         channel_axis=catalogue.channel_axis,
         image_dtype=None if catalogue.channel_axis else catalogue.image_dtype or dtype.name,
-        painted_masks=painted,
-        split_digest=catalogue.parts["train"].digest() if origin == "seeded" else None,
+        painted_masks=classes.painted,
         target_names=catalogue.target_names,
         corruption=corruption,
         rate=catalogue.rate,
@@ -161,61 +177,43 @@ def _load(path: Path, options: ReadOptions, store: Store) -> Loaded:
         fitting=catalogue.fitting,
         missing=catalogue.missing,
         nodata=_finite(options.nodata) if options.nodata is not None else catalogue.nodata,
-        mask_values=values,
-        unlabelled_value=unlabelled,
+        mask_values=classes.values,
+        unlabelled_value=classes.unlabelled,
+        choices={**catalogue.choices, "objects": bool(options.objects)},
+        input_range=quantile_range(_some_inputs(train)),
     )
     if not (task.labelled or task.multi_label):
         some = _some(train, "targets")
         some = some.reshape(len(some), description.outputs, -1)
         scale = _measure_scale(some, "targets", catalogue.missing and task.spatial)
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
-    key = key.given(task, painted, values)
-    return Loaded(train, splits[1] if origin else None, description, catalogue, origin, key)
+    key = key.given(task, classes.painted, classes.values, description.choices)
+    val, untrained = splits[1] if origin else None, classes.rows_of_untrained
+    return Loaded(train, val, description, catalogue, origin, key, division.record, untrained)
 
 
 def _finite(value: float | None) -> float | None:
     return None if value is None or math.isnan(value) else value
 
 
-def _warn_of_values(values: list[int]) -> None:
-    unlabelled = " If 255 means unlabelled, add --ignore-index 255." if VOID in values else ""
-    warn(
-        f"The masks' values {', '.join(map(str, values))} are read as {len(values)} classes, and "
-        f"predictions will have the same values.{unlabelled}"
-    )
-
-
 def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
-    files = [file for file in all_files(path) if file.exists()] if path.is_dir() else [path]
-    files += [file for part in catalogue.parts.values() for file in part.files or ()]
-    files += catalogue.linked_files
+    """Return a key of each split's samples in their order, and of all that decides their values."""
+    files = [path]
+    if path.is_dir():  # A run's own folder may lie within the data's.
+        files = [f for f in all_files(path) if f.exists() and not RUN_FILE.fullmatch(f.name)]
     if options.targets is not None:
         files.append(Path(options.targets).expanduser())
-    # A run's own folder may lie within the data's.
-    files = [file for file in dict.fromkeys(files) if file.suffix.lower() not in RUN_SUFFIXES]
-    # The other options count by their outcome, which is the same when a resumed run gives them.
-    names = "input_key", "target_key", "one_per_file", "val_fraction", "split_seed", "group"
-    settings = [getattr(options, name) for name in names]
-    return replace(Key.of_files(files, "samples", settings), source=str(path.resolve()))
-
-
-def _splits(catalogue: Catalogue, options: ReadOptions) -> tuple[list[Split], str | None]:
-    """Return the training split and any validation split, and where that came from."""
-    parts, origin = catalogue.parts, catalogue.validation
-    train, groups = parts["train"], groups_of(parts, options.group)
-    if origin:
-        if groups is not None:
-            check_apart(groups, origin)
-        return [
-            parts[name].load(np.arange(parts[name].count)) for name in ("train", origin)
-        ], origin
-    held = validation_mask(
-        train, options.val_fraction, options.split_seed, None if groups is None else groups["train"]
-    )
-    splits = [train.load(np.flatnonzero(side)) for side in (~held, held) if side.any()]
-    if held.any():
-        warn_of_leaks(*splits)
-    return splits, "seeded" if held.any() else None
+    facts = values_of(catalogue)
+    files += facts.pop("linked_files")
+    samples = []
+    for name, part in facts.pop("parts").items():
+        own_files = [*dict.fromkeys(part.files or ())]
+        samples.append((name, part.count, len(own_files), part.labels, part.vectors))
+        files += own_files
+    given = {k: v for k, v in values_of(options).items() if k not in COUNTED_BY_OUTCOME}
+    given["targets"] = options.targets is not None
+    key = Key.of_files(files, "samples", (samples, facts, given, _finite(options.nodata)))
+    return replace(key, source=str(path.resolve()))
 
 
 def _check_long_arrays(split: Pair, name: str, path: Path, store: Store, key: Key) -> None:
@@ -283,6 +281,13 @@ def _some(split: Split, role: str) -> Array:
     blocks = excerpts([getattr(case, role) for case in split], dims, MEASURED_CELLS)
     flat = [block.reshape(*block.shape[:-dims], -1) for _, block in blocks]
     return np.atleast_2d(np.concatenate(flat, -1))[None]
+
+
+def _some_inputs(split: Split) -> list[Sample]:
+    rows = spaced_rows(sample_count(split), MEASURED_SAMPLES)
+    if isinstance(split, tuple):
+        return samples_of(subset(split[0], rows))
+    return [split[row].inputs for row in rows]
 
 
 def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:

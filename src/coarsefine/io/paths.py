@@ -1,10 +1,8 @@
 """Listing the files and splits in a folder, and hashing them."""
 
-import hashlib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from coarsefine.errors import CoarsefineError, warn
@@ -20,7 +18,6 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
-CHUNK_BYTES = 2**24
 NOTE_SUFFIXES = {
     "",
     ".txt",
@@ -112,25 +109,3 @@ def split_folders(root: Path) -> dict[str, Path]:
     # A lone "train" of images among other folders is a class of vehicle, not a split.
     is_split = len(splits) > 1 or any(len(folders) == 1 or subfolders(f) for f in splits.values())
     return splits if is_split else {"train": root}
-
-
-def digest_of(parts: Iterable[str | bytes]) -> str:
-    digest = hashlib.blake2b(digest_size=8)
-    for part in parts:
-        digest.update(part.encode(errors="replace") if isinstance(part, str) else part)
-    return digest.hexdigest()
-
-
-def digest_files(files: Sequence[Path], whole: bool = True) -> str:
-    """Return a hash of the files' names and sizes, and of the contents of up to eight.
-
-    Unless `whole`, only the start of each of those is read.
-    """
-    names = [f"{normalised(f.name)}:{f.stat().st_size if f.is_file() else 0}/" for f in files]
-    some = filter(Path.is_file, files[:: len(files) // 8 + 1])
-    return digest_of(chain(names, *(islice(_chunks(file), None if whole else 1) for file in some)))
-
-
-def _chunks(file: Path) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")

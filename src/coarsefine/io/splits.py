@@ -1,154 +1,215 @@
-"""Holding out validation samples where the data has no split of its own, and checking a split."""
+"""Which samples are trained on and which are held out. No sample is both, nor is any group."""
 
-import os
-import re
-import zlib
-from collections.abc import Mapping
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
-from coarsefine.data.regions import Sample, samples_of
-from coarsefine.data.rows import Array, LazyArray, is_small, spaced_rows
-from coarsefine.errors import CoarsefineError, warn
-from coarsefine.grids.windows import box
-from coarsefine.io.catalogue import Part, Split
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data import fingerprints
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.fingerprints import SplitRecord
+from coarsefine.data.rows import Array
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError, check_choice, warn
+from coarsefine.io import formats
+from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.formats import ome_zarr
+from coarsefine.io.formats.common import reading
+from coarsefine.io.groups import groups_of, inferred_groups, joined, whole_groups
 
-EXCERPT_CELLS, COMPARED_VALUES = 1024, 2**26
-MOST_READ = 256
-"""Of samples that are still in their files, this many of each side are compared."""
-MANY = 0.25
-"""The share of held-out samples with a training sample's target vector that earns a warning."""
-REMEDY = "Keep what belongs together on one side with --group, or give the data a val split."
+NO_VALIDATION = "So there is no validation, and the metrics will be those of training samples."
 
 
-def groups_of(parts: Mapping[str, Part], name: str | None) -> dict[str, Array] | None:
-    """Return the group of each split's samples, from the option `group`."""
-    if name is None:
-        return None
-    if all(part.groups is not None for part in parts.values()):
-        return {split: np.asarray(part.groups) for split, part in parts.items()}
-    files = [file for part in parts.values() for file in part.files or ()]
-    try:
-        pattern = re.compile(name)
-    except re.error as error:
-        raise CoarsefineError(
-            f"--group {name} is no column or array, and no regular expression: {error}. Correct it."
-        ) from error
-    if not files:
-        raise CoarsefineError(
-            f"The data has no array {name}. Name one with a value for each sample."
-        )
-    root = os.path.commonpath([file.parent for file in files])
+class Division(NamedTuple):
+    train_rows: Array
+    """Of the catalogue's train split."""
+    val_rows: Array
+    """Of its validation split, or if it has none, of its train split."""
+    record: SplitRecord
 
-    def group(file: os.PathLike[str]) -> str:
-        path = os.path.relpath(file, root).replace(os.sep, "/")
-        if (match := pattern.search(path)) is None:
-            raise CoarsefineError(
-                f"--group {name} is no column or array, and as a regular expression it finds "
-                f"nothing in {path}. Give one such as 'patient[0-9]+'."
+
+class Splitter:
+    """Divides a catalogue's samples, or picks those on which a finished run is to be scored."""
+
+    def __init__(self, catalogue: Catalogue, options: ReadOptions, store: Store, key: Key) -> None:
+        """`key` identifies the samples, so that their fingerprints can be cached."""
+        self.catalogue, self.options, self.key, self._store = catalogue, options, key, store
+        self._pool = catalogue.validation or "train"
+        """The split from which the held-out samples come."""
+        self._fingerprints: dict[tuple[str, int], Array] = {}
+
+    def fingerprints(self, split: str, hashed_values: int) -> Array:
+        if (split, hashed_values) not in self._fingerprints:
+            part = self.catalogue.parts[split]
+            key = self.key.part(f"fingerprints of {split}").given(hashed_values)
+            [found] = self._store.cached_arrays(
+                key, 8 * part.count, lambda _: [_fingerprints_of(part, hashed_values)]
             )
-        return "/".join(map(str, match.groups())) or match[0]
+            self._fingerprints[split, hashed_values] = found
+        return self._fingerprints[split, hashed_values]
 
-    return {split: np.array([*map(group, part.files or ())]) for split, part in parts.items()}
+    def was_trained_on(self, split: str, record: SplitRecord) -> Array:
+        return np.isin(self.fingerprints(split, record.hashed_values), record.trained)
 
-
-def check_apart(groups: Mapping[str, Array], held_out: str) -> None:
-    """Refuse a split of the data's own that cuts a group."""
-    if len(cut := np.intersect1d(groups["train"], groups[held_out])):
-        raise CoarsefineError(
-            f"The group {cut[0]} is in both train and {held_out}, as {len(cut):,} are in all. Move "
-            "each to one side, or join the splits so that one is drawn."
+    def empty_record(self) -> SplitRecord:
+        splits = dict.fromkeys(["train", self._pool])
+        return fingerprints.empty_record(
+            sum(self.catalogue.parts[split].count for split in splits),
+            lambda values: np.concatenate([self.fingerprints(split, values) for split in splits]),
         )
 
+    def divide(self, earlier: SplitRecord | None, needed_rows: Collection[int] = ()) -> Division:
+        """Return a split that holds out nothing that the `earlier` run has trained on.
 
-def validation_mask(part: Part, fraction: float, seed: int, groups: Array | None = None) -> Array:
-    """Return a mask of the validation samples. Each class gives its share, but never all.
+        `needed_rows` of the train split are not held out either.
+        """
+        earlier = earlier or self.empty_record()
+        if self.catalogue.validation is None:
+            return self.with_val_rows(self._drawn_rows(earlier, needed_rows), earlier)
+        self._check_groups_apart()
+        record = self.with_val_rows(np.empty(0, np.int64), earlier).record
+        is_seen = self._is_seen(self._pool, record)
+        if is_seen.any():
+            outcome = "They are not scored." if not is_seen.all() else NO_VALIDATION
+            warn(f"{self._overlap(self._pool, is_seen)} {outcome}")
+        return self.with_val_rows(np.flatnonzero(~is_seen), earlier)
 
-    With `groups`, it is they that are divided, each counted under its first sample's class.
-    """
-    if groups is None:
-        return _held_out(part.count, part.labels, part.has_classes, fraction, seed)
-    names, first, members = np.unique(groups, return_index=True, return_inverse=True)
-    if len(names) < 2 and fraction > 0:
-        raise CoarsefineError(
-            f"--group puts all samples in the one group {names[0]}, so none can be held out. Name "
-            "the part that differs between groups."
+    def divide_again(self, record: SplitRecord) -> Division:
+        """Return a resumed run's own split. If samples have been mended, the rest keep sides."""
+        found, rows = self.fingerprints(self._pool, record.hashed_values), record.val_rows
+        if rows.max(initial=0) < len(found) and np.array_equal(found[rows], record.held_out):
+            return self.with_val_rows(rows, record)
+        return self.divide(record)
+
+    def with_val_rows(self, val_rows: Array, earlier: SplitRecord) -> Division:
+        train_rows, size = np.arange(self.catalogue.parts["train"].count), earlier.hashed_values
+        if self.catalogue.validation is None:
+            train_rows = np.delete(train_rows, val_rows)
+        trained = np.union1d(earlier.trained, self.fingerprints("train", size)[train_rows])
+        held_out = self.fingerprints(self._pool, size)[val_rows]
+        return Division(train_rows, val_rows, SplitRecord(size, trained, held_out, val_rows))
+
+    def rows_to_score(
+        self, record: SplitRecord | None, asked: str | None
+    ) -> tuple[str, Part, Array]:
+        """Return the name of what is scored, its part and its rows, for the option `split`."""
+        parts, given = self.catalogue.parts, self.catalogue.validation
+        if given and asked:
+            check_choice("split", asked, parts)
+        split = asked if given and asked else self._pool
+        rows = np.arange(parts[split].count)
+        is_seen = np.zeros(len(rows), bool)
+        if record is not None and asked != "all" and not (given and asked == "train"):
+            is_seen = self._is_seen(split, record)
+        if asked and not given:
+            check_choice("split", asked, ["all", "train", "val"] if is_seen.any() else ["all"])
+        if not is_seen.any():
+            return split if given else "all", parts[split], rows
+        assert record is not None
+        if given and asked:
+            warn(f"{self._overlap(split, is_seen)} The metrics will flatter the model.")
+            return split, parts[split], rows
+        if asked == "train":
+            return "train", parts[split], rows[self.was_trained_on(split, record)]
+        if is_seen.all():
+            warn("The run has trained on all these samples, so the metrics will flatter the model.")
+            return "train", parts[split], rows
+        if given:
+            warn(f"{self._overlap(split, is_seen)} They are scored only with --split {split}.")
+        return given or "val", parts[split], rows[~is_seen]
+
+    def _is_seen(self, split: str, record: SplitRecord) -> Array:
+        """Return a mask of the samples that were trained on, or belong with some that were."""
+        parts, is_trained = self.catalogue.parts, self.was_trained_on(split, record)
+        if self.catalogue.validation is None:
+            if not is_trained.any():
+                return is_trained
+            return whole_groups(self._groups(record.hashed_values), is_trained)
+        if self.options.group is None or not any(
+            self.was_trained_on(n, record).any() for n in parts
+        ):
+            return is_trained
+        groups = groups_of(parts, self.options.group) or {}
+        seen = [groups[name][self.was_trained_on(name, record)] for name in parts]
+        return np.isin(groups[split], np.concatenate(seen))
+
+    def _overlap(self, split: str, is_seen: Array) -> str:
+        part, first = self.catalogue.parts[split], int(is_seen.argmax())
+        example = part.files[first] if part.files and part.arrays is None else f"sample {first}"
+        related = "" if self.options.group is None else ", or in a group with one"
+        return (
+            f"{is_seen.sum():,} of the {part.count:,} samples in {split}, such as {example}, are "
+            f"identical to a training sample{related}."
         )
-    labels = None if part.labels is None else part.labels[first]
-    held = _held_out(len(names), labels, part.has_classes, fraction, seed)
-    if fraction > 0 and not held.any():  # Each class has one group.
-        raise CoarsefineError(
-            "--group leaves each class a single group, so holding one out would lose its class. "
-            "Use smaller groups."
-        )
-    return np.asarray(held[members])
+
+    def _groups(self, hashed_values: int) -> Array:
+        """Return each sample's group in data that has no split. Copies are in one group."""
+        named = groups_of(self.catalogue.parts, self.options.group)
+        groups = named["train"] if named else inferred_groups(self.catalogue.parts["train"])
+        copies = self.fingerprints("train", hashed_values)
+        return joined([copies] if groups is None else [copies, groups])
+
+    def _drawn_rows(self, earlier: SplitRecord, needed_rows: Collection[int]) -> Array:
+        part, options = self.catalogue.parts["train"], self.options
+        if options.val_fraction == 0:
+            return np.empty(0, np.int64)
+        groups = self._groups(earlier.hashed_values)
+        must_train = self.was_trained_on("train", earlier)
+        must_train[list(needed_rows)] = True
+        was_held = np.isin(self.fingerprints("train", earlier.hashed_values), earlier.held_out)
+        held = draw(part, groups, options, must_train, was_held)
+        if not held.any() and len(earlier.trained):
+            warn(f"The earlier run has trained on all that could be held out. {NO_VALIDATION}")
+        elif not held.any() and options.group is not None:
+            cause = "leaves no group to hold out without losing a class from training"
+            if not groups.any():
+                cause = "puts all samples in one group, so none can be held out"
+            raise CoarsefineError(f"--group {cause}. Name smaller groups.")
+        elif not held.any() and groups.max() + 1 < part.count:
+            warn(f"Too many of the samples are identical to hold any out. {NO_VALIDATION}")
+        return np.flatnonzero(held)
+
+    def _check_groups_apart(self) -> None:
+        groups = groups_of(self.catalogue.parts, self.options.group)
+        if groups and len(cut := np.intersect1d(groups["train"], groups[self._pool])):
+            raise CoarsefineError(
+                f"The group {cut[0]} is in both train and {self._pool}, as {len(cut):,} are in "
+                "all. Move each to one side, or join the splits so that one is drawn."
+            )
 
 
-def _held_out(
-    count: int, labels: Array | None, are_classes: bool, fraction: float, seed: int
+def draw(
+    part: Part, groups: Array, options: ReadOptions, must_train: Array, was_held: Array
 ) -> Array:
-    order = np.random.default_rng(seed).permutation(count)
+    """Return a mask of the samples to hold out: a share of each class's groups, but never all.
+
+    A group counts under the class of its first sample. It stays in training if any of its samples
+    `must_train`. Otherwise it is held out if any `was_held`, and the seed chooses among the rest.
+    """
+    first = np.unique(groups, return_index=True)[1]
+    is_barred, is_held = (whole_groups(groups, mask)[first] for mask in (must_train, was_held))
+    is_held &= ~is_barred
+    order = np.random.default_rng(options.split_seed).permutation(len(first))
     strata = [order]
-    if labels is not None:
+    if part.labels is not None:
+        labels = part.labels[first]
         values, counts = np.unique(labels, return_counts=True)
         # Whole-number targets that seldom repeat are measurements, not classes.
-        if are_classes or len(values) <= count / 2:
-            ranked = order[np.argsort(labels[order], kind="stable")]
-            strata = np.split(ranked, counts.cumsum()[:-1])
-    held = np.zeros(count, bool)
-    if fraction > 0:
-        for stratum in strata:
-            held[stratum[: min(len(stratum) - 1, max(1, round(fraction * len(stratum))))]] = True
-    return held
+        if part.has_classes or len(values) <= len(labels) / 2:
+            strata = np.split(order[np.argsort(labels[order], kind="stable")], counts.cumsum()[:-1])
+    for stratum in strata:
+        wanted = min(len(stratum) - 1, max(1, round(options.val_fraction * len(stratum))))
+        free = stratum[~(is_barred[stratum] | is_held[stratum])]
+        is_held[free[: max(0, wanted - is_held[stratum].sum())]] = True
+    return np.asarray(is_held[groups] & ~is_held.all())
 
 
-def warn_of_leaks(train: Split, val: Split) -> None:
-    """Warn if a seeded split has put the same sample, or one source's samples, on both sides."""
-    ours, theirs = _compared(train), _compared(val)
-    known: dict[int, list[Sample]] = {}
-    for sample in ours:
-        known.setdefault(_checksum(sample), []).append(sample)
-    copies = [
-        one for one in theirs if any(_same(one, x) for x in known.get(_checksum(one), [])[:4])
-    ]
-    if copies:
-        warn(
-            f"{len(copies):,} of {len(theirs):,} validation samples are also training samples, so "
-            f"the metrics will flatter the model. Remove the copies. {REMEDY}"
-        )
-    elif isinstance(train, tuple) and isinstance(val, tuple) and is_small(train[1]):
-        vectors, others = train[1][:], val[1][:]
-        # Classes, counts and single values repeat by chance.
-        if vectors.ndim == 2 and vectors.shape[1] > 1 and (vectors % 1).any():
-            seen = {vector.tobytes() for vector in vectors}
-            if (count := sum(vector.tobytes() in seen for vector in others)) >= MANY * len(others):
-                warn(
-                    f"{count:,} of {len(others):,} validation samples have the very targets of a "
-                    f"training sample, and may be parts of the same thing. {REMEDY}"
-                )
-
-
-def _compared(split: Split) -> list[Sample]:
-    samples = [case.inputs for case in split] if isinstance(split, list) else samples_of(split[0])
-    is_held = isinstance(samples[0], np.ndarray)
-    if isinstance(split, tuple) and isinstance(split[0], LazyArray):
-        is_held = split[0].size <= COMPARED_VALUES * 4 and len(samples) <= 64 * MOST_READ
-    return samples if is_held else [samples[row] for row in spaced_rows(len(samples), MOST_READ)]
-
-
-def _middle(sample: Sample, cells: int) -> Array:
-    grid = sample.shape[1:]
-    edge = round(cells ** (1 / max(1, len(grid))))
-    return np.asarray(sample[box([max(0, (n - edge) // 2) for n in grid], [edge] * len(grid))])
-
-
-def _checksum(sample: Sample) -> int:
-    return zlib.crc32(_middle(sample, EXCERPT_CELLS).tobytes())
-
-
-def _same(one: Sample, other: Sample) -> bool:
-    if one.shape != other.shape:
-        return False
-    cells = _middle(one, COMPARED_VALUES)
-    # Blank tiles are alike without being copies.
-    return np.array_equal(cells, _middle(other, COMPARED_VALUES)) and cells.min() < cells.max()
+def _fingerprints_of(part: Part, hashed_values: int) -> Array:
+    if part.arrays is not None:
+        return fingerprints.of_arrays(part.arrays[0], hashed_values)
+    assert part.files is not None
+    if formats.is_zarr_image(part.files[0]):
+        return fingerprints.of_arrays([*map(ome_zarr.lazy_sample, part.files)], hashed_values)
+    with reading(part.files[0].parent, "Check that its files may be read."):
+        return fingerprints.of_files(part.files, hashed_values)

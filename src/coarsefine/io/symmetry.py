@@ -1,8 +1,9 @@
-"""Checks on the training data for whether mirroring or shifting an image changes its target."""
+"""Checks on the training data for whether mirroring or shifting an image changes its target.
+
+Images are mirrored only on evidence that it does not.
+"""
 
 import math
-from collections.abc import Iterator
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from coarsefine.data.augment import Augment, flip_and_shift
-from coarsefine.data.regions import WHOLE, samples_of
 from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, as_tensor, take
 from coarsefine.grids.resample import resample
 from coarsefine.io.catalogue import Split
@@ -25,9 +25,6 @@ SIGNIFICANT = 3.0
 """In standard errors."""
 MOST_LOST = 0.35
 """Of what was learned of a class. Where two classes are mirror images, each loses half or more."""
-FEWEST_MASKS, MOST_MASKS, MASK_CELLS = 8, 128, 2**27
-ONE_SIDED, LEAST_OFFSET = 0.9, 0.02
-"""A class keeps to one side if it is there in this share of the masks, by this share of an edge."""
 
 
 class Objections(NamedTuple):
@@ -45,10 +42,11 @@ def objections(train: Split, data: Description, shift: float) -> Objections:
     if not (task.labelled or task.multi_label):
         why = "the targets may be positions or directions"
         return Objections(why, why)
-    found = Objections()
-    if task.kind == "segment":
-        found = Objections(_one_sided_class(train, data))
-    elif isinstance(train, tuple) and not task.spatial and len(train[0]) >= FEWEST_SAMPLES:
+    if task.spatial or not isinstance(train, tuple):
+        found = Objections("a class in a mask may depend on a side or a direction")
+    elif len(train[0]) < FEWEST_SAMPLES:
+        found = Objections("there are too few samples to check that it leaves their classes alone")
+    else:
         found = _by_a_small_model(*train, data, shift)
     for name in (name for name in names if SIDE_WORDS & set(words(name))):
         return found._replace(flip=f"the class {name!r} names a side")
@@ -57,42 +55,6 @@ def objections(train: Split, data: Description, shift: float) -> Objections:
 
 def _class_name(data: Description, label: int) -> str:
     return repr(data.class_names[label]) if data.class_names else str(label)
-
-
-def _one_sided_class(train: Split, data: Description) -> str | None:
-    """Look for a class that keeps to one side of the middle, or of another class."""
-    centres = np.array(list(_centres(train, data.outputs)))
-    if len(centres) < FEWEST_MASKS:
-        return None
-    present = (~np.isnan(centres)).sum(0) >= max(FEWEST_MASKS, len(centres) / 4)
-    labels = [label for label in np.flatnonzero(present).tolist() if label > 0]
-    offsets = {f"the class {_class_name(data, a)}": centres[:, a] - 0.5 for a in labels}
-    for a, b in combinations(labels, 2):
-        pair = f"the class {_class_name(data, a)}, beside {_class_name(data, b)},"
-        offsets[pair] = centres[:, a] - centres[:, b]
-    for subject, values in offsets.items():
-        values = values[~np.isnan(values)]
-        sides = (values > LEAST_OFFSET).sum(), (values < -LEAST_OFFSET).sum()
-        if max(sides) >= max(FEWEST_MASKS, len(centres) / 4, ONE_SIDED * len(values)):
-            return f"{subject} keeps to one side"
-    return None
-
-
-def _centres(train: Split, classes: int) -> Iterator[Array]:
-    """Yield for some masks where each class's centre lies, from 0 at the left to 1, or NaN."""
-    masks = samples_of(train[1]) if isinstance(train, tuple) else [case.targets for case in train]
-    cells = 0
-    for row in np.random.default_rng(0).permutation(len(masks))[:MOST_MASKS].tolist():
-        if (cells := cells + math.prod(masks[row].shape)) > MASK_CELLS:
-            return
-        labels = np.asarray(masks[row][WHOLE]).astype(np.int64)
-        across = np.broadcast_to(
-            (np.arange(labels.shape[-1]) + 0.5) / labels.shape[-1], labels.shape
-        )
-        counts = (labels >= 0) & (labels < classes)
-        sizes = np.bincount(labels[counts], minlength=classes)
-        totals = np.bincount(labels[counts], across[counts], classes)
-        yield np.where(sizes > 0, totals / sizes.clip(min=1), np.nan)
 
 
 def _by_a_small_model(inputs: Rows, targets: Rows, data: Description, shift: float) -> Objections:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
@@ -13,6 +14,7 @@ from coarsefine.errors import CoarsefineError, check_choice, describe, format_sh
 from coarsefine.io.description import Description
 from coarsefine.models import cosmoflow, restorers
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
+from coarsefine.models.layers import target_units
 from coarsefine.models.neuron_inverter import NeuronInverter
 from coarsefine.models.resnet import ResNet, layer_sizes
 from coarsefine.models.unet import THICK, UNet
@@ -83,6 +85,14 @@ def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dic
 
 def build(name: str, options: dict[str, Any]) -> nn.Module:
     return MODELS[name](**options)
+
+
+def in_target_units(model: nn.Module, data: Description) -> nn.Module:
+    """Return a user's model, followed by the scaling of its outputs if the run has one."""
+    if not data.scales_outputs:
+        return model
+    units = target_units(data.target_mean, data.target_std)
+    return nn.Sequential(OrderedDict(model=model, units=units))
 
 
 def _size_options(name: str, grid: list[int], data: Description) -> dict[str, Any]:

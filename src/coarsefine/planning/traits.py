@@ -10,7 +10,7 @@ from torch import Tensor
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level, scaled
-from coarsefine.grids.resample import resample
+from coarsefine.grids.resample import as_real, resample
 from coarsefine.grids.windows import box
 from coarsefine.planning.pretraining import is_pretrained
 from coarsefine.runtime.torch_compat import tensors_in
@@ -40,7 +40,7 @@ def fine_detail(problem: Problem) -> float | None:
         return None
     count = max(1, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
     some = problem.train.peek(count)
-    inputs, targets = (part.cpu().float().nan_to_num() for part in (some.inputs, some.targets))
+    inputs, targets = (as_real(part.cpu()).nan_to_num() for part in (some.inputs, some.targets))
     targets = targets.reshape(count, -1, *targets.shape[-len(problem.grid) :])
     grid = tuple(targets.shape[2:])
     x, y = (t.movedim(1, -1).flatten(0, -2) for t in (resample(inputs, grid), targets))
@@ -71,7 +71,7 @@ class Traits:
 
     def variance_kept(self, grid: Grid) -> float:
         """Return the share of the inputs' variance that the cells of `grid` can hold."""
-        inputs = self._problem.preprocessor.inputs(self._stored).inputs.float()
+        inputs = as_real(self._problem.preprocessor.inputs(self._stored).inputs)
         total, kept = (
             x.transpose(0, 1).flatten(1).var(1, correction=0).sum()
             for x in (inputs, resample(inputs, grid, "mean"))
@@ -83,7 +83,7 @@ class Traits:
 
         Smooth shading is taken out first, since unlike samples may share a lamp or a lens.
         """
-        inputs = self._problem.preprocessor.inputs(self._stored).inputs.float()
+        inputs = as_real(self._problem.preprocessor.inputs(self._stored).inputs)
         if (count := len(inputs)) < 2:
             return 0.0
         grid = tuple(inputs.shape[2:])
@@ -93,7 +93,8 @@ class Traits:
 
     def rounding_error(self, half: torch.dtype) -> float:
         """Return the inputs' rounding error over their spread, in the worst channel."""
-        inputs = self._problem.preprocessor.inputs(self._stored).inputs.transpose(0, 1).flatten(1)
+        inputs = as_real(self._problem.preprocessor.inputs(self._stored).inputs)
+        inputs = inputs.transpose(0, 1).flatten(1)
         if (rounded := inputs.to(half)).isinf().any():
             return math.inf
         error, spread = (x.std(1, correction=0) for x in (inputs - rounded, inputs))
@@ -230,7 +231,7 @@ class Traits:
             replica.head.resized_to(level.shape),
             torch.no_grad(),
         ):
-            return main_output(replica.forward(batch, level, training=True)).float()
+            return as_real(main_output(replica.forward(batch, level, training=True)))
 
 
 def _size_change(full: Tensor, coarse: Tensor) -> float:

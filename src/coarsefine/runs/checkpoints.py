@@ -11,7 +11,7 @@ from torch import nn
 
 from coarsefine.errors import CoarsefineError, describe, warn
 from coarsefine.plan import STORED_NAMES
-from coarsefine.runs.migrations import (
+from coarsefine.runs.migrations.checkpoints import (
     CHECKPOINT_VERSION,
     load_released,
     migrate,

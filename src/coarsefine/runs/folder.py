@@ -16,7 +16,11 @@ from torch import nn
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.runs import ownership
 from coarsefine.runs.checkpoints import previous_of
-from coarsefine.runs.migrations import load_released, with_plain_names, wrote_unmarked_weights
+from coarsefine.runs.migrations.checkpoints import (
+    load_released,
+    with_plain_names,
+    wrote_unmarked_weights,
+)
 from coarsefine.runtime import serialization
 from coarsefine.runtime.files import (
     LOCK,

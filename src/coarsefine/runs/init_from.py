@@ -9,6 +9,7 @@ from torch import nn
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.description import Description
 from coarsefine.runs.folder import RunFolder
+from coarsefine.runs.split import StoredSplit
 from coarsefine.surgery.state_dicts import state_of
 from coarsefine.surgery.wrappers import unwrapped
 from coarsefine.tasks.problem import Problem
@@ -30,6 +31,10 @@ class EarlierRun:
     @property
     def data(self) -> Description:
         return Description.from_dict(self.summary["data"])
+
+    @property
+    def split(self) -> StoredSplit:
+        return StoredSplit(self.folder, self.summary["data"])
 
     def load_into(self, model: nn.Module) -> bool:
         """Copy each tensor whose name and shape the model has. Return whether that was all."""

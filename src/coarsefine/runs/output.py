@@ -11,11 +11,13 @@ from torch import nn
 
 from coarsefine import methods
 from coarsefine.config.training import TrainConfig
+from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.report.progress import display
 from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.checkpoints import load_checkpoint, match_names
 from coarsefine.runs.folder import RunFolder
+from coarsefine.runs.split import write_split
 from coarsefine.runs.stored import StoredSettings
 from coarsefine.runtime.distributed import ProcessGroup, process_group
 from coarsefine.runtime.files import locked, write_text
@@ -80,7 +82,9 @@ class RunOutput(ExitStack):
             listeners.append(stack.enter_context(self._tensorboard))
         return listeners
 
-    def begin(self, config_file: dict[str, Any], log: Log, has_changed: bool = False) -> None:
+    def begin(
+        self, config_file: dict[str, Any], split: SplitRecord | None, log: Log, has_changed: bool
+    ) -> None:
         """Start writing, once the run has passed its checks. A resumed one may have changed."""
         folder = self.folder
         assert folder is not None
@@ -93,6 +97,8 @@ class RunOutput(ExitStack):
             folder.remove_run()
         if self.checkpoint is None or has_changed:
             folder.write_config(config_file)
+        if split is not None:
+            write_split(folder, split)
         self.checkpoint = None
         log.record_with(folder.write_events, folder.append)
 

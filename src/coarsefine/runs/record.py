@@ -1,13 +1,14 @@
 """What a run writes down about its set-up: the facts in its summary, and its config.yaml."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
 from coarsefine import methods
 from coarsefine.config.options import flags_of, identity_of
+from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.data.patches import PatchSamples
 from coarsefine.io.description import Description
 from coarsefine.planning.batch_size import given_batch_size
@@ -26,6 +27,7 @@ class CommandRecord:
     patch: list[int] | None
     reading_seconds: float
     reading_warnings: list[str]
+    split: SplitRecord
 
 
 def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
@@ -39,6 +41,14 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
             isinstance(problem.train, PatchSamples),
         )
         data = Description(problem.task, *shapes, corruption=corruption, patches=patches)
+        if scales := problem.objective.spec.scales:
+            data = replace(data, target_std=list(scales))
+        given = zip(first.entries[: first.input_count], problem.example().tensors, strict=False)
+        inputs = [
+            {"key": e.key, "kind": e.kind, "shape": [*x.shape[1:]], "dtype": str(x.dtype)}
+            for e, x in given
+        ]
+        data = replace(data, inputs=inputs)
     else:
         data = command.description
     patch = problem.config.patch_edges if command is None else command.patch

@@ -23,7 +23,7 @@ def allowed_changes(
 
 
 def apply_changes(
-    state: TrainingState, stored: Mapping[str, Any], changes: Mapping[str, Any], seeded_split: bool
+    state: TrainingState, stored: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> None:
     """Make a state that has just been loaded suit the `changes`, and say what they are."""
     position = state.controller.position
@@ -36,8 +36,6 @@ def apply_changes(
     step = state.controller.total_steps
     for name, value in changes.items():
         text = f"The run goes on with the {name} {value}, in place of {stored[name]}."
-        if seeded_split and name in DATA:
-            text += " If a sample was removed, the split is new, and the metrics may flatter."
         state.log.emit("decision", seconds=state.clock.read(), step=step, text=text)
         if name in DATA and state.problem.group.is_leader:
             warn(text)

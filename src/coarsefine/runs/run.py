@@ -11,6 +11,7 @@ from torch import nn
 
 from coarsefine import methods
 from coarsefine.config.training import TrainConfig
+from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.errors import CoarsefineError, DamagedSampleError, DivergedError, describe
 from coarsefine.executors.pipeline.executor import can_wind_down
 from coarsefine.executors.pipeline.follower import follow
@@ -22,6 +23,7 @@ from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord, config_file, facts_of
 from coarsefine.runs.rescue import allowed_changes, apply_changes
 from coarsefine.runs.setup import Setup
+from coarsefine.runs.split import record_of
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.devices import device_and_dtype, forget_peak_memory, spare_memory
 from coarsefine.runtime.distributed import (
@@ -36,6 +38,7 @@ from coarsefine.runtime.torch_compat import import_optimizer_dependencies
 from coarsefine.surgery.extra_state import extra_state_preserved
 from coarsefine.surgery.state import model_identity, state_preserved
 from coarsefine.surgery.state_dicts import copy_of_state, load_state, state_of
+from coarsefine.tasks.problem import Problem
 from coarsefine.training.events import Log
 from coarsefine.training.preparation import TrainingData, placed, prepared
 from coarsefine.training.recovery import train_with_recovery
@@ -118,6 +121,7 @@ def _run(
         # Read.
         with Stopwatch() as reading:
             problem = stack.enter_context(prepared(model, data, config))
+            split = _split(problem, data, output, command) if problem.group.is_leader else None
         if config.init_from is not None and output.stored is None:
             earlier = EarlierRun.open(config.init_from)
             if earlier.load_into(model):
@@ -137,8 +141,7 @@ def _run(
         with extra_state_preserved(model) if stored is None else nullcontext():
             state = _first_state(setup, output, log, facts)
         if stored is not None:
-            is_seeded = command is not None and command.description.split_digest is not None
-            apply_changes(state, stored.identity, changes, is_seeded)
+            apply_changes(state, stored.identity, changes)
         state.clock.phases["reading"] += reading.seconds + (
             command.reading_seconds if command else 0
         )
@@ -146,7 +149,7 @@ def _run(
         # Train.
         if folder is not None:
             settings = config_file(setup, command)
-            group.run_on_leader(lambda: output.begin(settings, log, "lr" in changes))
+            group.run_on_leader(lambda: output.begin(settings, split, log, "lr" in changes))
             output.enter_context(deferred())
         writer = None if folder is None else CheckpointWriter(folder.checkpoint, identity)
         try:
@@ -168,6 +171,21 @@ def _run(
         return output.finish(model, summary | facts | {"warnings": warnings}, log)
 
     return _as_run(group.run_on_leader(write), folder)
+
+
+def _split(
+    problem: Problem, data: TrainingData, output: RunOutput, command: CommandRecord | None
+) -> SplitRecord | None:
+    """Return the record of the run's samples, and warn of any that are on both sides."""
+    if command is not None:
+        if problem.val and command.description.fitting == "resize":
+            record_of(problem, None)  # Files of different bytes may hold the same picture.
+        return command.split
+    if output.folder is None and (data.val is None or data.val is data.train):
+        return None
+    earlier = problem.config.init_from and RunFolder(problem.config.init_from)
+    problem = replace(problem, val=None) if data.val is data.train else problem
+    return record_of(problem, output.folder if output.stored else earlier or None)
 
 
 def _checked_identity(setup: Setup, output: RunOutput) -> tuple[dict[str, Any], dict[str, Any]]:

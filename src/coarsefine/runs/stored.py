@@ -16,6 +16,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.restoration import INTACT, Restoration, as_restoration
 from coarsefine.config.training import DEFAULT_LRS, TrainConfig
 from coarsefine.data.augment import Augment
+from coarsefine.io.classes import mask_values_of
 from coarsefine.io.description import Description
 from coarsefine.planning.batch_size import BatchSizes
 from coarsefine.runs.identity import stored_loss
@@ -77,12 +78,20 @@ class StoredSettings:
         stored |= {"nodata": data.missing_value, **self._corruption(options.task)}
         if data.task.kind == "segment" and not (data.painted_masks or data.mask_values):
             stored["ignore_index"] = data.task.ignored
+        if data.task.kind == "segment":
+            names = mask_values_of(data.task, data.class_names, data.painted_masks)
+            background = data.task.background
+            stored["background"] = "none" if background is None else names[background]
         if data.image_dtype is not None and data.corruption is None and not data.patches:
             stored["size"] = data.input_shape[1:]  # Each sample was a file.
         # Before volumes were resampled or cut into patches, all were padded to one size.
         options = replace(options, pads_volumes="spacing" not in self.start["data"])
         options = replace(options, axis_is_stored=options.channel_axis is None)
-        return _filled(options, stored) if options.task in (None, data.task_name) else options
+        return (
+            data.reading(options.filled_in(stored))
+            if options.task in (None, data.task_name)
+            else options
+        )
 
     def _method(self, given: Any) -> Any:
         """Give the stored options to a method that is given by its name or as a mapping."""

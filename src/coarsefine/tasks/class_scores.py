@@ -54,3 +54,21 @@ class ClassScores:
             "f1": (2 * hits / (labelled + predicted)).tolist(),
             "confusion": confusion.long().tolist(),
         }
+
+
+def overall_scores(task: Task, by_class: dict[str, Any]) -> dict[str, float]:
+    """Return the accuracy, and the mean IoU of label maps or the balanced accuracy of classes.
+
+    torchmetrics would make a confusion matrix for them, which grows with the square of the classes.
+    """
+    if not task.labelled:
+        return {}
+    count, recall, f1 = (
+        torch.tensor(by_class[name], dtype=torch.float64, device="cpu")
+        for name in ("count", "recall", "f1")
+    )
+    accuracy = float((count * recall).nansum() / count.sum().clamp(min=1))
+    if not task.spatial:
+        return {"accuracy": accuracy, "balanced_accuracy": float(recall.nanmean())}
+    iou = (f1 / (2 - f1))[torch.arange(len(f1), device="cpu") != task.ignore_index]
+    return {"mean_iou": float(iou.nanmean()), "accuracy": accuracy}

@@ -8,15 +8,15 @@ from coarsefine.tasks.task import Task
 
 
 class DiceScores:
-    """Class 0 of a label map is the background, and is left out.
+    """The background of a label map is left out.
 
     A case has no score for a class that neither its labels nor its prediction have.
     """
 
     def __init__(self, task: Task, classes: int) -> None:
         self._task, self._classes = task, classes
-        first = 0 if task.multi_label else 1
-        self.foreground = [label for label in range(first, classes) if label != task.ignore_index]
+        left_out = () if task.multi_label else (task.background, task.ignore_index)
+        self.foreground = [label for label in range(classes) if label not in left_out]
         self._counts: list[Tensor] = []
         """Of shape (cases, 2, classes): the cells that both have, and those of the two together."""
 
@@ -34,11 +34,10 @@ class DiceScores:
 
     def _counts_of_labels(self, predicted: Tensor, labels: Tensor) -> Tensor:
         unlabelled = labels == self._task.ignore_index
-        one = labels.new_ones(()).expand(labels.shape)
 
         def count(values: Tensor, left_out: Tensor) -> Tensor:
-            as_background = values.masked_fill(left_out, 0)
-            return labels.new_zeros(len(labels), self._classes).scatter_add_(1, as_background, one)
+            totals = labels.new_zeros(len(labels), self._classes)
+            return totals.scatter_add_(1, values.masked_fill(left_out, 0), (~left_out).long())
 
         shared = count(labels, unlabelled | (predicted != labels))
         return torch.stack([shared, count(labels, unlabelled) + count(predicted, unlabelled)], 1)

@@ -8,6 +8,7 @@ from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch, Entry, Kind
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
 from coarsefine.grids.level import Grid
+from coarsefine.grids.resample import is_integer
 from coarsefine.tasks.task import Task
 
 FEW_LABELS = 32
@@ -58,7 +59,7 @@ def _kind(
             f"The {entry.title} is as long as the signal, so it may be a vector or lie along the "
             f"signal. {how}, 'field' or 'label map'."
         )
-    if tensor.is_floating_point():
+    if not is_integer(tensor):
         return "field"
     if len(tensor.unique()) > FEW_LABELS:
         raise CoarsefineError(

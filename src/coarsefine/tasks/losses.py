@@ -18,6 +18,7 @@ class LabelOptions(NamedTuple):
     smoothing: float = 0.0
     weights: Tensor | None = None
     """One for each class."""
+    background: int | None = 0
 
     def total_weight(self, labels: Tensor) -> Tensor:
         """Return what the labelled cells weigh together. Soft labels are shares of each class."""
@@ -40,11 +41,16 @@ def focal(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
 
 
 def dice(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
-    """Return one less the mean soft Dice of the classes from 1 on, each over the whole batch."""
-    classes, labels = scores.shape[1], labels[:, None]
+    """Return one less the mean soft Dice of the foreground classes, each over the whole batch."""
+    labels, predicted = labels[:, None], scores.softmax(1)
     counts = labels != options.ignored
-    numbers = torch.arange(1, classes, device=scores.device).view(-1, *[1] * (scores.ndim - 2))
-    return _soft_dice(scores.softmax(1)[:, 1:] * counts, (labels == numbers) & counts)
+    numbers = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (scores.ndim - 2))
+    if options.background == 0:
+        predicted, numbers = predicted[:, 1:], numbers[1:]
+    elif (left_out := options.background) is not None:
+        predicted = torch.cat([predicted[:, :left_out], predicted[:, left_out + 1 :]], 1)
+        numbers = torch.cat([numbers[:left_out], numbers[left_out + 1 :]])
+    return _soft_dice(predicted * counts, (labels == numbers) & counts)
 
 
 def dice_and_cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
@@ -111,5 +117,11 @@ FOR_MULTI_LABEL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "dice-ce": binary_dice_and_cross_entropy,
     "focal": binary_focal,
 }
-FOR_VALUES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"mse": F.mse_loss, "l1": F.l1_loss}
+SCALED = "scaled-mse"
+"""Its predictions and targets are first divided by the deviation of their channel."""
+FOR_VALUES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mse": F.mse_loss,
+    "l1": F.l1_loss,
+    SCALED: F.mse_loss,
+}
 FOR_MAPS_ONLY, SMOOTHED = ("dice", "dice-ce"), ("cross-entropy", "dice-ce")

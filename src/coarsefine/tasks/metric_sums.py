@@ -1,7 +1,6 @@
 """The metrics and the loss over one pass, added up across ranks."""
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from torchmetrics import Metric
 
 from coarsefine.data.batch import Batch
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.tasks.class_scores import ClassScores
+from coarsefine.tasks.class_scores import ClassScores, overall_scores
 from coarsefine.tasks.dice import DiceScores
-from coarsefine.tasks.metrics import MOST_COLUMNS, Metrics, is_monai
+from coarsefine.tasks.metrics import MOST_CLASSES, Metrics, is_monai
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.outputs import align, decisions, probabilities
 
@@ -25,7 +24,8 @@ class MetricSums:
         self._metrics, self._objective, self._group = metrics, objective, group
         self._running = {name: _fresh(one, group, device) for name, one in metrics.by_name.items()}
         self._sums: dict[str, Any] = dict.fromkeys([*self._running, "loss"], 0.0)
-        self._squares = torch.zeros(len(metrics.columns), device=device)
+        self._errors = torch.zeros(2, len(metrics.columns), device=device)
+        """Each column's sum of squared errors, and its number of known targets."""
         self._samples = 0
         self._weight: Any = 0
         task, classes = objective.task, len(metrics.class_names)
@@ -48,14 +48,17 @@ class MetricSums:
         if self.dice is not None:
             self.dice.add(decided[0], decided[1], continues)
         if self._metrics.columns:
-            self._squares += (pair[0] - pair[1]).float().view(len(batch), -1).square().sum(0)
+            shape = len(batch), len(self._metrics.columns), -1
+            known = ~pair[1].isnan().reshape(shape)
+            squares = (pair[0] - pair[1]).float().square().reshape(shape).masked_fill(~known, 0)
+            self._errors += torch.stack([squares.sum((0, 2)), known.sum((0, 2))])
         for name, metric in self._running.items():
             if is_monai(metric):
                 metric(*self._for_monai(metric, pair, decided))
                 continue
             arguments = output, batch.given_targets
             if not self._metrics.are_users:
-                arguments = decided if task.labelled else pair
+                arguments = pair
                 if not self._objective.spec.is_restoration:
                     arguments = arguments[0].flatten(), arguments[1].flatten()
                 if self._objective.spec.has_gaps:
@@ -68,21 +71,22 @@ class MetricSums:
 
     def result(self) -> dict[str, float]:
         """Return every value by name. All ranks of the group call it together."""
-        own = [self._samples, self._weight, *self._sums.values(), *self._squares.tolist()]
+        own = [self._samples, self._weight, *self._sums.values()]
         numbers = torch.tensor(list(map(float, own)), dtype=torch.float64, device="cpu")
         samples, weight, *rest = self._group.all_reduce(numbers).tolist()
-        sums = dict(zip(self._sums, rest, strict=False))
+        sums = dict(zip(self._sums, rest, strict=True))
         values = {name: _value(one, sums[name] / samples) for name, one in self._running.items()}
         loss = {"loss": sums["loss"] / (weight or 1)}
-        each = {
-            f"rmse[{column}]": math.sqrt(total / samples)
-            for column, total in zip(self._metrics.columns, rest[len(sums) :], strict=True)
-        }
+        each = {}
+        if columns := self._metrics.columns:
+            squares, counts = self._group.all_reduce(self._errors.cpu().double())
+            errors = (squares / counts).sqrt().tolist()
+            each = {f"rmse[{name}]": error for name, error in zip(columns, errors, strict=True)}
         if self._classes is not None:
             self.by_class = self._classes.result(self._group)
             if not self._metrics.are_users:
                 overall, each = self._class_metrics(self.by_class["f1"], each)
-                values |= overall
+                values |= overall_scores(self._objective.task, self.by_class) | overall
         return (loss | values if self._loss_comes_first() else values | loss) | each
 
     def _class_metrics(
@@ -94,7 +98,7 @@ class MetricSums:
         if self.dice is not None:
             overall, part, scores = "dice", "dice", self.dice.of_each_class(self._group)
             names = [names[label] for label in self.dice.foreground]
-        if len(names) <= MOST_COLUMNS:
+        if len(names) <= MOST_CLASSES:
             each = each | {f"{part}[{n}]": x for n, x in zip(names, scores.tolist(), strict=True)}
         return {overall: float(scores.nanmean())}, each
 

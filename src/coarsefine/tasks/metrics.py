@@ -4,11 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torchmetrics
-from torch import Tensor
 from torchmetrics import MetricCollection
-from torchmetrics.classification import MulticlassStatScores
 
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.distributed import world
@@ -16,7 +13,8 @@ from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.metrics import fidelity_metrics
 from coarsefine.tasks.task import Task
 
-MOST_COLUMNS = 64
+MOST_CLASSES, MOST_CHANNELS = 64, 256
+"""Up to so many have a metric each."""
 
 
 @dataclass(frozen=True)
@@ -27,22 +25,9 @@ class Metrics:
     are_users: bool = False
     """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
     columns: Sequence[object] = ()
-    """The names of a vector's entries, if each is to have its own error."""
+    """The names of a vector's entries or a field's channels, if each is to have its own error."""
     class_names: Sequence[object] = ()
     """Where there are classes, each of which then gets its F1, or in a map its Dice."""
-
-
-class BalancedAccuracy(MulticlassStatScores):
-    """The mean recall of the classes that the targets have.
-
-    torchmetrics' macro accuracy also counts, as zero, a class that is only predicted.
-    """
-
-    higher_is_better = True
-
-    def compute(self) -> Tensor:
-        hits = torch.as_tensor(self.tp)
-        return (hits / (hits + torch.as_tensor(self.fn))).nanmean()
 
 
 def users_metrics(given: Any) -> Metrics:
@@ -73,33 +58,20 @@ def is_monai(metric: object) -> bool:
 
 
 def default_metrics(
-    task: Task, corruption: Corruption | None, target_size: int, names: Sequence[str] | None
+    task: Task, corruption: Corruption | None, channels: int, names: Sequence[str] | None
 ) -> Metrics:
-    """Return a task's usual metrics. One target has `target_size` values, perhaps with `names`."""
+    """Return a task's usual metrics. A vector or field has `channels`, perhaps with `names`.
+
+    Those of classes all come from `ClassScores`.
+    """
     if corruption is not None:
         return Metrics(fidelity_metrics(corruption))
-    if not task.labelled:
-        errors: dict[str, Any] = {
-            "mse": torchmetrics.MeanSquaredError(),
-            "mae": torchmetrics.MeanAbsoluteError(),
-        }
-        if task.kind == "regress" and 1 < target_size <= MOST_COLUMNS:
-            return Metrics(errors, columns=names or range(target_size))
-        return Metrics(errors)
-    if task.classes is None:
+    if task.labelled:
         return Metrics({})
-    options: dict[str, Any] = {
-        "task": "multiclass",
-        "num_classes": task.classes,
-        "ignore_index": task.ignore_index,
-        "validate_args": False,
+    errors: dict[str, Any] = {
+        "mse": torchmetrics.MeanSquaredError(),
+        "mae": torchmetrics.MeanAbsoluteError(),
     }
-    named: dict[str, Any] = {}
-    if task.kind == "segment":
-        named["mean_iou"] = torchmetrics.JaccardIndex(average="macro", **options)
-    named["accuracy"] = torchmetrics.Accuracy(average="micro", **options)
-    if task.kind == "classify":
-        named["balanced_accuracy"] = BalancedAccuracy(
-            task.classes, ignore_index=task.ignore_index, validate_args=False
-        )
-    return Metrics(named)
+    if 1 < channels <= MOST_CHANNELS:
+        return Metrics(errors, columns=names or range(channels))
+    return Metrics(errors)

@@ -42,6 +42,8 @@ class TaskSpec:
     class_weights: tuple[float, ...] | None = None
     has_gaps: bool = False
     """Whether a field's targets have missing cells, as NaN."""
+    scales: tuple[float, ...] | None = None
+    """What each channel of the predictions and targets is divided by, before the loss."""
 
 
 class Objective:
@@ -49,7 +51,8 @@ class Objective:
         self.spec, self.task = spec, spec.task
         self.own_loss = recipe.own_loss is not None
         self._smoothing, self._loss = recipe.label_smoothing or 0.0, recipe.own_loss
-        self._options = losses.LabelOptions(self.task.ignore_index)
+        self._options = losses.LabelOptions(self.task.ignore_index, background=self.task.background)
+        self._scales = None if spec.scales is None else torch.tensor(spec.scales, device=device)
         if spec.class_weights is not None:
             weights = torch.tensor(spec.class_weights, device=device)
             self._options = self._options._replace(weights=weights)
@@ -126,6 +129,9 @@ class Objective:
         assert self.spec.loss is not None
         if not self.task.labelled:
             table = losses.FOR_MULTI_LABEL if self.task.multi_label else losses.FOR_VALUES
+            if self._scales is not None:
+                scales = self._scales.view(-1, *[1] * (pair[1].ndim - 2))
+                pair = pair[0] / scales, pair[1] / scales
             if self.spec.has_gaps:
                 return losses.without_gaps(table[self.spec.loss], *pair)
             return table[self.spec.loss](*pair)

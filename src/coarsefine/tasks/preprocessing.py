@@ -11,6 +11,7 @@ from coarsefine.data.augment import Augment, augmented
 from coarsefine.data.batch import Batch
 from coarsefine.data.standardise import Standardiser
 from coarsefine.errors import CoarsefineError
+from coarsefine.grids.resample import is_integer
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
 from coarsefine.tasks.restoration.corruption import Corruption
@@ -80,18 +81,21 @@ class Preprocessor:
             return targets.long()
         if own_loss and task.kind == "regress" and targets.dtype == torch.int64:
             return targets
-        return targets.to(self.dtype)
+        return targets.to(self._float_type(targets))
 
     def _cast(self, stored: Batch) -> Batch:
         """Return all but the first target on the device. Fields and floats get the model's type."""
         tensors = list(stored.tensors)
         for place, (tensor, entry) in enumerate(zip(tensors, stored.entries, strict=True)):
             if place != stored.input_count:
-                is_real = entry.kind == "field" or tensor.is_floating_point()
-                tensors[place] = to_device(tensor, self.device).to(
-                    self.dtype if is_real else tensor.dtype
-                )
+                is_whole = entry.kind != "field" and is_integer(tensor)
+                dtype = tensor.dtype if is_whole else self._float_type(tensor)
+                tensors[place] = to_device(tensor, self.device).to(dtype)
         return Batch(tuple(tensors), stored.entries)
+
+    def _float_type(self, tensor: Tensor) -> torch.dtype:
+        """Return the model's dtype, or for complex values the complex one of that precision."""
+        return torch.promote_types(self.dtype, torch.cfloat) if tensor.is_complex() else self.dtype
 
     def _standardised(self, batch: Batch) -> Batch:
         if self.standardiser is not None:

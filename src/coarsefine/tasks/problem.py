@@ -1,7 +1,7 @@
 """Checks that a model and its data belong together, and works out the task."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from coarsefine.config.training import TrainConfig
 from coarsefine.data.batch import Batch
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
-from coarsefine.data.sources import check_finite
+from coarsefine.data.sources import as_array, check_finite
+from coarsefine.data.standardise import Standardiser
 from coarsefine.data.structure import check_same_entries
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
@@ -22,6 +23,7 @@ from coarsefine.tasks.choice import built_in_loss, check_options, inferred_task
 from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
+from coarsefine.tasks.losses import SCALED
 from coarsefine.tasks.metrics import Metrics, default_metrics, users_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
 from coarsefine.tasks.outputs import align, main_output
@@ -29,12 +31,15 @@ from coarsefine.tasks.own_loss import OwnLoss
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.probabilities import gives_probabilities
 from coarsefine.tasks.task import (
+    KnownTargets,
     Task,
     check_labels,
     hard_labels,
     infer_kind,
     label_values,
 )
+
+MEASURED_SAMPLES, MEASURED_VALUES = 256, 2**23
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Problem:
     metrics: Metrics
     grid: Grid
     """That of the training inputs, at full resolution."""
+    labels: Set[int] = frozenset()
+    """Those that were found in the targets."""
     group: ProcessGroup = SINGLE_PROCESS
     """The ranks that divide each batch among them."""
     pipeline_group: ProcessGroup = SINGLE_PROCESS
@@ -135,7 +142,7 @@ def check_problem(
     train: Samples,
     val: Samples | None,
     preprocessor: Preprocessor,
-    target_names: Sequence[str] | None = None,
+    known: KnownTargets,
     train_name: str = "train",
 ) -> Problem:
     """Run the model on two samples, work out the task from its output, and check the targets."""
@@ -165,12 +172,18 @@ def check_problem(
     if aligned is None and config.own_loss is None:
         raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
     check_options(config, task)
+    if targets.is_complex() and config.own_loss is None:
+        raise CoarsefineError(
+            "The targets are complex, and the built-in losses are for real numbers. Give a loss "
+            "of your own, or make the real and imaginary parts two channels."
+        )
 
     has_gaps = task.name == "field" and corruption is None and _has_gaps(train, preprocessor)
-    loss_ignore_index = task.ignore_index
+    loss_ignore_index, every_label = task.ignore_index, set()
     if task.labelled:
         labels = {name: _labels_in(samples, name, task) for name, samples in splits.items()}
-        task = replace(task, classes=None if aligned is None else aligned[0].shape[1])
+        classes = None if aligned is None else aligned[0].shape[1]
+        task = replace(task, classes=classes, background=known.background)
         every_label = set().union(*labels.values())
         task, loss_ignore_index = find_ignored_label(task, every_label, config, output, example)
         for name, values in labels.items():
@@ -186,12 +199,15 @@ def check_problem(
 
     if config.metrics is not None:
         metrics = users_metrics(config.metrics)
-    elif aligned is None or (task.multi_label and config.own_loss is None):
+    elif aligned is None or targets.is_complex() or (task.multi_label and config.own_loss is None):
         metrics = Metrics({})
     else:
-        metrics = default_metrics(task, corruption, math.prod(targets.shape[1:]), target_names)
+        metrics = default_metrics(task, corruption, _channels(example, task), known.names)
     if task.has_classes and aligned is not None:
-        metrics = replace(metrics, class_names=target_names or range(aligned[0].shape[1]))
+        metrics = replace(metrics, class_names=known.names or range(aligned[0].shape[1]))
+    scales = None
+    if config.loss == SCALED:
+        scales = tuple(known.scales or _deviations(train, task))
     spec = TaskSpec(
         task,
         is_restoration=corruption is not None,
@@ -202,9 +218,26 @@ def check_problem(
         padded_axes=len(stored.grid) if any(map(_is_padded, splits.values())) else 0,
         class_weights=class_weights(config, task, train),
         has_gaps=has_gaps,
+        scales=scales,
     )
     objective = Objective(config, spec, preprocessor.device)
-    return Problem(train, val, preprocessor, objective, metrics, stored.grid)
+    return Problem(train, val, preprocessor, objective, metrics, stored.grid, every_label)
+
+
+def _channels(batch: Batch, task: Task) -> int:
+    """Return how many entries a vector has, or how many channels a field."""
+    shape = batch.targets.shape[1:]
+    return math.prod(shape[: -len(batch.grid)] if task.spatial else shape)
+
+
+def _deviations(train: Samples, task: Task) -> tuple[float, ...]:
+    """Return the deviation of each channel of the targets, from a spread of the samples."""
+    first = train.peek(1)
+    count = max(2, min(MEASURED_SAMPLES, MEASURED_VALUES // first.targets.numel()))
+    targets = train.peek(count).targets.cpu()
+    has_channels = targets.ndim > (len(first.grid) + 1 if task.spatial else 1)
+    channels = targets.shape[1] if has_channels else 1
+    return Standardiser.measure(targets.double().reshape(count, channels, -1).numpy()).std
 
 
 def _labels_in(samples: Samples, name: str, task: Task) -> set[int]:
@@ -262,7 +295,7 @@ def _check_finite_targets(samples: Samples, name: str) -> None:
         return
     done = 0
     for chunk in _checked(samples, name):
-        check_finite(chunk.cpu().double().numpy(), f"{name} targets", done)
+        check_finite(as_array(chunk, name), f"{name} targets", done)
         done += len(chunk)
 
 

@@ -1,8 +1,8 @@
 """What the targets mean: classes, vectors, label maps or fields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,16 @@ from coarsefine.config.restoration import RESTORATIONS
 from coarsefine.data.batch import Kind
 from coarsefine.data.patches import PATCH_PADDING
 from coarsefine.data.samples import Samples
-from coarsefine.errors import CoarsefineError, check_choice, format_shape
+from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
+from coarsefine.grids.resample import is_integer
 
 KINDS = ("classify", "regress", "segment", "field")
 MULTI_LABEL = "multi-label"
 TORCH_IGNORE = -100
 VOID = 255
 """What segmentation data sets customarily paint on unlabelled cells."""
+WIDE_HEAD = 1.5
+"""A small set may lack its last few classes, but not so many that the head is this much wider."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Task:
     """Whether a vector's entries, or a field's channels, are each a 0 or 1 for one class."""
     probabilities: bool = False
     """Whether the model gives those, and not logits."""
+    background: int | None = 0
+    """The class of a label map that Dice leaves out."""
 
     @property
     def name(self) -> str:
@@ -65,6 +70,16 @@ class Task:
         return "label map" if self.labelled else "field"
 
 
+class KnownTargets(NamedTuple):
+    """What the files or a stored run say about the targets."""
+
+    names: Sequence[str] | None = None
+    """Of the classes, or of a vector's entries."""
+    background: int | None = 0
+    scales: Sequence[float] | None = None
+    """Each channel's deviation."""
+
+
 def infer_kind(
     samples: Samples, asked: Any = None, output_shape: tuple[int, ...] | None = None
 ) -> str:
@@ -93,7 +108,7 @@ def infer_kind(
                 "kind."
             )
         return asked
-    integers = not targets.is_floating_point()
+    integers = is_integer(targets)
     if single:
         return "classify" if integers else "regress"
     if dims == 1 and len(shape) == 1:
@@ -106,7 +121,7 @@ def infer_kind(
     if not integers:
         # With a score for each of several classes, whole numbers are labels in any type.
         has_scores = output_shape is not None and len(output_shape) > dims and output_shape[0] > 1
-        some = samples.peek(4).targets.nan_to_num()
+        some = samples.peek(4).targets.real.nan_to_num()
         return "segment" if has_scores and some.any() and not (some % 1).any() else "field"
     one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
     if one_output:
@@ -134,7 +149,7 @@ def hard_labels(task: Task, targets: Tensor) -> Tensor:
 
 def are_zeros_and_ones(targets: Tensor) -> bool:
     """Return whether both occur and nothing else does, apart from NaN."""
-    return set(targets.nan_to_num().unique()[:3].tolist()) == {0, 1}
+    return not targets.is_complex() and set(targets.nan_to_num().unique()[:3].tolist()) == {0, 1}
 
 
 def label_values(chunks: Iterable[Tensor], check: bool = True) -> set[int]:
@@ -177,4 +192,21 @@ def check_labels(task: Task, labels: set[int], name: str) -> None:
     if labels == {task.ignore_index}:
         raise CoarsefineError(
             f"Every label of {name} is the ignored value {task.ignore_index}. Change ignore_index."
+        )
+
+
+def check_head_width(task: Task, labels: Set[int], names: Sequence[str] | None) -> None:
+    """Point out a model that tells apart more classes than the data has."""
+    if task.classes is None or not labels:
+        return
+    if names and task.classes != len(names):
+        raise CoarsefineError(
+            f"The model has {task.classes:,} outputs, but the data has {len(names):,} classes. "
+            "Give its last layer one output for each class."
+        )
+    highest = max(labels - {task.ignore_index})
+    if not names and task.classes > max(2, WIDE_HEAD * (highest + 1)):
+        warn(
+            f"The model has {task.classes:,} outputs, but the labels only run up to {highest:,}, "
+            "so it may predict classes that do not exist. Give its last layer one for each class."
         )

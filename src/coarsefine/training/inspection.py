@@ -34,7 +34,7 @@ class Inspection:
     ) -> None:
         """Look at a batch. A large sample has a `name`, and its inputs are read only if shown."""
         first, self._count = self._count, self._count + len(batch)
-        if (pair := align(self._task, output, batch.targets)) is None:
+        if (pair := align(self._task, output, batch.targets)) is None or pair[1].is_complex():
             return
         task, (scores, truth) = self._task, pair
         if task.has_classes:
@@ -86,7 +86,8 @@ class Inspection:
             return (total((predicted - truth).nan_to_num(0) ** 2) / total(~truth.isnan())).sqrt()
         # The share that is wrong, of all that either has as other than background.
         counts = truth != task.ignore_index if task.labelled else torch.ones_like(truth)
-        either = ((predicted != 0) | (truth != 0)) & counts
+        background = -1 if task.background is None else task.background
+        either = ((predicted != background) | (truth != background)) & counts
         return total((predicted != truth) & counts) / total(either).clamp(min=1)
 
     def _add_points(self, predicted: Tensor, truth: Tensor) -> None:

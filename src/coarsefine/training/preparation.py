@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from coarsefine.config.restoration import as_restoration
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.cases import open_cases
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.mappings import with_keys
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
@@ -35,6 +35,7 @@ from coarsefine.tasks.problem import Problem, check_problem
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.cutting import cut_into_patches
 from coarsefine.tasks.restoration.pairs import make_pairs
+from coarsefine.tasks.task import KnownTargets, check_head_width
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ class TrainingData:
     val: Any = None
     corruption: Corruption | None = None
     standardiser: Standardiser | None = None
-    target_names: Sequence[str] | None = None
-    """Of a vector's entries, or of a label map's classes."""
+    targets: KnownTargets = field(default_factory=KnownTargets)
     spacing: Sequence[float] | None = None
     key: Key | None = None
     """Under which the data and its levels are kept for later runs."""
@@ -106,7 +106,8 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
         )
         with extra_state_preserved(model):
             check_memory(model, train.peek(1), device, config)
-            problem = check_problem(model, train, val, preprocessor, data.target_names)
+            problem = check_problem(model, train, val, preprocessor, data.targets)
+        check_head_width(problem.task, problem.labels, data.targets.names)
         if isinstance(train, PatchSamples):
             train.find_rare_classes()
         metrics = list(problem.metrics.by_name)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from coarsefine.data.samples import Samples
 from coarsefine.grids.level import Level, Rule, scaled
-from coarsefine.grids.resample import resample
+from coarsefine.grids.resample import as_real, resample
 from coarsefine.grids.windows import box
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.metrics import normalised, psnr
@@ -56,7 +56,7 @@ def before_and_after(
 
 def _visible(sample: Tensor) -> Tensor:
     """Return the part of a sample that can be shown: RGB or one channel, in 1D or 2D."""
-    x = sample.float().cpu()
+    x = (sample.abs() if sample.is_complex() else sample).float().cpu()
     while x.ndim > 3:
         x = x[:, x.shape[1] // 2]
     return x if x.ndim == 3 and len(x) == 3 else x[:1]
@@ -94,7 +94,7 @@ def map_pictures(
     elif task.multi_label:  # Where classes overlap, the last is shown.
         numbers = torch.arange(1, len(maps[0]) + 1).view(-1, *[1] * dims)
         maps = [(x * numbers).amax(0, keepdim=True) for x in maps]
-    parts = [resample(inputs.float().cpu(), tuple(maps[0].shape[1:])), *maps]
+    parts = [resample(as_real(inputs[None])[0].cpu(), tuple(maps[0].shape[1:])), *maps]
     while parts[0].ndim > 3:
         axis = 1 + min(range(parts[0].ndim - 1), key=lambda n: parts[0].shape[1 + n])
         wrong = (parts[1] != parts[2]) if task.has_classes else (parts[1] - parts[2]).abs()

@@ -9,7 +9,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import pair_entries
-from coarsefine.data.kept import Entry, KeptArrays
+from coarsefine.data.disk_cache import DiskCache, Entry
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Level, scaled
@@ -21,10 +21,10 @@ from coarsefine.report.tables import table_lines
 
 
 def run(path: Path | None, options: CacheOptions, reading: ReadOptions, tuning: Tuning) -> None:
-    store = Store(tuning.cache_gb, tuning.cache_dir, kept_gb=tuning.cache_limit_gb)
-    kept = KeptArrays(store.folder, int(tuning.cache_limit_gb * 1e9))
+    store = Store(tuning.cache_gb, tuning.cache_dir, disk_gb=tuning.cache_limit_gb)
+    disk = DiskCache(store.folder, int(tuning.cache_limit_gb * 1e9))
     if options.clear:
-        print_result(f"Freed {byte_size(kept.remove(_entries(kept, path)))} in {kept.folder}")
+        print_result(f"Freed {byte_size(disk.remove(_entries(disk, path)))} in {disk.folder}")
         return
     if not options.list:
         if path is None:
@@ -32,7 +32,7 @@ def run(path: Path | None, options: CacheOptions, reading: ReadOptions, tuning: 
         if not (tuning.cache and tuning.cache_limit_gb):
             raise CoarsefineError("The cache is off. Leave out --no-cache and --cache-limit-gb 0.")
         _build(path, reading, store)
-    print_result(_listing(kept, _entries(kept, path)))
+    print_result(_listing(disk, _entries(disk, path)))
 
 
 def _build(path: Path, reading: ReadOptions, store: Store) -> None:
@@ -61,15 +61,16 @@ def _build(path: Path, reading: ReadOptions, store: Store) -> None:
             return
 
 
-def _entries(kept: KeptArrays, path: Path | None) -> list[Entry]:
-    """Return all entries, or those of the data in `path`."""
-    entries = kept.entries()
+def _entries(disk: DiskCache, path: Path | None) -> list[Entry]:
+    """Return all entries, or those of the data or the table in `path`."""
+    entries = disk.entries()
     if path is None:
         return entries
-    return [entry for entry in entries if Path(entry.source).is_relative_to(path.resolve())]
+    wanted = path.resolve()
+    return [e for e in entries if any(Path(one).is_relative_to(wanted) for one in e.data_paths)]
 
 
-def _listing(kept: KeptArrays, entries: list[Entry]) -> str:
+def _listing(disk: DiskCache, entries: list[Entry]) -> str:
     by_source = defaultdict(list)
     for entry in entries:
         by_source[entry.source].append(entry)
@@ -81,5 +82,5 @@ def _listing(kept: KeptArrays, entries: list[Entry]) -> str:
     table = [*table_lines(("Data", "Kept", "Size", "Last used"), rows), ""] if rows else []
     total = byte_size(sum(entry.size for entry in entries)) if entries else "Nothing"
     return "\n".join(
-        [*table, f"{total} in {kept.folder}; the limit is {byte_size(kept.limit_bytes)}."]
+        [*table, f"{total} in {disk.folder}; the limit is {byte_size(disk.limit_bytes)}."]
     )

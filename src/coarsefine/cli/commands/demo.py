@@ -22,7 +22,7 @@ from coarsefine.errors import check_positive
 from coarsefine.io.description import Description
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import Run, train_model
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.task import KnownTargets, Task
 from coarsefine.training.preparation import TrainingData
 
 EDGE, TRAIN, VAL = 128, 4000, 800
@@ -86,7 +86,7 @@ def _workload() -> Workload:
     train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
     description = Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], [])
     standardiser = Standardiser.measure(train[0].numpy())
-    data = TrainingData(train, val, standardiser=standardiser, target_names=list(LETTERS))
+    data = TrainingData(train, val, standardiser=standardiser, targets=KnownTargets(list(LETTERS)))
     make_model = partial(models.build, **models.design(None, description, {}))
     return Workload(make_model, data, Recipe(batch_size=32))
 

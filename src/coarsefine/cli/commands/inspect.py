@@ -43,6 +43,7 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "channel_axis": data.channel_axis,
         "classes": classes or None,
         "ignore_index": task.ignored,
+        "background": task.background if task.kind == "segment" else None,
         "mean": data.input_mean,
         "std": data.input_std,
         "validation": loaded.val_origin,
@@ -106,6 +107,8 @@ def _text(facts: dict[str, Any]) -> str:
         rows["Val"] += f" ({ORIGINS[facts['validation']]})"
     if facts["ignore_index"] is not None:
         rows["Ignored"] = f"the label {facts['ignore_index']}"
+    if facts["background"] is not None:
+        rows["Dice"] = f"leaves out the background, {facts['classes'][facts['background']]}"
     lines = [f"{name:<9}{value}" for name, value in rows.items()]
     if classes := facts["classes"]:
         unit = "cells" if facts["task"] == "segment" else "samples"

@@ -32,8 +32,9 @@ def run(
     plan.check_budget()
     method = methods.resolve(plan.method)
     print_status(f"Reading {path}")
-    workload, *_, notes = assemble(path, model, replace(recipe, tuning=tuning), reading)
-    for note in notes:
+    assembled = assemble(path, model, replace(recipe, tuning=tuning), reading)
+    workload = assembled.workload
+    for note in assembled.notes:
         print_status(note)
     config, mesh = divide_ranks(TrainConfig.of(plan, workload.recipe, method=method))
     if not mesh.stages.is_leader:

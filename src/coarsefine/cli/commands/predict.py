@@ -28,7 +28,7 @@ from coarsefine.runtime.files import atomic_write
 def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions) -> None:
     trained, out = open_run(folder, opening), Path(options.out).expanduser()
     task = trained.data.task
-    inputs.check_exists(path)
+    inputs.check_path(path, trained)
     if (options.tile, options.overlap) != (None, None) and not task.spatial:
         raise CoarsefineError(
             "--tile and --overlap are for masks, fields and restoration runs. Leave them out."

@@ -30,9 +30,10 @@ def run(trained: TrainedRun, path: Path, out: Path, options: PredictOptions) -> 
     names = input_files(path)
     files = list(names)
     data = trained.data
-    form = Format.common_to(files, trained.reading.channel_axis, data)
+    form = Format.common_to(files, trained.reading, data)
     warn_of_mixed_spacings(form)
-    if form.channels < Format.common_to(files, form.axis, None).channels:
+    pictures = files if form.kind == "image" else []
+    if form.channels == 1 and any(formats.header(f, form.axis).channels > 1 for f in pictures):
         warn("The model was trained on grey images, so colour ones are restored in grey.")
     dtype = restorer.dtype(np.dtype(form.dtype))
     targets = result_files(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from warnings import catch_warnings
 
 from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.options import ModelOptions
@@ -10,19 +11,29 @@ from coarsefine.config.options import flags_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import PlanOptions, Recipe, RunOptions, TrainConfig
 from coarsefine.config.tuning import Tuning
-from coarsefine.errors import format_shape, noted_warnings
+from coarsefine.data.store import open_store
+from coarsefine.errors import CoarsefineError, format_shape, noted_warnings
 from coarsefine.io.catalogue import sample_count
 from coarsefine.io.description import Description
+from coarsefine.io.groups import groups_of
+from coarsefine.io.loading import open_splitter
 from coarsefine.report.formatting import metrics_line
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord
 from coarsefine.runs.run import train_model
+from coarsefine.runs.split import StoredSplit
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.training.preparation import TrainingData
 
 NOT_STORED = ("out", "resume", "overwrite")
+INHERITED = (
+    *("size", "spacing", "patch", "group", "nodata", "own_scale", "channel_axis", "input_key"),
+    *("one_per_file", "ignore_index", "background", "objects", "masks_beside", "exif", "alpha"),
+    "unpack",
+)
+"""The reading options that --init-from takes from the earlier run, if this is the same data."""
 
 
 def run(
@@ -34,9 +45,6 @@ def run(
     reading: ReadOptions,
     tuning: Tuning,
 ) -> None:
-    groups = plan, options, model, recipe, reading, tuning
-    flags = {key: getattr(group, key) for group in groups for key in flags_of(group)}
-    flags = {key: value for key, value in flags.items() if key not in NOT_STORED}
     # What needs no data is checked before the data is read.
     with RunOutput(TrainConfig.of(plan, recipe, options, tuning=tuning)) as output:
         config, folder = output.resolved_config(), output.folder
@@ -44,21 +52,62 @@ def run(
         if output.has_only_results:
             return _print_outcome(folder, had_finished=True)
         had_finished = options.resume and folder.summary.exists()
-        is_new = output.stored is None
-        earlier = EarlierRun.open(options.init_from) if options.init_from and is_new else None
+        earlier, split = None, None
         print_status(f"Reading {path}")
         with Stopwatch() as loading, noted_warnings() as warnings:
-            workload, description, design, patch, key, notes = assemble(
-                path, model, config, reading, output.stored, earlier
+            if output.stored is not None:
+                split = StoredSplit(folder, output.stored.start["data"], is_resumed=True)
+            elif options.init_from:
+                earlier = EarlierRun.open(options.init_from)
+                split, reading = earlier.split, _reading_after(earlier, path, reading, tuning)
+            workload, description, design, patch, key, notes, samples = assemble(
+                path, model, config, reading, output.stored, earlier, split
             )
         _describe(workload.data, description, design["name"])
         for note in notes:
             print_status(note)
-        record = CommandRecord(flags, description, design, patch, loading.seconds, warnings)
+        groups = plan, options, model, recipe, reading, tuning
+        flags = {name: getattr(group, name) for group in groups for name in flags_of(group)}
+        flags = {name: value for name, value in flags.items() if name not in NOT_STORED}
+        record = CommandRecord(
+            flags, description, design, patch, loading.seconds, warnings, samples
+        )
         config = TrainConfig.of(config, workload.recipe)
         data = replace(workload.data, key=key)
         train_model(workload.model(config.seed), data, config, output, record)
     return _print_outcome(folder, had_finished)
+
+
+def _reading_after(
+    earlier: EarlierRun, path: Path, given: ReadOptions, tuning: Tuning
+) -> ReadOptions:
+    """Return `given` with the reading options of the `earlier` run that apply to this data."""
+    flags, store = earlier.folder.read_config(), open_store(tuning)
+    inherited = {
+        name: flags[name]
+        for name in INHERITED
+        if flags.get(name) is not None and getattr(given, name) is None
+    }
+    if given.size is not None or not earlier.data.patches:
+        inherited.pop("patch", None)
+    if not inherited:
+        return given
+    try:
+        with catch_warnings(action="ignore"):  # They come again when the data is read.
+            splitter = open_splitter(path, given.filled_in(inherited), store)
+            record, parts = earlier.split.record(splitter), splitter.catalogue.parts
+    except CoarsefineError:  # This is other data, which those options do not suit.
+        return given
+    if record is None or not any(splitter.was_trained_on(name, record).any() for name in parts):
+        try:
+            groups_of(parts, splitter.options.group)
+        except CoarsefineError:
+            inherited.pop("group", None)
+        inherited = {name: inherited[name] for name in ("size", "group") if name in inherited}
+    if inherited:
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in inherited)
+        print_status(f"Taking {names} from {earlier.folder.path}")
+    return given.filled_in(inherited)
 
 
 def _print_outcome(folder: RunFolder, had_finished: bool) -> None:

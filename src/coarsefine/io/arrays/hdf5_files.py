@@ -91,7 +91,7 @@ def inputs_in(path: Path, key: str | None, like: Description) -> tuple[LazyArray
         with readable(file), opened(file) as root:
             named = datasets(root)
             chosen = naming.only_input({name: name for name in named}, key, file)
-            shard = shard_of(named[chosen], file, chosen)
+            shard = shard_of(named[chosen], file, chosen, like.unpacks)
         shard = replace(shard, single=_is_one_sample(shard, like) or not shard.shape)
         shards.append(shard)
         if not path.is_dir():
@@ -125,11 +125,12 @@ def _pairs_in(file: Path, options: ReadOptions, first: bool) -> dict[str, Pair]:
         named = datasets(root)
         keys = {name: name for name in named}
         pairs = naming.paired(keys, options, file)
+        unpack = options.unpack is not False
         guessed = not (options.input_key and options.target_key)
         if first and guessed and not _is_published(next(iter(pairs.values()))[1]):
             naming.warn_of_unpaired(keys, pairs, file, options)
         return {
-            split: (shard_of(named[x], file, x), shard_of(named[y], file, y))
+            split: (shard_of(named[x], file, x, unpack), shard_of(named[y], file, y, unpack))
             for split, (x, y) in pairs.items()
         }
 

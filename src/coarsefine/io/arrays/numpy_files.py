@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Array, Rows
+from coarsefine.data.rows import Array, Rows, check_sample_count
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.io.arrays.naming import (
@@ -71,6 +71,7 @@ def load(path: Path, key: str | None = None) -> Array:
                 )
                 check_limit(f"{key} in {path}", size, "bytes", ARCHIVE_BYTES, "Use .npy or HDF5.")
                 array = archive[key]
+        check_sample_count(len(array) if array.ndim > 1 else 0, path)
         if array.dtype.kind == "S":
             array = np.char.decode(array, "utf-8")
         if array.dtype.kind not in "biufU" or array.dtype == np.longdouble:

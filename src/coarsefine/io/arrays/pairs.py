@@ -9,15 +9,13 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.cases import open_cases
-from coarsefine.data.regions import excerpts
-from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, is_small, spaced_rows, subset
+from coarsefine.data.rows import Array, Rows, is_small, subset
 from coarsefine.data.sources import LONG_SCAN, check_finite, check_sample_fits
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.catalogue import Catalogue, Part, Split
 from coarsefine.io.description import Description
 from coarsefine.io.missing import nodata_of, with_nan
-from coarsefine.io.paths import digest_of
 from coarsefine.tasks.restoration.cutting import cut_into_patches
 
 
@@ -86,8 +84,10 @@ def catalogue_of(
         numbers = (
             _group_numbers(groups[split], len(x), options) if groups and split in groups else None
         )
-        parts[split] = replace(part, groups=numbers, files=files[split] if files else None)
-    return Catalogue(layout, parts, kind, names, axis, missing=nodata is not None)
+        own_files = files[split] if files else None
+        parts[split] = replace(part, arrays=(x, y), groups=numbers, files=own_files)
+    choices = {"unpack": options.unpack is not False}
+    return Catalogue(layout, parts, kind, names, axis, missing=nodata is not None, choices=choices)
 
 
 def _kind_of_maps(inputs: Rows, targets: Rows, task: object) -> str | None:
@@ -116,12 +116,7 @@ def _cut(load: Callable[[Array], Split], patch: list[int], name: str, rows: Arra
 
 def _cases_part(inputs: Rows, targets: Rows, name: str) -> Part:
     cases = list(open_cases((inputs, targets), name, None))
-
-    def digest() -> str:
-        blocks = excerpts([case.inputs for case in cases], inputs.ndim - 2, CHUNK_VALUES)
-        return digest_of([str(inputs.shape), *(block.tobytes() for _, block in blocks)])
-
-    return Part(len(cases), lambda rows: [cases[row] for row in rows], digest)
+    return Part(len(cases), lambda rows: [cases[row] for row in rows])
 
 
 def _target_channel_axis(targets: Rows, inputs: Rows, axis: str) -> str:
@@ -141,14 +136,10 @@ def _class_names(targets: list[Rows], path: Path) -> list[str] | None:
 
 
 def _part(inputs: Rows, targets: Rows) -> Part:
-    def digest() -> str:
-        rows = spaced_rows(len(inputs), 8)
-        return digest_of([str(inputs.shape), inputs[rows].tobytes(), targets[rows].tobytes()])
-
-    classes = targets.dtype.kind in "biu" and targets.size == len(targets)
+    are_classes = targets.dtype.kind in "biu" and targets.size == len(targets)
     return Part(
         len(inputs),
         lambda rows: (subset(inputs, rows), subset(targets, rows)),
-        digest,
-        np.asarray(targets[:]).reshape(-1) if classes else None,
+        labels=np.asarray(targets[:]).reshape(-1) if are_classes else None,
+        vectors=np.asarray(targets[:]) if targets.ndim == 2 and is_small(targets) else None,
     )

@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.rows import Array, LazyArray, Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape

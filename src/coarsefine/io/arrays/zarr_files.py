@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.packing import Packing
 from coarsefine.data.rows import (
     Array,
     LazyArray,
     Rows,
-    Slices,
+    check_sample_count,
     first_not_finite,
     is_small,
     not_finite_error,
@@ -37,7 +38,8 @@ def find(
     keys = {key: key for key in _arrays(path)}
     pairs = naming.paired(keys, options, path)
     naming.warn_of_unpaired(keys, pairs, path, options)
-    arrays = {split: (_rows(path, x), _rows(path, y)) for split, (x, y) in pairs.items()}
+    rows = partial(_rows, path, unpack=options.unpack is not False)
+    arrays = {split: (rows(x), rows(y)) for split, (x, y) in pairs.items()}
     groups = {split: _rows(path, key) for split, key in naming.groups(keys, options).items()}
     return catalogue_of("Zarr", arrays, path, options, like, groups)
 
@@ -48,9 +50,10 @@ def holds_zarr(path: Path) -> bool:
     return is_zipped or (is_folder and not formats.is_zarr_image(path))
 
 
-def inputs_in(path: Path, key: str | None) -> Rows:
+def inputs_in(path: Path, key: str | None, like: Description) -> Rows:
     """Return the samples to predict for."""
-    return _rows(path, naming.only_input({name: name for name in _arrays(path)}, key, path))
+    chosen = naming.only_input({name: name for name in _arrays(path)}, key, path)
+    return _rows(path, chosen, like.unpacks)
 
 
 def _arrays(path: Path) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def _arrays(path: Path) -> dict[str, Any]:
         return {key: one for key, one in sorted(members) if isinstance(one, zarr.Array)}
 
 
-def _rows(path: Path, key: str) -> Rows:
+def _rows(path: Path, key: str, unpack: bool = False) -> Rows:
     """Return an array: in memory if it is small or holds text, and otherwise read on demand."""
     array = _arrays(path)[key]
     if "pickle" in str(array.metadata).lower() or array.dtype.kind not in "biufUT":
@@ -69,25 +72,25 @@ def _rows(path: Path, key: str) -> Rows:
             f"{key} in {path} holds pickled objects or {array.dtype}, which are not read. Save "
             "numbers or text."
         )
+    packing = Packing.of(dict(array.attrs), array.dtype) if unpack else None
+    dtype = np.dtype(array.dtype.name if packing is None and array.dtype.kind in "biuf" else "f4")
+
+    def values(index: Any) -> Array:
+        with reading(path, REMEDY):
+            stored = array.oindex[index]
+        return np.asarray(stored if packing is None else packing.unpacked(stored), dtype)
+
+    def read(rows: Array) -> Array:
+        if (row := first_not_finite(samples := values(rows))) is not None:
+            raise not_finite_error(rows[row], f"{key} in {path}")
+        return samples
+
     with reading(path, REMEDY):
         if array.dtype.kind in "UT":
             return np.array(array[...].tolist(), str)
+        check_sample_count(array.shape[0] if array.ndim else 0, f"{key} in {path}")
         if array.ndim == 0 or is_small(array):
-            return np.asarray(array[...])
+            return values(...)
         if not array.nchunks_initialized:
             warn(f"{key} in {path} was never written, and reads as {array.fill_value}.")
-    read, region = partial(_read, array, path, key), partial(_read_region, array, path)
-    return LazyArray(read, array.shape, array.dtype.newbyteorder("="), read_region=region)
-
-
-def _read_region(array: Any, path: Path, row: int, parts: Slices) -> Array:
-    with reading(path, REMEDY):
-        return np.asarray(array[(row, *parts)], array.dtype.newbyteorder("="))
-
-
-def _read(array: Any, path: Path, key: str, rows: Array) -> Array:
-    with reading(path, REMEDY):
-        samples = np.asarray(array.oindex[rows], array.dtype.newbyteorder("="))
-    if (row := first_not_finite(samples)) is not None:
-        raise not_finite_error(rows[row], f"{key} in {path}")
-    return samples
+    return LazyArray(read, array.shape, dtype, read_region=lambda row, at: values((row, *at)))

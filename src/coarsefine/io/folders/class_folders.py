@@ -1,6 +1,8 @@
 """One folder of files for each class: [SPLIT/]CLASS/FILE."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,9 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.folders.sample_files import Format, asked_axis
+from coarsefine.io.folders.case_folders import case_of_each, why_cases
+from coarsefine.io.folders.mask_layouts import IMAGE_FOLDERS, masks_among
+from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.paths import (
     SPLIT_NAMES,
@@ -24,6 +28,8 @@ from coarsefine.io.paths import (
     words,
 )
 
+NOT_CLASSES = {*IMAGE_FOLDERS, "jpegimages", "masks", "labels", "annotations", "segmentations"}
+
 
 def find(
     root: Path, options: ReadOptions, store: Store, like: Description | None
@@ -35,6 +41,13 @@ def find(
     splits = {split: _classes(folder, suffixes) for split, folder in folders.items()}
     if not any(splits.values()):
         return None
+    masks: set[Path] = set()
+    for split, classes in splits.items():
+        masks |= masks_among(
+            [*chain(*classes.values())], folders[split], options.masks_beside, store
+        )
+        without = {name: [f for f in files if f not in masks] for name, files in classes.items()}
+        splits[split] = {name: files for name, files in without.items() if files}
     known = splits.get("train") or next(iter(splits.values()))
     if "test" in splits and not splits["test"].keys() & known.keys():
         del splits["test"]  # Test images often come without labels.
@@ -49,6 +62,8 @@ def find(
             f"The folders {', '.join(names[:5])} in {root} look like splits, not classes. "
             "Name the splits train and val, and give each one folder for each class."
         )
+    if options.task is None and like is None:
+        _check_classes(known, root)
     for split, classes in splits.items():
         if unknown := sorted(set(classes) - set(names)):
             raise CoarsefineError(
@@ -58,15 +73,36 @@ def find(
     all_samples = [
         file for classes in splits.values() for files in classes.values() for file in files
     ]
-    warn_of_unread(root, all_samples)
-    form = Format.common_to(all_samples, asked_axis(options, all_samples), like, store)
+    warn_of_unread(root, [*all_samples, *masks])
+    form = Format.common_to(all_samples, options, like, store)
     stacking = Stacking.common_to(form, options, like, store)
     parts = {}
     for split, classes in splits.items():
         files = [file for members in classes.values() for file in members]
         labels = np.repeat([names.index(n) for n in classes], [len(m) for m in classes.values()])
-        parts[split] = stacking.part(files, labels, store, classes=True)
-    return stacking.described(Catalogue("class folders", parts, "classify", names))
+        inner = [None if file.parent.parent == folders[split] else file.parent for file in files]
+        part = stacking.part(files, labels, store, classes=True)
+        has_several = all(len({file.parent for file in some}) > 1 for some in classes.values())
+        parts[split] = replace(part, cases=case_of_each(inner) if has_several else None)
+    choices = {"masks_beside": bool(masks)}
+    return stacking.described(Catalogue("class folders", parts, "classify", names, choices=choices))
+
+
+def _check_classes(folders: dict[str, list[Path]], root: Path) -> None:
+    """Refuse folders that are more likely something else than classes."""
+    shown = ", ".join(sorted(folders)[:3])
+    if why := why_cases(folders):
+        raise CoarsefineError(
+            f"The folders {shown} in {root} look like one for each patient or case, since {why}. "
+            "Give their labels in a table, or put them into a folder for each class. Add --task "
+            "classify if they are classes."
+        )
+    if len(folders) > 1 and {name.lower() for name in folders} & NOT_CLASSES:
+        raise CoarsefineError(
+            f"The folders {shown} in {root} look like samples and what goes with them. Name those "
+            "of samples and masks with --input-key and --target-key, or add --task classify if "
+            "they are classes."
+        )
 
 
 def has_classes(root: Path) -> bool:

@@ -6,15 +6,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io import formats
 from coarsefine.io.formats.common import reading
 from coarsefine.io.limits import TABLE_BYTES, check_limit
-from coarsefine.io.paths import subfolders
+from coarsefine.io.paths import subfolders, words
 
 UNLABELLED_FOLDERS = ("imagests", "labelsts")
 """The test cases, which training does not read."""
+DESCRIPTION = "dataset.json"
+REMEDY = 'It must be JSON, with labels such as {"background": 0, "liver": 1}.'
+IN_UNITS = {"ct", "cta", "cect", "ncct", "nonorm"}
 CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
@@ -26,12 +30,8 @@ class Labels:
 
 def read_labels(root: Path) -> Labels:
     """Return what the folder's dataset.json says about the labels, if it has one."""
-    is_this_layout = any(folder.name.lower() == "imagestr" for folder in subfolders(root))
-    if not (is_this_layout and (path := root / "dataset.json").is_file()):
-        return Labels()
-    check_limit(path, path.stat().st_size, "bytes", TABLE_BYTES, "Check that it is the right file.")
-    with reading(path, 'It must be JSON, with labels such as {"background": 0, "liver": 1}.'):
-        given = json.loads(path.read_bytes()).get("labels", {})
+    with reading(path := root / DESCRIPTION, REMEDY):
+        given = _description(root).get("labels", {})
         if isinstance(given, list):
             given = {name: number for number, name in enumerate(given)}
         if any(isinstance(value, list) for value in given.values()):
@@ -46,6 +46,23 @@ def read_labels(root: Path) -> Labels:
         warn(f"The labels in {path} repeat a name or skip a number, so their names are not used.")
         return Labels()
     return Labels([names[number] for number in numbers] or None, ignored)
+
+
+def unit_channels(root: Path) -> list[int]:
+    """Return the channels that dataset.json names as CT, or as not to be normalised."""
+    with reading(root / DESCRIPTION, REMEDY):
+        about = _description(root)
+        names = about.get("channel_names", about.get("modality", {}))
+        numbered = enumerate(names) if isinstance(names, list) else names.items()
+        return [int(n) for n, name in numbered if IN_UNITS & set(words(str(name).lower()))]
+
+
+def _description(root: Path) -> dict[str, Any]:
+    is_this_layout = any(folder.name.lower() == "imagestr" for folder in subfolders(root))
+    if not (is_this_layout and (path := root / DESCRIPTION).is_file()):
+        return {}
+    check_limit(path, path.stat().st_size, "bytes", TABLE_BYTES, "Check that it is the right file.")
+    return dict(json.loads(path.read_bytes()))
 
 
 def channel_files(files: Sequence[Path]) -> dict[Path, list[Path]] | None:

@@ -1,4 +1,4 @@
-"""Samples with a mask each: [SPLIT/]images/ and masks/, or images/SPLIT/ and masks/SPLIT/."""
+"""Reads samples that have a mask each. `mask_layouts` finds their files."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.cases import Case
-from coarsefine.data.kept import Key, Make
+from coarsefine.data.disk_cache import Key, Make
 from coarsefine.data.regions import Sample, decimated, excerpts
 from coarsefine.data.rows import Array, as_tensor, spaced_rows
 from coarsefine.data.store import Store
@@ -22,56 +22,48 @@ from coarsefine.io.catalogue import PADDING, Catalogue, Part, Split
 from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
 from coarsefine.io.folders import decathlon
+from coarsefine.io.folders.case_folders import case_of_each
+from coarsefine.io.folders.mask_layouts import case_folder, find_masks
 from coarsefine.io.folders.masks import MaskCoding
-from coarsefine.io.folders.paired_folders import Pairs, by_stem, find_folder_pairs, pair_named
-from coarsefine.io.folders.sample_files import Format, asked_axis
+from coarsefine.io.folders.orientation import oriented_like_partners
+from coarsefine.io.folders.paired_folders import Pairs
+from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking, pad_or_crop
-from coarsefine.io.formats import nifti, ome_zarr, tiff
-from coarsefine.io.paths import (
-    all_files,
-    digest_files,
-    entries,
-    split_folders,
-    subfolders,
-    warn_of_unread,
-)
+from coarsefine.io.formats import nifti, tiff
+from coarsefine.io.paths import warn_of_unread
 from coarsefine.tasks.task import VOID
 
-IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr", "volumes")
 LOOKED_AT_MASKS, LOOKED_AT_CELLS = 256, 2**25
 """Of masks that stay in their files, how much is searched for their highest labels."""
-MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "labelstr", "segmentations")
 
 
 def find(
     root: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue | None:
-    folders = find_folder_pairs(root, IMAGE_FOLDERS, MASK_FOLDERS) if root.is_dir() else None
-    channel_files: dict[Path, list[Path]] = {}
-    splits = {split: _pairs(*pair, channel_files) for split, pair in (folders or {}).items()}
-    if not (splits := splits or _labelled_zarr_images(root, options.target_key)):
+    if not (found := find_masks(root, options, like.task.name if like else options.task, store)):
         return None
-    images, masks = ([pair[n] for pairs in splits.values() for pair in pairs] for n in (0, 1))
-    tests = [sub for sub in subfolders(root) if sub.name.lower() in decathlon.UNLABELLED_FOLDERS]
-    channels = [file for files in channel_files.values() for file in files]
+    splits, channel_files = found.splits, found.channel_files
+    all_pairs = [pair for pairs in splits.values() for pair in pairs]
+    images, masks = ([pair[side] for pair in all_pairs] for side in (0, 1))
     if formats.is_folder(root):
-        warn_of_unread(
-            root, [*images, *masks, *channels, *(f for s in tests for f in all_files(s))]
-        )
+        channels = [file for files in channel_files.values() for file in files]
+        warn_of_unread(root, [*images, *masks, *channels, *found.unused])
 
     labels = decathlon.Labels() if options.pads_volumes else decathlon.read_labels(root)
-    form = Format.common_to(images, asked_axis(options, images), like, store, channel_files)
+    if options.own_scale is None:
+        options = options.filled_in({"unit_channels": decathlon.unit_channels(root)})
+    form = Format.common_to(images, options, like, store, channel_files)
+    form = oriented_like_partners(form, all_pairs, options, store)
     stacking = Stacking.common_to(form, options, like, store, has_masks=True)
     coding = MaskCoding.common_to(masks, like, store)
     reader = _Reader(stacking, coding, store, options.ignore_index is None and like is None)
 
     def part(pairs: Pairs) -> Part:
-        files = [image for image, _ in pairs]
         return Part(
             len(pairs),
             lambda rows: reader.split([pairs[row] for row in rows]),
-            lambda: digest_files(files, whole=not stacking.patches),
-            files=files,
+            files=[image for image, _ in pairs],
+            cases=case_of_each([case_folder(image) for image, _ in pairs]),
         )
 
     catalogue = Catalogue(
@@ -83,6 +75,7 @@ def find(
         if labels.ignore_index is None
         else labels.ignore_index,
         channel_files=bool(channel_files),
+        choices={"masks_beside": found.are_beside},
     )
     return stacking.described(catalogue)
 
@@ -91,46 +84,6 @@ def _tagged_label(mask: Path) -> int | None:
     """Return a mask's no-data value. Tools set 0 and 255 by default, so those tell nothing."""
     tag = float(tiff.nodata(mask) or 0) if formats.suffix(mask) in formats.TIFFS else 0.0
     return int(tag) if tag.is_integer() and abs(tag) < 2**31 and tag not in (0, VOID) else None
-
-
-def has_masks(root: Path) -> bool:
-    """Return whether there is a folder of masks in `root` or one level below."""
-    folders = (sub for folder in (root, *subfolders(root)) for sub in subfolders(folder))
-    return any(folder.name.lower() in MASK_FOLDERS for folder in folders)
-
-
-def _labelled_zarr_images(root: Path, name: str | None) -> dict[str, Pairs]:
-    """Return each split's OME-Zarr images with the label maps within them, if they have any."""
-    if formats.is_zarr_image(root):
-        images = {"train": [root]}
-    else:
-        folders = split_folders(root) if root.is_dir() else {}
-        images = {s: [*filter(formats.is_zarr_image, entries(f))] for s, f in folders.items()}
-    if not any(ome_zarr.label_maps(image) for some in images.values() for image in some):
-        return {}
-
-    def label_map(image: Path) -> Path:
-        every = ome_zarr.label_maps(image)
-        if len(found := [one for one in every if name in (None, one.name)]) != 1:
-            raise CoarsefineError(
-                f"{image} has the label maps {[one.name for one in every]}. Give every image one, "
-                "or choose among several with --target-key."
-            )
-        return found[0]
-
-    return {s: [(image, label_map(image)) for image in some] for s, some in images.items() if some}
-
-
-def _pairs(images: Path, masks: Path, channel_files: dict[Path, list[Path]]) -> Pairs:
-    """Return each image with its mask. Add to `channel_files` where a mask has several images."""
-    named, partners = by_stem(images), by_stem(masks)
-    cases = {
-        stem.rpartition("_")[0]: file for stem, file in named.items() if stem.endswith("_0000")
-    }
-    if cases.keys() & partners.keys() and (found := decathlon.channel_files([*named.values()])):
-        channel_files |= found
-        named = cases
-    return pair_named(named, partners, images, masks)
 
 
 @dataclass(frozen=True)
@@ -192,7 +145,7 @@ class _Reader:
         """Return the arrays from `make` but for its last, which has each mask's `_max_label`."""
         files = [file for pair in pairs for file in pair]
         key = Key.of_files(files, what, (self.stacking.settings, self.coding))
-        *arrays, highest = self.store.kept_arrays(key, size, make)
+        *arrays, highest = self.store.cached_arrays(key, size, make)
         self._check_foregrounds(zip((mask for _, mask in pairs), highest.tolist(), strict=True))
         return arrays
 
@@ -212,7 +165,7 @@ class _Reader:
         """Yield each mask, and add its `_max_label` to `highest`."""
 
         def decode(pair: tuple[Path, Path]) -> Array:
-            cells = self.coding.decode(pair[1])
+            cells = self.stacking.form.oriented(self.coding.decode(pair[1]), pair[1])
             self._check(*pair, cells.shape)
             return cells
 

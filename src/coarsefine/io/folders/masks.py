@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.regions import LazySample, transposed
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store

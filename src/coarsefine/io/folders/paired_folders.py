@@ -16,14 +16,14 @@ def find_folder_pairs(
     root: Path, first: Sequence[str], second: Sequence[str]
 ) -> dict[str, tuple[Path, Path]]:
     """Return each split's two folders: one has a name in `first`, and the other in `second`."""
-    inputs, targets = _subfolder_named(root, first), _subfolder_named(root, second)
+    inputs, targets = subfolder_named(root, first), subfolder_named(root, second)
     found: dict[str, tuple[Path | None, Path | None]]
     if inputs and targets:
         splits = split_folders(targets)
         found = {split: (sub, splits.get(split)) for split, sub in split_folders(inputs).items()}
     else:
         found = {
-            split: (_subfolder_named(sub, first), _subfolder_named(sub, second))
+            split: (subfolder_named(sub, first), subfolder_named(sub, second))
             for split, sub in split_folders(root).items()
         }
     if not any(folder for folder, _ in found.values()):
@@ -46,7 +46,7 @@ def pair_files(first: Path, second: Path) -> Pairs:
 def pair_named(a: dict[str, Path], b: dict[str, Path], first: Path, second: Path) -> Pairs:
     """Return the pairs of files with one name. `a` are those of `first`, and `b` of `second`."""
     if a.keys().isdisjoint(b):
-        a, b = _by_distinct_part(a), _by_distinct_part(b)
+        a, b = by_distinct_part(a), by_distinct_part(b)
     for files, others, folder in ((a, b, second), (b, a, first)):
         if lone := [file for stem, file in files.items() if stem not in others]:
             raise CoarsefineError(
@@ -79,7 +79,7 @@ def by_stem(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _by_distinct_part(files: dict[str, Path]) -> dict[str, Path]:
+def by_distinct_part(files: dict[str, Path]) -> dict[str, Path]:
     """Key files by their names without the shared prefix and suffix, as in img_7 and 7_mask."""
     names = [re.findall(r"\d+|[^\W\d_]+|.", stem) for stem in files]
     if len(names) == 1:  # There is no other name to compare with, so use its first number.
@@ -92,5 +92,5 @@ def _by_distinct_part(files: dict[str, Path]) -> dict[str, Path]:
     return dict(zip(map("".join, names), files.values(), strict=True))
 
 
-def _subfolder_named(folder: Path, names: Sequence[str]) -> Path | None:
+def subfolder_named(folder: Path, names: Sequence[str]) -> Path | None:
     return next((sub for sub in subfolders(folder) if sub.name.lower() in names), None)

@@ -10,7 +10,7 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
@@ -21,11 +21,12 @@ from coarsefine.io.arrays.naming import RESTORATION_KEYS, by_split
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.decoding import decode_all
 from coarsefine.io.description import Description
+from coarsefine.io.folders.orientation import oriented_like_partners
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.restoration_files import clean_or_paired, refuse_as_classes
-from coarsefine.io.folders.sample_files import Format, asked_axis, check_values
+from coarsefine.io.folders.sample_files import Format, check_values
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
-from coarsefine.io.paths import digest_files, warn_of_unread
+from coarsefine.io.paths import warn_of_unread
 from coarsefine.tasks.restoration import cutting
 
 DEFAULT_EDGE = 128
@@ -55,7 +56,10 @@ def find(
     warn_of_unread(root, (file for pair in all_pairs for file in pair))
     paired = all_pairs[0][0] != all_pairs[0][1]
     inputs = [file for file, _ in all_pairs]
-    input_format = Format.common_to(inputs, asked_axis(options, inputs), like, store)
+    input_format = Format.common_to(inputs, options, like, store)
+    if paired:
+        input_format = oriented_like_partners(input_format, all_pairs, options, store)
+        options = replace(options, exif=input_format.exif)
     if like is None and not options.pads_volumes:
         input_format.refuse_missing_cells()
     warn_of_mixed_spacings(input_format)
@@ -65,7 +69,7 @@ def find(
         if like is not None and like.corruption is not None:
             dtype = like.corruption.dtype if like.image_dtype else None
             like = replace(like, input_shape=like.target_shape, image_dtype=dtype, rate=None)
-        target_format = Format.common_to(targets, asked_axis(options, targets), like, store)
+        target_format = Format.common_to(targets, options, like, store)
     grids = {file: target_format.grid_of(file) for file in targets}
     scale = _scale(all_pairs, input_format, grids, options) if paired else 1
     patch = tuple(
@@ -81,13 +85,12 @@ def find(
                 key = Key.of_files(files, "patches", (form.settings, patch, scale, ratio))
                 size = sum(map(len, corners)) * math.prod(patch) * form.cell_bytes
                 make = partial(_stacked, files, form, corners, patch, ratio)
-                return store.kept_arrays(key, size, make)[0]
+                return store.cached_arrays(key, size, make)[0]
 
             targets = stacked(clean, target_format, 1)
             return stacked(given, input_format, scale) if paired else targets, targets
 
-        files = [file for file, _ in pairs]
-        return Part(len(pairs), load, lambda: digest_files(files), files=files)
+        return Part(len(pairs), load, files=[file for file, _ in pairs])
 
     files = "pairs of files" if paired else "clean files"
     layout = f"{len(all_pairs):,} {files}, in patches of {format_shape(patch)}"
@@ -98,6 +101,7 @@ def find(
         channel_axis=input_format.channel_axis,
         rate=input_format.rate,
         patch=list(patch),
+        choices=input_format.choices | {"alpha": input_format.alpha or target_format.alpha},
     )
 
 

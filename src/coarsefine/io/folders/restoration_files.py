@@ -7,9 +7,8 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.restoration import RESTORATIONS
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.arrays.naming import CLEAN_NAMES, DEGRADED_NAMES
-from coarsefine.io.folders.mask_folders import IMAGE_FOLDERS, MASK_FOLDERS
 from coarsefine.io.folders.paired_folders import Pairs, find_folder_pairs, pair_files, stems
-from coarsefine.io.paths import split_folders, subfolders, words
+from coarsefine.io.paths import split_folders, subfolders
 
 AMBIGUOUS_WORDS = {"x", "y", "source", "original"}
 """Words that also occur in the names of clean files."""
@@ -55,12 +54,6 @@ def refuse_as_classes(root: Path) -> None:
         raise CoarsefineError(
             f"{pair[0]} and {pair[1]} look like pairs. Add --task {' or '.join(RESTORATIONS)}, or "
             "--task classify if they are classes."
-        )
-    masks = [name for name in names if set(words(name)) & set(MASK_FOLDERS)]
-    if len(masks) == 1 and not names & set(IMAGE_FOLDERS) and (pair := _matching_folders(root)):
-        raise CoarsefineError(
-            f"{pair[0]} and {pair[1]} look like samples and their masks. Name them images and "
-            "masks, or add --task classify if they are classes."
         )
 
 

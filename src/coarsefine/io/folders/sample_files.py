@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.kept import Key
-from coarsefine.data.regions import LazySample, with_values
-from coarsefine.data.rows import Array
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.regions import LazySample, excerpts, with_values
+from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, warn
 from coarsefine.grids.level import Grid
@@ -20,9 +20,11 @@ from coarsefine.io import formats
 from coarsefine.io.arrays import numpy_files
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.description import Description
-from coarsefine.io.formats import audio, nifti
+from coarsefine.io.formats import audio, images, nifti
 from coarsefine.io.formats.common import Header
 from coarsefine.io.missing import as_nan
+
+ALPHA_CHECK_FILES, ALPHA_CHECK_CELLS = 16, 2**20
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,22 @@ class Format:
     """The files' own, if they are converted to hold NaN."""
     other_rates: frozenset[Path] = frozenset()
     """The recordings that are resampled to `rate`."""
+    alpha: bool = False
+    """Whether the band that is marked as transparency is the last channel."""
+    exif: bool = True
+    """Whether images are turned upright."""
 
     @classmethod
     def common_to(
         cls,
         files: Sequence[Path],
-        axis: str | None,
+        options: ReadOptions,
         like: Description | None,
         store: Store | None = None,
         channel_files: Mapping[Path, Sequence[Path]] | None = None,
     ) -> "Format":
         """Return the format of `files`, from their headers. One colour image makes all colour."""
+        axis = _asked_axis(options, files)
         if formats.suffix(files[0]) in formats.ARRAYS:
             first = numpy_files.load(files[0])[None]
             if like is not None:
@@ -80,9 +87,11 @@ class Format:
             _warn_of_mono(headers)
         dtypes = {header.dtype for header in headers.values()}
         rate, others = _common_rate(headers, like)
+        channels = max(header.channels for header in headers.values())
+        alpha = not channel_files and _keeps_alpha(headers, options.alpha, axis, store or Store())
         found = cls(
             first_header.kind,
-            max(header.channels for header in headers.values()),
+            channels + 1 if alpha else channels,
             first_header.dtype if len(dtypes) == 1 else "float32",
             axis,
             {file: header.grid for file, header in headers.items()} | others,
@@ -91,6 +100,8 @@ class Format:
             channel_files,
             {file: float(h.nodata) for file, h in headers.items() if h.nodata is not None},
             other_rates=frozenset(others),
+            alpha=alpha,
+            exif=options.exif is not False,
         )
         return found if like is None else found._conforming(like, files[0])
 
@@ -119,7 +130,12 @@ class Format:
     @property
     def settings(self) -> tuple[object, ...]:
         """All that decides a decoded sample, beside its file."""
-        return self.kind, self.channels, self.dtype, self.axis, self.rate, self.nodata
+        stored = self.kind, self.channels, self.dtype, self.axis
+        return *stored, self.rate, self.nodata, self.alpha, self.exif
+
+    @property
+    def choices(self) -> dict[str, object]:
+        return {"alpha": self.alpha, "exif": self.exif}
 
     @property
     def cell_bytes(self) -> int:
@@ -145,7 +161,7 @@ class Format:
             return LazySample(
                 lambda at: np.array(self.decode(path)[at]), shape, np.dtype(self.dtype)
             )
-        sample = formats.lazy_sample(path, self.axis)
+        sample = formats.lazy_sample(path, self.axis, self.alpha)
         fits = sample and (sample.shape, sample.dtype.name) == (shape, self.dtype)
         return sample if fits else None
 
@@ -185,15 +201,22 @@ class Format:
 
     def grid_of(self, path: Path) -> Grid:
         """Return the size that `decode` gives."""
-        if self.kind in ("image", "TIFF stack") and formats.is_transposed(path):
-            *depth, height, width = self.grids[path]
-            return (*depth, width, height)
-        return self.grids[path]
+        if self.kind not in ("image", "TIFF stack"):
+            return self.grids[path]
+        is_swapped = formats.is_transposed(path)
+        if not self.exif and formats.orientation(path) in images.TRANSPOSED:
+            is_swapped = not is_swapped
+        *depth, height, width = self.grids[path]
+        return (*depth, width, height) if is_swapped else self.grids[path]
+
+    def oriented(self, cells: Array, path: Path) -> Array:
+        """Return the upright `cells` of a sample or of its mask, turned back if that is wanted."""
+        return cells if self.exif else images.as_stored(cells, formats.orientation(path))
 
     def _read(self, path: Path, grey: bool) -> Array:
         if self.kind == "array":
             return channels_first(numpy_files.load(path)[None], str(self.axis))[:][0]
-        cells = formats.read(path, self.axis, grey)
+        cells = self.oriented(formats.read(path, self.axis, grey, self.alpha), path)
         if self.nodata is None:
             check_values(cells, path)
         return cells
@@ -220,7 +243,7 @@ class Format:
         return replace(self, channels=channels)
 
 
-def asked_axis(options: ReadOptions, files: Sequence[Path]) -> str | None:
+def _asked_axis(options: ReadOptions, files: Sequence[Path]) -> str | None:
     """Return the option `channel_axis`. What a run records of it holds only for .npy files."""
     is_array = formats.suffix(files[0]) in formats.ARRAYS
     return options.channel_axis if is_array or not options.axis_is_stored else None
@@ -234,6 +257,37 @@ def check_values(cells: Array, path: Path) -> None:
 def _is_convertible(kind: str, *channels: int) -> bool:
     """Return whether the difference is one of grey and colour, or of mono and stereo."""
     return set(channels) <= {"image": {1, 3}, "recording": {1, 2}}.get(kind, set())
+
+
+def _keeps_alpha(
+    headers: dict[Path, Header], asked: bool | None, axis: str | None, store: Store
+) -> bool:
+    """Return whether all files have a band that is marked as transparency, but holds a picture.
+
+    Many programs mark any fourth band so. True transparency is nearly all opaque or clear, and
+    leaves the picture to the other bands.
+    """
+    if asked is False or not all(header.has_alpha for header in headers.values()):
+        return False
+    if len({header.channels for header in headers.values()}) > 1:
+        return False
+    files = [*headers]
+    some = [files[row] for row in spaced_rows(len(files), ALPHA_CHECK_FILES)]
+
+    def holds_a_picture(file: Path) -> bool:
+        sample = formats.lazy_sample(file, axis, True) or formats.read(file, axis, alpha=True)
+        parts = excerpts([sample], sample.ndim - 1, ALPHA_CHECK_CELLS)
+        cells = np.concatenate([part.reshape(len(part), -1) for _, part in parts], 1)
+        colours, band = cells[:-1], cells[-1]
+        if band.min() == band.max():
+            return False
+        is_partial = band[band > 0] < np.iinfo(band.dtype).max
+        return bool(is_partial.mean() > 0.5 or (colours == colours[:, :1]).all())
+
+    def find() -> bool:
+        return sum(map(holds_a_picture, some)) >= len(some) / 4
+
+    return asked or bool(store.remembered(Key.of_files(some, "alpha", axis), find))
 
 
 def _common_rate(
@@ -275,14 +329,12 @@ def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None
     def find() -> list[Header]:
         return [_joined_header(files, axis) for files in groups]
 
-    if store is None or store.kept is None:
+    if store is None or store.disk is None:
         return find()
-    key = Key.of_files(
-        [file for files in groups for file in files], "headers", (axis, len(groups), "tags")
-    )
+    key = Key.of_files([file for files in groups for file in files], "headers", (axis, len(groups)))
     return [
-        Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing), nodata)
-        for kind, channels, grid, dtype, spacing, nodata in store.remembered(
+        Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing), *rest)
+        for kind, channels, grid, dtype, spacing, *rest in store.remembered(
             key, lambda: [astuple(header) for header in find()]
         )
     ]

@@ -9,18 +9,18 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.kept import Key
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.regions import LazySample, Sample
-from coarsefine.data.rows import Array, as_tensor, spaced_rows
+from coarsefine.data.rows import Array, as_tensor
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
-from coarsefine.grids.windows import box_of
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
+from coarsefine.io.folders.intensities import choose_scaling, standardised
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.spacings import (
     Spacing,
@@ -29,13 +29,9 @@ from coarsefine.io.folders.spacings import (
     warn_of_mixed_spacings,
 )
 from coarsefine.io.missing import nodata_of
-from coarsefine.io.paths import digest_files
 
 MAX_PADDING = 8
 """The common grid may have this many times the cells of the median file."""
-MEASURED_VALUES = 2**26
-SCALE_CHECK_FILES = 32
-MAX_SCALE_RATIO = 5
 
 
 def pad_or_crop(cells: Array, grid: Grid, fill: float = 0) -> Array:
@@ -74,6 +70,8 @@ class Stacking:
     """The grid at `spacing` of each file that has other cells."""
     patches: bool
     """Whether the files stay apart as cases, from which patches are cut."""
+    unit_channels: Sequence[int] = ()
+    """The channels that are in physical units, which `own_scale` leaves as they are."""
 
     @classmethod
     def common_to(
@@ -106,10 +104,10 @@ class Stacking:
             grid = tuple(like.input_shape[1:])
         elif form.kind != "image" and not patches and (like is not None or grid is None):
             grid = _enclosing(grids, like)
-        own_scale = like.own_scale if like else options.own_scale
+        own_scale, in_units = like.own_scale if like else options.own_scale, options.unit_channels
         if own_scale is None:
-            own_scale = form.kind == "NIfTI volume" and _scales_differ(form, store or Store())
-        stacking = cls(form, grid, own_scale, spacing, resampled, patches)
+            own_scale, in_units = choose_scaling(form, in_units, store or Store())
+        stacking = cls(form, grid, own_scale, spacing, resampled, patches, in_units or ())
         stacking._warn_of_cropping()
         return stacking
 
@@ -126,7 +124,7 @@ class Stacking:
     @property
     def settings(self) -> tuple[object, ...]:
         """All that decides a sample, beside its file."""
-        return self.form.settings, self.grid, self.own_scale, self.spacing
+        return self.form.settings, self.grid, self.own_scale, [*self.unit_channels], self.spacing
 
     def grid_of(self, path: Path) -> Grid:
         """Return the size of a file's sample, before an image is turned upright."""
@@ -137,7 +135,7 @@ class Stacking:
         if path in self.resampled:
             cells = resized(cells, self.resampled[path])
         if self.own_scale:
-            cells = standardised(cells)
+            cells = standardised(cells, self.unit_channels)
         if self.grid is None:
             return cells
         return resized(cells, self.grid) if self.resizes else pad_or_crop(cells, self.grid)
@@ -174,7 +172,7 @@ class Stacking:
             return [stacked]
 
         key = Key.of_files(self.form.files_of(files), "samples", (self.settings, first))
-        return store.kept_arrays(key, self._bytes_of(files), make)[0]
+        return store.cached_arrays(key, self._bytes_of(files), make)[0]
 
     def each_sample(self, files: Sequence[Path], store: Store) -> Sequence[Sample]:
         """Return the samples one by one: still in their files, or else decoded and kept."""
@@ -187,7 +185,7 @@ class Stacking:
             dtype = "float32" if self.own_scale else self.form.dtype
             return packed(allocator, self.decoded(files), values, dtype)
 
-        return unpacked(*store.kept_arrays(key, self._bytes_of(files), make))
+        return unpacked(*store.cached_arrays(key, self._bytes_of(files), make))
 
     def part(self, files: Sequence[Path], targets: Array, store: Store, classes: bool) -> Part:
         """Return a split whose files each have a class or a vector."""
@@ -195,12 +193,15 @@ class Stacking:
         def load(rows: Array) -> tuple[Array, Array]:
             return self.stack([files[row] for row in rows], store), targets[rows]
 
-        labels = targets if classes else None
-        return Part(len(files), load, lambda: digest_files(files), labels, classes, files)
+        if classes:
+            return Part(len(files), load, labels=targets, has_classes=True, files=files)
+        return Part(len(files), load, vectors=targets, files=files)
 
     def described(self, catalogue: Catalogue) -> Catalogue:
         """Return `catalogue` with the facts of how its files are read."""
         catalogue = replace(catalogue, channel_axis=self.form.channel_axis, rate=self.form.rate)
+        choices = self.form.choices | {"unit_channels": [*self.unit_channels]}
+        catalogue = replace(catalogue, choices={**catalogue.choices, **choices})
         if self.form.nodata is not None:
             tag, *others = {self.form.tags.get(file) for file in self.form.grids}
             catalogue = replace(catalogue, missing=True, image_dtype=self.form.stored_dtype)
@@ -249,23 +250,6 @@ def resized(cells: Array, grid: Grid) -> Array:
     return values.round().astype(cells.dtype) if rounded else values
 
 
-def standardised(cells: Array) -> Array:
-    """Return one sample with zero mean and unit deviation in each channel."""
-    values, axes = cells.astype(np.float32), tuple(range(1, cells.ndim))
-    if values.size > MEASURED_VALUES:  # NumPy's deviation takes a further copy.
-        strides = [math.ceil((values.size / MEASURED_VALUES) ** (1 / len(axes)))] * len(axes)
-        some = values[box_of(slice(None, None, stride) for stride in strides)]
-    else:
-        some = values
-    mean, std = some.mean(axes, keepdims=True), some.std(axes, keepdims=True)
-    if np.isnan(mean).any():
-        known = np.ma.masked_invalid(some)
-        mean, std = (x(axes, keepdims=True).filled(0) for x in (known.mean, known.std))
-    values -= mean
-    values /= np.where(std > 0, std, 1)
-    return values
-
-
 def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
     """Return the smallest grid that holds every file, and a trained model's input."""
     sizes = np.array(list(grids.values()))
@@ -281,25 +265,3 @@ def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
             f"pad with --size {' '.join(map(str, usual))}."
         )
     return grid
-
-
-def _scales_differ(form: Format, store: Store) -> bool:
-    """Return whether the files' values are on very different scales, and warn if so.
-
-    MRI has no unit, so one scanner's values can be a thousand times another's.
-    """
-    files = list(form.grids)
-    some = [files[row] for row in spaced_rows(len(files), SCALE_CHECK_FILES)]
-    key = Key.of_files(form.files_of(some), "scales", form.settings)
-    found = store.remembered(
-        key, lambda: [float(np.nan_to_num(form.decode(file)).std()) for file in some]
-    )
-    stds = {file: std for file, std in zip(some, found, strict=True) if std}
-    if not stds or max(stds.values()) < MAX_SCALE_RATIO * min(stds.values()):
-        return False
-    low, high = min(stds, key=stds.__getitem__), max(stds, key=stds.__getitem__)
-    warn(
-        f"The values of {high} spread {stds[high] / stds[low]:,.0f} times as far as those of "
-        f"{low}, so each file is standardised by itself. --no-own-scale turns that off."
-    )
-    return True

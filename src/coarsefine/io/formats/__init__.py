@@ -58,8 +58,11 @@ def header(path: Path, axis: str | None) -> Header:
     return replace(found, nodata=tiff.nodata(path)) if suffix(path) in TIFFS else found
 
 
-def read(path: Path, axis: str | None, grey: bool = False) -> Array:
-    """Return a file's values, channels first. With `grey`, an 8-bit colour image is converted."""
+def read(path: Path, axis: str | None, grey: bool = False, alpha: bool = False) -> Array:
+    """Return a file's values, channels first and upright.
+
+    With `grey`, an 8-bit colour image is converted. With `alpha`, transparency is a last channel.
+    """
     if is_zarr_image(path):
         sample = ome_zarr.lazy_sample(path)
         check_cells(path, sample.shape[1:])
@@ -68,19 +71,28 @@ def read(path: Path, axis: str | None, grey: bool = False) -> Array:
         return nifti.read(path)
     if suffix(path) in SOUNDS:
         return audio.read(path)
-    return tiff.read(path, axis) if is_scientific(path) else images.read(path, grey)
+    return tiff.read(path, axis, alpha) if is_scientific(path) else images.read(path, grey, alpha)
 
 
-def lazy_sample(path: Path, axis: str | None) -> LazySample | None:
+def lazy_sample(path: Path, axis: str | None, alpha: bool = False) -> LazySample | None:
     """Return a file as a sample that is read region by region, if its format allows that."""
     if is_zarr_image(path):
         return ome_zarr.lazy_sample(path)
-    return tiff.lazy_sample(path, axis) if suffix(path) in TIFFS else None
+    return tiff.lazy_sample(path, axis, alpha) if suffix(path) in TIFFS else None
 
 
 def is_transposed(path: Path) -> bool:
     """Return whether reading an image swaps the height and the width that its header gives."""
-    return tiff.is_transposed(path) if is_scientific(path) else images.is_transposed(path)
+    if is_scientific(path):
+        return tiff.orientation(path) in images.TRANSPOSED
+    return images.is_transposed(path)
+
+
+def orientation(path: Path) -> int:
+    """Return the EXIF orientation that `read` applies. It is 1 for a file that is not turned."""
+    if suffix(path) not in IMAGES:
+        return 1
+    return tiff.orientation(path) if is_scientific(path) else images.orientation(path)
 
 
 def is_scientific(path: Path) -> bool:

@@ -27,6 +27,8 @@ class Header:
     """A cell's edges, in millimetres, or for a recording in seconds."""
     nodata: str | None = None
     """The value of missing cells, as the file's tag spells it."""
+    has_alpha: bool = False
+    """Whether a further band is marked as transparency. `channels` does not count it."""
 
 
 def check_cells(path: Path | str, grid: Grid) -> None:

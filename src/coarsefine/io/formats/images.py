@@ -18,7 +18,7 @@ TRANSPOSED = (5, 6, 7, 8)
 """The EXIF orientations that swap height and width."""
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
 """A file's content decides its format. Pillow knows others, for which it would run programs."""
-GREY_MODES = ("1", "L", "LA", "La")
+GREY_MODES, ALPHA_MODES = ("1", "L", "LA", "La"), ("LA", "RGBA")
 DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "float32"}
 
 
@@ -49,10 +49,12 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def header(path: Path) -> Header:
     with opened(path) as image:
         grid = image.height, image.width
+        has_alpha = image.mode in ALPHA_MODES
         if channels := _deep_channels(image, path):
-            return Header("image", channels, grid, "uint16")
+            return Header("image", channels, grid, "uint16", has_alpha=has_alpha)
         channels = 1 if image.mode in (*GREY_MODES, *DEEP_MODES) else 3
-        return Header("image", channels, grid, DEEP_MODES.get(image.mode, "uint8"))
+        dtype = DEEP_MODES.get(image.mode, "uint8")
+        return Header("image", channels, grid, dtype, has_alpha=has_alpha)
 
 
 def is_transposed(path: Path) -> bool:
@@ -62,14 +64,21 @@ def is_transposed(path: Path) -> bool:
         return image.format != "TIFF" and image.getexif().get(ORIENTATION, 1) in TRANSPOSED
 
 
-def read(path: Path, grey: bool = False) -> Array:
-    """Return the image, channels first. Transparency is dropped."""
+def orientation(path: Path) -> int:
+    with opened(path) as image:
+        return int(image.getexif().get(ORIENTATION, 1))
+
+
+def read(path: Path, grey: bool = False, alpha: bool = False) -> Array:
+    """Return the image, channels first. Transparency is dropped, unless `alpha` is set."""
     with opened(path) as image:
         if channels := _deep_channels(image, path):
-            cells = extra("imagecodecs", path).png_decode(path.read_bytes())[..., :channels]
+            cells = extra("imagecodecs", path).png_decode(path.read_bytes())
+            cells = cells if alpha else cells[..., :channels]
             return upright(np.moveaxis(cells, -1, 0), image.getexif().get(ORIENTATION, 1))
         ImageOps.exif_transpose(image, in_place=True)
         mode = "L" if grey or image.mode in GREY_MODES else "RGB"
+        mode = image.mode if alpha else mode
         if image.mode in ("P", "PA"):
             image = image.convert("RGBA")
         cells = np.asarray(image if image.mode in (mode, *DEEP_MODES) else image.convert(mode))
@@ -104,6 +113,11 @@ def upright(cells: Array, orientation: int) -> Array:
         cells = cells.swapaxes(-1, -2)
     flips = {2: [-1], 3: [-1, -2], 4: [-2], 6: [-1], 7: [-1, -2], 8: [-2]}
     return np.flip(cells, tuple(flips.get(orientation, [])))
+
+
+def as_stored(cells: Array, orientation: int) -> Array:
+    """Undo `upright`."""
+    return upright(cells, {6: 8, 8: 6}.get(orientation, orientation))
 
 
 def _deep_channels(image: Image.Image, path: Path) -> int:

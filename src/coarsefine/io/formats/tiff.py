@@ -56,11 +56,12 @@ def header(path: Path, axis: str | None) -> Header:
         channels = _bands(series.keyframe) if channel == "S" else sizes.get(channel, 1)
         grid = tuple(sizes[name] for name in f"{depth}YX")
         check_cells(path, grid)
-        return Header("TIFF stack" if depth else "image", channels, grid, series.dtype.name)
+        kind, has_alpha = "TIFF stack" if depth else "image", channels < sizes.get(channel, 1)
+        return Header(kind, channels, grid, series.dtype.name, has_alpha=has_alpha)
 
 
-def read(path: Path, axis: str | None) -> Array:
-    channels = header(path, axis).channels
+def read(path: Path, axis: str | None, alpha: bool = False) -> Array:
+    channels = _channels(path, axis, alpha)
     with _series(path) as series:
         channel, depth = _channel_and_depth_axes(series, path, axis)
         cells = series.asarray().transpose([series.axes.index(a) for a in f"{channel}{depth}YX"])
@@ -78,12 +79,12 @@ def nodata(path: Path) -> str | None:
         return None if text is None else str(float(str(text).replace(",", ".")))
 
 
-def is_transposed(path: Path) -> bool:
+def orientation(path: Path) -> int:
     with _series(path) as series:
-        return series.keyframe.tags.valueof(images.ORIENTATION, 1) in images.TRANSPOSED
+        return int(series.keyframe.tags.valueof(images.ORIENTATION, 1))
 
 
-def lazy_sample(path: Path, axis: str | None) -> LazySample | None:
+def lazy_sample(path: Path, axis: str | None, alpha: bool = False) -> LazySample | None:
     """Return a tiled or large file as a sample of which only the wanted tiles are decoded.
 
     Return None if it is to be decoded whole: it is small, is no plain array, or zarr is missing.
@@ -103,7 +104,12 @@ def lazy_sample(path: Path, axis: str | None) -> LazySample | None:
         order = [series.places[name] if name else None for name in (channel, *depth, *"YX")]
         stored = LazySample(partial(_read_region, path), series.stored_shape, series.dtype)
     sample = transposed(stored, order)
-    return replace(sample, shape=(header(path, axis).channels, *sample.shape[1:]))
+    return replace(sample, shape=(_channels(path, axis, alpha), *sample.shape[1:]))
+
+
+def _channels(path: Path, axis: str | None, alpha: bool) -> int:
+    channels = header(path, axis).channels
+    return channels + 1 if alpha else channels
 
 
 def _read_region(path: Path, parts: Slices) -> Array:

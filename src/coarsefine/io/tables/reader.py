@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -14,12 +13,13 @@ from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io import formats
 from coarsefine.io.arrays.naming import split_of
-from coarsefine.io.catalogue import Catalogue, Part
+from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.folders import class_folders, mask_folders
-from coarsefine.io.folders.sample_files import Format, asked_axis
+from coarsefine.io.folders import class_folders
+from coarsefine.io.folders.mask_layouts import MASK_FOLDERS, has_folder
+from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
-from coarsefine.io.paths import SPLIT_NAMES, digest_of, entries
+from coarsefine.io.paths import SPLIT_NAMES, entries
 from coarsefine.io.tables import targets as table_targets
 from coarsefine.io.tables.cells import DELIMITERS, Row, is_number, read_text, rows_of
 from coarsefine.io.tables.file_index import FileIndex
@@ -49,7 +49,7 @@ def find(
     is_one_class = bool(targets.classes) and targets.task is None
     if targets.classes and is_one_class and like is None and "train" in splits:
         _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
-    form = Format.common_to(files, asked_axis(options, files), like, store)
+    form = Format.common_to(files, options, like, store)
     stacking = Stacking.common_to(form, options, like, store)
     groups = _groups(tables, options.group)
     parts = {}
@@ -57,8 +57,7 @@ def find(
         # In the order of their names, so that sorting the table does not change a seeded split.
         rows = sorted(np.flatnonzero(splits == split).tolist(), key=files.__getitem__)
         split_files = [files[row] for row in rows]
-        part = stacking.part(split_files, targets.values[rows], store, is_one_class)
-        parts[split] = replace(part, digest=partial(_digest, part))
+        parts[split] = stacking.part(split_files, targets.values[rows], store, is_one_class)
         if groups is not None:
             parts[split] = replace(parts[split], groups=groups[rows])
     kind = targets.task or ("classify" if targets.classes else "regress")
@@ -79,7 +78,7 @@ def _tables(path: Path, options: ReadOptions) -> tuple[FileIndex, list[Table]] |
         return index, [table]
     listed = entries(path) if path.is_dir() else []
     listed = [file for file in listed if file.suffix.lower() in SUFFIXES[:2]]
-    if options.targets or not listed or mask_folders.has_masks(path):
+    if options.targets or not listed or has_folder(path, MASK_FOLDERS):
         return None
     index = FileIndex(path)
     tables = [table for file in listed if (table := _parse(file, index, options.input_key))]
@@ -186,11 +185,6 @@ def _groups(tables: list[Table], name: str | None) -> Array | None:
             raise CoarsefineError(f"Line {empty.line} of {table.path} has no {name}. Fill it in.")
         cells += [row.at(column) for row in table.rows]
     return np.array(cells)
-
-
-def _digest(part: Part) -> str:
-    """Return a hash of the files and their labels, since a seeded split depends on both."""
-    return digest_of([part.digest(), b"" if part.labels is None else part.labels.tobytes()])
 
 
 def _split_of_row(table: Table, row: Row, by_name: bool) -> str:

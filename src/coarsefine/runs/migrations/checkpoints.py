@@ -1,7 +1,4 @@
-"""Bringing a released checkpoint or weights file up to today's format.
-
-A migration spells out what its release did, and never refers to a default: those change.
-"""
+"""Bringing a released checkpoint or weights file up to today's format."""
 
 import pickle
 import re

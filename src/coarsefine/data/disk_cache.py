@@ -1,12 +1,14 @@
 """The cache that outlives a run: a folder of .npy files for each key.
 
 An entry is written under a lock and renamed when it is whole, and is never changed afterwards. So
-runs can share it, and one that has it mapped is not disturbed if it is removed.
+runs can share it, and one that has it mapped is not disturbed if it is removed. Only its owner can
+read it, since it is a copy of data that may be private.
 """
 
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -19,10 +21,12 @@ import numpy as np
 
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.rows import Array, is_channels_last
+from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.version import __version__
 
-FORMAT_VERSION = 1
-INDEX, PARTIAL = "entry.json", ".partial"
+FORMAT_VERSION = 2
+INDEX, FINISHED, PARTIAL = "entry.json", ".coarsefine", ".coarsefine-partial"
+ENTRY_FILE = re.compile(r"entry\.json|(draft-)?\d+\.npy")
 IN_USE = timedelta(minutes=10)
 """An entry that was opened this recently does not make way for another."""
 SPARE_DISK = 0.1
@@ -36,11 +40,13 @@ class Key:
     source: str
     """The data's path, or the name that its user gave it."""
     what: str
-    """What is kept of it, in a few words."""
+    """What the entry holds, in a few words."""
     settings: str = ""
     """All else that decides the values. Other settings get another entry."""
     stamp: str = ""
     """The state of the files. An entry with another stamp is replaced."""
+    data_paths: tuple[str, ...] = ()
+    """The paths that the user gave for the data, such as a table's. Clearing those removes it."""
 
     @classmethod
     def of_files(cls, files: Sequence[Path], what: str, settings: object = "") -> "Key":
@@ -52,8 +58,8 @@ class Key:
         return cls(
             os.path.commonpath([min(paths), max(paths)]),
             what,
-            _digest([paths, settings]),
-            _digest(states),
+            _digest(["\0".join(paths), settings]),
+            _digest(np.array(states)),
         )
 
     def given(self, *settings: object) -> "Key":
@@ -62,10 +68,6 @@ class Key:
 
     def part(self, what: str) -> "Key":
         return replace(self, what=f"{self.what}, {what}")
-
-    @property
-    def name(self) -> str:
-        return _digest([self.source, self.what, self.settings])
 
     @property
     def state(self) -> list[object]:
@@ -80,15 +82,21 @@ class Entry:
     what: str
     size: int
     used: datetime
+    data_paths: list[str]
+    """The source, and the key's own."""
+    is_usable: bool
+    """False if it is unfinished, damaged or in an older format."""
 
 
-class KeptArrays:
+class DiskCache:
     def __init__(self, cache_folder: Path, limit_bytes: int) -> None:
         self.folder, self.limit_bytes = cache_folder / "kept", limit_bytes
+        self.data_paths: tuple[str, ...] = ()
+        """Those of a key that has none."""
 
     def open(self, key: Key) -> list[Array] | None:
         """Return an entry's arrays, mapped. Return None if it is missing, stale or damaged."""
-        folder = self.folder / key.name
+        folder = self._folder_of(key)
         try:
             index = json.loads((folder / INDEX).read_bytes())
             if index["state"] != key.state:
@@ -110,7 +118,7 @@ class KeptArrays:
         """
         if self.open(key) is not None:
             return True
-        folder = self.folder / key.name
+        folder = self._folder_of(key)
         partial = folder.with_suffix(PARTIAL)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -119,11 +127,11 @@ class KeptArrays:
                     return True
                 _remove(folder)
                 _remove(partial)
-                if not self._make_room(size):
+                if folder.exists() or not self._make_room(size):  # It may be another user's.
                     return False
                 try:
                     draft = _Draft(partial)
-                    draft.finish(key, make(draft))
+                    draft.finish(self._completed(key), make(draft))
                     partial.rename(folder)
                 finally:
                     _remove(partial)
@@ -133,17 +141,10 @@ class KeptArrays:
 
     def entries(self) -> list[Entry]:
         """Return all entries, the least recently used first. Unfinished ones count too."""
-        found = []
+        found: list[Entry] = []
         for folder in self.folder.glob("*/"):
-            index = {"source": "(unfinished)", "what": "is being made, or was interrupted"}
-            with suppress(OSError):
-                files = [file.stat() for file in (folder, *folder.iterdir())]
-                with suppress(OSError, ValueError, KeyError, TypeError):
-                    stored = json.loads((folder / INDEX).read_bytes())
-                    index = {name: str(stored[name]) for name in index}
-                used = datetime.fromtimestamp(max(file.st_mtime for file in files), UTC)
-                size = sum(file.st_size for file in files[1:])
-                found.append(Entry(folder, index["source"], index["what"], size, used))
+            with suppress(OSError):  # Another user owns it, or another run has just removed it.
+                found += filter(None, [_entry_in(folder)])
         return sorted(found, key=lambda entry: entry.used)
 
     def remove(self, entries: Iterable[Entry]) -> int:
@@ -156,7 +157,7 @@ class KeptArrays:
         return freed
 
     def _make_room(self, size: int) -> bool:
-        self.remove(entry for entry in self.entries() if entry.folder.suffix == PARTIAL)
+        self.remove(entry for entry in self.entries() if not entry.is_usable)
         entries = self.entries()
         over_limit = sum(entry.size for entry in entries) + size - self.limit_bytes
         missing = max(over_limit, size - (1 - SPARE_DISK) * shutil.disk_usage(self.folder).free)
@@ -166,6 +167,13 @@ class KeptArrays:
         while missing > 0 and idle:
             missing -= self.remove([idle.pop(0)])
         return missing <= 0
+
+    def _completed(self, key: Key) -> Key:
+        return replace(key, data_paths=key.data_paths or self.data_paths)
+
+    def _folder_of(self, key: Key) -> Path:
+        name = _digest([key.source, key.what, key.settings, self._completed(key).data_paths])
+        return self.folder / f"{name}{FINISHED}"
 
     def _lock(self, folder: Path, blocking: bool) -> filelock.BaseFileLock:
         # A soft lock would outlive a killed build.
@@ -178,7 +186,7 @@ class _Draft(Allocator):
     """An entry in the making. What it allocates is already in its file."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir()
+        folder.mkdir(mode=0o700)
         self._folder = folder
         self._mapped: list[tuple[Path, np.memmap]] = []
 
@@ -206,12 +214,37 @@ class _Draft(Allocator):
                 np.save(target, array)
         for path, _ in self._mapped:
             path.unlink(missing_ok=True)
-        index = {"source": key.source, "what": key.what, "state": key.state}
-        index |= {"format_version": FORMAT_VERSION, "channels_last": channels_last}  # type: ignore[dict-item]
+        index = {
+            "format_version": FORMAT_VERSION,
+            "source": key.source,
+            "data_paths": key.data_paths,
+            "what": key.what,
+            "state": key.state,
+            "channels_last": channels_last,
+        }
         (self._folder / INDEX).write_text(json.dumps(index))
         for path in self._folder.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+
+
+def _entry_in(folder: Path) -> Entry | None:
+    """Return the entry in a folder, if the folder's name or its index shows that it is ours."""
+    if folder.is_symlink() or not re.fullmatch("[0-9a-f]{24}", folder.stem):
+        return None
+    files = [file.stat() for file in folder.iterdir() if ENTRY_FILE.fullmatch(file.name)]
+    size = sum(file.st_size for file in files)
+    used = datetime.fromtimestamp(max(file.st_mtime for file in (folder.stat(), *files)), UTC)
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        source, what, version = str(index["source"]), str(index["what"]), index["state"][0]
+        is_usable = folder.suffix == FINISHED and version >= FORMAT_VERSION
+        paths = [source, *map(str, index.get("data_paths", []))]
+    except (OSError, ValueError, LookupError, TypeError):
+        if folder.suffix not in (FINISHED, PARTIAL):
+            return None
+        source, what, paths, is_usable = "(unfinished)", "is being made, or is damaged", [], False
+    return Entry(folder, source, what, size, used, paths, is_usable)
 
 
 def _with_contents(path: Path) -> list[Path]:
@@ -221,8 +254,19 @@ def _with_contents(path: Path) -> list[Path]:
 
 
 def _digest(value: object) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=12).hexdigest()
+    """Return a hash of nested values. An array counts in full, and not by its shortened text."""
+
+    def spelled_out(array: Array) -> tuple[object, ...]:
+        return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
+
+    text = ascii(map_leaves(np.ndarray, spelled_out, value))
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    """Remove an entry's files, and its folder unless something else has been put there."""
+    with suppress(OSError):
+        for file in folder.iterdir():
+            if ENTRY_FILE.fullmatch(file.name):
+                file.unlink()
+        folder.rmdir()

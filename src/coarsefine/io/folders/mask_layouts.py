@@ -1,0 +1,265 @@
+"""Finds which files are samples and which are their masks, in each layout that has masks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.regions import Sample, excerpts
+from coarsefine.data.rows import spaced_rows
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError
+from coarsefine.io import formats
+from coarsefine.io.arrays import numpy_files
+from coarsefine.io.folders import decathlon
+from coarsefine.io.folders.case_folders import why_cases
+from coarsefine.io.folders.paired_folders import (
+    Pairs,
+    by_distinct_part,
+    by_stem,
+    find_folder_pairs,
+    pair_named,
+    stems,
+    subfolder_named,
+)
+from coarsefine.io.formats import ome_zarr
+from coarsefine.io.formats.common import reading
+from coarsefine.io.paths import all_files, entries, sample_files, split_folders, subfolders
+
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr", "volumes")
+MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "labelstr", "segmentations")
+MASK_WORD = re.compile(
+    r"(?<![a-z])(mask|seg|segmentation|label|lbl|gt|ground[ _-]?truth|annotation)s?(?![a-z])"
+)
+IMAGE_WORD = re.compile(r"(?<![a-z])(image|img|raw|volume|sat)s?(?![a-z])")
+MOST_FOLDERS, LOOKED_AT_FILES, LOOKED_AT_CELLS = 6, 6, 2**20
+FEW_VALUES, FLAT = 16, 0.75
+"""A file looks like a mask if it has so few values, or this share of its cells equal the next."""
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    """Each split's samples with their masks."""
+
+    splits: dict[str, Pairs]
+    channel_files: dict[Path, list[Path]] = field(default_factory=dict)
+    """Where each channel has a file of its own: all files of a sample, under its first."""
+    unused: Sequence[Path] = ()
+    """Files that the layout is known to have beside those."""
+    are_beside: bool = False
+
+
+def find_masks(root: Path, options: ReadOptions, task: object, store: Store) -> MaskFiles | None:
+    """Return the samples and masks in `root`, or None if it has another layout."""
+    if not formats.is_folder(root):
+        return _in_zarr_images(root, options.target_key) if root.is_dir() else None
+    if task != "classify" and (found := _in_voc(root)):
+        return found
+    names: tuple[Sequence[str], Sequence[str]] = IMAGE_FOLDERS, MASK_FOLDERS
+    if options.input_key and options.target_key:
+        names = [options.input_key.lower()], [options.target_key.lower()]
+    if task in (None, "segment") and not all(has_folder(root, some) for some in names):
+        names = _names_of_paired_folders(root, task, store) or names
+    if found := _in_two_folders(root, *names) or _in_zarr_images(root, options.target_key):
+        return found
+    return _beside_samples(root, options, task, store) if task in (None, "segment") else None
+
+
+def has_folder(root: Path, names: Sequence[str]) -> bool:
+    """Return whether `root` or one of its splits has a folder of one of these names."""
+    return any(subfolder_named(folder, names) for folder in (root, *split_folders(root).values()))
+
+
+def masks_among(files: Sequence[Path], root: Path, option: bool | None, store: Store) -> set[Path]:
+    """Return those of `files` that are named as masks, going by the option `masks_beside`."""
+    named = [file for file in files if _is_named_as_mask(file, root)]
+    if option is False or not 0 < len(named) < len(files):
+        return set()
+    others = sorted(set(files) - set(named))
+    are_masks = option or (_look_like_masks(named, store) and not _look_like_masks(others, store))
+    return set(named) if are_masks else set()
+
+
+def _in_two_folders(root: Path, first: Sequence[str], second: Sequence[str]) -> MaskFiles | None:
+    splits: dict[str, Pairs] = {}
+    channel_files: dict[Path, list[Path]] = {}
+    for split, (images, masks) in find_folder_pairs(root, first, second).items():
+        named, partners = by_stem(images), by_stem(masks)
+        cases = {stem[:-5]: file for stem, file in named.items() if stem.endswith("_0000")}
+        if cases.keys() & partners.keys() and (found := decathlon.channel_files([*named.values()])):
+            channel_files |= found
+            named = cases
+        splits[split] = pair_named(named, partners, images, masks)
+    tests = [sub for sub in subfolders(root) if sub.name.lower() in decathlon.UNLABELLED_FOLDERS]
+    unused = [file for folder in tests for file in all_files(folder)]
+    return MaskFiles(splits, channel_files, unused) if splits else None
+
+
+def _in_voc(root: Path) -> MaskFiles | None:
+    """PASCAL VOC has masks for only some of its photographs, and lists its splits in text files."""
+    folders = [root]
+    while len(inner := subfolders(folders[-1])) == 1 and len(folders) < 3:
+        folders += inner  # It is shipped as VOCdevkit/VOC2012.
+    images = subfolder_named(folders[-1], ["jpegimages"])
+    masks = subfolder_named(folders[-1], ["segmentationclass"])
+    if not (images and masks):
+        return None
+    named, partners = by_stem(images), by_stem(masks)
+    labelled = {stem: file for stem, file in named.items() if stem in partners}
+    pairs = dict(zip(labelled, pair_named(labelled, partners, images, masks), strict=True))
+    lists = {s: folders[-1] / "ImageSets" / "Segmentation" / f"{s}.txt" for s in ("train", "val")}
+    splits = {"train": [*pairs.values()]}
+    if all(path.is_file() for path in lists.values()):
+        for split, path in lists.items():
+            with reading(path, "It must have the name of one mask on each line."):
+                splits[split] = [pairs[stem] for stem in path.read_text("utf-8-sig").split()]
+    return MaskFiles({s: some for s, some in splits.items() if some}, unused=all_files(root))
+
+
+def _names_of_paired_folders(
+    root: Path, task: object, store: Store
+) -> tuple[list[str], list[str]] | None:
+    """Return the names of two folders, of which one has a mask for each file of the other."""
+    folders = subfolders(split_folders(root).get("train", root))
+    if not 2 <= len(folders) <= MOST_FOLDERS:
+        return None
+    files = {folder: stems(folder) for folder in folders}
+    found = [
+        (images, masks)
+        for images, masks in permutations(folders, 2)
+        if _have_the_same_names(files[images], files[masks])
+        and _look_like_masks([*files[masks]], store)
+        and not _look_like_masks([*files[images]], store)
+    ]
+    if not found:
+        return None
+    images, masks = found[0]
+    if len(found) == 1 and (task == "segment" or MASK_WORD.search(_spaced(masks.name))):
+        return [images.name.lower()], [masks.name.lower()]
+    raise CoarsefineError(
+        f"{images} and {masks} look like samples and their masks. Say so with --input-key "
+        f"{images.name} --target-key {masks.name}, or add --task classify if they are classes."
+    )
+
+
+def _have_the_same_names(first: dict[Path, str], second: dict[Path, str]) -> bool:
+    a, b = ({stem: file for file, stem in files.items()} for files in (first, second))
+    if not (a and b):
+        return False
+    if a.keys().isdisjoint(b):
+        a, b = by_distinct_part(a), by_distinct_part(b)
+    return len(a.keys() & b.keys()) > len(a.keys() | b.keys()) / 2
+
+
+def _beside_samples(
+    root: Path, options: ReadOptions, task: object, store: Store
+) -> MaskFiles | None:
+    """Masks lie in the folders of their samples, as x_mask.png or as case_7/seg.nii.gz."""
+    splits = {}
+    for split, folder in split_folders(root).items():
+        files = sample_files(folder)
+        if masks := masks_among(files, folder, options.masks_beside, store):
+            below = {sub.name: sample_files(sub) for sub in subfolders(folder)}
+            below = {name: some for name, some in below.items() if some}
+            if task is None and len(below) > 1 and not why_cases(below):
+                raise CoarsefineError(
+                    f"{folder} has folders such as {next(iter(below))}, and in them masks such as "
+                    f"{min(masks)}. Add --task segment to learn the masks, or --task classify to "
+                    "learn the folders' names."
+                )
+            splits[split] = _paired_by_name([f for f in files if f not in masks], sorted(masks))
+    return MaskFiles(splits, are_beside=True) if splits else None
+
+
+def _paired_by_name(images: Sequence[Path], masks: Sequence[Path]) -> Pairs:
+    in_folder, by_name, pairs = defaultdict(list), defaultdict(list), dict[Path, Path]()
+    for image in images:
+        in_folder[case_folder(image)].append(image)
+        by_name[case_folder(image), _bare_name(image)].append(image)
+    for mask in masks:
+        found = by_name[case_folder(mask), _bare_name(mask)] or in_folder[case_folder(mask)]
+        if len(found) != 1 or found[0] in pairs:
+            raise CoarsefineError(
+                f"Cannot tell which sample the mask {mask} belongs to, or it has several masks. "
+                "Give each sample one, named as in x.png and x_mask.png. A sample with a file for "
+                "each channel needs images/ with x_0000 and x_0001, and masks/ with x."
+            )
+        pairs[found[0]] = mask
+    return sorted(pairs.items())
+
+
+def case_folder(file: Path) -> Path:
+    """Return a file's folder, or the one above if that only tells images from masks."""
+    is_sorted = file.parent.name.lower() in (*IMAGE_FOLDERS, *MASK_FOLDERS)
+    return file.parent.parent if is_sorted else file.parent
+
+
+def _bare_name(file: Path) -> tuple[str, ...]:
+    """Return the words and numbers in a file's name, without those that say what it is."""
+    name = _spaced(formats.with_suffix(file, "").name)
+    return tuple(re.findall(r"\d+|[^\W\d_]+", IMAGE_WORD.sub("", MASK_WORD.sub("", name))))
+
+
+def _spaced(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+
+
+def _is_named_as_mask(file: Path, root: Path) -> bool:
+    is_in_masks = file.parent.name.lower() in MASK_FOLDERS and root in file.parents[2:]
+    return is_in_masks or bool(MASK_WORD.search(_spaced(formats.with_suffix(file, "").name)))
+
+
+def _look_like_masks(files: Sequence[Path], store: Store) -> bool:
+    """Return whether a few of the files consist of flat areas, and are not all blank."""
+    some = [files[row] for row in spaced_rows(len(files), LOOKED_AT_FILES)]
+
+    def find() -> bool:
+        verdicts = (verdict for file in some for verdict in _flat_parts(file))
+        return next(verdicts, False) and all(verdicts)
+
+    return bool(store.remembered(Key.of_files(some, "whether they are masks"), find))
+
+
+def _flat_parts(file: Path) -> Iterator[bool]:
+    """Yield for some parts of a file, but for blank ones, whether they consist of flat areas."""
+    sample: Sample
+    if formats.suffix(file) in formats.ARRAYS:
+        sample = np.atleast_2d(np.squeeze(numpy_files.load(file)))
+    else:
+        sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
+    for _, part in excerpts([sample], sample.ndim - 1, LOOKED_AT_CELLS):
+        values, counts = np.unique(part, return_counts=True)
+        # A scan has a blank surround too, so only the other cells can tell.
+        is_inside = part[..., 1:] != values[counts.argmax()]
+        if is_inside.any():
+            is_flat = part[..., 1:] == part[..., :-1]
+            yield len(values) <= FEW_VALUES or float(is_flat[is_inside].mean()) > FLAT
+
+
+def _in_zarr_images(root: Path, name: str | None) -> MaskFiles | None:
+    """OME-Zarr images have their label maps within them."""
+    if formats.is_zarr_image(root):
+        images = {"train": [root]}
+    else:
+        folders = split_folders(root)
+        images = {s: [*filter(formats.is_zarr_image, entries(f))] for s, f in folders.items()}
+    if not any(ome_zarr.label_maps(image) for some in images.values() for image in some):
+        return None
+
+    def label_map(image: Path) -> Path:
+        every = ome_zarr.label_maps(image)
+        if len(found := [one for one in every if name in (None, one.name)]) != 1:
+            raise CoarsefineError(
+                f"{image} has the label maps {[one.name for one in every]}. Give every image one, "
+                "or choose among several with --target-key."
+            )
+        return found[0]
+
+    pairs = {s: [(image, label_map(image)) for image in some] for s, some in images.items() if some}
+    return MaskFiles(pairs)

@@ -1,0 +1,65 @@
+"""Whether images are turned upright, where an image and its partner have different EXIF tags.
+
+Some labelling tools show an image upright and others as it is stored, and none says so in the mask.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.disk_cache import Key
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError
+from coarsefine.io import formats
+from coarsefine.io.arrays import numpy_files
+from coarsefine.io.decoding import decode_all
+from coarsefine.io.folders.paired_folders import Pairs
+from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.formats import images
+
+
+def oriented_like_partners(
+    form: Format, pairs: Pairs, options: ReadOptions, store: Store
+) -> Format:
+    """Return the format in which each pair's two files line up, as far as their shapes tell."""
+    if options.exif is not None or form.kind not in ("image", "TIFF stack"):
+        return form
+    key = Key.of_files([file for pair in pairs for file in pair], "orientations")
+    found = store.remembered(key, lambda: [*decode_all(_fit, pairs, form.largest_bytes)])
+    if "upright" in found and "as stored" not in found:
+        return form
+    if "as stored" in found and "upright" not in found:
+        return replace(form, exif=False)
+    for (image, partner), fit in zip(pairs, found, strict=True):
+        if fit != "alike":
+            raise CoarsefineError(
+                f"{image} and {partner} have different EXIF orientations, and their shapes do not "
+                "tell how they line up. Add --exif if they do when both are turned upright, or "
+                "--no-exif if they do as their pixels are stored."
+            )
+    return form
+
+
+def _fit(pair: tuple[Path, Path]) -> str:
+    """Return "alike" for equal tags, or how the shapes agree: "upright", "as stored", "either"."""
+    tags = [formats.orientation(file) for file in pair]
+    if tags[0] == tags[1]:
+        return "alike"
+    swaps = [tag in images.TRANSPOSED for tag in tags]
+    first, second = (_is_tall(file) for file in pair)
+    if swaps[0] == swaps[1] or first is None or second is None:
+        return "either"
+    return "upright" if first == second else "as stored"
+
+
+def _is_tall(file: Path) -> bool | None:
+    """Return whether a file is taller than wide when it is upright, or None for a square."""
+    if formats.suffix(file) in formats.ARRAYS:
+        height, width = np.squeeze(numpy_files.load(file)).shape[-2:]
+    else:
+        height, width = formats.header(file, "none").grid[-2:]
+        if formats.suffix(file) in formats.IMAGES and formats.is_transposed(file):
+            height, width = width, height
+    return None if height == width else bool(height > width)
