@@ -6,6 +6,7 @@ from pathlib import Path
 
 from coarsefine.cli.options import EvaluateOptions, JsonOptions, OpenOptions
 from coarsefine.cli.own_model import build_own
+from coarsefine.inference.evaluating import evaluate
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.models import MODELS
 from coarsefine.report.formatting import metrics_text
@@ -32,7 +33,7 @@ def run(
         target_key=options.target_key or trained.reading.target_key,
         targets=options.targets,
     )
-    found = trained.evaluate(path, reading, options.split)
+    found = evaluate(trained, path, reading, options.split)
     if output.json:
         print(to_json(found, indent=2))
     else:

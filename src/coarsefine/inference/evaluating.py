@@ -1,0 +1,129 @@
+"""Scores a finished run on data, but for the samples that it has trained on."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coarsefine.config.reading import ReadOptions
+from coarsefine.data.batch import Batch
+from coarsefine.data.patches import PatchSamples
+from coarsefine.data.samples import Samples
+from coarsefine.data.sources import open_samples
+from coarsefine.data.store import Store
+from coarsefine.errors import CoarsefineError
+from coarsefine.inference.trained_run import CHECKED_SAMPLES, TrainedRun
+from coarsefine.io.catalogue import Split
+from coarsefine.io.folders.masks import are_colours
+from coarsefine.io.labels import (
+    binarised,
+    ignore_padding,
+    is_black_and_white,
+    labels_of,
+    relabelled,
+    renumbered,
+)
+from coarsefine.io.loading import open_splitter
+from coarsefine.io.splits import Splitter
+from coarsefine.runtime.devices import without_tf32
+from coarsefine.tasks.problem import check_problem
+from coarsefine.tasks.restoration.pairs import for_scoring
+from coarsefine.training.evaluation import score, score_cases
+
+
+def evaluate(
+    trained: TrainedRun, path: Path, options: ReadOptions, split: str | None
+) -> dict[str, Any]:
+    """Score the model on a data set. Return what `coarsefine evaluate --json` prints."""
+    trained.check_one_input()
+    splitter = open_splitter(path, options, Store(), trained.data)
+    catalogue = splitter.catalogue
+    split, data, names = _held_out_data(trained, splitter, path, split)
+    preprocessor = replace(trained.preprocessor, fills_missing=catalogue.missing)
+    corruption = trained.data.corruption
+    samples: Samples
+    if isinstance(data, list):
+        samples = PatchSamples(data, tuple(trained.data.input_shape[1:]), catalogue.missing)
+        trained.check_scale((case.name, case.inputs) for case in data[:CHECKED_SAMPLES])
+    else:
+        trained.check_rows(data[0])
+        if corruption is not None:
+            data, corruption = for_scoring(corruption, data, str(path))
+            preprocessor = replace(preprocessor, corruption=corruption)
+        samples = open_samples(data, split, None)
+    known = trained.data.known_targets
+    problem = check_problem(trained.model, samples, None, preprocessor, known, str(path))
+    forward = partial(Batch.call, model=trained.model)
+    with without_tf32(problem.device):
+        if isinstance(samples, PatchSamples):
+            sums = score_cases(trained.model, forward, problem, samples)
+        else:
+            sums = score(trained.model, forward, problem, samples.ordered(trained.batch_size))
+    found: dict[str, Any] = {"split": split, "samples": samples.count, "metrics": sums.result()}
+    if sums.dice is not None:
+        classes = [str(problem.metrics.class_names[label]) for label in sums.dice.foreground]
+        each = zip(names, sums.dice.of_each_case().tolist(), strict=True)
+        found["cases"] = [
+            {"sample": name, "dice": dict(zip(classes, scores, strict=True))}
+            for name, scores in each
+        ]
+    return found
+
+
+def _held_out_data(
+    trained: TrainedRun, splitter: Splitter, path: Path, split: str | None
+) -> tuple[str, Split, list[str]]:
+    """Return the split to score, its data in the run's class numbers, and its sample names."""
+    catalogue = splitter.catalogue
+    columns = catalogue.target_names
+    if columns and trained.data.target_names not in (None, columns):
+        raise CoarsefineError(
+            f"{path} has the targets {', '.join(columns)}, but the run predicts "
+            f"{', '.join(trained.data.target_names or [])}. Give data with the run's targets."
+        )
+    split, part, rows = splitter.rows_to_score(trained.split.record(splitter), split)
+    pair = part.load(rows)
+
+    names, known = catalogue.class_names, trained.data.class_names
+    if trained.data.task.multi_label:  # The reader has put its columns in the run's order.
+        names = None
+    if names and trained.data.task.kind == "segment" and not are_colours(names):
+        # dataset.json only gives the numbers names.
+        if known not in (None, names):
+            raise CoarsefineError(
+                f"{path} numbers its classes as {', '.join(names[:20])}, but the run as "
+                f"{', '.join((known or [])[:20])}. Give masks with the run's numbers."
+            )
+        names = None
+    if names and not known and names != [str(n) for n in range(len(names))]:
+        raise CoarsefineError(
+            f"{path} names its classes, but the run knows them by number. Give numbered labels."
+        )
+    if names and known:
+        if unknown := sorted(set(names) - set(known)):
+            raise CoarsefineError(
+                f"{path} has the class {unknown[0]!r}, which the run never saw. "
+                f"It knows {', '.join(known[:20])}."
+            )
+        if names != known:
+            pair = relabelled(pair, np.array([known.index(name) for name in names]).take)
+    task = trained.data.task
+    ignored = None if trained.data.painted_masks else task.ignored
+    if splitter.options.objects:
+        pair = binarised(pair, ignored)
+    elif task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
+        pair = binarised(pair)
+    if values := trained.data.mask_values:
+        if unknown_values := labels_of(pair) - {*values, trained.data.unlabelled_value}:
+            raise CoarsefineError(
+                f"The masks of {path} have the value {min(unknown_values)}, which the run "
+                f"never saw. It knows {', '.join(map(str, values))}."
+            )
+        pair = renumbered(pair, values)
+    if (catalogue.padded or values) and task.spatial:
+        pair = ignore_padding(pair, task)
+    has_own_files = part.files is not None and len(set(part.files)) == part.count
+    names = [str(part.files[row] if part.files and has_own_files else row) for row in rows.tolist()]
+    return split, pair, names
