@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from coarsefine import CoarsefineError, CoarsefineWarning
-from coarsefine.io.folders.stacking import pad_or_crop
+from coarsefine.io.preprocessing import pad_or_crop
 
 RNG = np.random.default_rng(0)
 

@@ -42,8 +42,8 @@ def test_a_stored_comparison_keeps_its_trials_and_adds_only_new_ones(run, tmp_pa
     assert {trial["arm"] for trial in trials if trial["seed"] == 1} == {"plain", "progressive"}
 
 
-def test_the_default_sampling_rate_gives_the_stored_traces(run, tmp_path, copied):
-    run("simulate neuron --samples 4 --out new.h5")
+def test_the_simulator_gives_the_stored_traces_at_their_rate(run, tmp_path, copied):
+    run("simulate neuron --samples 4 --sampling-rate 4000 --out new.h5")
     with h5py.File(tmp_path / "neuron.h5") as stored, h5py.File(tmp_path / "new.h5") as new:
         assert new["stimulus"][:] == pytest.approx(stored["stimulus"][:])
         early = slice(None), slice(240)  # Later, rounding can decide a spike near its threshold.

@@ -68,7 +68,7 @@ class SimulateOptions:
         box: Cosmology: the edge in Mpc/h. By default 16 for each cell.
         noise: Neuron: the deviation of the measurement noise, in mV. By default 0.5.
         sampling_rate: Neuron: in Hz. A trace always has 1,600 bins, so a higher rate covers less
-            time. By default 4,000; the published data set has 8,000.
+            time. By default 8,000, as in the published data set.
         overwrite: Replace the file.
     """
 
@@ -146,11 +146,10 @@ class PredictOptions:
     Args:
         out: A .csv file for classes and vectors, a folder for masks and restored files, one
             image, or a .npy file.
-        tile: For masks and fields, the edge of the sliding window; by default the run's own size.
-            For restoration, that of the part that one pass keeps; by default 512 for images.
-        overlap: How many cells neighbouring windows share; by default a quarter. For restoration,
-            how far a pass sees beyond its tile, which should cover the model's reach; by default
-            32.
+        tile: The edge of a sliding window, in cells. By default the size that the run was trained
+            on, and for restoration 592 for images.
+        overlap: How many cells neighbouring windows share. If it is 8 more than twice the model's
+            reach, the result is that of one pass. By default a quarter, and for restoration 72.
         probabilities: Write each class's probability: as further columns, or as the channels of
             a mask, which is then a TIFF in place of a PNG.
         overwrite: Replace what is there.

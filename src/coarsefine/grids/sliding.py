@@ -1,7 +1,8 @@
 """A model's output for a sample of any size, from overlapping windows of one size."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -19,6 +20,10 @@ OVERLAP = 0.25
 """The least share of its edge that a window has in common with the next."""
 DEVIATION = 0.125
 """Of the Gaussian that weights a window's cells, as a share of its edge."""
+FADE = 8
+"""In the middle of a given overlap, one window fades into the next over so many cells."""
+ALIGNMENT = 16
+"""Such windows start at multiples of this, so that a network's strides meet the same cells."""
 PIECE_VALUES = 2**26
 """Larger outputs come in pieces. The windows that two pieces share are computed twice."""
 BATCH_CELLS = 2**18
@@ -39,10 +44,15 @@ def mirror_padded(cells: NDArray[Any], grid: Sequence[int]) -> NDArray[Any]:
 class SlidingWindows:
     """Blends windows with weights that fall to almost nothing at their borders, so no seam shows.
 
+    By default all windows have one size, as a model that was trained on patches needs, and share a
+    quarter of their edge. If the overlap is given, a window's outer cells are only context, and the
+    last one ends with the sample. The result is then that of one pass over the whole sample, for
+    any model that looks no further than `(overlap - FADE) / 2` cells.
+
     Args:
         window: The grid of a window, and that of its output.
         channels: About how many the output has, to limit the memory.
-        overlap: In cells. By default a quarter of the window.
+        overlap: How many cells neighbouring windows share.
     """
 
     window: Level
@@ -98,11 +108,9 @@ class SlidingWindows:
 
     def _blended(self, apply: Apply, cells: Any, part: Sequence[slice]) -> Tensor:
         """Return a part of the output, from all windows that reach into it."""
-        windows, size = list(product(*self._windows(cells.shape[1:], part))), self.window.grid
-        count = max(1, BATCH_CELLS // math.prod(size))
+        windows = product(*self._windows(cells.shape[1:], part))
         total = None
-        for first in range(0, len(windows), count):
-            batch = windows[first : first + count]
+        for size, batch in _batches(windows):
             crops = (np.asarray(cells[box([on.start for on in one], size)]) for one in batch)
             outputs = apply(np.stack([mirror_padded(crop, size) for crop in crops]))
             if total is None:
@@ -117,25 +125,45 @@ class SlidingWindows:
     def _windows_on(self, axis: int, edge: int, part: slice) -> list["_OnAxis"]:
         """Return the windows along one axis of `edge` input cells that reach into `part`."""
         size, output_size = self.window.grid[axis], self._output_window[axis]
-        stride = strides(self.window)[axis]
-        overlap = OVERLAP * size if self.overlap is None or self.overlap >= size else self.overlap
-        room = math.ceil(max(0, edge - size) / stride)
-        count = 1 + math.ceil(room / max(1, (size - overlap) // stride))
-        starts = (np.linspace(0, room, count).round().astype(int) * stride).tolist()
+        starts = self._starts(axis, edge)
+        sizes = [size if self.overlap is None else min(size, edge - start) for start in starts]
         places = [start * output_size // size for start in starts]
-        cells = (torch.arange(output_size, device="cpu").double() + 0.5) / output_size - 0.5
-        weights = torch.exp(-0.5 * (cells / DEVIATION) ** 2)
-        sums = weights.new_zeros(places[-1] + output_size)
-        for place in places:
-            sums[place : place + output_size] += weights
+        cells = torch.arange(output_size, device="cpu").double() + 0.5
+        weights = [torch.exp(-0.5 * ((cells / output_size - 0.5) / DEVIATION) ** 2)] * len(starts)
+        if self.overlap is not None:
+            context = max(0, (self._overlap(axis) - FADE) // 2)
+            rising = ((cells * size / output_size - context) / FADE).clamp(0, 1)
+            weights[1:] = [one * rising for one in weights[1:]]
+            weights[:-1] = [one * rising.flip(0) for one in weights[:-1]]
+        sums = cells.new_zeros(places[-1] + output_size)
+        for place, one in zip(places, weights, strict=True):
+            sums[place : place + output_size] += one
         found = []
-        for start, place in zip(starts, places, strict=True):
+        for start, length, place, one in zip(starts, sizes, places, weights, strict=True):
             low, high = max(place, part.start), min(place + output_size, part.stop)
             if low < high:
                 source = slice(low - place, high - place)
                 target = slice(low - part.start, high - part.start)
-                found.append(_OnAxis(start, source, target, weights[source] / sums[low:high]))
+                found.append(_OnAxis(start, length, source, target, one[source] / sums[low:high]))
         return found
+
+    def _starts(self, axis: int, edge: int) -> list[int]:
+        size, stride = self.window.grid[axis], strides(self.window)[axis]
+        room, step = max(0, edge - size), size - self._overlap(axis)
+        if self.overlap is None:  # They are spread evenly.
+            room = math.ceil(room / stride)
+            count = 1 + math.ceil(room / max(1, step // stride))
+            return (np.linspace(0, room, count).round().astype(int) * stride).tolist()
+        if step >= math.lcm(stride, ALIGNMENT):
+            stride = math.lcm(stride, ALIGNMENT)
+        step = max(1, step // stride) * stride
+        return list(range(0, room + step, step))
+
+    def _overlap(self, axis: int) -> int:
+        size = self.window.grid[axis]
+        if self.overlap is None or self.overlap >= size:
+            return math.ceil(OVERLAP * size)
+        return self.overlap
 
 
 @dataclass(frozen=True)
@@ -143,13 +171,27 @@ class _OnAxis:
     """A window along one axis."""
 
     start: int
-    """In cells of the input."""
+    size: int
+    """Both in cells of the input."""
     source: slice
     """The part of its output that is wanted."""
     target: slice
     """Where that lies in the piece."""
     weights: Tensor
     """They add up to one over the windows that cover a cell."""
+
+
+def _batches(
+    windows: Iterable[tuple[_OnAxis, ...]],
+) -> Iterator[tuple[Grid, list[tuple[_OnAxis, ...]]]]:
+    """Yield windows of one size, a few at a time, with that size."""
+    by_size = defaultdict(list)
+    for window in windows:
+        by_size[tuple(on.size for on in window)].append(window)
+    for size, alike in by_size.items():
+        count = max(1, BATCH_CELLS // math.prod(size))
+        for first in range(0, len(alike), count):
+            yield size, alike[first : first + count]
 
 
 def _span(positions: list[Tensor]) -> list[slice]:

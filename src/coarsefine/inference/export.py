@@ -1,8 +1,10 @@
 """A run's model with its preprocessing inside, for use without coarsefine."""
 
 import io
+import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from coarsefine.data.batch import Batch, Entry
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.inference.trained_run import TrainedRun
-from coarsefine.io.missing import NEAR_FLOAT_LIMIT
+from coarsefine.io.preprocessing import is_missing
 from coarsefine.runtime.files import atomic_write
 from coarsefine.tasks.outputs import main_output
 
@@ -23,50 +25,23 @@ SUFFIXES = (".pt2", ".onnx")
 class WithPreprocessing(nn.Module):
     """Takes a batch of raw values as floats, and returns the model's main output."""
 
-    mean: Tensor
-    std: Tensor
-    in_units: Tensor
-
     def __init__(self, trained: TrainedRun) -> None:
         super().__init__()
-        data, dtype = trained.data, trained.preprocessor.dtype
-        self.model, self._own_scale, self._nodata = (
-            trained.model,
-            data.own_scale,
-            data.missing_value,
-        )
-        shape = (-1, *[1] * (len(data.input_shape) - 1))
-        self.register_buffer("mean", torch.tensor(data.input_mean or [0], dtype=dtype).view(shape))
-        self.register_buffer("std", torch.tensor(data.input_std or [1], dtype=dtype).view(shape))
-        in_units = torch.zeros(data.input_shape[0], dtype=torch.bool)
-        in_units[trained.reading.unit_channels or []] = True
-        self.register_buffer("in_units", in_units.view(shape))
-        known = data.inputs or [{"kind": "field", "key": None}]
+        self.model, self._trained = trained.model, trained
+        known = trained.data.inputs or [{"kind": "field", "key": None}]
         self._entries = tuple(Entry("input", one["kind"], one["key"]) for one in known)
 
     def forward(self, *given: Tensor) -> Tensor:
         """Several inputs come in the order of their tuple, or of their sorted keys."""
-        named = dict(zip(_in_order(self._entries), given, strict=True))
+        trained, named = self._trained, dict(zip(_in_order(self._entries), given, strict=True))
         batch = Batch(tuple(named[entry] for entry in self._entries), self._entries)
-        return main_output(batch.with_inputs(self._scaled(batch.inputs)).call(self.model))
-
-    def _scaled(self, inputs: Tensor) -> Tensor:
-        known = torch.ones_like(inputs, dtype=torch.bool)
-        if self._nodata is not None:
-            is_extreme = abs(self._nodata) > NEAR_FLOAT_LIMIT
-            marked = inputs.abs() > NEAR_FLOAT_LIMIT if is_extreme else inputs == self._nodata
-            known = ~(inputs.isnan() | marked)
-            inputs = torch.where(known, inputs, 0)
-        if self._own_scale:
-            axes = list(range(2, inputs.ndim))
-            count = known.to(inputs.dtype).sum(axes, keepdim=True).clamp(min=1)
-            centred = torch.where(known, inputs - inputs.sum(axes, keepdim=True) / count, 0)
-            std = (centred.square().sum(axes, keepdim=True) / count).sqrt()
-            inputs = torch.where(self.in_units, inputs, centred / torch.where(std > 0, std, 1))
-        inputs = (inputs - self.mean) / self.std
-        if self._nodata is not None:
-            inputs = torch.where(known, inputs, 0)
-        return inputs
+        inputs = batch.inputs
+        if (nodata := trained.data.missing_value) is not None:
+            inputs = inputs.masked_fill(is_missing(inputs, nodata), math.nan)
+        batch = batch.with_inputs(trained.preprocessing.scaled(inputs))
+        # A standardiser caches its tensors, and those of a trace must not outlive it.
+        preprocessor = replace(trained.preprocessor, standardiser=trained.data.standardiser())
+        return main_output(preprocessor.inputs(batch).call(self.model))
 
 
 def _in_order(entries: Sequence[Entry]) -> list[Entry]:

@@ -21,6 +21,7 @@ from coarsefine.io.folders import decathlon
 from coarsefine.io.folders.mask_layouts import masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.formats import npy
 from coarsefine.io.missing import with_nan
 from coarsefine.io.paths import sample_files, warn_of_unread
 
@@ -86,7 +87,7 @@ def is_one_sample(path: Path, trained: TrainedRun, unless_a_stack: bool = False)
     """
     if path.suffix.lower() != ".npy":
         return False
-    shape = numpy_files.load(path).shape
+    shape = npy.load(path).shape
     channels, *grid = trained.data.input_shape
     has_channels = trained.reading.channel_axis != "none" and channels in (*shape[:1], *shape[-1:])
     if unless_a_stack and channels == 1:
@@ -101,7 +102,7 @@ def stacked_inputs(path: Path, trained: TrainedRun) -> tuple[Rows, str, list[str
     names = None
     inputs: Rows
     if path.suffix.lower() == ".npy":
-        inputs = numpy_files.load(path)
+        inputs = npy.load(path)
     elif zarr_files.holds_zarr(path):
         inputs = zarr_files.inputs_in(path, key, trained.data)
     elif tfrecords.holds_tfrecords(path):

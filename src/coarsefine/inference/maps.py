@@ -1,11 +1,14 @@
-"""Predicts a label map or field of any size, by sliding windows."""
+"""Predicts a label map, a field or a restoration of any size, by sliding windows."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
@@ -14,16 +17,21 @@ from coarsefine.data.regions import Sample
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError, check_integer, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
-from coarsefine.grids.sliding import SlidingWindows
+from coarsefine.grids.sliding import SlidingWindows, mirror_padded
+from coarsefine.grids.windows import box
 from coarsefine.inference.trained_run import TrainedRun
-from coarsefine.runtime.devices import without_tf32
-from coarsefine.tasks.outputs import main_output
-from coarsefine.tasks.problem import rejection
+
+RESTORATION_TILES, RESTORATION_OVERLAP = {1: 2**16, 2: 592, 3: 176}, 72
+"""By the number of axes. The overlap covers the reach of the built-in networks, 32 cells."""
+USUAL_MULTIPLE = 32
+"""Many networks take only sizes that are multiples of this."""
+LONG = 2**24
+"""A sample with more cells gets a progress bar of its own."""
 
 
 @dataclass(frozen=True)
 class MapPredictor:
-    """`tile` and `overlap` are in cells. By default a window is what the model was trained on."""
+    """`tile` is a window's edge, and `overlap` how many cells it shares with the next."""
 
     trained: TrainedRun
     tile: int | None = None
@@ -42,64 +50,78 @@ class MapPredictor:
     def slides_over(self, grid: Grid) -> bool:
         """Return whether a sample on `grid` is predicted by windows, and not in one pass."""
         data = self.trained.data
-        if data.patches or (self.tile, self.overlap) != (None, None):
+        if data.patches or data.corruption or (self.tile, self.overlap) != (None, None):
             return True
         return math.prod(grid) > max(WHOLE_CELLS, math.prod(data.input_shape[1:]))
 
-    def window_count(self, grid: Grid, own_grid: Grid) -> int:
-        sliding = self._sliding
-        return sliding.window_count(grid, sliding.output_grid(own_grid))
+    def output_grid(self, grid: Grid) -> Grid:
+        return self._sliding.output_grid(grid)
 
     def predict(
         self,
         cells: Sample,
         own_grid: Grid,
         finish: Callable[[Tensor], Array],
-        advance: Callable[[int], object],
+        name: str,
+        result: Array | None = None,
     ) -> Array:
         """Return the prediction for `cells`, which were resampled from `own_grid`.
 
-        `finish` turns a batch of outputs into that, and `advance` is told of each batch of windows.
+        `finish` turns a batch of outputs into that. It is written into `result`, if one is given.
         """
-        data, sliding = self.trained.data, self._sliding
-        grid, result = sliding.output_grid(own_grid), None
+        data, sliding, grid = self.trained.data, self._sliding, self.output_grid(own_grid)
+        with Progress(console=Console(stderr=True), disable=math.prod(grid) < LONG) as bar:
+            job = bar.add_task(escape(name), total=sliding.window_count(cells.shape[1:], grid))
 
-        def apply(windows: Array) -> Tensor:
-            output = self._output(windows, sliding.window.target_grid or ())
-            advance(len(windows))
-            return output
+            def apply(windows: Array) -> Tensor:
+                bar.advance(job, len(windows))
+                try:
+                    return self._outputs(windows)
+                except CoarsefineError as error:
+                    raise CoarsefineError(f"{name}: {error}") from error
 
-        for place, scores in sliding.pieces(apply, cells, grid):
-            values = finish(scores[None])[0]
-            if result is None:
-                are_labels = values.dtype.kind == "i"
-                dtype = np.min_scalar_type(data.outputs - 1) if are_labels else values.dtype
-                channels = values.shape if data.task.labelled else data.target_shape
-                result = np.empty((*channels[: -len(grid)], *grid), dtype)
-            result[place] = values.reshape(result[place].shape)
-            del scores, values  # Or they would still be held while the next piece is made.
+            for place, scores in sliding.pieces(apply, cells, grid):
+                values = finish(scores[None])[0]
+                if result is None:
+                    are_labels = data.task.labelled and values.dtype.kind == "i"
+                    dtype = np.min_scalar_type(data.outputs - 1) if are_labels else values.dtype
+                    channels = values.shape if data.task.labelled else data.target_shape
+                    result = np.empty((*channels[: -len(grid)], *grid), dtype)
+                result[place] = values.reshape(result[place].shape)
+                del scores, values  # Or they would still be held while the next piece is made.
         assert result is not None
         return result
 
-    @property
+    @cached_property
     def _sliding(self) -> SlidingWindows:
-        data = self.trained.data
+        data, tile, overlap = self.trained.data, self.tile, self.overlap
         trained = tuple(data.input_shape[1:])
-        window = trained if self.tile is None else (self.tile,) * len(trained)
+        if data.corruption is not None:
+            tile = tile or RESTORATION_TILES.get(len(trained), RESTORATION_TILES[3])
+            overlap = min(RESTORATION_OVERLAP, tile // 2) if overlap is None else overlap
+        window = trained if tile is None else (tile,) * len(trained)
         output = scaled(window, trained, tuple(data.target_shape[-len(trained) :]))
-        return SlidingWindows(Level(window, output), data.outputs, self.overlap)
+        return SlidingWindows(Level(window, output), data.outputs, overlap)
 
-    def _output(self, windows: Array, grid: Grid) -> Tensor:
+    def _outputs(self, windows: Array) -> Tensor:
+        """For a model that takes only some sizes, the windows are padded to one by reflection."""
         allows_nan = self.trained.data.missing or windows.dtype.kind != "f"
         if not (allows_nan or np.isfinite(windows).all()):
             raise CoarsefineError("The input holds NaN or infinity. Replace those values.")
-        batch = self.trained.preprocessor.inputs(Batch.of_inputs(as_tensor(windows)))
-        batch = batch.map_inputs(Tensor.contiguous)
-        try:
-            with torch.no_grad(), without_tf32(batch.inputs.device):
-                output = main_output(batch.call(self.trained.model)).float()
-            if output.shape[-len(grid) :] != grid:
-                raise ValueError(f"its output is {format_shape(output.shape)}")
-        except Exception as error:
-            raise rejection(batch, error) from error
-        return output.reshape(len(windows), -1, *grid)
+        grid, errors = windows.shape[2:], []
+        for multiples in (1, USUAL_MULTIPLE, self.trained.data.input_shape[1:]):
+            size = tuple((np.ceil(np.divide(grid, multiples)) * multiples).astype(int).tolist())
+            padded = np.stack([mirror_padded(window, size) for window in windows])
+            try:
+                output = self.trained.outputs(Batch.of_inputs(as_tensor(padded)))
+                if output.shape[-len(grid) :] != (expected := self.output_grid(size)):
+                    raise CoarsefineError(
+                        f"The model turns a window of {format_shape(size)} into "
+                        f"{format_shape(output.shape[1:])}. Choose a --tile that it takes."
+                    )
+            except CoarsefineError as error:
+                errors.append(error)
+                continue
+            output = output.reshape(len(windows), -1, *expected)
+            return output[box([0] * len(grid), self.output_grid(grid))]
+        raise errors[0]

@@ -1,7 +1,7 @@
 """A finished run: its model, and what it has recorded of its data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,14 @@ from torch import Tensor, nn
 from coarsefine import models
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import TrainConfig
-from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch, pair_entries
 from coarsefine.data.intensity_range import unlike_training
 from coarsefine.data.regions import Sample, samples_of
-from coarsefine.data.rows import Array, Rows, as_tensor, spaced_rows, subset
+from coarsefine.data.rows import Rows, as_tensor, spaced_rows, subset, take
 from coarsefine.data.structure import Columns
-from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
-from coarsefine.grids.filters import mirrored
-from coarsefine.grids.windows import box
+from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.io.description import Description
+from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.split import StoredSplit
 from coarsefine.runtime.devices import choose_device, device_and_dtype, without_tf32
@@ -29,7 +27,7 @@ from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import rejection
 
-CHECKED_SAMPLES = 64
+CHECKED_SAMPLES, MOST_WARNINGS = 64, 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,7 @@ class TrainedRun:
     preprocessor: Preprocessor
     batch_size: int
     split: StoredSplit
+    _odd_samples: list[str] = field(default_factory=list)
 
     @classmethod
     def open(
@@ -100,18 +99,27 @@ class TrainedRun:
                 "coarsefine.load's predictor on a tuple or a dict of them all, as in training."
             )
 
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.data.preprocessing(self.reading.size)
+
     def check_scale(self, samples: Iterable[tuple[str, Sample]]) -> None:
-        """Warn of the first of these named samples that is in other units than training's."""
-        data = self.data
-        if data.input_mean is None or data.input_std is None or data.image_dtype == "uint8":
-            return
+        """Warn of the first few named samples that are in other units than training's."""
+        data, mean, std = self.data, self.data.input_mean, self.data.input_std
+        if mean is None and (corruption := data.corruption) and not corruption.paired:
+            mean = [(corruption.low + corruption.high) / 2] * data.input_shape[0]
+            std = [(corruption.high - corruption.low) / 4] * data.input_shape[0]
         for name, sample in samples:
-            if how := unlike_training(sample, data.input_mean, data.input_std, data.input_range):
+            if mean is None or std is None or len(self._odd_samples) >= MOST_WARNINGS:
+                return
+            if sample.dtype.name == data.image_dtype == "uint8":  # Photographs have one scale.
+                continue
+            if how := unlike_training(sample, mean, std, data.input_range):
+                self._odd_samples.append(name)
                 warn(
                     f"{name} {how}, so its prediction may be wrong. Check that it is in the same "
                     "units and on the same intensity scale."
                 )
-                return
 
     def check_rows(self, inputs: Rows) -> None:
         """Check the scale of a spread of the samples in an array."""
@@ -120,51 +128,26 @@ class TrainedRun:
         self.check_scale(zip(names, samples_of(subset(inputs, rows)), strict=True))
 
     def predict(self, inputs: Rows | Columns) -> Iterator[Tensor]:
-        """Yield each batch's outputs, with any classes on axis 1."""
+        """Yield each batch's outputs on the CPU, with any classes on axis 1."""
         if not isinstance(inputs, Columns):
             inputs = Columns((inputs,), pair_entries()[:1])
-        samples = ArraySamples((*inputs.values, np.zeros(len(inputs.values[0]))))
-        samples.set_entries((*inputs.entries, pair_entries()[1]))
-        for stored in samples.ordered(self.batch_size):
-            batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
-            x = batch.inputs
-            try:
-                with torch.no_grad(), without_tf32(x.device):
-                    output = main_output(batch.call(self.model)).cpu()
-                    output = output if output.is_complex() else output.float()
-            except Exception as error:
-                raise rejection(batch, error) from error
-            kind = self.data.task.kind
-            if kind == "classify":
-                yield output.reshape(len(x), -1)
-            elif kind == "segment":
-                yield output[:, None] if output.ndim < x.ndim else output
-            else:
-                yield output
+        count = len(inputs.values[0])
+        for start in range(0, count, self.batch_size):
+            rows = np.arange(start, min(count, start + self.batch_size))
+            batch = Batch(tuple(as_tensor(take(x, rows)) for x in inputs.values), inputs.entries)
+            output = self.outputs(batch).cpu()
+            if self.data.task.kind == "classify":
+                output = output.reshape(len(batch), -1)
+            elif self.data.task.kind == "segment" and output.ndim < batch.inputs.ndim:
+                output = output[:, None]
+            yield output
 
-    def restore(self, cells: Array) -> Tensor:
-        """Return the model's output for one sample or tile.
-
-        For a model that takes only some sizes, the input is padded to one by reflection.
-        """
-        batch = self.preprocessor.inputs(Batch.of_inputs(as_tensor(np.array(cells))[None]))
-        x = batch.inputs
-        grid, trained = x.shape[2:], self.data.input_shape[1:]
-        scale = [t // g for t, g in zip(self.data.target_shape[1:], trained, strict=True)]
-        failure: Exception | None = None
-        for multiples in ([1] * len(grid), [32] * len(grid), trained):
-            padded = x
-            for axis, (edge, multiple) in enumerate(zip(grid, multiples, strict=True), 2):
-                padded = mirrored(padded, axis, 0, -edge % multiple)
-            try:
-                with torch.no_grad(), without_tf32(x.device):
-                    y = main_output(self.model(padded.contiguous()))[0]
-                if list(y.shape[1:]) != np.multiply(padded.shape[2:], scale).tolist():
-                    raise ValueError(f"its output is {format_shape(y.shape)}")
-            except Exception as error:
-                failure = failure or error
-                continue
-            y = y[box([0] * len(grid), np.multiply(grid, scale).tolist())]
-            return y.to("cpu", torch.promote_types(y.dtype, torch.float32))
-        assert failure is not None
-        raise rejection(batch, failure) from failure
+    def outputs(self, stored: Batch) -> Tensor:
+        """Return the model's main output, in float32 or better, for a batch of any dtype."""
+        batch = self.preprocessor.inputs(stored).map_inputs(Tensor.contiguous)
+        try:
+            with torch.no_grad(), without_tf32(batch.inputs.device):
+                output = main_output(batch.call(self.model))
+        except Exception as error:
+            raise rejection(batch, error) from error
+        return output.to(torch.promote_types(output.dtype, torch.float32))

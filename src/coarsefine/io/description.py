@@ -1,13 +1,15 @@
 """What a run remembers of its data, so that new data can be read in the same way."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from coarsefine.config.options import names_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.standardise import Standardiser
+from coarsefine.grids.level import Grid
+from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.task import KnownTargets, Task
 
@@ -82,6 +84,19 @@ class Description:
     def reading(self, options: ReadOptions) -> ReadOptions:
         """Return `options`, completed so that files are read as the run's own were."""
         return options.filled_in(PLAIN_CHOICES | self.choices)
+
+    def preprocessing(self, size: Sequence[int] | None) -> Preprocessing:
+        """Return what was done to each of the run's samples. `size` is the option of that name."""
+        grid: Grid | None = tuple(self.input_shape[1:])
+        resizes = self.image_dtype is not None and self.corruption is None
+        if resizes and self.task.spatial:
+            grid = None if size is None else tuple(size) * (len(self.input_shape[1:]) // len(size))
+        elif not resizes and self.fitting != "pad":
+            grid = None
+        in_units = self.choices.get("unit_channels", ())
+        return Preprocessing(
+            grid=grid, resizes=resizes, own_scale=self.own_scale, unit_channels=in_units
+        )
 
     @property
     def unpacks(self) -> bool:

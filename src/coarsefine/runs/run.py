@@ -21,7 +21,7 @@ from coarsefine.runs.identity import check_same_run, run_identity, stored_loss
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.record import CommandRecord, config_file, facts_of
-from coarsefine.runs.rescue import allowed_changes, apply_changes
+from coarsefine.runs.rescue import DATA, allowed_changes, apply_changes
 from coarsefine.runs.setup import Setup
 from coarsefine.runs.split import record_of
 from coarsefine.runtime.clock import Stopwatch
@@ -204,6 +204,9 @@ def _checked_identity(setup: Setup, output: RunOutput) -> tuple[dict[str, Any], 
         if None in (stored.identity.get("built-in loss"), identity["built-in loss"]):
             # A loss of the user's own cannot be compared, and may have been repaired.
             identity["built-in loss"] = stored_loss(stored.identity)
+        for name in DATA:  # A checksum that was not stored cannot be compared.
+            if identity[name].partition(" (content")[0] == stored.identity[name]:
+                identity[name] = stored.identity[name]
         changes = allowed_changes(stored.failures, stored.identity, identity)
         check_same_run(stored.identity | changes, identity, folder.path)
     return identity, changes

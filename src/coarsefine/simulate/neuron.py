@@ -23,8 +23,8 @@ SODIUM, POTASSIUM, LEAK, REST = 50.0, -77.0, -54.3, -65.0
 SPEED = 3.0
 """The gates' rates at 16.3 °C over those at 6.3 °C. A spike then lasts about 0.75 ms."""
 BINS = 1600
-SAMPLING_RATE = 4000.0
-"""The default, in Hz. The published data set has 8,000."""
+SAMPLING_RATE = 8000.0
+"""In Hz, as in the published data set."""
 LONGEST_STEP = 0.025
 BATCH = 2048
 HELD_OUT = 0.1

@@ -37,7 +37,7 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     is_stacked = inputs.is_stacked(path, trained)
     is_one_array = inputs.holds_arrays(path) and not is_stacked
     if trained.data.corruption is not None:
-        count = restore.run(trained, path, out, options)
+        count = restore.run(predicting, path, out, options.overwrite)
     elif (
         task.kind == "segment" and not is_stacked and (is_one_array or out.suffix.lower() != ".npy")
     ):
@@ -87,8 +87,8 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
     highest = max(data.mask_values or [data.outputs - 1])
     dtype = np.min_scalar_type(highest).name if are_labels else "float32"
     allowed = formats.lossless_suffixes(files[0], 1, dims, dtype)
-    if allowed[0] in formats.SOUNDS:
-        allowed = formats.ARRAYS
+    if stacking.form.kind == "recording":  # Labels are no sound.
+        allowed = (".npy",)
     targets = result_files(names, path, out, allowed)
     if dims == 2 and allowed[0] == ".png" and targets != [out]:
         targets = [formats.with_suffix(target, ".png") for target in targets]
@@ -97,7 +97,7 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
         files, targets, predicting.of_files(files, stacking), strict=True
     ):
         cells = (_as_in_masks(found, data) if are_labels else found).astype(dtype, copy=False)
-        if formats.suffix(target) in formats.ARRAYS:
+        if formats.is_array(target):
             with atomic_write(target) as stream:
                 np.save(stream, cells)
         elif are_labels and (colours := colours_of(data)):

@@ -1,50 +1,63 @@
-"""`coarsefine predict` for a restoration: files of any size, in tiles, at their bit depth."""
+"""`coarsefine predict` for a restoration: files of any size, at their bit depth."""
 
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.cli.commands.prediction_files import check_free, check_suffix, result_files
-from coarsefine.cli.options import PredictOptions
-from coarsefine.data.sources import check_finite
+from coarsefine.data.regions import Sample, samples_of
 from coarsefine.errors import warn
-from coarsefine.inference.inputs import input_files, is_stacked, stacked_inputs
-from coarsefine.inference.restorer import Restorer
-from coarsefine.inference.trained_run import TrainedRun
+from coarsefine.inference import inputs
+from coarsefine.inference.predicting import Predicting
 from coarsefine.io import formats
-from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
+from coarsefine.io.formats.npy import write_npy_header
+from coarsefine.runtime.files import atomic_write
 
 
-def run(trained: TrainedRun, path: Path, out: Path, options: PredictOptions) -> int:
+def run(predicting: Predicting, path: Path, out: Path, overwrite: bool) -> int:
     """Restore the samples at `path` into `out`. Return how many there were."""
-    dims = len(trained.data.input_shape) - 1
-    restorer = Restorer(trained, options.tile, options.overlap)
-    if is_stacked(path, trained):
-        inputs, axis, _ = stacked_inputs(path, trained)
+    trained = predicting.trained
+    if inputs.is_stacked(path, trained):
+        rows, axis, _ = inputs.stacked_inputs(path, trained)
         check_suffix(out, [".npy"])
-        check_free([out], [path], options.overwrite)
-        restorer.to_array(inputs, axis, out, stacked=True)
-        return len(inputs)
+        check_free([out], [path], overwrite)
+        _into_array(predicting, samples_of(rows), axis, out, is_stack=True)
+        return len(rows)
 
-    names = input_files(path)
-    files = list(names)
-    data = trained.data
-    form = Format.common_to(files, trained.reading, data)
+    names, stacking = inputs.open_files(path, trained)
+    files, form, data = list(names), stacking.form, trained.data
     warn_of_mixed_spacings(form)
-    pictures = files if form.kind == "image" else []
-    if form.channels == 1 and any(formats.header(f, form.axis).channels > 1 for f in pictures):
+    pictures = files if form.kind == "image" and form.channels == 1 else []
+    if any(formats.header(file, form.axis).channels > 1 for file in pictures):
         warn("The model was trained on grey images, so colour ones are restored in grey.")
-    dtype = restorer.dtype(np.dtype(form.dtype))
-    targets = result_files(
-        names, path, out, formats.lossless_suffixes(files[0], data.outputs, dims, dtype.name)
-    )
-    check_free(targets, files, options.overwrite)
+    dtype, dims = predicting.restored_dtype(np.dtype(form.dtype)), len(data.input_shape) - 1
+    allowed = formats.lossless_suffixes(files[0], data.outputs, dims, dtype.name)
+    targets = result_files(names, path, out, allowed)
+    check_free(targets, files, overwrite)
     for file, target in zip(files, targets, strict=True):
-        cells = form.decode(file)
         if form.kind == "array":
-            check_finite(np.moveaxis(cells, 1, 0), f"slices of {file}")
-            restorer.to_array(cells[None], str(form.axis), target, stacked=False)
+            _into_array(predicting, [form.decode(file)], str(form.axis), target, is_stack=False)
         else:
-            formats.write(target, restorer.restored(cells), file)
+            formats.write(target, next(predicting.of_files([file], stacking)), file)
     return len(files)
+
+
+def _into_array(
+    predicting: Predicting, samples: list[Sample], axis: str, target: Path, is_stack: bool
+) -> None:
+    """Restore samples into a memory-mapped .npy file, with the channels on `axis`.
+
+    Unless it `is_stack`, the file holds a single sample, with no axis for samples.
+    """
+    trained, grid = predicting.trained, predicting.maps.output_grid(samples[0].shape[1:])
+    channels, dtype = trained.data.outputs, predicting.restored_dtype(samples[0].dtype)
+    shape = (len(samples), *((*grid, channels) if axis == "last" else (channels, *grid)))
+    stored = (len(samples), *grid) if axis == "none" and channels == 1 else shape
+    with atomic_write(target) as file:
+        write_npy_header(file, stored if is_stack else stored[1:], dtype)
+        results = np.memmap(file, dtype, "r+", file.tell(), shape)
+        for row, (sample, result) in enumerate(zip(samples, results, strict=True)):
+            result = np.moveaxis(result, -1, 0) if axis == "last" else result
+            predicting.of_sample(sample, trained.preprocessing, f"Sample {row}", result=result)
+        results.flush()

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.rows import Array, Rows, check_sample_count
+from coarsefine.data.rows import Array, Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.io.arrays.naming import (
@@ -22,7 +20,7 @@ from coarsefine.io.arrays.naming import (
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.limits import ARCHIVE_BYTES, check_limit
+from coarsefine.io.formats.npy import load
 from coarsefine.io.paths import entries, split_folders, subfolders
 
 ArrayReaders = dict[str, Callable[[], Array]]
@@ -55,36 +53,6 @@ def _read(readers: tuple[Callable[[], Array], ...]) -> list[Array]:
     """Return each reader's array. One that is both inputs and targets is read only once."""
     arrays = {read: read() for read in set(readers)}
     return [arrays[read] for read in readers]
-
-
-def load(path: Path, key: str | None = None) -> Array:
-    """Return a .npy file mapped into memory, or the array `key` of a .npz file."""
-    if key is None and not (path.is_file() and path.suffix.lower() == ".npy"):
-        raise CoarsefineError(f"There is no .npy file {path}. Check the path.")
-    try:
-        if key is None:
-            array: Array = np.load(path, mmap_mode="r")
-        else:
-            with np.load(path) as archive:
-                size = max(
-                    f.file_size for f in archive.zip.infolist() if f.filename.startswith(key)
-                )
-                check_limit(f"{key} in {path}", size, "bytes", ARCHIVE_BYTES, "Use .npy or HDF5.")
-                array = archive[key]
-        check_sample_count(len(array) if array.ndim > 1 else 0, path)
-        if array.dtype.kind == "S":
-            array = np.char.decode(array, "utf-8")
-        if array.dtype.kind not in "biufU" or array.dtype == np.longdouble:
-            raise ValueError(f"it holds {array.dtype}")
-    except CoarsefineError:
-        raise
-    except Exception as error:
-        what = f"{key} in {path}" if key else path
-        raise CoarsefineError(
-            f"Cannot read {what}: {describe(error)}. "
-            "Save it with NumPy as an array of real numbers, all samples in one shape."
-        ) from error
-    return array
 
 
 def named_arrays(path: Path) -> ArrayReaders:

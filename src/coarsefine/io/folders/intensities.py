@@ -1,19 +1,16 @@
-"""Standardising each file by itself. MRI has no unit and may need that, but CT keeps its own."""
+"""Whether to standardise each file by itself. MRI has no unit and may need that, but CT has one."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.data.disk_cache import Key
-from coarsefine.data.rows import Array, spaced_rows
+from coarsefine.data.rows import spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import warn
-from coarsefine.grids.windows import box_of
 from coarsefine.io.folders.sample_files import Format
 
-MEASURED_VALUES = 2**26
 CHECKED_FILES = 32
 MAX_SCALE_RATIO = 5
 AIR, LEAST_AIR = (-1100, -900), 0.02
@@ -28,7 +25,7 @@ def choose_scaling(
     That is done if the files' values are on very different scales. `unit_channels` are those that
     the data declares to be in physical units, if it says so.
     """
-    if form.kind != "NIfTI volume":
+    if not form.is_scan:
         return False, []
     files = list(form.grids)
     some = [files[row] for row in spaced_rows(len(files), CHECKED_FILES)]
@@ -48,24 +45,6 @@ def choose_scaling(
             )
             return True, spared
     return False, []
-
-
-def standardised(cells: Array, unit_channels: Sequence[int] = ()) -> Array:
-    """Return one sample with zero mean and unit deviation in each channel but those in units."""
-    values, axes = cells.astype(np.float32), tuple(range(1, cells.ndim))
-    if values.size > MEASURED_VALUES:  # NumPy's deviation takes a further copy.
-        strides = [math.ceil((values.size / MEASURED_VALUES) ** (1 / len(axes)))] * len(axes)
-        some = values[box_of(slice(None, None, stride) for stride in strides)]
-    else:
-        some = values
-    mean, std = some.mean(axes, keepdims=True), some.std(axes, keepdims=True)
-    if np.isnan(mean).any():
-        known = np.ma.masked_invalid(some)
-        mean, std = (x(axes, keepdims=True).filled(0) for x in (known.mean, known.std))
-    mean[[*unit_channels]], std[[*unit_channels]] = 0, 1
-    values -= mean
-    values /= np.where(std > 0, std, 1)
-    return values
 
 
 def _statistics(form: Format, file: Path) -> list[list[float]]:

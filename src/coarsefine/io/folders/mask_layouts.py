@@ -11,12 +11,11 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.disk_cache import Key
-from coarsefine.data.regions import Sample, excerpts
+from coarsefine.data.regions import excerpts
 from coarsefine.data.rows import spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
-from coarsefine.io.arrays import numpy_files
 from coarsefine.io.folders import decathlon
 from coarsefine.io.folders.case_folders import why_cases
 from coarsefine.io.folders.paired_folders import (
@@ -228,13 +227,10 @@ def _look_like_masks(files: Sequence[Path], store: Store) -> bool:
 
 def _flat_parts(file: Path) -> Iterator[bool]:
     """Yield for some parts of a file, but for blank ones, whether they consist of flat areas."""
-    sample: Sample
-    if formats.suffix(file) in formats.ARRAYS:
-        sample = np.atleast_2d(np.squeeze(numpy_files.load(file)))
-    else:
-        sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
+    sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
     for _, part in excerpts([sample], sample.ndim - 1, LOOKED_AT_CELLS):
         values, counts = np.unique(part, return_counts=True)
+        part = np.atleast_1d(np.squeeze(part))
         # A scan has a blank surround too, so only the other cells can tell.
         is_inside = part[..., 1:] != values[counts.argmax()]
         if is_inside.any():

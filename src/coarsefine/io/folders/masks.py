@@ -14,9 +14,8 @@ from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
-from coarsefine.io.arrays import numpy_files
 from coarsefine.io.description import Description
-from coarsefine.io.formats import images
+from coarsefine.io.formats import images, npy, pictures
 from coarsefine.tasks.task import VOID
 
 ROUNDING = 0.1
@@ -65,7 +64,7 @@ class MaskCoding:
 
     def lazy_sample(self, path: Path) -> LazySample | None:
         """Return a mask that is read region by region, if its file holds plain class numbers."""
-        if formats.suffix(path) in formats.ARRAYS:
+        if formats.is_array(path):
             cells = _read(path, colours=False)
             read = lambda parts: np.array(_read(path, colours=False)[parts])  # noqa: E731
             sample: LazySample | None = LazySample(read, cells.shape, cells.dtype)
@@ -129,15 +128,15 @@ def _whole_numbers(cells: Array, path: Path) -> Array:
 
 
 def _read(path: Path, colours: bool) -> Array:
-    if formats.suffix(path) in formats.ARRAYS:
-        return np.squeeze(numpy_files.load(path))[None]
-    if formats.suffix(path) in formats.IMAGES and not formats.is_scientific(path):
+    if formats.is_array(path):
+        return np.squeeze(npy.load(path))[None]
+    if pictures.is_ordinary(path):
         return images.read_labels(path, colours)
     return formats.read(path, "none")
 
 
 def _is_in_colour(path: Path) -> bool:
-    if formats.suffix(path) not in formats.IMAGES:
+    if formats.suffix(path) not in pictures.SUFFIXES:
         return False
     header = formats.header(path, "none")
     if (header.channels, header.dtype) != (3, "uint8"):
@@ -150,7 +149,7 @@ def _with_other_palette(files: Sequence[Path]) -> Path | None:
     """Return the first file whose indices stand for other colours than an earlier one's."""
     colours: dict[int, tuple[int, ...]] = {}
     for file in files:
-        if formats.suffix(file) in formats.IMAGES and not formats.is_scientific(file):
+        if pictures.is_ordinary(file):
             for index, colour in images.used_palette(file):
                 if colours.setdefault(index, colour) != colour:
                     return file

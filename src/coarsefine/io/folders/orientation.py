@@ -6,18 +6,15 @@ Some labelling tools show an image upright and others as it is stored, and none 
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
-from coarsefine.io.arrays import numpy_files
 from coarsefine.io.decoding import decode_all
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.sample_files import Format
-from coarsefine.io.formats import images
+from coarsefine.io.formats import images, pictures
 
 
 def oriented_like_partners(
@@ -56,10 +53,7 @@ def _fit(pair: tuple[Path, Path]) -> str:
 
 def _is_tall(file: Path) -> bool | None:
     """Return whether a file is taller than wide when it is upright, or None for a square."""
-    if formats.suffix(file) in formats.ARRAYS:
-        height, width = np.squeeze(numpy_files.load(file)).shape[-2:]
-    else:
-        height, width = formats.header(file, "none").grid[-2:]
-        if formats.suffix(file) in formats.IMAGES and formats.is_transposed(file):
-            height, width = width, height
+    height, width = (1, 1, *(edge for edge in formats.header(file, "none").grid if edge > 1))[-2:]
+    if pictures.is_transposed(file):
+        height, width = width, height
     return None if height == width else bool(height > width)

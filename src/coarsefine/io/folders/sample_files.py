@@ -17,10 +17,9 @@ from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.io import formats
-from coarsefine.io.arrays import numpy_files
-from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
+from coarsefine.io.arrays.axes import axis_like, guess_channel_axis
 from coarsefine.io.description import Description
-from coarsefine.io.formats import audio, images, nifti
+from coarsefine.io.formats import audio, images, npy, pictures
 from coarsefine.io.formats.common import Header
 from coarsefine.io.missing import as_nan
 
@@ -68,8 +67,8 @@ class Format:
     ) -> "Format":
         """Return the format of `files`, from their headers. One colour image makes all colour."""
         axis = _asked_axis(options, files)
-        if formats.suffix(files[0]) in formats.ARRAYS:
-            first = numpy_files.load(files[0])[None]
+        if formats.is_array(files[0]):
+            first = npy.load(files[0])[None]
             if like is not None:
                 axis = axis_like(first, like, axis)
             elif axis is None:
@@ -128,6 +127,10 @@ class Format:
         return {"image": None, "array": self.axis}.get(self.kind, "first")
 
     @property
+    def is_scan(self) -> bool:
+        return formats.format_of(next(iter(self.grids))).holds_scans
+
+    @property
     def settings(self) -> tuple[object, ...]:
         """All that decides a decoded sample, beside its file."""
         stored = self.kind, self.channels, self.dtype, self.axis
@@ -157,10 +160,6 @@ class Format:
             stored = replace(self, nodata=None, dtype=str(self.stored_dtype)).lazy_sample(path)
             return stored and with_values(stored, partial(self._marked, path=path))
         shape = (self.channels, *self.grids[path])
-        if self.kind == "array":  # It is mapped for each read, which holds no file open.
-            return LazySample(
-                lambda at: np.array(self.decode(path)[at]), shape, np.dtype(self.dtype)
-            )
         sample = formats.lazy_sample(path, self.axis, self.alpha)
         fits = sample and (sample.shape, sample.dtype.name) == (shape, self.dtype)
         return sample if fits else None
@@ -203,7 +202,7 @@ class Format:
         """Return the size that `decode` gives."""
         if self.kind not in ("image", "TIFF stack"):
             return self.grids[path]
-        is_swapped = formats.is_transposed(path)
+        is_swapped = pictures.is_transposed(path)
         if not self.exif and formats.orientation(path) in images.TRANSPOSED:
             is_swapped = not is_swapped
         *depth, height, width = self.grids[path]
@@ -214,10 +213,8 @@ class Format:
         return cells if self.exif else images.as_stored(cells, formats.orientation(path))
 
     def _read(self, path: Path, grey: bool) -> Array:
-        if self.kind == "array":
-            return channels_first(numpy_files.load(path)[None], str(self.axis))[:][0]
         cells = self.oriented(formats.read(path, self.axis, grey, self.alpha), path)
-        if self.nodata is None:
+        if self.nodata is None and self.kind != "array":
             check_values(cells, path)
         return cells
 
@@ -245,8 +242,9 @@ class Format:
 
 def _asked_axis(options: ReadOptions, files: Sequence[Path]) -> str | None:
     """Return the option `channel_axis`. What a run records of it holds only for .npy files."""
-    is_array = formats.suffix(files[0]) in formats.ARRAYS
-    return options.channel_axis if is_array or not options.axis_is_stored else None
+    return (
+        options.channel_axis if formats.is_array(files[0]) or not options.axis_is_stored else None
+    )
 
 
 def check_values(cells: Array, path: Path) -> None:
@@ -341,25 +339,17 @@ def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None
 
 
 def _joined_header(files: Sequence[Path], axis: str | None) -> Header:
-    first, *others = (_header(file, axis) for file in files)
+    first, *others = (formats.header(file, axis) for file in files)
     for file, other in zip(files[1:], others, strict=True):
         if (other.kind, other.grid) != (first.kind, first.grid):
             raise CoarsefineError(
                 f"{file} is {format_shape(other.grid)}, but {files[0]} is "
                 f"{format_shape(first.grid)}. Give all channels of a case one grid."
             )
-        if first.kind == "NIfTI volume":
-            nifti.check_aligned(files[0], file, "channel")
+        formats.check_aligned(files[0], file, "channel")
         dtype = first.dtype if other.dtype == first.dtype else "float32"
         first = replace(first, channels=first.channels + other.channels, dtype=dtype)
     return first
-
-
-def _header(path: Path, axis: str | None) -> Header:
-    if formats.suffix(path) not in formats.ARRAYS:
-        return formats.header(path, axis)
-    array = channels_first(numpy_files.load(path)[None], axis or "none")
-    return Header("array", array.shape[1], array.shape[2:], array.dtype.name)
 
 
 def _check_alike(first: Path, expected: Header, file: Path, actual: Header) -> None:
@@ -376,8 +366,7 @@ def _check_alike(first: Path, expected: Header, file: Path, actual: Header) -> N
             f"{format_shape((expected.channels, *expected.grid))}. Give all files the same "
             "channels and number of axes."
         )
-    # A NIfTI file's type is only how it stores its values.
-    if actual.dtype != expected.dtype and expected.kind != "NIfTI volume":
+    if actual.dtype != expected.dtype and not formats.format_of(first).holds_scans:
         raise CoarsefineError(
             f"{first} holds {expected.dtype} values and {file} holds {actual.dtype}, so their "
             "scales may differ. Save all files at one bit depth."

@@ -12,15 +12,14 @@ from coarsefine.data.allocator import Allocator
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.regions import LazySample, Sample
-from coarsefine.data.rows import Array, as_tensor
+from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
-from coarsefine.grids.resample import resample
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
-from coarsefine.io.folders.intensities import choose_scaling, standardised
+from coarsefine.io.folders.intensities import choose_scaling
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.spacings import (
     Spacing,
@@ -29,49 +28,23 @@ from coarsefine.io.folders.spacings import (
     warn_of_mixed_spacings,
 )
 from coarsefine.io.missing import nodata_of
+from coarsefine.io.preprocessing import Preprocessing
+from coarsefine.io.preprocessing import pad_or_crop as pad_or_crop
 
 MAX_PADDING = 8
 """The common grid may have this many times the cells of the median file."""
 
 
-def pad_or_crop(cells: Array, grid: Grid, fill: float = 0) -> Array:
-    """Pad or crop `cells` to `grid`: a signal at its end, and anything else around its middle.
-
-    Framing the result to the size of `cells` undoes the padding.
-    """
-    size = cells.shape[-len(grid) :]
-    if size == grid:
-        return cells
-    result = np.full((*cells.shape[: -len(grid)], *grid), fill, cells.dtype)
-    overlap = np.minimum(size, grid).tolist()
-
-    def window(edges: Grid) -> tuple[slice, ...]:
-        if len(edges) == 1:
-            return (slice(overlap[0]),)
-        starts = [(edge - length) // 2 for edge, length in zip(edges, overlap, strict=True)]
-        return tuple(slice(at, at + length) for at, length in zip(starts, overlap, strict=True))
-
-    channels = (slice(None),) * (cells.ndim - len(grid))
-    result[channels + window(grid)] = cells[channels + window(size)]
-    return result
-
-
-@dataclass(frozen=True)
-class Stacking:
-    """How a set of files becomes samples: their format, common grid, spacing and scaling."""
+@dataclass(frozen=True, kw_only=True)
+class Stacking(Preprocessing):
+    """How a set of files becomes samples: their format and spacing, and their preprocessing."""
 
     form: Format
-    grid: Grid | None
-    """None leaves each file at its own size."""
-    own_scale: bool
-    """Whether each file is standardised by itself."""
     spacing: Spacing | None
     resampled: dict[Path, Grid]
     """The grid at `spacing` of each file that has other cells."""
     patches: bool
     """Whether the files stay apart as cases, from which patches are cut."""
-    unit_channels: Sequence[int] = ()
-    """The channels that are in physical units, which `own_scale` leaves as they are."""
 
     @classmethod
     def common_to(
@@ -107,13 +80,18 @@ class Stacking:
         own_scale, in_units = like.own_scale if like else options.own_scale, options.unit_channels
         if own_scale is None:
             own_scale, in_units = choose_scaling(form, in_units, store or Store())
-        stacking = cls(form, grid, own_scale, spacing, resampled, patches, in_units or ())
+        stacking = cls(
+            grid=grid,
+            resizes=form.kind == "image",
+            own_scale=own_scale,
+            unit_channels=in_units or (),
+            form=form,
+            spacing=spacing,
+            resampled=resampled,
+            patches=patches,
+        )
         stacking._warn_of_cropping()
         return stacking
-
-    @property
-    def resizes(self) -> bool:
-        return self.form.kind == "image"
 
     @property
     def pads(self) -> bool:
@@ -132,17 +110,11 @@ class Stacking:
 
     def fitted(self, cells: Array, path: Path) -> Array:
         """Return a file's cells at the common spacing and on the common grid, and scaled."""
-        if path in self.resampled:
-            cells = resized(cells, self.resampled[path])
-        if self.own_scale:
-            cells = standardised(cells, self.unit_channels)
-        if self.grid is None:
-            return cells
-        return resized(cells, self.grid) if self.resizes else pad_or_crop(cells, self.grid)
+        return self.apply(cells, self.resampled.get(path))
 
     def lazy_sample(self, path: Path) -> LazySample | None:
         """Return a file as a sample that is read region by region, if it is used as it is."""
-        if self.grid or self.own_scale or path in self.resampled:
+        if self.changes_samples or path in self.resampled:
             return None
         return self.form.lazy_sample(path)
 
@@ -241,13 +213,6 @@ def _spacing(form: Format, options: ReadOptions, like: Description | None) -> Sp
         warn_of_mixed_spacings(form, " --spacing would do that.")
         return next(iter(found)) if len(found := set(form.spacings.values())) == 1 else None
     return chosen_spacing(form, options.spacing)
-
-
-def resized(cells: Array, grid: Grid) -> Array:
-    """Return one sample on `grid`, in its own dtype."""
-    values: Array = resample(as_tensor(np.require(cells, requirements="W"))[None], grid)[0].numpy()
-    rounded = values.dtype.kind != cells.dtype.kind
-    return values.round().astype(cells.dtype) if rounded else values
 
 
 def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.data.rows import Array
-from coarsefine.io.formats.common import Header, check_cells, extra, reading
+from coarsefine.io.formats.common import FileFormat, Header, check_cells, extra, reading, suffix
 from coarsefine.runtime.files import atomic_write
 
 REMEDY = "Save it again as WAV, or remove it."
@@ -38,3 +38,12 @@ def write(target: Path, cells: Array, source: Path) -> None:
     rate = given.samplerate * cells.shape[1] // given.frames
     with atomic_write(target) as file:
         soundfile.write(file, cells.T, rate, given.subtype, format=given.format)
+
+
+FORMAT = FileFormat(
+    (".wav", ".flac"),
+    header=lambda path, _: header(path),
+    read=lambda path, _: read(path),
+    write=write,
+    result_suffixes=lambda source, *_: (suffix(source),),
+)

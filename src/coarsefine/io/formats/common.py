@@ -1,13 +1,15 @@
 """What a file of one sample says about itself, and what all its formats share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from coarsefine.data.regions import LazySample
+from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
 from coarsefine.grids.level import Grid
 from coarsefine.io.limits import FILE_CELLS, check_limit
@@ -29,6 +31,42 @@ class Header:
     """The value of missing cells, as the file's tag spells it."""
     has_alpha: bool = False
     """Whether a further band is marked as transparency. `channels` does not count it."""
+
+
+class Decoding(NamedTuple):
+    axis: str | None = None
+    """Where an array has its channels. With "first", a TIFF's pages are channels, not slices."""
+    grey: bool = False
+    """Whether an 8-bit colour image is converted to grey."""
+    alpha: bool = False
+    """Whether transparency is read as a last channel."""
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """How one kind of file is read, and how a prediction for it is written."""
+
+    suffixes: tuple[str, ...]
+    header: Callable[[Path, Decoding], Header]
+    read: Callable[[Path, Decoding], Array]
+    """Returns the values, channels first and upright."""
+    write: Callable[[Path, Array, Path], None] | None = None
+    """Takes the target, values of shape (channels, *grid), and the file that they are for."""
+    lazy_sample: Callable[[Path, Decoding], LazySample | None] = lambda path, decoding: None
+    """Returns a sample that is read region by region, if the file allows that."""
+    result_suffixes: Callable[[Path, int, int, str], tuple[str, ...]] | None = None
+    """Those that keep a result's channels, axes and dtype, if they are not the format's own."""
+    orientation: Callable[[Path], int] = lambda path: 1
+    """Returns the EXIF orientation that `read` applies."""
+    check_aligned: Callable[[Path, Path, str], None] | None = None
+    """Refuses a second file, with some role, that lies elsewhere in space than the first."""
+    holds_scans: bool = False
+    """Whether the values are measurements, for which the dtype is only a way of storing them."""
+
+
+def suffix(path: Path) -> str:
+    """Return the suffix in lower case. One that ends in .gz has the one before it too."""
+    return "".join(path.suffixes[-2:] if path.suffix.lower() == ".gz" else [path.suffix]).lower()
 
 
 def check_cells(path: Path | str, grid: Grid) -> None:

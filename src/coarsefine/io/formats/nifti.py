@@ -8,7 +8,7 @@ import numpy as np
 
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.io.formats.common import Header, check_cells, extra, reading
+from coarsefine.io.formats.common import FileFormat, Header, check_cells, extra, reading
 from coarsefine.runtime.files import atomic_write
 
 REMEDY = "Copy it again, or remove it."
@@ -98,3 +98,13 @@ def _open(path: Path) -> tuple[Any, Array]:
         )
     check_cells(path, image.shape)
     return image, orientation
+
+
+FORMAT = FileFormat(
+    (".nii.gz", ".nii"),
+    header=lambda path, _: header(path),
+    read=lambda path, _: read(path),
+    write=write,
+    check_aligned=check_aligned,
+    holds_scans=True,
+)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from coarsefine.data.regions import LazySample, spread_blocks, transposed
+from coarsefine.data.regions import WHOLE, LazySample, spread_blocks, transposed
 from coarsefine.data.rows import Array, Slices, as_tensor
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
-from coarsefine.io.formats.common import Header, extra, reading
+from coarsefine.io.formats.common import Decoding, FileFormat, Header, check_cells, extra, reading
 
 REMEDY = "Copy it again, or save it as OME-Zarr 0.4 or 0.5."
 MILLIMETRES = {
@@ -106,3 +106,18 @@ def _block_means(finest: LazySample, levels: list[LazySample]) -> list[LazySampl
         ):
             kept.append(level)
     return kept
+
+
+def _read_whole(path: Path, decoding: Decoding) -> Array:
+    sample = lazy_sample(path)
+    check_cells(path, sample.shape[1:])
+    return sample[WHOLE]
+
+
+FORMAT = FileFormat(
+    (".zarr",),
+    header=lambda path, _: header(path),
+    read=_read_whole,
+    lazy_sample=lambda path, _: lazy_sample(path),
+    result_suffixes=lambda *_: (".tif", ".tiff"),
+)

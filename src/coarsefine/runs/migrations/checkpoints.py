@@ -58,6 +58,9 @@ def _from_3(state: dict[str, Any]) -> None:
 def _from_4(state: dict[str, Any]) -> None:
     """Format 5 has the plain model's names. Only the model can say which those are."""
     state["has_prefixes"] = True
+    if state["events"][0]["data"].get("own_scale"):  # Its samples were rounded in another way.
+        for split in "training data", "validation data":
+            state["identity"][split] = state["identity"][split].partition(" (content")[0]
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], None]] = {2: _from_2, 3: _from_3, 4: _from_4}
