@@ -49,6 +49,7 @@ def assert_paired(data, count):
     [
         ("{n}.png", "{n}_mask.png"),
         ("img_{n}.png", "GT_{n}.png"),
+        ("eye_{n}.png", "eye_{n}_manual1.png"),
         ("patient{n}/scan.png", "patient{n}/seg.png"),
         ("{n}x/images/{n}.png", "{n}x/masks/{n}.png"),
         ("raw/{n}.png", "groundTruth/{n}.png"),
@@ -102,6 +103,8 @@ def test_two_folders_that_look_like_pairs_are_refused_until_they_are_named(tmp_p
         [f"patient{p}/{n}.png" for p in range(2) for n in range(9)],
         [f"{name}/{scan}.png" for name in "pqrs" for scan in ("t1", "flair")],
         [f"X{p}7/{p}-{n}.png" for p in range(6) for n in range(3)],
+        [f"LIDC-IDRI-000{p}/{p}-{n}.png" for p in range(4) for n in range(9)],
+        [f"{10253 + 7 * p}/{n % 2}/{p}-{n}.png" for p in range(4) for n in range(9)],
     ],
 )
 def test_a_folder_for_each_patient_is_not_a_class_for_each(tmp_path, names):
@@ -175,6 +178,7 @@ def test_organs_in_their_usual_places_are_classes(tmp_path):
     assert read(tmp_path).description.task.classes == 16
 
 
+@pytest.mark.filterwarnings("ignore:The transparency .* is read as a channel")
 @pytest.mark.parametrize("suffix", [".tif", ".png"])
 @pytest.mark.parametrize(("band", "channels"), [("infrared", 4), ("cut-out", 3), ("drawing", 4)])
 def test_a_band_that_is_tagged_as_alpha_is_kept_if_it_holds_a_picture(
@@ -288,6 +292,7 @@ def test_a_file_that_declares_too_many_samples_is_refused_at_once(run):
         assert "10,000,000,000 samples, and the limit" in run(f"inspect {name}", 2)
 
 
+@pytest.mark.filterwarnings("ignore:The transparency .* is read as a channel")
 def test_a_tiled_tiff_keeps_its_fourth_band_in_patches(tmp_path):
     for n in range(3):
         (tmp_path / "images").mkdir(exist_ok=True)
@@ -315,3 +320,39 @@ def test_packed_values_are_read_in_their_own_units(tmp_path):
         assert np.array_equal(
             read(tmp_path / name, val_fraction=0, unpack=False).train[0][:], stored
         )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*"0123456789"],
+        [f"{n:05}" for n in range(6)],
+        [f"00{n}.Bird_{name}" for n, name in enumerate("abcde")],
+        [f"n0144076{n}" for n in range(5)],
+        ["bottles", "cans", "labels"],
+        ["with_mask", "without_mask"],
+    ],
+)
+def test_classes_with_few_samples_and_odd_names_are_classes(tmp_path, names):
+    for n in range(3 * len(names)):
+        save(tmp_path / names[n // 3] / f"{names[n // 3][:2]}-{n}.png", photo(n))
+    assert read(tmp_path).description.class_names == names
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "count"),
+    [
+        ("original/{n}.png", "ground_truth/{n}.png", 3),
+        ("photos/{n}.png", "ground_truth/{n}.jpg", 8),
+        ("CXR/{n}.png", "ManualMask/{kind}/{n}{kind}.png", 8),
+        ("{kind}/{n}.png", "{kind}/{n}_anno.png", 8),
+        ("{kind}/{n}.png", "{kind}/{n}_mask.jpg", 8),
+    ],
+)
+def test_masks_that_cannot_be_used_as_they_are_do_not_become_samples(tmp_path, image, mask, count):
+    for n in range(8):
+        save(tmp_path / image.format(n=n, kind="ab"[n % 2]), photo(n))
+    for n in range(count):
+        save(tmp_path / mask.format(n=n, kind="ab"[n % 2]), 255 * disc(n))
+    with pytest.raises(CoarsefineError, match=r"mask|partner"):
+        read(tmp_path)

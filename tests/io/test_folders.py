@@ -50,7 +50,7 @@ def test_sixteen_bits_keep_their_range(tmp_path):
     deep = RNG.integers(0, 2**16, (10, 12)).astype(np.uint16)
     save(tmp_path / "a/0.png", deep)
     save(tmp_path / "b/0.tif", deep)
-    assert (read(tmp_path).train[0] == deep).all()
+    assert (read(tmp_path, val_fraction=0).train[0] == deep).all()
     save(tmp_path / "b/1.png", deep.astype(np.uint8))
     with pytest.raises(CoarsefineError, match="one bit depth"):
         read(tmp_path)

@@ -8,6 +8,7 @@ import pytest
 from helpers import bright_or_dark, fit, picture, pooled, read, save
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from coarsefine import CoarsefineWarning
 from coarsefine.data import fingerprints
@@ -86,15 +87,19 @@ def test_evaluate_follows_added_samples_and_corrected_groups(run):
     assert scored(run, "a d.npz --split all") == ("all", 60)
     np.savez("d.npz", x=X[[*trained]], y=Y[[*trained]], patient=PATIENTS[[*trained]])
     assert scored(run, "a d.npz") == ("train", len(trained))
+    np.savez("d.npz", x=X[:54], y=Y[:54])
+    assert scored(run, "a d.npz") == ("val", len(held))
 
 
-def test_files_are_known_under_other_names(run, tmp_path):
+def test_files_are_known_under_other_names_and_in_other_formats(run, tmp_path):
     for n in range(20):
         save(tmp_path / "d" / "ab"[n % 2] / f"{n}.png", picture((8, 8), n))
     run(f"train d {QUICK} --out a")
     shutil.copytree("d", "moved")
     for file in [*(tmp_path / "moved").glob("*/*")]:
-        file.rename(file.with_name(f"x{99 - int(file.stem)}.png"))
+        with Image.open(file) as image:
+            image.save(file.with_name(f"x{99 - int(file.stem)}.bmp"))
+        file.unlink()
     assert scored(run, "a moved") == ("val", summary("a")["samples"]["val"])
 
 
@@ -149,9 +154,10 @@ def test_a_class_that_one_mask_has_is_trained_on(tmp_path, seed):
     assert data.train[1][:].max() == 2 and len(data.val[1]) == 3
 
 
-def test_the_slices_of_a_patients_folder_stay_together(tmp_path):
+@pytest.mark.parametrize("below", ["", "axial"])
+def test_the_slices_of_a_patients_folder_stay_together(tmp_path, below):
     for n in range(24):
-        folder = tmp_path / "ab"[n // 12] / f"patient{n // 3}"
+        folder = tmp_path / "ab"[n // 12] / f"patient{n // 3}" / below
         save(folder / f"{n}.png", np.maximum(picture((8, 8), n) * np.eye(8, dtype="u1"), n // 3))
     with pytest.warns(CoarsefineWarning, match="8 folders.*one case"):
         data = read(tmp_path)

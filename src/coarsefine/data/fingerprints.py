@@ -4,20 +4,17 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from coarsefine.data.regions import BLOCK_CELLS, WHOLE, Sample, samples_of, spread_blocks
 from coarsefine.data.rows import Array, Rows, chunks
 from coarsefine.grids.windows import blocks
-from coarsefine.runtime.threads import map_ahead, threads_for
 
 TOTAL_VALUES, FEWEST_VALUES = 2**26, 2**12
 """A data set with more values has only a part of each sample hashed, but at least so many."""
 ALL_VALUES, FEW_ALIKE = 2**40, 0.01
 """If more than this share of the samples are alike in that part, all their values are hashed."""
-FILE_PARTS = 16
 
 
 @dataclass(frozen=True)
@@ -48,28 +45,11 @@ def of_arrays(samples: Rows | Sequence[Sample], most_values: int) -> Array:
         each = samples_of(samples)
     else:  # Whole samples are read faster many at a time.
         each = (sample for chunk in chunks(samples) for sample in chunk)
-    return np.array([_of_sample(sample, most_values) for sample in each], np.uint64)
+    return np.array([of_sample(sample, most_values) for sample in each], np.uint64)
 
 
-def of_file(path: Path, most_values: int) -> int:
-    """Return the fingerprint of a file's bytes, at four bytes to a value."""
-    size, most = path.stat().st_size, 4 * most_values
-    with path.open("rb") as file:
-        if size <= most:
-            return _number(hashlib.file_digest(file, "sha256").digest())
-        digest = hashlib.sha256(str(size).encode())
-        for part in range(FILE_PARTS):
-            file.seek(part * size // FILE_PARTS)
-            digest.update(file.read(most // FILE_PARTS))
-    return _number(digest.digest())
-
-
-def of_files(files: Sequence[Path], most_values: int) -> Array:
-    found = map_ahead(lambda path: of_file(path, most_values), files, threads_for(FEWEST_VALUES))
-    return np.fromiter(found, np.uint64, len(files))
-
-
-def _of_sample(sample: Sample, most_values: int) -> int:
+def of_sample(sample: Sample, most_values: int) -> int:
+    """Return a hash of a sample's shape and of its values, or of a spread of `most_values`."""
     channels, *grid = sample.shape or (1,)
     values = math.prod(sample.shape)
     if not grid or values <= min(most_values, BLOCK_CELLS):
@@ -90,8 +70,4 @@ def _of_blocks(shape: Sequence[int], parts: Iterable[Array]) -> int:
             digest.update(
                 np.ascontiguousarray(part, "<c8" if part.dtype.kind == "c" else "<f4").data
             )
-    return _number(digest.digest())
-
-
-def _number(digest: bytes) -> int:
-    return int.from_bytes(digest[:8])
+    return int.from_bytes(digest.digest()[:8])

@@ -27,7 +27,7 @@ from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import rejection
 
-CHECKED_SAMPLES, MOST_WARNINGS = 64, 3
+CHECKED_SAMPLES, MOST_WARNINGS = 1024, 3
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class TrainedRun:
                 )
 
     def check_rows(self, inputs: Rows) -> None:
-        """Check the scale of a spread of the samples in an array."""
+        """Check the scale of the samples in an array, or of a spread of very many."""
         rows = spaced_rows(len(inputs), CHECKED_SAMPLES)
         names = (f"Sample {row}" for row in rows)
         self.check_scale(zip(names, samples_of(subset(inputs, rows)), strict=True))

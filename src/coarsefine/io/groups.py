@@ -15,8 +15,13 @@ SHARED_TARGETS, FEWEST_SOURCES = 0.25, 5
 repeats a vector, and there are so many different vectors."""
 
 
-def groups_of(parts: Mapping[str, Part], name: str | None) -> dict[str, Array] | None:
-    """Return the group of each split's samples, from the option `group`."""
+def groups_of(
+    parts: Mapping[str, Part], name: str | None, strict: bool = True
+) -> dict[str, Array] | None:
+    """Return the group of each split's samples, from the option `group`.
+
+    Unless `strict`, the data need not have that array, and a file in no group is one of its own.
+    """
     if name is None:
         return None
     if all(part.groups is not None for part in parts.values()):
@@ -28,6 +33,9 @@ def groups_of(parts: Mapping[str, Part], name: str | None) -> dict[str, Array] |
         raise CoarsefineError(
             f"--group {name} is no column or array, and no regular expression: {error}. Correct it."
         ) from error
+    if not files and not strict:
+        warn(f"The data has no array {name}, so only the very samples of training are left out.")
+        return None
     if not files:
         raise CoarsefineError(
             f"The data has no array {name}. Name one with a value for each sample."
@@ -36,7 +44,9 @@ def groups_of(parts: Mapping[str, Part], name: str | None) -> dict[str, Array] |
 
     def group(file: os.PathLike[str]) -> str:
         path = os.path.relpath(file, root).replace(os.sep, "/")
-        if (match := pattern.search(path)) is None:
+        if (match := pattern.search(path)) is None and not strict:
+            return path
+        if match is None:
             raise CoarsefineError(
                 f"--group {name} is no column or array, and as a regular expression it finds "
                 f"nothing in {path}. Give one such as 'patient[0-9]+'."

@@ -1,6 +1,7 @@
 """Which samples are trained on and which are held out. No sample is both, nor is any group."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue, Part
-from coarsefine.io.formats import ome_zarr
-from coarsefine.io.formats.common import reading
+from coarsefine.io.decoding import decode_all
 from coarsefine.io.groups import groups_of, inferred_groups, joined, whole_groups
 
+COMPRESSION = 8
+"""About how many times larger a sample is than its file."""
 NO_VALIDATION = "So there is no validation, and the metrics will be those of training samples."
 
 
@@ -42,7 +44,10 @@ class Splitter:
     def fingerprints(self, split: str, hashed_values: int) -> Array:
         if (split, hashed_values) not in self._fingerprints:
             part = self.catalogue.parts[split]
-            key = self.key.part(f"fingerprints of {split}").given(hashed_values)
+            key = self.key.part(f"fingerprints of {split}")
+            if part.arrays is None:  # No option changes those of files.
+                key = Key.of_files(part.files or (), "fingerprints")
+            key = key.given(hashed_values)
             [found] = self._store.cached_arrays(
                 key, 8 * part.count, lambda _: [_fingerprints_of(part, hashed_values)]
             )
@@ -125,12 +130,13 @@ class Splitter:
         if self.catalogue.validation is None:
             if not is_trained.any():
                 return is_trained
-            return whole_groups(self._groups(record.hashed_values), is_trained)
+            return whole_groups(self._groups(record.hashed_values, strict=False), is_trained)
         if self.options.group is None or not any(
             self.was_trained_on(n, record).any() for n in parts
         ):
             return is_trained
-        groups = groups_of(parts, self.options.group) or {}
+        if not (groups := groups_of(parts, self.options.group, strict=False)):
+            return is_trained
         seen = [groups[name][self.was_trained_on(name, record)] for name in parts]
         return np.isin(groups[split], np.concatenate(seen))
 
@@ -143,9 +149,9 @@ class Splitter:
             f"identical to a training sample{related}."
         )
 
-    def _groups(self, hashed_values: int) -> Array:
+    def _groups(self, hashed_values: int, strict: bool = True) -> Array:
         """Return each sample's group in data that has no split. Copies are in one group."""
-        named = groups_of(self.catalogue.parts, self.options.group)
+        named = groups_of(self.catalogue.parts, self.options.group, strict)
         groups = named["train"] if named else inferred_groups(self.catalogue.parts["train"])
         copies = self.fingerprints("train", hashed_values)
         return joined([copies] if groups is None else [copies, groups])
@@ -209,7 +215,10 @@ def _fingerprints_of(part: Part, hashed_values: int) -> Array:
     if part.arrays is not None:
         return fingerprints.of_arrays(part.arrays[0], hashed_values)
     assert part.files is not None
-    if formats.is_zarr_image(part.files[0]):
-        return fingerprints.of_arrays([*map(ome_zarr.lazy_sample, part.files)], hashed_values)
-    with reading(part.files[0].parent, "Check that its files may be read."):
-        return fingerprints.of_files(part.files, hashed_values)
+
+    def of_file(file: Path) -> int:
+        sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
+        return fingerprints.of_sample(sample, hashed_values)
+
+    largest = COMPRESSION * max(file.stat().st_size for file in part.files) or 1
+    return np.fromiter(decode_all(of_file, part.files, largest), np.uint64)

@@ -178,8 +178,6 @@ def _split(
 ) -> SplitRecord | None:
     """Return the record of the run's samples, and warn of any that are on both sides."""
     if command is not None:
-        if problem.val and command.description.fitting == "resize":
-            record_of(problem, None)  # Files of different bytes may hold the same picture.
         return command.split
     if output.folder is None and (data.val is None or data.val is data.train):
         return None

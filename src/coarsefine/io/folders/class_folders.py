@@ -14,7 +14,7 @@ from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.folders.case_folders import case_of_each, why_cases
-from coarsefine.io.folders.mask_layouts import IMAGE_FOLDERS, masks_among
+from coarsefine.io.folders.mask_layouts import IMAGE_FOLDERS, is_folder_of_masks, masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.paths import (
@@ -28,7 +28,7 @@ from coarsefine.io.paths import (
     words,
 )
 
-NOT_CLASSES = {*IMAGE_FOLDERS, "jpegimages", "masks", "labels", "annotations", "segmentations"}
+NOT_CLASSES = {*IMAGE_FOLDERS, "jpegimages", "rgb"}
 
 
 def find(
@@ -63,7 +63,7 @@ def find(
             "Name the splits train and val, and give each one folder for each class."
         )
     if options.task is None and like is None:
-        _check_classes(known, root)
+        _check_classes(known, root, len(splits) > 1, store)
     for split, classes in splits.items():
         if unknown := sorted(set(classes) - set(names)):
             raise CoarsefineError(
@@ -80,24 +80,30 @@ def find(
     for split, classes in splits.items():
         files = [file for members in classes.values() for file in members]
         labels = np.repeat([names.index(n) for n in classes], [len(m) for m in classes.values()])
-        inner = [None if file.parent.parent == folders[split] else file.parent for file in files]
         part = stacking.part(files, labels, store, classes=True)
         has_several = all(len({file.parent for file in some}) > 1 for some in classes.values())
-        parts[split] = replace(part, cases=case_of_each(inner) if has_several else None)
+        cases = case_of_each([file.parent for file in files], skipped=1) if has_several else None
+        parts[split] = replace(part, cases=cases)
     choices = {"masks_beside": bool(masks)}
     return stacking.described(Catalogue("class folders", parts, "classify", names, choices=choices))
 
 
-def _check_classes(folders: dict[str, list[Path]], root: Path) -> None:
-    """Refuse folders that are more likely something else than classes."""
+def _check_classes(
+    folders: dict[str, list[Path]], root: Path, do_recur: bool, store: Store
+) -> None:
+    """Refuse folders that are more likely something else than classes.
+
+    Those that `do_recur` in another split are not one for each case.
+    """
     shown = ", ".join(sorted(folders)[:3])
-    if why := why_cases(folders):
+    if not do_recur and (why := why_cases(folders)):
         raise CoarsefineError(
             f"The folders {shown} in {root} look like one for each patient or case, since {why}. "
             "Give their labels in a table, or put them into a folder for each class. Add --task "
             "classify if they are classes."
         )
-    if len(folders) > 1 and {name.lower() for name in folders} & NOT_CLASSES:
+    has_masks = any(is_folder_of_masks(name, folders, store) for name in folders)
+    if len(folders) > 1 and (has_masks or {name.lower() for name in folders} & NOT_CLASSES):
         raise CoarsefineError(
             f"The folders {shown} in {root} look like samples and what goes with them. Name those "
             "of samples and masks with --input-key and --target-key, or add --task classify if "

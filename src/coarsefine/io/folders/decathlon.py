@@ -12,13 +12,13 @@ from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io import formats
 from coarsefine.io.formats.common import reading
 from coarsefine.io.limits import TABLE_BYTES, check_limit
-from coarsefine.io.paths import subfolders, words
+from coarsefine.io.paths import subfolders
 
 UNLABELLED_FOLDERS = ("imagests", "labelsts")
 """The test cases, which training does not read."""
 DESCRIPTION = "dataset.json"
 REMEDY = 'It must be JSON, with labels such as {"background": 0, "liver": 1}.'
-IN_UNITS = {"ct", "cta", "cect", "ncct", "nonorm"}
+IN_UNITS = re.compile(r"(?<![a-z])(ce|nc)?ct|nonorm")
 CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
@@ -54,7 +54,7 @@ def unit_channels(root: Path) -> list[int]:
         about = _description(root)
         names = about.get("channel_names", about.get("modality", {}))
         numbered = enumerate(names) if isinstance(names, list) else names.items()
-        return [int(n) for n, name in numbered if IN_UNITS & set(words(str(name).lower()))]
+        return [int(n) for n, name in numbered if IN_UNITS.search(str(name).lower())]
 
 
 def _description(root: Path) -> dict[str, Any]:

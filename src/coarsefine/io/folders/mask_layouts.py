@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
@@ -37,6 +37,9 @@ MASK_WORD = re.compile(
     r"(?<![a-z])(mask|seg|segmentation|label|lbl|gt|ground[ _-]?truth|annotation)s?(?![a-z])"
 )
 IMAGE_WORD = re.compile(r"(?<![a-z])(image|img|raw|volume|sat)s?(?![a-z])")
+WORN = re.compile(r"(?<![a-z])(with|without|no|wearing)(?![a-z])")
+"""Such words name classes of faces, as in with_mask."""
+LAST_WORD = re.compile(r"(.*[^.])[ _.-]([^\W\d_]\w*?)")
 MOST_FOLDERS, LOOKED_AT_FILES, LOOKED_AT_CELLS = 6, 6, 2**20
 FEW_VALUES, FLAT = 16, 0.75
 """A file looks like a mask if it has so few values, or this share of its cells equal the next."""
@@ -76,13 +79,41 @@ def has_folder(root: Path, names: Sequence[str]) -> bool:
 
 
 def masks_among(files: Sequence[Path], root: Path, option: bool | None, store: Store) -> set[Path]:
-    """Return those of `files` that are named as masks, going by the option `masks_beside`."""
-    named = [file for file in files if _is_named_as_mask(file, root)]
-    if option is False or not 0 < len(named) < len(files):
+    """Return those of `files` that are masks of the others, going by the option `masks_beside`."""
+    if option is False:
         return set()
-    others = sorted(set(files) - set(named))
-    are_masks = option or (_look_like_masks(named, store) and not _look_like_masks(others, store))
-    return set(named) if are_masks else set()
+    by_word = [file for file in files if _is_named_as_mask(file, root)]
+    named = by_word or _with_one_suffix(files)
+    if not (named and (others := sorted(set(files) - set(named)))):
+        return set()
+    places = {(case_folder(file), _bare_name(file)) for file in others}
+    are_paired = bool(by_word) and all((case_folder(f), _bare_name(f)) in places for f in named)
+    if (
+        option
+        or are_paired
+        or (_look_like_masks(named, store) and not _look_like_masks(others, store))
+    ):
+        return set(named)
+    return set()
+
+
+def is_folder_of_masks(name: str, folders: Mapping[str, Sequence[Path]], store: Store) -> bool:
+    """Return whether one of `folders` is named as masks are, and alone in holding such."""
+    if not (MASK_WORD.search(_spaced(name)) and _look_like_masks(folders[name], store)):
+        return False
+    return not all(_look_like_masks(files, store) for files in folders.values())
+
+
+def _with_one_suffix(files: Sequence[Path]) -> list[Path]:
+    """Return the files that are named as another plus one common word, as x_anno is after x."""
+    stems_of = {file: formats.with_suffix(file, "") for file in files}
+    known, by_suffix = set(stems_of.values()), defaultdict(list)
+    for file, stem in stems_of.items():
+        match = LAST_WORD.fullmatch(stem.name)
+        if match and stem.with_name(match[1]) in known:
+            by_suffix[match[2]].append(file)
+    commonest = max(by_suffix.values(), key=len, default=[])
+    return commonest if len(commonest) >= len(files) / 5 else []
 
 
 def _in_two_folders(root: Path, first: Sequence[str], second: Sequence[str]) -> MaskFiles | None:
@@ -129,18 +160,22 @@ def _names_of_paired_folders(
     if not 2 <= len(folders) <= MOST_FOLDERS:
         return None
     files = {folder: stems(folder) for folder in folders}
+    paired = [
+        (a, b) for a, b in permutations(folders, 2) if _have_the_same_names(files[a], files[b])
+    ]
+    names = {folder: _spaced(folder.name) for folder in folders}
+    has_word = {f: MASK_WORD.search(name) and not WORN.search(name) for f, name in names.items()}
     found = [
         (images, masks)
-        for images, masks in permutations(folders, 2)
-        if _have_the_same_names(files[images], files[masks])
-        and _look_like_masks([*files[masks]], store)
+        for images, masks in paired
+        if _look_like_masks([*files[masks]], store)
         and not _look_like_masks([*files[images]], store)
     ]
-    if not found:
+    if len(found) == 1 and (task == "segment" or has_word[found[0][1]]):
+        return [found[0][0].name.lower()], [found[0][1].name.lower()]
+    if not (doubtful := found or [(a, b) for a, b in paired if has_word[b] and not has_word[a]]):
         return None
-    images, masks = found[0]
-    if len(found) == 1 and (task == "segment" or MASK_WORD.search(_spaced(masks.name))):
-        return [images.name.lower()], [masks.name.lower()]
+    images, masks = doubtful[0]
     raise CoarsefineError(
         f"{images} and {masks} look like samples and their masks. Say so with --input-key "
         f"{images.name} --target-key {masks.name}, or add --task classify if they are classes."
@@ -153,7 +188,7 @@ def _have_the_same_names(first: dict[Path, str], second: dict[Path, str]) -> boo
         return False
     if a.keys().isdisjoint(b):
         a, b = by_distinct_part(a), by_distinct_part(b)
-    return len(a.keys() & b.keys()) > len(a.keys() | b.keys()) / 2
+    return len(a.keys() & b.keys()) > min(len(a), len(b)) / 2
 
 
 def _beside_samples(
@@ -166,7 +201,7 @@ def _beside_samples(
         if masks := masks_among(files, folder, options.masks_beside, store):
             below = {sub.name: sample_files(sub) for sub in subfolders(folder)}
             below = {name: some for name, some in below.items() if some}
-            if task is None and len(below) > 1 and not why_cases(below):
+            if task is None and 1 < len(below) < len(masks) and not why_cases(below):
                 raise CoarsefineError(
                     f"{folder} has folders such as {next(iter(below))}, and in them masks such as "
                     f"{min(masks)}. Add --task segment to learn the masks, or --task classify to "
@@ -182,7 +217,9 @@ def _paired_by_name(images: Sequence[Path], masks: Sequence[Path]) -> Pairs:
         in_folder[case_folder(image)].append(image)
         by_name[case_folder(image), _bare_name(image)].append(image)
     for mask in masks:
-        found = by_name[case_folder(mask), _bare_name(mask)] or in_folder[case_folder(mask)]
+        folder, name = case_folder(mask), _bare_name(mask)
+        shorter = (by_name[folder, name[:length]] for length in range(len(name), 0, -1))
+        found = next(filter(None, shorter), in_folder[folder])
         if len(found) != 1 or found[0] in pairs:
             raise CoarsefineError(
                 f"Cannot tell which sample the mask {mask} belongs to, or it has several masks. "

@@ -24,6 +24,8 @@ from coarsefine.io.formats.common import Header
 from coarsefine.io.missing import as_nan
 
 ALPHA_CHECK_FILES, ALPHA_CHECK_CELLS = 16, 2**20
+SOFT_EDGES, PICTURE = 0.05, 0.25
+"""Shares of partly transparent cells: what the edges of a cut-out have, and what data has."""
 
 
 @dataclass(frozen=True)
@@ -272,20 +274,30 @@ def _keeps_alpha(
     files = [*headers]
     some = [files[row] for row in spaced_rows(len(files), ALPHA_CHECK_FILES)]
 
-    def holds_a_picture(file: Path) -> bool:
+    def partial_share(file: Path) -> float:
+        """Return the share of the visible cells that are not opaque, or 1 if only they vary."""
         sample = formats.lazy_sample(file, axis, True) or formats.read(file, axis, alpha=True)
         parts = excerpts([sample], sample.ndim - 1, ALPHA_CHECK_CELLS)
         cells = np.concatenate([part.reshape(len(part), -1) for _, part in parts], 1)
         colours, band = cells[:-1], cells[-1]
         if band.min() == band.max():
-            return False
-        is_partial = band[band > 0] < np.iinfo(band.dtype).max
-        return bool(is_partial.mean() > 0.5 or (colours == colours[:, :1]).all())
+            return 0.0
+        if (colours == colours[:, :1]).all():
+            return 1.0
+        return float((band[band > 0] < np.iinfo(band.dtype).max).mean())
 
-    def find() -> bool:
-        return sum(map(holds_a_picture, some)) >= len(some) / 4
-
-    return asked or bool(store.remembered(Key.of_files(some, "alpha", axis), find))
+    if asked:
+        return True
+    key = Key.of_files(some, "alpha", axis)
+    share = store.remembered(key, lambda: float(np.mean([*map(partial_share, some)])))
+    if share > PICTURE:
+        warn(
+            f"The transparency of {some[0]} and the rest holds a picture, and is read as a "
+            "channel. --no-alpha drops it."
+        )
+    elif share > SOFT_EDGES:
+        warn(f"The transparency of {some[0]} and the rest is dropped. If it is data, add --alpha.")
+    return bool(share > PICTURE)
 
 
 def _common_rate(

@@ -59,7 +59,8 @@ def lazy_sample(path: Path, axis: str | None, alpha: bool = False) -> LazySample
 
 
 def orientation(path: Path) -> int:
-    return format_of(path).orientation(path)
+    tag = format_of(path).orientation(path)
+    return tag if 1 <= tag <= 8 else 1  # Some cameras write 0.
 
 
 def check_aligned(sample: Path, other: Path, role: str) -> None:
