@@ -27,10 +27,11 @@ SMALL = {
     "simulate": ["--samples=10"],
     "doctor": ["--edge=16"],
 }
+COMMAND = r"^(?:torchrun.* -m )?coarsefine (.*)"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def examples(language):
+def examples(language, containing=""):
     return [
         pytest.param(page.stem, text, id=f"{page.stem}-{number}")
         for page in PAGES
@@ -38,13 +39,20 @@ def examples(language):
         for number, text in enumerate(
             re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
         )
+        if re.search(containing, text, re.M)
     ]
 
 
 @pytest.fixture(autouse=True)
 def small(tmp_path, monkeypatch):
+    """A budget of seconds stays one, so that its examples are planned by timing."""
+
+    def shortened(*budgets, given=Budget.of):
+        budget = given(*budgets)
+        return Budget("seconds", min(budget.amount, 0.3)) if budget.timed else Budget("steps", 6)
+
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Budget, "of", lambda *budgets: Budget("steps", 6))
+    monkeypatch.setattr(Budget, "of", shortened)
 
 
 @pytest.fixture
@@ -85,14 +93,14 @@ def test_python(page, text, monkeypatch):
 
 def run_commands(text):
     """On one rank. The distributed tests start several."""
-    for line in re.findall(r"^(?:torchrun.* -m )?coarsefine (.*)", text, re.M):
+    for line in re.findall(COMMAND, text, re.M):
         words = shlex.split(re.sub(r"--workers \d+", "", line), comments=True)
         if words[0] == "train":
             shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         assert main([*words, *SMALL.get(words[0], [])]) == 0, line
 
 
-@pytest.mark.parametrize(("page", "text"), examples("sh"))
+@pytest.mark.parametrize(("page", "text"), examples("sh", COMMAND))
 def test_commands(text, folders):
     run_commands(text)
 
