@@ -82,6 +82,22 @@ def test_any_damage_gives_a_message_or_the_samples_shape(tmp_path, at, noise, in
         assert "a.tfrecord" in str(error)
 
 
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (b"\x0a\xff", "Cannot read .*a.tfrecord"),
+        (EXAMPLE(features={"feature": [{"key": "image"}]}).SerializeToString(), "only image"),
+        (example(X[0, :3], [1.0]), "no cube"),
+        (example(X[0], []), "0 targets"),
+    ],
+    ids=["no example", "no x", "no cube", "no y"],
+)
+def test_a_record_of_another_kind_is_explained(tmp_path, record, message):
+    (tmp_path / "a.tfrecord").write_bytes(framed(record))
+    with pytest.raises(CoarsefineError, match=message):
+        read(tmp_path)
+
+
 def test_a_flipped_bit_is_noticed(tmp_path):
     content = bytearray(framed(example(X[0], Y[0].tolist())))
     content[2000] ^= 1

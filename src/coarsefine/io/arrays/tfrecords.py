@@ -6,11 +6,10 @@ A record is a length, a protocol buffer of the type `Example`, and a checksum af
 import gzip
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.rows import Array, LazyArray, Rows
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.io.arrays import naming
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
@@ -31,10 +30,36 @@ from coarsefine.io.paths import all_files, warn_of_unread
 SUFFIXES = (".tfrecord", ".tfrecords", ".tfrecord.gz", ".tfrecords.gz")
 CHANNELS, DTYPE = 4, np.dtype("<i2")
 REMEDY = "Copy it again, or remove it. It must be like MLPerf's CosmoFlow files."
-VARINT, DELIMITED = 0, 2
-FIXED_BYTES = {1: 8, 5: 4}
-"""The other wire types of a protocol buffer."""
-BYTES_LIST, FLOAT_LIST = 1, 2
+EXAMPLE_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type {
+  name: "Example"
+  field { name: "features" number: 1 type_name: "Features" }
+}
+message_type {
+  name: "Features"
+  field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "FeatureEntry" }
+  nested_type {
+    name: "FeatureEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "Feature" }
+  }
+}
+message_type {
+  name: "Feature"
+  field { name: "bytes_list" number: 1 type_name: "BytesList" }
+  field { name: "float_list" number: 2 type_name: "FloatList" }
+}
+message_type {
+  name: "BytesList"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES }
+}
+message_type {
+  name: "FloatList"
+  field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT }
+}
+"""
+"""The part of TensorFlow's `Example` that these files use, as a `FileDescriptorProto`."""
 
 
 def find(
@@ -84,7 +109,7 @@ def _read_boxes(files: list[Path], shape: tuple[int, ...], rows: Array) -> Array
 
 
 def _targets(files: list[Path], shape: tuple[int, ...], store: Store) -> Array:
-    """Return every file's targets. That takes reading all of them, so they are kept."""
+    """Return every file's targets. That takes reading all of them, so they are cached."""
 
     def read_all() -> list[list[float]]:
         size = DTYPE.itemsize * int(np.prod(shape))
@@ -107,14 +132,15 @@ def _read(path: Path, shape: tuple[int, ...] | None = None) -> tuple[Array, Arra
         raw.seek(0)
         # The files are named alike whether or not they are compressed.
         is_plain = start[8:] == _checksum(start[:8], path)
-        features = _features(_only_record(raw if is_plain else gzip.GzipFile(fileobj=raw), path))
+        record = _only_record(raw if is_plain else gzip.GzipFile(fileobj=raw), path)
+        features = _example_class().FromString(record).features.feature
         if "x" not in features:
-            raise ValueError(f"it has no feature x, only {naming.listing(features)}")
-        cells = np.frombuffer(features["x"].get(BYTES_LIST, b""), DTYPE)
+            raise ValueError(f"it has no feature x, only {naming.listing(sorted(features))}")
+        cells = np.frombuffer(b"".join(features["x"].bytes_list.value), DTYPE)
         edge = round((len(cells) / CHANNELS) ** (1 / 3))
         if edge == 0 or len(cells) != CHANNELS * edge**3:
             raise ValueError(f"its {len(cells):,} values in x are no cube of {CHANNELS} channels")
-        targets = np.frombuffer(features.get("y", {}).get(FLOAT_LIST, b""), "<f4")
+        targets = np.array(features["y"].float_list.value, np.float32)
     cells = cells.reshape(edge, edge, edge, CHANNELS)
     if shape not in (None, cells.shape):
         raise CoarsefineError(
@@ -124,7 +150,7 @@ def _read(path: Path, shape: tuple[int, ...] | None = None) -> tuple[Array, Arra
     return cells, targets
 
 
-def _only_record(file: IO[bytes] | gzip.GzipFile, path: Path) -> memoryview:
+def _only_record(file: IO[bytes] | gzip.GzipFile, path: Path) -> bytes:
     def checked(count: int) -> bytes:
         content = file.read(count)
         if len(content) < count or file.read(4) != _checksum(content, path):
@@ -136,7 +162,7 @@ def _only_record(file: IO[bytes] | gzip.GzipFile, path: Path) -> memoryview:
     record = checked(length)
     if file.read(1):
         raise ValueError("it holds more than one record")
-    return memoryview(record)
+    return record
 
 
 def _checksum(content: bytes, path: Path) -> bytes:
@@ -145,42 +171,14 @@ def _checksum(content: bytes, path: Path) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _features(example: memoryview) -> dict[str, dict[int, bytes]]:
-    """Return each feature's values as bytes, by its name and the kind of its list."""
-    found = {}
-    for _, features in _fields(example):
-        for _, entry in _fields(features):
-            parts = dict(_fields(entry))
-            lists = _fields(parts.get(2, memoryview(b"")))
-            found[str(parts.get(1, b""), "utf-8")] = {
-                kind: b"".join(value for _, value in _fields(values)) for kind, values in lists
-            }
-    return found
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Yield the number and the bytes of each field of a protocol buffer, whole numbers apart."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == VARINT:
-            _, at = _varint(message, at)
-            continue
-        length = FIXED_BYTES.get(wire_type)
-        if wire_type == DELIMITED:
-            length, at = _varint(message, at)
-        if length is None or number == 0 or at + length > len(message):
-            raise ValueError("its record is no Example")
-        yield number, message[at : at + length]
-        at += length
-
-
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """Return the whole number that starts at `at`, and where it ends."""
-    value = 0
-    for count, byte in enumerate(message[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, at + count + 1
-    raise ValueError("its record is no Example")
+@cache
+def _example_class() -> Any:
+    """Return the message class `Example`, which is built without TensorFlow."""
+    try:
+        from google.protobuf import descriptor_pb2, message_factory, text_format
+    except ImportError as error:
+        raise CoarsefineError(
+            f"Reading TFRecords needs protobuf: {describe(error)}. Run 'pip install protobuf'."
+        ) from error
+    schema = text_format.Parse(EXAMPLE_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Example"]
