@@ -25,7 +25,7 @@ class Convolution(NamedTuple):
         """Return the call if it is a convolution. The bias is left out."""
         if function not in CONVOLUTIONS:
             return None
-        given = by_name(args, kwargs)
+        given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
         inputs, weight = given.pop("input"), given.pop("weight")
         if inputs.ndim < weight.ndim:  # One sample, without a batch axis.
             inputs = inputs[None]
@@ -61,11 +61,6 @@ class Convolution(NamedTuple):
             value = tuple(edge // 2 for edge in self.weight_shape[2:]) if value == "same" else 0
         values = value if isinstance(value, tuple) else (value,)
         return np.broadcast_to([int(one) for one in values], len(self.input_shape) - 2)
-
-
-def by_name(args: Any, kwargs: Any) -> dict[str, Any]:
-    """Return a call's keyword arguments, with its "input" and "weight" however they were passed."""
-    return dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
 
 
 def _hashable(value: Any) -> Any:

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, check_choice
-from coarsefine.surgery.products import ProductCounter
 from coarsefine.surgery.state import state_preserved, tensors
 from coarsefine.surgery.tracing import PREFIX, trace
 
 SHAPE_METHODS = {"size", "dim", "numel"}
 SHAPE_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
-PRODUCTS_PER_VALUE = 16
-"""So many multiplications take about as long as one value of an operation without weights."""
+FLOPS_PER_VALUE = 32
+"""So many FLOPs take about as long as one value of an operation without weights."""
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,15 @@ class Chain:
     def counted_costs(self, batch: Batch) -> dict[fx.Node, float]:
         """Return each operation's cost on `batch` without timing it, in values computed."""
         costs: dict[fx.Node, float] = {}
+        counter, counted = FlopCounterMode(display=False), 0
 
         def note(node: fx.Node, value: Any) -> None:
+            nonlocal counted
             values = value.numel() if isinstance(value, Tensor) and node.op != "get_attr" else 0
-            costs[node] = values + products.count / PRODUCTS_PER_VALUE
-            products.count = 0
+            costs[node] = values + (counter.get_total_flops() - counted) / FLOPS_PER_VALUE
+            counted = counter.get_total_flops()
 
-        with state_preserved(self._model), torch.no_grad(), ProductCounter() as products:
+        with state_preserved(self._model), torch.no_grad(), counter:
             self.run(batch, note)
         return costs
 
