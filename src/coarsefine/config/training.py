@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from coarsefine.config import checks
 from coarsefine.config.budget import Budget
+from coarsefine.config.optimizers import OPTIMIZERS, USER_SUPPLIED, OptimizerInfo
 from coarsefine.config.options import Options, option, values_of
 from coarsefine.config.restoration import Restoration
 from coarsefine.config.tuning import Tuning
@@ -16,8 +17,7 @@ from coarsefine.plan import Method
 if TYPE_CHECKING:
     import torch
 
-DEFAULT_LRS = {"adamw": 1e-3, "muon": 1e-2}
-"""The built-in optimizers, by name."""
+DEFAULT_LRS = {name: info.lr for name, info in OPTIMIZERS.items()}
 DEFAULT_WEIGHT_DECAY = 0.05
 
 
@@ -25,7 +25,7 @@ class CommandDefaults:
     """Where the command's defaults differ from `fit`'s, since it knows its model and its files."""
 
     RESNET_LR = 3e-3
-    """For the three built-in ResNets, if the options ask for AdamW. `fit` uses `DEFAULT_LRS`."""
+    """For the three built-in ResNets, if the options ask for AdamW. `fit` uses AdamW's usual."""
     LABEL_SMOOTHING = 0.1
     """For the task "classify". `fit` uses none."""
     VALUE_LOSS = "scaled-mse"
@@ -109,8 +109,9 @@ class Recipe(TargetOptions):
         lr: The peak learning rate. By default that of your optimizer, or else it is chosen for
             the optimizer and the model, as `coarsefine plan` shows.
         weight_decay: By default that of your optimizer, or else 0.05.
-        optimizer: muon or adamw. In Python also `(parameters) -> Optimizer`. By default it is
-            chosen for the model, but is adamw if you set lr, weight_decay or scheduler.
+        optimizer: A built-in one, such as muon or adamw. In Python also
+            `(parameters) -> Optimizer`. By default it is chosen for the model, but is adamw if you
+            set lr, weight_decay or scheduler.
         pretrained: Whether the model has learned weights, which training should spare. By default
             the library finds out.
         clip: The largest norm of a step's gradient. By default there is no limit.
@@ -120,7 +121,7 @@ class Recipe(TargetOptions):
             advanced at every step. By default a warm-up, a plateau and a linear decay.
         augment: `(inputs, targets) -> (inputs, targets)` on a batch at the current level.
         device: By default the model's accelerator, else the machine's, else the CPU.
-        tuning: Settings for speed: threads, memory layout, precision, compiling and the cache.
+        tuning: Settings for speed: threads, memory format, precision, compiling and the cache.
     """
 
     loss: "str | Callable[..., torch.Tensor] | None" = option(
@@ -151,12 +152,12 @@ class Recipe(TargetOptions):
     optimizer: "str | Callable[..., torch.optim.Optimizer] | None" = option(
         None,
         check=checks.name_or(
-            DEFAULT_LRS,
+            OPTIMIZERS,
             checks.callable_like(
                 "lambda parameters: torch.optim.SGD(parameters, lr=0.1)", classes_allowed=True
             ),
         ),
-        flag=Literal["adamw", "muon"],
+        flag=Literal[*OPTIMIZERS],
     )
     pretrained: bool | None = option(None, check=check_boolean)
     clip: float | None = option(None, check=check_positive, identity=True)
@@ -187,6 +188,11 @@ class Recipe(TargetOptions):
     def optimizer_name(self) -> str | None:
         """The name of the built-in optimizer, or None for a factory or until one is chosen."""
         return None if callable(self.optimizer) else self.optimizer
+
+    @property
+    def optimizer_info(self) -> OptimizerInfo:
+        """The table's entry for the optimizer that is named, or else the general defaults."""
+        return OPTIMIZERS.get(self.optimizer_name or "", USER_SUPPLIED)
 
     @property
     def adamw_settings(self) -> list[str]:

@@ -16,8 +16,8 @@ from coarsefine.data.rows import Array
 from coarsefine.executors.precision import Precision
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import at_level
-from coarsefine.optim.muon import Muon, is_matrix
-from coarsefine.optim.optimizers import make_optimizer
+from coarsefine.optim.muon import is_matrix
+from coarsefine.optim.optimizers import info_of, make_optimizer, twin_of
 from coarsefine.optim.updater import Updater, needs_closure
 from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.devices import without_tf32
@@ -238,14 +238,14 @@ class Replica:
                 parameter.detach().clone()
 
         seconds = UPDATE_COPIES * seconds_of(copy_weights, self.device, repeats=3)
-        if not isinstance(self.optimizer, Muon):
+        if not info_of(self.optimizer).multiplies_matrices:
             return seconds
-        # Muon's products cost far more than copies. One matrix of each shape stands for all.
+        # One matrix of each shape stands for all.
         matrices = Counter(parameter.shape for parameter in filter(is_matrix, self.trained))
         for shape, count in matrices.items():
             matrix = torch.ones(shape, device=self.device)
             matrix.grad = torch.ones_like(matrix)
-            twin = Muon([matrix], block_rows=self.optimizer.defaults["block_rows"])
+            twin = twin_of(self.optimizer, matrix)
             seconds += count * seconds_of(twin.step, self.device, repeats=2)
         return seconds
 

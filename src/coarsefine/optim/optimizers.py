@@ -1,16 +1,16 @@
-"""Making the optimizer: ours, or the user's with the options `lr` and `weight_decay` applied."""
+"""Builds the optimizer from its entry in the table, or from the user's factory."""
 
 import inspect
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from coarsefine.config.training import DEFAULT_LRS, DEFAULT_WEIGHT_DECAY, Recipe
+from coarsefine.config.optimizers import OPTIMIZERS, USER_SUPPLIED, OptimizerInfo
+from coarsefine.config.training import DEFAULT_WEIGHT_DECAY, Recipe
 from coarsefine.errors import CoarsefineError, describe
-from coarsefine.optim.muon import Muon
 
 FACTORY_LR = 1e-3
 """For a user's factory that asks for `lr`. A resumed run is given it again, so it never changes."""
@@ -18,25 +18,38 @@ BETAS = (0.8, 0.999)
 """Less momentum than torch's 0.9, which learned faster in runs of a few thousand steps."""
 RESTORATION_BETAS = (0.8, 0.95)
 """With a long memory, one rough sample in a small batch takes a step that ruins the model."""
-BLOCK_ROWS = 128
-"""It keeps Muon's work in proportion to the weights, however wide the layers are."""
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe, is_restoration: bool = False) -> Optimizer:
+    """Return the recipe's optimizer for the trainable parameters, with `lr` and decay applied."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise CoarsefineError("The model has nothing to train. Unfreeze some of its parameters.")
     if callable(recipe.optimizer):
         return _users_optimizer(recipe.optimizer, parameters, recipe)
-    name = recipe.optimizer or "adamw"
-    lr, betas = recipe.lr or DEFAULT_LRS[name], RESTORATION_BETAS if is_restoration else BETAS
-    weight_decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
-    if name == "muon":
-        return Muon(
-            parameters, lr, weight_decay=weight_decay, beta2=betas[1], block_rows=BLOCK_ROWS
+    info = OPTIMIZERS[recipe.optimizer or "adamw"]
+    arguments = info.arguments(RESTORATION_BETAS if is_restoration else BETAS)
+    if info.can_fuse:
+        arguments["fused"] = all(
+            p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters
         )
-    fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
-    return torch.optim.AdamW(parameters, lr, betas, weight_decay=weight_decay, fused=fused)
+    weight_decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
+    build = resolve_name(info.import_path)
+    return build(parameters, lr=recipe.lr or info.lr, weight_decay=weight_decay, **arguments)
+
+
+def info_of(optimizer: Optimizer) -> OptimizerInfo:
+    """Return the table's entry for an optimizer's class, which a user's factory may have built."""
+    by_class = {resolve_name(info.import_path): info for info in OPTIMIZERS.values()}
+    bases = type(optimizer).__mro__
+    return next((by_class[base] for base in bases if base in by_class), USER_SUPPLIED)
+
+
+def twin_of(optimizer: Optimizer, parameter: Tensor) -> Optimizer:
+    """Return an optimizer like a built-in one, for a parameter on which a step can be timed."""
+    info = info_of(optimizer)
+    arguments = {name: optimizer.defaults[name] for name in info.arguments(BETAS)}
+    return resolve_name(info.import_path)([parameter], lr=info.lr, **arguments)
 
 
 def required_arguments(factory: Callable[..., Any]) -> list[str]:

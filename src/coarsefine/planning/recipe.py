@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from coarsefine.config.optimizers import OPTIMIZERS
 from coarsefine.config.training import DEFAULT_LRS
-from coarsefine.optim.muon import Muon
+from coarsefine.optim.optimizers import info_of
 from coarsefine.optim.schedule import LATE_DECAY, LONG_DECAY
 from coarsefine.planning.batch_size import given_batch_size
 from coarsefine.planning.pretraining import is_pretrained
@@ -17,11 +18,8 @@ from coarsefine.tasks.problem import Problem
 
 LEAST_ORDINARY = 0.5
 """Muon is chosen only if this share of the weights is in convolutions and linear layers."""
-UNNORMALISED_LR = 4e-3
-"""For Muon, in a model whose activations grow with its weights."""
-FEW_NORMS, FEW_NORMS_LR = 1 / 6, 1e-3
-"""For Muon, in a model with batch norm in under this share of its layers. In Neuron Inverter, whose
-one batch norm follows a ReLU, the usual rate kills features and leaves over ten times the error."""
+FEW_NORMS = 1 / 6
+"""A model has few normalisation layers if under this share of its layers have one."""
 PRETRAINED_LR = 2e-4
 """For a pretrained model that has no batch norm to absorb a change of scale."""
 
@@ -38,7 +36,8 @@ def choose_recipe(model: nn.Module, problem: Problem) -> tuple[dict[str, Any], l
     reasons = [why, f"A peak learning rate of {lr:.3g}, {lr_reason}."]
     average = config.average
     # At the end of the decay the average is no better than the last weights.
-    if average is None and name == "muon" and config.stop_at and config.scheduler is None:
+    may_end_early = config.stop_at and config.scheduler is None
+    if average is None and may_end_early and OPTIMIZERS[name].averages_early_stop:
         average = True
         reasons.append("Averaged weights: stop_at may end the run before the rate has fallen.")
     return {"optimizer": name, "lr": lr, "average": average}, reasons
@@ -59,7 +58,7 @@ def choose_schedule(optimizer: Optimizer, restarts_top: bool) -> tuple[tuple[flo
 
     A top that starts afresh late in the run needs a learning rate that is still high.
     """
-    start, end = LONG_DECAY if isinstance(optimizer, Muon) and not restarts_top else LATE_DECAY
+    start, end = LONG_DECAY if info_of(optimizer).long_decay and not restarts_top else LATE_DECAY
     return (start, end), (
         f"The learning rate rises over the first {start:.0%} of the budget, and falls to zero over "
         f"the last {1 - end:.0%}."
@@ -87,10 +86,10 @@ def _optimizer(model: nn.Module, problem: Problem) -> tuple[str, str]:
 def _learning_rate(model: nn.Module, problem: Problem, optimizer: str) -> tuple[float, str]:
     if is_pretrained(problem) and not has_trained_statistics(model):
         return PRETRAINED_LR, "lower than usual to spare pretrained weights without batch norm"
-    if optimizer == "muon" and (share := normalised_share(model)) < FEW_NORMS:
-        has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
-        why = (
-            f"lower than usual since the model has {'few' if share else 'no'} normalisation layers"
-        )
-        return FEW_NORMS_LR if has_batch_norm else UNNORMALISED_LR, why
+    info = OPTIMIZERS[optimizer]
+    has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
+    lower = info.few_batch_norms_lr if has_batch_norm else info.few_norms_lr
+    if lower is not None and (share := normalised_share(model)) < FEW_NORMS:
+        how_many = "few" if share else "no"
+        return lower, f"lower than usual since the model has {how_many} normalisation layers"
     return DEFAULT_LRS[optimizer], "the usual one for this optimizer"
