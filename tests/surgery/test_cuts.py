@@ -17,6 +17,7 @@ from coarsefine.models.unet import UNet
 from coarsefine.surgery.cuts import Chain
 
 X, Y = bright_or_dark(12, (8, 8))
+BATCH = Batch.of_inputs(X)
 
 
 class Net(nn.Module):
@@ -212,3 +213,16 @@ def test_a_unet_is_warned_of():
     with pytest.warns(cf.CoarsefineWarning) as caught:
         fit(model, (X, (X[:, 0] > 0).long()), method=cf.LayerParallel(stages=4), steps=1)
     assert any("uneven" in str(w.message) and "skip connection" in str(w.message) for w in caught)
+
+
+def test_a_layers_cost_is_its_values_and_a_sixteenth_of_its_multiplications():
+    model = nn.Sequential(nn.Conv2d(1, 3, 3), nn.Flatten(), nn.Linear(108, 2))
+    costs = list(Chain(model, BATCH).counted_costs(BATCH).values())
+    cells, logits = 12 * 108, 12 * 2
+    assert {cells * (1 + 9 / 16), cells, logits * (1 + 108 / 16)} <= set(costs)
+
+
+def test_costs_are_counted_where_a_layer_is_given_a_view_of_a_weight():
+    model = Net(lambda net, x: net.c((net.a(x) + net.b(net.token.expand(1, 3, 8, 8))).flatten(1)))
+    model.token = nn.Parameter(torch.ones(1, 3, 1, 1))
+    assert 192 * (1 + 27 / 16) in Chain(model, BATCH).counted_costs(BATCH).values()

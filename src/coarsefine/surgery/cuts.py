@@ -134,7 +134,8 @@ class Chain:
             costs[node] = values + (counter.get_total_flops() - counted) / FLOPS_PER_VALUE
             counted = counter.get_total_flops()
 
-        with state_preserved(self._model), torch.no_grad(), counter:
+        # Under no_grad, the counter fails on a layer whose input is a view of a parameter.
+        with state_preserved(self._model), counter:
             self.run(batch, note)
         return costs
 
