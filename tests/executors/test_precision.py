@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import coarsefine as cf
 from coarsefine.executors.precision import Precision
+from coarsefine.executors.replica import Replica
 from coarsefine.planning import kernel_checks
 from coarsefine.surgery.convolutions import Convolution
 
@@ -110,19 +111,34 @@ def test_it_is_not_used_where_it_would_round_a_channel_away(chosen, spread, half
     assert chosen(2, pooled(channels=2), data, loss=torch.nn.functional.cross_entropy) == half
 
 
-@pytest.mark.parametrize(("mean", "scale"), [(5000, 1), (7e4, 1e4)])
-def test_float16_warns_of_inputs_that_it_cannot_hold(chosen, monkeypatch, mean, scale):
-    def on_an_older_gpu(precision, *args, set_up=Precision.__init__, **options):
-        set_up(precision, *args, **options)
-        precision.can_use_bfloat16, precision.half = False, torch.float16
+@pytest.fixture
+def float16_only(monkeypatch):
+    """Make the CPU start in float16, as an older GPU does."""
+
+    def on_an_older_gpu(precision, device, allowed, set_up=Precision.__init__, **options):
+        set_up(precision, device, allowed, **options)
+        precision.can_use_bfloat16, precision.dtype = False, torch.float16 if allowed else None
 
     monkeypatch.setattr(Precision, "__init__", on_an_older_gpu)
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda _, enabled: scaler("cpu", enabled=enabled))
-    x, y = bright_or_dark(8)
-    assert chosen(1, data=(x, y)) == "float16"
+
+
+@pytest.mark.parametrize(("mean", "scale"), [(5000, 1), (7e4, 1e4)])
+def test_inputs_that_float16_cannot_hold_train_in_float32(float16_only, tmp_path, mean, scale):
+    x, y = bright_or_dark(8, (8, 8))
+    data, options = (mean + scale * x, y), {"steps": 4, "method": "plain"}
+    assert fit(pooled(), (x, y), **options).summary["half"] == "float16"
     with pytest.raises(cf.CoarsefineWarning, match=r"float16.*Standardise"):
-        fit(pooled(), (mean + scale * x, y), steps=3)
+        fit(pooled(), data, tuning=MIXED, **options)
+    fit(exact := pooled(), data, tuning=cf.Tuning(mixed_precision=False), **options)
+    options |= {"out": tmp_path, "checkpoint_seconds": 0}
+    with stop_after(lambda controller: controller.total_steps == 2):
+        fit(pooled(), data, **options)
+    run = fit(resumed := pooled(), data, resume=True, **options)
+    assert run.summary["half"] is None
+    assert "No float16" in " ".join(events(tmp_path, "start")[0]["reasons"])
+    torch.testing.assert_close(weights(resumed), weights(exact))
 
 
 def test_a_layer_that_first_runs_without_gradients_is_still_trained():
@@ -277,6 +293,16 @@ def strided(dims):
     return nn.Sequential(*layers, POOL[dims](1), nn.Flatten(), nn.Linear(16, 2))
 
 
+def make_bfloat16_faster(monkeypatch):
+    """Run each timed pass, and report half the seconds if it was under autocast."""
+
+    def time_gradient(replica, terms):
+        replica.gradient(terms)
+        return 0.005 if replica.autocasts_at(terms[0].level) else 0.01
+
+    monkeypatch.setattr(Replica, "time_gradient", time_gradient)
+
+
 @pytest.fixture
 def never_unsafe(monkeypatch):
     """Fail where torch might crash: in any backward pass of `strided`'s unsafe convolution."""
@@ -291,7 +317,7 @@ def never_unsafe(monkeypatch):
             return op(*args, **(kwargs or {}))
 
     seen = []
-    monkeypatch.setattr("coarsefine.planning.execution.LEAST_GAIN", 0)
+    make_bfloat16_faster(monkeypatch)
     monkeypatch.setattr("coarsefine.planning.probe.Probe.is_short", lambda *_: False)
     with Watch():
         yield seen
@@ -308,7 +334,7 @@ def test_an_unsafe_kernel_never_runs_in_bfloat16(never_unsafe, tmp_path, grid, m
     run = fit(strided(len(grid)), bright_or_dark(8, grid), out=tmp_path, **options)
     assert run.summary["half"] is None and (torch.float32, 1) in never_unsafe
     plan = str(events(tmp_path, "start")[0]["reasons"])
-    assert "bfloat16: a step is" not in plan
+    assert "Autocast to bfloat16" not in plan
     assert asked or "wrong results for a kernel of 16×16×3" in plan
 
 
@@ -332,7 +358,7 @@ def windowed():
     return Restoring(*layers), (torch.randn(8, 1, 32), torch.randn(8, 1, 32))
 
 
-def test_a_coarse_level_with_an_unsafe_kernel_leaves_16_bits_to_the_others(never_unsafe):
+def test_a_coarse_level_with_an_unsafe_kernel_leaves_autocast_to_the_others(never_unsafe):
     options = {"method": cf.Progressive([2]), "steps": 6, "tuning": MIXED}
     with pytest.warns(match="No mixed precision at 16×2 after all"):
         run = fit(strided(2), bright_or_dark(8, (32, 4)), **options)
@@ -363,7 +389,7 @@ def make_wrong(monkeypatch, edges):
 
 @pytest.mark.parametrize("method", [cf.Progressive([2]), cf.MGE(2, allocation="published")])
 @pytest.mark.parametrize("wrong", [(), (16,), (32,), (16, 32)])
-def test_only_the_levels_with_a_wrong_kernel_give_up_16_bits(monkeypatch, method, wrong):
+def test_only_the_levels_with_a_wrong_kernel_give_up_autocast(monkeypatch, method, wrong):
     def note(layer, inputs, output):
         if "stage" in events_so_far and output.requires_grad:
             seen.add((inputs[0].shape[-1], output.dtype))
@@ -392,7 +418,7 @@ def test_a_level_with_a_wrong_kernel_stays_in_float32_after_a_resume(monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore:No mixed precision")
-def test_16_bits_are_checked_again_once_channels_last_is_given_up(monkeypatch):
+def test_autocast_is_checked_again_once_channels_last_is_given_up(monkeypatch):
     def faulty(convolution, device, dtype, channels_last):
         edge, found = convolution.input_shape[2], right(convolution, device, dtype, channels_last)
         is_hit = edge == 16 if channels_last else (edge, dtype) == (32, torch.bfloat16)
@@ -408,7 +434,7 @@ def test_16_bits_are_checked_again_once_channels_last_is_given_up(monkeypatch):
     assert torch.float32 in after_planning and torch.bfloat16 not in after_planning
 
 
-def test_rounding_is_watched_on_a_level_that_has_16_bits(monkeypatch):
+def test_rounding_is_watched_on_a_level_that_has_autocast(monkeypatch):
     def share(replica, batch, level):
         watched.append(level.grid)
         return 0.0
@@ -416,7 +442,7 @@ def test_rounding_is_watched_on_a_level_that_has_16_bits(monkeypatch):
     watched = []
     make_wrong(monkeypatch, (32,))
     monkeypatch.setattr("coarsefine.training.rounding.rounding_share", share)
-    monkeypatch.setattr("coarsefine.planning.execution.LEAST_GAIN", 0)
+    make_bfloat16_faster(monkeypatch)
     monkeypatch.setattr("coarsefine.planning.probe.Probe.is_short", lambda *_: False)
     data, method = (waves(4), torch.randn(4, 2)), cf.MGE(2, allocation="published")
     fit(pooled(), data, method=method, steps=30)
@@ -424,7 +450,7 @@ def test_rounding_is_watched_on_a_level_that_has_16_bits(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:No mixed precision")
-def test_a_pipeline_gives_up_16_bits_on_every_level_if_one_has_a_wrong_kernel(monkeypatch):
+def test_a_pipeline_gives_up_autocast_on_every_level_if_one_has_a_wrong_kernel(monkeypatch):
     make_wrong(monkeypatch, (16,))
     method = cf.LayerParallel(progressive=cf.Progressive([2]))
     run = fit(pooled(), bright_or_dark(8), method=method, tuning=MIXED, steps=6)

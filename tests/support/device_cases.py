@@ -239,6 +239,19 @@ def test_a_precise_fit_gives_up_rounding_and_a_rough_one_keeps_it(monkeypatch, t
         assert rough.summary["half"] == "bfloat16"
 
 
+@pytest.mark.parametrize(
+    ("mean", "refused"), [(0, []), (30, ["bfloat16"]), (3000, ["bfloat16", "TF32"])]
+)
+def test_inputs_get_the_first_precision_that_holds_them(monkeypatch, tmp_path, mean, refused):
+    monkeypatch.setattr("coarsefine.executors.precision.has_tf32", lambda device: True)
+    data = mean + torch.randn(8, 1, 8, 8), Y[:8]
+    fit(pooled(), data, steps=1, method="plain", device=None, out=tmp_path)
+    reasons = " ".join(events(tmp_path, "start")[0]["reasons"])
+    assert [name for name in ("bfloat16", "TF32") if f"No {name}: the inputs" in reasons] == refused
+    stored = torch.load(tmp_path / "checkpoint.pt", map_location="cpu")["executor"]
+    assert (stored["bfloat16"], stored["tf32"]) == (not refused, "TF32" not in refused)
+
+
 def test_a_model_with_an_fft_trains_in_full_precision():
     class Fourier(nn.Module):
         def forward(self, x):

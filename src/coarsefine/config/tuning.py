@@ -18,13 +18,13 @@ class Tuning(Options):
 
     Args:
         threads: CPU threads for torch during the run. By default they are left as they are.
-        layout: How activations lie in memory. "auto" times both ways.
+        layout: The memory format of kernels and activations. "auto" times both.
         compile: Whether training steps go through torch.compile. By default they do in the
             stages that are long enough to repay it.
         graphs: Whether CUDA launches each pass as one recorded graph. By default it does in long
             stages, if that is faster and the loss is built in or a module.
         keep_memory: Stop glibc from returning freed memory to the system during the run.
-        mixed_precision: Train in 16 bits where the hardware can. By default it does if that is
+        mixed_precision: Train under autocast where the hardware can. By default it does if that is
             faster, and as long as rounding causes under 1% of the error. Off forbids TF32 too.
         cudnn_benchmark: On CUDA, let cuDNN time its algorithms at each level.
         resident: On one GPU, keep the data there if it fits in a quarter of the spare memory.

@@ -3,22 +3,21 @@
 A small level does so little work that launching its kernels one by one takes most of a step.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from coarsefine.errors import CoarsefineError, describe, format_shape
-from coarsefine.executors.compiling import ROUNDING, gives_same_gradient
+from coarsefine.errors import describe
+from coarsefine.executors.fast_path import DeviceLostError, FastPath
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.runtime.seeds import generator_states, generators_preserved
 from coarsefine.runtime.torch_compat import has_hooks, tensors_in
 from coarsefine.surgery.extra_state import extra_states
-from coarsefine.surgery.state import state_preserved, tensors
+from coarsefine.surgery.state import tensors
 
-LEAST_GAIN, WARM_UPS, MOST_RECORDINGS = 0.1, 3, 50
+WARM_UPS, MAX_RECORDINGS = 3, 50
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -30,13 +29,13 @@ class GraphedGradient:
 
     def __init__(self, replica: Replica, term: Term) -> None:
         self._replica, self._module = replica, torch.get_device_module(replica.device)
-        self._term = term._replace(batch=replica.laid_out(term.batch).clone())
-        self._stream, self._recordings_left = self._module.Stream(), MOST_RECORDINGS
+        self._term = term._replace(batch=replica.in_memory_format(term.batch).clone())
+        self._stream, self._recordings_left = self._module.Stream(), MAX_RECORDINGS
         self._record()
 
     def __call__(self, terms: Sequence[Term]) -> Tensor:
         replica, static = self._replica, self._term.batch.tensors
-        fits = len(terms) == 1 and _forms(terms[0].batch.tensors) == _forms(static)
+        fits = len(terms) == 1 and _signature(terms[0].batch.tensors) == _signature(static)
         if not (fits and self._is_up_to_date()):
             return replica.eager_gradient(terms)
         for place, values in zip(static, terms[0].batch.tensors, strict=True):
@@ -52,7 +51,7 @@ class GraphedGradient:
             try:
                 with generators_preserved():
                     self._record()
-            except CoarsefineError:
+            except DeviceLostError:
                 raise
             except Exception:
                 self._recordings_left = 0
@@ -77,7 +76,7 @@ class GraphedGradient:
     def _warm_up(self) -> None:
         """Let cuDNN choose its kernels, and raise if the pass does what a graph cannot repeat."""
         replica, module = self._replica, self._module
-        with state_preserved(replica.model):
+        with replica.trial_step():
             for _ in range(WARM_UPS):
                 replica.eager_gradient([self._copy()])
             before, mode = _python_state(replica), module.get_sync_debug_mode()
@@ -101,54 +100,38 @@ class GraphedGradient:
             try:  # A failed capture can leave the device's generator unusable.
                 torch.rand(1, device=self._replica.device)
             except RuntimeError:
-                raise CoarsefineError(
+                raise DeviceLostError(
                     f"Recording a CUDA graph failed with {describe(error)}, and the device has not "
                     "recovered. In a new process, set Tuning(graphs=False) or --no-graphs."
                 ) from error
             raise
 
     def _copy(self) -> Term:
-        """A model may change its inputs in place."""
+        """Return a copy of the recorded term, since a model may change its inputs in place."""
         return self._term._replace(batch=self._term.batch.clone())
 
 
-@contextmanager
-def using_graph(replica: Replica, graph: GraphedGradient | None) -> Iterator[None]:
-    replica.graphed = graph
-    try:
-        yield
-    finally:
-        replica.graphed = None
+class CudaGraph(FastPath):
+    """Replays a recording of passes like `term`."""
+
+    name = "A CUDA graph"
+    min_speedup = 1 / 0.9
+
+    def __init__(self, replica: Replica, term: Term) -> None:
+        super().__init__(replica, term.level)
+        self._term = term
+
+    def prepare(self) -> bool:
+        self._graph = GraphedGradient(self.replica, self._term)
+        # Compare on other values than it was recorded with, which it must not have captured.
+        batch = self._term.batch.map(lambda tensor: tensor.roll(1, 0))
+        return self.matches_eager(self._term._replace(batch=batch.with_inputs(0.5 * batch.inputs)))
+
+    def switch(self, on: bool) -> None:
+        self.replica.graphed = self._graph if on else None
 
 
-def try_graph(replica: Replica, term: Term, keep: bool) -> tuple[GraphedGradient | None, str]:
-    """Record the pass `term`. Return it if it is right, and faster or we `keep` it, and say why."""
-
-    def seconds(graph: GraphedGradient | None) -> float:
-        with state_preserved(replica.model), using_graph(replica, graph):
-            return min(replica.time_gradient([term]) for _ in range(3))
-
-    where = f"A CUDA graph at {format_shape(term.level.shape)}"
-    try:
-        with generators_preserved():
-            graph = GraphedGradient(replica, term)
-            # On other values than it was recorded with, which it must not have kept.
-            batch = term.batch.map(lambda tensor: tensor.roll(1, 0))
-            other = term._replace(batch=batch.with_inputs(0.5 * batch.inputs))
-            if not gives_same_gradient(replica, other, using_graph(replica, graph), ROUNDING):
-                return None, f"{where} gave other gradients. Going on without."
-            before, after = seconds(None), seconds(graph)
-    except CoarsefineError:
-        raise
-    except Exception as error:
-        return None, f"{where} failed with {describe(error)}. Going on without."
-    text = f"{where} takes a step from {1000 * before:.1f} to {1000 * after:.1f} ms."
-    if keep or after < (1 - LEAST_GAIN) * before:
-        return graph, text
-    return None, f"{text} Going on without."
-
-
-def _forms(batch: Sequence[Tensor]) -> list[object]:
+def _signature(batch: Sequence[Tensor]) -> list[object]:
     return [(tensor.shape, tensor.dtype) for tensor in batch]
 
 
@@ -163,8 +146,8 @@ def _python_state(replica: Replica) -> list[Any]:
     """Return what a pass must leave as it is, if a graph is to take its place."""
     values = _attributes(replica)
     lengths = [len(value) for value in values if isinstance(value, list | dict | set)]
-    kept = [id(tensor) for tensor in tensors_in([v for v in values if not isinstance(v, dict)])]
-    return [_setting(replica), generator_states(), lengths, kept]
+    held = [id(tensor) for tensor in tensors_in([v for v in values if not isinstance(v, dict)])]
+    return [_setting(replica), generator_states(), lengths, held]
 
 
 def _attributes(replica: Replica) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,10 +21,10 @@ from coarsefine.optim.optimizers import info_of, make_optimizer, twin_of
 from coarsefine.optim.updater import Updater, needs_closure
 from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.devices import without_tf32
-from coarsefine.runtime.seeds import derive_seed, reseed
+from coarsefine.runtime.seeds import derive_seed, generators_preserved, reseed
 from coarsefine.surgery.head import Head
-from coarsefine.surgery.layout import set_layout, with_layout
-from coarsefine.surgery.state import State
+from coarsefine.surgery.memory_format import set_memory_format, to_memory_format
+from coarsefine.surgery.state import State, state_preserved
 from coarsefine.surgery.state_dicts import load_state, state_of
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.problem import rejection
@@ -59,7 +59,10 @@ class ExecutionSettings(NamedTuple):
 
 
 class Replica:
-    """Runs the model at any level, in the chosen layout and precision. Call `release` when done."""
+    """Runs the model at any level, in the chosen memory format and precision.
+
+    Call `release` when done.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Replica:
         self.model, self.objective, self.tuning = model, objective, recipe.tuning_or_default
         self.device = example.inputs.device
         self.optimizer = make_optimizer(model, recipe, objective.spec.is_restoration)
-        self.set_layout(False)
+        self.set_channels_last(False)
         try:
             with Stopwatch() as surveying:
                 self.head = Head(model, example.map_inputs(Tensor.contiguous))
@@ -89,13 +92,13 @@ class Replica:
         # float16 needs one scale for all gradients, which pipeline stages cannot agree on.
         self.precision = Precision(self.device, allowed, allow_float16=not is_pipelined)
         self.float32_grids: set[Grid] = set()
-        """The grids on which a kernel is wrong in 16 bits, which therefore train in float32."""
+        """The grids on which a kernel is wrong under autocast, which therefore train in float32."""
         self.is_pipelined = is_pipelined
         self.pass_cells: int | None = None
         """The most cells of input that one pass has room for, if a whole batch has not."""
         self.graphed: Callable[[Sequence[Term]], Tensor] | None = None
         """What is called in place of `eager_gradient`."""
-        self.updater = Updater(self.optimizer, recipe, self.precision.half == torch.float16)
+        self.updater = Updater(self.optimizer, recipe, self.precision.dtype == torch.float16)
         self.compiled: Callable[..., Any] | None = None
         """What training passes call in place of the model."""
         self._accumulate = recipe.accumulate
@@ -115,41 +118,41 @@ class Replica:
             if parameter.requires_grad:
                 (self.trained if only is None or name in only else self._frozen).append(parameter)
 
-    def set_layout(self, channels_last: bool) -> None:
+    def set_channels_last(self, channels_last: bool) -> None:
         self.channels_last = channels_last
-        set_layout(self.model, channels_last)
+        set_memory_format(self.model, channels_last)
 
     @property
     def settings(self) -> ExecutionSettings:
-        bfloat16 = self.precision.half == torch.bfloat16
-        tf32, float16 = self.precision.tf32, self.precision.half == torch.float16
+        bfloat16 = self.precision.dtype == torch.bfloat16
+        tf32, float16 = self.precision.tf32, self.precision.dtype == torch.float16
         grids = tuple(sorted(self.float32_grids))
         return ExecutionSettings(
             self.channels_last, bfloat16, tf32, self.pass_cells, float16, grids
         )
 
-    def uses_16_bits(self, level: Level) -> bool:
+    def autocasts_at(self, level: Level) -> bool:
         """Return whether training passes at `level` run in mixed precision."""
-        if self.precision.half is None or level.shape in self.float32_grids:
+        if self.precision.dtype is None or level.shape in self.float32_grids:
             return False
-        return not self.is_unsafe_in_16_bits(level)
+        return not self.is_unsafe_to_autocast(level)
 
-    def is_unsafe_in_16_bits(self, level: Level) -> bool:
+    def is_unsafe_to_autocast(self, level: Level) -> bool:
         """Return whether even a trial pass at `level` could crash in mixed precision."""
         return self.device.type == "cpu" and bool(self.head.unsafe_convolutions_at(level.shape))
 
     def in_training_precision(self, level: Level, forward: Callable[[], Any]) -> Any:
         """Return the result of `forward` in the precision in which `level` trains."""
-        if self.uses_16_bits(level):
+        if self.autocasts_at(level):
             return self.precision.autocast(forward)
-        with self.precision.products():
+        with self.precision.tf32_mode():
             return forward()
 
     def adopt(self, settings: ExecutionSettings) -> None:
-        self.set_layout(settings.channels_last)
+        self.set_channels_last(settings.channels_last)
         self.precision.use_bfloat16(settings.bfloat16)
-        if self.precision.half == torch.float16 and not (settings.float16 or settings.bfloat16):
-            self.precision.give_up()
+        if self.precision.dtype == torch.float16 and not (settings.float16 or settings.bfloat16):
+            self.precision.disable_autocast()
         self.precision.tf32 &= settings.tf32
         self.pass_cells = settings.pass_cells
         self.float32_grids.update(settings.float32_grids)
@@ -164,16 +167,16 @@ class Replica:
         """Give the model back in the shapes that the user knows."""
         self.head.resize(self.head.full)
 
-    def laid_out(self, batch: Batch) -> Batch:
-        """Return the batch with its inputs in the model's memory layout."""
-        return batch.map_inputs(lambda inputs: with_layout(inputs, self.channels_last))
+    def in_memory_format(self, batch: Batch) -> Batch:
+        """Return the batch with its inputs in the model's memory format."""
+        return batch.map_inputs(lambda inputs: to_memory_format(inputs, self.channels_last))
 
     def forward(self, batch: Batch, level: Level | None = None, training: bool = False) -> Any:
         """Return the model's output, by default at full resolution.
 
-        Only `training` passes are compiled or in 16 bits: quality is that of the model as it is.
+        Only `training` passes are compiled or autocast, so quality is that of the model as it is.
         """
-        batch, grid = self.laid_out(batch), None if level is None else level.shape
+        batch, grid = self.in_memory_format(batch), None if level is None else level.shape
         level = level or Level(self.head.full)
         with at_level(self.head.full, level):
             if not training:
@@ -193,6 +196,22 @@ class Replica:
         with at_level(self.head.full, level), self.head.flattening(level.shape):
             yield
 
+    @contextmanager
+    def trial_step(self, level: Level | None = None, no_grad: bool = False) -> Iterator[None]:
+        """Surround passes that must leave no trace, with the head resized to `level` if given.
+
+        On exit, the head, buffers, extra state, train or eval modes and random generators are as
+        they were, and the gradients are dropped.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(generators_preserved())
+            stack.enter_context(state_preserved(self.model))
+            if level is not None:
+                stack.enter_context(self.head.resized_to(level.shape))
+            if no_grad:
+                stack.enter_context(torch.no_grad())
+            yield
+
     def gradient(self, terms: Sequence[Term]) -> Tensor:
         """Leave the gradient in the parameters, and return the loss."""
         return (self.graphed or self.eager_gradient)(terms)
@@ -209,7 +228,7 @@ class Replica:
                 loss = self.loss(output, term.batch, term.level) * term.weight
                 del output
                 # A checkpointed layer runs again.
-                with at_level(self.head.full, term.level), self.precision.products():
+                with at_level(self.head.full, term.level), self.precision.tf32_mode():
                     self.updater.backward(loss, None if self._trains_all else self.trained)
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
@@ -292,3 +311,8 @@ class Replica:
             weight = term.weight * self.objective.weight(part) / total
             seed = None if term.seed is None else derive_seed(term.seed, number)
             yield Term(part, term.level, weight, seed)
+
+    # The names that the trainer, the planner and planning/balance.py still use.
+    uses_16_bits = autocasts_at
+    is_unsafe_in_16_bits = is_unsafe_to_autocast
+    laid_out = in_memory_format

@@ -1,4 +1,4 @@
-"""Chooses how steps are computed: the memory layout, the precision, and what to compile."""
+"""Chooses how steps are computed: the memory format, the precision, and what to compile."""
 
 import math
 from collections.abc import Mapping, Set
@@ -6,57 +6,78 @@ from dataclasses import replace
 
 import torch
 
-from coarsefine.errors import CoarsefineError, describe, format_shape
+from coarsefine.errors import format_shape
+from coarsefine.executors.fast_path import FastPath, Outcome
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
 from coarsefine.optim.updater import needs_closure
 from coarsefine.plan import Plan, Stage
-from coarsefine.planning.kernel_checks import wrong_ones
+from coarsefine.planning.kernel_checks import faulty_convolutions
 from coarsefine.planning.probe import Probe
 from coarsefine.surgery.convolutions import Convolution
-from coarsefine.surgery.layout import crashes_channels_last
+from coarsefine.surgery.memory_format import crashes_channels_last
 from coarsefine.training.rounding import is_watched, refine_if_needed, rounding_share
 
-LEAST_GAIN = 1.15
-"""How much faster a step in bfloat16 has to be, for its coarser rounding."""
-MOST_ROUNDING = 0.02
-"""Of an input channel's spread. Standardised data loses a tenth as much."""
+MAX_INPUT_ROUNDING = 0.02
+"""Rounding may cost an input channel this share of its spread. Standardised data loses a tenth as
+much in bfloat16."""
 COMPILE_SECONDS, LAYER_SECONDS = 20.0, 0.5
 """About what a first compilation takes, and what each layer with weights adds."""
 REPAID = 12
 """A stage must last this many compilations, since a compiled step may save only a tenth."""
 
 
+class ChannelsLast(FastPath):
+    """The usual reason for it to fail is `view` after a convolution."""
+
+    name = "The channels-last memory format"
+    remedy = "Leave the layout on 'auto'."
+
+    def switch(self, on: bool) -> None:
+        self.replica.set_channels_last(on)
+
+
+class BFloat16(FastPath):
+    """Autocast on a CPU, which has to be clearly faster to be worth its coarser rounding."""
+
+    name = "Autocast to bfloat16"
+    min_speedup = 1.15
+    remedy = "Turn mixed_precision off."
+
+    def switch(self, on: bool) -> None:
+        self.replica.precision.use_bfloat16(on)
+
+
 def choose_settings(replica: Replica, probe: Probe, level: Level) -> None:
-    """Give the replica the layout and the precision that are fastest at `level`."""
-    _choose_layout(replica, probe, level)
+    """Give the replica the memory format and the precision that are fastest at `level`."""
+    _choose_memory_format(replica, probe, level)
     _choose_precision(replica, probe, level)
 
 
 def check_settings(replica: Replica, probe: Probe, plan: Plan) -> None:
-    """Give up 16 bits on the grids where they are wrong, and then channels-last if that is."""
+    """Give up autocast on the grids where a kernel is wrong, and then channels-last likewise."""
     grids = [level.shape for stage in plan for level in (stage.level, *stage.coarser)]
     convolutions = {grid: replica.head.convolutions_at(grid) for grid in grids}
-    in_float32 = _check_16_bits(replica, probe, convolutions)
+    in_float32 = _check_autocast(replica, probe, convolutions)
     if replica.channels_last:
         left = set().union(*(convolutions[grid] for grid in in_float32))
-        if wrong := wrong_ones(left, replica.device, torch.float32, True):
-            probe.reasons.append(_refusal("channels-last layout", wrong[0]))
-            replica.set_layout(False)
-            _check_16_bits(replica, probe, convolutions)
+        if wrong := faulty_convolutions(left, replica.device, torch.float32, True):
+            probe.reasons.append(_refusal("channels-last memory format", wrong[0]))
+            replica.set_channels_last(False)
+            _check_autocast(replica, probe, convolutions)
 
 
-def _check_16_bits(
+def _check_autocast(
     replica: Replica, probe: Probe, convolutions: Mapping[Grid, Set[Convolution]]
 ) -> list[Grid]:
-    """Return the grids that train in float32."""
+    """Turn autocast off where a kernel is wrong, and return the grids that train in float32."""
     precision, asked = replica.precision, replica.tuning.mixed_precision is True
-    # A resumed run takes up 16 bits only after this, if they are asked for.
-    half = precision.half or (torch.bfloat16 if asked and precision.can_use_bfloat16 else None)
-    if half is None:
+    # A resumed run takes up autocast only after this, if it is asked for.
+    dtype = precision.dtype or (torch.bfloat16 if asked and precision.can_use_bfloat16 else None)
+    if dtype is None:
         return list(convolutions)
     everywhere = set().union(*convolutions.values())
-    wrong = wrong_ones(everywhere, replica.device, half, replica.channels_last)
+    wrong = faulty_convolutions(everywhere, replica.device, dtype, replica.channels_last)
     if not wrong:
         return []
     hit = [grid for grid, own in convolutions.items() if not own.isdisjoint(wrong)]
@@ -64,7 +85,7 @@ def _check_16_bits(
     # The stages of a pipeline agree once on the type of their messages.
     if replica.is_pipelined or len(hit) == len(convolutions):
         hit = list(convolutions)
-        precision.give_up()
+        precision.disable_autocast()
         probe.timer.seconds = {
             level: probe.mixed_gain * s for level, s in probe.timer.seconds.items()
         }
@@ -113,76 +134,49 @@ def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:
     return plan
 
 
-def _choose_layout(replica: Replica, probe: Probe, level: Level) -> None:
+def _choose_memory_format(replica: Replica, probe: Probe, level: Level) -> None:
     layout = replica.tuning.layout
     if len(probe.full.grid) not in (2, 3) or layout == "channels-first":
         return
+    asked = layout == "channels-last"
     if crashes_channels_last(replica.model):
-        (probe.reasons if layout == "auto" else probe.warnings).append(
+        (probe.warnings if asked else probe.reasons).append(
             "Channels first: torch can crash on a strided 1×1 convolution of under 8 channels "
-            "in the other layout."
+            "in the other memory format."
         )
-        return
-    if layout == "auto" and (probe.is_short(level) or needs_closure(replica.optimizer)):
-        return
-    first = probe.timer.time(level) if layout == "auto" else math.inf
-    replica.set_layout(True)
-    try:
-        passes = 3 if layout == "auto" or probe.budget.timed else 1
-        if (last := probe.timer.time(level, passes)) < first:
-            if layout == "auto":
-                probe.reasons.append(f"Channels last: a step is {first / last:.2f}× as fast.")
-            return
-    except Exception as error:  # `view` after a convolution is the usual reason.
-        if layout != "auto":
-            raise CoarsefineError(
-                f"The model fails in the channels-last layout at {format_shape(level.shape)}: "
-                f"{describe(error)}. Leave the layout on 'auto'."
-            ) from error
-    replica.set_layout(False)
-    probe.timer.seconds[level] = first
+    elif asked:  # One pass shows that it works, and there is no choice to explain.
+        passes = 3 if probe.budget.timed else 1
+        _attempt(ChannelsLast(replica, level), probe, math.inf, required=True, passes=passes)
+    elif not (probe.is_short(level) or needs_closure(replica.optimizer)):
+        outcome = _attempt(ChannelsLast(replica, level), probe, probe.timer.time(level))
+        probe.reasons.append(outcome.reason)
 
 
 def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
     precision, asked = replica.precision, replica.tuning.mixed_precision
-    on_cpu = replica.device.type == "cpu"
-    if not on_cpu:
-        _check_rounding(replica, probe, level)
-    if not precision.can_use_bfloat16:
-        if asked and precision.half is None:
-            probe.reasons.append(
-                "Full precision: bfloat16 needs hardware that has it, float32 weights, and an "
-                "optimizer other than LBFGS."
-            )
-        if (
-            precision.half == torch.float16
-            and probe.traits.rounding_error(torch.float16) > MOST_ROUNDING
-        ):
-            probe.warnings.append(
-                "This GPU trains in float16, for which the inputs are too large or vary too "
-                "little. Standardise them, or turn mixed_precision off."
-            )
-        return
-    if on_cpu and not asked and (probe.is_short(level) or not _may_round(replica)):
-        return
-    if not asked and probe.traits.rounding_error(torch.bfloat16) > MOST_ROUNDING:
-        if not on_cpu:  # A GPU has been in bfloat16 so far.
-            precision.use_bfloat16(False)
-            probe.timer.seconds.clear()
+    if asked and precision.dtype is None and not precision.can_use_bfloat16:
         probe.reasons.append(
-            "Full precision: the inputs vary too little beside their size for bfloat16. "
-            "Standardise them to allow it."
+            "Full precision: bfloat16 needs hardware that has it, float32 weights, and an "
+            "optimizer other than LBFGS."
         )
-    elif on_cpu:
+    _check_inputs(replica, probe)
+    if replica.device.type == "cpu" and precision.can_use_bfloat16:
         _choose_on_cpu(replica, probe, level)
+    else:
+        _check_rounding(replica, probe, level)
 
 
 def _choose_on_cpu(replica: Replica, probe: Probe, level: Level) -> None:
     asked = replica.tuning.mixed_precision is True
-    if level.window is None and replica.is_unsafe_in_16_bits(level):
+    if not asked and (probe.is_short(level) or not _may_round(replica)):
+        return
+    if not asked and probe.traits.rounding_error(torch.bfloat16) > MAX_INPUT_ROUNDING:
+        probe.reasons.append(_inputs_refusal("bfloat16"))
+        return
+    if level.window is None and replica.is_unsafe_to_autocast(level):
         level = probe.full  # A coarse level may be unsafe where the full grid is not.
-    if not replica.is_unsafe_in_16_bits(level):
-        _try_bfloat16(replica, probe, level, keep=asked)
+    if not replica.is_unsafe_to_autocast(level):
+        _try_bfloat16(replica, probe, level, asked)
         _check_rounding(replica, probe, level)
     elif asked:  # There is nothing to time. `check_settings` warns of the levels that go without.
         replica.precision.use_bfloat16(True)
@@ -191,16 +185,65 @@ def _choose_on_cpu(replica: Replica, probe: Probe, level: Level) -> None:
         probe.reasons.append(f"Full precision: in bfloat16, {_fault(unsafe)}.")
 
 
+def _try_bfloat16(replica: Replica, probe: Probe, level: Level, required: bool) -> None:
+    # Without a budget of seconds, the level may have had only one pass, and a first pass is slow.
+    baseline = probe.timer.step_seconds(level) if probe.budget.timed else probe.timer.time(level)
+    outcome = _attempt(BFloat16(replica, level), probe, baseline, required)
+    probe.reasons.append(outcome.reason)
+    if outcome.is_accepted:
+        probe.mixed_gain = baseline / probe.timer.seconds[level]
+
+
+def _attempt(
+    path: FastPath, probe: Probe, baseline: float, required: bool = False, passes: int = 3
+) -> Outcome:
+    """Try a fast path. Leave the replica, and the probe's time for the level, as was decided."""
+    outcome = path.attempt(lambda: probe.timer.time(path.level, passes), required, baseline)
+    if outcome.is_accepted:
+        path.switch(True)
+    else:
+        probe.timer.seconds[path.level] = baseline
+    return outcome
+
+
+def _check_inputs(replica: Replica, probe: Probe) -> None:
+    """Refine the precision until it can hold the inputs. One that was asked for is not changed."""
+    precision = replica.precision
+    if replica.tuning.mixed_precision:
+        is_float16 = precision.dtype == torch.float16
+        if is_float16 and probe.traits.rounding_error(torch.float16) > MAX_INPUT_ROUNDING:
+            probe.warnings.append(
+                "This GPU trains in float16, for which the inputs are too large or vary too "
+                "little. Standardise them, or turn mixed_precision off."
+            )
+        return
+    while not precision.is_full:
+        dtype = precision.dtype or torch.float16  # TF32 has the same mantissa as float16.
+        if probe.traits.rounding_error(dtype) <= MAX_INPUT_ROUNDING:
+            return
+        probe.reasons.append(_inputs_refusal(precision.title))
+        precision.refine()
+        probe.timer.seconds.clear()
+
+
+def _inputs_refusal(precision: str) -> str:
+    return (
+        f"No {precision}: the inputs are too large for it, or vary too little beside their size. "
+        "Standardise them to allow it."
+    )
+
+
 def _may_round(replica: Replica) -> bool:
-    """A pipeline cannot change its precision on the way, so it rounds only logits."""
+    """Return whether rounding is allowed. A pipeline cannot refine it later, so needs logits."""
     return replica.objective.takes_logits or not replica.is_pipelined
 
 
 def _check_rounding(replica: Replica, probe: Probe, level: Level) -> None:
+    """Refine the precision until rounding causes little of the untrained model's error."""
     while is_watched(replica):
         share = math.inf
         if _may_round(replica):
-            with replica.head.resized_to(level.shape):
+            with replica.trial_step(level):
                 share = rounding_share(replica, probe.trial_at(level), level)
         if (text := refine_if_needed(replica, share)) is None:
             return
@@ -208,24 +251,3 @@ def _check_rounding(replica: Replica, probe: Probe, level: Level) -> None:
         probe.mixed_gain = 1.0
         if _may_round(replica):
             probe.reasons.append(text)
-
-
-def _try_bfloat16(replica: Replica, probe: Probe, level: Level, keep: bool) -> None:
-    # Without a budget of seconds, the level may have had only one pass, and a first pass is slow.
-    first = probe.timer.step_seconds(level) if probe.budget.timed else probe.timer.time(level)
-    replica.precision.use_bfloat16(True)
-    try:
-        gain = first / probe.timer.time(level)
-    except Exception as error:
-        failure = f"The model fails in bfloat16 at {format_shape(level.shape)}: {describe(error)}."
-        if keep:
-            raise CoarsefineError(f"{failure} Turn mixed_precision off.") from error
-        probe.reasons.append(f"{failure} It trains in full precision.")
-    else:
-        if keep or gain > LEAST_GAIN:
-            probe.mixed_gain = gain
-            probe.reasons.append(f"bfloat16: a step is {gain:.2f}× as fast.")
-            return
-        probe.reasons.append(f"Full precision: a step in bfloat16 is only {gain:.2f}× as fast.")
-    replica.precision.use_bfloat16(False)
-    probe.timer.seconds[level] = first

@@ -3,7 +3,6 @@
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
-from coarsefine.surgery.state import state_preserved
 from coarsefine.surgery.weights import looks_random
 from coarsefine.tasks.problem import Problem
 
@@ -73,7 +72,7 @@ class Freezing:
         term = Term(self._problem.prepare_at(self._batch, level, training=True), level)
         replica.set_step(self._batch_size, ranks, only)
         try:
-            with state_preserved(model), replica.head.resized_to(level.shape):
+            with replica.trial_step(level):
                 replica.gradient([term])
                 return {name for name, p in model.named_parameters() if p.grad is not None}
         except RuntimeError:  # Autograd refuses to skip parts of some graphs.

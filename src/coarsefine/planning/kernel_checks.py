@@ -1,4 +1,4 @@
-"""Checks that the convolutions of a plan give right gradients in 16 bits and in channels-last.
+"""Checks that the convolutions of a plan give right gradients under autocast and in channels-last.
 
 Torch has kernels that are wrong on some shapes, such as bfloat16 volumes two cells deep. Each
 convolution is tried by itself on random values. In a whole network the rounding can grow so much
@@ -12,23 +12,23 @@ import torch
 from torch import Tensor
 
 from coarsefine.surgery.convolutions import Convolution
-from coarsefine.surgery.layout import with_layout
+from coarsefine.surgery.memory_format import to_memory_format
 
-LARGEST_ERROR = 0.05
-"""Of a result's norm. Rounding to bfloat16 gives about 0.003."""
+MAX_ERROR = 0.05
+"""A result may differ by this share of its norm. Rounding to bfloat16 gives about 0.003."""
 TINY_TRIES = 3
 """The known faults are on grids shorter than the kernel, and depend on what memory held before."""
-MOST_CELLS, SHORT_EDGE = 2**10, 8
+MAX_CELLS, SHORT_EDGE = 2**10, 8
 """To save time, the long axes of a larger grid are shortened."""
 
 
-def wrong_ones(
+def faulty_convolutions(
     convolutions: Collection[Convolution],
     device: torch.device,
     dtype: torch.dtype,
     channels_last: bool,
 ) -> list[Convolution]:
-    """Return those whose results in `dtype` and that layout are not the plain path's.
+    """Return the convolutions whose results in `dtype` and this memory format are wrong.
 
     Those that are unsafe to run count as wrong, and are not tried.
     """
@@ -52,7 +52,7 @@ def _is_wrong(
     for _ in range(TINY_TRIES if is_tiny else 1):
         found = _results(convolution, device, dtype, channels_last)
         for ours, theirs in zip(found, expected, strict=True):
-            if not (ours - theirs).norm() <= LARGEST_ERROR * theirs.norm():
+            if not (ours - theirs).norm() <= MAX_ERROR * theirs.norm():
                 return True
     return False
 
@@ -65,7 +65,7 @@ def _results(
 
     def random(shape: Iterable[int]) -> Tensor:
         values = torch.rand(*shape, generator=generator, device="cpu") - 0.5
-        return with_layout(values.to(device, dtype), channels_last)
+        return to_memory_format(values.to(device, dtype), channels_last)
 
     leaves = [
         random(s).requires_grad_() for s in (convolution.input_shape, convolution.weight_shape)
@@ -86,6 +86,6 @@ def _spoil_free_memory(like: Tensor) -> None:
 def _shortened(convolution: Convolution) -> Convolution:
     _, channels, *grid = convolution.input_shape
     shortest = max(SHORT_EDGE, 2 * max(convolution.weight_shape[2:]))
-    while math.prod(grid) > MOST_CELLS and max(grid) > shortest:
+    while math.prod(grid) > MAX_CELLS and max(grid) > shortest:
         grid[grid.index(max(grid))] = max(shortest, max(grid) // 2)
     return convolution._replace(input_shape=(2, channels, *grid))

@@ -9,7 +9,6 @@ from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
 from coarsefine.plan import Stage
 from coarsefine.planning.batch_size import check_batch_size
-from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 
 TIMING_SHARE = 0.002
@@ -144,7 +143,7 @@ class StepTimer:
     def _timed(self, term: Term, passes: int) -> float:
         replica = self._replica
         allowed = self._budget.amount * TIMING_SHARE if self._budget.timed else math.inf
-        with state_preserved(replica.model), replica.head.resized_to(term.level.shape):
+        with replica.trial_step(term.level):
             if not self._on_cpu:  # The first pass on a shape includes cuDNN's search.
                 replica.time_gradient([term])
             times = [replica.time_gradient([term])]

@@ -9,10 +9,9 @@ from torch import Tensor
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.executors.replica import Replica
-from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.runtime.seeds import reseed
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.cuts import Chain
-from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 
 TOLERANCE = 1e-2
@@ -49,7 +48,7 @@ def checked_chain(replica: Replica, batch: Batch) -> Chain:
 
 def _outcome(replica: Replica, run: Callable[[Batch], Any], batch: Batch) -> list[Tensor]:
     """Return the output, and then the gradient of each weight."""
-    with generators_preserved(), state_preserved(replica.model):
+    with replica.trial_step():
         reseed(0)
         output = run(batch.map_inputs(Tensor.clone))
         if (loss := replica.objective.loss(output, batch)).requires_grad:

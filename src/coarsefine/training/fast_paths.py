@@ -1,4 +1,4 @@
-"""What a stage does to make its steps faster, and gives up again: compiling, graphs, 16 bits."""
+"""The fast paths during training: compiles a stage or records a graph, and watches rounding."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import nn
 
 from coarsefine.estimators.one_level import example_term
-from coarsefine.executors.compiling import try_compiling, using_compiled
-from coarsefine.executors.graphs import has_graphs, try_graph, using_graph
+from coarsefine.executors.compiling import Compiled
+from coarsefine.executors.fast_path import FastPath
+from coarsefine.executors.graphs import CudaGraph, has_graphs
 from coarsefine.executors.replica import Term
 from coarsefine.optim.updater import needs_closure
 from coarsefine.plan import Stage
@@ -25,28 +26,26 @@ class FastPaths:
     def __init__(self, state: TrainingState, emit: Callable[..., None]) -> None:
         self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
         self._replica, self._emit = state.executor.replica, emit
-        self._usual = state.evaluator.batch_size
+        self._evaluation_batch_size = state.evaluator.batch_size
         if state.controller.position.has_left_16_bits:
-            self._replica.precision.give_up()
+            self._replica.precision.disable_autocast()
 
     def for_stage(self, state: StageState, group: ProcessGroup) -> AbstractContextManager[None]:
         """Compile the stage if the plan says so and it has not failed, or else try a graph."""
         replica, stage = self._replica, self._controller.plan[state.stage]
         asked = replica.tuning.compile
         if stage.compiled and state.compiled is not False and asked is not False:
-            with self._clock.phase("compiling"):
-                keep = bool(state.compiled or asked)
-                forward, text = try_compiling(replica, self._term(stage, group), keep)
-            state.compiled = forward is not None
-            self._emit("decision", text=text)
-            if forward is not None:
-                return using_compiled(replica, forward)
-        if not self._wants_graph(stage):
-            return nullcontext()
-        with self._clock.phase("compiling"):
-            graph, text = try_graph(replica, self._term(stage, group), bool(replica.tuning.graphs))
-        self._emit("decision", text=text, to_full=False)
-        return using_graph(replica, graph)
+            term = self._term(stage, group)
+            compiled = Compiled(replica, term)
+            state.compiled = self._attempt(compiled, term, bool(state.compiled or asked))
+            if state.compiled:
+                return compiled.enabled()
+        if self._wants_graph(stage):
+            term = self._term(stage, group)
+            graph = CudaGraph(replica, term)
+            if self._attempt(graph, term, bool(replica.tuning.graphs), to_full=False):
+                return graph.enabled()
+        return nullcontext()
 
     def after_step(self, state: StageState, group: ProcessGroup, term: Term) -> None:
         """Now and then, see whether rounding has begun to matter. `term` is of the last step."""
@@ -59,7 +58,7 @@ class FastPaths:
             int(rounding.CHECKS * self._controller.progress()),
         )
         last_step, last_point = position.rounding_checked
-        if point <= last_point or step < last_step + rounding.LEAST_GAP:
+        if point <= last_point or step < last_step + rounding.MIN_GAP:
             return
         position.rounding_checked = step, point
         some = term.batch[: replica.samples_with_room(CHECKED_SAMPLES, term.batch.grid)]
@@ -69,9 +68,23 @@ class FastPaths:
             position.has_left_16_bits = True
             self._emit("decision", text=text)
 
+    def _attempt(self, path: FastPath, term: Term, required: bool, **details: object) -> bool:
+        """Try a fast path on `term`, emit the decision, and return whether to take the path."""
+
+        def time_step() -> float:
+            with self._replica.trial_step():
+                return self._replica.time_gradient([term])
+
+        with self._clock.phase("compiling"):
+            outcome = path.attempt(time_step, required)
+        self._emit("decision", text=outcome.reason, **details)
+        return outcome.is_accepted
+
     def _term(self, stage: Stage, group: ProcessGroup) -> Term:
         count = len(range(stage.batch_size)[group.shard(stage.batch_size)])
-        stored = self._problem.train.peek(2 if stage.level.window else min(count, self._usual))
+        stored = self._problem.train.peek(
+            2 if stage.level.window else min(count, self._evaluation_batch_size)
+        )
         term = example_term(self._problem, stored, stage.level, count)
         return term._replace(batch=term.batch.repeated(count))
 

@@ -1,25 +1,23 @@
-"""Measures what 16 bits or TF32 cost a model on its data, and gives them up once that matters.
+"""Measures what autocast or TF32 costs a model on its data, and gives it up once that matters.
 
 Rounding that is lost in the loss of an untrained model can be most of the loss of a precise fit, so
 it is measured again as training goes on.
 """
 
-import torch
-
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
-from coarsefine.runtime.seeds import generators_preserved, reseed
-from coarsefine.surgery.state import state_preserved
+from coarsefine.runtime.seeds import reseed
 from coarsefine.tasks.outputs import align
 
-LARGEST_SHARE = 0.01
-CHECKS, LEAST_GAP = 20, 25
+MAX_SHARE = 0.01
+"""Rounding may cause up to this share of the model's error."""
+CHECKS, MIN_GAP = 20, 25
 """A run measures up to so many times, with at least so many steps in between."""
 
 
 def is_watched(replica: Replica) -> bool:
-    """Three digits always do for logits, and a precision that was asked for is kept."""
+    """Return whether rounding is measured. It is not for logits, or if autocast was asked for."""
     is_settled = replica.tuning.mixed_precision or replica.objective.takes_logits
     return not (is_settled or replica.precision.is_full)
 
@@ -28,13 +26,13 @@ def rounding_share(replica: Replica, batch: Batch, level: Level) -> float:
     """Return the share of the error on a batch that comes from rounding."""
 
     def output() -> object:
-        reseed(0, "rounding")
-        with state_preserved(replica.model):
+        with replica.trial_step():
+            reseed(0, "rounding")
             return replica.forward(batch.clone(), level, training=True)
 
     compiled, replica.compiled = replica.compiled, None
     try:
-        with generators_preserved(), torch.no_grad():
+        with replica.trial_step(no_grad=True):
             rounded = output()
             with replica.precision.in_full():
                 exact = output()
@@ -52,7 +50,7 @@ def rounding_share(replica: Replica, batch: Batch, level: Level) -> float:
 
 def refine_if_needed(replica: Replica, share: float) -> str | None:
     """Move to the next finer precision if `share` is too large, and then say so."""
-    if share <= LARGEST_SHARE:
+    if share <= MAX_SHARE:
         return None
     before = replica.precision.title
     replica.precision.refine()

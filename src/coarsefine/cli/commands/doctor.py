@@ -18,6 +18,7 @@ from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.options import DoctorOptions, JsonOptions
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, describe, format_shape
+from coarsefine.executors.fast_path import FALLBACK
 from coarsefine.executors.graphs import has_graphs
 from coarsefine.executors.precision import Precision
 from coarsefine.methods.progressive import Progressive
@@ -63,9 +64,9 @@ def run(options: DoctorOptions, output: JsonOptions) -> None:
 
 def _checks(device: torch.device) -> dict[str, tuple[Callable[[], Tensor] | None, float]]:
     """Return each check's training, or None if the device lacks that, and its tolerance."""
-    half = Precision(device, allowed=True, allow_float16=True)
-    half.use_bfloat16(True)
-    in_half = partial(_change, device, replace(EXACT, mixed_precision=True))
+    precision = Precision(device, allowed=True, allow_float16=True)
+    precision.use_bfloat16(True)
+    autocast = partial(_change, device, replace(EXACT, mixed_precision=True))
     graphed = partial(_change, device, replace(EXACT, graphs=True))
     channels_last = partial(_change, device, replace(EXACT, layout="channels-last"))
     return {
@@ -73,9 +74,9 @@ def _checks(device: torch.device) -> dict[str, tuple[Callable[[], Tensor] | None
         "channels-last": (channels_last, FULL_ERROR),
         "TF32": (partial(_change_in_tf32, device) if has_tf32(device) else None, ROUNDED_ERROR),
         # float16 skips steps until it has found its scale.
-        half.name or "16 bits": (
-            in_half if half.half else None,
-            ROUNDED_ERROR if half.can_use_bfloat16 else 0.5,
+        precision.name or "16 bits": (
+            autocast if precision.dtype else None,
+            ROUNDED_ERROR if precision.can_use_bfloat16 else 0.5,
         ),
         "graphs": (graphed if has_graphs(device) else None, FULL_ERROR),
         "resume": (partial(_resumed_change, device), FULL_ERROR),
@@ -111,7 +112,7 @@ def _change(device: Any, tuning: Tuning, model: nn.Module | None = None, **optio
 
     def refuse_fall_back(event: dict[str, Any]) -> None:
         for text in (event.get("text", ""), *event.get("warnings", ())):
-            if "Going on without" in text or "after all" in text:
+            if FALLBACK in text or "after all" in text:
                 raise CoarsefineError(text)
 
     model, size = model or _model(), max(16, 2 * world().size)

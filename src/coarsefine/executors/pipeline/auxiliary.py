@@ -24,7 +24,6 @@ from coarsefine.plan import Pipeline
 from coarsefine.runtime.devices import host_buffer, recorded_event, to_device
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.cuts import Cut
-from coarsefine.surgery.state import state_preserved
 
 
 def stored_dtype(dtype: torch.dtype) -> np.dtype:
@@ -56,8 +55,8 @@ def initial_betas(
     if not pipeline.stores_variables:
         return []
     crossing: list[Tensor] = []
-    with state_preserved(replica.model), replica.computing_at(level):
-        x = replica.laid_out(batch).inputs.clone()
+    with replica.trial_step(), replica.computing_at(level):
+        x = replica.in_memory_format(batch).inputs.clone()
         for piece, cut in zip(pieces, cuts, strict=False):
             crossing.append(
                 restricted(

@@ -95,7 +95,7 @@ class PipelineExecutor(Executor):
         if first.auxiliary:
             self._wait_for_variables(self._worker, np.concatenate(self._copies.all_gather(rows)))
         batch, scheduled = (
-            self.replica.laid_out(term.batch),
+            self.replica.in_memory_format(term.batch),
             scheduled_values(self.replica.optimizer),
         )
         first.forward(Message(batch, torch.from_numpy(rows), torch.initial_seed(), scheduled))

@@ -53,7 +53,7 @@ def follow(model: nn.Module, recipe: Recipe, device: torch.device, mesh: Mesh) -
 def _make_worker(replica: Replica, assignment: Assignment, mesh: Mesh) -> Worker:
     setup, group = assignment.setup, mesh.stages
     example = setup.example.map(lambda tensor: tensor.to(replica.device).contiguous())
-    replica.set_layout(False)
+    replica.set_channels_last(False)
     replica.head.survey(example)
     replica.head.resize(setup.level.shape)
     replica.adopt(assignment.settings)

@@ -221,7 +221,7 @@ class PipelineStage:
         """Return the weights' gradients. That of the input is left in its `grad`."""
         if done.output.requires_grad:
             # A checkpointed layer runs again.
-            with self._using(done.weights), self._replica.precision.products():
+            with self._using(done.weights), self._replica.precision.tf32_mode():
                 done.output.backward(gradient)
         gradients = [weight.grad for weight in done.weights]
         for weight in done.weights:

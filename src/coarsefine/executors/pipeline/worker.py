@@ -49,7 +49,7 @@ def cut_model(
     with replica.computing_at(level):
         chain = Chain(replica.model, batch)
         cuts = [chain.find(name) for name in pipeline.cuts]
-        if replica.precision.half is not None and not pipeline.stores_variables:
+        if replica.precision.dtype is not None and not pipeline.stores_variables:
             # Values cross in the type that they have there, or later stages would lose the gain.
             retype = partial(chain.with_current_dtypes, cuts, batch[[0, -1]])
             cuts = replica.precision.autocast(retype, to_float32=False)

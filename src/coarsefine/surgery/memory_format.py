@@ -1,4 +1,4 @@
-"""The memory layout of kernels and activations: channels first or channels last."""
+"""The memory format of kernels and activations: channels first or channels last."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from coarsefine.runtime.torch_compat import Conv
 from coarsefine.surgery.state import set_data
 
 
-def with_layout(x: Tensor, channels_last: bool) -> Tensor:
+def to_memory_format(x: Tensor, channels_last: bool) -> Tensor:
     """Return `x` with its channels first or last in memory. Only 2D and 3D have a choice."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     if channels_last and x.ndim in formats:
@@ -32,6 +32,7 @@ def crashes_channels_last(model: nn.Module) -> bool:
     )
 
 
-def set_layout(model: nn.Module, channels_last: bool) -> None:
+def set_memory_format(model: nn.Module, channels_last: bool) -> None:
+    """Convert the convolutions' kernels in place. Each parameter stays the same object."""
     for kernel in _kernels(model):
-        set_data(kernel, with_layout(kernel.data, channels_last))
+        set_data(kernel, to_memory_format(kernel.data, channels_last))
