@@ -14,14 +14,13 @@ from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io import formats
-from coarsefine.io.arrays import hdf5_files, matlab, numpy_files, tfrecords, zarr_files
 from coarsefine.io.arrays.axes import axis_like, channels_first
-from coarsefine.io.arrays.naming import only_input
 from coarsefine.io.folders import decathlon
 from coarsefine.io.folders.mask_layouts import masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.formats import npy
+from coarsefine.io.layouts import array_reader
 from coarsefine.io.missing import with_nan
 from coarsefine.io.paths import sample_files, warn_of_unread
 
@@ -72,12 +71,7 @@ def is_stacked(path: Path, trained: TrainedRun) -> bool:
 
 def holds_arrays(path: Path) -> bool:
     """Return whether `path` holds stacked arrays, and not one file for each sample."""
-    return (
-        path.suffix.lower() in (".npy", ".npz", ".mat")
-        or zarr_files.holds_zarr(path)
-        or tfrecords.holds_tfrecords(path)
-        or hdf5_files.holds_hdf5(path)
-    )
+    return array_reader(path) is not None
 
 
 def is_one_sample(path: Path, trained: TrainedRun, unless_a_stack: bool = False) -> bool:
@@ -98,21 +92,9 @@ def is_one_sample(path: Path, trained: TrainedRun, unless_a_stack: bool = False)
 
 def stacked_inputs(path: Path, trained: TrainedRun) -> tuple[Rows, str, list[str]]:
     """Return the inputs in a file of arrays, its channel axis, and the samples' names."""
-    key = trained.reading.input_key
-    names = None
-    inputs: Rows
-    if path.suffix.lower() == ".npy":
-        inputs = npy.load(path)
-    elif zarr_files.holds_zarr(path):
-        inputs = zarr_files.inputs_in(path, key, trained.data)
-    elif tfrecords.holds_tfrecords(path):
-        inputs, names = tfrecords.inputs_in(path)
-    elif matlab.holds_matlab(path):
-        inputs = matlab.inputs_in(path, key, trained.data)
-    elif path.suffix.lower() != ".npz":
-        inputs, names = hdf5_files.inputs_in(path, key, trained.data)
-    else:
-        inputs = only_input(numpy_files.named_arrays(path), key, path)()
+    reader = array_reader(path)
+    assert reader is not None
+    inputs, names = reader.inputs_in(path, trained.reading.input_key, trained.data)
     if (nodata := trained.data.missing_value) is not None:
         inputs = with_nan(inputs, nodata)
     axis = axis_like(inputs, trained.data, trained.reading.channel_axis)

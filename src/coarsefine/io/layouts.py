@@ -1,8 +1,10 @@
 """Readers, one for each layout of files. Each finds the samples and leaves decoding for later."""
 
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.rows import Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, tfrecords, zarr_files
@@ -13,7 +15,29 @@ from coarsefine.io.missing import with_missing_cells
 from coarsefine.io.paths import entries
 from coarsefine.io.tables import reader as tables
 
-READERS = (
+
+class Reader(Protocol):
+    """A module that knows one layout."""
+
+    def find(
+        self, path: Path, options: ReadOptions, store: Store, like: Description | None, /
+    ) -> Catalogue | None:
+        """Return the samples at `path`, or None if it has another layout."""
+
+
+@runtime_checkable
+class ArrayReader(Reader, Protocol):
+    """One whose files hold many samples in an array. For predicting they need no targets."""
+
+    def holds(self, path: Path) -> bool: ...
+
+    def inputs_in(
+        self, path: Path, key: str | None, like: Description
+    ) -> tuple[Rows, list[str] | None]:
+        """Return the samples to predict for, and their names if they are more than numbers."""
+
+
+READERS: tuple[Reader, ...] = (
     idx,
     cifar,
     zarr_files,
@@ -26,6 +50,12 @@ READERS = (
     hdf5_files,
     class_folders,
 )
+"""They are asked in this order."""
+
+
+def array_reader(path: Path) -> ArrayReader | None:
+    """Return the reader of the stacked arrays at `path`, or None if each sample is a file."""
+    return next((r for r in READERS if isinstance(r, ArrayReader) and r.holds(path)), None)
 
 
 def find(

@@ -80,7 +80,7 @@ def find(
     return replace(catalogue, target_names=names if fitting else None)
 
 
-def holds_hdf5(path: Path) -> bool:
+def holds(path: Path) -> bool:
     return bool(_file_splits(path))
 
 
@@ -197,3 +197,6 @@ def _is_one_sample(shard: Shard, like: Description) -> bool:
 def _is_published(target_key: str) -> bool:
     """Return whether this is a target key of the CosmoFlow or Neuron Inverter data."""
     return naming.unsplit(target_key) in map(naming.unsplit, naming.PUBLISHED_TARGETS)
+
+
+holds_hdf5 = holds

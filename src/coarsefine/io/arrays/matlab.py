@@ -20,7 +20,7 @@ from coarsefine.io.limits import ARCHIVE_BYTES, check_limit
 def find(
     path: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue | None:
-    if not holds_matlab(path):
+    if not holds(path):
         return None
     keys = _keys(path)
     pairs = naming.paired(keys, options, path)
@@ -35,11 +35,11 @@ def find(
     return catalogue_of("MATLAB", arrays, path, options, like, groups)
 
 
-def holds_matlab(path: Path) -> bool:
+def holds(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() == ".mat"
 
 
-def inputs_in(path: Path, key: str | None, like: Description) -> Array:
+def inputs_in(path: Path, key: str | None, like: Description) -> tuple[Array, None]:
     """Return the samples to predict for, along the first axis."""
     x = _read(path, naming.only_input(_keys(path), key, path))
     wanted = sorted(edge for edge in like.input_shape if edge > 1)
@@ -50,7 +50,7 @@ def inputs_in(path: Path, key: str | None, like: Description) -> Array:
             f"samples of {format_shape(like.input_shape)} are. Save them as .npy, along the first "
             "axis."
         )
-    return np.moveaxis(x, ends[0], 0)
+    return np.moveaxis(x, ends[0], 0), None
 
 
 def _keys(path: Path) -> dict[str, str]:

@@ -14,6 +14,7 @@ from coarsefine.io.arrays.naming import (
     RESTORATION_KEYS,
     by_split,
     groups,
+    only_input,
     paired,
     warn_of_unpaired,
 )
@@ -47,6 +48,17 @@ def find(
             x, y = _read(pair) if path.is_dir() else store.share_arrays(partial(_read, pair))
             pairs[split] = x, y
     return catalogue_of("arrays", pairs, path, options, like, grouping) if pairs else None
+
+
+def holds(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def inputs_in(path: Path, key: str | None, like: Description) -> tuple[Array, None]:
+    """Return the samples to predict for."""
+    if path.suffix.lower() == ".npy":
+        return load(path), None
+    return only_input(named_arrays(path), key, path)(), None
 
 
 def _read(readers: tuple[Callable[[], Array], ...]) -> list[Array]:

@@ -84,11 +84,11 @@ def find(
     return catalogue_of("TFRecords", arrays, path, options, like, files=splits)
 
 
-def holds_tfrecords(path: Path) -> bool:
+def holds(path: Path) -> bool:
     return bool(_files(path))
 
 
-def inputs_in(path: Path) -> tuple[LazyArray, list[str]]:
+def inputs_in(path: Path, key: str | None, like: Description) -> tuple[LazyArray, list[str]]:
     """Return the samples to predict for, and a name for each."""
     files = _files(path)
     names = [file.relative_to(path if path.is_dir() else path.parent).as_posix() for file in files]

@@ -33,7 +33,7 @@ REMEDY = "Copy it again, or save it with zarr."
 def find(
     path: Path, options: ReadOptions, store: Store, like: Description | None
 ) -> Catalogue | None:
-    if not holds_zarr(path):
+    if not holds(path):
         return None
     keys = {key: key for key in _arrays(path)}
     pairs = naming.paired(keys, options, path)
@@ -44,16 +44,16 @@ def find(
     return catalogue_of("Zarr", arrays, path, options, like, groups)
 
 
-def holds_zarr(path: Path) -> bool:
+def holds(path: Path) -> bool:
     is_zipped = path.name.lower().endswith(".zarr.zip")
     is_folder = any((path / name).is_file() for name in METADATA_FILES)
     return is_zipped or (is_folder and not formats.is_zarr_image(path))
 
 
-def inputs_in(path: Path, key: str | None, like: Description) -> Rows:
+def inputs_in(path: Path, key: str | None, like: Description) -> tuple[Rows, None]:
     """Return the samples to predict for."""
     chosen = naming.only_input({name: name for name in _arrays(path)}, key, path)
-    return _rows(path, chosen, like.unpacks)
+    return _rows(path, chosen, like.unpacks), None
 
 
 def _arrays(path: Path) -> dict[str, Any]:
