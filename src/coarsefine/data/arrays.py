@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch, Entry, windows_at
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import TOTAL_VALUES, of_arrays
 from coarsefine.data.pyramid import Pyramid
@@ -134,9 +134,8 @@ class ArraySamples(IndexedSamples):
         return sum(one.bytes_at(entry.grid_at(level), entry.rule_at(level)) for one, entry in parts)
 
     def _from_host(self, rows: Array, level: Level, positions: Array | None = None) -> Batch:
-        tensors = []
+        tensors, windows = [], windows_at(level, positions, len(rows), self.entries)
         for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
             grid, rule = entry.grid_at(level), entry.rule_at(level)
-            windows = entry.windows_at(level, positions, len(rows))
-            tensors.append(pyramid.fetch(rows, grid, rule, windows))
+            tensors.append(pyramid.fetch(rows, grid, rule, windows if grid else None))
         return Batch(tuple(tensors), self.entries)

@@ -11,7 +11,7 @@ from torch import Tensor
 from coarsefine.data.rows import Array
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.grids.resample import is_integer, resample
-from coarsefine.grids.windows import Box, boxes, crop
+from coarsefine.grids.windows import Region, crop_each, windows
 
 Role = Literal["input", "target"]
 Kind = Literal["field", "label map", "other"]
@@ -49,13 +49,16 @@ class Entry(NamedTuple):
     def rule_at(self, level: Level) -> Rule:
         return "decimate" if self.kind == "label map" else level.rule
 
-    def windows_at(self, level: Level, positions: Array | None, count: int) -> list[Box] | None:
-        """Return each sample's window, if it has one. With no `positions` they are centred."""
-        if level.window is None or (grid := self.grid_at(level)) is None:
-            return None
-        if positions is None:
-            positions = np.full((count, len(grid)), 0.5)
-        return boxes(level, positions, grid, self.periodic)
+
+def windows_at(
+    level: Level, positions: Array | None, count: int, entries: Sequence[Entry]
+) -> list[Region] | None:
+    """Return each sample's window, if `level` has one. With no `positions` they are centred."""
+    if level.window is None:
+        return None
+    if positions is None:
+        positions = np.full((count, len(level.grid)), 0.5)
+    return windows(level, positions, entries[0].periodic)
 
 
 def pair_entries(target: Kind = "other") -> tuple[Entry, ...]:
@@ -109,6 +112,10 @@ class Batch:
     def grid(self) -> Grid:
         return tuple(self.inputs.shape[2:])
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
     def __len__(self) -> int:
         return len(self.inputs)
 
@@ -152,15 +159,15 @@ class Batch:
 
     def at(self, level: Level, positions: Array | None = None) -> "Batch":
         """Return the batch at a coarser `level`, unrounded. `positions` place its windows."""
-        moved = []
+        moved, regions = [], windows_at(level, positions, len(self), self.entries)
         for tensor, entry in zip(self.tensors, self.entries, strict=True):
             grid = entry.grid_at(level)
             if grid is not None and tensor.shape[-len(grid) :] != grid:
                 if entry.kind == "field" and is_integer(tensor):
                     tensor = tensor.float()
                 tensor = resample(tensor, grid, entry.rule_at(level), entry.periodic)
-            if windows := entry.windows_at(level, positions, len(self)):
-                tensor = crop(tensor, windows)
+            if grid is not None and regions:
+                tensor = torch.stack(crop_each(tensor, regions))
             moved.append(tensor)
         return Batch(tuple(moved), self.entries)
 

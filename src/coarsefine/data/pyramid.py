@@ -23,7 +23,7 @@ from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Rule
 from coarsefine.grids.resample import resample
-from coarsefine.grids.windows import Box
+from coarsefine.grids.windows import Region, crop_each
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.threads import map_ahead, threads_for
 
@@ -107,7 +107,7 @@ class Pyramid:
         rows: Array,
         grid: Grid | None,
         rule: Rule,
-        windows: Sequence[Box] | None = None,
+        windows: Sequence[Region] | None = None,
     ) -> Tensor:
         """Return the samples `rows` on `grid`. The values do not depend on what is cached."""
         pick = take if windows is None else partial(_take_windows, windows=windows)
@@ -185,7 +185,7 @@ def _filled(cached: Cached, rows: Array, make: Callable[[Array], Array]) -> Arra
     return cells
 
 
-def _take_windows(array: Rows, rows: Array, windows: Sequence[Box]) -> Array:
+def _take_windows(array: Rows, rows: Array, windows: Sequence[Region]) -> Array:
     """Return a window of each sample. Of an array that is mapped, nothing else is read."""
     samples = array[rows] if isinstance(array, LazyArray) else [array[row] for row in rows]
-    return np.stack([sample[part] for sample, part in zip(samples, windows, strict=True)])
+    return np.stack(crop_each(samples, windows))

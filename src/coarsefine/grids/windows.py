@@ -1,19 +1,19 @@
-"""Windows: crops that cover the same region of an input and of its target."""
+"""Regions of samples. Windows, patches and tiles are all cropped here."""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from coarsefine.grids.level import Grid, Level
 
 Box = tuple[Any, ...]
 """An index that crops the trailing axes of one sample."""
+MIN_REMAINDER = 0.125
+"""A remainder under this share of a tile gets no tile of its own."""
 
 
 def box(starts: Iterable[int], sizes: Iterable[int]) -> Box:
@@ -44,29 +44,57 @@ def strides(level: Level) -> Grid:
     return tuple(edge // math.gcd(edge, other) for edge, other in pairs)
 
 
-def boxes(
-    level: Level, positions: NDArray[Any], grid: Grid, periodic: Sequence[int] = ()
-) -> list[Box]:
-    """Return each sample's window, on the input's or the target's `grid`.
+class Region(NamedTuple):
+    """A part of a sample, which covers the same space in its inputs and in its targets."""
+
+    start: Sequence[int]
+    size: Sequence[int]
+    grid: Grid
+    """That of the whole sample, in whose cells `start` and `size` are given."""
+    wraps: bool = False
+    """Whether it goes on at the start of an axis if it runs over the end. Otherwise it ends."""
+
+    def on(self, grid: Grid) -> "Region":
+        """Return the same region in the cells of another grid."""
+        if grid == self.grid:
+            return self
+        axes = list(zip(self.start, self.size, self.grid, grid, strict=True))
+        start = [at * new // old for at, _, old, new in axes]
+        size = [max(1, edge * new // old) for _, edge, old, new in axes]
+        return Region(start, size, grid, self.wraps)
+
+    def crop(self, sample: Any) -> Any:
+        """Return this region of a tensor or an array on any grid. Nothing else of it is read."""
+        start, size, grid, wraps = self.on(sample.shape[-len(self.grid) :])
+        if not wraps:
+            return sample[box(start, size)]
+        axes = zip(start, size, grid, strict=True)
+        return sample[(..., *np.ix_(*(np.arange(at, at + n) % edge for at, n, edge in axes)))]
+
+
+def windows(level: Level, positions: NDArray[Any], periodic: Sequence[int] = ()) -> list[Region]:
+    """Return each sample's window at `level`.
 
     `positions` place them: a number in [0, 1) for each sample and axis. On the `periodic` axes a
     window may run over the end, and go on at the start.
     """
-    edges, window = np.array(level.grid), np.array(level.shape)
-    stride = np.array(strides(level))
-    places = (edges - window) // stride + 1
+    edges, stride = np.array(level.grid), np.array(strides(level))
+    places = (edges - level.shape) // stride + 1
     places[list(periodic)] = (edges // stride)[list(periodic)]
     starts = (positions * places).astype(np.int64) * stride
-    corners = (starts * np.array(grid) // edges).tolist()
-    sizes = (window * np.array(grid) // edges).tolist()
-    return [_wrapped(corner, sizes, grid) if periodic else box(corner, sizes) for corner in corners]
+    size, wraps = level.shape, bool(periodic)
+    return [Region(start, size, level.grid, wraps) for start in starts.tolist()]
 
 
-def _wrapped(starts: Sequence[int], sizes: Sequence[int], grid: Grid) -> Box:
-    lines = zip(starts, sizes, grid, strict=True)
-    return (..., *np.ix_(*(np.arange(at, at + size) % edge for at, size, edge in lines)))
+def tiles(grid: Grid, size: Grid, stride: int) -> list[Region]:
+    """Return evenly spread regions that cover `grid`. Each starts at a multiple of `stride`."""
+    lines = []
+    for edge, tile in zip(grid, size, strict=True):
+        places = np.linspace(0, (edge - tile) // stride, math.ceil(edge / tile - MIN_REMAINDER))
+        lines.append((stride * places.round().astype(int)).tolist())
+    return [Region(start, size, grid) for start in product(*lines)]
 
 
-def crop(samples: Sequence[Tensor] | Tensor, windows: Sequence[Box]) -> Tensor:
-    """Return a batch of each sample's window."""
-    return torch.stack([sample[part] for sample, part in zip(samples, windows, strict=True)])
+def crop_each(samples: Iterable[Any], regions: Iterable[Region]) -> list[Any]:
+    """Return each sample's own region."""
+    return [region.crop(sample) for sample, region in zip(samples, regions, strict=True)]

@@ -21,6 +21,7 @@ from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store, open_cache
 from coarsefine.data.streams import as_loader
+from coarsefine.data.tiles import cut_into_tiles
 from coarsefine.errors import CoarsefineError, DifferingShapesError
 from coarsefine.executors.compiling import eager
 from coarsefine.runtime.devices import as_current, choose_device, device_and_dtype
@@ -33,8 +34,7 @@ from coarsefine.tasks.memory import check_memory
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import Problem, check_problem
 from coarsefine.tasks.restoration.corruption import Corruption
-from coarsefine.tasks.restoration.cutting import cut_into_patches
-from coarsefine.tasks.restoration.pairs import make_pairs
+from coarsefine.tasks.restoration.pairs import as_pairs, make_pairs
 from coarsefine.tasks.task import KnownTargets, check_head_width
 
 
@@ -68,8 +68,8 @@ class TrainingData:
             return cls(train, val, key=Key(str(name), "samples") if name else None)
         store = open_cache(recipe.tuning_or_default)
         if (patch := recipe.patch_edges) is not None:
-            train = cut_into_patches(train, patch, "train", store)
-            val = None if val is None else cut_into_patches(val, patch, "val", store)
+            train = cut_into_tiles(as_pairs(train), patch, "train", store)
+            val = None if val is None else cut_into_tiles(as_pairs(val), patch, "val", store)
         train, val, corruption = make_pairs(restoration, train, val, store)
         key = Key(str(name), "samples", f"{corruption} {patch}") if name else None
         return cls(train, val, corruption, key=key)

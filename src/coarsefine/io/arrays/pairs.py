@@ -11,12 +11,12 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.cases import open_cases
 from coarsefine.data.rows import Array, Rows, is_small, subset
 from coarsefine.data.sources import LONG_SCAN, check_finite, check_sample_fits
+from coarsefine.data.tiles import cut_into_tiles
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.axes import axis_like, channels_first, guess_channel_axis
 from coarsefine.io.catalogue import Catalogue, Part, Split
 from coarsefine.io.description import Description
 from coarsefine.io.missing import nodata_of, with_nan
-from coarsefine.tasks.restoration.cutting import cut_into_patches
 
 
 def catalogue_of(
@@ -111,7 +111,7 @@ def _group_numbers(groups: Rows, count: int, options: ReadOptions) -> Array:
 
 
 def _cut(load: Callable[[Array], Split], patch: list[int], name: str, rows: Array) -> Split:
-    return cut_into_patches(load(rows), patch, name, None)
+    return cut_into_tiles(load(rows), patch, name, None)
 
 
 def _cases_part(inputs: Rows, targets: Rows, name: str) -> Part:

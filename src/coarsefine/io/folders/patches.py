@@ -15,7 +15,7 @@ from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
-from coarsefine.grids.windows import box
+from coarsefine.grids.windows import Region, tiles
 from coarsefine.io.arrays import hdf5_files, numpy_files
 from coarsefine.io.arrays.naming import RESTORATION_KEYS, by_split
 from coarsefine.io.catalogue import Catalogue, Part
@@ -27,7 +27,6 @@ from coarsefine.io.folders.restoration_files import clean_or_paired, refuse_as_c
 from coarsefine.io.folders.sample_files import Format, check_values
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
 from coarsefine.io.paths import warn_of_unread
-from coarsefine.tasks.restoration import cutting
 
 DEFAULT_EDGE = 128
 MIN_EDGE = 16
@@ -79,12 +78,12 @@ def find(
     def part(pairs: Pairs) -> Part:
         def load(rows: Array) -> tuple[Array, Array]:
             given, clean = ([pairs[row][side] for row in rows] for side in (0, 1))
-            corners = [cutting.corners(grids[file], patch, scale) for file in clean]
+            regions = [tiles(grids[file], patch, scale) for file in clean]
 
             def stacked(files: list[Path], form: Format, ratio: int) -> Array:
                 key = Key.of_files(files, "patches", (form.settings, patch, scale, ratio))
-                size = sum(map(len, corners)) * math.prod(patch) * form.cell_bytes
-                make = partial(_stacked, files, form, corners, patch, ratio)
+                size = sum(map(len, regions)) * math.prod(patch) * form.cell_bytes
+                make = partial(_stacked, files, form, regions, [edge // ratio for edge in patch])
                 return store.cached_arrays(key, size, make)[0]
 
             targets = stacked(clean, target_format, 1)
@@ -159,19 +158,17 @@ def _patch_size(
 def _stacked(
     files: list[Path],
     file_format: Format,
-    corners: list[list[Grid]],
-    patch: Grid,
-    ratio: int,
+    regions: list[list[Region]],
+    size: Sequence[int],
     allocator: Allocator,
 ) -> list[Array]:
-    """Return the patches of `files`, whose grid is `ratio` times coarser than the corners'."""
-    size = [edge // ratio for edge in patch]
-    shape = (sum(map(len, corners)), file_format.channels, *size)
+    """Return the `regions` of each file, which have `size` cells there."""
+    shape = (sum(map(len, regions)), file_format.channels, *size)
     stack = allocator.allocate(shape, file_format.dtype, channels_last=True)
     rows = iter(stack)
     decoded = decode_all(file_format.decode, files, file_format.largest_bytes)
-    for file, cells, file_corners in zip(files, decoded, corners, strict=True):
-        for corner, row in zip(file_corners, rows, strict=False):
-            row[...] = cells[box((at // ratio for at in corner), size)]
+    for file, cells, of_file in zip(files, decoded, regions, strict=True):
+        for region, row in zip(of_file, rows, strict=False):
+            row[...] = region.crop(cells)
             check_values(row, file)
     return [stack]

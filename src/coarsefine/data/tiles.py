@@ -1,8 +1,6 @@
-"""Cuts samples of any size into pieces of one size, which a restoration then takes as samples."""
+"""Cuts samples of any size into fixed tiles of one size, each of which then counts as a sample."""
 
-import math
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,33 +10,17 @@ from coarsefine.data.regions import Sample
 from coarsefine.data.rows import Array, LazyArray
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.grids.level import Grid
-from coarsefine.grids.windows import box
-from coarsefine.tasks.restoration.pairs import as_pairs
-
-MIN_REMAINDER = 0.125
-"""A remainder under this share of a patch gets no patch of its own."""
+from coarsefine.grids.windows import tiles
 
 
-def corners(grid: Grid, patch: Grid, scale: int) -> list[Grid]:
-    """Return the corners of evenly spread patches that cover `grid`, on whole input cells."""
-    lines = [
-        np.linspace(0, (edge - size) // scale, math.ceil(edge / size - MIN_REMAINDER))
-        .round()
-        .astype(int)
-        for edge, size in zip(grid, patch, strict=True)
-    ]
-    return list(product(*((scale * line).tolist() for line in lines)))
-
-
-def cut_into_patches(
+def cut_into_tiles(
     data: Any, edges: Sequence[int], name: str, store: Store | None
 ) -> tuple[LazyArray, LazyArray]:
-    """Return clean samples or pairs, in any form that `fit` takes, as pairs of patches.
+    """Return pairs of inputs and targets, in any form that `fit` takes, as two arrays of tiles.
 
-    `edges` are in cells of the clean samples.
+    `edges` are in cells of the targets.
     """
-    cases = list(open_cases(as_pairs(data), name, store))
+    cases = list(open_cases(data, name, store))
     dims, scale = len(cases[0].grid), max(1, cases[0].target_grid[0] // cases[0].grid[0])
     if len(edges) not in (1, dims):
         raise CoarsefineError(f"patch must be one edge or {dims}; got {len(edges)}.")
@@ -55,16 +37,16 @@ def cut_into_patches(
                 f"{case.name} is {format_shape(case.target_grid)}, which does not hold a patch of "
                 f"{format_shape(patch)}. Remove it, or lower patch."
             )
-        places += [(row, corner) for corner in corners(case.target_grid, patch, scale)]
+        places += [(row, region) for region in tiles(case.target_grid, patch, scale)]
 
-    def patches(samples: list[Sample], ratio: int) -> LazyArray:
+    def column(samples: list[Sample], ratio: int) -> LazyArray:
         size = [edge // ratio for edge in patch]
 
         def read(rows: Array) -> Array:
             chosen = (places[row] for row in rows.tolist())
-            return np.stack([samples[n][box((a // ratio for a in at), size)] for n, at in chosen])
+            return np.stack([region.crop(samples[row]) for row, region in chosen])
 
         first = samples[0]
         return LazyArray(read, (len(places), *first.shape[:-dims], *size), first.dtype)
 
-    return patches([c.inputs for c in cases], scale), patches([c.targets for c in cases], 1)
+    return column([c.inputs for c in cases], scale), column([c.targets for c in cases], 1)
