@@ -39,13 +39,13 @@ SHARES = 1 / 3, 1 / 6
 """coarsefine's budgets, as shares of MONAI's time."""
 
 
-def volumes(cases) -> list[dict[str, torch.Tensor]]:
+def volumes(split) -> list[dict[str, torch.Tensor]]:
     return [
         {
-            "image": torch.tensor(np.array(case.inputs[(...,)]), dtype=torch.float32),
-            "label": torch.tensor(np.array(case.targets[(...,)]), dtype=torch.float32)[None],
+            "image": torch.tensor(np.array(image[(...,)]), dtype=torch.float32),
+            "label": torch.tensor(np.array(label[(...,)]), dtype=torch.float32)[None],
         }
-        for case in cases
+        for image, label in zip(*split, strict=True)
     ]
 
 

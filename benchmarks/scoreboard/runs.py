@@ -23,6 +23,8 @@ from coarsefine.cli.workload import assemble
 from coarsefine.comparison.record import processor
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.data.cases import open_cases
+from coarsefine.data.columns import SampleList
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
 from coarsefine.runtime.devices import has_bfloat16
@@ -160,8 +162,10 @@ class Runs:
         if not job.steps and isinstance(options.get("method"), dict):
             budget = {"steps": TIMING_STEPS}
         data = assembled.data
-        if only_timed := job.arm != "product" and not job.steps and isinstance(data.val, list):
-            data = replace(data, val=data.val[:1])  # Sliding over all would outlast the run.
+        is_sliding = data.val is not None and isinstance(data.val[0], SampleList)
+        if only_timed := job.arm != "product" and not job.steps and is_sliding:
+            # Sliding over all would outlast the run.
+            data = replace(data, val=open_cases(data.val, "val", None)[:1])
         quiet = {"evaluations": 1, "progress": False}
         config = TrainConfig.of(
             assembled.recipe, seed=job.seed, tuning=tuning, **options, **budget, **quiet

@@ -31,7 +31,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
-from coarsefine.tasks.problem import Problem
+from coarsefine.tasks.restoration.corruption import Corruption
 
 PATH = RESULTS.with_name("work-units.csv")
 PATCHES = {"denoise": 64, "deblur": 64, "inpaint": 64, "super-resolve": 128}
@@ -115,10 +115,10 @@ class Case:
         options = {"lr": lr, "seed": seed, "tuning": tuning, "evaluations": 1, "progress": False}
         options |= {"method": arm.method, "steps": arm.steps, "batch_size": arm.batch_size}
         config = TrainConfig.of(work.recipe, **options)
-        degraded = Problem.degraded_at if arm.degrades_anew else lambda _, stored, level: stored
+        degraded = Corruption.degraded_anew if arm.degrades_anew else lambda _, batch: batch
         data = replace(work.data, val=tuple(rows[:][::SCORED_SHARE] for rows in work.data.val))
         with (
-            patch.object(Problem, "degraded_at", degraded),
+            patch.object(Corruption, "degraded_anew", degraded),
             warnings.catch_warnings(action="ignore"),
             RunOutput(config) as output,
         ):

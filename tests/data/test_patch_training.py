@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import coarsefine as cf
 from coarsefine.data import rare_classes
-from coarsefine.data.batch import pair_entries
+from coarsefine.data.batch import Batch, pair_entries
 from coarsefine.data.cases import Case, open_cases
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.patch_size import patch_of
@@ -136,11 +136,12 @@ def test_padding_is_found_after_a_shift_and_in_coarser_outputs():
     real[1, :, 2:6] = False
     fine, seen = torch.ones(2, 1, 4, 8), []
 
-    def loss(outputs, targets):
-        seen.append([x.shape[2:] for x in (*outputs, targets)])
+    def loss(outputs, batch):
+        seen.append([x.shape[2:] for x in (*outputs, batch.targets)])
         return outputs[0].sum()
 
-    assert loss_without_padding(loss, [fine, fine[..., ::2, ::2]], fine, real) == pytest.approx(
+    batch = Batch((fine, fine), pair_entries("field"))
+    assert loss_without_padding(loss, [fine, fine[..., ::2, ::2]], batch, real) == pytest.approx(
         80 / 3
     )
     assert seen[1] == [(4, 4), (2, 2), (4, 4)]
@@ -154,7 +155,7 @@ def test_only_the_region_of_a_huge_sample_is_read():
         return np.zeros([part.stop - part.start for part in parts], np.float32)
 
     huge = LazySample(read, (1, 10**4, 10**4, 10**4), np.dtype(np.float32))
-    made = samples([Case(huge, huge, "huge")], (8, 8, 8), "field")
+    made = samples([Case((huge, huge), "huge")], (8, 8, 8), "field")
     assert len(next(made.stream(made.patch, 4, 0, 0))) == 4
     assert set(sizes) == {512} and made.epoch_size == 10**12 // 512
 
@@ -219,7 +220,7 @@ def test_a_restoration_cuts_its_samples_into_pieces():
 )
 def test_the_size_of_a_patch(grid, spacing, asked, patch):
     cells = np.broadcast_to(np.uint8(0), (1, *grid))
-    assert patch_of([Case(cells, cells, "")], asked, spacing) == patch
+    assert patch_of([Case((cells, cells), "")], asked, spacing) == patch
 
 
 def test_thick_slices_are_coarsened_last():
@@ -261,13 +262,13 @@ def test_large_label_maps_are_searched_whole_and_only_once_under_a_key(tmp_path,
         )
 
     def opened(ignore_index):
-        cases = [Case(lazy(one[None].astype(np.float32)), lazy(one), "a") for one in labels]
+        cases = [Case((lazy(one[None].astype(np.float32)), lazy(one)), "a") for one in labels]
         made = PatchSamples(cases, (8, 8), False, Store(1, tmp_path, disk_gb=1), Key("a", "b"))
         made.entries = pair_entries("label map")
         read.clear()
-        made.check_finite("inputs")
+        made.check_finite_inputs()
         made.expect_labels(3, ignore_index)
-        made.find_rare_classes()
+        made.prepare_sampling()
         return [[x.tolist() for x in made.rare_cells(*numbered)] for numbered in enumerate(cases)]
 
     expected = [[[[199, 0]]], [[[3, 150]], [[90, 90]]], []]

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSa
 
 import coarsefine as cf
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.sources import open_samples
+from coarsefine.data.opening import open_samples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
 

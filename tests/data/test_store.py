@@ -18,3 +18,16 @@ def test_the_store_spills_to_disk_and_leaves_nothing(tmp_path):
 def test_a_cache_that_fits_nowhere_is_refused(tmp_path):
     with pytest.raises(CoarsefineError, match="COARSEFINE_CACHE"):
         Store(0, tmp_path).allocate((2**55,), np.uint8)
+
+
+def test_values_and_arrays_share_one_budget(tmp_path):
+    store, made = Store(1e-6, tmp_path), []
+
+    def value(name, size, required=False):
+        return store.cached(name, lambda: made.append(name) or np.zeros(size, np.uint8), required)
+
+    array = store.allocate((500,), np.uint8)
+    for _ in range(2):
+        value("fits", 400), value("too large", 400), value("required", 400, required=True)
+    assert made == ["fits", "too large", "required", "too large"]
+    assert store.free_bytes == 1000 - array.nbytes - 2 * 400

@@ -14,7 +14,6 @@ from PIL import Image
 
 import coarsefine as cf
 from coarsefine import CoarsefineError, CoarsefineWarning
-from coarsefine.io.catalogue import sample_count
 
 QUICK = '--steps 1 --method plain --model-options {"widths":[2]}'
 
@@ -71,7 +70,7 @@ def test_voc_has_its_own_splits_and_photographs_without_masks(tmp_path):
         (tmp_path / name).write_text(text)
     (tmp_path / "ImageSets/Segmentation/val.txt").write_text("5\r\n6\r\n")
     assert_paired(data := read(tmp_path), 3)
-    assert (data.val_origin, sample_count(data.val)) == ("val", 2)
+    assert (data.val_origin, len(data.val[0])) == ("val", 2)
 
 
 def test_masks_in_class_folders_need_the_task_and_are_never_samples(run, tmp_path):
@@ -86,7 +85,7 @@ def test_photographs_that_are_named_mask_are_samples(tmp_path):
     for n in range(8):
         name = ("with_mask", "without")[n % 2]
         save(tmp_path / name / f"{name}_{n // 2}.png", photo(n))
-    assert sample_count(read(tmp_path, val_fraction=0).train) == 8
+    assert len(read(tmp_path, val_fraction=0).train[0]) == 8
 
 
 def test_two_folders_that_look_like_pairs_are_refused_until_they_are_named(tmp_path):
@@ -237,9 +236,9 @@ def test_volumes_with_negative_axes_are_resampled_like_any_other(tmp_path):
             for folder, values in ("images", cells), ("masks", (cells > 0.5).astype("u1")):
                 nifti(tmp_path / name / folder / f"{n}.nii", values[::sign], (sign * (1 + n), 1, 1))
     with pytest.warns(CoarsefineWarning, match="resampled"):
-        left, right = (read(tmp_path / name, val_fraction=0).train for name in ("left", "right"))
+        left, right = (read(tmp_path / name, val_fraction=0).train[0] for name in ("left", "right"))
     for ours, theirs in zip(left, right, strict=True):
-        np.testing.assert_allclose(ours.inputs, theirs.inputs, rtol=1e-6)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
 def scans(root, channel_names):
@@ -299,8 +298,8 @@ def test_a_tiled_tiff_keeps_its_fourth_band_in_patches(tmp_path):
         tags = {"photometric": "rgb", "extrasamples": ["unassalpha"], "tile": (16, 16)}
         tifffile.imwrite(tmp_path / f"images/{n}.tif", photo(n, (32, 32, 4)), **tags)
         save(tmp_path / f"masks/{n}.png", (picture((32, 32), n) > 127).astype(np.uint8))
-    case = read(tmp_path, patch=16, val_fraction=0, background=0).train[1]
-    assert np.array_equal(case.inputs[(...,)], np.moveaxis(photo(1, (32, 32, 4)), -1, 0))
+    inputs, _ = read(tmp_path, patch=16, val_fraction=0, background=0).train
+    assert np.array_equal(inputs[1][(...,)], np.moveaxis(photo(1, (32, 32, 4)), -1, 0))
 
 
 def test_packed_values_are_read_in_their_own_units(tmp_path):

@@ -142,9 +142,9 @@ def test_a_mask_that_lies_elsewhere_is_refused(tmp_path):
 
 
 def test_scans_in_other_units_are_standardised_one_by_one(tmp_path):
-    due = read(scans(tmp_path / "a"), val_fraction=0, own_scale=True).train[0].inputs
+    due = read(scans(tmp_path / "a"), val_fraction=0, own_scale=True).train[0][0]
     with pytest.warns(CoarsefineWarning, match="standardised by itself"):
-        found = read(scans(tmp_path / "b", gain=1000), val_fraction=0).train[0].inputs
+        found = read(scans(tmp_path / "b", gain=1000), val_fraction=0).train[0][0]
     np.testing.assert_allclose(found, due, atol=1e-4)
 
 

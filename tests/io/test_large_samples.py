@@ -15,6 +15,7 @@ from PIL import Image
 
 from coarsefine import CoarsefineError, CoarsefineWarning
 from coarsefine.data.batch import pair_entries
+from coarsefine.data.cases import open_cases
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import WHOLE, LazySample
 from coarsefine.grids.level import Level
@@ -181,9 +182,9 @@ def test_a_file_of_arrays_gives_regions_with_their_channels_first(tmp_path, kind
         root = h5py.File(path, "w") if kind == "h5" else zarr.open_group(path)
         root["x"], root["y"] = arrays.values()
         getattr(root, "close", list)()
-    case = read(path, patch=[8], val_fraction=0).train[1]
-    assert np.array_equal(case.inputs[REGION], np.moveaxis(x[1], -1, 0)[REGION])
-    assert np.array_equal(case.targets[REGION], arrays["y"][1][REGION])
+    inputs, targets = read(path, patch=[8], val_fraction=0).train
+    assert np.array_equal(inputs[1][REGION], np.moveaxis(x[1], -1, 0)[REGION])
+    assert np.array_equal(targets[1][REGION], arrays["y"][1][REGION])
 
 
 def ome_zarr(path, levels, version):
@@ -205,7 +206,7 @@ def test_ome_zarr_uses_a_stored_level_only_if_it_is_a_block_mean(tmp_path, versi
     ome_zarr(tmp_path / "a.ome.zarr", [fine, means, fine[::4, ::4]], version)
     ome_zarr(tmp_path / "a.ome.zarr/labels/cells", [(fine > 0.5).astype(np.uint8)], version)
     data = read(tmp_path, patch=[16])
-    [case] = data.train
+    [case] = open_cases(data.train, "train", None)
     assert data.description.spacing == [0.001, 0.001]
     assert list(case.inputs.stored_levels) == [(2, 2)]
     assert np.array_equal(case.targets[WHOLE], fine > 0.5)

@@ -20,6 +20,7 @@ from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.data.rows import spread_subset
 from coarsefine.data.store import Store, open_store
+from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.description import Description
 from coarsefine.io.loading import Loaded, load
 from coarsefine.io.symmetry import Objections, objections
@@ -71,8 +72,7 @@ def assemble(
         if before.input_shape[0] == data.input_shape[0] and before.own_scale == data.own_scale:
             data = replace(data, input_mean=before.input_mean, input_std=before.input_std)
     if takes_counts := design["name"] == "cosmoflow-mlperf":
-        assert isinstance(loaded.train, tuple)
-        models.cosmoflow.check_counts(*map(spread_subset, loaded.train))
+        models.cosmoflow.check_counts(*map(spread_subset, stacked_pair(loaded.train)))
     if takes_counts or not options.standardise:
         data = replace(data, input_mean=None, input_std=None)
     elif stored is not None and stored.data.input_mean is not None:

@@ -17,10 +17,7 @@ from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Arm, Study, Tria
 from coarsefine.comparison.trials import Workload, run_trials
 from coarsefine.config.comparison import DEFAULT_WIDENING, CompareOptions
 from coarsefine.config.training import DEFAULT_LRS, Recipe, TrainConfig
-from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
-from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError, check_choice, check_integer
 from coarsefine.methods.plain import Plain
 from coarsefine.optim.optimizers import make_optimizer
@@ -147,7 +144,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
         plain = Setup(model, problem, Plain())
         problem = plain.problem
         recipe = replace(recipe, optimizer=problem.config.optimizer, average=problem.config.average)
-        if isinstance(problem.train, PatchSamples):
+        if problem.train.patch is not None:
             recipe = replace(recipe, patch=problem.grid)
         metrics = list(plain.evaluator.check())
         setup = {
@@ -260,8 +257,5 @@ def _seeds(given: int | Sequence[int]) -> list[int]:
 
 
 def _decoded(samples: Samples | None, given: Any) -> Any:
-    if isinstance(samples, ArraySamples):
-        return Columns(samples.arrays, samples.entries)
-    if isinstance(samples, PatchSamples) and samples.loader_batch_size is None:
-        return samples.cases
-    return given
+    decoded = None if samples is None else samples.decoded()
+    return given if decoded is None else decoded

@@ -6,7 +6,8 @@ from itertools import islice
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
-from coarsefine.data.samples import SCAN_SECONDS, Samples
+from coarsefine.data.samples import Samples
+from coarsefine.data.sources import SCAN_SECONDS
 from coarsefine.errors import DamagedSampleError
 from coarsefine.runtime.clock import now
 
@@ -17,6 +18,7 @@ TIMED_BATCHES = 6
 
 class ReadAfresh(Samples):
     name: str
+    reloads_samples = True
     _labels: tuple[int, int] | None = None
     _seconds_per_sample: float | None = None
 

@@ -6,20 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coarsefine.data import checksums
 from coarsefine.data.batch import Batch, Entry, windows_at
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import TOTAL_VALUES, of_arrays
 from coarsefine.data.pyramid import Pyramid
-from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks
-from coarsefine.data.samples import PART_VALUES, IndexedSamples
+from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks, spread_together
+from coarsefine.data.samples import PART_VALUES, Samples
 from coarsefine.data.store import Store
+from coarsefine.data.structure import Columns
 from coarsefine.grids.level import Level
 from coarsefine.runtime.devices import to_device
 
 UPLOAD_BYTES = 2**26
 
 
-class ArraySamples(IndexedSamples):
+class ArraySamples(Samples):
+    is_repeatable = True
+
     def __init__(
         self, arrays: Sequence[Rows], store: Store | None = None, key: Key | None = None
     ) -> None:
@@ -27,7 +31,7 @@ class ArraySamples(IndexedSamples):
 
         With no `store` nothing is cached, and with no `key` nothing outlives the run.
         """
-        super().__init__()
+        super().__init__(store)
         self.arrays, self.count = tuple(arrays), len(arrays[0])
         self._store = store
         names = ("inputs", "targets") if len(arrays) == 2 else map(str, range(len(arrays)))
@@ -69,6 +73,15 @@ class ArraySamples(IndexedSamples):
             return super().all_targets()
         return (as_tensor(np.array(chunk)) for chunk in chunks(targets))
 
+    def excerpt(self) -> list[Array]:
+        return spread_together(self.arrays)
+
+    def decoded(self) -> Columns:
+        return Columns(self.arrays, self.entries)
+
+    def checksum(self, thorough: bool) -> str:
+        return "-".join(checksums.of_array(array, thorough) for array in self.arrays)
+
     def fingerprints(self, hashed_values: int) -> Array | None:
         inputs = [x for x, e in zip(self.arrays, self.entries, strict=True) if e.role == "input"]
         if isinstance(inputs[0], LazyArray) and inputs[0].size > TOTAL_VALUES:
@@ -86,25 +99,23 @@ class ArraySamples(IndexedSamples):
         for pyramid in self._pyramids:
             pyramid.close()
 
-    def keep_level(self, level: Level) -> bool:
+    def save_level(self, level: Level) -> bool:
         """Make all of a coarse level for later runs. Return whether it had room."""
         return all(
-            pyramid.keep_level(grid, entry.rule_at(level))
+            pyramid.save_level(grid, entry.rule_at(level))
             for pyramid, entry in zip(self._pyramids, self.entries, strict=True)
             if (grid := entry.grid_at(level))
         )
 
     def lacks_room_for(self, level: Level) -> bool:
-        """Return whether a level would be cached but for its size, and so is made on the fly."""
-        if self._store is None or level.grid == self.arrays[0].shape[2:]:
-            return False
-        return not self._store.has_room(self.bytes_at(level))
+        size = self.bytes_at(level)
+        return size > 0 and not self._cache.has_room(size)
 
     def move_to(self, device: torch.device, room: int) -> None:
         """Every level is made from the finest, so all the memory that is needed is taken now."""
         super().move_to(device, room)
         first = self.peek(1)
-        if (size := self.count * sum(tensor.nbytes for tensor in first.tensors)) > room:
+        if (size := self.count * first.nbytes) > room:
             return
         first = first.map(lambda x: to_device(x, device))
         self._resident = first.map(lambda x: x.new_empty((self.count, *x.shape[1:])))
@@ -129,7 +140,8 @@ class ArraySamples(IndexedSamples):
         return self._pyramids[0].has_level(level.grid, self.entries[0].rule_at(level))
 
     def bytes_at(self, level: Level) -> int:
-        """Return the size of all samples on the grid of `level`."""
+        if self._store is None or level.grid == self.arrays[0].shape[2:]:
+            return 0
         parts = zip(self._pyramids, self.entries, strict=True)
         return sum(one.bytes_at(entry.grid_at(level), entry.rule_at(level)) for one, entry in parts)
 

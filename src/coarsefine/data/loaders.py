@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from coarsefine.data.afresh import ReadAfresh
 from coarsefine.data.batch import Batch
-from coarsefine.data.samples import window_positions
+from coarsefine.data.rows import Array
+from coarsefine.data.store import Store
 from coarsefine.data.streams import Stream
 from coarsefine.data.structure import as_batch
 from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
@@ -34,8 +35,8 @@ class LoaderSamples(ReadAfresh):
 
     makes_own_batches = True
 
-    def __init__(self, loader: DataLoader[Any], name: str) -> None:
-        super().__init__()
+    def __init__(self, loader: DataLoader[Any], name: str, store: Store | None) -> None:
+        super().__init__(store)
         self.loader, self.name = loader, name
         self._has_entries, self.loads_in_background = False, loader.num_workers > 0
         self._endless: Iterator[Batch] = iter(())
@@ -57,6 +58,11 @@ class LoaderSamples(ReadAfresh):
         # A short last batch counts as a whole one, so that an epoch is one pass of the loader.
         return len(self.loader) * self._batch_size
 
+    def fetch(
+        self, rows: Array, level: Level | None = None, positions: Array | None = None
+    ) -> Batch:
+        raise NotImplementedError("A loader that makes its own batches has no numbered samples.")
+
     def peek(self, count: int) -> Batch:
         return Batch(self._first.tensors, self.entries)[torch.arange(count) % len(self._first)]
 
@@ -71,7 +77,7 @@ class LoaderSamples(ReadAfresh):
         size = self._batch_size
         while True:
             shard = self._shard(self._numbered_batch(seed, seen // size), group)
-            positions = window_positions(level, seed, seen, max(size, len(shard)))
+            positions = self.positions(level, seed, seen, max(size, len(shard)))
             if positions is not None:
                 positions = np.roll(positions, -group.shard(size).start, 0)[: len(shard)]
             seen += size

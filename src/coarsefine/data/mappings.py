@@ -1,14 +1,15 @@
 """The option `keys`, for samples that are mappings, as MONAI's are."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from coarsefine.data.sources import is_map_style
 from coarsefine.data.structure import Picked
+from coarsefine.data.transforms import collates_by_default, transformed
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.runtime.torch_compat import copy_loader
@@ -41,17 +42,14 @@ def with_keys(data: Any, keys: Keys | None, batch_size: int | None) -> Any:
         return data
     if isinstance(data, Mapping):
         return picked(data, keys)
-    if isinstance(data, DataLoader):
-        if data.collate_fn is default_collate and not isinstance(data.dataset, IterableDataset):
-            # Changing the dataset, and not the collate function, lets it still be cached.
-            if (crops := _crops_in_a_sample(data.dataset)) is None:
-                return copy_loader(data, dataset=_Picked(data.dataset, keys))
-            return copy_loader(data, collate_fn=partial(_collated_crops, keys))
-        return copy_loader(data, collate_fn=partial(_collated, data.collate_fn, keys))
     if isinstance(data, IterableDataset):
         return _PickedStream(data, keys)
+    if isinstance(data, DataLoader):
+        if collates_by_default(data) and _crops_in_a_sample(data.dataset) is not None:
+            return copy_loader(data, collate_fn=partial(_collated_crops, keys))
+        return transformed(data, partial(_picked_from, keys))
     if not is_map_style(data) or (crops := _crops_in_a_sample(data)) is None:
-        return _Picked(data, keys) if is_map_style(data) else data
+        return transformed(data, partial(_picked_from, keys))
     if batch_size is not None and batch_size % crops:
         raise CoarsefineError(
             f"Each sample is a list of {crops} crops, so batch_size must be a multiple of that; "
@@ -71,24 +69,12 @@ def _are_crops(item: Any) -> bool:
     return isinstance(item, list) and all(isinstance(crop, Mapping) for crop in item)
 
 
-def _collated(collate: Callable[[Any], Any], keys: Keys, items: Any) -> tuple[Any, Any]:
-    return picked(collate(items), keys)
+def _picked_from(keys: Keys, item: Any, batched: bool) -> tuple[Any, Any]:
+    return picked(item, keys)
 
 
 def _collated_crops(keys: Keys, items: list[Any]) -> Any:
     return default_collate([picked(crop, keys) for crops in items for crop in crops])
-
-
-@dataclass(frozen=True)
-class _Picked(Dataset[Any]):
-    dataset: Any
-    keys: Keys
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, row: int) -> Any:
-        return picked(self.dataset[row], self.keys)
 
 
 @dataclass(frozen=True)

@@ -2,26 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from coarsefine.data import rare_classes
-from coarsefine.data.batch import Batch
+from coarsefine.data import checksums, rare_classes
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.cases import Case, DatasetCases, surveyed
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import of_arrays
-from coarsefine.data.regions import BLOCK_CELLS, LazySample, excerpts
-from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows
-from coarsefine.data.samples import SCAN_SECONDS, Samples
+from coarsefine.data.regions import BLOCK_CELLS, WHOLE, LazySample, Sample, excerpts
+from coarsefine.data.rows import Array, as_tensor, not_finite_error
+from coarsefine.data.samples import Samples
+from coarsefine.data.sources import SCAN_SECONDS
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, DamagedSampleError, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import mirror_padded
-from coarsefine.grids.windows import box, strides
+from coarsefine.grids.windows import Region, strides
 from coarsefine.runtime.clock import now
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed
@@ -37,22 +38,16 @@ CHECKED_CELLS, CHECKED_CELLS_OF_CASE = 2**27, 2**24
 LARGEST_BATCH = 4096
 
 
-class _Draw(NamedTuple):
-    """A patch's random numbers, each in [0, 1)."""
-
-    case: float
-    rare_class: float
-    cell: float
-    place: Array
-    """One for each axis."""
-
-
 class PatchSamples(Samples):
     """Each patch comes from a case that is drawn at random, and only its region is read.
 
-    A case that is smaller than a patch is padded: its inputs by mirroring, a label map with
-    `PATCH_PADDING`, and a field with NaN. The loss leaves those cells out.
+    A case that is smaller than a patch is mirrored to fill it. In the first target those cells are
+    marked instead, with `PATCH_PADDING` in a label map and NaN in a field, and the loss leaves them
+    out.
     """
+
+    patch: Level
+    enough_to_score = 16
 
     def __init__(
         self,
@@ -61,20 +56,29 @@ class PatchSamples(Samples):
         allows_nan: bool = False,
         store: Store | None = None,
         key: Key | None = None,
+        kinds: Mapping[str, str] | None = None,
+        marks_padding: bool = True,
     ) -> None:
-        """With a `store` and a `key`, what a search of the cases finds is kept for later runs."""
-        super().__init__()
+        """With a `store` and a `key`, what a search of the cases finds is saved for later runs.
+
+        Every entry on the grid is cropped, unless `kinds` declares it as "other".
+        """
+        super().__init__(store)
         self.cases, self.count, self._allows_nan = cases, len(cases), allows_nan
         self._first = first = cases[0]
+        self.entries, self._kinds = first.entries, kinds or {}
+        self._on_grid = [
+            first.is_on_grid(place) and self._kinds.get(entry.name) != "other"
+            for place, entry in enumerate(first.entries)
+        ]
         self._classes: int | None = None
         self._ignore_index = PATCH_PADDING
-        self._rare_cells: dict[int, list[Array]] = {}
-        self.loads_whole_cases = isinstance(cases, DatasetCases) and cases.loads_again
+        self.reloads_samples = isinstance(cases, DatasetCases) and cases.reloads_samples
         self._surveyed = surveyed(cases)
         for case in self._surveyed:
-            self._check(case)
+            case.check_like(first, self._on_grid)
         grids = [case.grid for case in self._surveyed]
-        self._kept = (store, key.given(self.count, grids)) if store and key else None
+        self._key = key.given(self.count, grids) if store and key else None
         whole = Level(first.grid, first.target_grid)
         if any(edge % stride for edge, stride in zip(patch, strides(whole), strict=True)):
             raise CoarsefineError(
@@ -83,11 +87,46 @@ class PatchSamples(Samples):
                 f"{format_shape(strides(whole))} cover whole target cells. Make patch one of "
                 "those, or give the targets the inputs' grid."
             )
-        self._target_patch = scaled(patch, first.grid, first.target_grid)
-        self.patch = Level(patch, self._target_patch)
-        self.pads = len(self._surveyed) < len(cases) or any(
-            np.less(case.grid, patch).any() for case in cases
-        )
+        self.patch = Level(patch, scaled(patch, first.grid, first.target_grid))
+        may_be_smaller = len(grids) < len(cases) or bool(np.less(grids, patch).any())
+        self.pads = marks_padding and may_be_smaller
+
+    def fetch(
+        self, rows: Array, level: Level | None = None, positions: Array | None = None
+    ) -> Batch:
+        """Return a patch of each case. A window is a smaller patch, placed in the whole case."""
+        level = level or self.patch
+        if positions is None:
+            positions = self._draws(int(rows[0]), int(rows[0]), len(rows))
+        step = np.array(strides(self.patch))
+        extent = scaled(level.shape, level.grid, self.patch.grid)
+        extent = tuple((np.ceil(np.divide(extent, step)).astype(int) * step).tolist())
+        cases = [self._case(row) for row in rows.tolist()]
+        ratio = _stored_ratio(cases, extent, level)
+        step = np.lcm(step, ratio)
+        patches = []
+        for row, case, draw in zip(rows.tolist(), cases, positions, strict=True):
+            corner = self._corner(row, case, extent, draw) // step * step
+            patches.append(self._read(case, Region(corner.tolist(), extent, case.grid), ratio))
+        tensors = tuple(as_tensor(np.stack(column)) for column in zip(*patches, strict=True))
+        batch = Batch(tensors, self.entries)
+        if level == self.patch:
+            return batch
+        target_grid = level.target_grid and scaled(level.shape, level.grid, level.target_grid)
+        return self.restricted(batch, Level(level.shape, target_grid, level.rule))
+
+    def positions(self, level: Level, seed: int, seen: int, count: int) -> Array:
+        return self._draws(derive_seed(seed, "patches", seen), seen, count)
+
+    def order(self, batch_size: int, seed: int, seen: int) -> Iterator[Array]:
+        for first in itertools.count(seen, batch_size):
+            draws = self.positions(self.patch, seed, first, batch_size)
+            yield (draws[:, 0] * self.count).astype(np.int64)
+
+    def shuffled(
+        self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
+    ) -> Iterator[Batch]:
+        return self.stream(self.patch, batch_size, seed, 0, group)
 
     @cached_property
     def epoch_size(self) -> int:
@@ -105,168 +144,162 @@ class PatchSamples(Samples):
         return isinstance(self.cases, list) and isinstance(self._first.inputs, LazySample)
 
     @property
-    def has_label_maps(self) -> bool:
-        return self.entries[1].kind == "label map"
+    def oversamples_rare_classes(self) -> bool:
+        return self.entries[self._first.input_count].kind == "label map"
+
+    def set_entries(self, entries: tuple[Entry, ...]) -> None:
+        for entry, part, on_grid in zip(entries, self._first.parts, self._on_grid, strict=True):
+            if entry.kind != "other" and not on_grid:  # It happens to have the size of a patch.
+                raise CoarsefineError(
+                    f"The {entry.title} of {self._first.name} is {format_shape(part.shape)}, which "
+                    f"is not on the grid of {format_shape(self._first.grid)}. Resample it to that "
+                    f"grid, or have it passed on as it is with kinds={{{entry.name!r}: 'other'}}."
+                )
+        self.entries = entries
 
     def expect_labels(self, classes: int | None, ignore_index: int) -> None:
         self._classes, self._ignore_index = classes, ignore_index
 
-    def find_rare_classes(self) -> None:
-        """Search the large label maps now, if the result can be kept for later runs."""
-        if self._kept and isinstance(self.cases, list) and self.has_label_maps:
-            # A small map is searched faster than its result is stored, when it is first needed.
-            large = {
-                row: case.targets
-                for row, case in enumerate(self.cases)
-                if math.prod(case.target_grid) > BLOCK_CELLS
-            }
-            if maps := list(large.values()):
-                found = rare_classes.search_once(
-                    maps, len(self.patch.grid), self._ignore_index, *self._kept
-                )
-                self._rare_cells |= zip(large, map(rare_classes.by_class, found), strict=True)
+    def prepare_sampling(self) -> None:
+        """Search the large label maps now, if the result can be saved for later runs."""
+        if not (self._key and isinstance(self.cases, list) and self.oversamples_rare_classes):
+            return
+        # A small map is searched faster than its result is stored, when it is first needed.
+        sizes = [math.prod(case.target_grid) for case in self.cases]
+        if large := [row for row, size in enumerate(sizes) if size > BLOCK_CELLS]:
+            maps, dims = [self.cases[row].targets for row in large], len(self.patch.grid)
+            found = rare_classes.search_once(maps, dims, self._ignore_index, self._cache, self._key)
+            for row, cells in zip(large, found, strict=True):
+                self.cached(("rare", row), partial(rare_classes.by_class, cells), required=True)
 
     def rare_cells(self, row: int, case: Case) -> list[Array]:
         """Return the coordinates of some cells of each rare class in the case of that `row`."""
-        if (cells := self._rare_cells.get(row)) is None:
+
+        def search() -> list[Array]:
             found = rare_classes.search(case.targets, len(case.grid), self._ignore_index)
-            cells = rare_classes.by_class(found)
-            # Labels that are loaded anew may have been moved by a random transform.
-            if not self.loads_whole_cases:
-                self._rare_cells[row] = cells
-        return cells
+            return rare_classes.by_class(found)
+
+        if self.reloads_samples:  # A random transform may have moved the labels.
+            return search()
+        return self.cached(("rare", row), search, required=True)
 
     def remembered(self, what: str, find: Callable[[], Any], *settings: object) -> Any:
-        if self._kept is None:
+        if self._key is None:
             return find()
-        store, key = self._kept
-        return store.remembered(key.part(what).given(*settings), find)
+        return self._cache.remembered(self._key.part(what).given(*settings), find)
+
+    def decoded(self) -> Sequence[Case] | None:
+        return self.cases if self.loader_batch_size is None else None
+
+    def checksum(self, thorough: bool) -> str | None:
+        if not isinstance(self.cases, list):
+            return None
+        return checksums.of_cases(self.cases, self._on_grid, thorough)
 
     def fingerprints(self, hashed_values: int) -> Array | None:
         if not isinstance(self.cases, list) or self.reads_ahead:
             return None
-        return of_arrays([case.inputs for case in self.cases], hashed_values)
+        places = range(self._first.input_count)
+        inputs = [[case.parts[place] for case in self.cases] for place in places]
+        return np.add.reduce([of_arrays(samples, hashed_values) for samples in inputs])
 
-    def peek(self, count: int) -> Batch:
-        rows = np.resize(spaced_rows(self.count, count), count)
-        return self._batch(self.patch, rows, self._draws(0, count), first=0)
-
-    def stream(
-        self,
-        level: Level,
-        batch_size: int,
-        seed: int,
-        seen: int,
-        group: ProcessGroup = SINGLE_PROCESS,
-    ) -> Iterator[Batch]:
-        shard = group.shard(batch_size)
-
-        def batch(first: int) -> Batch:
-            draws = self._draws(derive_seed(seed, "patches", first), batch_size)[shard]
-            rows = np.array([int(draw.case * self.count) for draw in draws])
-            return self._batch(level, rows, draws, first + shard.start)
-
-        return self._batches(batch, itertools.count(seen, batch_size))
-
-    def ordered(
-        self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS
-    ) -> Iterator[Batch]:
-        """Yield one patch of each case. Evaluation slides windows over `cases` instead."""
-        rows = spaced_rows(self.count, most or self.count)
-        rows, step = rows[group.shard(len(rows))], group.largest_shard(batch_size)
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            yield self._batch(self.patch, some, self._draws(start, len(some)), start)
-
-    def shuffled(
-        self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
-    ) -> Iterator[Batch]:
-        return self.stream(self.patch, batch_size, seed, 0, group)
-
-    def of_one_patch(self) -> "PatchSamples":
-        """Return samples with one small case, to try the evaluation quickly."""
+    def for_trial(self) -> "PatchSamples":
         first = self._first
-        inputs = np.asarray(first.inputs[box([0] * len(first.grid), self.patch.grid)])
-        targets = np.asarray(first.targets[box([0] * len(first.grid), self._target_patch)])
-        samples = PatchSamples(
-            [Case(inputs, targets, first.name)], self.patch.grid, self._allows_nan
-        )
+        region = Region([0] * len(first.grid), self.patch.grid, first.grid)
+        parts = [
+            np.asarray(region.crop(part) if on_grid else part[WHOLE])
+            for part, on_grid in zip(first.parts, self._on_grid, strict=True)
+        ]
+        case = Case(parts, first.name, first.entries)
+        samples = PatchSamples([case], self.patch.grid, self._allows_nan, kinds=self._kinds)
         samples.entries = self.entries
         return samples
 
     def all_targets(self) -> Iterator[Tensor]:
         """Yield blocks of the targets: of all, or of a spread if that would take long."""
-        for _, block in self._excerpts("targets"):
+        for _, block in self._excerpts(self._first.input_count):
             yield as_tensor(np.array(block))[None]
 
-    def check_finite(self, role: str) -> None:
-        """Refuse NaN and infinity in the "inputs" or the "targets", as far as they are scanned."""
+    def check_finite_inputs(self) -> None:
+        for place in range(self._first.input_count):
+            self._check_finite(place)
+
+    def check_finite_targets(self, name: str, thorough: bool) -> None:
+        self._check_finite(self._first.input_count)
+
+    def _check_finite(self, place: int) -> None:
+        """Refuse NaN and infinity in an entry, as far as it is scanned."""
+        entry = self.entries[place]
+        what = f"{entry.role}s" if entry.key is None else entry.title
 
         def scan() -> None:
-            for case, block in self._excerpts(role):
+            for case, block in self._excerpts(place):
                 if not np.isfinite(block).all():
-                    raise not_finite_error(case.name, f"the {role}")
+                    raise not_finite_error(case.name, f"the {what}")
 
-        if getattr(self._first, role).dtype.kind == "f" and not self._allows_nan:
-            self.remembered(f"{role} searched for NaN", scan)
+        if self._first.parts[place].dtype.kind == "f" and not self._allows_nan:
+            self.remembered(f"{what} searched for NaN", scan)
 
-    def _excerpts(self, role: str) -> Iterator[tuple[Case, Array]]:
-        cases, end = self._surveyed, now() + SCAN_SECONDS
-        parts = [getattr(case, role) for case in cases]
-        for row, block in excerpts(parts, len(self.patch.grid), CHECKED_CELLS):
+    def _excerpts(self, place: int) -> Iterator[tuple[Case, Array]]:
+        cases, dims, end = self._surveyed, len(self.patch.grid), now() + SCAN_SECONDS
+        if not self._on_grid[place]:
+            yield from ((case, case.parts[place][WHOLE]) for case in cases)
+            return
+        for row, block in excerpts([case.parts[place] for case in cases], dims, CHECKED_CELLS):
             yield cases[row], block
         for row in range(self.count if len(cases) < self.count else 0):
             if now() > end:
                 return
-            case = self.cases[row]
-            for _, block in excerpts([getattr(case, role)], len(case.grid), CHECKED_CELLS_OF_CASE):
+            case = self._case(row)
+            for _, block in excerpts([case.parts[place]], dims, CHECKED_CELLS_OF_CASE):
                 yield case, block
 
-    def _draws(self, seed: int, count: int) -> list[_Draw]:
-        rows = np.random.default_rng(seed).random((count, 3 + len(self.patch.grid)))
-        return [_Draw(row[0], row[1], row[2], row[3:]) for row in rows]
+    def _case(self, row: int) -> Case:
+        case = self.cases[row]
+        if self._surveyed is not self.cases:
+            case.check_like(self._first, self._on_grid)
+        return case
 
-    def _batch(self, level: Level, rows: Array, draws: list[_Draw], first: int) -> Batch:
-        """Return a patch of each case in `rows`. `first` is the number of the first patch."""
-        step = np.array(strides(self.patch))
-        extent = scaled(level.shape, level.grid, self.patch.grid)
-        extent = tuple((np.ceil(np.divide(extent, step)).astype(int) * step).tolist())
-        cases = [self._check(self.cases[row]) for row in rows.tolist()]
-        ratio = _stored_ratio(cases, extent, level)
-        step = np.lcm(step, ratio)
-        pairs = []
-        for number, (row, case, draw) in enumerate(zip(rows, cases, draws, strict=True), first):
-            on_rare_class = number % RARE_EVERY == 0
-            corner = self._corner(int(row), case, extent, draw, on_rare_class) // step * step
-            inputs = _inputs(case, corner, extent, ratio)
-            if inputs.dtype.kind == "f" and not (self._allows_nan or np.isfinite(inputs).all()):
-                raise not_finite_error(case.name, "the inputs")
-            pairs.append((inputs, self._targets(case, corner, extent)))
-        parts = (as_tensor(np.stack(column)) for column in zip(*pairs, strict=True))
-        target_grid = level.target_grid and scaled(level.shape, level.grid, level.target_grid)
-        batch, wanted = (
-            Batch(tuple(parts), self.entries),
-            Level(level.shape, target_grid, level.rule),
-        )
-        return batch if level == self.patch else self.restricted(batch, wanted)
+    def _draws(self, seed: int, first: int, count: int) -> Array:
+        """Return the random numbers of `count` patches, of which the first has the number `first`.
 
-    def _corner(
-        self, row: int, case: Case, extent: Grid, draw: _Draw, on_rare_class: bool
-    ) -> Array:
+        Each row has one for the case, for a rare class and for a cell of that, and then one for
+        each axis. That for the class is NaN if the patch may lie anywhere.
+        """
+        draws = np.random.default_rng(seed).random((count, 3 + len(self.patch.grid)))
+        draws[np.arange(first, first + count) % RARE_EVERY != 0, 1] = math.nan
+        return draws
+
+    def _corner(self, row: int, case: Case, extent: Grid, draw: Array) -> Array:
         """Return where a patch starts in the case of that `row`."""
+        rare_class, rare_cell, place = draw[1], draw[2], draw[3:]
         room = np.maximum(0, np.subtract(case.grid, extent))
-        corner = draw.place * (room + 1)
-        may_move = room.any() and self.has_label_maps
-        if on_rare_class and may_move and (classes := self.rare_cells(row, case)):
-            cells = classes[int(draw.rare_class * len(classes))]
-            cell = cells[int(draw.cell * len(cells))] * np.divide(case.grid, case.target_grid)
-            corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * draw.place - 1))
+        corner = place * (room + 1)
+        seeks_class = not math.isnan(rare_class) and self.oversamples_rare_classes and room.any()
+        if seeks_class and (classes := self.rare_cells(row, case)):
+            cells = classes[int(rare_class * len(classes))]
+            cell = cells[int(rare_cell * len(cells))] * np.divide(case.grid, case.target_grid)
+            corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * place - 1))
         return np.asarray(corner.clip(0, room), np.int64)
 
-    def _targets(self, case: Case, corner: Array, extent: Grid) -> Array:
-        start = corner * case.target_grid // case.grid
-        size = scaled(extent, self.patch.grid, self._target_patch)
-        targets = np.asarray(case.targets[box(start.tolist(), size)])
+    def _read(self, case: Case, region: Region, ratio: Grid) -> list[Array]:
+        """Return each part of a patch. The first input is `ratio` times coarser than the case."""
+        inputs = _mirrored(*_stored_level(case.inputs, region, ratio))
+        if inputs.dtype.kind == "f" and not (self._allows_nan or np.isfinite(inputs).all()):
+            raise not_finite_error(case.name, "the inputs")
+        parts = [inputs]
+        for place, part in enumerate(case.parts[1:], 1):
+            if place == case.input_count:
+                parts.append(self._read_targets(case, region.on(case.target_grid)))
+            elif self._on_grid[place]:
+                parts.append(_mirrored(part, region.on(part.shape[-len(case.grid) :])))
+            else:
+                parts.append(part[WHOLE])
+        return parts
+
+    def _read_targets(self, case: Case, region: Region) -> Array:
+        read = region.crop if self.pads else partial(_mirrored, region=region)
+        targets = np.asarray(read(case.targets))
         if self._classes is not None:  # Of much data, only a part was checked before training.
             outside = (targets < 0) | (targets >= self._classes)
             if outside.any() and len(wrong := np.setdiff1d(targets[outside], self._ignore_index)):
@@ -274,39 +307,15 @@ class PatchSamples(Samples):
                     f"{case.name} has the label {wrong[-1]:g}, but the classes are numbered 0 to "
                     f"{self._classes - 1}. Renumber its labels, or remove it."
                 )
-        return self._padded(targets, size)
-
-    def _padded(self, targets: Array, grid: Grid) -> Array:
         if not self.pads:
             return targets
-        kind = self.entries[1].kind  # It is "other" until the task is known.
+        kind = self.entries[case.input_count].kind  # It is "other" until the task is known.
         are_labels = kind == "label map" or (kind == "other" and targets.dtype.kind not in "fc")
-        fill = PATCH_PADDING if are_labels else math.nan
         dtype = np.promote_types(targets.dtype, np.int32 if are_labels else np.float32)
-        padded = np.full((*targets.shape[: -len(grid)], *grid), fill, dtype)
-        padded[box([0] * len(grid), targets.shape[-len(grid) :])] = targets
+        shape = (*targets.shape[: -len(region.size)], *region.size)
+        padded = np.full(shape, PATCH_PADDING if are_labels else math.nan, dtype)
+        padded[tuple(map(slice, targets.shape))] = targets
         return padded
-
-    def _check(self, case: Case) -> Case:
-        """Return `case` if it differs from the first only in size."""
-        first, dims = self._first, len(self._first.grid)
-        if (
-            len(case.grid) != dims
-            or case.inputs.shape[0] != first.inputs.shape[0]
-            or case.targets.shape[:-dims] != first.targets.shape[:-dims]
-        ):
-            rule = "Give all samples the same channels and axes."
-        elif (
-            np.multiply(case.grid, first.target_grid) != np.multiply(first.grid, case.target_grid)
-        ).any():
-            rule = "Give each target the grid of its input."
-        else:
-            return case
-        ours, theirs = (
-            f"{format_shape(one.inputs.shape)} with a target of {format_shape(one.targets.shape)}"
-            for one in (case, first)
-        )
-        raise CoarsefineError(f"{case.name} is {ours}, but {first.name} is {theirs}. {rule}")
 
 
 def _stored_ratio(cases: Sequence[Case], extent: Grid, level: Level) -> Grid:
@@ -320,9 +329,19 @@ def _stored_ratio(cases: Sequence[Case], extent: Grid, level: Level) -> Grid:
     return max(sorted(usable), key=math.prod)
 
 
-def _inputs(case: Case, corner: Array, extent: Grid, ratio: Grid) -> Array:
-    source, size = case.inputs, np.floor_divide(extent, ratio).tolist()
-    if isinstance(source, LazySample) and max(ratio) > 1:
-        source = source.stored_levels[ratio]
-    inputs = np.asarray(source[box((corner // ratio).tolist(), size)])
-    return mirror_padded(inputs, size)
+def _stored_level(sample: Sample, region: Region, ratio: Grid) -> tuple[Sample, Region]:
+    """Return the copy of `sample` that is `ratio` times coarser, and the region in its cells."""
+    if not isinstance(sample, LazySample) or max(ratio) == 1:
+        return sample, region
+    coarse = sample.stored_levels[ratio]
+    start, size = np.floor_divide([region.start, region.size], ratio).tolist()
+    return coarse, Region(start, size, coarse.shape[1:])
+
+
+def _mirrored(sample: Sample, region: Region) -> Array:
+    """Return a region of a sample on the region's grid, mirrored where the sample ends first."""
+    cells, dims = np.asarray(region.crop(sample)), len(region.size)
+    if cells.shape[-dims:] == tuple(region.size):
+        return cells
+    channels = cells.reshape(-1, *cells.shape[-dims:])
+    return mirror_padded(channels, region.size).reshape(*cells.shape[:-dims], *region.size)

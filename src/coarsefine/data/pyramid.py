@@ -31,14 +31,14 @@ from coarsefine.runtime.threads import map_ahead, threads_for
 ROUNDABLE_SPREAD = 16.0
 
 Cached = list[Array]
-"""The samples, and a flag for each that has been filled in. Empty where nothing is kept."""
+"""The samples, and a flag for each that has been filled in. Empty where nothing is cached."""
 
 
 class Pyramid:
     """Restricts each sample when a cached level first asks for it, and never again.
 
-    A short stage therefore pays only for the samples that it sees. With no store nothing is kept,
-    and neither is a level that has no room. With a `key`, complete levels outlive the run.
+    A short stage therefore pays only for the samples that it sees. With no store nothing is
+    cached, and neither is a level that has no room. With a `key`, complete levels outlive the run.
     """
 
     def __init__(
@@ -63,9 +63,9 @@ class Pyramid:
             self._read = store.share_arrays(allocate if fits else list)
         for grid, rule in wanted:
             if (grid, rule) not in self._levels:
-                kept = self._key and store.open_cached(self._key_at(self._key, grid, rule))
-                if kept:
-                    self._levels[grid, rule] = [*kept, np.ones(len(self.full), bool)]
+                saved = self._key and store.open_cached(self._key_at(self._key, grid, rule))
+                if saved:
+                    self._levels[grid, rule] = [*saved, np.ones(len(self.full), bool)]
                 else:
                     allocate = partial(self._allocate, store, self._shape(grid), self._dtype(rule))
                     self._levels[grid, rule] = store.share_arrays(allocate)
@@ -76,9 +76,9 @@ class Pyramid:
         if self.store is not None:
             self.store.finish_writing()
 
-    def keep_level(self, grid: Grid, rule: Rule) -> bool:
+    def save_level(self, grid: Grid, rule: Rule) -> bool:
         """Make all of a level for later runs, on several threads. Return whether it had room."""
-        assert self._key is not None and self.store is not None and self.store.disk is not None
+        assert self._key is not None and self.store is not None
         shape, dtype = self._shape(grid), self._dtype(rule)
         step = max(1, CHUNK_VALUES // math.prod(self.full.shape[1:]))
         tasks = np.split(np.arange(len(self.full)), range(step, len(self.full), step))
@@ -92,7 +92,7 @@ class Pyramid:
             return [cells]
 
         key = self._key_at(self._key, grid, rule)
-        return self.store.disk.build(key, self.bytes_at(grid, rule), make)
+        return self.store.save(key, self.bytes_at(grid, rule), make)
 
     def has_level(self, grid: Grid, rule: Rule) -> bool:
         return bool(self._levels.get((grid, rule)))

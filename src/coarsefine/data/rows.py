@@ -1,7 +1,7 @@
 """Arrays with a sample in each row, whether in memory or still in their files."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -134,6 +134,18 @@ def mapped(array: Rows, change: Callable[[Array], Array]) -> Rows:
     )
 
 
+def with_channel_axis(array: Rows) -> Rows:
+    """Return an array whose samples have no channel axis, with one of length one."""
+    if not isinstance(array, LazyArray):
+        return array[:, None]
+    return replace(
+        array,
+        read=lambda rows: array.read(rows)[:, None],
+        shape=(len(array), 1, *array.shape[1:]),
+        read_region=array.read_region and (lambda row, parts: array.region(row, parts[1:])[None]),
+    )
+
+
 def chunks(array: Rows) -> Iterator[Array]:
     """Yield all samples in order, a few megabytes at a time."""
     step = max(1, CHUNK_VALUES // max(1, math.prod(array.shape[1:])))
@@ -149,6 +161,13 @@ def spread_subset(array: Rows) -> Array:
     """Return up to 512 samples spread over `array`, and fewer if they are large."""
     most = max(2, min(512, 2 * CHUNK_VALUES // math.prod(array.shape[1:])))
     return take(array, spaced_rows(len(array), most))
+
+
+def spread_together(arrays: Sequence[Rows]) -> list[Array]:
+    """Return the same samples of each array: those that `spread_subset` takes from the last."""
+    last = spread_subset(arrays[-1])
+    rows = spaced_rows(len(arrays[-1]), len(last))
+    return [*(take(array, rows) for array in arrays[:-1]), last]
 
 
 def first_not_finite(samples: Array) -> int | None:

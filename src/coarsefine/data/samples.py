@@ -1,10 +1,14 @@
-"""The interface between any kind of data and the trainer."""
+"""The source of batches: it reads a region of each sample at a level.
+
+A region is a whole sample, a window or a patch. Subclasses differ in where the samples are stored
+and in how regions are placed. Code outside this package uses only what `Samples` declares.
+"""
 
 import itertools
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,7 +17,10 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch, Entry, pair_entries
+from coarsefine.data.cases import Case
 from coarsefine.data.rows import Array, spaced_rows
+from coarsefine.data.sources import SCAN_SECONDS, as_array, check_finite
+from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
 from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.devices import to_device
@@ -21,7 +28,9 @@ from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed
 from coarsefine.runtime.threads import map_ahead
 
-SCAN_SECONDS = 5.0
+FALLBACK_GB = 0.25
+"""With the cache off, this much memory still holds the few samples that checks read repeatedly."""
+EXCERPT_SAMPLES = 32
 PART_VALUES = 2**26
 """A device restricts so many at a time, since a coarse level's batch may be large."""
 T = TypeVar("T")
@@ -43,23 +52,58 @@ class Samples(ABC):
     count: int
     entries: tuple[Entry, ...] = pair_entries()
     """What each tensor of a batch is."""
+    patch: Level | None = None
+    """The size of the region that counts as full resolution. None is the whole sample."""
+    cases: Sequence[Case] = ()
+    """The whole samples from which a `patch` is cut. They are scored by sliding windows."""
+    pads = False
+    """Whether the first target may have cells that only fill up a patch, and are marked so."""
+    enough_to_score = 2048
+    """With no validation data, the metrics come from so many training samples."""
+    is_repeatable = False
+    """Whether `fetch` gives the same values for a sample every time."""
+    reloads_samples = False
+    """Whether every read loads a whole sample again, however little of it is needed."""
     loader_batch_size: int | None = None
     """The batch size of the loader that the samples came from, if they did."""
     makes_own_batches = False
+    """Whether a loader decides what is in each batch, so that samples cannot be fetched."""
     loads_in_background = False
     replicas = 1
     """The number of ranks among which a loader's own sampler has divided the samples."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store | None) -> None:
         self.resampling, self.waiting = Stopwatch(), Stopwatch()
+        self._cache, self._cache_name = store or Store(FALLBACK_GB), object()
         self._device: torch.device | None = None
         self._thread = threading.get_ident()
 
     @abstractmethod
-    def peek(self, count: int) -> Batch:
-        """Return `count` samples at full resolution, repeated if there are fewer."""
+    def fetch(
+        self, rows: Array, level: Level | None = None, positions: Array | None = None
+    ) -> Batch:
+        """Return a region of each of the samples `rows`, by default at full resolution.
 
-    @abstractmethod
+        `positions` place the regions, and come from the method of that name.
+        """
+
+    def positions(self, level: Level, seed: int, seen: int, count: int) -> Array | None:
+        """Return a row of random numbers for each region of a batch, if there is a choice."""
+        return window_positions(level, seed, seen, count)
+
+    def order(self, batch_size: int, seed: int, seen: int) -> Iterator[Array]:
+        """Yield the numbers of the samples in each batch of `stream`."""
+        # A batch runs on into the next epoch, so every batch is full and no sample is dropped.
+        epoch, offset = divmod(seen, self.count)
+        queue = np.empty(0, np.int64)
+        while True:
+            while len(queue) < batch_size:
+                generator = np.random.default_rng(derive_seed(seed, "epoch", epoch))
+                queue = np.concatenate([queue, generator.permutation(self.count)[offset:]])
+                epoch, offset = epoch + 1, 0
+            rows, queue = queue[:batch_size], queue[batch_size:]
+            yield rows
+
     def stream(
         self,
         level: Level,
@@ -69,18 +113,57 @@ class Samples(ABC):
         group: ProcessGroup = SINGLE_PROCESS,
     ) -> Iterator[Batch]:
         """Yield shuffled batches without end, from the point where `seen` samples were drawn."""
+        shard = group.shard(batch_size)
 
-    @abstractmethod
+        def batch(order: tuple[int, Array]) -> Batch:
+            first, rows = order
+            positions = self.positions(level, seed, first, batch_size)
+            return self.fetch(rows[shard], level, None if positions is None else positions[shard])
+
+        firsts = itertools.count(seen, batch_size)
+        return self._batches(batch, zip(firsts, self.order(batch_size, seed, seen), strict=False))
+
     def ordered(
         self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS
     ) -> Iterator[Batch]:
         """Yield one pass at full resolution, over all samples or about `most` of them."""
+        rows, step = self.spread_rows(most, group), group.largest_shard(batch_size)
+        for start in range(0, len(rows), step):
+            yield self.fetch(rows[start : start + step])
 
-    @abstractmethod
     def shuffled(
         self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
     ) -> Iterator[Batch]:
         """Yield one pass of whole batches at full resolution, leaving `stream` undisturbed."""
+        rows = np.random.default_rng(seed).permutation(self.count)
+        for end in range(batch_size, self.count + 1, batch_size):
+            yield self.fetch(rows[end - batch_size : end][group.shard(batch_size)])
+
+    def spread_rows(self, most: int | None, group: ProcessGroup) -> Array:
+        """Return this rank's share of the numbers of all samples, or of `most` of them."""
+        rows = spaced_rows(self.count, most or self.count)
+        return rows[group.shard(len(rows))]
+
+    def peek(self, count: int) -> Batch:
+        """Return `count` samples at full resolution, repeated if there are fewer."""
+        return self.fetch(np.resize(spaced_rows(self.count, count), count))
+
+    def excerpt(self) -> list[Array]:
+        """Return each entry of a spread of the samples, to measure its values."""
+        batch = self.peek(min(EXCERPT_SAMPLES, self.count))
+        return [as_array(tensor, "samples") for tensor in batch.tensors]
+
+    def for_trial(self) -> "Samples":
+        """Return samples of which two are quick to score."""
+        return self
+
+    def decoded(self) -> Any:
+        """Return the data in a form that opens without decoding it again, if there is one."""
+        return None
+
+    def checksum(self, thorough: bool) -> str | None:
+        """Return a checksum of the values, or None if they may differ from one read to the next."""
+        return None
 
     def all_targets(self) -> Iterator[Tensor]:
         """Yield the targets in chunks. Where that means decoding samples, only for some seconds."""
@@ -96,8 +179,22 @@ class Samples(ABC):
         """Yield the targets that are looked at before training."""
         return self.all_targets()
 
+    def check_finite_targets(self, name: str, thorough: bool) -> None:
+        """Refuse NaN and infinity in the first target. Errors call the samples `name`."""
+        done = 0
+        for chunk in self.all_targets() if thorough else self.targets_to_check():
+            check_finite(as_array(chunk, name), f"{name} targets", done)
+            done += len(chunk)
+
     def expect_labels(self, classes: int | None, ignore_index: int) -> None:  # noqa: B027
         """Say how the labels are numbered, so that those not yet seen are checked when read."""
+
+    def prepare_sampling(self) -> None:  # noqa: B027
+        """Do now what placing the regions needs, so that it does not count as training."""
+
+    def cached(self, what: Hashable, make: Callable[[], T], required: bool = False) -> T:
+        """Return something that is made from the samples, as `Store.cached` does."""
+        return self._cache.cached((self._cache_name, what), make, required)
 
     def remembered(self, what: str, find: Callable[[], Any], *settings: object) -> Any:
         """Return what `find` finds in the samples. Large ones keep it, as JSON, for later runs."""
@@ -125,6 +222,14 @@ class Samples(ABC):
     def cache_levels(self, levels: Sequence[Level]) -> None:  # noqa: B027
         """Cache `levels` from now on, and no others. All ranks call it together."""
 
+    def bytes_at(self, level: Level) -> int:
+        """Return what all samples take in the cache at `level`. It is 0 if none are cached."""
+        return 0
+
+    def lacks_room_for(self, level: Level) -> bool:
+        """Return whether a level would be cached but for its size, and so is made on the fly."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Free the cached levels, and keep for later runs those that are to be kept."""
 
@@ -143,6 +248,11 @@ class Samples(ABC):
             parts = batch.split(min(len(batch), math.ceil(batch.inputs.numel() / PART_VALUES)))
             moved = [part.map(lambda x: to_device(x, device)).at(level) for part in parts]
             return moved[0] if len(moved) == 1 else Batch.concatenate(moved)
+
+    @property
+    def oversamples_rare_classes(self) -> bool:
+        """Whether regions are placed on rare classes, the more so the smaller they are."""
+        return False
 
     @property
     def epoch_size(self) -> int:
@@ -175,62 +285,3 @@ def window_positions(level: Level, seed: int, seen: int, count: int) -> Array | 
         return None
     generator = np.random.default_rng(derive_seed(seed, "windows", seen))
     return generator.random((count, len(level.grid)))
-
-
-class IndexedSamples(Samples):
-    """Samples that can be fetched by number."""
-
-    @abstractmethod
-    def fetch(
-        self, rows: Array, level: Level | None = None, positions: Array | None = None
-    ) -> Batch:
-        """Return the samples `rows`, by default at full resolution."""
-
-    def peek(self, count: int) -> Batch:
-        return self.fetch(np.resize(spaced_rows(self.count, count), count))
-
-    def order(self, batch_size: int, seed: int, seen: int) -> Iterator[Array]:
-        """Yield the numbers of the samples in each batch of `stream`."""
-        # A batch runs on into the next epoch, so every batch is full and no sample is dropped.
-        epoch, offset = divmod(seen, self.count)
-        queue = np.empty(0, np.int64)
-        while True:
-            while len(queue) < batch_size:
-                generator = np.random.default_rng(derive_seed(seed, "epoch", epoch))
-                queue = np.concatenate([queue, generator.permutation(self.count)[offset:]])
-                epoch, offset = epoch + 1, 0
-            rows, queue = queue[:batch_size], queue[batch_size:]
-            yield rows
-
-    def stream(
-        self,
-        level: Level,
-        batch_size: int,
-        seed: int,
-        seen: int,
-        group: ProcessGroup = SINGLE_PROCESS,
-    ) -> Iterator[Batch]:
-        shard = group.shard(batch_size)
-
-        def batch(order: tuple[int, Array]) -> Batch:
-            first, rows = order
-            positions = window_positions(level, seed, first, batch_size)
-            return self.fetch(rows[shard], level, None if positions is None else positions[shard])
-
-        firsts = itertools.count(seen, batch_size)
-        return self._batches(batch, zip(firsts, self.order(batch_size, seed, seen), strict=False))
-
-    def ordered(
-        self, batch_size: int, most: int | None = None, group: ProcessGroup = SINGLE_PROCESS
-    ) -> Iterator[Batch]:
-        rows = spaced_rows(self.count, most or self.count)
-        rows, step = rows[group.shard(len(rows))], group.largest_shard(batch_size)
-        for start in range(0, len(rows), step):
-            yield self.fetch(rows[start : start + step])
-
-    def shuffled(
-        self, batch_size: int, seed: int, group: ProcessGroup = SINGLE_PROCESS
-    ) -> Iterator[Batch]:
-        rows = np.random.default_rng(seed).permutation(self.count)
-        for end in range(batch_size, self.count + 1, batch_size):
-            yield self.fetch(rows[end - batch_size : end][group.shard(batch_size)])

@@ -1,4 +1,8 @@
-"""Storage for cached arrays: memory while the budget lasts, then disk. A machine holds one copy."""
+"""The cache: memory while its budget lasts, then disk. With a `Key`, an entry outlives the run.
+
+All that a run caches is taken from this one budget. The ranks of a machine share one copy of the
+arrays.
+"""
 
 import json
 import math
@@ -8,10 +12,10 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
@@ -32,6 +36,7 @@ from coarsefine.runtime.distributed import (
 
 REMEDY = "Point COARSEFINE_CACHE at a disk with room, or turn the cache off."
 LARGE = 10**9
+T = TypeVar("T")
 
 
 class Store(Allocator):
@@ -53,6 +58,7 @@ class Store(Allocator):
         )
         self.disk = DiskCache(self.folder, int(disk_gb * 1e9)) if disk_gb else None
         self._machine = machine
+        self._values: dict[Hashable, Any] = {}
         self._writers: list[threading.Thread] = []
         self._descriptors: dict[int, int] = {}
         """The open file behind each mapped array, by the array's address."""
@@ -72,11 +78,21 @@ class Store(Allocator):
         weakref.finalize(array, self._release, size)
         return array
 
-    def reserve(self, size: int) -> bool:
-        """Take `size` bytes for each rank from the memory budget, if it has them."""
-        if fits := size * self._machine.size <= self.free_bytes:
-            self.free_bytes -= size * self._machine.size
-        return fits
+    def cached(self, name: Hashable, make: Callable[[], T], required: bool = False) -> T:
+        """Return what `make` returns, and hold it in this process's memory if the budget allows.
+
+        The value has `nbytes`, or is a list of such. A `required` one is held in any case.
+        """
+        if name in self._values:
+            value: T = self._values[name]
+            return value
+        value = make()
+        parts: list[Any] = value if isinstance(value, list) else [value]
+        size = self._machine.size * sum(part.nbytes for part in parts)
+        if required or size <= self.free_bytes:
+            self._values[name] = value
+            self.free_bytes -= size
+        return value
 
     def has_room(self, size: int) -> bool:
         """Return whether an array of `size` bytes fits in memory or on the disk."""
@@ -87,8 +103,8 @@ class Store(Allocator):
 
         The ranks of a machine call it together.
         """
-        if (disk := self.disk) is not None:
-            is_cached = self._machine.run_on_leader(lambda: disk.build(key, size, make))
+        if self.disk is not None:
+            is_cached = self._machine.run_on_leader(lambda: self.save(key, size, make))
             if arrays := self.open_cached(key) if is_cached else None:
                 return arrays
             if size > LARGE and self._machine.is_leader:
@@ -111,11 +127,15 @@ class Store(Allocator):
         )
         return json.loads(text.tobytes())
 
+    def save(self, key: Key, size: int, make: Make) -> bool:
+        """Write the arrays from `make` for later runs. Return whether the disk had room."""
+        return self.disk is not None and self.disk.build(key, size, make)
+
     def save_later(self, key: Key, array: Array) -> None:
         """Write a finished array to the disk cache, while training goes on."""
         if self.disk is not None and self._machine.is_leader:
             arguments = key, array.nbytes, lambda _: [array]
-            self._writers.append(threading.Thread(target=self.disk.build, args=arguments))
+            self._writers.append(threading.Thread(target=self.save, args=arguments))
             self._writers[-1].start()
 
     def finish_writing(self) -> None:

@@ -115,6 +115,12 @@ def check_same_entries(
         )
 
 
+def is_list_of_arrays(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and bool(getattr(value[0], "shape", ()))
+
+
 def _size(value: Any) -> tuple[int, int]:
     shape = getattr(value, "shape", ())
+    if is_list_of_arrays(value):
+        shape = (len(value), *value[0].shape)
     return len(shape), math.prod(shape)

@@ -21,6 +21,8 @@ def cut_into_tiles(
     `edges` are in cells of the targets.
     """
     cases = list(open_cases(data, name, store))
+    if len(cases[0].parts) > 2:
+        raise CoarsefineError("A restoration has one input and one target. Join them as channels.")
     dims, scale = len(cases[0].grid), max(1, cases[0].target_grid[0] // cases[0].grid[0])
     if len(edges) not in (1, dims):
         raise CoarsefineError(f"patch must be one edge or {dims}; got {len(edges)}.")

@@ -3,7 +3,6 @@
 import torch
 
 from coarsefine.data.batch import Batch
-from coarsefine.data.samples import IndexedSamples
 from coarsefine.estimators.base import Estimator
 from coarsefine.executors.replica import Term
 from coarsefine.grids.level import Level
@@ -52,7 +51,6 @@ class FixedSamples(Estimator):
     """Unaugmented samples with their numbers, for an executor that stores something for each."""
 
     def __init__(self, problem: Problem, stage: Stage, seen: int, group: ProcessGroup) -> None:
-        assert isinstance(problem.train, IndexedSamples)
         self._problem, self._train, self._level = problem, problem.train, stage.level
         self._order = problem.train.order(stage.batch_size, problem.config.seed, seen)
         self._shard = group.shard(stage.batch_size)

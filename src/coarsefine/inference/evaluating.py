@@ -9,13 +9,14 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.batch import Batch
+from coarsefine.data.cases import open_cases
+from coarsefine.data.opening import open_samples
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
-from coarsefine.data.sources import open_samples
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.trained_run import CHECKED_SAMPLES, TrainedRun
-from coarsefine.io.catalogue import Split
+from coarsefine.io.catalogue import Split, stacked_pair
 from coarsefine.io.folders.masks import are_colours
 from coarsefine.io.labels import (
     binarised,
@@ -30,7 +31,7 @@ from coarsefine.io.splits import Splitter
 from coarsefine.runtime.devices import without_tf32
 from coarsefine.tasks.problem import check_problem
 from coarsefine.tasks.restoration.pairs import for_scoring
-from coarsefine.training.evaluation import score, score_cases
+from coarsefine.training.evaluation import score
 
 
 def evaluate(
@@ -44,10 +45,12 @@ def evaluate(
     preprocessor = replace(trained.preprocessor, fills_missing=catalogue.missing)
     corruption = trained.data.corruption
     samples: Samples
-    if isinstance(data, list):
-        samples = PatchSamples(data, tuple(trained.data.input_shape[1:]), catalogue.missing)
-        trained.check_scale((case.name, case.inputs) for case in data[:CHECKED_SAMPLES])
+    if catalogue.for_patches:
+        cases = open_cases(data, split, None)
+        samples = PatchSamples(cases, tuple(trained.data.input_shape[1:]), catalogue.missing)
+        trained.check_scale((case.name, case.inputs) for case in cases[:CHECKED_SAMPLES])
     else:
+        data = stacked_pair(data)
         trained.check_rows(data[0])
         if corruption is not None:
             data, corruption = for_scoring(corruption, data, str(path))
@@ -57,10 +60,7 @@ def evaluate(
     problem = check_problem(trained.model, samples, None, preprocessor, known, str(path))
     forward = partial(Batch.call, model=trained.model)
     with without_tf32(problem.device):
-        if isinstance(samples, PatchSamples):
-            sums = score_cases(trained.model, forward, problem, samples)
-        else:
-            sums = score(trained.model, forward, problem, samples.ordered(trained.batch_size))
+        sums = score(trained.model, forward, problem, samples, trained.batch_size)
     found: dict[str, Any] = {"split": split, "samples": samples.count, "metrics": sums.result()}
     if sums.dice is not None:
         classes = [str(problem.metrics.class_names[label]) for label in sums.dice.foreground]

@@ -119,7 +119,7 @@ class ExternalLoop:
         device = device_and_dtype(model)[0]
         loss = recipe.loss or _stand_in_loss
         config = TrainConfig.of(recipe, steps=steps, loss=loss, device=device, tuning=tuning)
-        with prepared(model, TrainingData(data, may_cut=False), config) as given:
+        with prepared(model, TrainingData(data, marks_padding=False), config) as given:
             problem, _ = decide_pretrained(model, given)
             sizes = choose_batch_sizes(problem, methods.counts_windows(method, problem))
             self._replica = Replica(model, config, problem.objective, problem.example())

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
@@ -14,10 +15,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.cases import open_cases
 from coarsefine.data.mappings import picked
+from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import window_positions
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError
+from coarsefine.grids.level import Grid
 from coarsefine.integrations.external_loop import ExternalLoop, copy_in, supported_method
 from coarsefine.plan import Method
 from coarsefine.runtime.torch_compat import tensors_in
@@ -46,6 +50,7 @@ class CoarseToFine(Callback):
         kinds: As in `fit`.
         periodic: As in `fit`.
         pretrained: As in `fit`. It affects the levels, since the optimizer is the module's own.
+        patch: As in `fit`. `training_step` then gets one random patch of each sample in a batch.
     """
 
     def __init__(
@@ -59,9 +64,12 @@ class CoarseToFine(Callback):
         kinds: Mapping[str, str] | None = None,
         periodic: bool | Sequence[int] | None = None,
         pretrained: bool | None = None,
+        patch: int | Sequence[int] | None = None,
     ) -> None:
         self._method, self._network, self._keys = supported_method(method), network, keys
-        self._recipe = Recipe(task=task, kinds=kinds, periodic=periodic, pretrained=pretrained)
+        self._recipe = Recipe(
+            task=task, kinds=kinds, periodic=periodic, pretrained=pretrained, patch=patch
+        )
         self._users_min_steps: int | None = None
         self._preprocess = preprocess
         self._loop: ExternalLoop | None = None
@@ -76,7 +84,10 @@ class CoarseToFine(Callback):
         tensors, loop = columns.values, self._loop or self._plan(trainer, pl_module, columns)
         self._hold_early_stop(trainer, loop)
         level, self._is_full_size = loop.begin_step(trainer.global_step), False
-        full = Batch(tuple(tensor.data for tensor in tensors), loop.problem.train.entries)
+        train = loop.problem.train
+        full = Batch(tuple(tensor.data for tensor in tensors), train.entries)
+        if train.patch is not None:
+            full = self._patches(full, train.patch.grid, trainer.global_step, batch_idx)
         inputs = slice(full.input_count)
         self._recent.append(Batch(full.tensors[inputs], full.entries[inputs]).clone())
         coarse = full.at(level, window_positions(level, trainer.global_step, batch_idx, len(full)))
@@ -84,7 +95,7 @@ class CoarseToFine(Callback):
         for tensor, values in zip(tensors, coarse.tensors, strict=True):
             self._undo.callback(setattr, tensor, "data", tensor.data)
             rounds = values.is_floating_point() and not tensor.is_floating_point()
-            tensor.data = (values.round() if rounds else values).to(tensor.dtype).contiguous()
+            tensor.data = (values.round() if rounds else values).to(tensor).contiguous()
         self._undo.enter_context(loop.computing(level, tensors[0]))
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -118,6 +129,17 @@ class CoarseToFine(Callback):
     ) -> None:
         self._recent.clear()  # The device may be out of memory.
         self.on_train_end(trainer, pl_module)
+
+    def _patches(self, batch: Batch, grid: Grid, step: int, number: int) -> Batch:
+        """Return a patch of each sample of the epoch's batch `number`, on the batch's device."""
+        assert self._loop is not None
+        cases = open_cases(Columns(batch.tensors, batch.entries), "a batch", None)
+        kinds = {entry.name: entry.kind for entry in batch.entries}
+        samples = PatchSamples(cases, grid, kinds=kinds, marks_padding=False)
+        samples.expect_labels(None, self._loop.problem.task.ignore_index)
+        positions = samples.positions(samples.patch, step, number * len(batch), len(batch))
+        patches = samples.fetch(np.arange(len(batch)), positions=positions)
+        return patches.map(lambda tensor: tensor.to(batch.inputs.device))
 
     def _restore_full_size(self) -> None:
         self._undo.close()

@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from coarsefine.config.training import Recipe
-from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch
 from coarsefine.data.mappings import with_keys
-from coarsefine.data.samples import window_positions
 from coarsefine.data.structure import as_batch
 from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.grids.level import Level
@@ -50,6 +48,7 @@ class CoarseLoader:
         kinds: As in `fit`.
         periodic: As in `fit`.
         pretrained: As in `fit`. It affects the levels, since the optimizer is the loop's own.
+        patch: As in `fit`. A batch then has one random patch of each of its samples.
     """
 
     def __init__(
@@ -71,11 +70,18 @@ class CoarseLoader:
         kinds: Mapping[str, str] | None = None,
         periodic: bool | Sequence[int] | None = None,
         pretrained: bool | None = None,
+        patch: int | Sequence[int] | None = None,
     ) -> None:
         if (epochs is None) == (steps is None):
             raise CoarsefineError("Give one of epochs and steps, to spread the levels over.")
         recipe = Recipe(
-            task=task, loss=loss, keys=keys, kinds=kinds, periodic=periodic, pretrained=pretrained
+            task=task,
+            loss=loss,
+            keys=keys,
+            kinds=kinds,
+            periodic=periodic,
+            pretrained=pretrained,
+            patch=patch,
         )
         check_integer("first_epoch", first_epoch, 0)
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -119,8 +125,9 @@ class CoarseLoader:
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         loop, problem = self._loop, self._loop.problem
-        cached = isinstance(problem.train, ArraySamples)
-        source: Any = self._loader.batch_sampler if cached else self._loader
+        source: Any = (
+            self._loader if problem.train.makes_own_batches else self._loader.batch_sampler
+        )
         try:
             for item in source:
                 level = loop.begin_step(self._step)
@@ -133,19 +140,18 @@ class CoarseLoader:
                 loop.restore_full_size(self._calibration_batches())
 
     def _batch_at(self, level: Level, item: Any) -> Batch:
-        """Return a batch at `level`. `item` is the numbers of cached samples, or else a batch."""
-        train = self._loop.problem.train
-        if isinstance(train, ArraySamples):
-            train.cache_levels([level])
-            positions = window_positions(level, 0, self._step, len(item))
-            return train.fetch(np.array(item), level, positions)
-        batch = Batch(as_batch(item, "a batch of loader", batched=True).tensors, train.entries)
-        return batch.at(level, window_positions(level, 0, self._step, len(batch)))
+        """Return a batch at `level`. `item` is a batch, or else the numbers of its samples."""
+        train, seen = self._loop.problem.train, self._step * (self._loader.batch_size or 1)
+        if train.makes_own_batches:
+            batch = Batch(as_batch(item, "a batch of loader", batched=True).tensors, train.entries)
+            return batch.at(level, train.positions(level, 0, seen, len(batch)))
+        train.cache_levels([level])
+        return train.fetch(np.array(item), level, train.positions(level, 0, seen, len(item)))
 
     def _calibration_batches(self) -> Iterator[Batch]:
         problem = self._loop.problem
         size = min(problem.train.count, problem.train.loader_batch_size or 1)
-        if isinstance(problem.train, ArraySamples):
+        if not problem.train.makes_own_batches:
             size = min(size, self._loader.batch_size or size)
         reseed(self._step, "calibration")
         count = min(MOST_CALIBRATION_BATCHES, math.ceil(CALIBRATION_SAMPLES / size))

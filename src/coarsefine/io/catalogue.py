@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from coarsefine.data.cases import Case
+from coarsefine.data.columns import Column, stacked
 from coarsefine.data.rows import Array, Rows
 from coarsefine.tasks.task import TORCH_IGNORE
 
@@ -13,12 +13,17 @@ PADDING = TORCH_IGNORE
 """The label around a mask that was padded to the common grid."""
 
 Pair = tuple[Rows, Rows]
-Split = Pair | list[Case]
-"""The inputs and targets of one split: stacked, or as cases from which patches are cut."""
+Split = tuple[Column, Column]
+"""The inputs and the targets of one split."""
 
 
-def sample_count(split: Split) -> int:
-    return len(split[0] if isinstance(split, tuple) else split)
+def stacked_pair(split: Split) -> Pair:
+    """Return a split from which no patches are cut, as its two arrays."""
+    return stacked(split[0]), stacked(split[1])
+
+
+def spatial_axes(split: Split) -> int:
+    return split[0].ndim - 2
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ class Catalogue:
     """Whether each file is standardised by itself."""
     patch: list[int] | None = None
     """The size of the samples into which files were cut, if they were."""
+    for_patches: bool = False
+    """Whether the samples keep their own sizes, and the model takes random patches of them."""
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples, or on missing cells."""
     fitting: str | None = None

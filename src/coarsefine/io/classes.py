@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.data.columns import stacked
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.rows import is_small
 from coarsefine.data.store import Store
@@ -130,9 +131,9 @@ def _as_objects(
 
 def _rows_of_untrained_tags(task: Task, splits: list[Split]) -> list[int] | None:
     train, val = splits[0], splits[-1]
-    if not (task.multi_label and isinstance(train, tuple) and is_small(train[1])):
+    if not (task.multi_label and not task.spatial and is_small(tags := stacked(train[1]))):
         return None
-    untrained = np.flatnonzero(~np.atleast_1d(train[1][:].any(0)))
+    untrained = np.flatnonzero(~np.atleast_1d(tags[:].any(0)))
     return rows_with_classes(val, set(untrained.tolist()), True) if len(untrained) else None
 
 

@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.cases import Case
-from coarsefine.data.regions import WHOLE, excerpts, samples_of, with_values
-from coarsefine.data.rows import Array, as_tensor, mapped
+from coarsefine.data.columns import blocks_of, map_values
+from coarsefine.data.regions import WHOLE, samples_of
+from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError
-from coarsefine.io.catalogue import PADDING, Split
+from coarsefine.io.catalogue import PADDING, Split, spatial_axes
 from coarsefine.tasks.task import VOID, Task, default_ignore_index, label_values
 
 MAX_CLASSES = 100_000
@@ -24,10 +23,8 @@ SCANNED_CELLS = 2**32
 
 def label_chunks(split: Split) -> Iterator[Tensor]:
     """Yield the targets piece by piece."""
-    if isinstance(split, tuple):
-        return ArraySamples(split).all_targets()
-    blocks = excerpts([case.scored_targets for case in split], len(split[0].grid), SCANNED_CELLS)
-    return (as_tensor(np.array(block)) for _, block in blocks)
+    blocks = blocks_of(split[1], spatial_axes(split), SCANNED_CELLS)
+    return (as_tensor(np.array(block)) for block in blocks)
 
 
 def labels_of(split: Split) -> set[int]:
@@ -37,14 +34,7 @@ def labels_of(split: Split) -> set[int]:
 
 def relabelled(split: Split, change: Callable[[Array], Array]) -> Split:
     """Return the split with `change` applied to each label as it is read."""
-    if isinstance(split, tuple):
-        return split[0], mapped(split[1], change)
-    return [
-        Case(
-            c.inputs, with_values(c.targets, change), c.name, with_values(c.scored_targets, change)
-        )
-        for c in split
-    ]
+    return split[0], map_values(split[1], change)
 
 
 def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:
@@ -59,9 +49,8 @@ def binarised(split: Split, ignored: int | None = None) -> Split:
 
 def rows_with_classes(split: Split, classes: set[int], multi_label: bool) -> list[int]:
     """Return for each of `classes` the first sample that has it."""
-    targets = samples_of(split[1]) if isinstance(split, tuple) else [c.targets for c in split]
     rows = []
-    for row, target in enumerate(targets):
+    for row, target in enumerate(samples_of(split[1])):
         values = np.asarray(target[WHOLE])
         found = np.flatnonzero(values) if multi_label else np.unique(values)
         if not classes.isdisjoint(found.tolist()):

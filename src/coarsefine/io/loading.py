@@ -12,21 +12,22 @@ import numpy as np
 from coarsefine.config.options import values_of
 from coarsefine.config.reading import CORRUPTING, ReadOptions
 from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.cases import open_cases
+from coarsefine.data.columns import some_samples, spread_values
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.data.intensity_range import MEASURED_SAMPLES, quantile_range
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
-from coarsefine.data.regions import Sample, excerpts, samples_of, spread_cells
-from coarsefine.data.rows import Array, Rows, first_not_finite, spaced_rows, spread_subset, subset
+from coarsefine.data.regions import spread_cells
+from coarsefine.data.rows import Array, Rows, first_not_finite, spaced_rows, spread_subset
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, NotFiniteError, each_warning_once, format_shape, warn
 from coarsefine.io import layouts
-from coarsefine.io.arrays.axes import channels_first
-from coarsefine.io.catalogue import Catalogue, Pair, Split, sample_count
+from coarsefine.io.catalogue import Catalogue, Pair, Split, spatial_axes, stacked_pair
 from coarsefine.io.classes import read_classes
 from coarsefine.io.description import PLAIN_CHOICES, Description
 from coarsefine.io.labels import MAX_GREY_LEVELS
@@ -50,8 +51,6 @@ COUNTED_BY_OUTCOME = {
     *("val_fraction", "split_seed", "group"),
 }
 """The options for which a cache key has what they led to, since a resumed run spells them out."""
-MEASURED_CELLS = 2**23
-"""How many cells of a data set of cases give its mean and deviation."""
 
 
 @dataclass(frozen=True)
@@ -138,8 +137,8 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     key = splitter.key.given(division.train_rows, division.val_rows)
 
     for name, split in zip(("train", "val"), splits, strict=False):
-        if isinstance(split, tuple) and not catalogue.missing:
-            _check_long_arrays(split, name, path, store, key.part(name))
+        if not (catalogue.for_patches or catalogue.missing):
+            _check_long_arrays(stacked_pair(split), name, path, store, key.part(name))
 
     corruption = None
     if options.restoration is not None:
@@ -152,11 +151,12 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     classes = read_classes(task, splits, catalogue, options, store, key)
     task, splits = classes.task, classes.splits
 
-    train = splits[0]
+    train = inputs, targets = splits[0]
+    dims = spatial_axes(train)
     # With one scale for both, a network that passes its input on gives the clean values.
-    scaled = _some(train, "targets" if corruption and not corruption.paired else "inputs")
+    scaled = spread_values(targets if corruption and not corruption.paired else inputs, dims)
     scale = _measure_scale(scaled, "inputs", catalogue.missing)
-    dtype = train[0].inputs.dtype if isinstance(train, list) else train[0].dtype
+    measured = some_samples(inputs, spaced_rows(len(inputs), MEASURED_SAMPLES))
     description = Description(
         task,
         list(first.inputs.shape[1:]),
@@ -165,13 +165,13 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
         list(scale.mean),
         list(scale.std),
         channel_axis=catalogue.channel_axis,
-        image_dtype=None if catalogue.channel_axis else catalogue.image_dtype or dtype.name,
+        image_dtype=None if catalogue.channel_axis else catalogue.image_dtype or inputs.dtype.name,
         painted_masks=classes.painted,
         target_names=catalogue.target_names,
         corruption=corruption,
         rate=catalogue.rate,
         own_scale=catalogue.own_scale,
-        patches=isinstance(samples, PatchSamples),
+        patches=catalogue.for_patches,
         spacing=catalogue.spacing,
         channel_files=catalogue.channel_files,
         fitting=catalogue.fitting,
@@ -180,10 +180,10 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
         mask_values=classes.values,
         unlabelled_value=classes.unlabelled,
         choices={**catalogue.choices, "objects": bool(options.objects)},
-        input_range=quantile_range(_some_inputs(train)),
+        input_range=quantile_range(measured),
     )
     if not (task.labelled or task.multi_label):
-        some = _some(train, "targets")
+        some = spread_values(targets, dims)
         some = some.reshape(len(some), description.outputs, -1)
         scale = _measure_scale(some, "targets", catalogue.missing and task.spatial)
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
@@ -228,7 +228,7 @@ def _corrupted(
     splits: list[Split], options: ReadOptions, store: Store, origin: str | None
 ) -> tuple[list[Split], Corruption]:
     assert options.restoration is not None
-    pairs: list[Pair] = [split for split in splits if isinstance(split, tuple)]
+    pairs = [stacked_pair(split) for split in splits]
     values = spread_cells(pairs[0][1])
     corruption = choose_corruption(options.restoration, *sample_of_pair(pairs[0]), values)
     check_same_form(corruption, *sample_of_pair(pairs[-1]), f"The {origin} split")
@@ -239,11 +239,11 @@ def _checked_samples(
     splits: list[Split], options: ReadOptions, catalogue: Catalogue, origin: str | None
 ) -> Samples:
     """Return the training samples as a step will see them, if the splits are alike."""
-    train, val = splits[0], splits[-1]
-    if isinstance(train, list) or isinstance(val, list):
-        assert isinstance(train, list)
-        patch = patch_of(train, options.patch_edges, catalogue.spacing)
-        return PatchSamples(train, patch, catalogue.missing)
+    if catalogue.for_patches:
+        cases = open_cases(splits[0], "train", None)
+        patch = patch_of(cases, options.patch_edges, catalogue.spacing)
+        return PatchSamples(cases, patch, catalogue.missing)
+    train, val = stacked_pair(splits[0]), stacked_pair(splits[-1])
     if options.patch is not None and options.restoration is None:
         raise CoarsefineError(
             "--patch is for masks, fields and restoration, and each of these samples has one class "
@@ -269,25 +269,6 @@ def _checked_samples(
     elif is_unnamed and _look_like_label_maps(targets):
         warn("The targets are a few whole numbers stored as floats. For masks, add --task segment.")
     return ArraySamples(train)
-
-
-def _some(split: Split, role: str) -> Array:
-    """Return a spread of the "inputs" or "targets", of shape (samples, channels, ...)."""
-    if isinstance(split, tuple):
-        array = split[0] if role == "inputs" else split[1]
-        has_channels = role == "inputs" or array.ndim != split[0].ndim - 1 or array.ndim < 3
-        return spread_cells(array if has_channels else channels_first(array, "none"))
-    dims = len(split[0].grid)
-    blocks = excerpts([getattr(case, role) for case in split], dims, MEASURED_CELLS)
-    flat = [block.reshape(*block.shape[:-dims], -1) for _, block in blocks]
-    return np.atleast_2d(np.concatenate(flat, -1))[None]
-
-
-def _some_inputs(split: Split) -> list[Sample]:
-    rows = spaced_rows(sample_count(split), MEASURED_SAMPLES)
-    if isinstance(split, tuple):
-        return samples_of(subset(split[0], rows))
-    return [split[row].inputs for row in rows]
 
 
 def _check_task(catalogue: Catalogue, options: ReadOptions, path: Path) -> None:

@@ -8,7 +8,8 @@ from contextlib import suppress
 import numpy as np
 from PIL import ImageColor
 
-from coarsefine.data.regions import BLOCK_CELLS, samples_of, spread_blocks
+from coarsefine.data.columns import original_samples
+from coarsefine.data.regions import BLOCK_CELLS, spread_blocks
 from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.catalogue import Split
@@ -91,7 +92,7 @@ def named_background(given: int | str, names: Sequence[str]) -> int | None:
 
 def _some_masks(split: Split) -> Iterator[Array]:
     """Yield a few masks without their axes of length one. Of a very large one, yield a block."""
-    masks = samples_of(split[1]) if isinstance(split, tuple) else [c.scored_targets for c in split]
+    masks = original_samples(split[1])
     cells = 0
     for row in spaced_rows(len(masks), LOOKED_AT_MASKS).tolist():
         grid = masks[row].shape

@@ -12,11 +12,10 @@ from functools import partial
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.cases import Case
-from coarsefine.data.regions import LazySample, Sample, excerpts, samples_of
+from coarsefine.data.columns import masked
+from coarsefine.data.regions import excerpts, samples_of
 from coarsefine.data.rows import Array, LazyArray, Rows, Slices, is_channels_last, take
-from coarsefine.grids.windows import box_of
-from coarsefine.io.catalogue import PADDING, Catalogue, Split
+from coarsefine.io.catalogue import PADDING, Catalogue, Split, spatial_axes
 from coarsefine.io.description import Description
 
 NEAR_FLOAT_LIMIT = 1e38
@@ -65,10 +64,10 @@ def with_missing_cells(catalogue: Catalogue, has_label_maps: bool) -> Catalogue:
     """Return a catalogue whose inputs may hold NaN. A cell with no input at all has no label."""
 
     def changed(split: Split) -> Split:
-        if isinstance(split, list):
-            return list(map(_unlabelled_case, split)) if has_label_maps else split
-        inputs = split[0] if isinstance(split[0], LazyArray) else with_nan(split[0], math.nan)
-        return inputs, _unlabelled_rows(inputs, split[1]) if has_label_maps else split[1]
+        inputs, targets = split
+        if isinstance(inputs, np.ndarray):
+            inputs = with_nan(inputs, math.nan)
+        return inputs, masked(targets, inputs, PADDING) if has_label_maps else targets
 
     def load(read: Callable[[Array], Split], rows: Array) -> Split:
         return changed(read(rows))
@@ -79,12 +78,8 @@ def with_missing_cells(catalogue: Catalogue, has_label_maps: bool) -> Catalogue:
 
 def has_recurring_nan(split: Split) -> bool:
     """Return whether several samples are partly NaN. NaN in one alone is likelier to be damage."""
-    columns: list[list[Sample]]
-    if isinstance(split, list):
-        columns = [[case.inputs for case in split], [case.targets for case in split]]
-    else:
-        columns = [samples_of(array) for array in split if array.ndim >= split[0].ndim - 1]
-    dims = columns[0][0].ndim - 1
+    dims = spatial_axes(split)
+    columns = [samples_of(column) for column in split if column.ndim > dims]
     rows = {
         row
         for samples in columns
@@ -92,29 +87,3 @@ def has_recurring_nan(split: Split) -> bool:
         if 0 < np.isnan(block).mean() < 1
     }
     return len(rows) >= min(2, len(columns[0]))
-
-
-def _unlabelled(labels: Array, inputs: Array, channel_axis: int) -> Array:
-    missing = np.isnan(inputs).all(channel_axis).reshape(labels.shape)
-    return np.where(missing, PADDING, labels.astype(np.promote_types(labels.dtype, np.int16)))
-
-
-def _unlabelled_rows(inputs: Rows, labels: Rows) -> Rows:
-    if labels.size * inputs.shape[1] != inputs.size:
-        return labels
-
-    def read(rows: Array) -> Array:
-        return _unlabelled(take(labels, rows), take(inputs, rows), 1)
-
-    return LazyArray(read, labels.shape, np.promote_types(labels.dtype, np.int16))
-
-
-def _unlabelled_case(case: Case) -> Case:
-    def changed(labels: Sample) -> Sample:
-        def read(parts: Slices) -> Array:
-            return _unlabelled(labels[box_of(parts)], case.inputs[box_of(parts)], 0)
-
-        dtype = np.promote_types(labels.dtype, np.int16)
-        return LazySample(read, labels.shape, dtype) if labels.shape == case.grid else labels
-
-    return Case(case.inputs, changed(case.targets), case.name, changed(case.scored_targets))

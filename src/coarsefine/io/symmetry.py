@@ -14,7 +14,7 @@ from torch import Tensor
 from coarsefine.data.augment import Augment, flip_and_shift
 from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, as_tensor, take
 from coarsefine.grids.resample import resample
-from coarsefine.io.catalogue import Split
+from coarsefine.io.catalogue import Split, stacked_pair
 from coarsefine.io.description import Description
 from coarsefine.io.paths import words
 
@@ -42,12 +42,12 @@ def objections(train: Split, data: Description, shift: float) -> Objections:
     if not (task.labelled or task.multi_label):
         why = "the targets may be positions or directions"
         return Objections(why, why)
-    if task.spatial or not isinstance(train, tuple):
+    if task.spatial:
         found = Objections("a class in a mask may depend on a side or a direction")
     elif len(train[0]) < FEWEST_SAMPLES:
         found = Objections("there are too few samples to check that it leaves their classes alone")
     else:
-        found = _by_a_small_model(*train, data, shift)
+        found = _by_a_small_model(*stacked_pair(train), data, shift)
     for name in (name for name in names if SIDE_WORDS & set(words(name))):
         return found._replace(flip=f"the class {name!r} names a side")
     return found

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor, fx
 
-from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError
 from coarsefine.executors.pipeline.auxiliary import auxiliary_store, stored_dtype, stored_shape
@@ -112,7 +111,7 @@ class LayerProfile:
     def check_storable(self, pipeline: Pipeline) -> None:
         """Refuse auxiliary variables that have no fixed sample to belong to, or no room."""
         train, tuning = self._problem.train, self._replica.tuning
-        if not isinstance(train, ArraySamples):
+        if not train.is_repeatable:
             raise CoarsefineError(
                 f"The {pipeline.coupling} coupling stores a variable for each sample, but train is "
                 "read afresh for each batch: it draws at random, is cut into patches, is a loader "

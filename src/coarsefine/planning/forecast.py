@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from coarsefine.data.arrays import ArraySamples
 from coarsefine.estimators.allocation import work_units
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.plan import Stage
@@ -61,11 +60,8 @@ def _bytes(stage: Stage, replica: Replica, problem: Problem) -> dict[str, int]:
             p.nbytes * (WEIGHT_COPIES if p.requires_grad else 1) for p in model.parameters()
         )
     samples = math.ceil(stage.batch_size / (problem.group.size * problem.config.accumulate))
-    cache_bytes = 0
-    if isinstance(train, ArraySamples) and replica.tuning.cache and level.grid != problem.grid:
-        cache_bytes = 0 if train.lacks_room_for(level) else train.bytes_at(level)
     return {
         "weight_bytes": weights,
         "activation_bytes": round(sum(saved.values()) * samples / 2),
-        "cache_bytes": cache_bytes,
+        "cache_bytes": 0 if train.lacks_room_for(level) else train.bytes_at(level),
     }

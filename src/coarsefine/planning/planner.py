@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from coarsefine.data.arrays import ArraySamples
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.executors.replica import FORWARD_SHARE, Replica
 from coarsefine.grids.level import Level
@@ -116,8 +115,7 @@ class Planner:
                 self.probe.timer.stage_seconds(stage)
 
     def _warn_of_uncached_levels(self, plan: Plan) -> None:
-        if not isinstance(train := self._problem.train, ArraySamples):
-            return
+        train = self._problem.train
         for level in dict.fromkeys(stage.level.whole for stage in plan):
             if train.lacks_room_for(level):
                 self.probe.warnings.append(

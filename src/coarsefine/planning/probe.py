@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
-from coarsefine.data.patches import PatchSamples
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, describe, format_shape
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import RULES, Grid, Level, Rule, scaled
@@ -79,8 +78,9 @@ class Probe:
         self.is_restoration = problem.objective.spec.is_restoration
         self.has_spatial_targets, self.is_field = problem.task.spatial, problem.task.name == "field"
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
-        self.patches = problem.train if isinstance(problem.train, PatchSamples) else None
-        self._cuts_freely = self.patches is not None and target_grid == stored.grid
+        self.oversamples_rare_classes = problem.train.oversamples_rare_classes
+        self.reloads_samples = problem.train.reloads_samples
+        self._cuts_freely = problem.train.patch is not None and target_grid == stored.grid
         """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
         self.on_cpu = problem.device.type == "cpu"

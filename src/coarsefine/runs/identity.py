@@ -3,22 +3,14 @@
 The keys are stored in checkpoints and comparisons, and shown in errors. Never change one.
 """
 
-import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from coarsefine import methods
 from coarsefine.config.options import identity_of
 from coarsefine.config.training import Recipe, TrainConfig
-from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.augment import Augment
-from coarsefine.data.cases import Case
-from coarsefine.data.patches import PatchSamples
-from coarsefine.data.regions import excerpts
-from coarsefine.data.rows import CHUNK_VALUES, LazyArray, Rows, spaced_rows, take
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.executors.replica import Replica
@@ -26,10 +18,6 @@ from coarsefine.runtime.files import to_json
 from coarsefine.surgery.state import model_identity
 from coarsefine.surgery.state_dicts import state_of
 from coarsefine.tasks.problem import Problem
-
-HELD_VALUES, READ_VALUES = 2**28, 2**25
-"""How many values a checksum covers, of an array in memory and of one in files."""
-FEWEST_SAMPLES = 8
 
 
 def recipe_identity(replica: Replica, problem: Problem, thorough: bool = True) -> dict[str, Any]:
@@ -115,30 +103,5 @@ def _data_identity(samples: Samples | None, thorough: bool) -> str:
     if samples is None:
         return "absent"
     text = f"{samples.count} samples of {format_shape(samples.peek(1).inputs.shape[1:])}"
-    if isinstance(samples, ArraySamples):
-        text += f" (content {'-'.join(_checksum(array, thorough) for array in samples.arrays)})"
-    if isinstance(samples, PatchSamples) and isinstance(samples.cases, list):
-        text += f" (content {_checksum_of_cases(samples.cases, thorough)})"
-    return text
-
-
-def _checksum_of_cases(cases: list[Case], thorough: bool) -> str:
-    """Return a checksum of every shape, and of values spread over the cases."""
-    total = zlib.crc32(np.array([case.grid for case in cases], "<i8").data)
-    most = READ_VALUES if thorough else CHUNK_VALUES
-    for samples in ([case.inputs for case in cases], [case.targets for case in cases]):
-        for _, part in excerpts(samples, len(cases[0].grid), most):
-            total = zlib.crc32(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data, total)
-    return f"{total:08x}"
-
-
-def _checksum(array: Rows, thorough: bool) -> str:
-    """Return a checksum of all samples where that takes seconds, else of some spread over them."""
-    size, count = max(1, array.size // len(array)), FEWEST_SAMPLES
-    if thorough:
-        count = max(count, (READ_VALUES if isinstance(array, LazyArray) else HELD_VALUES) // size)
-    rows, total = spaced_rows(len(array), count), 0
-    for some in np.array_split(rows, min(len(rows), 1 + len(rows) * size // CHUNK_VALUES)):
-        part = take(array, some)
-        total = zlib.crc32(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data, total)
-    return f"{total:08x}"
+    checksum = samples.checksum(thorough)
+    return text if checksum is None else f"{text} (content {checksum})"

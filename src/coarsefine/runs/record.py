@@ -9,7 +9,6 @@ import torch
 from coarsefine import methods
 from coarsefine.config.options import flags_of, identity_of
 from coarsefine.data.fingerprints import SplitRecord
-from coarsefine.data.patches import PatchSamples
 from coarsefine.io.description import Description
 from coarsefine.planning.batch_size import given_batch_size
 from coarsefine.runs.setup import Setup
@@ -36,10 +35,7 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     if command is None:
         first = problem.train.peek(1)
         shapes = list(first.inputs.shape[1:]), list(first.targets.shape[1:])
-        corruption, patches = (
-            problem.preprocessor.corruption,
-            isinstance(problem.train, PatchSamples),
-        )
+        corruption, patches = problem.preprocessor.corruption, problem.train.patch is not None
         data = Description(problem.task, *shapes, corruption=corruption, patches=patches)
         if scales := problem.objective.spec.scales:
             data = replace(data, target_std=list(scales))
@@ -83,7 +79,7 @@ def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
     settled = {
         "method": methods.settings(config.method),
         "loss": problem.objective.spec.loss,
-        "patch": list(problem.grid) if isinstance(problem.train, PatchSamples) else given,
+        "patch": given if problem.train.patch is None else list(problem.grid),
         "optimizer": config.optimizer_name,
         "lr": setup.replica.updater.peak_lr,
         "weight_decay": weight_decay,

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from coarsefine.config.training import TrainConfig
-from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.tasks import losses
@@ -58,7 +57,7 @@ def built_in_loss(config: TrainConfig, task: Task, train: Samples) -> str:
         return "dice-ce" if task.spatial else "cross-entropy"
     if task.kind != "segment":
         return "cross-entropy" if task.labelled else "mse"
-    if isinstance(train, PatchSamples):
+    if train.oversamples_rare_classes:
         return "dice-ce"
     labels = train.peek(max(2, min(32, 2**22 // train.peek(1).targets.numel()))).targets
     counts = labels[labels != task.ignore_index].unique(return_counts=True)[1]

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,9 +100,9 @@ class Objective:
         targets = batch.targets
         real = targets != PATCH_PADDING if self.task.labelled else ~targets.isnan()
         return loss_without_padding(
-            lambda pair, y: self._loss_of(pair[0], Batch((pair[1], y), batch.entries), training),
-            (output, batch.inputs),
-            targets,
+            partial(self._loss_of, training=training),
+            output,
+            batch,
             real.reshape(len(real), -1, *real.shape[-dims:]).any(1),
         )
 

@@ -7,28 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coarsefine.data.batch import Batch
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.tasks.outputs import main_output
 
 
 def loss_without_padding(
-    loss: Callable[[Any, Tensor], Tensor], output: Any, targets: Tensor, real: Tensor
+    loss: Callable[[Any, Batch], Tensor], output: Any, batch: Batch, real: Tensor
 ) -> Tensor:
     """Return the loss over the cells that are `real`, a mask of shape (samples, *grid).
 
     A padded batch is scored sample by sample. Padding fills whole planes, also after a flip or a
-    shift, so those are dropped from the targets and from every output that has a grid.
+    shift, so those are dropped from every entry and every output that has a grid.
     """
     planes = [
         real.movedim(axis, 1).reshape(len(real), edge, -1).any(2)
         for axis, edge in enumerate(real.shape[1:], 1)
     ]
     if all(kept.all() for kept in planes):
-        return loss(output, targets)
+        return loss(output, batch)
     total = 0 * main_output(output).sum()  # On a coarse grid a thin sample may have no cell left.
     for row in real.flatten(1).any(1).nonzero().flatten().tolist():
         cropped = partial(_cropped, row=row, planes=planes)
-        value = loss(map_leaves(Tensor, cropped, output), cropped(targets))
+        tensors = [
+            tensor[row : row + 1] if entry.kind == "other" else cropped(tensor)
+            for tensor, entry in zip(batch.tensors, batch.entries, strict=True)
+        ]
+        value = loss(map_leaves(Tensor, cropped, output), Batch(tuple(tensors), batch.entries))
         total = total + value * real[row].sum()
     return total / real.sum().clamp(min=1)
 

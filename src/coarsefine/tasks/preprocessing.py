@@ -32,11 +32,11 @@ class Preprocessor:
 
     def inputs(self, stored: Batch) -> Batch:
         """Return the batch with its inputs ready for the model. Nothing is corrupted."""
-        return self._standardised(self._cast(stored))
+        return self._standardised(self.cast(stored))
 
     def corrupted(self, stored: Batch, training: bool = False) -> Batch:
         """Return the batch with a restoration task's noise and holes, in the data's own units."""
-        batch = self._cast(stored)
+        batch = self.cast(stored)
         if self.corruption is None:
             return batch
         corrupt = self.corruption.corrupt if training else self.corruption.corrupt_repeatably
@@ -83,7 +83,7 @@ class Preprocessor:
             return targets
         return targets.to(self._float_type(targets))
 
-    def _cast(self, stored: Batch) -> Batch:
+    def cast(self, stored: Batch) -> Batch:
         """Return all but the first target on the device. Fields and floats get the model's type."""
         tensors = list(stored.tensors)
         for place, (tensor, entry) in enumerate(zip(tensors, stored.entries, strict=True)):

@@ -1,7 +1,7 @@
 """Checks that a model and its data belong together, and works out the task."""
 
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.batch import Batch
-from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
-from coarsefine.data.sources import as_array, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.structure import check_same_entries
 from coarsefine.errors import CoarsefineError, describe, format_shape
@@ -100,25 +98,14 @@ class Problem:
 
         The batch is already at `level`, where None is full resolution.
         """
-        if level is not None:
-            stored = self.degraded_at(stored, level)
+        corruption = self.preprocessor.corruption
+        if corruption is not None and level is not None and level.grid != self.grid:
+            stored = corruption.degraded_anew(stored)
         return self.preprocessor.batch(stored, self.task, training, draws)
 
     def prepare_at(self, stored: Batch, level: Level, training: bool = False) -> Batch:
         """Bring a copy of a full-resolution batch to `level`, and prepare that."""
         return self.prepare(stored.clone().at(level), level, training)
-
-    def degraded_at(self, stored: Batch, level: Level) -> Batch:
-        """Return a coarse level's batch with a restoration task's blur and scale applied anew.
-
-        Restricting the inputs would narrow their filter, and teach the model to undo another one.
-        """
-        corruption = self.preprocessor.corruption
-        if corruption is None or not corruption.degrades or level.grid == self.grid:
-            return stored
-        inputs = corruption.degrade(stored.targets)
-        # A model may give an output of one size at every level.
-        return stored.with_inputs(inputs) if inputs.shape == stored.inputs.shape else stored
 
     def example(self) -> Batch:
         """Return two samples at full resolution, to show the model."""
@@ -152,10 +139,11 @@ def check_problem(
     output = _eval_output(model, preprocessor.inputs(stored))
     shape = tuple(main_output(output).shape[1:])
 
-    task = Task("field") if corruption else inferred_task(config, train, val, shape)
-    if corruption is not None:
-        infer_kind(train, "field")  # It checks the targets.
-    if isinstance(train, PatchSamples) and not task.spatial:
+    if corruption is None:
+        task = inferred_task(config, train, val, shape)
+    else:
+        task = Task(infer_kind(train, "field"))
+    if train.patch is not None and not task.spatial:
         raise CoarsefineError(
             f"patch is for label maps and fields, and the task is {task.kind!r}. Leave it out."
         )
@@ -191,7 +179,7 @@ def check_problem(
             splits[name].expect_labels(task.classes, task.ignore_index)
     elif config.own_loss is None and not has_gaps:  # The user's own loss may expect NaN.
         for name, samples in splits.items():
-            _check_finite_targets(samples, name)
+            samples.check_finite_targets(name, thorough=name == "val")
 
     if task.has_classes and aligned is not None and (loss := config.own_loss):
         trial = OwnLoss(loss).on_cpu(example)
@@ -215,7 +203,7 @@ def check_problem(
         output_ndim=len(shape) + 1,
         single_output=isinstance(output, Tensor),
         loss=None if config.own_loss else built_in_loss(config, task, train),
-        padded_axes=len(stored.grid) if any(map(_is_padded, splits.values())) else 0,
+        padded_axes=len(stored.grid) if any(one.pads for one in splits.values()) else 0,
         class_weights=class_weights(config, task, train),
         has_gaps=has_gaps,
         scales=scales,
@@ -242,25 +230,18 @@ def _deviations(train: Samples, task: Task) -> tuple[float, ...]:
 
 def _labels_in(samples: Samples, name: str, task: Task) -> set[int]:
     def scan() -> list[int]:
-        return sorted(label_values(hard_labels(task, chunk) for chunk in _checked(samples, name)))
+        chunks = samples.all_targets() if name == "val" else samples.targets_to_check()
+        return sorted(label_values(hard_labels(task, chunk) for chunk in chunks))
 
     return set(samples.remembered("labels", scan, task))
 
 
-def _checked(samples: Samples, name: str) -> Iterator[Tensor]:
-    return samples.all_targets() if name == "val" else samples.targets_to_check()
-
-
 def _has_gaps(train: Samples, preprocessor: Preprocessor) -> bool:
     """Return whether NaN in a field's targets means a missing cell, as it does if it recurs."""
-    if preprocessor.fills_missing or isinstance(train, PatchSamples):
+    if preprocessor.fills_missing or train.pads:  # Padding is NaN too.
         return preprocessor.fills_missing
     shares = train.peek(min(4, train.count)).targets.flatten(1).isnan().float().mean(1)
     return int(((shares > 0) & (shares < 1)).sum()) > 1
-
-
-def _is_padded(samples: Samples) -> bool:
-    return isinstance(samples, PatchSamples) and samples.pads
 
 
 def _eval_output(model: nn.Module, batch: Batch) -> Any:
@@ -287,16 +268,6 @@ def _mismatch(
         f"({stored.targets.dtype}, read as the task {task.kind!r}). "
         "Change the model's last layer, or set the task or the loss."
     )
-
-
-def _check_finite_targets(samples: Samples, name: str) -> None:
-    if isinstance(samples, PatchSamples):
-        samples.check_finite("targets")
-        return
-    done = 0
-    for chunk in _checked(samples, name):
-        check_finite(as_array(chunk, name), f"{name} targets", done)
-        done += len(chunk)
 
 
 def _check_same_axes(train: Batch, val: Batch, task: Task) -> None:

@@ -1,6 +1,6 @@
 """Quality at full resolution, on the model as the user would get it back."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -8,14 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine.data.afresh import ReadAfresh
 from coarsefine.data.batch import Batch
-from coarsefine.data.patches import PatchSamples
-from coarsefine.data.rows import spaced_rows
+from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
-from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import at_level
 from coarsefine.optim.average import using_average
 from coarsefine.plan import Plan, Stage
@@ -32,11 +29,9 @@ from coarsefine.training.previews import before_and_after
 from coarsefine.training.selection import Criterion
 from coarsefine.training.whole_cases import add_cases
 
-TRAIN_SAMPLES, TRAIN_CASES = 2048, 16
-"""With no validation data, the metrics come from so many training samples, or whole cases."""
 CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES = 256, 32
 """About how many samples recompute batch norm's statistics."""
-HANDOVER_BATCHES, KEPT_BYTES = 4, 2**28
+HANDOVER_BATCHES = 4
 EXAMPLES = 3
 
 
@@ -44,39 +39,31 @@ def score(
     model: nn.Module,
     forward: Callable[[Batch], Any],
     problem: Problem,
-    batches: Iterable[Batch],
+    samples: Samples,
+    batch_size: int,
+    most: int | None = None,
     group: ProcessGroup = SINGLE_PROCESS,
     inspection: Inspection | None = None,
     level: Level | None = None,
 ) -> MetricSums:
-    """Return the sums of the metrics and the loss over `batches` at `level`, in eval mode."""
+    """Return the sums of the metrics and the loss at `level`, in eval mode.
+
+    They are over all samples, or about `most`. A sample is always scored whole: if the model takes
+    patches, by sliding windows.
+    """
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
         model.eval()
-        for stored in batches:
-            batch = problem.prepare(stored, level)
-            sums.add(output := forward(batch), batch)
-            if inspection is not None:
-                inspection.add(output, batch)
-    return sums
-
-
-def score_cases(
-    model: nn.Module,
-    forward: Callable[[Batch], Any],
-    problem: Problem,
-    samples: PatchSamples,
-    most: int | None = None,
-    group: ProcessGroup = SINGLE_PROCESS,
-    inspection: Inspection | None = None,
-) -> MetricSums:
-    """Return the sums over all whole cases, or about `most`, by sliding windows in eval mode."""
-    sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
-    rows = spaced_rows(samples.count, most or samples.count)
-    cases = (samples.cases[row] for row in rows[group.shard(len(rows))].tolist())
-    with modes_preserved(model), torch.no_grad():
-        model.eval()
-        add_cases(sums, forward, problem, samples, cases, inspection)
+        if samples.patch is not None:
+            cases = (samples.cases[row] for row in samples.spread_rows(most, group).tolist())
+            add_cases(sums, forward, problem, samples.patch, cases, inspection, level)
+            return sums
+        with at_level(problem.grid, level or Level(problem.grid)):
+            for stored in samples.ordered(batch_size, most, group):
+                batch = problem.prepare(stored if level is None else stored.at(level), level)
+                sums.add(output := forward(batch), batch)
+                if inspection is not None:
+                    inspection.add(output, batch)
     return sums
 
 
@@ -84,14 +71,13 @@ def last_small_patches(problem: Problem, plan: Plan) -> Stage | None:
     """Return the last stage, if it trains at full resolution on smaller patches than the usual."""
     level = plan[-1].level
     is_smaller = level.window is not None and level.grid == problem.grid
-    return plan[-1] if is_smaller and isinstance(problem.train, PatchSamples) else None
+    return plan[-1] if is_smaller and problem.train.oversamples_rare_classes else None
 
 
 class Evaluator:
     def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
         self._replica, self._problem, self._batch_size = replica, problem, batch_size
         self._seed = problem.config.seed
-        self._kept_batches: dict[tuple[int, ...], list[Batch]] = {}
         self.level: Level | None = None
         """A coarse level to score at in place of full resolution, as a control does."""
         self.last_patches: Stage | None = None
@@ -117,10 +103,8 @@ class Evaluator:
         """Score two samples, to find out before training whether evaluation and `stop_at` work."""
         problem = self._problem
         try:
-            if isinstance(samples := problem.val or problem.train, PatchSamples):
-                metrics = self._case_sums(samples.of_one_patch(), None, SINGLE_PROCESS).result()
-            else:
-                metrics = self._sums(2, SINGLE_PROCESS).result()
+            samples = (problem.val or problem.train).for_trial()
+            metrics = self._sums(samples, 2, SINGLE_PROCESS).result()
         except CoarsefineError:
             raise
         except Exception as error:
@@ -147,10 +131,8 @@ class Evaluator:
 
     def _all_sums(self, inspection: Inspection | None) -> MetricSums:
         problem = self._problem
-        if isinstance(samples := problem.val or problem.train, PatchSamples):
-            most = TRAIN_CASES if problem.val is None else None
-            return self._case_sums(samples, most, problem.group, inspection)
-        return self._sums(TRAIN_SAMPLES if problem.val is None else None, problem.group, inspection)
+        most = problem.train.enough_to_score if problem.val is None else None
+        return self._sums(problem.val or problem.train, most, problem.group, inspection)
 
     def calibrate(self, batches: int) -> None:
         """Make the running statistics those of `grid`, for which the model must be sized."""
@@ -198,17 +180,18 @@ class Evaluator:
         return float(total / max(1, weight))
 
     def _handover_batches(self, group: ProcessGroup) -> Iterator[Batch]:
-        """Yield the same few batches each time. Those that would be decoded again are kept."""
+        """Yield the same few batches each time. Those that would be decoded again are cached."""
+        train = self._problem.train
+
+        def read() -> Iterator[Batch]:
+            return islice(self._shuffled("handover", group), HANDOVER_BATCHES)
+
+        if not train.reloads_samples:
+            return read()
+        name = "handover", self._seed, self._batch_size, group.members
+        batches = train.cached(name, lambda: [batch.clone() for batch in read()])
         reseed(self._seed, "handover")
-        if group.members in self._kept_batches:
-            return (batch.clone() for batch in self._kept_batches[group.members])
-        batches = islice(self._shuffled("handover", group), HANDOVER_BATCHES)
-        if not isinstance(train := self._problem.train, ReadAfresh):
-            return batches
-        if HANDOVER_BATCHES * self.batch_size * train.peek(1).inputs.nbytes > KEPT_BYTES:
-            return batches
-        self._kept_batches[group.members] = [batch.clone() for batch in batches]
-        return self._handover_batches(group)
+        return (batch.clone() for batch in batches)
 
     def examples(self) -> list[dict[str, Any]]:
         """Return pictures of a few samples: as given, as restored, and as they should be."""
@@ -230,22 +213,8 @@ class Evaluator:
         return before_and_after(given, outputs.reshape_as(batch.targets), batch.targets, corruption)
 
     def _sums(
-        self, most: int | None, group: ProcessGroup, inspection: Inspection | None = None
-    ) -> MetricSums:
-        reseed(self._seed, "evaluation")
-        samples = self._problem.val or self._problem.train
-        if samples.most_shards(most) < group.size:
-            group = SINGLE_PROCESS
-        batches = self._at_level(samples.ordered(self.batch_size, most, group))
-        with at_level(self._replica.head.full, self.level or Level(self._replica.head.full)):
-            model = self._replica.model
-            return score(
-                model, self._forward, self._problem, batches, group, inspection, self.level
-            )
-
-    def _case_sums(
         self,
-        samples: PatchSamples,
+        samples: Samples,
         most: int | None,
         group: ProcessGroup,
         inspection: Inspection | None = None,
@@ -253,14 +222,10 @@ class Evaluator:
         reseed(self._seed, "evaluation")
         if samples.most_shards(most) < group.size:
             group = SINGLE_PROCESS
-
-        def forward(windows: Batch) -> Any:
-            if self.level is not None:
-                windows = windows.with_inputs(resample(windows.inputs, self.grid, self.level.rule))
-            return self._forward(windows)
-
-        model = self._replica.model
-        return score_cases(model, forward, self._problem, samples, most, group, inspection)
+        model, problem, size = self._replica.model, self._problem, self.batch_size
+        return score(
+            model, self._forward, problem, samples, size, most, group, inspection, self.level
+        )
 
     def _forward(self, batch: Batch) -> Any:
         return self._replica.forward(batch, self.level)

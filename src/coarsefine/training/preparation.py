@@ -14,10 +14,10 @@ from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.cases import open_cases
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.mappings import with_keys
+from coarsefine.data.opening import open_samples
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import Samples
-from coarsefine.data.sources import open_samples
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store, open_cache
 from coarsefine.data.streams import as_loader
@@ -51,8 +51,8 @@ class TrainingData:
     key: Key | None = None
     """Under which the data and its levels are kept for later runs."""
     has_missing_cells: bool = False
-    may_cut: bool = True
-    """Whether patches may be cut. A user's own loop keeps its batches."""
+    marks_padding: bool = True
+    """Whether the loss leaves out the padding of patches. A user's loop would not know to."""
 
     @classmethod
     def of(cls, train: Any, val: Any, recipe: Recipe) -> "TrainingData":
@@ -108,8 +108,7 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
             check_memory(model, train.peek(1), device, config)
             problem = check_problem(model, train, val, preprocessor, data.targets)
         check_head_width(problem.task, problem.labels, data.targets.names)
-        if isinstance(train, PatchSamples):
-            train.find_rare_classes()
+        train.prepare_sampling()
         metrics = list(problem.metrics.by_name)
         group.check_same({"model": model_identity(model), "task": problem.task, "metrics": metrics})
         with closing(train):
@@ -120,7 +119,7 @@ def _open_splits(
     data: TrainingData, config: TrainConfig, store: Store | None
 ) -> tuple[Samples, Samples | None]:
     """Open train and val: as patches if that is asked for, or if their samples differ in shape."""
-    may_cut = data.corruption is None and data.may_cut
+    may_cut = data.corruption is None  # A restoration's samples have been cut into tiles.
 
     def opened(given: Any, name: str, patch: Sequence[int] | None, must_cut: bool) -> Samples:
         key = data.key and data.key.part(name)
@@ -134,8 +133,10 @@ def _open_splits(
                     raise error from None
         cases = open_cases(given, name, store)
         grid = patch_of(cases, patch, data.spacing)
-        patches = PatchSamples(cases, grid, data.has_missing_cells, store, key)
-        patches.check_finite("inputs")
+        patches = PatchSamples(
+            cases, grid, data.has_missing_cells, store, key, config.kinds, data.marks_padding
+        )
+        patches.check_finite_inputs()
         if isinstance(given, DataLoader) and name == "train" and (given.batch_size or 1) > 1:
             patches.loader_batch_size = given.batch_size
         return patches
@@ -143,7 +144,7 @@ def _open_splits(
     train = opened(data.train, "train", config.patch_edges, may_cut and config.patch is not None)
     if data.val is None:
         return train, None
-    return train, opened(data.val, "val", train.peek(1).grid, isinstance(train, PatchSamples))
+    return train, opened(data.val, "val", train.peek(1).grid, train.patch is not None)
 
 
 def _has_gridded_targets(data: Any, name: str) -> bool:

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
-from coarsefine.data.patches import PatchSamples
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.clock import now
@@ -204,7 +203,7 @@ class Review:
     def _at_levels(self, level: Level, finer: Level, number: int) -> Iterator[tuple[Batch, Batch]]:
         """Yield the same samples at both levels."""
         problem = self._problem
-        if level.window is None or not isinstance(problem.train, PatchSamples):
+        if level.window is None or not problem.train.oversamples_rare_classes:
             return ((batch.at(level), batch.at(finer)) for batch in self._batches(number))
         # The middle of an ordinary patch would often miss its rare class.
         seed = derive_seed(problem.config.seed, "review", number)

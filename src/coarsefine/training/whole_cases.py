@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.cases import Case
-from coarsefine.data.patches import PatchSamples
+from coarsefine.data.regions import WHOLE, Sample
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.grids.level import Grid
+from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.resample import resample
 from coarsefine.grids.sliding import SlidingWindows
-from coarsefine.grids.windows import Box, box_of
+from coarsefine.grids.windows import Box, Region
 from coarsefine.runtime.torch_compat import map_leaves, tensors_in
 from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.problem import Problem
@@ -29,44 +29,83 @@ def add_cases(
     sums: MetricSums,
     forward: Callable[[Batch], Any],
     problem: Problem,
-    samples: PatchSamples,
+    patch: Level,
     cases: Iterable[Case],
     inspection: Inspection | None,
+    level: Level | None,
 ) -> None:
-    """Add each case to `sums`, by sliding windows. A very large one is added in pieces."""
-    grid = samples.patch.target_grid or samples.patch.grid
+    """Add each case to `sums`, by sliding windows. A very large one is added in pieces.
+
+    The windows have the size of `patch`, and the model sees them at `level`.
+    """
+    entries, grid = problem.train.entries, patch.target_grid or patch.grid
     outputs = _JoinedOutputs(grid)
 
-    def apply(windows: Array) -> Tensor:
-        return outputs.joined(
-            forward(problem.preprocessor.inputs(Batch.of_inputs(as_tensor(windows))))
-        )
+    def apply(inputs: _JoinedInputs, windows: Array) -> Tensor:
+        batch = inputs.split(windows)
+        batch = batch if level is None else batch.at(level.whole)
+        return outputs.joined(forward(problem.preprocessor.inputs(batch)))
 
     for case in cases:
-        targets = case.scored_targets
-        channels = problem.task.classes or math.prod(targets.shape[: -len(grid)])
-        sliding = SlidingWindows(samples.patch, channels)
-        pieces = sliding.pieces(apply, case.inputs, targets.shape[-len(grid) :])
+        scored_grid, inputs = case.scored_targets.shape[-len(grid) :], _JoinedInputs(case, entries)
+        channels = problem.task.classes or math.prod(case.scored_targets.shape[: -len(grid)])
+        pieces = SlidingWindows(patch, channels).pieces(partial(apply, inputs), inputs, scored_grid)
         for number, (place, values) in enumerate(pieces):
-            truth = as_tensor(np.array(targets[place]))[None]
-            truth = problem.preprocessor.targets(truth, problem.task)
-            batch = Batch((values[None], truth), samples.entries)
-            if problem.objective.takes_batch:  # Otherwise nothing looks at the inputs.
-                inputs = Batch.of_inputs(_inputs_at(case, place)[None])
-                batch = batch.with_inputs(problem.preprocessor.inputs(inputs).inputs)
-            output = outputs.split(values)
+            region = Region([part.start for part in place[1:]], values.shape[1:], scored_grid)
+            output, batch = outputs.split(values), _batch_for_loss(problem, case, region)
             sums.add(output, batch, continues=number > 0)
             if inspection is not None:
-                inspection.add(
-                    output, batch, partial(_inputs_at, case, place), Path(case.name).name
-                )
+                read_inputs = partial(_read, case.inputs, region)
+                inspection.add(output, batch, read_inputs, Path(case.name).name)
 
 
-def _inputs_at(case: Case, place: Box) -> Tensor:
-    """Return the inputs under a part of the grid on which the case is scored."""
-    edges = zip(place[1:], case.grid, case.scored_targets.shape[-len(case.grid) :], strict=True)
-    parts = (slice(part.start * n // m, -(-part.stop * n // m)) for part, n, m in edges)
-    return as_tensor(np.array(case.inputs[box_of(parts)]))
+def _batch_for_loss(problem: Problem, case: Case, region: Region) -> Batch:
+    """Return a region of a case as a batch of one. Inputs are read only if the loss takes them."""
+    entries, preprocessor = problem.train.entries, problem.preprocessor
+    parts = list(case.parts)
+    parts[case.input_count] = case.scored_targets
+    tensors = []
+    for part, entry in zip(parts, entries, strict=True):
+        if entry.role == "input" and not problem.objective.takes_batch:
+            stand_in = torch.zeros((), dtype=preprocessor.dtype, device=problem.device)
+            tensors.append(stand_in.expand(1, 1, *region.size))
+        else:
+            tensors.append(_read(part, None if entry.kind == "other" else region)[None])
+    prepare = preprocessor.inputs if problem.objective.takes_batch else preprocessor.cast
+    batch = prepare(Batch(tuple(tensors), entries))
+    return batch.with_targets(preprocessor.targets(batch.targets, problem.task))
+
+
+def _read(sample: Sample, region: Region | None) -> Tensor:
+    return as_tensor(np.array(sample[WHOLE] if region is None else region.crop(sample)))
+
+
+class _JoinedInputs:
+    """Lays a case's inputs on the grid side by side as channels, so that one window reads all."""
+
+    def __init__(self, case: Case, entries: tuple[Entry, ...]) -> None:
+        self._entries, self._dims = entries[: case.input_count], len(case.grid)
+        self._parts = list(zip(case.parts, self._entries, strict=False))
+        self._maps = [part for part, entry in self._parts if entry.kind != "other"]
+        self._channels = [math.prod(part.shape[: -self._dims]) for part in self._maps]
+        self.shape = (sum(self._channels), *case.grid)
+
+    def __getitem__(self, box: Box) -> Array:
+        crops = [np.asarray(part[box]) for part in self._maps]
+        return np.concatenate([x.reshape(-1, *x.shape[-self._dims :]) for x in crops])
+
+    def split(self, windows: Array) -> Batch:
+        """Return stacked `windows` as a batch of the inputs, each in its own shape and dtype."""
+        maps, tensors = iter(np.split(windows, np.cumsum(self._channels), 1)), []
+        for part, entry in self._parts:
+            if entry.kind == "other":
+                values = np.stack([part[WHOLE]] * len(windows))
+            else:
+                values = next(maps).reshape(-1, *part.shape[: -self._dims], *windows.shape[2:])
+                if part.dtype.kind != "c":  # A complex neighbour has made it complex.
+                    values = values.real
+            tensors.append(as_tensor(values.astype(part.dtype, copy=False)))
+        return Batch(tuple(tensors), self._entries)
 
 
 class _JoinedOutputs:

@@ -13,6 +13,7 @@ from coarsefine.data.disk_cache import DiskCache, Entry
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Level, scaled
+from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.loading import load
 from coarsefine.methods.common.levels import SMALLEST_EDGE, coarsened
 from coarsefine.methods.progressive import FACTORS
@@ -40,9 +41,9 @@ def _build(path: Path, reading: ReadOptions, store: Store) -> None:
     print_status(f"Reading {path}")
     loaded = load(path, reading, store)
     data = loaded.description
-    if isinstance(loaded.train, list) or data.corruption is not None:
+    if data.patches or data.corruption is not None:
         return
-    samples = ArraySamples(loaded.train, store, loaded.key.part("train"))
+    samples = ArraySamples(stacked_pair(loaded.train), store, loaded.key.part("train"))
     samples.set_entries(pair_entries(data.task.target_kind))
     full = tuple(data.input_shape[1:])
     grids = dict.fromkeys(
@@ -52,7 +53,7 @@ def _build(path: Path, reading: ReadOptions, store: Store) -> None:
         print_status(f"Making the level {format_shape(grid)}")
         targets = tuple(data.target_shape[-len(full) :])
         level = Level(grid, scaled(targets, full, grid) if data.task.spatial else None)
-        if not samples.keep_level(level):
+        if not samples.save_level(level):
             warn(
                 f"The level {format_shape(grid)} takes {byte_size(samples.bytes_at(level))}, so it "
                 "and the finer ones are not kept. Raise --cache-limit-gb, or give a --cache-dir "

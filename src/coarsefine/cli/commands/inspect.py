@@ -1,5 +1,6 @@
 """`coarsefine inspect`."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from coarsefine.cli.options import JsonOptions
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.regions import excerpts, spread_cells
-from coarsefine.data.rows import chunks
+from coarsefine.data.columns import Column, blocks_of, spread_values
+from coarsefine.data.regions import samples_of
+from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
-from coarsefine.io.catalogue import Split, sample_count
+from coarsefine.io.catalogue import Split, spatial_axes
 from coarsefine.io.description import Description
 from coarsefine.io.labels import label_chunks
 from coarsefine.io.loading import load
@@ -26,7 +28,6 @@ ORIGINS = {"val": "given", "test": "the test split", "seeded": "a seeded split o
 
 def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
     loaded = load(path, reading, Store())
-    train = loaded.train
     data, task = loaded.description, loaded.description.task
     pairs = {"train": loaded.train} | ({"val": loaded.val} if loaded.val else {})
     classes = data.class_names or [str(label) for label in range(task.classes or 0)]
@@ -35,7 +36,7 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "task": data.task_name,
         "corruption": asdict(data.corruption) if data.corruption else None,
         "input_shape": data.input_shape,
-        "input_dtype": (train[0].inputs if isinstance(train, list) else train[0]).dtype.name,
+        "input_dtype": loaded.train[0].dtype.name,
         "patches": data.patches,
         "spacing": data.spacing,
         "target_shape": data.target_shape,
@@ -53,12 +54,13 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
 
 
 def _split_facts(split: Split, data: Description) -> dict[str, Any]:
-    facts = {"samples": sample_count(split), "range": _range(split, "inputs")}
-    if isinstance(split, list):
-        grids = np.array([case.grid for case in split])
+    (inputs, targets), dims = split, spatial_axes(split)
+    facts = {"samples": len(inputs), "range": _range(inputs, dims)}
+    if data.patches:
+        grids = np.array([sample.shape[1:] for sample in samples_of(inputs)])
         facts |= {"smallest": grids.min(0).tolist(), "largest": grids.max(0).tolist()}
     if data.task.classes is None:
-        return facts | {"target_range": _range(split, "targets")}
+        return facts | {"target_range": _range(targets, dims)}
     counts = np.zeros(data.task.classes, np.int64)
     for chunk in label_chunks(split):
         labels = chunk.long().flatten()
@@ -66,14 +68,11 @@ def _split_facts(split: Split, data: Description) -> dict[str, Any]:
     return facts | {"class_counts": counts.tolist()}
 
 
-def _range(split: Split, role: str) -> list[float]:
-    """Return the lowest and highest of the "inputs" or "targets", or of an excerpt of very many."""
-    if isinstance(split, list):
-        samples = [getattr(case, role) for case in split]
-        parts: Any = (block for _, block in excerpts(samples, len(split[0].grid), SCANNED_VALUES))
-    else:
-        array = split[0] if role == "inputs" else split[1]
-        parts = [spread_cells(array)] if array.size > SCANNED_VALUES else chunks(array)
+def _range(column: Column, dims: int) -> list[float]:
+    """Return the lowest and the highest value, or those of an excerpt of very many."""
+    parts: Iterable[Array] = blocks_of(column, dims, SCANNED_VALUES)
+    if column.size > SCANNED_VALUES:
+        parts = [spread_values(column, dims)]
     lows, highs = zip(
         *((np.fmin.reduce(x, None), np.fmax.reduce(x, None)) for x in parts), strict=True
     )

@@ -13,7 +13,6 @@ from coarsefine.config.training import PlanOptions, Recipe, RunOptions, TrainCon
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.store import open_store
 from coarsefine.errors import CoarsefineError, format_shape, noted_warnings
-from coarsefine.io.catalogue import sample_count
 from coarsefine.io.description import Description
 from coarsefine.io.groups import groups_of
 from coarsefine.io.loading import open_splitter
@@ -118,10 +117,10 @@ def _print_outcome(folder: RunFolder, had_finished: bool) -> None:
 
 
 def _describe(data: TrainingData, description: Description, model: str) -> None:
-    held_out, task = sample_count(data.val) if data.val else 0, description.task
+    held_out, task = len(data.val[0]) if data.val else 0, description.task
     cut = ", in patches" if description.patches else ""
     print_status(
-        f"{sample_count(data.train):,} training and {held_out:,} validation samples{cut} of "
+        f"{len(data.train[0]):,} training and {held_out:,} validation samples{cut} of "
         f"{format_shape(description.input_shape)}; task {description.task_name}; model {model}"
     )
     if names := description.class_names:

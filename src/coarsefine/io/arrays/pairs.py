@@ -9,6 +9,7 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.cases import open_cases
+from coarsefine.data.columns import SampleList
 from coarsefine.data.rows import Array, Rows, is_small, subset
 from coarsefine.data.sources import LONG_SCAN, check_finite, check_sample_fits
 from coarsefine.data.tiles import cut_into_tiles
@@ -87,7 +88,16 @@ def catalogue_of(
         own_files = files[split] if files else None
         parts[split] = replace(part, arrays=(x, y), groups=numbers, files=own_files)
     choices = {"unpack": options.unpack is not False}
-    return Catalogue(layout, parts, kind, names, axis, missing=nodata is not None, choices=choices)
+    return Catalogue(
+        layout,
+        parts,
+        kind,
+        names,
+        axis,
+        missing=nodata is not None,
+        choices=choices,
+        for_patches=as_cases,
+    )
 
 
 def _kind_of_maps(inputs: Rows, targets: Rows, task: object) -> str | None:
@@ -116,7 +126,15 @@ def _cut(load: Callable[[Array], Split], patch: list[int], name: str, rows: Arra
 
 def _cases_part(inputs: Rows, targets: Rows, name: str) -> Part:
     cases = list(open_cases((inputs, targets), name, None))
-    return Part(len(cases), lambda rows: [cases[row] for row in rows])
+
+    def load(rows: Array) -> Split:
+        chosen = [cases[row] for row in rows]
+        names = [case.name for case in chosen]
+        return SampleList([case.inputs for case in chosen], names), SampleList(
+            [case.targets for case in chosen], names
+        )
+
+    return Part(len(cases), load)
 
 
 def _target_channel_axis(targets: Rows, inputs: Rows, axis: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.cases import Case
+from coarsefine.data.columns import SampleList
 from coarsefine.data.disk_cache import Key, Make
 from coarsefine.data.regions import Sample, decimated, excerpts
 from coarsefine.data.rows import Array, as_tensor, spaced_rows
@@ -74,6 +74,7 @@ def find(
         ignore_index=_tagged_label(masks[0])
         if labels.ignore_index is None
         else labels.ignore_index,
+        for_patches=stacking.patches,
         channel_files=bool(channel_files),
         choices={"masks_beside": found.are_beside},
     )
@@ -99,10 +100,10 @@ class _Reader:
         images = [image for image, _ in pairs]
         if not self.stacking.patches:
             return self.stacking.stack(images, self.store), self._stacked_masks(pairs)
-        inputs, cases = self.stacking.each_sample(images, self.store), []
-        for image, cells, mask in zip(images, inputs, self._each_mask(pairs), strict=True):
-            cases.append(Case(cells, decimated(mask, cells.shape[1:]), str(image), mask))
-        return cases
+        inputs, masks = self.stacking.each_sample(images, self.store), self._each_mask(pairs)
+        labels = [decimated(mask, x.shape[1:]) for x, mask in zip(inputs, masks, strict=True)]
+        names = [str(image) for image in images]
+        return SampleList(inputs, names), SampleList(labels, names, masks)
 
     def _stacked_masks(self, pairs: Pairs) -> Array:
         stacking = self.stacking
@@ -120,10 +121,10 @@ class _Reader:
             return [masks, np.array(highest)]
 
         size = len(pairs) * math.prod(stacking.grid_of(pairs[0][0]))
-        return self._kept(pairs, "masks", size, make)[0]
+        return self._cached(pairs, "masks", size, make)[0]
 
     def _each_mask(self, pairs: Pairs) -> Sequence[Sample]:
-        """Return each mask on its own grid: still in its file, or else decoded and kept."""
+        """Return each mask on its own grid: still in its file, or else decoded and cached."""
         grids = self.stacking.form.grids
         if lazy := all_or_none(self.coding.lazy_sample(mask) for _, mask in pairs):
             for (image, path), mask in zip(pairs, lazy, strict=True):
@@ -139,9 +140,9 @@ class _Reader:
             masks = packed(allocator, self._decoded(pairs, highest), cells, np.uint8)
             return [*masks, np.array(highest)]
 
-        return unpacked(*self._kept(pairs, "masks of cases", cells, make))
+        return unpacked(*self._cached(pairs, "masks of cases", cells, make))
 
-    def _kept(self, pairs: Pairs, what: str, size: int, make: Make) -> list[Array]:
+    def _cached(self, pairs: Pairs, what: str, size: int, make: Make) -> list[Array]:
         """Return the arrays from `make` but for its last, which has each mask's `_max_label`."""
         files = [file for pair in pairs for file in pair]
         key = Key.of_files(files, what, (self.stacking.settings, self.coding))

@@ -32,11 +32,11 @@ WHOLE_SHARE = 0.3
 
 def small_patch_plan(probe: Probe) -> Plan | None:
     """Return the plan, or None if ordinary patches suit the data, the model or the budget."""
-    if (patches := probe.patches) is None or not (patches.has_label_maps and probe.budget.timed):
+    if not (probe.oversamples_rare_classes and probe.budget.timed):
         return None
     if probe.traits.is_trained or (size := _batch_size(probe)) is None:
         return None
-    if patches.loads_whole_cases:
+    if probe.reloads_samples:
         probe.reasons.append(
             "No small patches: the dataset loads a whole sample for each. Move its randomness into "
             "augment, or have it return arrays of h5py or Zarr, and training may be much faster."

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from coarsefine.data.batch import Batch
 from coarsefine.grids.filters import blurred
 from coarsefine.grids.resample import resample
 
@@ -41,6 +42,17 @@ class Corruption:
         grid = tuple(edge // self.scale for edge in x.shape[2:])
         x = resample(blurred(x, self.blur, len(grid)) if self.blur else x, grid)
         return (x if clean.is_floating_point() else x.round()).to(clean.dtype)
+
+    def degraded_anew(self, batch: Batch) -> Batch:
+        """Return a coarse level's batch with its inputs made from its targets.
+
+        Restricting the inputs would narrow their filter, and teach the model to undo another one.
+        """
+        if not self.degrades:
+            return batch
+        inputs = self.degrade(batch.targets)
+        # A model may give an output of one size at every level.
+        return batch.with_inputs(inputs) if inputs.shape == batch.inputs.shape else batch
 
     def corrupt(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Return a float batch with random noise and holes."""

@@ -1,17 +1,14 @@
 """From clean samples, or from pairs, to the inputs and targets of a restoration task."""
 
-from collections.abc import Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration, given_options
-from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.opening import open_samples
 from coarsefine.data.rows import (
     Array,
     LazyArray,
@@ -20,20 +17,15 @@ from coarsefine.data.rows import (
     chunks,
     is_channels_last,
     mapped,
-    spaced_rows,
-    spread_subset,
-    take,
+    spread_together,
 )
-from coarsefine.data.sources import is_array, open_samples
+from coarsefine.data.sources import as_rows, columns_of, is_array
 from coarsefine.data.store import Store
 from coarsefine.data.structure import as_batch
+from coarsefine.data.transforms import transformed
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.runtime.seeds import generators_preserved, reseed
-from coarsefine.runtime.torch_compat import copy_loader
 from coarsefine.tasks.restoration.corruption import Corruption
-
-RANGE_SAMPLES = 32
-"""How many samples of a dataset or loader give the value range."""
 
 
 def make_pairs(
@@ -106,10 +98,9 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
     if corruption.paired or not corruption.degrades:
         return data
     if not isinstance(data, tuple | list) or not is_array(data[0]):
-        return _map_samples(data, _Degrade(corruption))
-    samples = open_samples(data, "the clean samples", None)
-    assert isinstance(samples, ArraySamples)
-    clean = mapped(samples.arrays[1], partial(_trimmed, scale=corruption.scale))
+        return transformed(data, _Degrade(corruption))
+    _, targets = columns_of(data, "the clean samples").values
+    clean = mapped(as_rows(targets, "clean samples"), partial(_trimmed, scale=corruption.scale))
 
     def degrade(x: Array) -> Array:
         return corruption.degrade(as_tensor(np.array(x))).numpy().astype(x.dtype.newbyteorder("="))
@@ -132,8 +123,8 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
 
 def sample_of_pair(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
     """Return the same few rows of the inputs and of the targets."""
-    targets = spread_subset(pair[1])
-    return take(pair[0], spaced_rows(len(pair[0]), len(targets))), targets
+    inputs, targets = spread_together(pair)
+    return inputs, targets
 
 
 def _are_pairs(inputs: Array, targets: Array) -> bool:
@@ -174,13 +165,7 @@ def _excerpt(data: Any, name: str) -> tuple[Array, Array]:
     """Return the inputs and targets of a few samples, leaving the random state as it is."""
     with generators_preserved():
         reseed(0, "posing")
-        samples = open_samples(data, name, None)
-        if isinstance(samples, ArraySamples):
-            return sample_of_pair((samples.arrays[0], samples.arrays[1]))
-        inputs, targets = (
-            (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
-            for x in samples.peek(min(RANGE_SAMPLES, samples.count)).tensors
-        )
+        inputs, targets = open_samples(data, name, None).excerpt()
     return inputs, targets
 
 
@@ -192,7 +177,7 @@ def as_pairs(data: Any) -> Any:
         return data[0], data[-1]
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], list):
         return data  # A list of inputs, and one of targets.
-    return _map_samples(data, _item_as_pair)
+    return transformed(data, _item_as_pair)
 
 
 def _item_as_pair(item: Any, batched: bool) -> Any:
@@ -210,30 +195,3 @@ class _Degrade:
         clean = _trimmed(clean if batched else clean[None], self.corruption.scale)
         inputs = self.corruption.degrade(clean)
         return (inputs, clean) if batched else (inputs[0], clean[0])
-
-
-def _map_samples(data: Any, change: Any) -> Any:
-    """Return a dataset or loader with `change` applied to each sample, and other data as is."""
-    if isinstance(data, DataLoader):
-        if data.collate_fn is default_collate and not isinstance(data.dataset, IterableDataset):
-            # Changing the dataset, and not the collate function, lets it still be cached.
-            return copy_loader(data, dataset=_MappedDataset(data.dataset, change))
-        return copy_loader(data, collate_fn=partial(_collated, data.collate_fn, change))
-    indexed = isinstance(data, Sized) and not isinstance(data, str | bytes | dict | IterableDataset)
-    return _MappedDataset(data, change) if indexed else data
-
-
-def _collated(collate: Any, change: Any, items: Any) -> Any:
-    return change(collate(items), batched=True)
-
-
-@dataclass(frozen=True)
-class _MappedDataset(Dataset[Any]):
-    dataset: Any
-    change: Any
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, row: int) -> Any:
-        return self.change(self.dataset[row], batched=False)
