@@ -21,11 +21,12 @@ from coarsefine.data.patches import PatchSamples
 from coarsefine.data.samples import window_positions
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError
-from coarsefine.grids.level import Grid
+from coarsefine.grids.level import Level
 from coarsefine.integrations.external_loop import ExternalLoop, copy_in, supported_method
 from coarsefine.plan import Method
 from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.tasks.entries import FEW_LABELS
+from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES
 from coarsefine.training.stages import LAST_STRETCH
 
@@ -84,13 +85,10 @@ class CoarseToFine(Callback):
         tensors, loop = columns.values, self._loop or self._plan(trainer, pl_module, columns)
         self._hold_early_stop(trainer, loop)
         level, self._is_full_size = loop.begin_step(trainer.global_step), False
-        train = loop.problem.train
-        full = Batch(tuple(tensor.data for tensor in tensors), train.entries)
-        if train.patch is not None:
-            full = self._patches(full, train.patch.grid, trainer.global_step, batch_idx)
+        full = Batch(tuple(tensor.data for tensor in tensors), loop.problem.train.entries)
+        full, coarse = _at_both_levels(full, level, loop.problem, trainer.global_step, batch_idx)
         inputs = slice(full.input_count)
         self._recent.append(Batch(full.tensors[inputs], full.entries[inputs]).clone())
-        coarse = full.at(level, window_positions(level, trainer.global_step, batch_idx, len(full)))
         # A callback cannot replace the batch, so its tensors get other storage for one step.
         for tensor, values in zip(tensors, coarse.tensors, strict=True):
             self._undo.callback(setattr, tensor, "data", tensor.data)
@@ -129,17 +127,6 @@ class CoarseToFine(Callback):
     ) -> None:
         self._recent.clear()  # The device may be out of memory.
         self.on_train_end(trainer, pl_module)
-
-    def _patches(self, batch: Batch, grid: Grid, step: int, number: int) -> Batch:
-        """Return a patch of each sample of the epoch's batch `number`, on the batch's device."""
-        assert self._loop is not None
-        cases = open_cases(Columns(batch.tensors, batch.entries), "a batch", None)
-        kinds = {entry.name: entry.kind for entry in batch.entries}
-        samples = PatchSamples(cases, grid, kinds=kinds, marks_padding=False)
-        samples.expect_labels(None, self._loop.problem.task.ignore_index)
-        positions = samples.positions(samples.patch, step, number * len(batch), len(batch))
-        patches = samples.fetch(np.arange(len(batch)), positions=positions)
-        return patches.map(lambda tensor: tensor.to(batch.inputs.device))
 
     def _restore_full_size(self) -> None:
         self._undo.close()
@@ -242,6 +229,23 @@ class CoarseToFine(Callback):
             f"network must name the submodule that turns inputs into outputs, such as one of "
             f"{', '.join(children)}; got {self._network!r}."
         )
+
+
+def _at_both_levels(
+    batch: Batch, level: Level, problem: Problem, step: int, number: int
+) -> tuple[Batch, Batch]:
+    """Return an epoch's batch `number`, or a patch of each sample, at full size and at `level`."""
+    count = len(batch)
+    if (patch := problem.train.patch) is None:
+        return batch, batch.at(level, window_positions(level, step, number, count))
+    cases = open_cases(Columns(batch.tensors, batch.entries), "a batch", None)
+    kinds = {entry.name: entry.kind for entry in batch.entries}
+    samples = PatchSamples(cases, patch.grid, kinds=kinds, marks_padding=False)
+    samples.expect_labels(None, problem.task.ignore_index)
+    rows, positions = np.arange(count), samples.positions(level, step, number * count, count)
+    full = samples.fetch(rows, patch, positions)
+    coarse = full.at(level) if level.window is None else samples.fetch(rows, level, positions)
+    return full.map(lambda tensor: tensor.to(batch.inputs.device)), coarse
 
 
 def _kinds_of_extras(batch: Columns, keys: tuple[Any, Any]) -> dict[str, str]:
