@@ -8,7 +8,7 @@ from torch import Tensor
 from coarsefine.data.batch import Batch
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import SCAN_SECONDS
-from coarsefine.errors import DamagedSampleError
+from coarsefine.grids.resample import is_integer
 from coarsefine.runtime.clock import now
 
 SCANNED_SAMPLES, SCANNED_SHARE, SCAN_BATCH = 512, 0.25, 16
@@ -19,11 +19,7 @@ TIMED_BATCHES = 6
 class ReadAfresh(Samples):
     name: str
     reloads_samples = True
-    _labels: tuple[int, int] | None = None
     _seconds_per_sample: float | None = None
-
-    def expect_labels(self, classes: int | None, ignore_index: int) -> None:
-        self._labels = None if classes is None else (classes, ignore_index)
 
     def targets_to_check(self) -> Iterator[Tensor]:
         most = max(SCANNED_SAMPLES, round(SCANNED_SHARE * self.count))
@@ -42,15 +38,9 @@ class ReadAfresh(Samples):
         return self._seconds_per_sample or 0.0
 
     def checked(self, batch: Batch) -> Batch:
-        """Return `batch` if its labels are sound. Only some were checked before training."""
-        if self._labels is None or batch.targets.is_floating_point() or not batch.targets.is_cpu:
-            return batch
-        (classes, ignored), labels = self._labels, batch.targets.long()
-        if len(wrong := labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]):
-            raise DamagedSampleError(
-                f"{self.name} has the label {wrong[0].item()}, but the model tells apart {classes} "
-                f"classes, numbered 0 to {classes - 1}. Correct that label, or remove its sample."
-            )
+        """Return `batch` if its labels are sound."""
+        if batch.targets.is_cpu and is_integer(batch.targets):
+            self._check_labels(batch.targets.numpy(), self.name)
         return batch
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:

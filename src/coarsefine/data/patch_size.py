@@ -27,12 +27,17 @@ def patch_of(
     grids = [case.grid for case in surveyed(cases) if len(case.grid) == dims]
     if asked is None:
         return _default_patch(grids, spacing)
-    if len(asked) not in (1, dims):
-        raise CoarsefineError(f"patch must be one edge or {dims}; got {len(asked)}.")
-    if len(asked) == dims:
-        return tuple(asked)
+    if len(patch := for_each_axis(asked, dims)) == len(asked):
+        return patch
     [edge] = asked
     return tuple(_rounded_up(n) if 2 * n < edge else edge for n in np.max(grids, 0).tolist())
+
+
+def for_each_axis(edges: Sequence[int], dims: int) -> Grid:
+    """Return the option `patch` with a single edge repeated for all `dims` axes."""
+    if len(edges) not in (1, dims):
+        raise CoarsefineError(f"patch must be one edge or {dims}; got {len(edges)}.")
+    return tuple(edges) * (dims // len(edges))
 
 
 def shortened(grid: Grid, cells: float, spacing: Sequence[float] | None) -> Grid:

@@ -19,7 +19,7 @@ from coarsefine.data.rows import Array, as_tensor, not_finite_error
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import SCAN_SECONDS
 from coarsefine.data.store import Store
-from coarsefine.errors import CoarsefineError, DamagedSampleError, format_shape
+from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import mirror_padded
 from coarsefine.grids.windows import Region, strides
@@ -71,8 +71,6 @@ class PatchSamples(Samples):
             first.is_on_grid(place) and self._kinds.get(entry.name) != "other"
             for place, entry in enumerate(first.entries)
         ]
-        self._classes: int | None = None
-        self._ignore_index = PATCH_PADDING
         self.reloads_samples = isinstance(cases, DatasetCases) and cases.reloads_samples
         self._surveyed = surveyed(cases)
         for case in self._surveyed:
@@ -156,9 +154,6 @@ class PatchSamples(Samples):
                     f"grid, or have it passed on as it is with kinds={{{entry.name!r}: 'other'}}."
                 )
         self.entries = entries
-
-    def expect_labels(self, classes: int | None, ignore_index: int) -> None:
-        self._classes, self._ignore_index = classes, ignore_index
 
     def prepare_sampling(self) -> None:
         """Search the large label maps now, if the result can be saved for later runs."""
@@ -300,13 +295,7 @@ class PatchSamples(Samples):
     def _read_targets(self, case: Case, region: Region) -> Array:
         read = region.crop if self.pads else partial(_mirrored, region=region)
         targets = np.asarray(read(case.targets))
-        if self._classes is not None:  # Of much data, only a part was checked before training.
-            outside = (targets < 0) | (targets >= self._classes)
-            if outside.any() and len(wrong := np.setdiff1d(targets[outside], self._ignore_index)):
-                raise DamagedSampleError(
-                    f"{case.name} has the label {wrong[-1]:g}, but the classes are numbered 0 to "
-                    f"{self._classes - 1}. Renumber its labels, or remove it."
-                )
+        self._check_labels(targets, case.name)
         if not self.pads:
             return targets
         kind = self.entries[case.input_count].kind  # It is "other" until the task is known.

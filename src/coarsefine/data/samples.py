@@ -21,6 +21,7 @@ from coarsefine.data.cases import Case
 from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.sources import SCAN_SECONDS, as_array, check_finite
 from coarsefine.data.store import Store
+from coarsefine.errors import DamagedSampleError
 from coarsefine.grids.level import Level
 from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.devices import to_device
@@ -75,6 +76,8 @@ class Samples(ABC):
     def __init__(self, store: Store | None) -> None:
         self.resampling, self.waiting = Stopwatch(), Stopwatch()
         self._cache, self._cache_name = store or Store(FALLBACK_GB), object()
+        self._classes: int | None = None
+        self._ignore_index = -1
         self._device: torch.device | None = None
         self._thread = threading.get_ident()
 
@@ -89,7 +92,10 @@ class Samples(ABC):
 
     def positions(self, level: Level, seed: int, seen: int, count: int) -> Array | None:
         """Return a row of random numbers for each region of a batch, if there is a choice."""
-        return window_positions(level, seed, seen, count)
+        if level.window is None:
+            return None
+        generator = np.random.default_rng(derive_seed(seed, "windows", seen))
+        return generator.random((count, len(level.grid)))
 
     def order(self, batch_size: int, seed: int, seen: int) -> Iterator[Array]:
         """Yield the numbers of the samples in each batch of `stream`."""
@@ -186,8 +192,9 @@ class Samples(ABC):
             check_finite(as_array(chunk, name), f"{name} targets", done)
             done += len(chunk)
 
-    def expect_labels(self, classes: int | None, ignore_index: int) -> None:  # noqa: B027
+    def expect_labels(self, classes: int | None, ignore_index: int) -> None:
         """Say how the labels are numbered, so that those not yet seen are checked when read."""
+        self._classes, self._ignore_index = classes, ignore_index
 
     def prepare_sampling(self) -> None:  # noqa: B027
         """Do now what placing the regions needs, so that it does not count as training."""
@@ -268,6 +275,17 @@ class Samples(ABC):
         """Whether the next batch is read on another thread: it is in files, and draws nothing."""
         return False
 
+    def _check_labels(self, labels: Array, name: str) -> None:
+        """Refuse a label that no class has. Of much data, only a part was checked at the start."""
+        if self._classes is None:
+            return
+        outside = (labels < 0) | (labels >= self._classes)
+        if outside.any() and len(wrong := np.setdiff1d(labels[outside], self._ignore_index)):
+            raise DamagedSampleError(
+                f"{name} has the label {wrong[-1]:g}, but the classes are numbered 0 to "
+                f"{self._classes - 1}. Correct that label, or remove its sample."
+            )
+
     def _batches(self, read: Callable[[T], Batch], orders: Iterator[T]) -> Iterator[Batch]:
         if not self.reads_ahead:
             return map(read, orders)
@@ -277,11 +295,3 @@ class Samples(ABC):
             else b
             for b in map_ahead(read, orders, 1)
         )
-
-
-def window_positions(level: Level, seed: int, seen: int, count: int) -> Array | None:
-    """Return where the windows of a whole batch lie, however the ranks divide it."""
-    if level.window is None:
-        return None
-    generator = np.random.default_rng(derive_seed(seed, "windows", seen))
-    return generator.random((count, len(level.grid)))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from coarsefine.data.cases import open_cases
+from coarsefine.data.patch_size import for_each_axis
 from coarsefine.data.regions import Sample
 from coarsefine.data.rows import Array, LazyArray
 from coarsefine.data.store import Store
@@ -24,9 +25,7 @@ def cut_into_tiles(
     if len(cases[0].parts) > 2:
         raise CoarsefineError("A restoration has one input and one target. Join them as channels.")
     dims, scale = len(cases[0].grid), max(1, cases[0].target_grid[0] // cases[0].grid[0])
-    if len(edges) not in (1, dims):
-        raise CoarsefineError(f"patch must be one edge or {dims}; got {len(edges)}.")
-    patch = tuple(max(scale, edge - edge % scale) for edge in edges) * (dims // len(edges))
+    patch = tuple(max(scale, edge - edge % scale) for edge in for_each_axis(edges, dims))
     places = []
     for row, case in enumerate(cases):
         if tuple(scale * edge for edge in case.grid) != case.target_grid:

@@ -18,7 +18,6 @@ from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.cases import open_cases
 from coarsefine.data.mappings import picked
 from coarsefine.data.patches import PatchSamples
-from coarsefine.data.samples import window_positions
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Level
@@ -237,7 +236,7 @@ def _at_both_levels(
     """Return an epoch's batch `number`, or a patch of each sample, at full size and at `level`."""
     count = len(batch)
     if (patch := problem.train.patch) is None:
-        return batch, batch.at(level, window_positions(level, step, number, count))
+        return batch, batch.at(level, problem.train.positions(level, step, number, count))
     cases = open_cases(Columns(batch.tensors, batch.entries), "a batch", None)
     kinds = {entry.name: entry.kind for entry in batch.entries}
     samples = PatchSamples(cases, patch.grid, kinds=kinds, marks_padding=False)

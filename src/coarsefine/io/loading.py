@@ -20,7 +20,14 @@ from coarsefine.data.intensity_range import MEASURED_SAMPLES, quantile_range
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import spread_cells
-from coarsefine.data.rows import Array, Rows, first_not_finite, spaced_rows, spread_subset
+from coarsefine.data.rows import (
+    Array,
+    Rows,
+    first_not_finite,
+    spaced_rows,
+    spread_subset,
+    spread_together,
+)
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
@@ -39,7 +46,6 @@ from coarsefine.tasks.restoration.pairs import (
     check_same_form,
     choose_corruption,
     degraded,
-    sample_of_pair,
 )
 from coarsefine.tasks.task import MULTI_LABEL, Task, infer_kind
 
@@ -229,9 +235,10 @@ def _corrupted(
 ) -> tuple[list[Split], Corruption]:
     assert options.restoration is not None
     pairs = [stacked_pair(split) for split in splits]
-    values = spread_cells(pairs[0][1])
-    corruption = choose_corruption(options.restoration, *sample_of_pair(pairs[0]), values)
-    check_same_form(corruption, *sample_of_pair(pairs[-1]), f"The {origin} split")
+    inputs, targets = spread_together(pairs[0])
+    corruption = choose_corruption(options.restoration, inputs, targets, spread_cells(pairs[0][1]))
+    inputs, targets = spread_together(pairs[-1])
+    check_same_form(corruption, inputs, targets, f"The {origin} split")
     return [degraded(corruption, pair, store) for pair in pairs], corruption
 
 

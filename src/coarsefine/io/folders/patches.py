@@ -11,6 +11,7 @@ import numpy as np
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.disk_cache import Key
+from coarsefine.data.patch_size import for_each_axis
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
@@ -133,14 +134,13 @@ def _patch_size(
     dims = sizes.shape[1]
     least = sizes.min(0)
     factor = SIGNAL_FACTOR if dims == 1 else 1
-    if asked is not None and len(asked) not in (1, dims):
-        raise CoarsefineError(f"patch must be one edge or {dims}; got {len(asked)}.")
+    asked = asked and for_each_axis(asked, dims)
     if like is not None:
         return tuple(np.minimum(like.target_shape[1:], least).tolist())
     if asked is None and (sizes == least).all() and least.max() <= MAX_UNCUT_EDGE * factor:
         return tuple(least.tolist())
     usual = np.minimum(DEFAULT_EDGE * factor, np.median(sizes, 0).astype(int))
-    wanted = usual if asked is None else np.broadcast_to(asked, dims)
+    wanted = usual if asked is None else np.array(asked)
     file = list(grids)[(sizes / wanted).min(1).argmin()]
     if (least < (np.minimum(MIN_EDGE, usual) if asked is None else wanted)).any():
         raise CoarsefineError(

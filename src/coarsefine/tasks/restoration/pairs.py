@@ -86,7 +86,7 @@ def for_scoring(trained: Corruption, pair: tuple[Rows, Rows], name: str) -> tupl
 
     A model that learned from corrupted samples can also be scored on measured pairs.
     """
-    inputs, targets = sample_of_pair(pair)
+    inputs, targets = spread_together(pair)
     if _are_pairs(inputs, targets):
         return pair, replace(trained, paired=True, **INTACT)
     check_same_form(trained, inputs, targets, name)
@@ -119,12 +119,6 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
         return [inputs]
 
     return (store.share_arrays(make) if store else make())[0], clean
-
-
-def sample_of_pair(pair: tuple[Rows, Rows]) -> tuple[Array, Array]:
-    """Return the same few rows of the inputs and of the targets."""
-    inputs, targets = spread_together(pair)
-    return inputs, targets
 
 
 def _are_pairs(inputs: Array, targets: Array) -> bool:
