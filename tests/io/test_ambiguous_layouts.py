@@ -78,6 +78,7 @@ def test_masks_in_class_folders_need_the_task_and_are_never_samples(run, tmp_pat
     assert "--task segment" in run("inspect d", 2)
     assert_paired(read(tmp_path / "d", task="segment", val_fraction=0), 8)
     run(f"train d {QUICK} --task classify --out r")
+    run("train d --init-from r --steps 1 --out again")
     assert "Wrote 8 predictions" in run("predict r d --out found.csv")
 
 
@@ -145,18 +146,29 @@ def test_the_option_background_takes_a_colour_a_value_or_none(tmp_path):
         save(tmp_path / "images" / f"{n}.png", photo(n))
         halves = np.where(np.arange(16)[:, None, None] < 8, (0, 0, 255), (0, 128, 0))
         save(tmp_path / "masks" / f"{n}.png", halves.repeat(16, 1).astype(np.uint8))
-    for given, expected in (None, None), ("green", 1), ("#0000ff", 0), (1, 1), ("none", None):
+    for given, expected in (
+        (None, None),
+        ("green", 1),
+        ("0,128,0", 1),
+        ("#0000ff", 0),
+        (1, 1),
+        ("none", None),
+    ):
         assert read(tmp_path, background=given).description.task.background == expected
     with pytest.raises(CoarsefineError, match="classes are #0000ff, #008000"):
         read(tmp_path, background="red")
 
 
-@pytest.mark.parametrize("numbering", ["in each mask", "through all masks", "equally many"])
+@pytest.mark.parametrize(
+    "numbering", ["in each mask", "through all masks", "equally many", "with gaps"]
+)
 def test_masks_that_number_objects_are_refused_until_that_is_settled(tmp_path, numbering):
     rng = np.random.default_rng(0)
     for n in range(10):
-        count = 10 if numbering == "equally many" else 3 + n
+        count = 5 if numbering == "equally many" else 3 + n
         numbers = np.arange(1, count + 1) + (20 * n if numbering == "through all masks" else 0)
+        if numbering == "with gaps":
+            numbers = rng.permutation(15)[:count] + 1
         places = rng.permutation(np.pad(numbers, (0, 16 - count))).reshape(4, 4)
         save(tmp_path / "images" / f"{n}.png", photo(n))
         save(
@@ -355,3 +367,18 @@ def test_masks_that_cannot_be_used_as_they_are_do_not_become_samples(tmp_path, i
         save(tmp_path / mask.format(n=n, kind="ab"[n % 2]), 255 * disc(n))
     with pytest.raises(CoarsefineError, match=r"mask|partner"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["nested", "bright"])
+def test_small_classes_that_their_size_or_brightness_tells_apart_are_classes(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    for n in range(18):
+        if kind == "nested":
+            y, x = rng.integers(4, 12, 2)
+            radii = np.hypot(*(np.indices((16, 16)) - np.array([y, x])[:, None, None]))
+            mask = np.minimum(np.digitize(-radii, [-4, -2.5, -1.2]), 1 + n % 3)
+        else:
+            mask = np.kron(rng.permutation(16).reshape(4, 4), np.pad([[1] * 3] * 3, (0, 1)))
+        save(tmp_path / "images" / f"{n}.png", (15 * mask + photo(n) // 16).astype("u1"))
+        save(tmp_path / "masks" / f"{n}.png", mask.astype("u1"))
+    assert read(tmp_path).description.task.classes == (4 if kind == "nested" else 16)

@@ -77,7 +77,7 @@ def test_any_damage_gives_a_message_or_the_samples_shape(tmp_path, at, noise, in
         content = framed(record)[:at] + noise
     (file := tmp_path / "a.tfrecord").write_bytes(content)
     try:
-        assert tfrecords.inputs_in(file)[0].shape == (1, 8, 8, 8, 4)
+        assert tfrecords.inputs_in(file, None, None)[0].shape == (1, 8, 8, 8, 4)
     except CoarsefineError as error:
         assert "a.tfrecord" in str(error)
 

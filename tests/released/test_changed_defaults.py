@@ -1,15 +1,17 @@
 """A resumed run takes its settings and its preprocessing from what it stored."""
 
+from dataclasses import replace
+
 import pytest
 from stored_runs import NAMES, assert_resumes_as_released
 
 from coarsefine import models
+from coarsefine.config.optimizers import OPTIMIZERS
 from coarsefine.config.restoration import INTACT, RESTORATIONS
 from coarsefine.config.training import CommandDefaults
 from coarsefine.data.standardise import Standardiser
 
 CHANGED = {
-    "planning.recipe.DEFAULT_LRS": {"adamw": 0.02, "muon": 0.2},
     "optim.optimizers.DEFAULT_WEIGHT_DECAY": 0.3,
     "optim.optimizers.BETAS": (0.5, 0.9),
     "optim.optimizers.RESTORATION_BETAS": (0.5, 0.9),
@@ -25,6 +27,8 @@ def other_defaults(monkeypatch):
     """Changes every default that decides what a run computes."""
     for name, value in CHANGED.items():
         monkeypatch.setattr(f"coarsefine.{name}", value)
+    for name, info in OPTIMIZERS.items():
+        monkeypatch.setitem(OPTIMIZERS, name, replace(info, lr=20 * info.lr))
     command = {"RESNET_LR": 0.1, "LABEL_SMOOTHING": 0.3, "FLIP": False, "SHIFT": 0.25}
     for name, value in command.items():
         monkeypatch.setattr(CommandDefaults, name, value)

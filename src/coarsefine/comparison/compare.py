@@ -16,7 +16,8 @@ from coarsefine.comparison.search import Setting, default_tries
 from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Arm, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
 from coarsefine.config.comparison import DEFAULT_WIDENING, CompareOptions
-from coarsefine.config.training import DEFAULT_LRS, Recipe, TrainConfig
+from coarsefine.config.optimizers import OPTIMIZERS
+from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, check_integer
 from coarsefine.methods.plain import Plain
@@ -31,7 +32,6 @@ from coarsefine.runs.setup import Setup
 from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.files import locked
 from coarsefine.runtime.seeds import reseed
-from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.goal import direction
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.preparation import prepared
@@ -188,7 +188,7 @@ def _arms(
     problem: Problem,
     options: CompareOptions,
 ) -> dict[str, Arm]:
-    """Return an arm for each method and, if they have Muon, a baseline with AdamW."""
+    """Return an arm for each method and, unless they have AdamW or a factory, an AdamW baseline."""
     train, ranks, seconds = problem.train, problem.group.size, problem.config.budget.amount
     if (tries := options.tries) is None:
         least = min(setting.batch_size for setting in usual.values())
@@ -198,8 +198,9 @@ def _arms(
     sizes = range(ranks, train.largest_batch + 1)
     for name in baselines:
         arms[name] = replace(arms[name], widening=options.widening or 0, batch_sizes=sizes)
-    if problem.config.optimizer == "muon" and "plain" in baselines:
-        arms[ADAMW_ARM] = adamw_arm(arms["plain"], DEFAULT_LRS["adamw"] / DEFAULT_LRS["muon"])
+    if problem.config.optimizer_name not in (None, "adamw") and "plain" in baselines:
+        lr_factor = OPTIMIZERS["adamw"].lr / problem.config.optimizer_info.lr
+        arms[ADAMW_ARM] = adamw_arm(arms["plain"], lr_factor)
     return arms
 
 
@@ -224,7 +225,7 @@ def _first_loss(setup: Setup) -> str:
     problem, replica = setup.problem, setup.replica
     reseed(0, "behaviour")
     batch = problem.prepare(problem.train.peek(4), level=None, training=True)
-    with state_preserved(replica.model), torch.no_grad():
+    with replica.trial_step(no_grad=True):
         return f"{problem.objective.loss(replica.forward(batch), batch).item():.5g}"
 
 

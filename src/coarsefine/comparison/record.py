@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from coarsefine.comparison.study import Study, Trial
+from coarsefine.config.optimizers import OPTIMIZERS
 from coarsefine.config.options import identity_of
-from coarsefine.config.training import DEFAULT_LRS, Recipe
+from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
 from coarsefine.runs.identity import stored_loss
@@ -143,7 +144,7 @@ def stored_choices(out: str | Path | None, sizes_given: bool) -> dict[str, Any]:
         for trial in stored.get("trials", []):
             sizes[trial["arm"]] = max(trial["batch_size"], sizes.get(trial["arm"], 0))
     return {
-        "optimizer": optimizer if optimizer in DEFAULT_LRS else None,
+        "optimizer": optimizer if optimizer in OPTIMIZERS else None,
         "loss": stored_loss(setup),
         "average": bool(setup.get("average")),
         "widening": stored.get("widening", 0),

@@ -17,7 +17,6 @@ from coarsefine.plan import Method
 if TYPE_CHECKING:
     import torch
 
-DEFAULT_LRS = {name: info.lr for name, info in OPTIMIZERS.items()}
 DEFAULT_WEIGHT_DECAY = 0.05
 
 

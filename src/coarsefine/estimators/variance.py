@@ -12,7 +12,6 @@ from coarsefine.estimators.allocation import Measurement
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.surgery.state import state_preserved
 
 PASS_CELLS, DRAWING_SHARE = 4096, 0.03
 """Where costs are counted, a pass's overhead equals that many cells, and drawing a sample that
@@ -35,7 +34,7 @@ def measure_levels(
     sums: list[Tensor] = []
     squares = torch.zeros(2 * len(levels) - 1, dtype=torch.float64, device="cpu")
     seconds = [math.inf] * len(levels)
-    with state_preserved(replica.model):
+    with replica.trial_step():
         for batch in batches:
             seed = int(torch.randint(2**31, (), device="cpu"))
             gradients = []

@@ -76,7 +76,3 @@ class Precision:
         if not to_float32:
             return output
         return map_leaves(Tensor, lambda x: x.float() if x.dtype == dtype else x, output)
-
-    # The names that planning/probe.py still uses.
-    half = property(lambda self: self.dtype)
-    give_up = disable_autocast

@@ -311,8 +311,3 @@ class Replica:
             weight = term.weight * self.objective.weight(part) / total
             seed = None if term.seed is None else derive_seed(term.seed, number)
             yield Term(part, term.level, weight, seed)
-
-    # The names that the trainer, the planner and planning/balance.py still use.
-    uses_16_bits = autocasts_at
-    is_unsafe_in_16_bits = is_unsafe_to_autocast
-    laid_out = in_memory_format

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
+from coarsefine.config.tuning import Tuning
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import open_cases
 from coarsefine.data.opening import open_samples
@@ -39,7 +40,13 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the model on a data set. Return what `coarsefine evaluate --json` prints."""
     trained.check_one_input()
-    splitter = open_splitter(path, options, Store(), trained.data)
+    # The cache has the fingerprints of the run's own files, unless the run did without it.
+    flags, usual = trained.split.folder.read_config(), Tuning()
+    uses_cache = all(
+        flags.get(n) == getattr(usual, n) for n in ("cache", "cache_dir", "cache_limit_gb")
+    )
+    store = Store(disk_gb=usual.cache_limit_gb if uses_cache else 0)
+    splitter = open_splitter(path, options, store, trained.data)
     catalogue = splitter.catalogue
     split, data, names = _held_out_data(trained, splitter, path, split)
     preprocessor = replace(trained.preprocessor, fills_missing=catalogue.missing)

@@ -24,8 +24,9 @@ from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.runtime.torch_compat import with_child
+from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.norms import recalibrate, tracking_norms
-from coarsefine.surgery.state import modes_preserved, set_data, tensors
+from coarsefine.surgery.state import set_data, tensors
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.task import KINDS, MULTI_LABEL, VOID
 from coarsefine.training.preparation import TrainingData, prepared

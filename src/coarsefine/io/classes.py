@@ -112,8 +112,8 @@ def _check_not_objects(found: Classes, ignored: int | None, store: Store, key: K
         remedy = "Save them in black and white" if found.names else "Add --objects"
         raise CoarsefineError(
             "The masks seem to give each object its own value, as instance masks do, and a "
-            f"network cannot learn such numbering. {remedy} to tell objects from the background, "
-            "or add --no-objects if the values are classes."
+            "network cannot learn such numbering. Add --no-objects if the values are classes. "
+            f"{remedy} to tell all objects from the background."
         )
 
 

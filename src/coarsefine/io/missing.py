@@ -17,9 +17,8 @@ from coarsefine.data.regions import excerpts, samples_of
 from coarsefine.data.rows import Array, LazyArray, Rows, Slices, is_channels_last, take
 from coarsefine.io.catalogue import PADDING, Catalogue, Split, spatial_axes
 from coarsefine.io.description import Description
+from coarsefine.io.preprocessing import is_missing
 
-NEAR_FLOAT_LIMIT = 1e38
-"""A tag gives the extremes of float32 with too few digits to compare them exactly."""
 LOOKED_AT_CELLS = 2**23
 
 
@@ -32,13 +31,8 @@ def as_nan(cells: Array, *values: float) -> Array:
     """Return floats, with NaN where `cells` are not finite or have one of `values`."""
     dtype = np.float64 if cells.dtype.name == "float64" else np.float32
     result = np.array(cells, dtype)
-    missing = ~np.isfinite(result)
     for value in values:
-        if abs(value) > NEAR_FLOAT_LIMIT:
-            missing |= result * np.sign(value) > NEAR_FLOAT_LIMIT
-        else:
-            missing |= (result == dtype(value)) | (result == np.float32(value))
-    result[missing] = np.nan
+        result[is_missing(result, value)] = np.nan
     return result
 
 

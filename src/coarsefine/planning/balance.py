@@ -22,7 +22,6 @@ from coarsefine.planning.trace_checks import checked_chain
 from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.devices import synchronise
 from coarsefine.surgery.cuts import Cut
-from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 
 PROJECTED = (2, 4, 8, 16)
@@ -86,7 +85,7 @@ class LayerProfile:
             with Stopwatch() as preparing:
                 batch = problem.prepare(stored.clone(), level, training=True)
             self._preparing = min(self._preparing, preparing.seconds)
-        self._batch = replica.laid_out(batch)
+        self._batch = replica.in_memory_format(batch)
         with replica.head.resized_to(level.shape), replica.computing_at(level):
             self.chain = checked_chain(replica, self._batch)
             if self.chain.cuts:
@@ -156,7 +155,7 @@ class LayerProfile:
                 if value.requires_grad:
                     value.register_hook(partial(mark, backward, places[node]))
 
-        with state_preserved(replica.model):
+        with replica.trial_step():
             mark(forward, 0)
             output = replica.in_training_precision(
                 self._level, partial(chain.run, self._batch.map_inputs(Tensor.clone), watch)

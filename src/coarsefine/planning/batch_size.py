@@ -84,7 +84,7 @@ def usual_batch_size(problem: Problem, replica: Replica) -> tuple[int, str]:
         return size, "every cell is a target, so few samples are enough"
     if size == LARGEST:
         return size, "the usual size, or all samples if there are fewer"
-    if problem.config.optimizer != "muon" and not is_pretrained(problem):
+    if not (problem.config.optimizer_info.wants_large_batches or is_pretrained(problem)):
         return size, "the samples are large"
     samples = math.inf
     if budget.timed and problem.device.type == "cpu":  # Elsewhere that time is of a cold pass.

@@ -7,7 +7,7 @@ from coarsefine.estimators.allocation import work_units
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.plan import Stage
 from coarsefine.planning.probe import Probe
-from coarsefine.surgery.state import saved_for_backward, state_preserved
+from coarsefine.surgery.state import saved_for_backward
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import TimedPlan
 
@@ -53,7 +53,7 @@ def _bytes(stage: Stage, replica: Replica, problem: Problem) -> dict[str, int]:
     """Return one rank's memory. Activations are what autograd saves for two samples, scaled up."""
     level, train, model = stage.level, problem.train, replica.model
     batch = problem.prepare_at(train.peek(2), level)
-    with state_preserved(model), replica.head.resized_to(level.shape):
+    with replica.trial_step(level):
         with saved_for_backward(model.parameters()) as saved:
             replica.gradient([Term(batch, level)])
         weights = sum(

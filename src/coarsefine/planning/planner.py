@@ -48,7 +48,7 @@ class Planner:
             if self._sizes.counts_windows:  # Whole samples may never be trained on.
                 probe.check_full()
                 plan = self._checked_plan(method)
-                safe = [stage for stage in plan if not replica.is_unsafe_in_16_bits(stage.level)]
+                safe = [stage for stage in plan if not replica.is_unsafe_to_autocast(stage.level)]
                 longest = max(safe or plan, key=lambda stage: stage.share)
                 choose_settings(replica, probe, longest.level)
                 probe.timer.stage_seconds(max(plan, key=lambda stage: math.prod(stage.level.shape)))

@@ -19,7 +19,6 @@ from coarsefine.planning.freezing import Freezing
 from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
 from coarsefine.runtime.devices import is_out_of_memory, to_device
-from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.reviews import can_review
@@ -202,16 +201,16 @@ class Probe:
             moments.clear()
 
     def _refined_after(self, error: Exception) -> bool:
-        """Give up 16 bits that nobody asked for, in case they are why a step fails."""
+        """Give up autocast that nobody asked for, in case it is why a step fails."""
         precision = self._replica.precision
         if (
-            precision.half is None
+            precision.dtype is None
             or self._replica.tuning.mixed_precision
             or _ran_out_of_memory(error)
         ):
             return False
         self.reasons.append(f"No {precision.name}: a step in it fails with {describe(error)}.")
-        precision.give_up()
+        precision.disable_autocast()
         return True
 
     def trial_at(self, level: Level) -> Batch:
@@ -228,7 +227,7 @@ class Probe:
 
         def step() -> Level:
             batch = self._problem.prepare_at(self.timer.trial_batch, level, training=True)
-            with state_preserved(self._replica.model):
+            with self._replica.trial_step():
                 self._replica.gradient([Term(batch, level)])
             return level
 
@@ -342,7 +341,7 @@ class Probe:
         example = batch.map_inputs(torch.Tensor.contiguous)
         work = replica.precision.autocast(lambda: replica.head.survey(example))
         self._check_scale(level)
-        with state_preserved(replica.model), replica.head.resized_to(level.shape):
+        with replica.trial_step(level):
             if level.window is None:
                 level = replace(level, target_grid=self._target_grid(batch))
             term = Term(self._problem.prepare_at(few, level, training=True), level)

@@ -7,7 +7,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from coarsefine.config.optimizers import OPTIMIZERS
-from coarsefine.config.training import DEFAULT_LRS
 from coarsefine.optim.optimizers import info_of
 from coarsefine.optim.schedule import LATE_DECAY, LONG_DECAY
 from coarsefine.planning.batch_size import given_batch_size
@@ -92,4 +91,4 @@ def _learning_rate(model: nn.Module, problem: Problem, optimizer: str) -> tuple[
     if lower is not None and (share := normalised_share(model)) < FEW_NORMS:
         how_many = "few" if share else "no"
         return lower, f"lower than usual since the model has {how_many} normalisation layers"
-    return DEFAULT_LRS[optimizer], "the usual one for this optimizer"
+    return info.lr, "the usual one for this optimizer"

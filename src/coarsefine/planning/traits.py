@@ -124,7 +124,7 @@ class Traits:
         batch = self._problem.preprocessor.inputs(self._stored[:1]).clone()
         batch.inputs[box(cell, [1] * dims)] = math.nan
         try:
-            with state_preserved(model), torch.no_grad():
+            with self._replica.trial_step(no_grad=True):
                 model.eval()
                 marks = main_output(self._replica.forward(batch)).isnan()
         except Exception:  # A model may refuse a NaN.
@@ -167,7 +167,7 @@ class Traits:
         )
         part = Batch(tuple(cut), whole.entries)
         try:
-            with state_preserved(self._replica.model), torch.no_grad():
+            with self._replica.trial_step(no_grad=True):
                 self._replica.model.eval()
                 theirs, ours = (main_output(self._replica.forward(one)) for one in (whole, part))
         except Exception:

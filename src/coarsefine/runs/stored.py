@@ -11,10 +11,11 @@ from typing import Any
 
 from coarsefine import methods
 from coarsefine.config.budget import UNITS
+from coarsefine.config.optimizers import OPTIMIZERS
 from coarsefine.config.options import identity_of, names_of, values_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.restoration import INTACT, Restoration, as_restoration
-from coarsefine.config.training import DEFAULT_LRS, TrainConfig
+from coarsefine.config.training import TrainConfig
 from coarsefine.data.augment import Augment
 from coarsefine.io.classes import mask_values_of
 from coarsefine.io.description import Description
@@ -64,7 +65,7 @@ class StoredSettings:
             stored["method"] = self.start["method"]
         if all(getattr(config, unit) is None for unit in UNITS):
             stored[budget["unit"]] = budget["amount"]
-        if not callable(config.optimizer) and identity["optimizer"].lower() in DEFAULT_LRS:
+        if not callable(config.optimizer) and identity["optimizer"].lower() in OPTIMIZERS:
             stored["optimizer"], stored["lr"] = identity["optimizer"].lower(), identity["lr"]
             stored["weight_decay"] = json.loads(identity.get("optimizer's weight_decay", "null"))
         config = _filled(config, stored, left_out)

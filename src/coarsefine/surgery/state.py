@@ -13,8 +13,7 @@ from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.files import to_json
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.extra_state import copy_extra_states, extra_state_preserved
-from coarsefine.surgery.modes import enter_train_mode
-from coarsefine.surgery.modes import modes_preserved as modes_preserved
+from coarsefine.surgery.modes import enter_train_mode, modes_preserved
 
 State = dict[str, Any]
 Strides = tuple[int, ...]

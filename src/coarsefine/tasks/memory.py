@@ -10,7 +10,8 @@ from coarsefine.data.batch import Batch
 from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.sources import too_large_error
 from coarsefine.data.store import usable_memory
-from coarsefine.surgery.state import modes_preserved, tensors
+from coarsefine.surgery.modes import modes_preserved
+from coarsefine.surgery.state import tensors
 
 
 def check_memory(model: nn.Module, sample: Batch, device: torch.device, recipe: Recipe) -> None:

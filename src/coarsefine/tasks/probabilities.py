@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from coarsefine.data.batch import Batch
 from coarsefine.runtime.torch_compat import map_leaves
-from coarsefine.surgery.state import modes_preserved
+from coarsefine.surgery.modes import modes_preserved
 from coarsefine.tasks.outputs import main_output
 
 SQUASHING = ("Sigmoid", "Softmax", "Hardsigmoid")

@@ -16,7 +16,7 @@ from coarsefine.data.structure import check_same_entries
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
-from coarsefine.surgery.state import modes_preserved
+from coarsefine.surgery.modes import modes_preserved
 from coarsefine.tasks.choice import built_in_loss, check_options, inferred_task
 from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.entries import entries_of

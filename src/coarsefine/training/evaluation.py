@@ -18,8 +18,9 @@ from coarsefine.optim.average import using_average
 from coarsefine.plan import Plan, Stage
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
+from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.norms import recalibrate
-from coarsefine.surgery.state import modes_preserved, state_preserved
+from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.goal import Goal
 from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.outputs import main_output
@@ -170,7 +171,7 @@ class Evaluator:
         """Return the loss at `level` on the same few batches, to show what a handover costs."""
         objective, replica = self._problem.objective, self._replica
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
-        with state_preserved(replica.model), torch.no_grad():
+        with replica.trial_step(no_grad=True):
             for stored in self._handover_batches(group):
                 batch = self._problem.prepare(stored.at(level), level)
                 weight = float(objective.weight(batch))

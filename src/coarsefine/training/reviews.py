@@ -11,15 +11,12 @@ from itertools import count, islice
 from statistics import fmean, stdev
 from typing import Any
 
-import torch
-
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.clock import now
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.norms import on_batch_statistics
-from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
@@ -176,7 +173,7 @@ class Review:
             return self._replica.loss(output, batch, at, training=False).item()
 
         model = self._replica.model
-        with state_preserved(model), on_batch_statistics(model), torch.no_grad():
+        with self._replica.trial_step(no_grad=True), on_batch_statistics(model):
             most = MOST_BATCHES
             for stored, at_finer in islice(self._at_levels(level, finer, number), MOST_READ):
                 # Where a class is rare, most of what is known comes from few samples.

@@ -96,7 +96,7 @@ class Trainer:
     ) -> tuple[Tensor | None, Term]:
         """Draw a batch, set the learning rate, and have the executor take the step.
 
-        Return the loss, and the step's first term in 16 bits, or else its first of all.
+        Return the loss, and the step's first term under autocast, or else its first of all.
         """
         controller, steps = self.controller, self.controller.steps(state)
         if allocation := estimator.measure(steps):
@@ -119,7 +119,7 @@ class Trainer:
         exchange = self.executor.exchange_seconds - exchanged
         batches = drawing.seconds - resampling - waiting
         self._count_time(state, batches, resampling, computing.seconds - exchange, exchange)
-        return loss, next((one for one in terms if self.replica.uses_16_bits(one.level)), terms[0])
+        return loss, next((one for one in terms if self.replica.autocasts_at(one.level)), terms[0])
 
     def _count_time(
         self, state: StageState, batches: float, resampling: float, model: float, exchange: float

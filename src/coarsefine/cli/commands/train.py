@@ -2,20 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from warnings import catch_warnings
 
 from coarsefine.cli.console import print_result, print_status
+from coarsefine.cli.inheriting import inherited_reading
 from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.workload import assemble
 from coarsefine.config.options import flags_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import PlanOptions, Recipe, RunOptions, TrainConfig
 from coarsefine.config.tuning import Tuning
-from coarsefine.data.store import open_store
-from coarsefine.errors import CoarsefineError, format_shape, noted_warnings
+from coarsefine.errors import format_shape, noted_warnings
 from coarsefine.io.description import Description
-from coarsefine.io.groups import groups_of
-from coarsefine.io.loading import open_splitter
 from coarsefine.report.formatting import metrics_line
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.init_from import EarlierRun
@@ -27,12 +24,6 @@ from coarsefine.runtime.clock import Stopwatch
 from coarsefine.training.preparation import TrainingData
 
 NOT_STORED = ("out", "resume", "overwrite")
-INHERITED = (
-    *("size", "spacing", "patch", "group", "nodata", "own_scale", "channel_axis", "input_key"),
-    *("one_per_file", "ignore_index", "background", "objects", "masks_beside", "exif", "alpha"),
-    "unpack",
-)
-"""The reading options that --init-from takes from the earlier run, if this is the same data."""
 
 
 def run(
@@ -58,7 +49,7 @@ def run(
                 split = StoredSplit(folder, output.stored.start["data"], is_resumed=True)
             elif options.init_from:
                 earlier = EarlierRun.open(options.init_from)
-                split, reading = earlier.split, _reading_after(earlier, path, reading, tuning)
+                split, reading = earlier.split, inherited_reading(earlier, path, reading, tuning)
             workload, description, design, patch, key, notes, samples = assemble(
                 path, model, config, reading, output.stored, earlier, split
             )
@@ -75,38 +66,6 @@ def run(
         data = replace(workload.data, key=key)
         train_model(workload.model(config.seed), data, config, output, record)
     return _print_outcome(folder, had_finished)
-
-
-def _reading_after(
-    earlier: EarlierRun, path: Path, given: ReadOptions, tuning: Tuning
-) -> ReadOptions:
-    """Return `given` with the reading options of the `earlier` run that apply to this data."""
-    flags, store = earlier.folder.read_config(), open_store(tuning)
-    inherited = {
-        name: flags[name]
-        for name in INHERITED
-        if flags.get(name) is not None and getattr(given, name) is None
-    }
-    if given.size is not None or not earlier.data.patches:
-        inherited.pop("patch", None)
-    if not inherited:
-        return given
-    try:
-        with catch_warnings(action="ignore"):  # They come again when the data is read.
-            splitter = open_splitter(path, given.filled_in(inherited), store)
-            record, parts = earlier.split.record(splitter), splitter.catalogue.parts
-    except CoarsefineError:  # This is other data, which those options do not suit.
-        return given
-    if record is None or not any(splitter.was_trained_on(name, record).any() for name in parts):
-        try:
-            groups_of(parts, splitter.options.group)
-        except CoarsefineError:
-            inherited.pop("group", None)
-        inherited = {name: inherited[name] for name in ("size", "group") if name in inherited}
-    if inherited:
-        names = ", ".join(f"--{name.replace('_', '-')}" for name in inherited)
-        print_status(f"Taking {names} from {earlier.folder.path}")
-    return given.filled_in(inherited)
 
 
 def _print_outcome(folder: RunFolder, had_finished: bool) -> None:

@@ -197,6 +197,3 @@ def _is_one_sample(shard: Shard, like: Description) -> bool:
 def _is_published(target_key: str) -> bool:
     """Return whether this is a target key of the CosmoFlow or Neuron Inverter data."""
     return naming.unsplit(target_key) in map(naming.unsplit, naming.PUBLISHED_TARGETS)
-
-
-holds_hdf5 = holds

@@ -28,9 +28,10 @@ from coarsefine.io.folders.masks import MaskCoding
 from coarsefine.io.folders.orientation import oriented_like_partners
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.sample_files import Format
-from coarsefine.io.folders.stacking import Stacking, pad_or_crop
-from coarsefine.io.formats import nifti, tiff
+from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.formats import pictures, tiff
 from coarsefine.io.paths import warn_of_unread
+from coarsefine.io.preprocessing import pad_or_crop
 from coarsefine.tasks.task import VOID
 
 LOOKED_AT_MASKS, LOOKED_AT_CELLS = 256, 2**25
@@ -83,7 +84,7 @@ def find(
 
 def _tagged_label(mask: Path) -> int | None:
     """Return a mask's no-data value. Tools set 0 and 255 by default, so those tell nothing."""
-    tag = float(tiff.nodata(mask) or 0) if formats.suffix(mask) in formats.TIFFS else 0.0
+    tag = float(tiff.nodata(mask) or 0) if formats.suffix(mask) in pictures.TIFFS else 0.0
     return int(tag) if tag.is_integer() and abs(tag) < 2**31 and tag not in (0, VOID) else None
 
 
@@ -181,13 +182,7 @@ class _Reader:
                 f"The mask {mask} is {format_shape(grid)}, but its image {image} is "
                 f"{format_shape(size)}. Give each mask the size of its image."
             )
-        if formats.suffix(image) in formats.VOLUMES or formats.suffix(mask) in formats.VOLUMES:
-            if formats.FAMILIES[formats.suffix(image)] != formats.FAMILIES[formats.suffix(mask)]:
-                raise CoarsefineError(
-                    f"Only one of {image} and {mask} is NIfTI, so their axes may differ. Save both "
-                    "so."
-                )
-            nifti.check_aligned(image, mask)
+        formats.check_aligned(image, mask, "mask")
 
 
 def _max_label(mask: Array) -> int:

@@ -46,7 +46,7 @@ def find(
         if options.task is None and like is None:
             refuse_as_classes(root)
         return None
-    if hdf5_files.holds_hdf5(root) or by_split(
+    if hdf5_files.holds(root) or by_split(
         numpy_files.named_arrays(root), options.input_key, RESTORATION_KEYS
     ):
         return None

@@ -29,7 +29,6 @@ from coarsefine.io.folders.spacings import (
 )
 from coarsefine.io.missing import nodata_of
 from coarsefine.io.preprocessing import Preprocessing
-from coarsefine.io.preprocessing import pad_or_crop as pad_or_crop
 
 MAX_PADDING = 8
 """The common grid may have this many times the cells of the median file."""

@@ -88,7 +88,3 @@ def write(target: Path, cells: Array, source: Path) -> None:
     writer = BY_SUFFIX[suffix(target)].write
     assert writer is not None  # `lossless_suffixes` names no other.
     writer(target, cells, source)
-
-
-IMAGES, TIFFS, VOLUMES = pictures.FORMAT.suffixes, pictures.TIFFS, nifti.FORMAT.suffixes
-FAMILIES = {one: entry.suffixes for one, entry in BY_SUFFIX.items()}

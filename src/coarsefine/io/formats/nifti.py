@@ -61,7 +61,7 @@ def write(target: Path, cells: Array, source: Path) -> None:
         file.write(gzip.compress(content, 4) if target.suffix.lower() == ".gz" else content)
 
 
-def check_aligned(image: Path, mask: Path, role: str = "mask") -> None:
+def check_aligned(image: Path, mask: Path, role: str) -> None:
     """Refuse a mask, or a further channel, whose affine puts it elsewhere than its image."""
     affines = []
     for path in (image, mask):
