@@ -58,8 +58,10 @@ def numbers_objects(split: Split, ignored: int | None) -> bool:
     for spot in spots:
         by_label[spot.label].append(spot)
         by_mask[spot.mask].append(spot.label)
+    if sum(len(labels) > 1 for labels in by_mask.values()) < 2:
+        return False
     if not (recurring := [same for same in by_label.values() if len(same) > 1]):
-        return len(by_mask) > 1 and len(spots) >= 2 * MANY
+        return len(spots) >= 2 * MANY
     wandering = np.median([np.std([spot.centre for spot in same], 0).max() for same in recurring])
     sizes = [[spot.log_size for spot in same] for same in recurring]
     brightness = [[spot.brightness for spot in same] for same in recurring]
