@@ -29,7 +29,7 @@ gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"
 	$(BIN)/pytest -q tests/executors/test_cuda.py
 	$(BIN)/coarsefine doctor
-	$(BIN)/python benchmarks/gpu.py gpu.json
+	$(BIN)/python -m benchmarks gpu --out gpu.json
 
 install: .venv/installed
 

@@ -1,27 +1,29 @@
-"""`auto` against `plain` on Darcy flow, in equal time and both on their defaults. Prints JSON.
+"""`auto` against `plain` on Darcy flow, in equal time and both on their defaults."""
 
-python benchmarks/darcy.py [SECONDS] [SEEDS]
-"""
-
-import json
-import sys
+from argparse import ArgumentParser, Namespace
 
 import torch
-from flows import flows, relative_error
 
 import coarsefine as cf
-from coarsefine.models.unet import UNet
+from benchmarks.flows import flows, relative_error
+from benchmarks.internals import UNet
+from benchmarks.run_setup import Setup
 
-EDGE = 64
 
-seconds, seeds = (float(x) for x in [*sys.argv[1:], *("30", "3")[len(sys.argv) - 1 :]])
-torch.set_num_threads(1)
-train, val = flows(EDGE)
-found = {"plain": [], "auto": []}
-for seed in range(int(seeds)):
-    for method, errors in found.items():
-        torch.manual_seed(seed)
-        model = UNet(dims=2, in_channels=1, outputs=1, widths=[16, 32, 64, 128], scale=[1, 1])
-        run = cf.fit(model, train, val, method=method, seconds=seconds, seed=seed, evaluations=1)
-        errors.append(relative_error(run.metrics["mse"], val[1]))
-print(json.dumps({"seconds": seconds, "relative_error": found}, indent=2))
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--seconds", type=float, default=20, help="the budget of each run")
+
+
+def run(setup: Setup, args: Namespace) -> dict:
+    torch.set_num_threads(1)
+    edge, seconds = setup.size((64, args.seconds), tiny=(16, 0.1))
+    train, val = flows(edge, setup.tiny)
+    found = {"plain": [], "auto": []}
+    for seed in setup.seeds:
+        for method, errors in found.items():
+            torch.manual_seed(seed)
+            model = UNet(dims=2, in_channels=1, outputs=1, widths=[16, 32, 64, 128], scale=[1, 1])
+            options = {"method": method, "seconds": seconds, "seed": seed, "evaluations": 1}
+            metrics = cf.fit(model, train, val, **options).metrics
+            errors.append(relative_error(metrics["mse"], val[1]))
+    return {"seconds": seconds, "relative_error": found}

@@ -1,14 +1,9 @@
 """Darcy flow, as in Li et al. (2021), for the benchmarks of smooth fields.
 
-python benchmarks/flows.py EDGE --out FILE.npz
-
 The pressure solves -∇·(a∇u) = 1 on the unit square and is zero on its border. The permeability a is
 3 or 12, by the sign of a smooth random field.
 """
 
-import argparse
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -16,13 +11,15 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 AT_ONCE = 16
 
 
-def flows(edge: int) -> tuple[Pair, Pair]:
-    """Return 512 flows for training and 128 for validation."""
+def flows(edge: int, tiny: bool = False) -> tuple[Pair, Pair]:
+    """Return 512 flows for training and 128 for validation, or if `tiny` 16 of each."""
 
     def joined(seeds: range) -> Pair:
         inputs, targets = zip(*(_solved(AT_ONCE, edge, seed) for seed in seeds), strict=True)
         return torch.cat(inputs), torch.cat(targets)
 
+    if tiny:
+        return joined(range(1)), joined(range(1, 2))
     return joined(range(32)), joined(range(32, 40))
 
 
@@ -60,12 +57,3 @@ def _solved(count: int, edge: int, seed: int) -> Pair:
         before, size = size, dot(residual, residual)
         direction = residual + size / before * direction
     return signs, 200 * u
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Write Darcy flows as arrays.")
-    parser.add_argument("edge", type=int)
-    parser.add_argument("--out", required=True)
-    args = parser.parse_args()
-    (x_train, y_train), (x_val, y_val) = flows(args.edge)
-    np.savez(args.out, x_train=x_train, y_train=y_train, x_val=x_val, y_val=y_val)

@@ -1,23 +1,27 @@
 """Both gains on one accelerator, on generated data: letters at 256², and ellipsoids at 128³.
 
-python benchmarks/gpu.py OUT.json           its trials train for under seven minutes in all
-python benchmarks/gpu.py OUT.json --tiny    a check of the script, on any device
-
 It is `coarsefine compare` with one seed, so its figures are a first look and no scoreboard rows.
+Its trials train for under seven minutes in all. Only --tiny runs without a GPU.
 """
 
-import argparse
-import json
+from argparse import Namespace
 from functools import partial
-from pathlib import Path
 
 import torch
 
 import coarsefine as cf
-from coarsefine.cli.commands.demo import LETTERS, letters
-from coarsefine.grids.resample import resample
-from coarsefine.models.resnet import ResNet, layer_sizes
-from coarsefine.runtime.devices import choose_device, device_name
+from benchmarks.internals import (
+    LETTERS,
+    ResNet,
+    choose_device,
+    device_name,
+    layer_sizes,
+    letters,
+    resample,
+)
+from benchmarks.run_setup import MissingRequirementError, Setup
+
+KEPT = "total_gain", "method_gain", "notes"
 
 
 def images(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,20 +56,17 @@ def race(make_data, count: int, edge: int, outputs: int, seconds: float, **optio
     return {"grid": grid, "seconds": seconds, **{key: data.get(key) for key in KEPT}}
 
 
-KEPT = "total_gain", "method_gain", "notes"
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("out", type=Path)
-parser.add_argument("--tiny", action="store_true")
-args = parser.parse_args()
-
-device = choose_device(None, torch.device("cpu"))
-found = {"device": device_name(device), "torch": str(torch.__version__), "races": []}
-sizes = [(8000, 256, len(LETTERS), 5.0), (1000, 128, 3, 5.0)]
-options = {"device": device, "widening": 2, "ladder": [0.5, 2, 4]}
-if args.tiny:
-    sizes = [(32, 32, len(LETTERS), 0.3), (16, 16, 3, 0.3)]
-    options |= {"tries": [], "ladder": [2]}
-for make_data, size in zip((images, volumes), sizes, strict=True):
-    found["races"].append(race(make_data, *size, **options))
-    args.out.write_text(json.dumps(found, indent=2))
-print(args.out.read_text())
+def run(setup: Setup, args: Namespace) -> dict:
+    device = choose_device(None, torch.device("cpu"))
+    if device.type == "cpu" and not setup.tiny:
+        raise MissingRequirementError("a GPU, and torch finds none. --tiny runs on any device")
+    sizes = [(8000, 256, len(LETTERS), 5.0), (1000, 128, 3, 5.0)]
+    options = {"device": device, "widening": 2, "ladder": [0.5, 2, 4]}
+    if setup.tiny:
+        sizes = [(32, 32, len(LETTERS), 0.1), (16, 16, 3, 0.1)]
+        options |= {"tries": [], "ladder": [2]}
+    races = []
+    for make_data, size in zip((images, volumes), sizes, strict=True):
+        races.append(race(make_data, *size, **options))
+        print(races[-1], flush=True)
+    return {"device": device_name(device), "torch": str(torch.__version__), "races": races}

@@ -1,17 +1,16 @@
 """How well each parameter can be read from the boxes' power spectra, at each resolution.
 
-    python benchmarks/information.py boxes.h5
-
 No network is trained, so this shows what the data holds, whatever a short run learns of it.
 """
 
-import json
-import sys
+from argparse import Namespace
 
 import h5py
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from benchmarks.run_setup import Setup
 
 
 def features(box: torch.Tensor) -> torch.Tensor:
@@ -30,12 +29,13 @@ def errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.sqrt(((x[cut:] @ weights - y[cut:]) ** 2).mean(0))
 
 
-with h5py.File(sys.argv[1]) as file:
+def run(setup: Setup, args: Namespace) -> dict:
     rows: dict[int, list[np.ndarray]] = {}
-    for counts in file["3Dmap"]:
-        whole = torch.from_numpy(counts).float().movedim(-1, 0)
-        for box in (F.avg_pool3d(whole, factor) for factor in (1, 2, 4)):
-            rows.setdefault(box.shape[-1], []).append(features(box).numpy())
-    names, targets = file["unitPar"].attrs["names"], file["unitPar"][:]
-found = {edge: errors(np.array(x), targets).round(3).tolist() for edge, x in rows.items()}
-print(json.dumps({edge: dict(zip(names, e, strict=True)) for edge, e in found.items()}, indent=2))
+    with h5py.File(setup.dataset("boxes.h5")) as file:
+        for counts in file["3Dmap"]:
+            whole = torch.from_numpy(counts).float().movedim(-1, 0)
+            for box in (F.avg_pool3d(whole, factor) for factor in (1, 2, 4)):
+                rows.setdefault(box.shape[-1], []).append(features(box).numpy())
+        names, targets = file["unitPar"].attrs["names"], file["unitPar"][:]
+    found = {edge: errors(np.array(x), targets).round(3).tolist() for edge, x in rows.items()}
+    return {edge: dict(zip(names, own, strict=True)) for edge, own in found.items()}

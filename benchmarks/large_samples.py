@@ -1,23 +1,26 @@
-"""Memory and the time to the first step as samples and data sets grow. Prints JSON. Linux only.
-
-python benchmarks/large_samples.py [training | predicting]
+"""Memory and the time to the first step as samples and data sets grow.
 
 The data are sparse files with a little written in each sample, so a terabyte takes no disk.
+It needs Linux, whose /proc gives a process's memory, and nibabel.
 """
 
 import json
+import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import nibabel
 import numpy as np
 import tifffile
-from memory import own_bytes
 from numpy.lib.format import open_memmap
+
+from benchmarks.run_setup import MissingRequirementError, Setup
 
 SMALL_UNET = '--model-options={"widths": [4, 8]}'
 VOLUMES = {
@@ -26,6 +29,13 @@ VOLUMES = {
     "ten times their size": (8, 552),
     "a terabyte": (200, 1000),
 }
+PARTS = ("training", "predicting")
+
+
+def own_bytes(pid: int) -> int:
+    """Return resident memory, less the pages of files, which the system can take back."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
 def measured(folder: Path, *arguments: object) -> dict[str, float]:
@@ -56,9 +66,9 @@ def volumes(folder: Path, count: int, edge: int) -> Path:
     return folder
 
 
-def training(folder: Path, count: int, edge: int) -> dict[str, float]:
+def training(folder: Path, count: int, edge: int, steps: int) -> dict[str, float]:
     data = volumes(folder / "data", count, edge)
-    options = "--patch=32", "--steps=50", "--evaluations=1", SMALL_UNET, "--overwrite"
+    options = "--patch=32", f"--steps={steps}", "--evaluations=1", SMALL_UNET, "--overwrite"
     found = {"data_gb": count * edge**3 * 5 / 1e9}
     for start in "cold", "warm":
         found |= measured(folder, "train", data, f"--out={folder / 'run'}", *options)
@@ -67,8 +77,8 @@ def training(folder: Path, count: int, edge: int) -> dict[str, float]:
     return found | {"dice": summary["metrics"]["dice"]}
 
 
-def predicting(folder: Path) -> dict[str, dict[str, float]]:
-    """Predict for a 512³ NIfTI of floats, and for a 20,000² colour TIFF in tiles."""
+def predicting(folder: Path, volume_edge: int, image_edge: int) -> dict[str, dict[str, float]]:
+    """Predict for a NIfTI volume of floats, and for a colour TIFF in tiles."""
     rng, found = np.random.default_rng(0), {}
     for dims, name, shape in (3, "a.nii", (64, 64, 64)), (2, "a.tif", (256, 256, 3)):
         x = rng.integers(255, size=(4, *shape), dtype=np.uint8)
@@ -76,20 +86,30 @@ def predicting(folder: Path) -> dict[str, dict[str, float]]:
         run = folder / f"run{dims}"
         measured(folder, "train", folder / "data.npz", f"--out={run}", "--steps=2", SMALL_UNET)
         if dims == 3:
-            cells = np.tile(x[0].astype(np.float32), (8, 8, 8))
+            cells = np.tile(x[0].astype(np.float32), (volume_edge // 64,) * 3)
             nibabel.save(nibabel.Nifti1Image(cells, np.eye(4)), folder / name)
         else:
-            options = {"shape": (20_000, 20_000, 3), "dtype": np.uint8, "tile": (256, 256)}
-            tifffile.imwrite(folder / name, (x[0] for _ in range(79**2)), **options)
+            options = {"shape": (image_edge, image_edge, 3), "dtype": np.uint8, "tile": (256, 256)}
+            tifffile.imwrite(
+                folder / name, (x[0] for _ in range(math.ceil(image_edge / 256) ** 2)), **options
+            )
         found[name] = measured(folder, "predict", run, folder / name, f"--out={folder / 'masks'}")
     return found
 
 
-results, parts = {}, sys.argv[1:] or ["training", "predicting"]
-for title, size in VOLUMES.items() if "training" in parts else ():
-    with tempfile.TemporaryDirectory() as scratch:
-        results[title] = training(Path(scratch), *size)
-if "predicting" in parts:
-    with tempfile.TemporaryDirectory() as scratch:
-        results |= predicting(Path(scratch))
-print(json.dumps(results, indent=2))
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+
+
+def run(setup: Setup, args: Namespace) -> dict:
+    if sys.platform != "linux":
+        raise MissingRequirementError("Linux")
+    found = {}
+    if "training" in args.parts:
+        for title, size in setup.size(VOLUMES, tiny={"2 of 64³": (2, 64)}).items():
+            with tempfile.TemporaryDirectory() as scratch:
+                found[title] = training(Path(scratch), *size, setup.size(50, tiny=2))
+    if "predicting" in args.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            found |= predicting(Path(scratch), *setup.size((512, 20_000), tiny=(64, 300)))
+    return found

@@ -1,23 +1,14 @@
-"""Whether the batches that fill a GPU keep the quality: Imagenette at equal epochs. Prints JSON.
+"""Whether the batches that fill a GPU keep the quality: Imagenette at equal epochs."""
 
-python benchmarks/larger_batches.py IMAGENETTE
-"""
-
-import json
 import math
-import sys
+from argparse import Namespace
 from dataclasses import replace
-from pathlib import Path
 
 import coarsefine as cf
-from coarsefine.cli.options import ModelOptions
-from coarsefine.cli.workload import assemble
-from coarsefine.config.reading import ReadOptions
-from coarsefine.config.training import Recipe, TrainConfig
-from coarsefine.methods.common.filling import MOST_LR_FACTOR
-from coarsefine.runs.output import RunOutput
-from coarsefine.runs.run import train_model
+from benchmarks.internals import load_workload, train
+from benchmarks.run_setup import Setup
 
+MOST_LR_FACTOR = 2.0
 EPOCHS, SEEDS = 6, (0, 1)
 BATCHES = {"32 throughout": [32] * 6, "filled": [128, 128, 128, 64, 32, 32]}
 
@@ -28,18 +19,22 @@ class WithBatches:
 
     def plan(self, probe) -> cf.Plan:
         return cf.Plan(
-            replace(stage, batch_size=size, lr_factor=min(MOST_LR_FACTOR, math.sqrt(size / 32)))
+            replace(stage, batch_size=size, lr_factor=self._lr_factor(size))
             for stage, size in zip(cf.Progressive().plan(probe), self.sizes, strict=True)
         )
 
+    def _lr_factor(self, size: int) -> float:
+        return min(MOST_LR_FACTOR, math.sqrt(size / self.sizes[-1]))
 
-work = assemble(Path(sys.argv[1]), ModelOptions(), Recipe(), ReadOptions()).workload
-found = {name: [] for name in BATCHES}
-for seed in SEEDS:
-    for name, sizes in BATCHES.items():
-        options = {"method": WithBatches(sizes), "epochs": EPOCHS, "seed": seed, "evaluations": 1}
-        config = TrainConfig.of(work.recipe, tuning=cf.Tuning(threads=1), **options)
-        with RunOutput(config) as output:
-            run = train_model(work.model(seed), work.data, config, output)
-        found[name].append({"accuracy": round(run.metrics["accuracy"], 4), "steps": run.steps})
-print(json.dumps(found, indent=2))
+
+def run(setup: Setup, args: Namespace) -> dict:
+    work, found = load_workload(setup.dataset("imagenette128")), {name: [] for name in BATCHES}
+    seeds, epochs, divisor = setup.size((SEEDS, EPOCHS, 1), tiny=(SEEDS[:1], 2, 16))
+    for seed in seeds:
+        for name, sizes in BATCHES.items():
+            method = WithBatches([size // divisor for size in sizes])
+            done = train(work, seed, method=method, epochs=epochs, tuning=cf.Tuning(threads=1))
+            found[name].append(
+                {"accuracy": round(done.metrics["accuracy"], 4), "steps": done.steps}
+            )
+    return found

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 
-def flattened(num_classes: int) -> nn.Module:
-    """For 128 px images: four halvings, then a flatten and two linear layers."""
+def flattened(num_classes: int, input_shape: tuple[int, ...]) -> nn.Module:
+    """For colour images: four halvings, then a flatten and two linear layers."""
 
     def block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
@@ -16,7 +16,8 @@ def flattened(num_classes: int) -> nn.Module:
     layers = block(3, 16, 2)
     for inputs, outputs in pairwise((16, 32, 64, 128)):
         layers += block(inputs, outputs, 2) + block(outputs, outputs, 1)
-    head = nn.Linear(128 * 8 * 8, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, num_classes)
+    cells = (input_shape[1] // 16) * (input_shape[2] // 16)
+    head = nn.Linear(128 * cells, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, num_classes)
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
@@ -54,6 +55,11 @@ class ResNet18(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.maxpool(self.bn1(self.conv1(x.expand(-1, 3, -1, -1))).relu_())
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+
+def untrained(num_classes: int) -> nn.Module:
+    """Stands in for `pretrained` at the tiny size, which downloads nothing."""
+    return ResNet18(num_classes)
 
 
 def pretrained(num_classes: int) -> nn.Module:

@@ -1,12 +1,12 @@
-"""A projection, not a measurement: CosmoFlow's boxes of 128³×4 on 16 to 64 GPUs.
+"""A projection, not a measurement: CosmoFlow's boxes of 128³×4 on 16 to 64 GPUs."""
 
-python benchmarks/projection.py
-"""
+from argparse import Namespace
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from coarsefine.models.cosmoflow import MLPerfCosmoFlow
+from benchmarks.internals import MLPerfCosmoFlow
+from benchmarks.run_setup import Setup
 
 SAMPLES, CHANNELS, BATCH_SIZE, GPUS_PER_NODE = 262_144, 4, 64, 4
 SHARES = {32: 1 / 3, 64: 1 / 3, 128: 1 / 3}
@@ -32,21 +32,20 @@ def sample_bytes(edge: int) -> int:
     return CHANNELS * edge**3 * (2 if edge == max(SHARES) else 4)
 
 
-print("| GPUs | Edge | Computing | Exchange | Reading | Step | Cache on each node |")
-print("| --- | --- | --- | --- | --- | --- | --- |")
-gains = {}
-for gpus in 16, 32, 64:
-    steps = {}
-    for edge in SHARES:
-        flops, weights = cost(edge)
-        computing = max(LAUNCH_SECONDS, flops * BATCH_SIZE / gpus / FLOPS)
-        exchange = 2 * (gpus - 1) * (4 * weights / gpus / LINK_BYTES + HOP_SECONDS)
-        reading = sample_bytes(edge) * BATCH_SIZE / gpus * GPUS_PER_NODE / DISK_BYTES
-        steps[edge] = max(computing + exchange, reading)
-        times = " | ".join(
-            f"{1000 * t:.1f} ms" for t in (computing, exchange, reading, steps[edge])
-        )
-        cache = f"{SAMPLES * sample_bytes(edge) / 1e9:,.0f} GB" if edge < max(SHARES) else ""
-        print(f"| {gpus} | {edge} | {times} | {cache} |")
-    gains[gpus] = steps[max(SHARES)] / sum(share * steps[edge] for edge, share in SHARES.items())
-print("\nTime saved at equal steps:", ", ".join(f"{g:.1f}× on {n}" for n, g in gains.items()))
+def step(gpus: int, edge: int, flops: float, weights: int) -> dict[str, float]:
+    """Return the seconds of a step and of its parts."""
+    computing = max(LAUNCH_SECONDS, flops * BATCH_SIZE / gpus / FLOPS)
+    exchange = 2 * (gpus - 1) * (4 * weights / gpus / LINK_BYTES + HOP_SECONDS)
+    reading = sample_bytes(edge) * BATCH_SIZE / gpus * GPUS_PER_NODE / DISK_BYTES
+    parts = {"computing": computing, "exchange": exchange, "reading": reading}
+    return parts | {"step": max(computing + exchange, reading)}
+
+
+def run(setup: Setup, args: Namespace) -> dict:
+    costs, found = {edge: cost(edge) for edge in SHARES}, {}
+    for gpus in 16, 32, 64:
+        steps = {edge: step(gpus, edge, *costs[edge]) for edge in SHARES}
+        mean = sum(share * steps[edge]["step"] for edge, share in SHARES.items())
+        found[gpus] = {"seconds": steps, "gain_at_equal_steps": steps[max(SHARES)]["step"] / mean}
+    cache = {edge: SAMPLES * sample_bytes(edge) / 1e9 for edge in SHARES if edge < max(SHARES)}
+    return {"gpus": found, "cache_gb_on_each_node": cache}

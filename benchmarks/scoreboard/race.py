@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from runs import COMPILED, Job, MissingRunError, Runs
-from workloads import Baseline, Setting
+from benchmarks.internals import TUNING_SEED, Bounds, search, time_to_reach
+from benchmarks.records import MissingRunError
+from benchmarks.run_setup import SEEDS
+from benchmarks.scoreboard.runs import COMPILED, Job, Runs
+from benchmarks.scoreboard.workloads import TINY_SECONDS, Baseline, Setting
 
-from coarsefine.comparison import search
-from coarsefine.comparison.speedup import Bounds, time_to_reach
-from coarsefine.comparison.study import TUNING_SEED
-
-SEEDS = (0, 1, 2)
 RATIO, MOST_RUNGS = 1.5, 3
 """Neighbouring budgets differ by this factor. An arm goes at most so many from its first."""
 TIMING_SECONDS = 15.0
@@ -24,9 +22,13 @@ class Race:
     def __init__(self, runs: Runs) -> None:
         self.runs, self.workload = runs, runs.workload
         self._sign = -1 if self.workload.metric == "mse" else 1
+        self.seeds = runs.setup.seeds
+        self._rungs = runs.setup.size(MOST_RUNGS, tiny=0)
+        self._timing_seconds = runs.setup.size(TIMING_SECONDS, tiny=TINY_SECONDS)
 
     def make_runs(self, arms: Sequence[str], seeds: Sequence[int]) -> None:
         """Tune, count the baselines' steps, and then time the arms seed by seed, against drift."""
+        seeds = [seed for seed in seeds if seed in self.seeds]
         baselines = [arm for arm in self.workload.baselines if arm in arms]
         for arm in baselines:
             with suppress(MissingRunError):
@@ -79,7 +81,7 @@ class Race:
         if arm == "product":
             return self._cost_of_target(point)
         steps = self.steps_to_target(arm, seed)
-        timing = Job.of(arm, seed, self.best_setting(arm), seconds=TIMING_SECONDS)
+        timing = Job.of(arm, seed, self.best_setting(arm), seconds=self._timing_seconds)
         eager = self._priced(steps, timing)
         if arm not in ("adamw", "same-optimizer") or eager.low < LONG_RUN:
             return eager
@@ -103,7 +105,7 @@ class Race:
         target, curve = self._sign * self.workload.target, [point(1)]
         is_reached = curve[0][1] >= target
         with suppress(MissingRunError):  # What has run so far gives a bound.
-            for rung in range(1, MOST_RUNGS + 1):
+            for rung in range(1, self._rungs + 1):
                 curve.append(point(RATIO ** (-rung if is_reached else rung)))
                 if (curve[-1][1] >= target) != is_reached:
                     break

@@ -6,49 +6,46 @@ from dataclasses import astuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from race import SEEDS, Race
-from runs import MissingRunError
 
-from coarsefine.comparison.speedup import Bounds, median
-from coarsefine.report.plots import COLOURS, GREY, png, styled
+from benchmarks.internals import COLOURS, GREY, Bounds, median, png, styled
+from benchmarks.records import MissingRunError, markdown_table
+from benchmarks.scoreboard.race import Race
 
 GAINS = {"total_gain": "total gain", "method_gain": "method gain"}
 
 
 def figures(race: Race) -> dict:
     """Return all that a workload's stored runs give. A figure needs every seed."""
-    workload = race.workload
+    workload, seeds = race.workload, race.seeds
     found = {"title": workload.title, "metric": workload.metric, "target": workload.target}
     with suppress(MissingRunError):
         found["adamw_by_steps"] = race.convergence()
     for arm in workload.baselines:
         with suppress(MissingRunError):
             found[arm] = {"setting": race.best_setting(arm)._asdict(), "edges": race.edges(arm)}
-            found[arm]["steps"] = over_seeds([race.steps_to_target(arm, seed) for seed in SEEDS])
+            found[arm]["steps"] = over_seeds([race.steps_to_target(arm, seed) for seed in seeds])
     for arm in (*workload.baselines, "product"):
         with suppress(MissingRunError):
-            seconds = over_seeds([race.seconds_to_target(arm, seed) for seed in SEEDS])
+            seconds = over_seeds([race.seconds_to_target(arm, seed) for seed in seeds])
             found.setdefault(arm, {})["seconds"] = seconds
     same = "same-optimizer" if workload.optimizer == "muon" else "adamw"
     for gain, baseline in {"total_gain": "adamw", "method_gain": same, "peer_gain": "timm"}.items():
         if baseline in workload.baselines:
             with suppress(MissingRunError):
-                found[gain] = over_seeds([race.gain(baseline, seed) for seed in SEEDS])
+                found[gain] = over_seeds([race.gain(baseline, seed) for seed in seeds])
     return found
 
 
 def markdown(found: dict) -> str:
-    lines = [
-        "| Workload | Target | AdamW | coarsefine | Total gain | Method gain |",
-        "| --- | --- | --- | --- | --- | --- |",
-    ]
+    rows = []
     for row in _measured(found):
         times = [
             bounds_text(row[arm]["seconds"]["median"], 0) + " s" for arm in ("adamw", "product")
         ]
         gains = [with_seeds(row[gain]) for gain in GAINS]
-        cells = row["title"], f"{row['metric']} {row['target']:g}", *times, *gains
-        lines.append(f"| {' | '.join(cells)} |")
+        rows.append([row["title"], f"{row['metric']} {row['target']:g}", *times, *gains])
+    header = "Workload", "Target", "AdamW", "coarsefine", "Total gain", "Method gain"
+    lines = [markdown_table(header, rows)]
     if missing := [name for name, row in found.items() if row not in _measured(found)]:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
     for name, row in found.items():

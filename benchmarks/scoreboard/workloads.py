@@ -1,13 +1,9 @@
 """The scoreboard's workloads: their data, frozen targets, and the baselines' tries."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-BENCHMARKS = Path(__file__).parents[1]
-NETWORKS = BENCHMARKS / "networks.py"
-SIMULATE = "-m", "coarsefine", "simulate"
-SIMULATED = BENCHMARKS.parent / "runs" / "scoreboard"
+TINY_STEPS, TINY_BATCH, TINY_SECONDS = 6, 4, 0.1
 
 
 class Setting(NamedTuple):
@@ -18,7 +14,7 @@ class Setting(NamedTuple):
     crop: int = 0
     """The edge of its random crops, or of its patches if the samples differ in size."""
     flags: str = ""
-    """For `peer.py`, or else options of the arm's method, as YAML."""
+    """For `timm_run.py`, or else options of the arm's method, as YAML."""
 
 
 class Baseline(NamedTuple):
@@ -26,7 +22,7 @@ class Baseline(NamedTuple):
     first_multiple: float = 1
     """The first budget with which it goes for the target, as a multiple of its tuning run."""
     method: str = "plain"
-    """The arms of `papers.py` are tuned and counted as baselines are, but have a paper's method."""
+    """The arms of `papers` are tuned and counted as baselines are, but have a paper's method."""
     optimizer: str | None = None
     """By default AdamW for the arm `adamw`, and otherwise the product's."""
 
@@ -45,12 +41,26 @@ class Workload:
     baselines: dict[str, Baseline]
     optimizer: str = "muon"
     """The one that the product chooses here."""
-    model: str | None = None
-    reading: dict = field(default_factory=dict)
-    simulation: tuple[str, ...] = ()
-    """Python's arguments for a program that makes the data, which then go in `SIMULATED`."""
+    options: dict = field(default_factory=dict)
+    """Those of `coarsefine train`, for every arm. `flip` and `loss` are stated where the stored
+    runs were made with other values than the command's defaults. Without them, tune and run anew.
+    """
+    tiny_options: dict = field(default_factory=dict)
+    """Those that differ at the tiny size."""
     slices: int = 0
     """The depth of a baseline's patches, for volumes of a few thick slices."""
+
+    def shrunk(self) -> "Workload":
+        """Return it at the tiny size: one short try for each baseline."""
+        baselines = {}
+        for arm, baseline in self.baselines.items():
+            first = baseline.tries[0]
+            short = first._replace(batch_size=min(first.batch_size, TINY_BATCH), steps=TINY_STEPS)
+            baselines[arm] = baseline._replace(tries=[short], first_multiple=1)
+        options = self.options | self.tiny_options
+        return replace(
+            self, baselines=baselines, doublings=0, first_seconds=TINY_SECONDS, options=options
+        )
 
 
 def around(lrs: list[float], steps: dict[int, int], crop: int = 0) -> list[Setting]:
@@ -114,7 +124,7 @@ WORKLOADS = {
                 around([2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2], {4: 330, 2: 600, 8: 175})
             ),
         },
-        reading={"ignore_index": 11},
+        options={"ignore_index": 11, "flip": True},
     ),
     "ecg": Workload(
         "ECG, 8,192 samples",
@@ -146,8 +156,7 @@ WORKLOADS = {
                 around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105, 4: 700})
             ),
         },
-        model="cosmoflow",
-        simulation=(*SIMULATE, "cosmology", "--samples=2000"),
+        options={"model": "cosmoflow", "loss": "mse"},
     ),
     "denoise": Workload(
         "Denoising photos",
@@ -167,7 +176,8 @@ WORKLOADS = {
                 2,
             ),
         },
-        reading={"task": "denoise", "patch": [128]},
+        options={"task": "denoise", "patch": [128]},
+        tiny_options={"patch": [64]},
     ),
     "fine-tuning": Workload(
         "Fine-tuning ResNet-18 on Imagenette",
@@ -178,7 +188,8 @@ WORKLOADS = {
         first_seconds=100,
         baselines={"adamw": Baseline(around([3e-4, 1e-3, 3e-3], {64: 100, 32: 180, 128: 52}))},
         optimizer="adamw",
-        model=f"{NETWORKS}:pretrained",
+        options={"model": "benchmarks.networks:pretrained"},
+        tiny_options={"model": "benchmarks.networks:untrained"},
     ),
     "nuclei": Workload(
         "Nuclei, of differing sizes",
@@ -205,6 +216,7 @@ WORKLOADS = {
                 ]
             ),
         },
+        options={"flip": True},
     ),
     "heart": Workload(
         "Heart MRI, of differing sizes",
@@ -251,7 +263,6 @@ WORKLOADS = {
             ),
             "same-optimizer": Baseline(around([1e-3, 2e-3, 5e-3], {64: 250, 128: 150, 256: 85}), 2),
         },
-        model="neuron-inverter",
-        simulation=(*SIMULATE, "neuron", "--sampling-rate=8000"),
+        options={"model": "neuron-inverter", "loss": "mse"},
     ),
 }

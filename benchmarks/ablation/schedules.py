@@ -4,25 +4,20 @@ Each part's step is priced once, against an ordinary step beside it, and the run
 steps. So a busy machine changes a price a little, and the result not at all.
 """
 
-import csv
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from runs import RESULTS, append_row, assembled_workload, tuning_for_steps
 from torch.optim.lr_scheduler import LambdaLR
-from workloads import WORKLOADS
 
 import coarsefine as cf
-from coarsefine.config.training import TrainConfig
-from coarsefine.methods.common.levels import coarsened
-from coarsefine.optim.schedule import LONG_DECAY, lr_share
-from coarsefine.runs.output import RunOutput
-from coarsefine.runs.run import train_model
+from benchmarks import internals
+from benchmarks.internals import LONG_DECAY, coarsened, lr_share
+from benchmarks.run_setup import Setup
+from benchmarks.scoreboard.runs import load, tuning_for_steps
+from benchmarks.scoreboard.workloads import WORKLOADS
 
 PRICING_ROUNDS, PRICING_STEPS = 5, 3
 
@@ -80,34 +75,14 @@ def scheduler_by_time(timed: Sequence[Part], in_steps: Sequence[Part]):
     return lambda optimizer: LambdaLR(optimizer, share)
 
 
-@dataclass(frozen=True)
-class Stored:
-    """The finished runs of an ablation, in a CSV file."""
-
-    path: Path
-
-    def rows(self) -> dict[tuple[str, str, int], dict[str, str]]:
-        """Return the rows by their workload, variant and seed."""
-        if not self.path.exists():
-            return {}
-        with self.path.open(newline="") as file:
-            return {(r["workload"], r["variant"], int(r["seed"])): r for r in csv.DictReader(file)}
-
-    def add(self, name: str, variant: str, seed: int, metrics: dict[str, float]) -> None:
-        row = {"workload": name, "variant": variant, "seed": seed}
-        row["quality"] = round(metrics[WORKLOADS[name].metric], 4)
-        row["loss"] = round(metrics["loss"], 4)
-        append_row(self.path, row)
-        print(row, flush=True)
-
-
 class Bench:
     """Runs schedules on one workload, whose ordinary step is that of `ordinary`."""
 
-    def __init__(self, name: str, data, ordinary: Part) -> None:
-        self._workload, self._ordinary = WORKLOADS[name], ordinary
-        self.assembled = assembled_workload(self._workload, data)
-        self._prices_path = RESULTS.with_name("ablation-prices") / f"{name}.json"
+    def __init__(self, name: str, setup: Setup, ordinary: Part) -> None:
+        self._workload = WORKLOADS[name].shrunk() if setup.tiny else WORKLOADS[name]
+        self.loaded, self._ordinary = load(self._workload, setup), ordinary
+        self._prices_path = setup.results / "ablation-prices" / f"{name}.json"
+        self._rounds = setup.size(PRICING_ROUNDS, tiny=1)
 
     def in_steps(self, parts: Sequence[Part], ordinary_steps: int) -> list[Part]:
         """Return the parts with the steps that their time buys in place of their shares."""
@@ -115,22 +90,17 @@ class Bench:
         steps = [ordinary_steps * part.share / total / prices[part.kind] for part in parts]
         return [part._replace(share=count) for part, count in zip(parts, steps, strict=True)]
 
-    def train(self, model, data, parts: Sequence[Part], **options) -> cf.Run:
+    def train(
+        self, work: internals.Loaded, seed: int, model, parts: Sequence[Part], **options
+    ) -> cf.Run:
         """Train on parts whose shares are numbers of steps."""
         method = Written(parts, {name: p.ndim for name, p in model.named_parameters()})
         tuning = replace(tuning_for_steps(self._workload), layout="channels-last")
         options = {"optimizer": self._workload.optimizer, "tuning": tuning, **options}
-        config = TrainConfig.of(
-            self.assembled.recipe,
-            method=method,
-            steps=round(sum(part.share for part in parts)),
-            batch_size=parts[-1].batch_size,
-            evaluations=1,
-            progress=False,
-            **options,
+        steps, batch_size = round(sum(part.share for part in parts)), parts[-1].batch_size
+        return internals.train(
+            work, seed, model, method=method, steps=steps, batch_size=batch_size, **options
         )
-        with warnings.catch_warnings(action="ignore"), RunOutput(config) as output:
-            return train_model(model, data, output.resolved_config(), output)
 
     def _prices(self, parts: Sequence[Part]) -> dict[str, float]:
         """Return the cost of each kind of step, as a share of an ordinary one."""
@@ -138,10 +108,11 @@ class Bench:
         prices = json.loads(path.read_text()) if path.exists() else {self._ordinary.kind: 1}
         if new := {part.kind: part for part in parts if part.kind not in prices}:
             one_round = [p._replace(share=PRICING_STEPS) for p in (*new.values(), self._ordinary)]
-            model, data = self.assembled.model(0), self.assembled.data
-            stages = self.train(model, data, one_round * PRICING_ROUNDS).summary["stages"]
+            run = self.train(self.loaded, 0, self.loaded.model(0), one_round * self._rounds)
+            stages = run.summary["stages"]
             seconds = [(s["seconds"] - s["resampling_seconds"]) / s["steps"] for s in stages]
             *least, ordinary = (min(seconds[i :: len(one_round)]) for i in range(len(one_round)))
             prices |= {kind: round(s / ordinary, 3) for kind, s in zip(new, least, strict=True)}
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(prices, indent=0, sort_keys=True) + "\n")
         return prices

@@ -1,22 +1,19 @@
 """The scoreboard's runs, and its arithmetic and file with training replaced by a formula."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-SCRIPTS = Path(__file__).parents[1] / "benchmarks" / "scoreboard"
+from benchmarks import internals, papers, work_units
+from benchmarks.run_setup import Setup
+from benchmarks.scoreboard import race, runs, table
+from benchmarks.scoreboard.workloads import WORKLOADS, Baseline, Workload, around
 
 
 @pytest.fixture
 def board(tmp_path, monkeypatch):
     """AdamW needs 400 steps of 0.1 s, Muon 150 of them, and the product 5 s."""
-    monkeypatch.syspath_prepend(SCRIPTS)
-    import race
-    import runs
-    import table
-    from workloads import Baseline, Workload, around
 
     def train(self, job):
         trained.append(job)
@@ -28,9 +25,10 @@ def board(tmp_path, monkeypatch):
         return runs.Result(quality, round(10 * job.seconds), job.seconds)
 
     def figures(units):
-        return table.figures(race.Race(runs.Runs("toy", workload, tmp_path, units)))
+        return table.figures(
+            race.Race(runs.Runs("toy", workload, Setup(tmp_path, tmp_path), units))
+        )
 
-    monkeypatch.setattr(runs, "RESULTS", tmp_path)
     monkeypatch.setattr(runs.Runs, "_train", train)
     baseline, trained = Baseline(around([1, 2, 3], {8: 200})), []
     baselines = {"adamw": baseline, "same-optimizer": baseline}
@@ -56,62 +54,56 @@ def test_it_goes_on_from_its_file_and_repeats_no_run(board):
 
 def test_a_long_baseline_is_compiled_if_that_is_faster(board, monkeypatch):
     figures, _ = board
-    monkeypatch.setattr("race.LONG_RUN", 10)
+    monkeypatch.setattr(race, "LONG_RUN", 10)
     found = figures({"steps", "seconds"})
     assert found["adamw"]["seconds"]["median"] == pytest.approx((30, 30))
     assert found["same-optimizer"]["seconds"]["median"] == pytest.approx((15, 15))
 
 
-def test_bounds_are_printed_as_bounds_and_rounded_outwards(board):
-    from table import with_seeds
-
+def test_bounds_are_printed_as_bounds_and_rounded_outwards():
     gain = {"median": (0.36, 0.65), "seeds": [(1.29, math.inf), (0.65, 0.65), (0, 0.31)]}
-    assert with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
+    assert table.with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
 
 
 def test_an_arm_with_a_method_is_tuned_over_its_options_and_priced_by_a_whole_schedule(
     tmp_path, monkeypatch
 ):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    import runs
-    from workloads import Baseline, Workload
-
     def train_model(model, *arguments):
         trained.append(real(model, *arguments))
         return trained[-1]
 
-    trained, real = [], runs.train_model
-    monkeypatch.setattr(runs, "train_model", train_model)
-    monkeypatch.setattr(runs, "RESULTS", tmp_path)
+    trained, real = [], internals.train_model
+    monkeypatch.setattr(internals, "train_model", train_model)
     monkeypatch.setattr(runs, "TIMING_STEPS", 6)
     x = np.random.default_rng(0).random((12, 1, 32, 32), dtype=np.float32)
     np.savez(tmp_path / "toy.npz", x=x, y=np.arange(12) % 2)
     arms = {"mrt": Baseline([], method="mrt", optimizer="adamw")}
     workload = Workload("Toy", "toy.npz", "accuracy", 0.8, 1, 10, arms)
     job = runs.Job("mrt", 0, lr=1e-3, batch_size=3, flags="shares: [2, 1]", seconds=15)
-    assert runs.Runs("toy", workload, tmp_path, {"seconds"}).result(job).steps_taken == 6
+    assert (
+        runs.Runs("toy", workload, Setup(tmp_path, tmp_path), {"seconds"}).result(job).steps_taken
+        == 6
+    )
     stages = trained[0].summary["stages"]
     assert [(stage["grid"], stage["steps"]) for stage in stages] == [((16, 16), 4), ((32, 32), 2)]
 
 
 @pytest.mark.parametrize("reading", [{}, {"patch": [32]}], ids=["whole samples", "patches"])
 def test_a_baseline_with_crops_trains_on_them(tmp_path, monkeypatch, reading):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    import runs
-    from workloads import Workload
-
     def train_model(model, *arguments):
         model.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].shape)))
         return real(model, *arguments)
 
-    shapes, real = set(), runs.train_model
-    monkeypatch.setattr(runs, "train_model", train_model)
-    monkeypatch.setattr(runs, "RESULTS", tmp_path)
+    shapes, real = set(), internals.train_model
+    monkeypatch.setattr(internals, "train_model", train_model)
     x = np.random.default_rng(0).random((12, 1, 48, 48), dtype=np.float32)
     np.savez(tmp_path / "toy.npz", x=x, y=(x[:, 0] > 0.5).astype(np.uint8))
-    workload = Workload("Toy", "toy.npz", "mean_iou", 0.8, 1, 10, {}, reading=reading)
+    workload = Workload("Toy", "toy.npz", "mean_iou", 0.8, 1, 10, {}, options=reading)
     job = runs.Job("adamw", 0, lr=1e-3, batch_size=3, crop=16, steps=2)
-    assert runs.Runs("toy", workload, tmp_path, {"steps"}).result(job).steps_taken == 2
+    assert (
+        runs.Runs("toy", workload, Setup(tmp_path, tmp_path), {"steps"}).result(job).steps_taken
+        == 2
+    )
     assert (3, 1, 16, 16) in shapes
 
 
@@ -121,12 +113,23 @@ def test_work_units_tune_the_rate_and_pair_each_seed_with_its_baseline(tmp_path,
         psnr = 30 + seed % 10 - abs(math.log2(lr / (2e-3 if is_baseline else 16e-3)))
         return work_units.Result(*((300, psnr) if is_baseline else (100, psnr + 0.1 * seed)))
 
-    monkeypatch.syspath_prepend(SCRIPTS)
-    import work_units
+    def cell(data, arm):
+        case = work_units.Case("denoise", "unet", Setup(data, tmp_path))
+        return work_units.cell(arm, work_units.figures(case, arm))
 
-    monkeypatch.setattr(work_units, "PATH", tmp_path / "runs.csv")
     monkeypatch.setattr(work_units.Case, "_train", train)
-    stored, case = (work_units.Case("denoise", "unet", data) for data in (None, tmp_path))
-    assert work_units.cell(stored, "published") == "not run"
-    assert work_units.cell(case, "published") == "+0.10 (+0.00 to +0.20), at 3.0×"
-    assert work_units.cell(stored, work_units.BASELINE) == "31.00"
+    assert cell(None, "published") == "not run"
+    assert cell(tmp_path, "published") == "+0.10 (+0.00 to +0.20), at 3.0×"
+    assert cell(None, work_units.BASELINE) == "31.00"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["camvid", "nuclei"])
+def test_masks_are_mirrored_as_in_the_stored_runs(name, tmp_path):
+    assert runs.load(WORKLOADS[name], Setup.tiny_in(tmp_path)).recipe.augment.flip == (-1,)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["cosmology", "neuron", "darcy"])
+def test_numbers_have_the_loss_of_the_stored_runs(name, tmp_path):
+    assert runs.load(papers.CLAIMS[name].workload, Setup.tiny_in(tmp_path)).recipe.loss == "mse"

@@ -17,10 +17,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.internals import ResNet, cpu_has_bfloat16, layer_sizes, process_tuned
 from coarsefine import Tuning
-from coarsefine.models.resnet import ResNet, layer_sizes
-from coarsefine.runtime.devices import has_bfloat16
-from coarsefine.runtime.process import process_tuned
 
 EDGE, CLASSES = 128, 10
 SIZES = (32, 48, 64, 80, 96, 128)
@@ -42,6 +40,10 @@ class Decoded(torch.utils.data.Dataset):
         return (image if self.transform is None else self.transform(image)), label
 
 
+def steps_an_epoch(args: argparse.Namespace) -> int:
+    return max(1, round(args.steps / EPOCHS))
+
+
 def flags(args: argparse.Namespace, output: str) -> list[str]:
     sizes = " ".join(str(size) for size in SIZES if size >= args.first_size)
     schedule = f"poly --decay-rate {args.power}" if args.power else "cosine"
@@ -49,20 +51,20 @@ def flags(args: argparse.Namespace, output: str) -> list[str]:
         --val-split val --num-classes {CLASSES} --img-size {EDGE} --crop-pct 1 --device cpu
         --workers 0 --no-prefetcher --log-interval 1000 --channels-last --seed {args.seed}
         --opt nmuon --lr {args.lr} --weight-decay 0.05 --batch-size {args.batch_size}
-        --epochs {EPOCHS} --train-batches-per-epoch {round(args.steps / EPOCHS)}
+        --epochs {EPOCHS} --train-batches-per-epoch {steps_an_epoch(args)}
         --sched {schedule} --sched-on-updates --warmup-epochs 1 --val-interval {EPOCHS}
         --train-img-sizes {sizes} --train-size-schedule progressive
         --train-size-random-mix {args.random_mix}
         --scale {args.least_area} 1 --color-jitter 0 --train-interpolation bilinear
     """
-    half = ["--amp", "--amp-dtype", "bfloat16"] if has_bfloat16(torch.device("cpu")) else []
+    half = ["--amp", "--amp-dtype", "bfloat16"] if cpu_has_bfloat16() else []
     return ["--data-dir", str(args.data), "--output", output, *text.split(), *half]
 
 
 def train(args: argparse.Namespace) -> dict[str, float]:
     sys.path.insert(0, str(args.timm))
     script = importlib.import_module("train")
-    if not has_bfloat16(torch.device("cpu")):
+    if not cpu_has_bfloat16():
         muon = importlib.import_module("timm.optim.muon")
         iterate = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
         muon.zeropower_via_newtonschulz = iterate
@@ -71,7 +73,7 @@ def train(args: argparse.Namespace) -> dict[str, float]:
         script.train_one_epoch,
         script.validate,
     )
-    result = {"seconds": 0.0, "steps": EPOCHS * round(args.steps / EPOCHS)}
+    result = {"seconds": 0.0, "steps": EPOCHS * steps_an_epoch(args)}
 
     def timed_epoch(*arguments, **options):
         start = time.perf_counter()
@@ -94,14 +96,21 @@ def train(args: argparse.Namespace) -> dict[str, float]:
     return result
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("timm", type=Path, help="a clone of timm's repository")
-parser.add_argument("data", type=Path)
-parser.add_argument("--lr", type=float, required=True)
-parser.add_argument("--least-area", type=float, default=0.8, help="of a random crop")
-parser.add_argument("--random-mix", type=float, default=0, help="the share of steps at any size")
-parser.add_argument("--power", type=float, help="of a polynomial decay, in place of the cosine")
-parser.add_argument("--first-size", type=int, default=SIZES[0], choices=SIZES)
-for name in ("--batch-size", "--steps", "--seed"):
-    parser.add_argument(name, type=int, required=True)
-print(json.dumps(train(parser.parse_args())))
+def main(words: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("timm", type=Path, help="a clone of timm's repository")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--least-area", type=float, default=0.8, help="of a random crop")
+    parser.add_argument(
+        "--random-mix", type=float, default=0, help="the share of steps at any size"
+    )
+    parser.add_argument("--power", type=float, help="of a polynomial decay, in place of the cosine")
+    parser.add_argument("--first-size", type=int, default=SIZES[0], choices=SIZES)
+    for name in ("--batch-size", "--steps", "--seed"):
+        parser.add_argument(name, type=int, required=True)
+    print(json.dumps(train(parser.parse_args(words))))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

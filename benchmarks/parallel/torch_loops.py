@@ -5,28 +5,24 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from bench import WORLD
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from coarsefine.config.tuning import Tuning
-from coarsefine.data.batch import Batch
-from coarsefine.runtime.process import process_tuned
-from coarsefine.surgery.cuts import Chain
+from benchmarks.internals import process_tuned, split_model, world
+from coarsefine import Tuning
 
 
 def ddp(model: nn.Module, x: Tensor, y: Tensor, steps: int) -> float:
-    own = WORLD.shard(len(x))
+    own = world().shard(len(x))
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return _step_seconds(model, lambda: F.cross_entropy(wrapped(x[own]), y[own]).backward(), steps)
 
 
 def one_f_one_b(model: nn.Module, x: Tensor, y: Tensor, steps: int, cut: str, micro: int) -> float:
-    chain = Chain(model, Batch.of_inputs(x))
-    piece = _ChannelsLast(chain.pieces([chain.find(cut)])[WORLD.rank])
-    stage = PipelineStage(piece, WORLD.rank, WORLD.size, torch.device("cpu"))
+    piece = _ChannelsLast(split_model(model, x, cut)[world().rank])
+    stage = PipelineStage(piece, world().rank, world().size, torch.device("cpu"))
     schedule = Schedule1F1B(stage, micro, loss_fn=F.cross_entropy)
-    if WORLD.is_leader:
+    if world().is_leader:
         return _step_seconds(piece, lambda: schedule.step(x.movedim(1, -1)), steps)
     return _step_seconds(piece, lambda: schedule.step(target=y), steps)
 

@@ -1,0 +1,1 @@
+"""The benchmarks of coarsefine. `python -m benchmarks --help` lists them."""

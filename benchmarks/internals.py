@@ -1,0 +1,101 @@
+"""All that the benchmarks use of coarsefine beyond its public surface. No other module does.
+
+Most need only `load_workload` and `train`. Together they do what `coarsefine train` does, but read
+the data once for many runs.
+"""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+import coarsefine as cf
+from coarsefine.cli.commands.demo import LETTERS, letters
+from coarsefine.cli.main import main as command
+from coarsefine.cli.options import ModelOptions
+from coarsefine.cli.workload import assemble
+from coarsefine.comparison import search
+from coarsefine.comparison.record import processor
+from coarsefine.comparison.speedup import Bounds, median, time_to_reach
+from coarsefine.comparison.study import TUNING_SEED
+from coarsefine.comparison.trials import Workload as Loaded
+from coarsefine.config.options import names_of
+from coarsefine.config.reading import ReadOptions
+from coarsefine.config.training import Recipe, TrainConfig
+from coarsefine.data.batch import Batch
+from coarsefine.data.cases import open_cases
+from coarsefine.data.columns import SampleList
+from coarsefine.grids.resample import resample
+from coarsefine.grids.spacing import at_level
+from coarsefine.methods.common.levels import coarsened
+from coarsefine.models import build as build_model
+from coarsefine.models.cosmoflow import MLPerfCosmoFlow
+from coarsefine.models.resnet import ResNet, layer_sizes
+from coarsefine.models.unet import UNet
+from coarsefine.optim.schedule import LONG_DECAY, lr_share
+from coarsefine.report.layers import pipeline_summaries
+from coarsefine.report.plots import COLOURS, GREY, png, styled
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import train_model
+from coarsefine.runtime.devices import choose_device, device_name, has_bfloat16
+from coarsefine.runtime.distributed import world
+from coarsefine.runtime.process import process_tuned
+from coarsefine.surgery.cuts import Chain
+from coarsefine.tasks.restoration.corruption import Corruption
+
+
+def load_workload(path: Path, **options) -> Loaded:
+    """Return the model, data and recipe that `coarsefine train` would use with these options."""
+    model, reading = (
+        kind(**{name: options.pop(name) for name in names_of(kind) if name in options})
+        for kind in (ModelOptions, ReadOptions)
+    )
+    return assemble(path, model, Recipe(**options), reading).workload
+
+
+def train(
+    work: Loaded, seed: int, model: nn.Module | None = None, recovers: bool = True, **options
+) -> cf.Run:
+    """Train quietly with options of `fit`, and evaluate only at the end.
+
+    The model is a new one unless given. Unless the run `recovers`, a divergence ends it.
+    """
+    config = TrainConfig.of(work.recipe, seed=seed, evaluations=1, progress=False, **options)
+    with warnings.catch_warnings(action="ignore"), RunOutput(config, recovers) as output:
+        model = work.model(seed) if model is None else model
+        return train_model(model, work.data, output.resolved_config(), output)
+
+
+def with_data(work: Loaded, **splits) -> Loaded:
+    """Return the workload with other data for `train` or `val`."""
+    return replace(work, data=replace(work.data, **splits))
+
+
+def with_short_validation(work: Loaded) -> Loaded | None:
+    """Return the workload with one validation sample, or None unless windows slide over them."""
+    val = work.data.val
+    if val is None or not isinstance(val[0], SampleList):
+        return None
+    return with_data(work, val=open_cases(val, "val", None)[:1])
+
+
+def restricted_inputs():
+    """Return a context in which a restoration's coarse inputs are not degraded anew."""
+    return patch.object(Corruption, "degraded_anew", lambda _, batch: batch)
+
+
+def split_model(model: nn.Module, inputs: Tensor, cut: str) -> list[nn.Module]:
+    """Return the two stages of a model whose first stage ends with the module `cut`."""
+    chain = Chain(model, Batch.of_inputs(inputs))
+    return chain.pieces([chain.find(cut)])
+
+
+def cpu_has_bfloat16() -> bool:
+    return has_bfloat16(torch.device("cpu"))
+
+
+def cpu_name() -> str:
+    return processor(torch.device("cpu")) + (", bfloat16" if cpu_has_bfloat16() else "")

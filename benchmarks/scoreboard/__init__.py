@@ -1,0 +1,1 @@
+"""The time to a frozen target on each workload, for coarsefine and for tuned baselines."""
