@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import h5py
 import numpy as np
 from PIL import Image
 
@@ -22,8 +23,15 @@ def boxes(path: Path, tiny: bool) -> None:
 
 
 def traces(path: Path, tiny: bool) -> None:
-    size = ["--samples=20", "--sampling-rate=2000"] if tiny else ["--sampling-rate=8000"]
-    _simulate(path, "neuron", *size)
+    if not tiny:
+        _simulate(path, "neuron", "--sampling-rate=8000")
+        return
+    # Simulating even one cell takes seconds, so these are noise in the simulator's layout.
+    rng = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for split, count in SPLITS.items():
+            file[f"{split}_frames"] = rng.normal(size=(count, 400, 3)).astype(np.float32)
+            file[f"{split}_unitStar_par"] = rng.uniform(-1, 1, (count, 4)).astype(np.float32)
 
 
 def darcy(path: Path, tiny: bool) -> None:
@@ -94,7 +102,7 @@ STAND_INS = {
     "camvid": partial(mask_folders, shape=(32, 32)),
     "nuclei": partial(mask_folders, shape=(32, 32), growth=8),
     "heart": partial(mask_folders, shape=(32, 32, 8), growth=8),
-    "hippocampus": partial(mask_folders, shape=(16, 16, 16), growth=4),
+    "hippocampus": partial(mask_folders, shape=(8, 8, 8), growth=4),
     "ecg.npz": partial(arrays, shape=(1, 512)),
     "cifar10_subset.npz": partial(arrays, shape=(16, 16, 3)),
     "mnist_subset.npz": partial(arrays, shape=(16, 16)),

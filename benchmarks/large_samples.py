@@ -55,7 +55,7 @@ def measured(folder: Path, *arguments: object) -> dict[str, float]:
 
 def volumes(folder: Path, count: int, edge: int) -> Path:
     """Write sparse volumes with a small cube each to train on, and a small one to validate on."""
-    for split, samples, size in ("train", count, edge), ("val", 1, 64):
+    for split, samples, size in ("train", count, edge), ("val", 1, min(edge, 64)):
         for side, dtype in ("images", np.float32), ("masks", np.uint8):
             (folder / split / side).mkdir(parents=True)
             for number in range(samples):
@@ -79,14 +79,14 @@ def training(folder: Path, count: int, edge: int, steps: int) -> dict[str, float
 
 def predicting(folder: Path, volume_edge: int, image_edge: int) -> dict[str, dict[str, float]]:
     """Predict for a NIfTI volume of floats, and for a colour TIFF in tiles."""
-    rng, found = np.random.default_rng(0), {}
-    for dims, name, shape in (3, "a.nii", (64, 64, 64)), (2, "a.tif", (256, 256, 3)):
+    rng, found, block = np.random.default_rng(0), {}, min(volume_edge, 64)
+    for dims, name, shape in (3, "a.nii", (block,) * 3), (2, "a.tif", (256, 256, 3)):
         x = rng.integers(255, size=(4, *shape), dtype=np.uint8)
         np.savez(folder / "data.npz", x=x, y=x[..., 0] // 128 if dims == 2 else x // 128)
         run = folder / f"run{dims}"
         measured(folder, "train", folder / "data.npz", f"--out={run}", "--steps=2", SMALL_UNET)
         if dims == 3:
-            cells = np.tile(x[0].astype(np.float32), (volume_edge // 64,) * 3)
+            cells = np.tile(x[0].astype(np.float32), (volume_edge // block,) * 3)
             nibabel.save(nibabel.Nifti1Image(cells, np.eye(4)), folder / name)
         else:
             options = {"shape": (image_edge, image_edge, 3), "dtype": np.uint8, "tile": (256, 256)}
@@ -106,10 +106,10 @@ def run(setup: Setup, args: Namespace) -> dict:
         raise MissingRequirementError("Linux")
     found = {}
     if "training" in args.parts:
-        for title, size in setup.size(VOLUMES, tiny={"2 of 64³": (2, 64)}).items():
+        for title, size in setup.size(VOLUMES, tiny={"2 of 40³": (2, 40)}).items():
             with tempfile.TemporaryDirectory() as scratch:
                 found[title] = training(Path(scratch), *size, setup.size(50, tiny=2))
     if "predicting" in args.parts:
         with tempfile.TemporaryDirectory() as scratch:
-            found |= predicting(Path(scratch), *setup.size((512, 20_000), tiny=(64, 300)))
+            found |= predicting(Path(scratch), *setup.size((512, 20_000), tiny=(16, 300)))
     return found

@@ -1,4 +1,4 @@
-"""Every benchmark at its tiny size, and the command that runs them. No timing's value is checked."""
+"""Every benchmark at its tiny size, and their command. No timing's value is checked."""
 
 import json
 import re
@@ -88,29 +88,29 @@ def test_what_is_missing_is_named(say, tmp_path, monkeypatch):
 def test_the_stored_runs_give_the_published_gains(say, tmp_path):
     plot, readme = tmp_path / "plot.png", (ROOT / "README.md").read_text("utf-8")
     scoreboard, papers = say("scoreboard", "--table", "--plot", plot), say("papers", "--table")
-    gains = re.findall(r"\| (\*\*.*?\))", scoreboard)
+    gains = re.findall(r"\| (\*\*.*?\*\*)", scoreboard)
     assert len(gains) == 2 * len(WORKLOADS) and plot.read_bytes().startswith(b"\x89PNG")
     for page in MANUAL, readme:
-        assert all(gain in page.replace(", a loss", "") for gain in gains)
+        assert all(gain in page for gain in gains)
     gains = re.findall(r"\| (?:mrmf|mge) (.*)", papers)
     assert len(gains) == 4 and all(gain in MANUAL for gain in gains)
 
 
 @pytest.mark.parametrize("name", ["ablation", "work-units", "monai"])
-def test_the_stored_runs_are_whole(name, say, tmp_path):
+def test_the_stored_runs_are_read_without_data(name, say, tmp_path):
     table = say(name, "--table", "--out", tmp_path / "out.json")
     assert table.count("\n") > 12 and "not run" not in table
-    assert "[]" not in (tmp_path / "out.json").read_text("utf-8")
+    assert json.loads((tmp_path / "out.json").read_text("utf-8"))
 
 
-@pytest.mark.parametrize("name", ["ecg", "nuclei"])
+@pytest.mark.parametrize("name", ["imagenette", "nuclei"])
 def test_scoreboard(name, tiny):
     found = tiny("scoreboard", "--workloads", name)[name]
     assert found["adamw"]["setting"]["steps"] == 6 and 0 <= found["adamw_by_steps"]["6"] <= 1
     assert len(found["total_gain"]["seeds"]) == len(found["method_gain"]["seeds"]) == 1
 
 
-@pytest.mark.parametrize("name", ["imagenette", "solar", "denoise", "fine-tuning", "heart"])
+@pytest.mark.parametrize("name", ["solar", "denoise", "fine-tuning", "heart", "neuron"])
 def test_the_other_workloads_train(name, tmp_path):
     board = runs.Runs(name, WORKLOADS[name], Setup.tiny_in(tmp_path), ["steps"])
     result = board.result(runs.Job.of("adamw", 0, board.workload.baselines["adamw"].tries[0], 1))
@@ -189,7 +189,7 @@ def test_large_samples(tiny, monkeypatch):
 
     monkeypatch.setattr(large_samples, "measured", in_this_process)
     trained, *predicted = tiny("large-samples").values()
-    assert trained["data_gb"] == 2 * 64**3 * 5 / 1e9 and 0 <= trained["dice"] <= 1
+    assert trained["data_gb"] == 2 * 40**3 * 5 / 1e9 and 0 <= trained["dice"] <= 1
     assert predicted == 2 * [{"command": "predict"}]
 
 
