@@ -12,8 +12,9 @@ from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.store import Store
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
+from coarsefine.tasks.base import TORCH_IGNORE
 from coarsefine.tasks.objective import Objective, TaskSpec
-from coarsefine.tasks.task import TORCH_IGNORE, Task
+from coarsefine.tasks.values import Regression
 
 FIELD, VECTOR = waves(6, (8, 8)), torch.arange(12.0).view(6, 2)
 MASK = (FIELD[:, 0] > 0).long() * 5
@@ -75,7 +76,7 @@ def test_a_second_input_reaches_the_model_through_accumulation_and_a_resized_hea
     expected = torch.autograd.grad(F.mse_loss(model(means, VECTOR), targets), model.parameters())
 
     recipe = Recipe(accumulate=3)
-    spec = TaskSpec(Task("regress"), False, TORCH_IGNORE, 2, True, "mse")
+    spec = TaskSpec(Regression(), TORCH_IGNORE, 2, True, "mse")
     replica = Replica(model, recipe, Objective(recipe, spec, torch.device("cpu")), batch)
     replica.set_step(6)
     replica.head.survey(batch.at(level))

@@ -9,11 +9,12 @@ import coarsefine as cf
 from coarsefine import models
 from coarsefine.io.description import Description
 from coarsefine.models.restorers import pixel_shuffle
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.labels import Classification
+from coarsefine.tasks.values import Regression
 
 
 def built(name, shape, outputs, **options):
-    design = models.design(name, Description(Task("regress"), shape, [outputs]), options)
+    design = models.design(name, Description(Regression(), shape, [outputs]), options)
     with torch.device("meta"):
         model = models.build(**design)
         assert model(torch.empty(2, *shape)).shape == (2, outputs)
@@ -38,7 +39,7 @@ def test_cosmoflow():
     ],
 )
 def test_the_cifar_networks_have_their_published_sizes(name, options, millions):
-    data = Description(Task("classify", 10), [3, 32, 32], [])
+    data = Description(Classification(classes=10), [3, 32, 32], [])
     with torch.device("meta"):
         model = models.build(**models.design(name, data, options))
         assert model(torch.empty(2, 3, 32, 32)).shape == (2, 10)
@@ -49,7 +50,7 @@ def test_the_cifar_networks_have_their_published_sizes(name, options, millions):
 
 @pytest.mark.parametrize("length", [1024, 8192, 65536])
 def test_the_resnet_strides_early_on_a_long_signal_and_sees_a_third_of_it(length):
-    design = models.design(None, Description(Task("classify", 3), [1, length], []), {})
+    design = models.design(None, Description(Classification(classes=3), [1, length], []), {})
     model, signal = models.build(**design).eval(), torch.zeros(1, 1, length)
     signal[..., length // 2] = torch.nan
     assert model.stem(signal).shape[-1] <= length / 4
@@ -59,7 +60,9 @@ def test_the_resnet_strides_early_on_a_long_signal_and_sees_a_third_of_it(length
 
 def test_a_large_image_gets_a_longer_first_stride():
     strides = [
-        models.design(None, Description(Task("classify", 2), [1, edge, edge], []), {})["options"]
+        models.design(None, Description(Classification(classes=2), [1, edge, edge], []), {})[
+            "options"
+        ]
         for edge in (32, 128, 300)
     ]
     assert [options["stem_stride"] for options in strides] == [1, 2, 4]
@@ -96,7 +99,7 @@ def test_the_shuffle_is_torchs():
 
 @pytest.mark.parametrize(("name", "depth"), [("cifar-resnet", 14), ("wide-resnet", 16)])
 def test_a_residual_block_with_no_weights_passes_its_input_on(name, depth):
-    data = Description(Task("classify", 10), [3, 32, 32], [])
+    data = Description(Classification(classes=10), [3, 32, 32], [])
     block = models.build(**models.design(name, data, {"depth": depth})).groups[0][1]
     x = torch.rand(2, block.first[0].in_channels, 4, 4)
     assert not torch.equal(block(x), x)

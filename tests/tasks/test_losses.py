@@ -11,13 +11,13 @@ from coarsefine import CoarsefineError
 from coarsefine.models.unet import UNet
 from coarsefine.runtime.distributed import SINGLE_PROCESS
 from coarsefine.tasks import losses
-from coarsefine.tasks.dice import DiceScores
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.class_scores import ClassScores
+from coarsefine.tasks.labels import Segmentation
 
 GENERATOR = torch.Generator().manual_seed(0)
 SCORES = torch.randn(3, 4, 5, 6, generator=GENERATOR)
 LABELS = torch.randint(4, (3, 5, 6), generator=GENERATOR)
-PLAIN = losses.LabelOptions(-100)
+PLAIN = losses.LossOptions(-100)
 
 
 def test_the_dice_loss_is_monais_over_the_batch():
@@ -37,8 +37,8 @@ def test_the_focal_loss_follows_its_formula():
 def test_ignored_cells_count_as_if_they_were_not_there(loss, ignored):
     scores, labels = F.pad(SCORES, (0, 3), value=7), F.pad(LABELS, (0, 3), value=ignored)
     torch.testing.assert_close(
-        loss(scores, labels, losses.LabelOptions(ignored)),
-        loss(SCORES, LABELS, losses.LabelOptions(ignored)),
+        loss(scores, labels, losses.LossOptions(ignored)),
+        loss(SCORES, LABELS, losses.LossOptions(ignored)),
     )
 
 
@@ -48,13 +48,15 @@ def test_dice_is_monais_for_each_case_and_class_also_in_pieces():
     one_hot = (F.one_hot(x, 4).movedim(-1, 1) for x in (predicted, labels))
     expected = compute_dice(*one_hot, include_background=False, ignore_empty=False).double()
     expected[0, 2] = torch.nan  # Neither has the class.
-    scores = DiceScores(Task("segment", 4, 255), 4)
+    scores = ClassScores(Segmentation(classes=4, ignore_index=255), "abcd", labels.device)
     scores.add(predicted[:2], labels[:2])
     scores.add(predicted[2:, :2], labels[2:, :2])
     scores.add(predicted[2:, 2:], labels[2:, 2:], continues=True)
     scores.add(predicted[2:], torch.full_like(labels[2:], 255), continues=True)
-    torch.testing.assert_close(scores.of_each_case(), expected, equal_nan=True)
-    torch.testing.assert_close(scores.of_each_class(SINGLE_PROCESS), expected.nanmean(0))
+    torch.testing.assert_close(scores.dice_of_cases()[1], expected, equal_nan=True)
+    each = scores.metrics(scores.by_class(SINGLE_PROCESS), SINGLE_PROCESS)[1]
+    assert list(each) == ["dice[b]", "dice[c]", "dice[d]"]
+    assert list(each.values()) == pytest.approx(expected.nanmean(0).tolist())
 
 
 def test_the_defaults_learn_a_structure_of_one_cell_in_a_hundred():

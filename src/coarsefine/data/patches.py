@@ -146,6 +146,11 @@ class PatchSamples(Samples):
         return self.entries[self._first.input_count].kind == "label map"
 
     def set_entries(self, entries: tuple[Entry, ...]) -> None:
+        if entries[self._first.input_count].kind == "other":
+            raise CoarsefineError(
+                "patch is for label maps and fields, and the targets do not lie on a grid. Leave "
+                "it out."
+            )
         for entry, part, on_grid in zip(entries, self._first.parts, self._on_grid, strict=True):
             if entry.kind != "other" and not on_grid:  # It happens to have the size of a patch.
                 raise CoarsefineError(

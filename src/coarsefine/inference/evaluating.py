@@ -61,17 +61,18 @@ def evaluate(
         trained.check_rows(data[0])
         if corruption is not None:
             data, corruption = for_scoring(corruption, data, str(path))
-            preprocessor = replace(preprocessor, corruption=corruption)
         samples = open_samples(data, split, None)
     known = trained.data.known_targets
-    problem = check_problem(trained.model, samples, None, preprocessor, known, str(path))
+    problem = check_problem(
+        trained.model, samples, None, preprocessor, known, corruption, str(path)
+    )
     forward = partial(Batch.call, model=trained.model)
     with without_tf32(problem.device):
         sums = score(trained.model, forward, problem, samples, trained.batch_size)
     found: dict[str, Any] = {"split": split, "samples": samples.count, "metrics": sums.result()}
-    if sums.dice is not None:
-        classes = [str(problem.metrics.class_names[label]) for label in sums.dice.foreground]
-        each = zip(names, sums.dice.of_each_case().tolist(), strict=True)
+    if sums.classes is not None and problem.task.spatial:
+        classes, dice = sums.classes.dice_of_cases()
+        each = zip(names, dice.tolist(), strict=True)
         found["cases"] = [
             {"sample": name, "dice": dict(zip(classes, scores, strict=True))}
             for name, scores in each
@@ -93,10 +94,10 @@ def _held_out_data(
     split, part, rows = splitter.rows_to_score(trained.split.record(splitter), split)
     pair = part.load(rows)
 
-    names, known = catalogue.class_names, trained.data.class_names
-    if trained.data.task.multi_label:  # The reader has put its columns in the run's order.
+    task, names, known = trained.data.task, catalogue.class_names, trained.data.class_names
+    if not task.labelled:  # The reader has put any columns of classes in the run's order.
         names = None
-    if names and trained.data.task.kind == "segment" and not are_colours(names):
+    if names and task.has_label_maps and not are_colours(names):
         # dataset.json only gives the numbers names.
         if known not in (None, names):
             raise CoarsefineError(
@@ -116,11 +117,10 @@ def _held_out_data(
             )
         if names != known:
             pair = relabelled(pair, np.array([known.index(name) for name in names]).take)
-    task = trained.data.task
     ignored = None if trained.data.painted_masks else task.ignored
     if splitter.options.objects:
         pair = binarised(pair, ignored)
-    elif task.classes == 2 and is_black_and_white(task.kind, labels_of(pair), ignored):
+    elif task.classes == 2 and is_black_and_white(task, labels_of(pair), ignored):
         pair = binarised(pair)
     if values := trained.data.mask_values:
         if unknown_values := labels_of(pair) - {*values, trained.data.unlabelled_value}:
@@ -131,6 +131,8 @@ def _held_out_data(
         pair = renumbered(pair, values)
     if (catalogue.padded or values) and task.spatial:
         pair = ignore_padding(pair, task)
-    has_own_files = part.files is not None and len(set(part.files)) == part.count
-    names = [str(part.files[row] if part.files and has_own_files else row) for row in rows.tolist()]
+    has_one_file_each = part.files is not None and len(set(part.files)) == part.count
+    names = [
+        str(part.files[row] if part.files and has_one_file_each else row) for row in rows.tolist()
+    ]
     return split, pair, names

@@ -21,8 +21,6 @@ from coarsefine.grids.sliding import SlidingWindows, mirror_padded
 from coarsefine.grids.windows import box
 from coarsefine.inference.trained_run import TrainedRun
 
-RESTORATION_TILES, RESTORATION_OVERLAP = {1: 2**16, 2: 592, 3: 176}, 72
-"""By the number of axes. The overlap covers the reach of the built-in networks, 32 cells."""
 USUAL_MULTIPLE = 32
 """Many networks take only sizes that are multiples of this."""
 LONG = 2**24
@@ -50,7 +48,11 @@ class MapPredictor:
     def slides_over(self, grid: Grid) -> bool:
         """Return whether a sample on `grid` is predicted by windows, and not in one pass."""
         data = self.trained.data
-        if data.patches or data.corruption or (self.tile, self.overlap) != (None, None):
+        if (
+            data.patches
+            or data.task.default_tiling(len(grid))
+            or (self.tile, self.overlap) != (None, None)
+        ):
             return True
         return math.prod(grid) > max(WHOLE_CELLS, math.prod(data.input_shape[1:]))
 
@@ -60,16 +62,16 @@ class MapPredictor:
     def predict(
         self,
         cells: Sample,
-        own_grid: Grid,
+        original_grid: Grid,
         finish: Callable[[Tensor], Array],
         name: str,
         result: Array | None = None,
     ) -> Array:
-        """Return the prediction for `cells`, which were resampled from `own_grid`.
+        """Return the prediction for `cells`, which were resampled from `original_grid`.
 
         `finish` turns a batch of outputs into that. It is written into `result`, if one is given.
         """
-        data, sliding, grid = self.trained.data, self._sliding, self.output_grid(own_grid)
+        data, sliding, grid = self.trained.data, self._sliding, self.output_grid(original_grid)
         with Progress(console=Console(stderr=True), disable=math.prod(grid) < LONG) as bar:
             job = bar.add_task(escape(name), total=sliding.window_count(cells.shape[1:], grid))
 
@@ -96,9 +98,9 @@ class MapPredictor:
     def _sliding(self) -> SlidingWindows:
         data, tile, overlap = self.trained.data, self.tile, self.overlap
         trained = tuple(data.input_shape[1:])
-        if data.corruption is not None:
-            tile = tile or RESTORATION_TILES.get(len(trained), RESTORATION_TILES[3])
-            overlap = min(RESTORATION_OVERLAP, tile // 2) if overlap is None else overlap
+        if default := data.task.default_tiling(len(trained)):
+            tile = tile or default[0]
+            overlap = min(default[1], tile // 2) if overlap is None else overlap
         window = trained if tile is None else (tile,) * len(trained)
         output = scaled(window, trained, tuple(data.target_shape[-len(trained) :]))
         return SlidingWindows(Level(window, output), data.outputs, overlap)

@@ -21,7 +21,7 @@ from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.missing import with_nan
 from coarsefine.io.preprocessing import Preprocessing
-from coarsefine.tasks import outputs
+from coarsefine.tasks.categorical import CategoricalTask
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Predicting:
     overlap: int | None = None
 
     def __post_init__(self) -> None:
-        task = self.trained.data.task
-        if self.probabilities and not (task.labelled or task.multi_label):
+        if self.probabilities and not self.trained.data.task.categorical:
             raise CoarsefineError(
                 f"Probabilities are for classes and masks, and the run's task is "
                 f"{self.trained.data.task_name!r}. Leave that option out."
@@ -103,14 +102,14 @@ class Predicting:
 
         One that is made by sliding windows is written into `result`, if that is given.
         """
-        data, own_grid = self.trained.data, sample.shape[1:]
-        grid, is_padded = spaced_grid or own_grid, data.task.spatial and not steps.resizes
+        data, original_grid = self.trained.data, sample.shape[1:]
+        grid, is_padded = spaced_grid or original_grid, data.task.spatial and not steps.resizes
         if (is_padded or steps.grid is None) and data.task.spatial and self.maps.slides_over(grid):
             if steps.own_scale or spaced_grid:
                 sample = replace(steps, grid=None).apply(sample[WHOLE], spaced_grid)
             self.trained.check_scale([(name, sample)])
             finish = partial(self._finished, given=sample.dtype)
-            return self.maps.predict(sample, own_grid, finish, name, result)
+            return self.maps.predict(sample, original_grid, finish, name, result)
         if is_padded:  # A map is never cropped.
             steps = replace(steps, grid=tuple(map(max, grid, data.input_shape[1:])))
         inputs = np.array(steps.apply(sample[WHOLE], spaced_grid))
@@ -118,16 +117,11 @@ class Predicting:
             check_finite(inputs[None], f"inputs in {name}")
         self.trained.check_scale([(name, inputs)])
         scores = next(self.trained.predict(inputs[None]))
-        if data.task.kind == "segment":
+        if data.task.has_label_maps:
             scores = resample(scores, inputs.shape[1:])
         if data.task.spatial and scores.shape[-len(grid) :] == inputs.shape[1:]:
-            scores = steps.undo(scores, grid, own_grid)
+            scores = steps.undo(scores, grid, original_grid)
         return np.asarray(self._finished(scores)[0])
-
-    def restored_dtype(self, given: np.dtype) -> np.dtype:
-        """Return a restoration's dtype: its input's, or the targets' after training on pairs."""
-        corruption = self.trained.data.corruption
-        return np.dtype(corruption.dtype if corruption and corruption.paired else given.name)
 
     @cached_property
     def maps(self) -> MapPredictor:
@@ -136,17 +130,6 @@ class Predicting:
     def _finished(self, scores: Tensor, given: np.dtype | None = None) -> Array:
         """Return what was asked for, from a batch of outputs for inputs of the dtype `given`."""
         task = self.trained.data.task
-        if self.probabilities:
-            scores = outputs.probabilities(task, scores)
-        elif task.labelled or task.multi_label:
-            scores = outputs.decided(task, scores)
-        values = scores.cpu().numpy()
-        if self.trained.data.corruption is None or given is None:
-            return values
-        return _rounded(values, self.restored_dtype(given))
-
-
-def _rounded(values: Array, dtype: np.dtype) -> Array:
-    if dtype.kind in "iu":
-        values = values.round().astype(np.float64).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return values > 0.5 if dtype.kind == "b" else values.astype(dtype, copy=False)
+        if self.probabilities and isinstance(task, CategoricalTask):
+            return task.class_probabilities(scores).cpu().numpy()
+        return task.decode(scores, given)

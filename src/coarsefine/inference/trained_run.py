@@ -1,7 +1,7 @@
 """A finished run: its model, and what it has recorded of its data."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.split import StoredSplit
 from coarsefine.runtime.devices import choose_device, device_and_dtype, without_tf32
+from coarsefine.tasks.kinds import task_from
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import rejection
@@ -57,6 +58,7 @@ class TrainedRun:
         folder = RunFolder(path)
         summary, flags = folder.read_summary(), folder.read_config()
         data = Description.from_dict(summary["data"])
+        data = replace(data, task=task_from(asdict(data.task), data.corruption))
         design = summary["model"]
         if make_model is not None:
             model = models.in_target_units(make_model(flags.get("model_options", {}), data), data)
@@ -74,13 +76,11 @@ class TrainedRun:
         loss = summary.get("loss") or ("cross-entropy" if data.task.labelled else None)
         config = TrainConfig(task=data.task.name, ignore_index=data.task.ignored, loss=loss)
         where = choose_device(device, torch.device("cpu"), dtype := device_and_dtype(model)[1])
-        preprocessor = Preprocessor(
-            config, where, dtype, data.corruption, data.standardiser(), bool(data.missing)
-        )
-        kept = ("size", "input_key", "target_key", "group")
-        options = {name: flags[name] for name in kept if name in flags}
+        preprocessor = Preprocessor(config, where, dtype, data.standardiser(), bool(data.missing))
+        names = ("size", "input_key", "target_key", "group")
+        options = {name: flags[name] for name in names if name in flags}
         if data.corruption is not None:
-            options["task"] = data.corruption.kind
+            options["task"] = data.task_name
         reading = data.reading(ReadOptions(**options))
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
         split = StoredSplit(folder, summary["data"])
@@ -106,9 +106,8 @@ class TrainedRun:
     def check_scale(self, samples: Iterable[tuple[str, Sample]]) -> None:
         """Warn of the first few named samples that are in other units than training's."""
         data, mean, std = self.data, self.data.input_mean, self.data.input_std
-        if mean is None and (corruption := data.corruption) and not corruption.paired:
-            mean = [(corruption.low + corruption.high) / 2] * data.input_shape[0]
-            std = [(corruption.high - corruption.low) / 4] * data.input_shape[0]
+        if mean is None and (scale := data.task.expected_scale()):
+            mean, std = ([value] * data.input_shape[0] for value in scale)
         for name, sample in samples:
             if mean is None or std is None or len(self._odd_samples) >= MOST_WARNINGS:
                 return
@@ -135,12 +134,7 @@ class TrainedRun:
         for start in range(0, count, self.batch_size):
             rows = np.arange(start, min(count, start + self.batch_size))
             batch = Batch(tuple(as_tensor(take(x, rows)) for x in inputs.values), inputs.entries)
-            output = self.outputs(batch).cpu()
-            if self.data.task.kind == "classify":
-                output = output.reshape(len(batch), -1)
-            elif self.data.task.kind == "segment" and output.ndim < batch.inputs.ndim:
-                output = output[:, None]
-            yield output
+            yield self.data.task.with_class_axis(self.outputs(batch).cpu(), batch)
 
     def outputs(self, stored: Batch) -> Tensor:
         """Return the model's main output, in float32 or better, for a batch of any dtype."""

@@ -27,8 +27,10 @@ from coarsefine.runtime.torch_compat import with_child
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.norms import recalibrate, tracking_norms
 from coarsefine.surgery.state import set_data, tensors
+from coarsefine.tasks.kinds import KINDS
+from coarsefine.tasks.label_values import VOID
+from coarsefine.tasks.multi_label import MULTI_LABEL
 from coarsefine.tasks.outputs import main_output
-from coarsefine.tasks.task import KINDS, MULTI_LABEL, VOID
 from coarsefine.training.preparation import TrainingData, prepared
 from coarsefine.training.reviews import FIRST_REVIEW, LEAST_STEPS, Review
 from coarsefine.training.stages import StageController, TimedPlan

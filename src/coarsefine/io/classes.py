@@ -23,7 +23,8 @@ from coarsefine.io.labels import (
     with_labels,
 )
 from coarsefine.io.mask_contents import inferred_background, named_background, numbers_objects
-from coarsefine.tasks.task import VOID, Task, default_ignore_index
+from coarsefine.tasks.base import Task
+from coarsefine.tasks.label_values import VOID
 
 FEWEST_OBJECT_LABELS = 4
 
@@ -52,7 +53,7 @@ def read_classes(
 ) -> Classes:
     """Return the classes of a task that has any, and otherwise the splits as they are."""
     found = Classes(task, splits, catalogue.class_names)
-    if task.kind != "segment" and (options.objects or options.background is not None):
+    if not task.has_label_maps and (options.objects or options.background is not None):
         raise CoarsefineError("--background and --objects are for masks. Leave them out.")
     if not task.labelled:
         return replace(found, rows_of_untrained=_rows_of_untrained_tags(task, splits))
@@ -68,7 +69,7 @@ def read_classes(
     if options.objects:
         found, ignored = _as_objects(found, labels, ignored)
         labels, untrained = {0, 1}, set()
-    elif is_black_and_white(task.kind, labels, ignored):
+    elif is_black_and_white(task, labels, ignored):
         found, labels = replace(found, splits=[*map(binarised, splits)], painted=True), {0, 1}
     elif (
         task.spatial
@@ -124,14 +125,14 @@ def _as_objects(
     if found.names:
         raise CoarsefineError("--objects is for masks of numbers, with 0 for the background.")
     # Where a count of objects runs through 255, that is one of them.
-    if ignored is None and default_ignore_index("segment", labels) == VOID:
+    if ignored is None and found.task.default_ignore_index(labels) == VOID:
         ignored = VOID
     return replace(found, splits=[binarised(split, ignored) for split in found.splits]), ignored
 
 
 def _rows_of_untrained_tags(task: Task, splits: list[Split]) -> list[int] | None:
     train, val = splits[0], splits[-1]
-    if not (task.multi_label and not task.spatial and is_small(tags := stacked(train[1]))):
+    if not (task.categorical and not task.spatial and is_small(tags := stacked(train[1]))):
         return None
     untrained = np.flatnonzero(~np.atleast_1d(tags[:].any(0)))
     return rows_with_classes(val, set(untrained.tolist()), True) if len(untrained) else None

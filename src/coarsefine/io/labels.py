@@ -11,7 +11,8 @@ from coarsefine.data.regions import WHOLE, samples_of
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.catalogue import PADDING, Split, spatial_axes
-from coarsefine.tasks.task import VOID, Task, default_ignore_index, label_values
+from coarsefine.tasks.base import Task
+from coarsefine.tasks.label_values import VOID, label_values
 
 MAX_CLASSES = 100_000
 MAX_SHADES, MAX_GREY_LEVELS = 64, 48
@@ -37,9 +38,9 @@ def relabelled(split: Split, change: Callable[[Array], Array]) -> Split:
     return split[0], map_values(split[1], change)
 
 
-def is_black_and_white(kind: str, labels: set[int], ignore_index: int | None) -> bool:
+def is_black_and_white(task: Task, labels: set[int], ignore_index: int | None) -> bool:
     """Return whether masks mark their one class as 255, and so have to be read as 0 and 1."""
-    return kind == "segment" and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
+    return task.has_label_maps and VOID in labels and labels <= {0, VOID} and ignore_index != VOID
 
 
 def binarised(split: Split, ignored: int | None = None) -> Split:
@@ -130,7 +131,7 @@ def with_labels(
             "are so many classes."
         )
     if ignore_index is None:
-        ignore_index = default_ignore_index(task.kind, labels)
+        ignore_index = task.default_ignore_index(labels)
     labels -= {ignore_index}
     if len(labels) < 2:
         raise CoarsefineError(

@@ -72,8 +72,10 @@ def find(
     catalogue = _recognised(path, options, store, like)
     if not catalogue.missing:
         return catalogue
-    kind = like.task.kind if like else options.task or catalogue.kind
-    return with_missing_cells(catalogue, has_label_maps=kind == "segment")
+    has_label_maps = (
+        like.task.has_label_maps if like else (options.task or catalogue.kind) == "segment"
+    )
+    return with_missing_cells(catalogue, has_label_maps)
 
 
 def _recognised(

@@ -39,7 +39,7 @@ def objections(train: Split, data: Description, shift: float) -> Objections:
     task, names = data.task, data.class_names or []
     if data.corruption is not None:
         return Objections()
-    if not (task.labelled or task.multi_label):
+    if not task.categorical:
         why = "the targets may be positions or directions"
         return Objections(why, why)
     if task.spatial:

@@ -80,7 +80,7 @@ class Auto:
 
 def prefers_windows(problem: Problem) -> bool:
     """Return whether `auto` will use windows, which its batch size then counts."""
-    return problem.objective.spec.is_restoration or (fine_detail(problem) or 0) > MOSTLY_DETAIL
+    return problem.task.tied_to_cells or (fine_detail(problem) or 0) > MOSTLY_DETAIL
 
 
 def _note_slow_loading(probe: Probe) -> None:
@@ -96,11 +96,15 @@ def _note_slow_loading(probe: Probe) -> None:
 
 def _window_plan(probe: Probe) -> Plan:
     receptive_field = probe.traits.receptive_field()
-    if receptive_field and not probe.is_restoration and depends_on_position(probe, receptive_field):
+    if (
+        receptive_field
+        and not probe.task.tied_to_cells
+        and depends_on_position(probe, receptive_field)
+    ):
         return _whole_sample_plan(probe)
     probe.reasons.append(
         "Windows, not coarser grids: a corruption has a fixed width in cells."
-        if probe.is_restoration
+        if probe.task.tied_to_cells
         else "Windows, not coarser grids: most of what there is to learn is in the finest detail."
     )
     levels = windows.default_levels(probe, max(1, (receptive_field or 0) / SMALL_RECEPTIVE_FIELD))
@@ -186,7 +190,7 @@ def _depends_on_cell_size(probe: Probe) -> bool:
     if probe.scale_fault:
         probe.reasons.append(f"Full resolution throughout: {probe.scale_fault}.")
         return True
-    if level is None or not probe.is_field:
+    if level is None or not probe.task.has_fields:
         return False
     # An output that starts at zero shows nothing, and gives exactly zero.
     if (agreement := probe.traits.agreement(level)) >= FIELD_AGREEMENT or agreement == 0:
@@ -204,7 +208,7 @@ def _favours_fine_levels(probe: Probe) -> bool:
     That pays in training from scratch with one target a sample. With a target for each cell it does
     not, and under a budget of steps a cheaper step buys nothing.
     """
-    return probe.budget.timed and not (probe.has_spatial_targets or probe.traits.is_trained)
+    return probe.budget.timed and not (probe.task.spatial or probe.traits.is_trained)
 
 
 def _with_fine_shares(plan: Plan) -> Plan:

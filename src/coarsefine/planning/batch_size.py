@@ -104,7 +104,7 @@ def usual_batch_size(problem: Problem, replica: Replica) -> tuple[int, str]:
 def _size_by_cells(problem: Problem) -> int:
     """Return up to 32, and fewer where samples are large or every cell is a target."""
     cells = math.prod(problem.grid)
-    if problem.objective.spec.is_restoration:
+    if problem.task.tied_to_cells:
         return min(LARGEST, max(2, 2**15 // cells))
     if problem.task.spatial:
         return min(LARGEST, max(2, 2**17 // cells))

@@ -74,8 +74,7 @@ class Probe:
         self.fixed_batches = problem.train.makes_own_batches
         self.data_ranks, self.all_ranks = problem.group.size, problem.ranks
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
-        self.is_restoration = problem.objective.spec.is_restoration
-        self.has_spatial_targets, self.is_field = problem.task.spatial, problem.task.name == "field"
+        self.task = problem.task
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
         self.oversamples_rare_classes = problem.train.oversamples_rare_classes
         self.reloads_samples = problem.train.reloads_samples
@@ -388,8 +387,7 @@ def _has_values_as_targets(problem: Problem) -> bool:
     """Return whether some target may be a quantity, which unlike a class has a scale."""
     if sum(entry.role == "target" for entry in problem.train.entries) > 1:
         return True
-    task = problem.task
-    return not (task.labelled or task.multi_label or problem.objective.spec.is_restoration)
+    return not (problem.task.categorical or problem.task.tied_to_cells)
 
 
 def _is_strided(input_edge: int, output_edge: int) -> bool:

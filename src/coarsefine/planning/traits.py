@@ -36,7 +36,7 @@ share of the mean size in its tensor, plus what rounding can leave."""
 
 def fine_detail(problem: Problem) -> float | None:
     """Return how much of a field's targets, beyond a linear fit to its inputs, halving loses."""
-    if problem.task.kind != "field":
+    if problem.task.target_kind != "field":
         return None
     count = max(1, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
     some = problem.train.peek(count)

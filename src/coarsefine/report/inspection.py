@@ -8,16 +8,12 @@ from matplotlib.figure import Figure
 
 from coarsefine.report.formatting import number
 from coarsefine.report.plots import COLOURS, GREY, png, styled
+from coarsefine.tasks.base import Task
+from coarsefine.tasks.categorical import CategoricalTask
+from coarsefine.tasks.kinds import task_from
 from coarsefine.training.events import Event, select
 
 MOST_IN_MATRIX, MOST_IN_TABLE = 20, 100
-ERRORS = {
-    "classify": "the probability that went to other classes",
-    "segment": "the share of wrong cells, among those that either has as other than background",
-    "regress": "the root mean square error",
-    "field": "the root mean square error",
-    "multi-label": "the share of wrong labels, among those that either has",
-}
 
 
 def inspection(events: list[Event]) -> dict[str, Any] | None:
@@ -25,29 +21,26 @@ def inspection(events: list[Event]) -> dict[str, Any] | None:
     if not (found := select(events, "inspection")):
         return None
     event, data = found[-1], select(events, "start")[0]["data"]
-    task, classes = data["task"], event["classes"]
-    kind = "multi-label" if task.get("multi_label") else task["kind"]
+    task, classes = task_from(data["task"]), event["classes"]
     names = data["class_names"] or [str(n) for n in range(len(classes["count"]) if classes else 0)]
     columns = "count", "precision", "recall", "f1"
     rows = zip(names, *(classes[name] for name in columns), strict=False) if classes else ()
     confusion = classes["confusion"] if classes and len(names) <= MOST_IN_MATRIX else []
     return {
-        "unit": "cells" if task["kind"] in ("segment", "field") else "samples",
+        "unit": "cells" if task.spatial else "samples",
         "names": names,
         "classes": list(rows)[:MOST_IN_TABLE],
         "confusion": [[(count, count / max(1, sum(row))) for count in row] for row in confusion],
         "plot": _scatter_plot(event["points"], data["target_names"]) if event["points"] else None,
-        "error": ERRORS[kind],
-        "worst": [one | {"caption": _caption(one, kind, names)} for one in event["worst"]],
+        "error": task.error_text,
+        "worst": [one | {"caption": _caption(one, task, names)} for one in event["worst"]],
     }
 
 
-def _caption(sample: Event, kind: str, names: list[str]) -> str:
+def _caption(sample: Event, task: Task, names: list[str]) -> str:
     def text(values: list[float]) -> str:
-        if kind == "classify":
-            return names[int(values[0])]
-        if kind == "multi-label":
-            return ", ".join(name for name, has in zip(names, values, strict=True) if has) or "none"
+        if isinstance(task, CategoricalTask):
+            return task.class_text(values, names)
         return ", ".join(map(number, values[:4])) + (", ..." if len(values) > 4 else "")
 
     if not isinstance(sample["true"], list):  # They are pictures.

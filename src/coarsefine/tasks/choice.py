@@ -1,19 +1,34 @@
-"""Chooses the task and the built-in loss where the user has not, and checks their options."""
+"""Chooses the task where the user has not, and checks that the options suit it."""
 
 import math
-from dataclasses import replace
+from typing import Any
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
+from coarsefine.config.restoration import RESTORATIONS
 from coarsefine.config.training import TrainConfig
+from coarsefine.data.patches import PATCH_PADDING
 from coarsefine.data.samples import Samples
-from coarsefine.errors import CoarsefineError, warn
+from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
+from coarsefine.grids.resample import is_integer
 from coarsefine.tasks import losses
-from coarsefine.tasks.task import MULTI_LABEL, Task, are_soft_labels, are_zeros_and_ones, infer_kind
+from coarsefine.tasks.base import Task
+from coarsefine.tasks.kinds import KINDS, task_from
+from coarsefine.tasks.label_values import VOID, label_values
+from coarsefine.tasks.multi_label import MULTI_LABEL
+from coarsefine.tasks.restoration.corruption import Corruption
 
-MOSTLY = 0.9
-"""If one class has this share of a label map's cells, cross-entropy is slow to find the others."""
+
+def task_of(
+    samples: Samples,
+    asked: Any = None,
+    output_shape: tuple[int, ...] | None = None,
+    corruption: Corruption | None = None,
+) -> Task:
+    """Return the task that was `asked` for, or else the one that the targets imply."""
+    kind = infer_kind(samples, "field" if corruption else asked, output_shape)
+    return task_from({"kind": kind, "multi_label": asked == MULTI_LABEL}, corruption)
 
 
 def inferred_task(
@@ -25,17 +40,17 @@ def inferred_task(
     has_channels = targets.ndim > 2 and is_like_output and output_shape[0] > 1
     if asked is None and config.loss in losses.FOR_MAPS_ONLY:
         asked = MULTI_LABEL if has_channels else "segment"
-    if asked is None and are_soft_labels(targets):
+    if asked is None and _are_soft_labels(targets):
         has_numbers = val is not None and val.peek(1).targets.numel() == 1
         is_cross_entropy = config.loss in ("cross-entropy", F.cross_entropy)
         if has_numbers or is_cross_entropy or isinstance(config.loss, nn.CrossEntropyLoss):
             asked = "classify"
-        elif config.loss is None and are_soft_labels(train.peek(8).targets):
+        elif config.loss is None and _are_soft_labels(train.peek(8).targets):
             warn(
                 "Each target's values add up to one, as the probabilities of classes do, but they "
                 "are read as numbers to regress. Set the task (--task) to classify or regress."
             )
-    task = Task(infer_kind(train, asked, output_shape), multi_label=asked == MULTI_LABEL)
+    task = task_of(train, asked, output_shape)
     if task.multi_label and config.own_loss is None:
         some = train.peek(8).targets
         if (some < 0).any() or (some > 1).any():
@@ -43,25 +58,76 @@ def inferred_task(
                 f"A multi-label target has a 0 or 1 for each class, but these run up to "
                 f"{some.nan_to_num().max():g}. For class numbers use the task classify or segment."
             )
-    # Under the user's own loss this only adds metrics, so it is safe to guess.
+    # Under a user-supplied loss this only adds metrics, so it is safe to guess.
     if asked is None and config.own_loss and is_like_output and not task.labelled:
-        task = replace(task, multi_label=are_zeros_and_ones(train.peek(8).targets))
+        return task_from({"kind": task.kind, "multi_label": _are_binary(train.peek(8).targets)})
     return task
 
 
-def built_in_loss(config: TrainConfig, task: Task, train: Samples) -> str:
-    """Return the name of the loss that was asked for, or of the one that suits the targets."""
-    if isinstance(config.loss, str):
-        return config.loss
-    if task.multi_label:
-        return "dice-ce" if task.spatial else "cross-entropy"
-    if task.kind != "segment":
-        return "cross-entropy" if task.labelled else "mse"
-    if train.oversamples_rare_classes:
-        return "dice-ce"
-    labels = train.peek(max(2, min(32, 2**22 // train.peek(1).targets.numel()))).targets
-    counts = labels[labels != task.ignore_index].unique(return_counts=True)[1]
-    return "dice-ce" if len(counts) and counts.max() >= MOSTLY * counts.sum() else "cross-entropy"
+def infer_kind(
+    samples: Samples, asked: Any = None, output_shape: tuple[int, ...] | None = None
+) -> str:
+    """Return the task's kind, from the targets' dtype and shape and one sample's output shape.
+
+    A kind that was `asked` for is checked against the targets instead.
+    """
+    first = samples.peek(1)
+    inputs, targets = first.inputs, first.targets
+    dims = inputs.ndim - 2
+    shape = tuple(targets.shape[1:])
+    single = shape in ((), (1,))
+    gridded = len(shape) in (dims, dims + 1) and not single
+    if asked == MULTI_LABEL:
+        is_map = gridded and (dims > 1 or len(shape) == 2 or shape == tuple(inputs.shape[2:]))
+        return "field" if is_map else "regress"
+    if asked == "classify" and _are_soft_labels(targets):
+        return asked
+    if asked is not None:
+        check_choice(
+            "task",
+            asked,
+            [*KINDS, MULTI_LABEL, *RESTORATIONS],
+        )
+        one_map = gridded and (len(shape) == dims or shape[0] == 1)
+        if not {"classify": single, "regress": True, "segment": one_map, "field": gridded}[asked]:
+            raise CoarsefineError(
+                f"A target is {format_shape(shape)}, which does not suit the task {asked!r} on "
+                f"inputs of {format_shape(inputs.shape[1:])}. Check that the targets are of that "
+                "kind."
+            )
+        return asked
+    integers = is_integer(targets)
+    if single:
+        return "classify" if integers else "regress"
+    if dims == 1 and len(shape) == 1:
+        # (samples, k) is a vector, unless it runs along the signal.
+        gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
+    if not gridded or (output_shape is not None and len(output_shape) < dims):
+        return "regress"
+    if len(shape) > dims and shape[0] > 1:
+        return "field"
+    if not integers:
+        # With a score for each of several classes, whole numbers are labels in any type.
+        has_scores = output_shape is not None and len(output_shape) > dims and output_shape[0] > 1
+        some = samples.peek(4).targets.real.nan_to_num()
+        return "segment" if has_scores and some.any() and not (some % 1).any() else "field"
+    one_output = output_shape is not None and (len(output_shape) == dims or output_shape[0] == 1)
+    if one_output:
+        values = label_values([samples.peek(16).targets], check=False)
+        return "field" if len(values - {VOID, PATCH_PADDING}) > 3 else "segment"
+    return "segment"
+
+
+def _are_soft_labels(targets: Tensor) -> bool:
+    """Return whether each row divides one among the classes, as mixup's do."""
+    if targets.ndim != 2 or targets.shape[1] < 2 or not targets.is_floating_point():
+        return False
+    return bool((targets >= 0).all() and ((targets.sum(1) - 1).abs() < 1e-2).all())
+
+
+def _are_binary(targets: Tensor) -> bool:
+    """Return whether 0 and 1 both occur and nothing else does, apart from NaN."""
+    return not targets.is_complex() and set(targets.nan_to_num().unique()[:3].tolist()) == {0, 1}
 
 
 def check_options(config: TrainConfig, task: Task) -> None:
@@ -77,12 +143,8 @@ def check_options(config: TrainConfig, task: Task) -> None:
             "Leave it out."
         )
     if isinstance(name := config.loss, str):
-        has_labels = task.labelled or task.multi_label
-        if (name in losses.FOR_LABELS) != has_labels or (
-            name in losses.FOR_MAPS_ONLY and not task.spatial
-        ):
-            names = losses.FOR_LABELS if has_labels else losses.FOR_VALUES
-            usable = [n for n in names if task.spatial or n not in losses.FOR_MAPS_ONLY]
+        usable = [n for n in task.loss_functions if task.spatial or n not in losses.FOR_MAPS_ONLY]
+        if name not in usable:
             raise CoarsefineError(
                 f"The loss {name} does not suit the task {task.kind!r}. Use {' or '.join(usable)}, "
                 "or set the task."

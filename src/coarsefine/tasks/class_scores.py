@@ -1,52 +1,53 @@
-"""Precision, recall and F1 of each class, and which classes are taken for which."""
+"""Precision, recall, F1 and Dice of each class, and which classes are taken for which.
 
+torchmetrics would make a confusion matrix for them, which grows with the square of the classes.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.categorical import CategoricalTask
 
-MOST_CONFUSED = 64
-"""With more classes there is no confusion matrix."""
+MOST_CLASSES = 64
+"""With more classes there is no confusion matrix, and no metric for each class."""
 
 
 class ClassScores:
-    def __init__(self, task: Task, classes: int, device: torch.device) -> None:
-        self._task, self._classes = task, classes
-        self._counts = torch.zeros(3, classes, dtype=torch.long, device=device)
+    """Counts each class over one pass. Maps are also counted case by case, for their Dice."""
+
+    def __init__(
+        self, task: CategoricalTask, names: Sequence[object], device: torch.device
+    ) -> None:
+        self.task, self._names = task, names
+        self._counts = torch.zeros(3, len(names), dtype=torch.long, device=device)
         """Each class's hits, its labels and its predictions."""
-        size = classes if task.labelled and classes <= MOST_CONFUSED else 0
+        self._cases: list[Tensor] = []
+        size = len(names) if task.labelled and len(names) <= MOST_CLASSES else 0
         self._confusion = torch.zeros(size, size, dtype=torch.long, device=device)
 
-    def add(self, predicted: Tensor, truth: Tensor) -> None:
-        """Count class numbers, or for a multi-label task a yes or no on axis 1 for each class."""
-        if self._task.multi_label:
-            parts = (
-                x.transpose(0, 1).flatten(1).sum(1) for x in (predicted & truth, truth, predicted)
-            )
-            self._counts += torch.stack(list(parts))
-            return
-        predicted, truth = predicted.flatten(), truth.flatten()
-        counts = (truth != self._task.ignore_index).long()
-        truth = truth * counts
-        if self._confusion.numel():
-            self._confusion.view(-1).scatter_add_(0, truth * self._classes + predicted, counts)
-            return
-        self._counts[0].scatter_add_(0, truth, counts * (predicted == truth))
-        self._counts[1].scatter_add_(0, truth, counts)
-        self._counts[2].scatter_add_(0, predicted, counts)
+    def add(self, predicted: Tensor, truth: Tensor, continues: bool = False) -> None:
+        """Count a batch's `decisions`, or a further piece of the case that it `continues`."""
+        counts = self.task.class_counts(predicted, truth, len(self._names))
+        self._counts += counts.sum(0)
+        if continues:
+            self._cases[-1] += counts
+        elif self.task.spatial:
+            self._cases.append(counts)
+        if size := len(self._confusion):
+            known = (truth != self.task.ignore_index).long()
+            places = truth * known * size + predicted
+            self._confusion.view(-1).scatter_add_(0, places.flatten(), known.flatten())
 
-    def result(self, group: ProcessGroup) -> dict[str, Any]:
-        """Return lists by class, NaN where undefined. All ranks call it together."""
-        counts, confusion = self._counts.cpu().double(), self._confusion.cpu().double()
-        if confusion.numel():
+    def by_class(self, group: ProcessGroup) -> dict[str, Any]:
+        """Return lists by class, with NaN where undefined. All ranks call it together."""
+        hits, labelled, predicted = group.all_reduce(self._counts.cpu().double())
+        confusion = self._confusion.cpu().double()
+        if len(confusion):
             confusion = group.all_reduce(confusion)
-            counts = torch.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)])
-        else:
-            counts = group.all_reduce(counts)
-        hits, labelled, predicted = counts
         return {
             "count": labelled.long().tolist(),
             "precision": (hits / predicted).tolist(),
@@ -55,20 +56,26 @@ class ClassScores:
             "confusion": confusion.long().tolist(),
         }
 
+    def metrics(
+        self, by_class: dict[str, Any], group: ProcessGroup
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Return the overall metrics, and each class's F1 or Dice. All ranks call it together."""
+        mean, part, names = "macro_f1", "f1", self._names
+        scores = torch.tensor(by_class["f1"], dtype=torch.float64)
+        if self.task.spatial:
+            mean, part, (names, dice) = "dice", "dice", self.dice_of_cases()
+            total, cases = group.all_reduce(torch.stack([dice.nansum(0), (~dice.isnan()).sum(0)]))
+            scores = total / cases
+        overall = self.task.overall_scores(by_class) | {mean: float(scores.nanmean())}
+        if len(names) > MOST_CLASSES:
+            return overall, {}
+        return overall, {f"{part}[{n}]": x for n, x in zip(names, scores.tolist(), strict=True)}
 
-def overall_scores(task: Task, by_class: dict[str, Any]) -> dict[str, float]:
-    """Return the accuracy, and the mean IoU of label maps or the balanced accuracy of classes.
+    def dice_of_cases(self) -> tuple[list[str], Tensor]:
+        """Return the foreground classes' names, and this rank's Dice scores as (cases, classes).
 
-    torchmetrics would make a confusion matrix for them, which grows with the square of the classes.
-    """
-    if not task.labelled:
-        return {}
-    count, recall, f1 = (
-        torch.tensor(by_class[name], dtype=torch.float64, device="cpu")
-        for name in ("count", "recall", "f1")
-    )
-    accuracy = float((count * recall).nansum() / count.sum().clamp(min=1))
-    if not task.spatial:
-        return {"accuracy": accuracy, "balanced_accuracy": float(recall.nanmean())}
-    iou = (f1 / (2 - f1))[torch.arange(len(f1), device="cpu") != task.ignore_index]
-    return {"mean_iou": float(iou.nanmean()), "accuracy": accuracy}
+        A score is NaN if neither the case's labels nor its prediction have the class.
+        """
+        foreground = self.task.foreground(len(self._names))
+        hits, labelled, predicted = torch.cat(self._cases).cpu().double()[..., foreground].unbind(1)
+        return [str(self._names[label]) for label in foreground], 2 * hits / (labelled + predicted)

@@ -5,7 +5,7 @@ import torch
 from coarsefine.config.training import Recipe
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError
-from coarsefine.tasks.task import Task, hard_labels
+from coarsefine.tasks.base import Task
 
 
 def class_weights(recipe: Recipe, task: Task, train: Samples) -> tuple[float, ...] | None:
@@ -26,6 +26,6 @@ def class_weights(recipe: Recipe, task: Task, train: Samples) -> tuple[float, ..
         return tuple(given)
     counts = torch.zeros(task.classes, dtype=torch.float64, device="cpu")
     for chunk in train.all_targets():
-        labels = hard_labels(task, chunk).flatten().long().cpu()
+        labels = task.hard_labels(chunk).flatten().long().cpu()
         counts += labels[labels != task.ignore_index].bincount(minlength=task.classes)
     return tuple((counts.sum() / (counts > 0).sum() / counts.clamp(min=1)).tolist())

@@ -9,7 +9,7 @@ from coarsefine.data.batch import Batch, Entry, Kind
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import is_integer
-from coarsefine.tasks.task import Task
+from coarsefine.tasks.base import Task
 
 FEW_LABELS = 32
 """Whole numbers on a grid are a label map if they have up to so many values."""

@@ -11,8 +11,8 @@ from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.torch_compat import map_leaves, tensors_in
-from coarsefine.tasks.own_loss import OwnLoss
-from coarsefine.tasks.task import TORCH_IGNORE, Task, default_ignore_index
+from coarsefine.tasks.base import TORCH_IGNORE, Task
+from coarsefine.tasks.user_loss import UserLoss
 
 
 def find_ignored_label(
@@ -20,13 +20,15 @@ def find_ignored_label(
 ) -> tuple[Task, int]:
     """Return the task with its ignored label, and the label to show the loss in its place."""
     loss, ignored = recipe.own_loss, recipe.ignore_index
-    usual = default_ignore_index(task.kind, labels, task.classes)
+    usual = task.default_ignore_index(labels)
     if loss is None:
         task = replace(task, ignore_index=usual if ignored is None else ignored)
         return task, task.ignore_index
 
     def response(label: int) -> str:
-        return _response(OwnLoss(loss).on_cpu(batch), output, torch.full_like(batch.targets, label))
+        return _response(
+            UserLoss(loss).on_cpu(batch), output, torch.full_like(batch.targets, label)
+        )
 
     declared = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index"))
     if ignored is None and isinstance(declared, int) and declared != TORCH_IGNORE:

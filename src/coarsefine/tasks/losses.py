@@ -13,12 +13,18 @@ EMPTY_CELLS = 1.0
 """Added to both sides of Dice's ratio, so that a class that a batch rightly lacks scores one."""
 
 
-class LabelOptions(NamedTuple):
+class LossOptions(NamedTuple):
+    """What a built-in loss depends on, apart from the predictions and the targets."""
+
     ignored: int
     smoothing: float = 0.0
     weights: Tensor | None = None
-    """One for each class."""
+    """The weight of each class."""
     background: int | None = 0
+    scales: Tensor | None = None
+    """What each channel of real-valued predictions and targets is divided by."""
+    has_gaps: bool = False
+    """Whether real-valued targets have missing cells, as NaN."""
 
     def total_weight(self, labels: Tensor) -> Tensor:
         """Return what the labelled cells weigh together. Soft labels are shares of each class."""
@@ -30,17 +36,17 @@ class LabelOptions(NamedTuple):
         return (self.weights[labels.masked_fill(~counts, 0)] * counts).sum()
 
 
-def cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+def cross_entropy(scores: Tensor, labels: Tensor, options: LossOptions) -> Tensor:
     return _mean(_cross_entropy(scores, labels, options, "sum"), labels, options)
 
 
-def focal(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+def focal(scores: Tensor, labels: Tensor, options: LossOptions) -> Tensor:
     each = _cross_entropy(scores, labels, options._replace(weights=None), "none")
     weighted = each if options.weights is None else _cross_entropy(scores, labels, options, "none")
     return _mean((_focus(each) * weighted).sum(), labels, options)
 
 
-def dice(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+def dice(scores: Tensor, labels: Tensor, options: LossOptions) -> Tensor:
     """Return one less the mean soft Dice of the foreground classes, each over the whole batch."""
     labels, predicted = labels[:, None], scores.softmax(1)
     counts = labels != options.ignored
@@ -53,7 +59,7 @@ def dice(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
     return _soft_dice(predicted * counts, (labels == numbers) & counts)
 
 
-def dice_and_cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+def dice_and_cross_entropy(scores: Tensor, labels: Tensor, options: LossOptions) -> Tensor:
     return dice(scores, labels, options) + cross_entropy(scores, labels, options)
 
 
@@ -79,7 +85,7 @@ def without_gaps(
     return mean * gaps.numel() / (~gaps).sum().clamp(min=1)
 
 
-def _cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions, reduction: str) -> Tensor:
+def _cross_entropy(scores: Tensor, labels: Tensor, options: LossOptions, reduction: str) -> Tensor:
     return F.cross_entropy(
         scores,
         labels,
@@ -90,7 +96,7 @@ def _cross_entropy(scores: Tensor, labels: Tensor, options: LabelOptions, reduct
     )
 
 
-def _mean(total: Tensor, labels: Tensor, options: LabelOptions) -> Tensor:
+def _mean(total: Tensor, labels: Tensor, options: LossOptions) -> Tensor:
     weight = options.total_weight(labels)
     return total / weight.masked_fill(weight == 0, 1)
 

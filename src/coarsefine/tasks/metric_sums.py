@@ -4,17 +4,15 @@ import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torchmetrics import Metric
 
 from coarsefine.data.batch import Batch
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.tasks.class_scores import ClassScores, overall_scores
-from coarsefine.tasks.dice import DiceScores
-from coarsefine.tasks.metrics import MOST_CLASSES, Metrics, is_monai
+from coarsefine.tasks.base import Pair
+from coarsefine.tasks.categorical import CategoricalTask
+from coarsefine.tasks.class_scores import ClassScores
+from coarsefine.tasks.metrics import Metrics, is_monai
 from coarsefine.tasks.objective import Objective
-from coarsefine.tasks.outputs import align, decisions, probabilities
 
 
 class MetricSums:
@@ -28,9 +26,9 @@ class MetricSums:
         """Each column's sum of squared errors, and its number of known targets."""
         self._samples = 0
         self._weight: Any = 0
-        task, classes = objective.task, len(metrics.class_names)
-        self._classes = ClassScores(task, classes, device) if classes else None
-        self.dice = DiceScores(task, classes) if classes and task.spatial else None
+        self.classes: ClassScores | None = None
+        if metrics.class_names and isinstance(objective.task, CategoricalTask):
+            self.classes = ClassScores(objective.task, metrics.class_names, device)
         self.by_class: dict[str, Any] | None = None
         """What `ClassScores` gives, once `result` has been called."""
 
@@ -40,13 +38,10 @@ class MetricSums:
         self._sums["loss"] += self._objective.loss(output, batch, training=False) * weight
         self._weight += weight
         self._samples += len(batch)
-        pair = align(task, output, batch.targets) or (output, batch.targets)
-        decided = pair
-        if self._classes is not None:
-            decided = decisions(task, *pair)
-            self._classes.add(*decided)
-        if self.dice is not None:
-            self.dice.add(decided[0], decided[1], continues)
+        decided = pair = task.align(output, batch) or (output, batch.targets)
+        if self.classes is not None:
+            decided = task.decisions(pair)
+            self.classes.add(*decided, continues)
         if self._metrics.columns:
             shape = len(batch), len(self._metrics.columns), -1
             known = ~pair[1].isnan().reshape(shape)
@@ -56,11 +51,9 @@ class MetricSums:
             if is_monai(metric):
                 metric(*self._for_monai(metric, pair, decided))
                 continue
-            arguments = output, batch.given_targets
-            if not self._metrics.are_users:
-                arguments = pair
-                if not self._objective.spec.is_restoration:
-                    arguments = arguments[0].flatten(), arguments[1].flatten()
+            arguments = (output, batch.given_targets) if self._metrics.are_users else pair
+            if self._metrics.are_errors:
+                arguments = pair[0].flatten(), pair[1].flatten()
                 if self._objective.spec.has_gaps:
                     known = ~arguments[1].isnan()
                     arguments = arguments[0][known], arguments[1][known]
@@ -71,8 +64,8 @@ class MetricSums:
 
     def result(self) -> dict[str, float]:
         """Return every value by name. All ranks of the group call it together."""
-        own = [self._samples, self._weight, *self._sums.values()]
-        numbers = torch.tensor(list(map(float, own)), dtype=torch.float64, device="cpu")
+        local = [self._samples, self._weight, *self._sums.values()]
+        numbers = torch.tensor(list(map(float, local)), dtype=torch.float64, device="cpu")
         samples, weight, *rest = self._group.all_reduce(numbers).tolist()
         sums = dict(zip(self._sums, rest, strict=True))
         values = {name: _value(one, sums[name] / samples) for name, one in self._running.items()}
@@ -82,49 +75,23 @@ class MetricSums:
             squares, counts = self._group.all_reduce(self._errors.cpu().double())
             errors = (squares / counts).sqrt().tolist()
             each = {f"rmse[{name}]": error for name, error in zip(columns, errors, strict=True)}
-        if self._classes is not None:
-            self.by_class = self._classes.result(self._group)
+        if self.classes is not None:
+            self.by_class = self.classes.by_class(self._group)
             if not self._metrics.are_users:
-                overall, each = self._class_metrics(self.by_class["f1"], each)
-                values |= overall_scores(self._objective.task, self.by_class) | overall
-        return (loss | values if self._loss_comes_first() else values | loss) | each
+                overall, of_classes = self.classes.metrics(self.by_class, self._group)
+                values, each = values | overall, each | of_classes
+        # Under a user-supplied loss the outputs may be logits, and their error would mislead.
+        if self._metrics.are_errors and self._objective.users_loss is not None:
+            return loss | values | each
+        return values | loss | each
 
-    def _class_metrics(
-        self, f1: list[float], each: dict[str, float]
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """Return the mean Dice or F1 by its name, and `each` with those of single classes."""
-        names = self._metrics.class_names
-        overall, part, scores = "macro_f1", "f1", torch.tensor(f1, dtype=torch.float64)
-        if self.dice is not None:
-            overall, part, scores = "dice", "dice", self.dice.of_each_class(self._group)
-            names = [names[label] for label in self.dice.foreground]
-        if len(names) <= MOST_CLASSES:
-            each = each | {f"{part}[{n}]": x for n, x in zip(names, scores.tolist(), strict=True)}
-        return {overall: float(scores.nanmean())}, each
-
-    def _loss_comes_first(self) -> bool:
-        # Under the user's loss the outputs may be logits, and their error would mislead.
-        spec = self._objective.spec
-        are_errors = not (self._metrics.are_users or spec.task.labelled or spec.is_restoration)
-        return are_errors and self._objective.own_loss
-
-    def _for_monai(
-        self, metric: Any, pair: tuple[Tensor, Tensor], decided: tuple[Tensor, Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def _for_monai(self, metric: Any, pair: Pair, decided: Pair) -> Pair:
         """Return what MONAI's metrics take: a channel of ones and zeros for each class."""
-        task = self._objective.task
-        if self._classes is None:
+        if self.classes is None:
             return pair
-        predicted, truth = decided
-        if task.labelled:
-            counts = (truth != task.ignore_index)[:, None]
-            predicted, truth = (
-                F.one_hot(x.clamp(0, pair[0].shape[1] - 1), pair[0].shape[1]).movedim(-1, 1)
-                * counts
-                for x in decided
-            )
+        predicted, truth = self.classes.task.indicators(decided, pair[0].shape[1])
         if "AUC" in type(metric).__name__ or "AveragePrecision" in type(metric).__name__:
-            predicted = probabilities(task, pair[0])
+            predicted = self.classes.task.class_probabilities(pair[0])
         return predicted.float(), truth.float()
 
 

@@ -9,12 +9,9 @@ from torchmetrics import MetricCollection
 
 from coarsefine.errors import CoarsefineError
 from coarsefine.runtime.distributed import world
-from coarsefine.tasks.restoration.corruption import Corruption
-from coarsefine.tasks.restoration.metrics import fidelity_metrics
-from coarsefine.tasks.task import Task
 
-MOST_CLASSES, MOST_CHANNELS = 64, 256
-"""Up to so many have a metric each."""
+MOST_CHANNELS = 256
+"""Up to this many channels each have a metric."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,8 @@ class Metrics:
     by_name: dict[str, Callable[..., Any]]
     are_users: bool = False
     """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
+    are_errors: bool = False
+    """Whether they are errors of single values, and so take the known cells as flat vectors."""
     columns: Sequence[object] = ()
     """The names of a vector's entries or a field's channels, if each is to have its own error."""
     class_names: Sequence[object] = ()
@@ -57,21 +56,11 @@ def is_monai(metric: object) -> bool:
     return hasattr(metric, "aggregate") and hasattr(metric, "reset")
 
 
-def default_metrics(
-    task: Task, corruption: Corruption | None, channels: int, names: Sequence[str] | None
-) -> Metrics:
-    """Return a task's usual metrics. A vector or field has `channels`, perhaps with `names`.
-
-    Those of classes all come from `ClassScores`.
-    """
-    if corruption is not None:
-        return Metrics(fidelity_metrics(corruption))
-    if task.labelled:
-        return Metrics({})
+def error_metrics(columns: Sequence[object]) -> Metrics:
+    """Return the mean squared and absolute errors, and the RMSE of each of several `columns`."""
     errors: dict[str, Any] = {
         "mse": torchmetrics.MeanSquaredError(),
         "mae": torchmetrics.MeanAbsoluteError(),
     }
-    if 1 < channels <= MOST_CHANNELS:
-        return Metrics(errors, columns=names or range(channels))
-    return Metrics(errors)
+    columns = columns if 1 < len(columns) <= MOST_CHANNELS else ()
+    return Metrics(errors, are_errors=True, columns=columns)

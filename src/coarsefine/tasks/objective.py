@@ -1,7 +1,7 @@
 """The loss: the user's, or a built-in one."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,10 +18,10 @@ from coarsefine.grids.level import Rule
 from coarsefine.grids.resample import resample
 from coarsefine.surgery.state import tensors
 from coarsefine.tasks import losses
-from coarsefine.tasks.outputs import align, deep_supervision_outputs
-from coarsefine.tasks.own_loss import OwnLoss
+from coarsefine.tasks.base import Task
+from coarsefine.tasks.outputs import deep_supervision_outputs
 from coarsefine.tasks.padding import loss_without_padding
-from coarsefine.tasks.task import Task, is_soft
+from coarsefine.tasks.user_loss import UserLoss
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class TaskSpec:
     """What the data and the model's output have shown. A rank that has no data is sent it."""
 
     task: Task
-    is_restoration: bool
     loss_ignore_index: int
     """The label that the user's loss leaves out, which it is shown in place of the task's."""
     output_ndim: int
@@ -37,7 +36,7 @@ class TaskSpec:
     single_output: bool
     """Whether the model returns just that tensor in eval mode."""
     loss: str | None
-    """The name of the built-in loss, or None for the user's own."""
+    """The name of the built-in loss, or None for a user-supplied one."""
     padded_axes: int = 0
     """The number of spatial axes, if training samples may have padding."""
     class_weights: tuple[float, ...] | None = None
@@ -46,27 +45,34 @@ class TaskSpec:
     scales: tuple[float, ...] | None = None
     """What each channel of the predictions and targets is divided by, before the loss."""
 
+    @property
+    def is_restoration(self) -> bool:
+        return self.task.tied_to_cells
+
 
 class Objective:
+    """Gives the loss of a model's output on a batch, leaving out padding and unlabelled cells."""
+
     def __init__(self, recipe: Recipe, spec: TaskSpec, device: torch.device) -> None:
         self.spec, self.task = spec, spec.task
-        self.own_loss = recipe.own_loss is not None
-        self._smoothing, self._loss = recipe.label_smoothing or 0.0, recipe.own_loss
-        self._options = losses.LabelOptions(self.task.ignore_index, background=self.task.background)
-        self._scales = None if spec.scales is None else torch.tensor(spec.scales, device=device)
-        if spec.class_weights is not None:
-            weights = torch.tensor(spec.class_weights, device=device)
-            self._options = self._options._replace(weights=weights)
-        if isinstance(self._loss, nn.Module) and any(
-            tensor.device != device for tensor in tensors(self._loss).values()
-        ):
-            self._loss = copy.deepcopy(self._loss).to(device)
-        self._own = None if self._loss is None else OwnLoss(self._loss)
-        self.takes_batch = self._own is not None and self._own.takes_batch
-
-    @property
-    def users_loss(self) -> Callable[..., Tensor] | None:
-        return self._loss
+        loss = recipe.own_loss
+        if isinstance(loss, nn.Module) and any(x.device != device for x in tensors(loss).values()):
+            loss = copy.deepcopy(loss).to(device)
+        self.users_loss = loss
+        self._user_loss = None if loss is None else UserLoss(loss)
+        self.takes_batch = self._user_loss is not None and self._user_loss.takes_batch
+        weights, scales = (
+            None if values is None else torch.tensor(values, device=device)
+            for values in (spec.class_weights, spec.scales)
+        )
+        self._options = losses.LossOptions(
+            self.task.ignore_index,
+            weights=weights,
+            background=self.task.background,
+            scales=scales,
+            has_gaps=spec.has_gaps and loss is None,
+        )
+        self._training_options = self._options._replace(smoothing=recipe.label_smoothing or 0.0)
 
     @property
     def is_plain_mean(self) -> bool:
@@ -78,27 +84,21 @@ class Objective:
     @property
     def takes_logits(self) -> bool:
         """Whether the loss is known to be a classification loss of logits."""
-        known = self._loss is F.cross_entropy or isinstance(self._loss, nn.CrossEntropyLoss | None)
-        return (self.task.labelled or self.task.multi_label) and known
+        loss = self.users_loss
+        known = loss is F.cross_entropy or isinstance(loss, nn.CrossEntropyLoss | None)
+        return self.task.categorical and known
 
     def weight(self, batch: Batch) -> Tensor | int:
         """Return what a batch's loss is a mean over: its samples, or its labels' weight."""
-        if self.spec.has_gaps and not self.own_loss:
-            return (~batch.targets.isnan()).sum()
-        if not self.task.labelled:
-            return len(batch.targets)
-        labels = self._padding_ignored(batch).targets
-        return self._options.total_weight(labels if is_soft(self.task, labels) else labels.long())
+        return self.task.loss_weight(self._padding_ignored(batch).targets, self._options)
 
     def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
         """Return the mean loss. Label smoothing and deep supervision apply only in `training`."""
         dims = self.spec.padded_axes
-        if self.spec.has_gaps and not self.own_loss:
-            return self._loss_of(output, batch, training)
-        if not dims or (self.task.labelled and not self.own_loss):
+        can_skip_cells = self.users_loss is None and (self.task.labelled or self.spec.has_gaps)
+        if not dims or can_skip_cells:
             return self._loss_of(output, self._padding_ignored(batch), training)
-        targets = batch.targets
-        real = targets != PATCH_PADDING if self.task.labelled else ~targets.isnan()
+        real = batch.targets != PATCH_PADDING if self.task.labelled else ~batch.targets.isnan()
         return loss_without_padding(
             partial(self._loss_of, training=training),
             output,
@@ -107,8 +107,8 @@ class Objective:
         )
 
     def _padding_ignored(self, batch: Batch) -> Batch:
-        """Return a batch of label maps with any padding marked as unlabelled."""
-        if not self.spec.padded_axes:
+        """Return the batch with any padding of its label maps marked as unlabelled."""
+        if not (self.spec.padded_axes and self.task.labelled):
             return batch
         labels = batch.targets
         return batch.with_targets(
@@ -116,32 +116,22 @@ class Objective:
         )
 
     def _loss_of(self, output: Any, batch: Batch, training: bool) -> Tensor:
-        if self._own is not None:
-            return self._users_loss(self._own, output, batch)
+        if self._user_loss is not None:
+            return self._call_user_loss(self._user_loss, output, batch)
         if training and self.task.spatial:
             outputs = deep_supervision_outputs(
                 output, self.spec.output_ndim, self.spec.single_output
             )
             if len(outputs) > 1:
                 return self._deep_loss(outputs, batch)
-        pair = align(self.task, output, batch.targets)
+        pair = self.task.align(output, batch)
         if pair is None:
             raise ValueError("its output does not have the shape of the targets")
         assert self.spec.loss is not None
-        if not self.task.labelled:
-            table = losses.FOR_MULTI_LABEL if self.task.multi_label else losses.FOR_VALUES
-            if self._scales is not None:
-                scales = self._scales.view(-1, *[1] * (pair[1].ndim - 2))
-                pair = pair[0] / scales, pair[1] / scales
-            if self.spec.has_gaps:
-                return losses.without_gaps(table[self.spec.loss], *pair)
-            return table[self.spec.loss](*pair)
-        options = self._options._replace(smoothing=self._smoothing if training else 0.0)
-        if options.weights is not None:
-            options = options._replace(weights=options.weights.to(pair[0].dtype))
-        return losses.FOR_LABELS[self.spec.loss](*pair, options)
+        options = self._training_options if training else self._options
+        return self.task.loss(self.spec.loss, pair, options)
 
-    def _users_loss(self, loss: OwnLoss, output: Any, batch: Batch) -> Tensor:
+    def _call_user_loss(self, loss: UserLoss, output: Any, batch: Batch) -> Tensor:
         ignored, shown = self.task.ignore_index, batch.targets
         if self.spec.loss_ignore_index != ignored:
             shown = shown.masked_fill(shown == ignored, self.spec.loss_ignore_index)

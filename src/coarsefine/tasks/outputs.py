@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from coarsefine.errors import CoarsefineError
-from coarsefine.tasks.task import Task, hard_labels, is_soft
 
 
 def main_output(output: Any) -> Tensor:
@@ -20,30 +18,6 @@ def main_output(output: Any) -> Tensor:
     if isinstance(output, tuple | list) and output:
         return main_output(output[0])
     raise CoarsefineError(f"The model returned a {type(output).__name__}. It must return a tensor.")
-
-
-def align(task: Task, output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Return predictions and targets in their usual shapes, or None if they do not correspond.
-
-    Labels come with scores for at least two classes: a single logit is scored against zero.
-    """
-    scores = main_output(output)
-    if is_soft(task, targets):
-        return (scores, targets) if scores.shape == targets.shape else None
-    if not task.labelled:
-        same = [n for n in scores.shape if n > 1] == [n for n in targets.shape if n > 1]
-        if same and task.multi_label and targets.ndim < max(2, scores.ndim):
-            targets = targets[:, None]  # The axis of its one class.
-        return (scores.reshape(targets.shape), targets) if same else None
-    if targets.ndim > 1 and targets.shape[1] == 1 and targets.ndim >= scores.ndim:
-        targets = targets[:, 0]
-    if scores.shape == targets.shape:
-        scores = scores[:, None]
-    if task.kind == "classify" and scores.ndim > 2:
-        scores = scores.squeeze(tuple(range(2, scores.ndim)))
-    if scores.ndim < 2 or (len(scores), *scores.shape[2:]) != targets.shape:
-        return None
-    return two_or_more_classes(task, scores), targets.long()
 
 
 def deep_supervision_outputs(output: Any, axes: int, alone: bool) -> Sequence[Tensor]:
@@ -60,30 +34,3 @@ def deep_supervision_outputs(output: Any, axes: int, alone: bool) -> Sequence[Te
         return ()
     alike = all(x.ndim == axes and x.shape[:2] == output[0].shape[:2] for x in output)
     return output if alike and (alone or len({x.shape for x in output}) == len(output)) else ()
-
-
-def two_or_more_classes(task: Task, scores: Tensor) -> Tensor:
-    """Return class scores, with a single one turned into those of two classes."""
-    if scores.shape[1] > 1:
-        return scores
-    return torch.cat([1 - scores if task.probabilities else torch.zeros_like(scores), scores], 1)
-
-
-def probabilities(task: Task, scores: Tensor) -> Tensor:
-    """Return each class's probability, from scores that have the classes on axis 1."""
-    if task.multi_label:
-        return scores if task.probabilities else scores.sigmoid()
-    scores = two_or_more_classes(task, scores)
-    return scores if task.probabilities else scores.softmax(1)
-
-
-def decided(task: Task, scores: Tensor) -> Tensor:
-    """Return the likeliest class, or for a multi-label task whether each class is there."""
-    if task.multi_label:
-        return scores > (0.5 if task.probabilities else 0)
-    return two_or_more_classes(task, scores).max(1).indices
-
-
-def decisions(task: Task, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return what is `decided` from aligned scores, and the truth in the same form."""
-    return decided(task, scores), targets > 0.5 if task.multi_label else hard_labels(task, targets)

@@ -14,8 +14,8 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.grids.resample import is_integer
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
+from coarsefine.tasks.base import Task
 from coarsefine.tasks.restoration.corruption import Corruption
-from coarsefine.tasks.task import Task, is_soft
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,15 @@ class Preprocessor:
     config: TrainConfig
     device: torch.device
     dtype: torch.dtype
-    corruption: Corruption | None = None
     standardiser: Standardiser | None = None
     fills_missing: bool = False
     """Whether NaN in the inputs is a missing cell, which is zero once they are standardised."""
+    corruption: Corruption | None = None
+    """The task's, which runs/ still reads from here."""
 
     def inputs(self, stored: Batch) -> Batch:
         """Return the batch with its inputs ready for the model. Nothing is corrupted."""
         return self._standardised(self.cast(stored))
-
-    def corrupted(self, stored: Batch, training: bool = False) -> Batch:
-        """Return the batch with a restoration task's noise and holes, in the data's own units."""
-        batch = self.cast(stored)
-        if self.corruption is None:
-            return batch
-        corrupt = self.corruption.corrupt if training else self.corruption.corrupt_repeatably
-        return batch.with_inputs(corrupt(batch.inputs))
 
     def batch(
         self, stored: Batch, task: Task, training: bool = False, draws: Tensor | None = None
@@ -49,7 +42,7 @@ class Preprocessor:
 
         A `training` batch gets fresh noise and is augmented, by `draws` if they are given.
         """
-        batch = self._standardised(self.corrupted(stored, training))
+        batch = self._standardised(task.corrupted(self.cast(stored), training))
         batch = batch.with_targets(self.targets(batch.targets, task))
         if not training or (augment := self.config.augment) is None:
             return batch
@@ -71,17 +64,7 @@ class Preprocessor:
     def targets(self, targets: Tensor, task: Task) -> Tensor:
         """Return stored targets as the loss receives them."""
         targets = to_device(targets, self.device)
-        # The user's own loss may want float masks, or int64 vectors, and then it gets them.
-        own_loss = self.config.own_loss is not None
-        if (
-            task.labelled
-            and not is_soft(task, targets)
-            and not (own_loss and targets.is_floating_point())
-        ):
-            return targets.long()
-        if own_loss and task.kind == "regress" and targets.dtype == torch.int64:
-            return targets
-        return targets.to(self._float_type(targets))
+        return task.cast(targets, self._float_type(targets), self.config.own_loss is not None)
 
     def cast(self, stored: Batch) -> Batch:
         """Return all but the first target on the device. Fields and floats get the model's type."""

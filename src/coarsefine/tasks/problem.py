@@ -17,25 +17,20 @@ from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
 from coarsefine.surgery.modes import modes_preserved
-from coarsefine.tasks.choice import built_in_loss, check_options, inferred_task
+from coarsefine.tasks.base import KnownTargets, Task
+from coarsefine.tasks.choice import check_options, inferred_task, task_of
 from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
+from coarsefine.tasks.label_values import check_labels, label_values
 from coarsefine.tasks.losses import SCALED
-from coarsefine.tasks.metrics import Metrics, default_metrics, users_metrics
+from coarsefine.tasks.metrics import Metrics, users_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
-from coarsefine.tasks.outputs import align, main_output
-from coarsefine.tasks.own_loss import OwnLoss
+from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.probabilities import gives_probabilities
-from coarsefine.tasks.task import (
-    KnownTargets,
-    Task,
-    check_labels,
-    hard_labels,
-    infer_kind,
-    label_values,
-)
+from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.user_loss import UserLoss
 
 MEASURED_SAMPLES, MEASURED_VALUES = 256, 2**23
 
@@ -98,9 +93,8 @@ class Problem:
 
         The batch is already at `level`, where None is full resolution.
         """
-        corruption = self.preprocessor.corruption
-        if corruption is not None and level is not None and level.grid != self.grid:
-            stored = corruption.degraded_anew(stored)
+        if level is not None and level.grid != self.grid:
+            stored = self.task.coarse_batch(stored)
         return self.preprocessor.batch(stored, self.task, training, draws)
 
     def prepare_at(self, stored: Batch, level: Level, training: bool = False) -> Batch:
@@ -130,10 +124,11 @@ def check_problem(
     val: Samples | None,
     preprocessor: Preprocessor,
     known: KnownTargets,
+    corruption: Corruption | None = None,
     train_name: str = "train",
 ) -> Problem:
     """Run the model on two samples, work out the task from its output, and check the targets."""
-    config, corruption = preprocessor.config, preprocessor.corruption
+    config = preprocessor.config
     splits = {train_name: train} if val is None else {train_name: train, "val": val}
     stored = train.peek(2)
     output = _eval_output(model, preprocessor.inputs(stored))
@@ -142,11 +137,7 @@ def check_problem(
     if corruption is None:
         task = inferred_task(config, train, val, shape)
     else:
-        task = Task(infer_kind(train, "field"))
-    if train.patch is not None and not task.spatial:
-        raise CoarsefineError(
-            f"patch is for label maps and fields, and the task is {task.kind!r}. Leave it out."
-        )
+        task = task_of(train, corruption=corruption)
     if val is not None:
         _check_same_axes(stored, val.peek(2), task)
     entries = entries_of(stored, task, config)
@@ -156,9 +147,9 @@ def check_problem(
     targets = example.targets
     if len(entries) - example.input_count > 1 and config.own_loss is None:
         raise CoarsefineError("With several targets, give a loss of your own, which gets them all.")
-    aligned = align(task, output, targets)
+    aligned = task.align(output, example)
     if aligned is None and config.own_loss is None:
-        raise _mismatch(stored, shape, task, is_restoration=corruption is not None)
+        raise CoarsefineError(task.mismatch_text(stored, shape))
     check_options(config, task)
     if targets.is_complex() and config.own_loss is None:
         raise CoarsefineError(
@@ -166,7 +157,7 @@ def check_problem(
             "of your own, or make the real and imaginary parts two channels."
         )
 
-    has_gaps = task.name == "field" and corruption is None and _has_gaps(train, preprocessor)
+    has_gaps = task.allows_gaps and _has_gaps(train, preprocessor)
     loss_ignore_index, every_label = task.ignore_index, set()
     if task.labelled:
         labels = {name: _labels_in(samples, name, task) for name, samples in splits.items()}
@@ -177,32 +168,34 @@ def check_problem(
         for name, values in labels.items():
             check_labels(task, values, name)
             splits[name].expect_labels(task.classes, task.ignore_index)
-    elif config.own_loss is None and not has_gaps:  # The user's own loss may expect NaN.
+    elif config.own_loss is None and not has_gaps:  # A user-supplied loss may expect NaN.
         for name, samples in splits.items():
             samples.check_finite_targets(name, thorough=name == "val")
 
     if task.has_classes and aligned is not None and (loss := config.own_loss):
-        trial = OwnLoss(loss).on_cpu(example)
+        trial = UserLoss(loss).on_cpu(example)
         task = replace(task, probabilities=gives_probabilities(model, example, trial))
 
     if config.metrics is not None:
         metrics = users_metrics(config.metrics)
-    elif aligned is None or targets.is_complex() or (task.multi_label and config.own_loss is None):
+    elif aligned is None or targets.is_complex():
         metrics = Metrics({})
     else:
-        metrics = default_metrics(task, corruption, _channels(example, task), known.names)
+        channels = _channels(example, task)
+        columns = (known.names or range(channels))[:channels]
+        metrics = task.default_metrics(columns, config.own_loss is not None)
     if task.has_classes and aligned is not None:
         metrics = replace(metrics, class_names=known.names or range(aligned[0].shape[1]))
+    loss_name = config.loss if isinstance(config.loss, str) else None
     scales = None
     if config.loss == SCALED:
         scales = tuple(known.scales or _deviations(train, task))
     spec = TaskSpec(
         task,
-        is_restoration=corruption is not None,
         loss_ignore_index=loss_ignore_index,
         output_ndim=len(shape) + 1,
         single_output=isinstance(output, Tensor),
-        loss=None if config.own_loss else built_in_loss(config, task, train),
+        loss=None if config.own_loss else loss_name or task.default_loss(train),
         padded_axes=len(stored.grid) if any(one.pads for one in splits.values()) else 0,
         class_weights=class_weights(config, task, train),
         has_gaps=has_gaps,
@@ -231,7 +224,7 @@ def _deviations(train: Samples, task: Task) -> tuple[float, ...]:
 def _labels_in(samples: Samples, name: str, task: Task) -> set[int]:
     def scan() -> list[int]:
         chunks = samples.all_targets() if name == "val" else samples.targets_to_check()
-        return sorted(label_values(hard_labels(task, chunk) for chunk in chunks))
+        return sorted(label_values(task.hard_labels(chunk) for chunk in chunks))
 
     return set(samples.remembered("labels", scan, task))
 
@@ -253,29 +246,12 @@ def _eval_output(model: nn.Module, batch: Batch) -> Any:
             raise rejection(batch, error) from error
 
 
-def _mismatch(
-    stored: Batch, output_shape: Sequence[int], task: Task, is_restoration: bool
-) -> CoarsefineError:
-    output, target = format_shape(output_shape), format_shape(stored.targets.shape[1:])
-    if is_restoration:
-        return CoarsefineError(
-            f"The model turns an input of {format_shape(stored.inputs.shape[1:])} into {output}, "
-            f"but its target is {target}. Pad its convolutions, give it the target's channels, "
-            "and have it enlarge the grid by the task's scale."
-        )
-    return CoarsefineError(
-        f"The model's output for a sample is {output}, which does not match a target of {target} "
-        f"({stored.targets.dtype}, read as the task {task.kind!r}). "
-        "Change the model's last layer, or set the task or the loss."
-    )
-
-
 def _check_same_axes(train: Batch, val: Batch, task: Task) -> None:
     """Validation samples may lie on another grid, but must be the same kind of thing."""
     check_same_entries(val.entries, train.entries, ("val", "train"))
     for entry, ours, theirs in zip(train.entries, train.tensors, val.tensors, strict=True):
         if entry == train.entries[train.input_count]:
-            ours, theirs = hard_labels(task, ours), hard_labels(task, theirs)
+            ours, theirs = task.hard_labels(ours), task.hard_labels(theirs)
         if ours.ndim != theirs.ndim or (
             entry.role == "input"
             and ours.shape[1:2] != theirs.shape[1:2]

@@ -26,7 +26,6 @@ from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.inspection import Inspection
-from coarsefine.training.previews import before_and_after
 from coarsefine.training.selection import Criterion
 from coarsefine.training.whole_cases import add_cases
 
@@ -92,8 +91,8 @@ class Evaluator:
     def batch_size(self) -> int:
         """Of all ranks together."""
         group = self._problem.group
-        own = group.largest_shard(self._batch_size)
-        with_room = self._replica.samples_with_room(own, self._problem.grid)
+        shard = group.largest_shard(self._batch_size)
+        with_room = self._replica.samples_with_room(shard, self._problem.grid)
         return min(self._batch_size, with_room * group.size)
 
     @property
@@ -195,23 +194,20 @@ class Evaluator:
         return (batch.clone() for batch in batches)
 
     def examples(self) -> list[dict[str, Any]]:
-        """Return pictures of a few samples: as given, as restored, and as they should be."""
-        problem, model = self._problem, self._replica.model
-        if (corruption := problem.preprocessor.corruption) is None:
+        """Return the task's pictures of a few samples, if it has any."""
+        problem, model, task = self._problem, self._replica.model, self._problem.task
+        if not task.shows_examples:
             return []
         samples = problem.val or problem.train
         reseed(self._seed, "examples")
         stored = samples.peek(min(EXAMPLES, samples.count))
-        given, batch = (
-            problem.preprocessor.corrupted(stored).inputs.clone(),
-            problem.prepare(stored, level=None),
-        )
+        given = task.corrupted(problem.preprocessor.cast(stored), training=False).inputs.clone()
+        batch = problem.prepare(stored, level=None)
         with modes_preserved(model), torch.no_grad():
             model.eval()
             outputs = torch.cat([main_output(self._forward(x)) for x in batch.split(len(batch))])
-        if outputs.numel() != batch.targets.numel():
-            return []
-        return before_and_after(given, outputs.reshape_as(batch.targets), batch.targets, corruption)
+        pair = task.align(outputs, batch)
+        return [] if pair is None else task.examples(given, pair)
 
     def _sums(
         self,

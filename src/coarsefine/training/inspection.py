@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
-from coarsefine.tasks.outputs import align, decisions, probabilities
-from coarsefine.tasks.task import Task
-from coarsefine.training.previews import map_pictures, thumbnail
+from coarsefine.tasks.base import Task
+from coarsefine.tasks.pictures import map_pictures, thumbnail
 
 WORST, POINTS, COLUMNS = 6, 400, 8
 CELLS_OF_A_FIELD = 4
@@ -34,15 +33,13 @@ class Inspection:
     ) -> None:
         """Look at a batch. A large sample has a `name`, and its inputs are read only if shown."""
         first, self._count = self._count, self._count + len(batch)
-        if (pair := align(self._task, output, batch.targets)) is None or pair[1].is_complex():
+        task = self._task
+        if (pair := task.align(output, batch)) is None or pair[1].is_complex():
             return
-        task, (scores, truth) = self._task, pair
-        if task.has_classes:
-            predicted, truth = decisions(task, scores, truth)
-        else:
-            predicted = scores
+        predicted, truth = task.decisions(pair) if task.has_classes else pair
+        if not task.has_classes:
             self._add_points(predicted, truth)
-        errors = self._errors(scores, predicted, truth).nan_to_num(0)
+        errors = task.sample_errors(pair[0], predicted, truth).nan_to_num(0)
         for error, row in zip(
             *(x.tolist() for x in errors.topk(min(WORST, len(errors)))), strict=True
         ):
@@ -70,25 +67,6 @@ class Inspection:
             points = points[:, known]
         points = points[:, :: -(-points.shape[1] // POINTS)]
         return {"worst": worst, "points": points.permute(2, 0, 1).tolist()}
-
-    def _errors(self, scores: Tensor, predicted: Tensor, truth: Tensor) -> Tensor:
-        """Return how wrong each sample is."""
-        task = self._task
-
-        def total(x: Tensor) -> Tensor:
-            return x.reshape(len(x), -1).float().sum(1)
-
-        if task.kind == "classify":  # The probability that the right class was denied.
-            counts = truth != task.ignore_index
-            right = probabilities(task, scores).gather(1, (truth * counts)[:, None])[:, 0]
-            return (1 - right) * counts
-        if not task.has_classes:
-            return (total((predicted - truth).nan_to_num(0) ** 2) / total(~truth.isnan())).sqrt()
-        # The share that is wrong, of all that either has as other than background.
-        counts = truth != task.ignore_index if task.labelled else torch.ones_like(truth)
-        background = -1 if task.background is None else task.background
-        either = ((predicted != background) | (truth != background)) & counts
-        return total((predicted != truth) & counts) / total(either).clamp(min=1)
 
     def _add_points(self, predicted: Tensor, truth: Tensor) -> None:
         """Keep the true and the predicted value of some cells, as (2, points, columns)."""

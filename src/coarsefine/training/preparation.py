@@ -30,12 +30,13 @@ from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
 from coarsefine.surgery.state import model_identity, training_on
+from coarsefine.tasks.base import KnownTargets
+from coarsefine.tasks.label_values import check_head_width
 from coarsefine.tasks.memory import check_memory
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import Problem, check_problem
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.pairs import as_pairs, make_pairs
-from coarsefine.tasks.task import KnownTargets, check_head_width
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class TrainingData:
     targets: KnownTargets = field(default_factory=KnownTargets)
     spacing: Sequence[float] | None = None
     key: Key | None = None
-    """Under which the data and its levels are kept for later runs."""
+    """Under which the data and its levels are cached for later runs."""
     has_missing_cells: bool = False
     marks_padding: bool = True
     """Whether the loss leaves out the padding of patches. A user's loop would not know to."""
@@ -102,11 +103,11 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
         train, val = _open_splits(data, config, open_cache(tuning))
         dtype = device_and_dtype(model)[1]
         preprocessor = Preprocessor(
-            config, device, dtype, data.corruption, data.standardiser, data.has_missing_cells
+            config, device, dtype, data.standardiser, data.has_missing_cells, data.corruption
         )
         with extra_state_preserved(model):
             check_memory(model, train.peek(1), device, config)
-            problem = check_problem(model, train, val, preprocessor, data.targets)
+            problem = check_problem(model, train, val, preprocessor, data.targets, data.corruption)
         check_head_width(problem.task, problem.labels, data.targets.names)
         train.prepare_sampling()
         metrics = list(problem.metrics.by_name)

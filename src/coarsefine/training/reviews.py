@@ -132,7 +132,7 @@ class Review:
         """
         # A field in cells, such as a displacement, is off by the ratio of the edges. That is too
         # little to show at the next level, and adds up over all of them.
-        is_field = self._problem.task.name == "field"
+        is_field = self._problem.task.has_fields
         finer = later[-1] if is_field else later[0]
         crops_label = level.window is not None and not self._problem.task.spatial
         if crops_label:

@@ -8,7 +8,6 @@ from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.runtime.seeds import reseed
-from coarsefine.tasks.outputs import align
 
 MAX_SHARE = 0.01
 """Rounding may cause up to this share of the model's error."""
@@ -40,8 +39,8 @@ def rounding_share(replica: Replica, batch: Batch, level: Level) -> float:
     finally:
         replica.compiled = compiled
     task = replica.objective.task
-    pairs = [align(task, one, batch.targets) for one in (rounded, exact)]
-    if replica.objective.own_loss or task.has_classes or not (pairs[0] and pairs[1]):
+    pairs = [task.align(one, batch) for one in (rounded, exact)]
+    if replica.objective.users_loss is not None or task.has_classes or not (pairs[0] and pairs[1]):
         return abs(losses[0] - losses[1]) / max(abs(losses[1]), 1e-30)
     # Unlike the difference of two losses, this does not depend on the signs of a few errors.
     noise, error = ((x - pairs[1][0]).square().nanmean().item() for x in pairs[0])

@@ -189,7 +189,7 @@ class Trainer:
         """Return the metrics, and what the report is to show of them if there is a report."""
         evaluator = self.run_state.evaluator
         with extra_state_preserved(self.replica.model):
-            if self.checkpointer.has_file and not self.problem.objective.spec.is_restoration:
+            if self.checkpointer.has_file and not self.problem.task.shows_examples:
                 return evaluator.score_and_inspect()
             return evaluator.score(), None
 

@@ -44,7 +44,7 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "channel_axis": data.channel_axis,
         "classes": classes or None,
         "ignore_index": task.ignored,
-        "background": task.background if task.kind == "segment" else None,
+        "background": task.background if task.has_label_maps else None,
         "mean": data.input_mean,
         "std": data.input_std,
         "validation": loaded.val_origin,

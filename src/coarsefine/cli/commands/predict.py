@@ -23,6 +23,7 @@ from coarsefine.io.description import Description
 from coarsefine.io.folders.masks import colours_of, labels_to_rgb
 from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
+from coarsefine.tasks.restoration.task import RestorationTask
 
 
 def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions) -> None:
@@ -36,11 +37,9 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     predicting = Predicting(trained, options.probabilities, options.tile, options.overlap)
     is_stacked = inputs.is_stacked(path, trained)
     is_one_array = inputs.holds_arrays(path) and not is_stacked
-    if trained.data.corruption is not None:
-        count = restore.run(predicting, path, out, options.overwrite)
-    elif (
-        task.kind == "segment" and not is_stacked and (is_one_array or out.suffix.lower() != ".npy")
-    ):
+    if isinstance(task, RestorationTask):
+        count = restore.run(task, predicting, path, out, options.overwrite)
+    elif task.has_label_maps and not is_stacked and (is_one_array or out.suffix.lower() != ".npy"):
         count = _write_masks(predicting, path, out, options.overwrite)
     else:
         count = _write_one_file(predicting, path, out, options.overwrite)
@@ -54,7 +53,7 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
     allowed = (".npy",) if task.spatial else (".csv", ".npy")
     if suffix not in allowed:
         raise CoarsefineError(f"--out must end in {' or '.join(allowed)} for this run.")
-    if task.kind == "classify":
+    if task.writes_probabilities:
         predicting = replace(predicting, probabilities=True)
     if is_stacked := inputs.is_stacked(path, trained):
         rows, _, names = inputs.stacked_inputs(path, trained)
@@ -64,7 +63,7 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
         files, names = list(named), [name.as_posix() for name in named.values()]
         results = predicting.of_files(files, stacking)
     check_free([out], files, overwrite)
-    are_labels = task.kind == "segment" and not all_classes
+    are_labels = task.has_label_maps and not all_classes
     if are_labels:
         results = (_as_in_masks(labels, data) for labels in results)
     if task.spatial and not are_labels and data.channel_axis == "last":
@@ -130,22 +129,12 @@ def _write_array(
 
 
 def _csv_text(names: list[str], rows: list[Array], data: Description, all_classes: bool) -> str:
-    text, size = io.StringIO(), rows[0].size
+    text = io.StringIO()
     table = csv.writer(text)
-    if data.task.kind == "classify":
-        known = data.class_names or []
-        classes = [_escape_formula(str(name)) for name in (*known, *range(len(known), size))]
-        table.writerow(["sample", "class", "probability", *(classes if all_classes else [])])
-        for name, row in zip(names, rows, strict=True):
-            best = int(row.argmax())
-            shown = [row[best], *row] if all_classes else [row[best]]
-            table.writerow([_escape_formula(name), classes[best], *(f"{x:.4f}" for x in shown)])
-    else:
-        columns = data.names or [f"output_{i}" for i in range(size)]
-        table.writerow(["sample", *map(_escape_formula, columns)])
-        for name, row in zip(names, rows, strict=True):
-            values = row.astype(int) if row.dtype == bool else row
-            table.writerow([_escape_formula(name), *values.flatten()])
+    columns = data.class_names if data.task.labelled else data.names
+    header, cells = data.task.table(rows, columns, all_classes)
+    for name, row in zip(["sample", *names], [header, *cells], strict=True):
+        table.writerow([_escape_formula(x) if isinstance(x, str) else x for x in (name, *row)])
     return text.getvalue()
 
 

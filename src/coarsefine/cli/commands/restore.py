@@ -13,16 +13,19 @@ from coarsefine.io import formats
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
 from coarsefine.io.formats.npy import write_npy_header
 from coarsefine.runtime.files import atomic_write
+from coarsefine.tasks.restoration.task import RestorationTask
 
 
-def run(predicting: Predicting, path: Path, out: Path, overwrite: bool) -> int:
+def run(
+    task: RestorationTask, predicting: Predicting, path: Path, out: Path, overwrite: bool
+) -> int:
     """Restore the samples at `path` into `out`. Return how many there were."""
     trained = predicting.trained
     if inputs.is_stacked(path, trained):
         rows, axis, _ = inputs.stacked_inputs(path, trained)
         check_suffix(out, [".npy"])
         check_free([out], [path], overwrite)
-        _into_array(predicting, samples_of(rows), axis, out, is_stack=True)
+        _into_array(task, predicting, samples_of(rows), axis, out, is_stack=True)
         return len(rows)
 
     names, stacking = inputs.open_files(path, trained)
@@ -31,27 +34,34 @@ def run(predicting: Predicting, path: Path, out: Path, overwrite: bool) -> int:
     pictures = files if form.kind == "image" and form.channels == 1 else []
     if any(formats.header(file, form.axis).channels > 1 for file in pictures):
         warn("The model was trained on grey images, so colour ones are restored in grey.")
-    dtype, dims = predicting.restored_dtype(np.dtype(form.dtype)), len(data.input_shape) - 1
+    dtype, dims = task.result_dtype(np.dtype(form.dtype)), len(data.input_shape) - 1
     allowed = formats.lossless_suffixes(files[0], data.outputs, dims, dtype.name)
     targets = result_files(names, path, out, allowed)
     check_free(targets, files, overwrite)
     for file, target in zip(files, targets, strict=True):
         if form.kind == "array":
-            _into_array(predicting, [form.decode(file)], str(form.axis), target, is_stack=False)
+            _into_array(
+                task, predicting, [form.decode(file)], str(form.axis), target, is_stack=False
+            )
         else:
             formats.write(target, next(predicting.of_files([file], stacking)), file)
     return len(files)
 
 
 def _into_array(
-    predicting: Predicting, samples: list[Sample], axis: str, target: Path, is_stack: bool
+    task: RestorationTask,
+    predicting: Predicting,
+    samples: list[Sample],
+    axis: str,
+    target: Path,
+    is_stack: bool,
 ) -> None:
     """Restore samples into a memory-mapped .npy file, with the channels on `axis`.
 
     Unless it `is_stack`, the file holds a single sample, with no axis for samples.
     """
     trained, grid = predicting.trained, predicting.maps.output_grid(samples[0].shape[1:])
-    channels, dtype = trained.data.outputs, predicting.restored_dtype(samples[0].dtype)
+    channels, dtype = trained.data.outputs, task.result_dtype(samples[0].dtype)
     shape = (len(samples), *((*grid, channels) if axis == "last" else (channels, *grid)))
     stored = (len(samples), *grid) if axis == "none" and channels == 1 else shape
     with atomic_write(target) as file:

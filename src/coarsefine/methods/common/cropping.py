@@ -30,7 +30,7 @@ WINDOWS = 4
 def signal_plan(probe: Probe) -> Plan | None:
     """Return growing windows for a globally pooled 1D model whose signal grids would destroy."""
     full = probe.full
-    if len(full.grid) > 1 or probe.has_spatial_targets or full.grid[0] < 4 * SHORTEST_WINDOW:
+    if len(full.grid) > 1 or probe.task.spatial or full.grid[0] < 4 * SHORTEST_WINDOW:
         return None
     if not (probe.traits.pools_globally and _reaches_a_review(probe, SIGNAL_STEP_COST)):
         return None
@@ -51,7 +51,7 @@ def inspection_plan(probe: Probe) -> Plan | None:
     What tells such images apart is local, as a flaw in a part is, and coarser grids blur it.
     """
     grid, traits = probe.full.grid, probe.traits
-    if len(grid) != 2 or min(grid) < SMALLEST_ALIKE or probe.has_spatial_targets:
+    if len(grid) != 2 or min(grid) < SMALLEST_ALIKE or probe.task.spatial:
         return None
     if traits.is_trained or not traits.pools_globally or (likeness := traits.likeness()) < ALIKE:
         return None
@@ -86,7 +86,7 @@ def with_windows(probe: Probe, plan: Plan) -> Plan:
 
     Only a budget of time is repaid with more steps for the cells that are left out.
     """
-    if not (probe.budget.timed and probe.has_spatial_targets):
+    if not (probe.budget.timed and probe.task.spatial):
         return plan
     if math.prod(probe.full.grid) < LARGE_SAMPLE:
         return plan

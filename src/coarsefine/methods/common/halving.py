@@ -30,7 +30,7 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
     full = probe.full
     if rule is None:
         # Decimating two different grids would move an input against its target.
-        rule = "decimate" if probe.is_restoration and full.grid == full.target_grid else "mean"
+        rule = "decimate" if probe.task.tied_to_cells and full.grid == full.target_grid else "mean"
     levels = [full]
     while len(levels) < (asked or LEVELS):
         finer = levels[-1].grid

@@ -1,13 +1,9 @@
-"""PSNR and SSIM, for any number of axes. Each is the mean of the samples' own values."""
-
-from collections.abc import Callable
-from typing import Any
+"""PSNR and SSIM, for any number of axes."""
 
 import torch
 from torch import Tensor
 
 from coarsefine.grids.filters import filtered, gaussian
-from coarsefine.tasks.restoration.corruption import Corruption
 
 SSIM_DEVIATION, SSIM_RADIUS = 1.5, 5
 SSIM_FLOORS = 0.01**2, 0.03**2
@@ -36,25 +32,3 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     covariance = product - product_of_means
     structure = (2 * covariance + SSIM_FLOORS[1]) / (squares - squared_means + SSIM_FLOORS[1])
     return (luminance * structure).flatten(1).mean(1)
-
-
-def normalised(x: Tensor, corruption: Corruption) -> Tensor:
-    """Return `x` scaled to a range of 0 to 1. Whole-number data saturates, as in `predict`."""
-    x = x.float()
-    if corruption.limits is not None:
-        x = x.clamp(*corruption.limits)
-    return (x - corruption.low) / (corruption.high - corruption.low)
-
-
-def fidelity_metrics(corruption: Corruption) -> dict[str, Any]:
-    """Return PSNR and SSIM as metrics of `(restored, clean)` batches, by name."""
-
-    def averaged(measure: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-        def metric(restored: Tensor, clean: Tensor) -> Tensor:
-            x, y = normalised(restored, corruption), normalised(clean, corruption)
-            # One sample at a time stays in the processor's cache.
-            return torch.cat(list(map(measure, x.split(1), y.split(1)))).mean()
-
-        return metric
-
-    return {"psnr": averaged(psnr), "ssim": averaged(ssim)}

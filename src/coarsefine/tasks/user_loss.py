@@ -22,7 +22,9 @@ class LossBatch(NamedTuple):
     """The cell size on each axis, in cells of the full grid."""
 
 
-class OwnLoss:
+class UserLoss:
+    """A user-supplied loss, as a function of the model's output and the batch."""
+
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
         try:
@@ -44,7 +46,7 @@ class OwnLoss:
         Trial values are tried there, since one out of range would take a CUDA context down with it.
         """
         function, rest = self.function, batch.map(Tensor.cpu)
-        loss = OwnLoss(
+        loss = UserLoss(
             copy.deepcopy(function).cpu() if isinstance(function, nn.Module) else function
         )
 
