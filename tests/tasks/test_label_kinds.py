@@ -135,3 +135,35 @@ def test_probabilities_with_nothing_else_to_go_by_are_regressed_with_a_warning()
     with pytest.warns(cf.CoarsefineWarning, match="add up to one"):
         assert "mse" in cf.fit(model, data, steps=1, method="plain").metrics
     assert "accuracy" in cf.fit(model, data, steps=1, method="plain", task="classify").metrics
+
+
+def test_a_mask_of_one_class_may_lack_its_channel_axis_on_both_sides():
+    masks, options = (X[:, 0] > 0).float(), QUICK | {"task": "multi-label"}
+    run = fit(nn.Sequential(*dense(outputs=1), nn.Flatten(1, 2)), (X, masks), **options)
+    expected = fit(dense(outputs=1), (X, masks[:, None]), **options)
+    assert run.metrics == pytest.approx(expected.metrics)
+
+
+def test_several_labels_may_come_from_a_head_that_leaves_its_pooled_axes():
+    tags, options = F.one_hot(Y).float(), QUICK | {"task": "multi-label"}
+    run = fit(nn.Sequential(*dense(), nn.AdaptiveAvgPool2d(1)), (X, tags), **options)
+    flat = nn.Sequential(*dense(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    assert run.metrics == pytest.approx(fit(flat, (X, tags), **options).metrics)
+
+
+def test_a_multi_label_task_goes_by_that_name_in_errors_and_the_report(tmp_path):
+    data, options = (X, F.one_hot(Y).float()), QUICK | {"task": "multi-label"}
+    with pytest.raises(cf.CoarsefineError, match="does not suit the task 'multi-label'"):
+        fit(pooled(outputs=3), data, loss="mse", **options)
+    fit(pooled(outputs=3), data, out=tmp_path, **options)
+    assert "<dt>Task</dt><dd>multi-label" in (tmp_path / "report.html").read_text()
+
+
+def test_whole_numbers_that_are_not_classes_get_a_report(tmp_path):
+    def loss(output, counts):
+        return F.poisson_nll_loss(output[:, 0], counts.float())
+
+    model, counts = pooled(outputs=1), torch.arange(12)
+    run = fit(model, (X, counts), loss=loss, out=tmp_path, **QUICK)
+    assert run.metrics == pytest.approx({"loss": loss(model.eval()(X), counts).item()})
+    assert (tmp_path / "report.html").exists()

@@ -22,6 +22,7 @@ from coarsefine.report.formatting import (
 from coarsefine.report.inspection import inspection
 from coarsefine.report.layers import pipeline_summaries, violation_plot
 from coarsefine.report.plots import quality_plot, sample_picture
+from coarsefine.tasks.kinds import task_from
 from coarsefine.training.events import Event, select
 
 PHASES = {
@@ -75,6 +76,7 @@ def render(events: list[Event], title: str) -> str:
     return _template().render(
         title=title,
         start=start,
+        task=task_from(start["data"]["task"]),
         end=next(iter(select(events, "end")), None),
         failures=[] if select(events, "end") else select(events, "diverged"),
         resumes=len(select(events, "resume")),

@@ -132,7 +132,7 @@ class Task:
         return (
             f"The model's output for a sample is {format_shape(output_shape)}, which does not "
             f"match a target of {format_shape(stored.targets.shape[1:])} ({stored.targets.dtype}, "
-            f"read as the task {self.kind!r}). Change the model's last layer, or set the task or "
+            f"read as the task {self.name!r}). Change the model's last layer, or set the task or "
             "the loss."
         )
 

@@ -134,19 +134,19 @@ def check_options(config: TrainConfig, task: Task) -> None:
     """Refuse the options that would have no effect on this task."""
     if config.ignore_index is not None and not task.labelled:
         raise CoarsefineError(
-            f"ignore_index is for labels, and the task is {task.kind!r}. "
+            f"ignore_index is for labels, and the task is {task.name!r}. "
             "Mask those targets in a loss of your own."
         )
     if config.label_smoothing and not task.labelled:
         raise CoarsefineError(
-            f"label_smoothing (--label-smoothing) is for labels, and the task is {task.kind!r}. "
+            f"label_smoothing (--label-smoothing) is for labels, and the task is {task.name!r}. "
             "Leave it out."
         )
     if isinstance(name := config.loss, str):
         usable = [n for n in task.loss_functions if task.spatial or n not in losses.FOR_MAPS_ONLY]
         if name not in usable:
             raise CoarsefineError(
-                f"The loss {name} does not suit the task {task.kind!r}. Use {' or '.join(usable)}, "
+                f"The loss {name} does not suit the task {task.name!r}. Use {' or '.join(usable)}, "
                 "or set the task."
             )
         if config.label_smoothing and name not in losses.SMOOTHED:

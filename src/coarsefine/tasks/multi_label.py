@@ -33,7 +33,8 @@ class MultiLabelTask(CategoricalTask):
     def align(self, output: Any, batch: Batch) -> Pair | None:
         if (pair := super().align(output, batch)) is None:
             return None
-        if batch.targets.ndim < max(2, main_output(output).ndim):
+        ndim = max(main_output(output).ndim, batch.inputs.ndim) if self.spatial else 2
+        if batch.targets.ndim < ndim:
             return pair[0][:, None], pair[1][:, None]  # This is the axis of the one class.
         return pair
 

@@ -36,8 +36,10 @@ class Inspection:
         task = self._task
         if (pair := task.align(output, batch)) is None or pair[1].is_complex():
             return
-        predicted, truth = task.decisions(pair) if task.has_classes else pair
-        if not task.has_classes:
+        if task.categorical and not task.has_classes:
+            return  # The targets are whole numbers that only the user-supplied loss understands.
+        predicted, truth = task.decisions(pair)
+        if not task.categorical:
             self._add_points(predicted, truth)
         errors = task.sample_errors(pair[0], predicted, truth).nan_to_num(0)
         for error, row in zip(
