@@ -11,7 +11,7 @@ from torch import Tensor
 
 from coarsefine.data import checksums, rare_classes
 from coarsefine.data.batch import Batch, Entry
-from coarsefine.data.cases import Case, DatasetCases, surveyed
+from coarsefine.data.cases import Case, DatasetCases, open_cases, surveyed
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import of_arrays
 from coarsefine.data.regions import BLOCK_CELLS, WHOLE, LazySample, Sample, excerpts
@@ -19,6 +19,7 @@ from coarsefine.data.rows import Array, as_tensor, not_finite_error
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import SCAN_SECONDS
 from coarsefine.data.store import Store
+from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import mirror_padded
@@ -47,6 +48,7 @@ class PatchSamples(Samples):
     """
 
     patch: Level
+    reads_windows_alone = True
     enough_to_score = 16
 
     def __init__(
@@ -115,6 +117,16 @@ class PatchSamples(Samples):
 
     def positions(self, level: Level, seed: int, seen: int, count: int) -> Array:
         return self._draws(derive_seed(seed, "patches", seen), seen, count)
+
+    def at_level(self, batch: Batch, level: Level, seed: int, number: int) -> tuple[Batch, Batch]:
+        cases = open_cases(Columns(batch.tensors, batch.entries), "a batch", None)
+        kinds, count = {entry.name: entry.kind for entry in batch.entries}, len(batch)
+        samples = PatchSamples(cases, self.patch.grid, kinds=kinds, marks_padding=False)
+        samples.expect_labels(None, self._ignore_index)
+        rows, positions = np.arange(count), samples.positions(level, seed, number * count, count)
+        full = samples.fetch(rows, self.patch, positions)
+        coarse = full.at(level) if level.window is None else samples.fetch(rows, level, positions)
+        return full.map(lambda tensor: tensor.to(batch.inputs.device)), coarse
 
     def order(self, batch_size: int, seed: int, seen: int) -> Iterator[Array]:
         for first in itertools.count(seen, batch_size):

@@ -59,6 +59,8 @@ class Samples(ABC):
     """The whole samples from which a `patch` is cut. They are scored by sliding windows."""
     pads = False
     """Whether the first target may have cells that only fill up a patch, and are marked so."""
+    reads_windows_alone = False
+    """Whether a window is read and restricted without the rest of its grid."""
     enough_to_score = 2048
     """With no validation data, the metrics come from so many training samples."""
     is_repeatable = False
@@ -96,6 +98,10 @@ class Samples(ABC):
             return None
         generator = np.random.default_rng(derive_seed(seed, "windows", seen))
         return generator.random((count, len(level.grid)))
+
+    def at_level(self, batch: Batch, level: Level, seed: int, number: int) -> tuple[Batch, Batch]:
+        """Return the regions of a user's batch of whole samples, at full resolution and `level`."""
+        return batch, batch.at(level, self.positions(level, seed, number, len(batch)))
 
     def order(self, batch_size: int, seed: int, seen: int) -> Iterator[Array]:
         """Yield the numbers of the samples in each batch of `stream`."""

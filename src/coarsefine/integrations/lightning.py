@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
@@ -15,21 +14,17 @@ from torch.optim.swa_utils import AveragedModel
 
 from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch, Entry
-from coarsefine.data.cases import open_cases
 from coarsefine.data.mappings import picked
-from coarsefine.data.patches import PatchSamples
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError
-from coarsefine.grids.level import Level
 from coarsefine.integrations.external_loop import ExternalLoop, copy_in, supported_method
 from coarsefine.plan import Method
 from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.tasks.entries import FEW_LABELS
-from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES
 from coarsefine.training.stages import LAST_STRETCH
 
-KEPT_BATCHES = 8
+RECENT_BATCHES = 8
 
 
 class CoarseToFine(Callback):
@@ -85,7 +80,7 @@ class CoarseToFine(Callback):
         self._hold_early_stop(trainer, loop)
         level, self._is_full_size = loop.begin_step(trainer.global_step), False
         full = Batch(tuple(tensor.data for tensor in tensors), loop.problem.train.entries)
-        full, coarse = _at_both_levels(full, level, loop.problem, trainer.global_step, batch_idx)
+        full, coarse = loop.problem.train.at_level(full, level, trainer.global_step, batch_idx)
         inputs = slice(full.input_count)
         self._recent.append(Batch(full.tensors[inputs], full.entries[inputs]).clone())
         # A callback cannot replace the batch, so its tensors get other storage for one step.
@@ -209,7 +204,7 @@ class CoarseToFine(Callback):
         if trainer.world_size > 1:
             self._loop.refuse_resizing()
         self._recent = deque(
-            maxlen=min(KEPT_BATCHES, math.ceil(CALIBRATION_SAMPLES / len(batch.values[0])))
+            maxlen=min(RECENT_BATCHES, math.ceil(CALIBRATION_SAMPLES / len(batch.values[0])))
         )
         return self._loop
 
@@ -228,23 +223,6 @@ class CoarseToFine(Callback):
             f"network must name the submodule that turns inputs into outputs, such as one of "
             f"{', '.join(children)}; got {self._network!r}."
         )
-
-
-def _at_both_levels(
-    batch: Batch, level: Level, problem: Problem, step: int, number: int
-) -> tuple[Batch, Batch]:
-    """Return an epoch's batch `number`, or a patch of each sample, at full size and at `level`."""
-    count = len(batch)
-    if (patch := problem.train.patch) is None:
-        return batch, batch.at(level, problem.train.positions(level, step, number, count))
-    cases = open_cases(Columns(batch.tensors, batch.entries), "a batch", None)
-    kinds = {entry.name: entry.kind for entry in batch.entries}
-    samples = PatchSamples(cases, patch.grid, kinds=kinds, marks_padding=False)
-    samples.expect_labels(None, problem.task.ignore_index)
-    rows, positions = np.arange(count), samples.positions(level, step, number * count, count)
-    full = samples.fetch(rows, patch, positions)
-    coarse = full.at(level) if level.window is None else samples.fetch(rows, level, positions)
-    return full.map(lambda tensor: tensor.to(batch.inputs.device)), coarse
 
 
 def _kinds_of_extras(batch: Columns, keys: tuple[Any, Any]) -> dict[str, str]:

@@ -78,7 +78,7 @@ class Probe:
         self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
         self.oversamples_rare_classes = problem.train.oversamples_rare_classes
         self.reloads_samples = problem.train.reloads_samples
-        self._cuts_freely = problem.train.patch is not None and target_grid == stored.grid
+        self._cuts_freely = problem.train.reads_windows_alone and target_grid == stored.grid
         """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
         self.on_cpu = problem.device.type == "cpu"
