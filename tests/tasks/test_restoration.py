@@ -171,7 +171,7 @@ def test_each_task_is_learned(task, name, grid, method):
         (
             waves(4),
             lambda: "super-resolve",
-            "input of 1×16×16 into 1×16×16, but its target is 1×32×32",
+            "input of 1×16×16 into 1×16×16, which does not match a target of 1×32×32.*Pad",
         ),
         (
             (waves(4), waves(4) + 1),

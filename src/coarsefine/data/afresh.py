@@ -6,12 +6,11 @@ from itertools import islice
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
-from coarsefine.data.samples import Samples
-from coarsefine.data.sources import SCAN_SECONDS
+from coarsefine.data.samples import SCAN_BATCH, Samples
 from coarsefine.grids.resample import is_integer
 from coarsefine.runtime.clock import now
 
-SCANNED_SAMPLES, SCANNED_SHARE, SCAN_BATCH = 512, 0.25, 16
+SCANNED_SAMPLES, SCANNED_SHARE = 512, 0.25
 """Before training, so many targets are looked at, or this share of them if that is more."""
 TIMED_BATCHES = 6
 
@@ -23,13 +22,7 @@ class ReadAfresh(Samples):
 
     def targets_to_check(self) -> Iterator[Tensor]:
         most = max(SCANNED_SAMPLES, round(SCANNED_SHARE * self.count))
-        end = now() + SCAN_SECONDS
-        for batch in self._timed(self.ordered(SCAN_BATCH, most)):
-            yield batch.targets
-            if now() > end:
-                # Data is often sorted by class, so look over the rest of it too.
-                yield from (batch.targets for batch in self.ordered(SCAN_BATCH, most=256))
-                return
+        return self._scanned(self._timed(self.ordered(SCAN_BATCH, most)))
 
     def loading_seconds(self) -> float:
         if self._seconds_per_sample is None:

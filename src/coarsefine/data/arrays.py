@@ -40,7 +40,7 @@ class ArraySamples(Samples):
             for array, name in zip(arrays, names, strict=True)
         ]
         self._resident: Batch | None = None
-        """All samples at full resolution, if they are kept on an accelerator."""
+        """All samples at full resolution, if they are cached on an accelerator."""
 
     def fetch(
         self, rows: Array, level: Level | None = None, positions: Array | None = None
@@ -49,7 +49,8 @@ class ArraySamples(Samples):
             return self._from_host(rows, Level(self.arrays[0].shape[2:]))
         if self._resident is not None:
             return self._from_device(self._resident, rows, level, positions)
-        if self._device is not None and level.window is None and not self._is_cached(level):
+        is_cached = self._pyramids[0].has_level(level.grid, self.entries[0].rule_at(level))
+        if self._device is not None and level.window is None and not is_cached:
             return self.restricted(self.fetch(rows), level)
         return self._from_host(rows, level, positions)
 
@@ -135,9 +136,6 @@ class ArraySamples(Samples):
             places = None if positions is None else positions[some]
             parts.append(self.restricted(resident[index[some]], level, places))
         return parts[0] if len(parts) == 1 else Batch.concatenate(parts)
-
-    def _is_cached(self, level: Level) -> bool:
-        return self._pyramids[0].has_level(level.grid, self.entries[0].rule_at(level))
 
     def bytes_at(self, level: Level) -> int:
         if self._store is None or level.grid == self.arrays[0].shape[2:]:

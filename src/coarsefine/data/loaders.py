@@ -115,7 +115,7 @@ class LoaderSamples(ReadAfresh):
         # The sampler pads the ranks to one length, and no sample may count twice.
         left = len(range(group.rank, self.count, self.replicas))
         if isinstance(stream := self.loader.dataset, Stream):
-            left = stream.own_count * (1 if self.loader.batch_size else len(self._first))
+            left = stream.local_count * (1 if self.loader.batch_size else len(self._first))
         for batch in batches:
             if left > 0:
                 yield batch[:left]
@@ -146,14 +146,14 @@ class LoaderSamples(ReadAfresh):
 
     def _pass(self, seed: int, loader: DataLoader[Any]) -> Iterator[Batch]:
         """Yield one pass whose draws depend on `seed` alone, so that a resume can replay it."""
-        own = loader.generator or getattr(loader.sampler, "generator", None)
+        generator = loader.generator or getattr(loader.sampler, "generator", None)
         batches: Iterator[Any] | None = None
         for number in range(len(loader)):
             with generators_preserved(), ExitStack() as undo:
                 reseed(seed, number)
-                if own is not None:
-                    undo.callback(own.set_state, own.get_state())
-                    own.manual_seed(derive_seed(seed, number, "own"))
+                if generator is not None:
+                    undo.callback(generator.set_state, generator.get_state())
+                    generator.manual_seed(derive_seed(seed, number, "own"))
                 try:
                     batches = iter(loader) if batches is None else batches
                     item = next(batches, None)

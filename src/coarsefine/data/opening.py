@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    TensorDataset,
-)
+from torch.utils.data import DataLoader, TensorDataset
 
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.arrays import ArraySamples
@@ -20,10 +17,7 @@ from coarsefine.data.datasets import DatasetSamples
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.items import is_repeatable, read_item
 from coarsefine.data.loaders import LoaderSamples, replicas
-from coarsefine.data.rows import (
-    Array,
-    LazyArray,
-)
+from coarsefine.data.rows import Array, LazyArray
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import (
     LONG_SCAN,
@@ -54,7 +48,7 @@ def open_samples(data: Any, name: str, store: Store | None, key: Key | None = No
     elif isinstance(data, DataLoader):
         samples = _open_loader(data, name, store, key)
     elif isinstance(data, tuple | list) and not is_list_of_pairs(data):
-        samples = _open_arrays(data, name, store, key)
+        samples = _open_columns(columns_of(data, name), name, store, key)
     elif is_map_style(data):
         check_not_empty(len(data), name)
         samples = _decode(data, name, store, key) or DatasetSamples(data, name, store)
@@ -67,10 +61,6 @@ def open_samples(data: Any, name: str, store: Store | None, key: Key | None = No
             "and then one or more spatial axes. For a single channel, pass inputs[:, None]."
         )
     return samples
-
-
-def _open_arrays(pair: Any, name: str, store: Store | None, key: Key | None) -> Samples:
-    return _open_columns(columns_of(pair, name), name, store, key)
 
 
 def _open_columns(columns: Columns, name: str, store: Store | None, key: Key | None) -> Samples:
@@ -114,7 +104,7 @@ def _decode(
 ) -> Samples | None:
     """Return a dataset read into the cache, or None if it must be read afresh each time."""
     if type(dataset) is TensorDataset:
-        return _open_arrays(dataset.tensors, name, store, key)
+        return _open_columns(columns_of(dataset.tensors, name), name, store, key)
     if store is None:
         return None
     make = partial(_read_all, dataset, name, workers)

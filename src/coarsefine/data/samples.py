@@ -31,7 +31,7 @@ from coarsefine.runtime.threads import map_ahead
 
 FALLBACK_GB = 0.25
 """With the cache off, this much memory still holds the few samples that checks read repeatedly."""
-EXCERPT_SAMPLES = 32
+EXCERPT_SAMPLES, SCAN_BATCH = 32, 16
 PART_VALUES = 2**26
 """A device restricts so many at a time, since a coarse level's batch may be large."""
 T = TypeVar("T")
@@ -179,12 +179,16 @@ class Samples(ABC):
 
     def all_targets(self) -> Iterator[Tensor]:
         """Yield the targets in chunks. Where that means decoding samples, only for some seconds."""
+        return self._scanned(self.ordered(SCAN_BATCH))
+
+    def _scanned(self, batches: Iterator[Batch]) -> Iterator[Tensor]:
+        """Yield the targets of `batches` for some seconds, and then a spread of all targets."""
         end = now() + SCAN_SECONDS
-        for batch in self.ordered(16):
+        for batch in batches:
             yield batch.targets
             if now() > end:
                 # Data is often sorted by class, so look over the rest of it too.
-                yield from (batch.targets for batch in self.ordered(16, most=256))
+                yield from (batch.targets for batch in self.ordered(SCAN_BATCH, most=256))
                 return
 
     def targets_to_check(self) -> Iterator[Tensor]:
@@ -244,7 +248,7 @@ class Samples(ABC):
         return False
 
     def close(self) -> None:  # noqa: B027
-        """Free the cached levels, and keep for later runs those that are to be kept."""
+        """Free the cached levels. Complete ones that have a key go to the disk cache."""
 
     def move_to(self, device: torch.device, room: int) -> None:
         """Restrict on an accelerator from now on. Keep the data there if it takes up to `room`."""

@@ -28,16 +28,16 @@ COUNTING_SECONDS = 60
 class Stream(IterableDataset[Any]):
     """This rank's samples, of which every rank gives as many."""
 
-    def __init__(self, source: Any, own_count: int, counts: list[int]) -> None:
+    def __init__(self, source: Any, local_count: int, counts: list[int]) -> None:
         """`counts` has each rank's number of samples, or just one if all ranks have all of them."""
-        self._source, self.own_count, self.counts = source, own_count, counts
+        self._source, self.local_count, self.counts = source, local_count, counts
 
     def __len__(self) -> int:
         return max(self.counts)
 
     def __iter__(self) -> Iterator[Any]:
         # A rank that has fewer starts again, so that all take as many steps.
-        passes = math.ceil(len(self) / self.own_count)
+        passes = math.ceil(len(self) / self.local_count)
         return islice(chain.from_iterable([self._source] * passes), len(self))
 
 

@@ -27,7 +27,7 @@ def measure_levels(
 ) -> Measurement | None:
     """Measure on equal batches at the first level. Return None if their gradients do not differ.
 
-    `drawing` is the seconds that a sample draw_cost to draw. Without it costs are counted and not
+    `drawing` is the seconds that a sample takes to draw. Without it costs are counted and not
     timed, so that a run under a budget of steps is the same every time.
     """
     count, size = len(batches), len(batches[0])

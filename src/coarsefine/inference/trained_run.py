@@ -53,7 +53,7 @@ class TrainedRun:
     ) -> "TrainedRun":
         """Load the run in the folder `path`.
 
-        A run folder never imports code, so a user's own model needs `make_model`.
+        A run folder never imports code, so a user-supplied model needs `make_model`.
         """
         folder = RunFolder(path)
         summary, flags = folder.read_summary(), folder.read_config()

@@ -92,7 +92,7 @@ class CoarseLoader:
                 f"loader must be a DataLoader with a length; got a {type(loader).__name__}."
             )
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-        own = model.get_submodule("module") if wrapped else model
+        network = model.get_submodule("module") if wrapped else model
         if wrapped:  # The ranks might not agree on a review.
             recipe = replace(recipe, loss=None)
         loader = with_keys(loader, recipe.keys, None)
@@ -100,7 +100,7 @@ class CoarseLoader:
             steps = max(1, check_integer("epochs", epochs) * len(loader))
         steps, averages = check_integer("steps", steps), [] if average is None else [average]
         self._loop = ExternalLoop(
-            own,
+            network,
             optimizers,
             loader,
             supported_method(method),

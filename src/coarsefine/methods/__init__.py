@@ -72,8 +72,8 @@ def counts_windows(method: Method, problem: Problem) -> bool:
 def settings(method: Any) -> dict[str, Any]:
     """Return a method's name and options, as a run stores them.
 
-    From those of a built-in method, `resolve` makes it again. The user's own goes by its class's
-    name, and its options are the plain values that it keeps under its constructor's argument names.
+    From those of a built-in method, `resolve` makes it again. A user-supplied one goes by its
+    class's name, and its options are its plain attributes that its constructor has arguments for.
     """
     if name := next((name for name, kind in ARMS.items() if type(method) is kind), None):
         return {"name": name, **_with_python_numbers(asdict(method))}

@@ -46,11 +46,11 @@ def adopt_average(optimizer: Optimizer) -> None:
 @contextmanager
 def using_average(optimizer: Optimizer) -> Iterator[None]:
     """Replace each weight with its average for a while, leaving its own storage untouched."""
-    own = {p: p.data for p, state in optimizer.state.items() if "average" in state}
+    weights = {p: p.data for p, state in optimizer.state.items() if "average" in state}
     try:
-        for parameter in own:
+        for parameter in weights:
             parameter.data = optimizer.state[parameter]["average"]
         yield
     finally:
-        for parameter, values in own.items():
+        for parameter, values in weights.items():
             parameter.data = values

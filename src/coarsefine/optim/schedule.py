@@ -90,8 +90,8 @@ class LRSchedule:
         self._scheduler_steps, self._lrs = state["ticks"], state["rates"]
         self._plateau, self.epoch_losses = state["plateau"], state["epoch_losses"]
         if self._scheduler is not None:
-            own = self._scheduler.state_dict()
-            self._scheduler.load_state_dict(filled(state["scheduler"], own))
+            fresh = self._scheduler.state_dict()
+            self._scheduler.load_state_dict(filled(state["scheduler"], fresh))
 
     def _make_scheduler(self, factory: Callable[..., Any], length: int) -> None:
         required = required_arguments(factory)

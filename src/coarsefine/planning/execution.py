@@ -80,7 +80,7 @@ def _check_autocast(
     wrong = faulty_convolutions(everywhere, replica.device, dtype, replica.channels_last)
     if not wrong:
         return []
-    hit = [grid for grid, own in convolutions.items() if not own.isdisjoint(wrong)]
+    hit = [grid for grid, used in convolutions.items() if not used.isdisjoint(wrong)]
     setting = "mixed precision"
     # The stages of a pipeline agree once on the type of their messages.
     if replica.is_pipelined or len(hit) == len(convolutions):

@@ -40,7 +40,7 @@ class _ScaleError(Exception):
 class Probe:
     """The measurements from which a method makes its plan.
 
-    A method of the user's own may rely on `full`, `batch_size`, `budget`, `epoch_size`, `level`,
+    A user-supplied method may rely on `full`, `batch_size`, `budget`, `epoch_size`, `level`,
     `nearest`, `cost`, `rejected` and `reasons`. The rest serves the built-in methods.
     """
 

@@ -1,16 +1,10 @@
 """The one line that shows a run's progress: on a terminal, or in a notebook's cell."""
 
 import html
-from typing import Any, Protocol
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-
-class Bar(Protocol):
-    def show(self, level: str, progress: float, status: str) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class TerminalBar:

@@ -39,8 +39,8 @@ def violation_plot(events: list[Event]) -> bytes | None:
         figure = Figure(figsize=(8.5, 2.4), layout="constrained")
         axes = figure.subplots()
         for stage in dict.fromkeys(point["stage"] for point in points):
-            own = [(p["seconds"], p["violation"]) for p in points if p["stage"] == stage]
-            axes.plot(*zip(*own, strict=True), ".-", color=COLOURS[3], markersize=3)
+            curve = [(p["seconds"], p["violation"]) for p in points if p["stage"] == stage]
+            axes.plot(*zip(*curve, strict=True), ".-", color=COLOURS[3], markersize=3)
         axes.set(xlabel="training time (s)", ylabel="‖λ − y‖ / ‖y‖", ylim=(0, None))
         axes.set_xlim(0, 1.01 * max(event.get("seconds", 0) for event in events))
         return png(figure)

@@ -103,16 +103,16 @@ def _multilevel_tables(plan: list[Event], allocations: list[Event]) -> list[Even
     for index, stage in enumerate(plan):
         if not stage["coarser"]:
             continue
-        own = [event for event in allocations if event["stage"] == index]
-        last = own[-1] if own else {}
+        measured = [event for event in allocations if event["stage"] == index]
+        last = measured[-1] if measured else {}
         planned = [multiple * stage["batch_size"] for multiple in stage["multiples"] or [1]]
         columns = [last.get(name, []) for name in ("variances", "differences", "costs")]
         grids = [level["grid"] for level in (stage["level"], *stage["coarser"])]
         estimates.append(
             {
                 "rows": list(zip_longest(grids, *columns, last.get("batches", planned))),
-                "measured": len(own),
-                "paid": len([event for event in own if len(event["batches"]) > 1]),
+                "measured": len(measured),
+                "paid": len([event for event in measured if len(event["batches"]) > 1]),
             }
         )
     return estimates

@@ -7,7 +7,7 @@ from functools import partial
 from rich.console import Console
 
 from coarsefine.plan import Stage
-from coarsefine.report.bars import Bar, NotebookBar, TerminalBar
+from coarsefine.report.bars import NotebookBar, TerminalBar
 from coarsefine.report.formatting import (
     duration,
     metrics_line,
@@ -18,6 +18,7 @@ from coarsefine.report.formatting import (
 )
 from coarsefine.training.events import Event, Listener
 
+Bar = TerminalBar | NotebookBar
 LINE_SECONDS, LINE_SHARE = 5.0, 0.02
 """Without a terminal, a line waits until both have passed, so that a long job's log stays short."""
 LONGEST_SILENCE = 600.0

@@ -11,7 +11,6 @@ from torch import Tensor
 from coarsefine.data.batch import Batch, Kind
 from coarsefine.data.rows import Array
 from coarsefine.data.samples import Samples
-from coarsefine.errors import format_shape
 from coarsefine.tasks import losses
 from coarsefine.tasks.metrics import Metrics, error_metrics
 from coarsefine.tasks.outputs import main_output
@@ -63,6 +62,7 @@ class Task:
     loss_functions: ClassVar[Mapping[str, Callable[..., Tensor]]] = losses.FOR_VALUES
     error_text: ClassVar[str] = "the root mean square error"
     """What `sample_errors` measures, in the report's words."""
+    mismatch_remedy: ClassVar[str] = "Change the model's last layer, or set the task or the loss."
     shows_examples: ClassVar[bool] = False
     """Whether the report shows `examples` instead of the worst samples."""
     writes_probabilities: ClassVar[bool] = False
@@ -127,18 +127,9 @@ class Task:
         same = [n for n in scores.shape if n > 1] == [n for n in targets.shape if n > 1]
         return (scores.reshape(targets.shape), targets) if same else None
 
-    def mismatch_text(self, stored: Batch, output_shape: Sequence[int]) -> str:
-        """Return the error message for a model whose output cannot be aligned."""
-        return (
-            f"The model's output for a sample is {format_shape(output_shape)}, which does not "
-            f"match a target of {format_shape(stored.targets.shape[1:])} ({stored.targets.dtype}, "
-            f"read as the task {self.name!r}). Change the model's last layer, or set the task or "
-            "the loss."
-        )
-
     def default_loss(self, train: Samples) -> str:
         """Return the name of the loss in `loss_functions` that suits the training targets."""
-        return "mse"
+        return next(iter(self.loss_functions))
 
     def loss(self, name: str, pair: Pair, options: losses.LossOptions) -> Tensor:
         """Return the mean of a built-in loss over aligned predictions and targets."""

@@ -119,9 +119,6 @@ class Classification(LabelTask):
         scores = main_output(output)
         return (scores, batch.targets) if scores.shape == batch.targets.shape else None
 
-    def default_loss(self, train: Samples) -> str:
-        return "cross-entropy"
-
     def loss_weight(self, targets: Tensor, options: losses.LossOptions) -> Tensor:
         return options.total_weight(targets if _are_soft(targets) else targets.long())
 

@@ -51,7 +51,7 @@ class MetricSums:
             if is_monai(metric):
                 metric(*self._for_monai(metric, pair, decided))
                 continue
-            arguments = (output, batch.given_targets) if self._metrics.are_users else pair
+            arguments = (output, batch.given_targets) if self._metrics.are_user_supplied else pair
             if self._metrics.are_errors:
                 arguments = pair[0].flatten(), pair[1].flatten()
                 if self._objective.spec.has_gaps:
@@ -77,7 +77,7 @@ class MetricSums:
             each = {f"rmse[{name}]": error for name, error in zip(columns, errors, strict=True)}
         if self.classes is not None:
             self.by_class = self.classes.by_class(self._group)
-            if not self._metrics.are_users:
+            if not self._metrics.are_user_supplied:
                 overall, of_classes = self.classes.metrics(self.by_class, self._group)
                 values, each = values | overall, each | of_classes
         # Under a user-supplied loss the outputs may be logits, and their error would mislead.

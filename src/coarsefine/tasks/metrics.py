@@ -19,7 +19,7 @@ class Metrics:
     """What an evaluation reports beside the loss. The first metric is the run's headline."""
 
     by_name: dict[str, Callable[..., Any]]
-    are_users: bool = False
+    are_user_supplied: bool = False
     """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
     are_errors: bool = False
     """Whether they are errors of single values, and so take the known cells as flat vectors."""
@@ -29,7 +29,7 @@ class Metrics:
     """Where there are classes, each of which then gets its F1, or in a map its Dice."""
 
 
-def users_metrics(given: Any) -> Metrics:
+def user_metrics(given: Any) -> Metrics:
     """Return the option `metrics`, checked and named."""
     if isinstance(given, Mapping | MetricCollection):
         named = {str(name): metric for name, metric in given.items()}
@@ -48,7 +48,7 @@ def users_metrics(given: Any) -> Metrics:
             "MONAI's metrics add up over ranks in their own way, which would hang here. With "
             "several ranks use the default metrics, which have dice, or those of torchmetrics."
         )
-    return Metrics(named, are_users=True)
+    return Metrics(named, are_user_supplied=True)
 
 
 def is_monai(metric: object) -> bool:

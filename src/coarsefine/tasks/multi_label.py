@@ -72,9 +72,6 @@ class MultiLabelClassification(MultiLabelTask, Regression):
     kind: str = "regress"
     multi_label: bool = True
 
-    def default_loss(self, train: Samples) -> str:
-        return "cross-entropy"
-
     def table(self, rows: list[Array], names: Sequence[str] | None, in_full: bool) -> Table:
         return super().table(rows if in_full else [row.astype(int) for row in rows], names, in_full)
 

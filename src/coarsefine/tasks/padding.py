@@ -24,7 +24,7 @@ def loss_without_padding(
         real.movedim(axis, 1).reshape(len(real), edge, -1).any(2)
         for axis, edge in enumerate(real.shape[1:], 1)
     ]
-    if all(kept.all() for kept in planes):
+    if all(is_real.all() for is_real in planes):
         return loss(output, batch)
     total = 0 * main_output(output).sum()  # On a coarse grid a thin sample may have no cell left.
     for row in real.flatten(1).any(1).nonzero().flatten().tolist():
@@ -43,8 +43,8 @@ def _cropped(x: Tensor, row: int, planes: list[Tensor]) -> Tensor:
     if x.ndim == 0 or len(x) != len(planes[0]):
         return x
     x = x[row : row + 1]
-    for axis, kept in enumerate(planes if x.ndim > len(planes) else [], -len(planes)):
+    for axis, is_real in enumerate(planes if x.ndim > len(planes) else [], -len(planes)):
         edge = x.shape[axis]  # A deeply supervised output is coarser.
-        under = torch.arange(edge, device=x.device) * kept.shape[1] // edge
-        x = x.index_select(axis, kept[row, under].nonzero().flatten())
+        under = torch.arange(edge, device=x.device) * is_real.shape[1] // edge
+        x = x.index_select(axis, is_real[row, under].nonzero().flatten())
     return x

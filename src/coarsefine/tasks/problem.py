@@ -24,7 +24,7 @@ from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
 from coarsefine.tasks.label_values import check_labels, label_values
 from coarsefine.tasks.losses import SCALED
-from coarsefine.tasks.metrics import Metrics, users_metrics
+from coarsefine.tasks.metrics import Metrics, user_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
@@ -149,7 +149,12 @@ def check_problem(
         raise CoarsefineError("With several targets, give a loss of your own, which gets them all.")
     aligned = task.align(output, example)
     if aligned is None and config.own_loss is None:
-        raise CoarsefineError(task.mismatch_text(stored, shape))
+        raise CoarsefineError(
+            f"The model turns an input of {format_shape(stored.inputs.shape[1:])} into "
+            f"{format_shape(shape)}, which does not match a target of "
+            f"{format_shape(stored.targets.shape[1:])} ({stored.targets.dtype}, read as the task "
+            f"{task.name!r}). {task.mismatch_remedy}"
+        )
     check_options(config, task)
     if targets.is_complex() and config.own_loss is None:
         raise CoarsefineError(
@@ -176,11 +181,10 @@ def check_problem(
         trial = UserLoss(loss).on_cpu(example)
         task = replace(task, probabilities=gives_probabilities(model, example, trial))
 
+    metrics = Metrics({})
     if config.metrics is not None:
-        metrics = users_metrics(config.metrics)
-    elif aligned is None or targets.is_complex():
-        metrics = Metrics({})
-    else:
+        metrics = user_metrics(config.metrics)
+    elif aligned is not None and not targets.is_complex():
         channels = _channels(example, task)
         columns = (known.names or range(channels))[:channels]
         metrics = task.default_metrics(columns, config.own_loss is not None)

@@ -144,7 +144,8 @@ class Evaluator:
     def _calibration_batches(self) -> Iterator[Batch]:
         problem, stage = self._problem, self.last_patches
         if stage is None or self.level is not None:
-            return self._at_level(self._shuffled("calibration", problem.group))
+            batches, level = self._shuffled("calibration", problem.group), self.level
+            return batches if level is None else (batch.at(level) for batch in batches)
         # Larger patches have more background, so the model has not learned on their statistics.
         reseed(self._seed, "calibration")
         size = stage.batch_size // problem.config.accumulate
@@ -231,7 +232,3 @@ class Evaluator:
         reseed(self._seed, purpose)
         seed = derive_seed(self._seed, purpose)
         return self._problem.train.shuffled(self.batch_size, seed, group)
-
-    def _at_level(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        level = self.level
-        return batches if level is None else (batch.at(level) for batch in batches)

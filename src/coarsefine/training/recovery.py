@@ -11,7 +11,7 @@ from coarsefine.training.trainer import Trainer
 MOST_RECOVERIES, LR_CUT = 3, 4
 
 
-class KeptInMemory:
+class InMemoryStore:
     """The last checkpoint of a run that has no folder."""
 
     path = None
@@ -31,7 +31,7 @@ def train_with_recovery(
         s.pipeline and s.pipeline.stores_variables for s in state.controller.plan
     )
     if store is None and recovers and not stores_variables:  # Those may not fit in memory.
-        store = KeptInMemory()
+        store = InMemoryStore()
     trainer = Trainer(state, store)
     trainer.checkpointer.write()
     notes: list[str] = []

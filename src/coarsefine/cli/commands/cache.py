@@ -56,7 +56,7 @@ def _build(path: Path, reading: ReadOptions, store: Store) -> None:
         if not samples.save_level(level):
             warn(
                 f"The level {format_shape(grid)} takes {byte_size(samples.bytes_at(level))}, so it "
-                "and the finer ones are not kept. Raise --cache-limit-gb, or give a --cache-dir "
+                "and the finer ones are not cached. Raise --cache-limit-gb, or give a --cache-dir "
                 "with room."
             )
             return

@@ -50,7 +50,7 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "validation": loaded.val_origin,
         "splits": {name: _split_facts(pair, data) for name, pair in pairs.items()},
     }
-    print(to_json(facts, indent=2) if output.json else _text(facts))
+    print(to_json(facts, indent=2) if output.json else _text(facts, task.spatial))
 
 
 def _split_facts(split: Split, data: Description) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _range(column: Column, dims: int) -> list[float]:
     return [float(np.fmin.reduce(lows)), float(np.fmax.reduce(highs))]
 
 
-def _text(facts: dict[str, Any]) -> str:
+def _text(facts: dict[str, Any], spatial: bool) -> str:
     splits = facts["splits"]
     rows = {
         "Layout": facts["layout"],
@@ -110,7 +110,7 @@ def _text(facts: dict[str, Any]) -> str:
         rows["Dice"] = f"leaves out the background, {facts['classes'][facts['background']]}"
     lines = [f"{name:<9}{value}" for name, value in rows.items()]
     if classes := facts["classes"]:
-        unit = "cells" if facts["task"] == "segment" else "samples"
+        unit = "cells" if spatial else "samples"
         lines.append(f"{'Classes':<9}{len(classes)}, with {unit} in {' and '.join(splits)}:")
         width = max(map(len, classes[:SHOWN_CLASSES]))
         for index, name in enumerate(classes[:SHOWN_CLASSES]):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from coarsefine.data.batch import Batch
 from coarsefine.data.rows import Array
-from coarsefine.errors import format_shape
 from coarsefine.grids.resample import resample
 from coarsefine.tasks.base import Pair
 from coarsefine.tasks.metrics import Metrics
@@ -29,6 +28,10 @@ class RestorationTask(FieldRegression):
     allows_gaps = False
     tied_to_cells = True
     shows_examples = True
+    mismatch_remedy = (
+        "Pad its convolutions, give it the target's channels, and have it enlarge the grid by the "
+        "task's scale."
+    )
 
     def __init__(self, corruption: Corruption) -> None:
         super().__init__()
@@ -40,14 +43,6 @@ class RestorationTask(FieldRegression):
     def corrupted(self, batch: Batch, training: bool) -> Batch:
         corrupt = self.corruption.corrupt if training else self.corruption.corrupt_repeatably
         return batch.with_inputs(corrupt(batch.inputs))
-
-    def mismatch_text(self, stored: Batch, output_shape: Sequence[int]) -> str:
-        return (
-            f"The model turns an input of {format_shape(stored.inputs.shape[1:])} into "
-            f"{format_shape(output_shape)}, but its target is "
-            f"{format_shape(stored.targets.shape[1:])}. Pad its convolutions, give it the target's "
-            "channels, and have it enlarge the grid by the task's scale."
-        )
 
     def default_metrics(self, columns: Sequence[object], has_user_loss: bool) -> Metrics:
         return Metrics({"psnr": partial(self._mean, psnr), "ssim": partial(self._mean, ssim)})
