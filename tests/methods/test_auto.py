@@ -298,11 +298,17 @@ def test_no_layer_settles_where_that_could_do_harm(change, seconds, monkeypatch,
     assert not any(stage["trained"] for stage in plan)
 
 
-@pytest.mark.parametrize(("long_run", "edges"), [(5, [32]), (50, [16, 24, 32])])
-def test_a_long_run_has_one_size_of_window(long_run, edges, monkeypatch, tmp_path):
-    monkeypatch.setattr("coarsefine.methods.auto.LONG_WINDOW_RUN", long_run)
-    model, data = dense(outputs=1), waves(4, (64, 64))
-    _, plan = fit_by_cells(model, data, 20, monkeypatch, tmp_path, task="denoise")
+@pytest.mark.parametrize(("seconds", "edges"), [(3000, [32]), (300, [16, 24, 32])])
+def test_a_long_run_has_one_size_of_window(seconds, edges, monkeypatch, tmp_path):
+    model, data, plan = dense(outputs=1), waves(4, (64, 64)), []
+
+    def leave_once_planned(event):
+        plan.extend(event["plan"])
+        raise InterruptedError
+
+    options = {"task": "denoise", "callbacks": [leave_once_planned]}
+    with pytest.raises(InterruptedError):
+        fit_by_cells(model, data, seconds, monkeypatch, tmp_path, **options)
     assert [stage["level"]["window"][0] for stage in plan] == edges
 
 

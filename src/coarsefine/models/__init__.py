@@ -46,11 +46,10 @@ def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dic
     A run stores them, so it opens unchanged when these choices improve.
     """
     channels, *grid = data.input_shape
-    default_name = "unet" if data.task.spatial else "resnet"
-    if data.corruption is not None and data.corruption.kind == "super-resolve":
+    restores, default_name = data.corruption is not None, "unet" if data.task.spatial else "resnet"
+    if data.task_name == "super-resolve":
         default_name = "espcn"
     name = name or default_name
-    restores = data.corruption is not None
     if restores and name in ("unet", "resnet"):
         name = f"restoration-{name}"
     if (name in RESTORERS) != restores or (not restores and (name == "unet") != data.task.spatial):

@@ -30,6 +30,7 @@ from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.probabilities import gives_probabilities
 from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.restoration.task import RestorationTask
 from coarsefine.tasks.user_loss import UserLoss
 
 MEASURED_SAMPLES, MEASURED_VALUES = 256, 2**23
@@ -68,6 +69,11 @@ class Problem:
     @property
     def task(self) -> Task:
         return self.objective.task
+
+    @property
+    def corruption(self) -> Corruption | None:
+        """That of a restoration, which a run stores beside its task."""
+        return self.task.corruption if isinstance(self.task, RestorationTask) else None
 
     @property
     def ranks(self) -> int:
