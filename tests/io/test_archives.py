@@ -52,7 +52,7 @@ def test_idx_files_as_people_have_them(tmp_path, name, pack):
         (lambda path: path.unlink(), "no IDX file of test labels"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "t10k-labels.*header promises"),
         (lambda path: path.write_text("<html>Not found</html>"), "t10k-labels.*does not start"),
-        (lambda path: path.write_bytes(gzip.compress(b"1" * 99)[:-9]), "t10k-labels.*EOFError"),
+        (lambda path: path.write_bytes(gzip.compress(path.read_bytes())[:-9]), "t10k.*EOFError"),
         (lambda path: path.with_name(f"other-{path.name}").touch(), "several data sets"),
     ],
 )

@@ -47,32 +47,19 @@ def read(path: Path) -> Array:
         content = path.read_bytes()
         # Browsers unpack these files and keep their names, so the content decides.
         with gzip.open(path) if content.startswith(GZIP) else io.BytesIO(content) as file:
-            content = file.read(8 + 4 * 255)
-            content += file.read(_declared_bytes(content, path) + 1)
-        if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in DTYPES or not content[3]:
-            raise ValueError("it does not start as an IDX file does")
-        dtype = np.dtype(DTYPES[content[2]])
-        shape = np.frombuffer(content, ">u4", content[3], 4)
-        start = 4 + shape.nbytes
-        if len(content) != (expected := start + math.prod(shape.tolist()) * dtype.itemsize):
-            raise ValueError(
-                f"it has {len(content):,} bytes where its header promises {expected:,}"
-            )
+            start = file.read(4)
+            if len(start) < 4 or start[:2] != b"\0\0" or start[2] not in DTYPES or not start[3]:
+                raise ValueError("it does not start as an IDX file does")
+            dtype, axes = np.dtype(DTYPES[start[2]]), start[3]
+            shape = np.frombuffer(file.read(4 * axes), ">u4", axes).tolist()
+            size = math.prod(shape) * dtype.itemsize
+            check_limit(path, size, "bytes", SMALL_ARCHIVE_BYTES, "Save it as .npy or HDF5.")
+            content = file.read(size + 1)  # No more is unpacked than the header declares.
+        if len(content) != size:
+            raise ValueError(f"it has {len(content):,} bytes where its header promises {size:,}")
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise CoarsefineError(f"Cannot read {path}: {describe(error)}. Copy it again.") from error
-    return (
-        np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
-    )
-
-
-def _declared_bytes(start: bytes, path: Path) -> int:
-    """Return the data's size according to the header, so that no more is ever unpacked."""
-    if len(start) < 8 or start[:2] != b"\0\0" or start[2] not in DTYPES:
-        return 0
-    size = math.prod(np.frombuffer(start, ">u4", start[3], 4).tolist())
-    size *= np.dtype(DTYPES[start[2]]).itemsize
-    check_limit(path, size, "bytes", SMALL_ARCHIVE_BYTES, "Save it as .npy or HDF5.")
-    return int(size)
+    return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="))
 
 
 def _files(folder: Path) -> dict[tuple[str, str], Path]:
