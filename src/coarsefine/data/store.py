@@ -12,8 +12,9 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,7 +30,6 @@ from coarsefine.data.rows import Array, is_channels_last
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.runtime.distributed import (
     SINGLE_PROCESS,
-    ProcessGroup,
     machine_group,
     process_group,
 )
@@ -46,7 +46,6 @@ class Store(Allocator):
         self,
         memory_gb: float | None = None,
         folder: str | None = None,
-        machine: ProcessGroup = SINGLE_PROCESS,
         disk_gb: float = 0,
     ) -> None:
         self.free_bytes = usable_memory() // 2 if memory_gb is None else int(memory_gb * 1e9)
@@ -57,7 +56,8 @@ class Store(Allocator):
             or platformdirs.user_cache_dir("coarsefine")
         )
         self.disk = DiskCache(self.folder, int(disk_gb * 1e9)) if disk_gb else None
-        self._machine = machine
+        self.machine = SINGLE_PROCESS
+        """The ranks that share its arrays."""
         self._values: dict[Hashable, Any] = {}
         self._writers: list[threading.Thread] = []
         self._descriptors: dict[int, int] = {}
@@ -67,7 +67,7 @@ class Store(Allocator):
         size = max(1, math.prod(shape) * dtype.itemsize)
         if size > self.free_bytes:
             return self._mapped(self._on_disk(size), shape, dtype)
-        if self._machine.size == 1:
+        if self.machine.size == 1:
             array = np.empty(shape, dtype)
         else:
             # Unlike a file in /dev/shm, this needs no room set aside for a container.
@@ -88,7 +88,7 @@ class Store(Allocator):
             return value
         value = make()
         parts: list[Any] = value if isinstance(value, list) else [value]
-        size = self._machine.size * sum(part.nbytes for part in parts)
+        size = self.machine.size * sum(part.nbytes for part in parts)
         if required or size <= self.free_bytes:
             self._values[name] = value
             self.free_bytes -= size
@@ -104,12 +104,12 @@ class Store(Allocator):
         The ranks of a machine call it together.
         """
         if self.disk is not None:
-            is_cached = self._machine.run_on_leader(lambda: self.save(key, size, make))
+            is_cached = self.machine.run_on_leader(lambda: self.save(key, size, make))
             if arrays := self.open_cached(key) if is_cached else None:
                 return arrays
-            if size > LARGE and self._machine.is_leader:
+            if size > LARGE and self.machine.is_leader:
                 warn(
-                    f"The {key.what} of {key.source} take {size / 1e9:.1f} GB, and are not kept "
+                    f"The {key.what} of {key.source} take {size / 1e9:.1f} GB, and are not cached "
                     "for the next run. Raise cache_limit_gb, or point COARSEFINE_CACHE at a disk "
                     "with room."
                 )
@@ -118,7 +118,7 @@ class Store(Allocator):
     def open_cached(self, key: Key) -> list[Array] | None:
         """Return an entry of the disk cache, if all ranks of the machine can open it."""
         arrays = None if self.disk is None else self.disk.open(key)
-        return arrays if all(self._machine.all_gather(arrays is not None)) else None
+        return arrays if all(self.machine.all_gather(arrays is not None)) else None
 
     def remembered(self, key: Key, find: Callable[[], Any]) -> Any:
         """Return what `find` returns or once returned, as it comes back from JSON."""
@@ -133,7 +133,7 @@ class Store(Allocator):
 
     def save_later(self, key: Key, array: Array) -> None:
         """Write a finished array to the disk cache, while training goes on."""
-        if self.disk is not None and self._machine.is_leader:
+        if self.disk is not None and self.machine.is_leader:
             arguments = key, array.nbytes, lambda _: [array]
             self._writers.append(threading.Thread(target=self.save, args=arguments))
             self._writers[-1].start()
@@ -144,7 +144,7 @@ class Store(Allocator):
 
     def share_arrays(self, make: Callable[[], Sequence[Array]]) -> list[Array]:
         """Return the arrays from `make`. One rank of a machine makes them, and all map them."""
-        if self._machine.size == 1:
+        if self.machine.size == 1:
             return list(make())
         arrays: list[Array] = []
 
@@ -153,12 +153,12 @@ class Store(Allocator):
             files = [f"/proc/{os.getpid()}/fd/{self._descriptors[a.ctypes.data]}" for a in arrays]
             return [(f, a.shape, a.dtype, a.strides) for f, a in zip(files, arrays, strict=True)]
 
-        handles = self._machine.run_on_leader(publish)
-        if not self._machine.is_leader:
+        handles = self.machine.run_on_leader(publish)
+        if not self.machine.is_leader:
             for path, shape, dtype, strides in handles:
                 with Path(path).open("r+b") as file:
                     arrays.append(np.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0), 0, strides))
-        self._machine.all_gather(None)  # The files must stay open until every rank has them.
+        self.machine.all_gather(None)  # The files must stay open until every rank has them.
         return arrays
 
     def free_on_disk(self) -> int:
@@ -206,10 +206,28 @@ class Store(Allocator):
             ) from error
 
 
+_stores_of_run: ContextVar[list[Store]] = ContextVar("stores_of_run")
+
+
+@contextmanager
+def one_store() -> Iterator[None]:
+    """Make `open_store` return one store throughout a run, so that all its parts share a budget."""
+    token = _stores_of_run.set([])
+    try:
+        yield
+    finally:
+        _stores_of_run.reset(token)
+
+
 def open_store(tuning: Tuning) -> Store:
     """Return the store that the ranks of this machine share. All ranks call it together."""
-    machine, disk_gb = machine_group(process_group(tuning)), tuning.cache_limit_gb
-    return Store(tuning.cache_gb, tuning.cache_dir, machine, disk_gb if tuning.cache else 0)
+    opened = _stores_of_run.get([])
+    if not opened:
+        disk_gb = tuning.cache_limit_gb if tuning.cache else 0
+        opened.append(Store(tuning.cache_gb, tuning.cache_dir, disk_gb=disk_gb))
+    # All ranks of a pipeline read the data together, and then the first trains on it alone.
+    opened[0].machine = machine_group(process_group(tuning))
+    return opened[0]
 
 
 def open_cache(tuning: Tuning) -> Store | None:

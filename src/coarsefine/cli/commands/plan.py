@@ -11,6 +11,7 @@ from coarsefine.cli.workload import assemble
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import PlanOptions, Recipe, TrainConfig
 from coarsefine.config.tuning import Tuning
+from coarsefine.data.store import one_store
 from coarsefine.planning.forecast import forecast
 from coarsefine.report.forecast import forecast_text
 from coarsefine.runs.run import divide_ranks
@@ -20,6 +21,7 @@ from coarsefine.runtime.files import to_json
 from coarsefine.training.preparation import prepared
 
 
+@one_store()
 def run(
     path: Path,
     plan: PlanOptions,
