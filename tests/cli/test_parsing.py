@@ -91,11 +91,11 @@ def test_no_value_of_a_config_imports_anything(tmp_path, monkeypatch, command, q
 
 def test_mappings_keep_their_values():
     flags = "--model-options={x: {class_path: a.B}, rate: 1e-3}", "--model-options.depth=3"
-    _, plan, model, _, run, *_ = parse(
+    _, given = parse(
         "train", ["d", "--out=r", *flags, "--stop-at={dice: 1}", "--method={name: mrt}"]
     )
-    assert model.model_options == {"x": {"class_path": "a.B"}, "rate": 1e-3, "depth": 3}
-    assert (run.stop_at, plan.method) == ({"dice": 1.0}, {"name": "mrt"})
+    assert given["model_options"] == {"x": {"class_path": "a.B"}, "rate": 1e-3, "depth": 3}
+    assert (given["stop_at"], given["method"]) == ({"dice": 1.0}, {"name": "mrt"})
 
 
 def test_a_runs_config_is_known_by_its_folder_too(tmp_path):
@@ -122,5 +122,6 @@ def test_configs_past_the_limits(run, tmp_path, text, message):
 
 @pytest.mark.parametrize("config", sorted(Path(__file__).parents[2].glob("recipes/*.yaml")))
 def test_a_recipe_is_a_valid_config(config):
-    _, run, how, *_ = parse("train", ["data", "--out", "run", "--config", str(config)])
-    assert isinstance(methods.resolve(run.method), cf.MRMF) and how.model in models.MODELS
+    _, given = parse("train", ["data", "--out", "run", "--config", str(config)])
+    assert isinstance(methods.resolve(given["method"]), cf.MRMF)
+    assert given["model"] in models.MODELS

@@ -14,7 +14,7 @@ from helpers import assert_same, bright_or_dark, fit, flat, pooled, waves, weigh
 import coarsefine as cf
 from coarsefine.cli.options import COMMANDS
 from coarsefine.config.comparison import CompareOptions
-from coarsefine.config.options import descriptions_of, flags_of, identity_of, names_of
+from coarsefine.config.options import descriptions_of, flags_of, names_of
 from coarsefine.config.training import Recipe, TrainConfig
 
 DATA = bright_or_dark()
@@ -41,14 +41,16 @@ def test_train_has_a_flag_for_every_option_that_can_be_typed():
     assert set(names_of(TrainConfig)) - flags == python_only | {"tuning", "progress", "callbacks"}
 
 
-def test_identity_options_are_in_the_checkpoint_and_the_config_file(tmp_path):
+def test_an_option_is_in_the_config_file_and_cannot_change_on_resuming(tmp_path):
     given = {"ignore_index": 7, "label_smoothing": 0.2, "accumulate": 2, "seed": 5, "stop_at": 2.0}
     given |= {"clip": 3.0, "average": True, "class_weights": "balanced", "periodic": True}
     given |= {"keep": "best", "patience": 9, "metric": "loss"}
-    assert set(given) == set(identity_of(TrainConfig))
     fit(flat(), DATA, DATA, steps=2, out=tmp_path, **given)
-    assert given.items() <= torch.load(tmp_path / "checkpoint.pt")["identity"].items()
     assert given.items() <= yaml.safe_load((tmp_path / "config.yaml").read_text()).items()
+    assert fit(flat(), DATA, DATA, out=tmp_path, resume=True).steps == 2
+    for name, other in {"clip": 1.0, "average": False, "keep": "last", "patience": 2}.items():
+        with pytest.raises(cf.CoarsefineError, match=f"its {name} was {given[name]}"):
+            fit(flat(), DATA, DATA, out=tmp_path, resume=True, **{name: other})
 
 
 def test_a_misspelt_option_is_named():

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from helpers import class_folders, dense, fit, waves
 
+import coarsefine as cf
 from coarsefine import CoarsefineError
 from coarsefine.data.store import Store
 
@@ -31,3 +33,20 @@ def test_values_and_arrays_share_one_budget(tmp_path):
         value("fits", 400), value("too large", 400), value("required", 400, required=True)
     assert made == ["fits", "too large", "required", "too large"]
     assert store.free_bytes == 1000 - array.nbytes - 2 * 400
+
+
+def test_reading_restoring_and_training_draw_on_one_budget(run, tmp_path, monkeypatch):
+    opened, usual = [], Store.__init__
+
+    def note(store, *arguments, **options):
+        usual(store, *arguments, **options)
+        if store.folder == tmp_path / "cache":
+            opened.append(store)
+
+    monkeypatch.setattr(Store, "__init__", note)
+    class_folders(tmp_path / "data", size=(8, 8))
+    run(f"train data --steps 1 --method plain --out r --cache-dir {tmp_path / 'cache'}")
+    assert len(opened) == 1
+    tuning = cf.Tuning(cache_dir=str(tmp_path / "cache"))
+    fit(dense(outputs=1), waves(4), task="deblur", steps=1, method="plain", tuning=tuning)
+    assert len(opened) == 2

@@ -44,7 +44,7 @@ def test_a_config_is_decoded_as_it_was_encoded(tmp_path, encoding):
     text = "out: 2030-01-01\r\nmetric: é\r\ntries: [{lr: 1e-3}]  # Für später\r\n"
     (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
     options = parse("compare", ["data", "--config", str(tmp_path / "c.yaml")])[1]
-    assert (options.out, options.metric, options.tries) == ("2030-01-01", "é", [{"lr": 0.001}])
+    assert options == {"out": "2030-01-01", "metric": "é", "tries": [{"lr": 0.001}]}
 
 
 def test_a_cell_that_names_an_encoding_is_only_text(tmp_path):

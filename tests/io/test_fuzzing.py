@@ -19,7 +19,9 @@ from test_archives import cifar, mnist
 from test_tfrecords import X, Y, example, framed
 
 from coarsefine import CoarsefineError, methods
+from coarsefine.cli.options import COMMANDS
 from coarsefine.cli.parsing import parse
+from coarsefine.config.options import from_values
 
 resource = pytest.importorskip("resource")
 pytestmark = [
@@ -119,4 +121,10 @@ def test_configs(tmp_path):
         "steps: 10\nmethod: {name: progressive, factors: [2, 1]}\nsize: [8, 8]\nlr: 1e-3\n"
         "stop_at:\n  accuracy: 0.9\nflip: false\nmodel_options: {depth: 2}\nnodata: -1\nout: r\n"
     )
-    fuzz([config], lambda: methods.resolve(parse("train", ["d", f"--config={config}"])[1].method))
+
+    def read_config():
+        _, flags = parse("train", ["d", f"--config={config}"])
+        plan, *_ = [from_values(group, flags) for group in COMMANDS["train"].groups]
+        methods.resolve(plan.method)
+
+    fuzz([config], read_config)

@@ -149,3 +149,10 @@ def test_an_array_may_have_the_value_that_the_files_were_tagged_with(run, tmp_pa
 def test_restoration_refuses_missing_cells(run, tmp_path):
     tiles(tmp_path / "d", -9999, "-9999")
     assert "has missing cells" in run("train d/bare --task denoise --steps 2 --out r", 2)
+
+
+@pytest.mark.filterwarnings("ignore:Too many of the samples are identical")
+def test_tags_can_be_ignored_and_a_run_remembers_that(tmp_path):
+    loaded = read(tiles(tmp_path, -5, "-5"), nodata_tags=False, val_fraction=0)
+    assert loaded.train[0][:].min() == -5 and not loaded.description.missing
+    assert loaded.options["nodata_tags"] is False

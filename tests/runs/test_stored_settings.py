@@ -1,9 +1,11 @@
 """On resuming, an option that is left out is the stored one, and one that differs is refused."""
 
+import json
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -24,9 +26,14 @@ from helpers import (
 from torch.utils.data import DataLoader, TensorDataset
 
 import coarsefine as cf
+from coarsefine.config.options import from_values
 from coarsefine.config.reading import ReadOptions
+from coarsefine.config.training import TrainConfig
+from coarsefine.data.standardise import Standardiser
 from coarsefine.runs.migrations.checkpoints import migrate
-from coarsefine.runs.stored import StoredSettings
+from coarsefine.runs.output import RunOutput
+from coarsefine.runs.run import train_model
+from coarsefine.training.preparation import TrainingData
 
 DATA = bright_or_dark()
 SETTINGS = {
@@ -128,8 +135,7 @@ def photos(root):
 )
 def test_the_stored_record_reads_the_data_as_it_was_read(make, options, tmp_path):
     first = read(make(tmp_path), **options)
-    start = {"data": asdict(first.description), "patch": first.catalogue.patch}
-    again = read(tmp_path, **asdict(StoredSettings({}, start).complete_reading(ReadOptions())))
+    again = read(tmp_path, **first.options)
     assert again.description == first.description
     np.testing.assert_equal((again.train, again.val), (first.train, first.val))
 
@@ -149,7 +155,7 @@ def test_format_2_has_its_stop_at_migrated(text, value):
     state = torch.load(path)
     assert state["format_version"] == 2
     state["identity"]["stop_at"] = text
-    assert migrate(state, path)["identity"]["stop_at"] == value
+    assert migrate(state, path)["run"]["options"]["stop_at"] == value
 
 
 @pytest.mark.parametrize(("version", "message"), [(1, "development version"), (99, "newer")])
@@ -164,7 +170,7 @@ def test_a_format_that_was_never_released_is_refused(version, message, tmp_path)
 def test_a_run_from_before_an_option_existed_has_its_default(tmp_path):
     begin(flat(), DATA, DATA, steps=8, out=tmp_path)
     state = torch.load(tmp_path / "checkpoint.pt")
-    del state["identity"]["seed"]
+    del state["run"]["options"]["seed"]
     torch.save(state, tmp_path / "checkpoint.pt")
     with pytest.raises(cf.CoarsefineError, match="its seed was 0, and is now 1"):
         fit(flat(), DATA, DATA, out=tmp_path, resume=True, seed=1)
@@ -195,3 +201,57 @@ def test_what_cannot_be_stored_must_be_given_again(given, name, tmp_path):
         fit(flat(), DATA, DATA, out=tmp_path, resume=True)
     fit(resumed := flat(), DATA, DATA, out=tmp_path, resume=True, **given)
     assert_same(weights(resumed), weights(unbroken))
+
+
+def test_a_resumed_run_is_evaluated_as_often_and_tuned_as_it_was(tmp_path):
+    """When the model is evaluated decides which one `keep="best"` returns."""
+    begin(flat(), DATA, DATA, steps=8, out=tmp_path, tuning=cf.Tuning(threads=2))
+    run = cf.fit(flat(), DATA, DATA, out=tmp_path, resume=True, progress=False)
+    assert len(events(tmp_path, "evaluation")) == 2 and run.summary["threads"] == 2
+
+
+def test_the_checkpoint_alone_resumes_a_run_of_the_command(run, tmp_path):
+    class_folders(tmp_path / "data")
+    options = "--steps 2 --size 16 --val-fraction 0.4 --no-flip --model-options.widths=[2,4]"
+    run(f"train data --out r {options}")
+    (tmp_path / "r/config.yaml").unlink()
+    assert "already finished" in run("train data --out r --resume")
+    assert "its Augment was" in run("train data --out r --resume --flip", 2)
+    assert "its task was classify" in run("train data --out r --resume --task regress", 2)
+
+
+def test_a_run_starts_from_another_network_than_the_default_with_its_options(run, tmp_path):
+    class_folders(tmp_path / "data", size=(8, 8))
+    flags = "--steps 1 --method plain --model-options.depth=8"
+    run(f"train data --out a --model cifar-resnet {flags}")
+    run(f"train data --out b --init-from a {flags}")
+    assert json.loads((tmp_path / "b/summary.json").read_text())["model"]["name"] == "cifar-resnet"
+
+
+def test_a_standardisation_from_outside_the_readers_is_recorded(tmp_path):
+    """The demo trains so, and its model must get standardised inputs when it is loaded."""
+    data = TrainingData(DATA, standardiser=Standardiser((0.5,), (2.0,)))
+    with RunOutput(TrainConfig(steps=1, out=tmp_path, progress=False)) as output:
+        recorded = train_model(flat(), data, output.resolved_config(), output).summary["data"]
+    assert (recorded["input_mean"], recorded["input_std"]) == ([0.5], [2.0])
+
+
+@pytest.mark.filterwarnings("ignore:The cells of")
+def test_volumes_from_before_resampling_are_still_padded(tmp_path):
+    for number, (edge, spacing) in enumerate([(6, 1.0), (8, 2.0), (8, 1.0)]):
+        for folder, value in ("imagesTr", 9 + number), ("labelsTr", 1):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            cells = np.full((edge, 8, 8), value, np.int16)
+            cells[:, -1] = 0
+            image = nibabel.Nifti1Image(cells, np.diag([spacing, 1, 1, 1]))
+            nibabel.save(image, tmp_path / folder / f"{number}.nii")
+    (tmp_path / "dataset.json").write_text('{"labels": {"background": 0, "ignore": 1}}')
+    path = Path(__file__).parents[1] / "fixtures/run-1/unfinished/checkpoint.pt"
+    state = torch.load(path)
+    data = state["events"][0]["data"]
+    data |= {"input_shape": [1, 8, 8, 8], "task": data["task"] | {"kind": "segment"}}
+    options = migrate(state, path)["run"]["options"] | {"val_fraction": 0}
+    loaded = read(tmp_path, **asdict(from_values(ReadOptions, options)))
+    inputs, task = loaded.train[0], loaded.description.task
+    assert (task.classes, task.ignored) == (2, None)
+    assert inputs[:, 0, :, 0, 0].tolist() == [[0, *[9] * 6, 0], [10] * 8, [11] * 8]

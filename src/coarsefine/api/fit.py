@@ -38,9 +38,11 @@ def fit(model: nn.Module, train: Any, val: Any = None, **options: Any) -> Run:
     raises `CoarsefineError` before training starts, and a loss that keeps becoming NaN, even at
     lower learning rates, raises `DivergedError`.
     """
-    known = set(names_of(TrainConfig))
-    if unknown := sorted(options.keys() - known):
+    if unknown := sorted(options.keys() - set(names_of(TrainConfig))):
         raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
-    with failing_together(options.get("tuning")), RunOutput(TrainConfig(**options)) as output:
-        config = output.resolved_config(left_out=known - options.keys())
+    with (
+        failing_together(options.get("tuning")),
+        RunOutput(TrainConfig(**options), given=options) as output,
+    ):
+        config = output.resolved_config()
         return train_model(model, TrainingData.of(train, val, config), config, output)

@@ -5,7 +5,6 @@ from typing import Any
 from warnings import catch_warnings
 
 from coarsefine.cli.console import print_status
-from coarsefine.config.options import values_of
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.store import open_store
@@ -17,7 +16,7 @@ from coarsefine.runs.init_from import EarlierRun
 
 OF_THE_INPUTS = (
     *("size", "spacing", "patch", "group", "nodata", "own_scale", "channel_axis", "input_key"),
-    *("one_per_file", "masks_beside", "exif", "alpha", "unpack"),
+    *("one_per_file", "masks_beside", "exif", "alpha", "unpack", "nodata_tags"),
 )
 OF_THE_TARGETS = "task", "target_key", "ignore_index", "background", "objects"
 FOR_OTHER_DATA = "size", "group"
@@ -49,8 +48,7 @@ def _candidates(
     earlier: EarlierRun, flags: dict[str, Any], given: ReadOptions
 ) -> list[dict[str, Any]]:
     """Return sets of options to try. The same inputs may now come with other targets."""
-    choices = values_of(earlier.data.reading(ReadOptions()))
-    known = flags | {name: value for name, value in choices.items() if value is not None}
+    known = flags | earlier.data.choices
     inputs, targets = (
         {name: known[name] for name in names if known.get(name) is not None}
         for names in (OF_THE_INPUTS, OF_THE_TARGETS)
@@ -68,9 +66,9 @@ def _has_trained_samples(earlier: EarlierRun, splitter: Splitter) -> bool:
 
 
 def _for_other_data(options: dict[str, Any], splitter: Splitter) -> dict[str, Any]:
-    kept = {name: options[name] for name in FOR_OTHER_DATA if name in options}
+    inherited = {name: options[name] for name in FOR_OTHER_DATA if name in options}
     try:
         groups_of(splitter.catalogue.parts, splitter.options.group)
     except CoarsefineError:
-        kept.pop("group", None)
-    return kept
+        inherited.pop("group", None)
+    return inherited

@@ -8,6 +8,7 @@ from typing import Any
 
 from coarsefine.cli.console import print_error, print_status
 from coarsefine.cli.options import COMMANDS, RESUME_HINTS, LaunchOptions
+from coarsefine.config.options import from_values
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, check_choice
 from coarsefine.version import __version__
 
@@ -21,17 +22,18 @@ def main(argv: list[str] | None = None) -> int:
         check_choice("The command", name, COMMANDS)
         from coarsefine.cli.parsing import parse
 
-        arguments = parse(name, rest)
-        workers = arguments.pop().workers if isinstance(arguments[-1], LaunchOptions) else 1
+        paths, flags = parse(name, rest)
+        groups = [group for group in COMMANDS[name].groups if group is not LaunchOptions]
+        options = [flags] if COMMANDS[name].resumes else [from_values(g, flags) for g in groups]
+        workers = from_values(LaunchOptions, flags).workers
         if workers > 1 and "RANK" not in os.environ:
             from coarsefine.cli.launch import launch
 
-            [device] = [group.device for group in arguments if hasattr(group, "device")]
-            return launch([name, *rest], workers, device)
+            return launch([name, *rest], workers, flags.get("device"))
         with warnings.catch_warnings():
             warnings.simplefilter("always", CoarsefineWarning)
             warnings.showwarning = _show_warning
-            import_module(f"coarsefine.cli.commands.{name}").run(*arguments)
+            import_module(f"coarsefine.cli.commands.{name}").run(*paths, *options)
     except CoarsefineError as error:
         print_error(str(error))
         return 2

@@ -9,6 +9,7 @@ from coarsefine.config.options import Options, option
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import CommandDefaults, PlanOptions, Recipe, RunOptions
 from coarsefine.config.tuning import Tuning
+from coarsefine.errors import check_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,8 +183,8 @@ class CacheOptions:
     """What to do.
 
     Args:
-        list: Show what is kept: all, or that of DATA.
-        clear: Remove what is kept: all, or that of DATA.
+        list: Show what is cached: all, or that of DATA.
+        clear: Remove what is cached: all, or that of DATA.
     """
 
     list: bool = False
@@ -191,7 +192,7 @@ class CacheOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DemoOptions:
+class DemoOptions(Options):
     """The race.
 
     Args:
@@ -201,7 +202,7 @@ class DemoOptions:
     """
 
     out: str | None = None
-    seconds: float = 7.0
+    seconds: float = option(7.0, check=check_positive)
     overwrite: bool = False
 
 
@@ -213,6 +214,8 @@ class Command:
     """The classes of its options. Its `run` takes the arguments, then one object of each."""
     needs_out: bool = False
     needs_arguments: bool = True
+    resumes: bool = False
+    """Whether its `run` takes the given options as one dict, which a stored run may complete."""
 
 
 ARGUMENTS = {
@@ -239,6 +242,7 @@ COMMANDS = {
         ("data",),
         (PlanOptions, ModelOptions, Recipe, RunOptions, ReadOptions, Tuning, LaunchOptions),
         needs_out=True,
+        resumes=True,
     ),
     "plan": Command(
         "Show the stages that train would run, their time and memory, and why.",
@@ -269,7 +273,7 @@ COMMANDS = {
         needs_out=True,
     ),
     "cache": Command(
-        "Build, list or clear the decoded samples and levels that are kept between runs.",
+        "Build, list or clear the decoded samples and levels that are cached between runs.",
         ("data",),
         (CacheOptions, ReadOptions, Tuning),
         needs_arguments=False,

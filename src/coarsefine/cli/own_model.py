@@ -1,4 +1,4 @@
-"""Builds the user's own model from `module:callable` or `file.py:callable`."""
+"""Builds a user-supplied model from `module:callable` or `file.py:callable`."""
 
 import copy
 import importlib.util

@@ -1,4 +1,4 @@
-"""Flags and config files to option objects. A flag wins over a config file, wherever it stands."""
+"""Reads flags and config files. A flag wins over a config file, wherever it stands."""
 
 import re
 import types
@@ -21,6 +21,7 @@ from coarsefine.config.options import descriptions_of, flag_type, flags_of
 from coarsefine.config.training import RunOptions
 from coarsefine.errors import CoarsefineError, check_choice, describe
 from coarsefine.io.limits import CONFIG_BYTES, CONFIG_VALUES, check_limit
+from coarsefine.runs.migrations.records import migrate_config
 
 CONFIGURABLE = ("train", "plan", "compare")
 ODD_SPACES = "\u00a0\u2007\u2009\u200b\u202f\u3000"
@@ -38,8 +39,8 @@ class _Parser(ArgumentParser):
         raise CoarsefineError(f"{message}\nSee '{self.prog} --help'.")
 
 
-def parse(name: str, argv: list[str]) -> list[Any]:
-    """Return the command's paths, then one object for each of its groups of options."""
+def parse(name: str, argv: list[str]) -> tuple[list[Path | None], dict[str, Any]]:
+    """Return the command's paths, and the options that a flag or a config file gives."""
     command, parser = COMMANDS[name], _parser(name)
     known = {key: flag for group in command.groups for key, flag in flags_of(group).items()}
     given = parser.parse_args(argv, defaults=False).as_dict()
@@ -50,19 +51,11 @@ def parse(name: str, argv: list[str]) -> list[Any]:
         unused = flags_of(RunOptions) if name == "plan" else {}
         read = _read(Path(config), {*known, *unused}, given)
         given = _over({key: read[key] for key in read if key in known}, given)
-    stored = Path(str(given.get("out", "")), "config.yaml").expanduser()
-    if name == "train" and given.get("resume") and "out" in given and stored.exists():
-        _refuse_code(read := _read(stored, known, given), given)
-        given = _over(read, given)
     values = {key: _checked(parser, paths, known[key], value) for key, value in given.items()}
     if command.needs_out and "out" not in values:
         raise CoarsefineError(f"{name} needs --out, to say where its results go.")
-    groups = [
-        group(**{key: values[key] for key in flags_of(group) if key in values})
-        for group in command.groups
-    ]
     found = [Path(paths[key]).expanduser() if key in paths else None for key in command.arguments]
-    return [*found, *groups]
+    return found, values
 
 
 def _checked(parser: _Parser, paths: dict[str, str], option: Field[Any], value: Any) -> Any:
@@ -117,7 +110,8 @@ def _over(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if key not in replaced} | given
 
 
-def _refuse_code(stored: dict[str, Any], given: dict[str, Any]) -> None:
+def refuse_code(stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """Refuse a user-supplied model that only a run's folder names."""
     if ":" in str(stored.get("model")) and "model" not in given:
         raise CoarsefineError(
             f"The run was started with --model {stored['model']}, and a run folder never imports "
@@ -152,9 +146,9 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
     stored = {str(key).replace("-", "_"): value for key, value in stored.items()}
     is_stored = stored.pop("format_version", None) is not None  # A run wrote it.
     if is_stored or _is_in_run_folder(path):
-        _refuse_code(stored, given)
+        refuse_code(stored, given)
     if is_stored:
-        stored.setdefault("optimizer", "adamw")  # Release 0.1.0 had no other, and no such key.
+        stored = migrate_config(stored)
     for key in stored:
         check_choice(f"A key of {path}", key, known)
     return {key: value for key, value in stored.items() if value is not None}

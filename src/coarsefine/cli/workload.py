@@ -13,20 +13,21 @@ from coarsefine import models
 from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.own_model import build_own
 from coarsefine.comparison.trials import Workload
+from coarsefine.config.options import flag_values
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import CommandDefaults, Recipe
 from coarsefine.data.augment import Augment
 from coarsefine.data.disk_cache import Key
-from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.data.rows import spread_subset
 from coarsefine.data.store import Store, open_store
 from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.description import Description
 from coarsefine.io.loading import Loaded, load
 from coarsefine.io.symmetry import Objections, objections
+from coarsefine.runs.description import RunDescription
 from coarsefine.runs.init_from import EarlierRun
+from coarsefine.runs.record import CommandRecord
 from coarsefine.runs.split import StoredSplit
-from coarsefine.runs.stored import StoredSettings
 from coarsefine.training.preparation import TrainingData
 
 RESNETS = ("resnet", "cifar-resnet", "wide-resnet")
@@ -36,15 +37,11 @@ UNIT_RANGE = 10
 
 class Assembled(NamedTuple):
     workload: Workload
-    description: Description
-    design: dict[str, Any]
-    """The model's name, and a built-in network's arguments."""
-    patch: list[int] | None
+    record: CommandRecord
     key: Key
     """For the cache between runs. The workload's data has none, so that timings start alike."""
     notes: list[str]
     """Why a default was not used."""
-    split: SplitRecord
 
 
 def assemble(
@@ -52,22 +49,22 @@ def assemble(
     options: ModelOptions,
     recipe: Recipe,
     reading: ReadOptions,
-    stored: StoredSettings | None = None,
+    stored: RunDescription | None = None,
     earlier: EarlierRun | None = None,
     split: StoredSplit | None = None,
 ) -> Assembled:
-    """Read the data and settle the command's defaults, or take what a resumed run has `stored`.
+    """Read the data and settle the command's defaults.
 
-    A run that starts from an `earlier` one has its network and standardisation. `split` is that of
-    either run.
+    A run that is `stored`, or that starts from an `earlier` one, has that run's network and
+    standardisation. `split` is that of either run.
     """
-    if stored is not None:
-        reading = stored.complete_reading(reading)
     loaded = load(path, reading, store := open_store(recipe.tuning_or_default), split)
-    data = loaded.description
-    design = _design(options, data, stored)
+    data, flags = (
+        loaded.description,
+        flag_values(recipe, options, reading, recipe.tuning_or_default),
+    )
+    design = _design(options, data, stored or earlier)
     if earlier is not None:
-        design = _design_like(earlier.summary["model"], options, data) or design
         before = earlier.data
         if before.input_shape[0] == data.input_shape[0] and before.own_scale == data.own_scale:
             data = replace(data, input_mean=before.input_mean, input_std=before.input_std)
@@ -77,6 +74,8 @@ def assemble(
         data = replace(data, input_mean=None, input_std=None)
     elif stored is not None and stored.data.input_mean is not None:
         data = replace(data, input_mean=stored.data.input_mean, input_std=stored.data.input_std)
+    if stored is not None:
+        data = replace(data, spacing=stored.data.spacing)
 
     make_model = partial(models.build, **design)
     if "options" not in design:
@@ -86,15 +85,15 @@ def assemble(
         else:
             scales = options.standardise and _needs_target_units(build, data)
         data = replace(data, scales_outputs=scales)
-        make_model = partial(_own_model, build, data)
-    is_new_regression = data.target_std and data.corruption is None and stored is None
-    if recipe.loss is None and is_new_regression:
+        make_model = partial(_user_supplied_model, build, data)
+    if recipe.loss is None and data.target_std and data.corruption is None:
         recipe = replace(recipe, loss=CommandDefaults.VALUE_LOSS)
     if recipe.lr is None and recipe.asks_for_adamw and design["name"] in RESNETS:
         recipe = replace(recipe, lr=CommandDefaults.RESNET_LR)
     if recipe.label_smoothing is None and data.task.kind == "classify" and recipe.loss != "focal":
         recipe = replace(recipe, label_smoothing=CommandDefaults.LABEL_SMOOTHING)
-    augment, notes = _augment(options, loaded, stored, store)
+    flip, shift, notes = _augmentation(options, loaded, store)
+    augment = Augment((-1,) if flip else (), shift) if flip or shift else None
     recipe = replace(recipe, augment=augment, task=data.task.name, ignore_index=data.task.ignored)
     recipe = replace(recipe, patch=data.input_shape[1:] if data.patches else None)
     training_data = TrainingData(
@@ -104,14 +103,15 @@ def assemble(
         data.standardiser(),
         data.known_targets,
         data.spacing,
+        has_missing_cells=data.missing,
     )
-    training_data = replace(training_data, has_missing_cells=bool(data.missing))
-    patch = loaded.catalogue.patch or reading.patch_edges
-    workload = Workload(make_model, training_data, recipe)
-    return Assembled(workload, data, design, patch, loaded.key, notes, loaded.record)
+    choices = loaded.options | {"flip": flip, "shift": shift}
+    choices["patch"] = choices["patch"] or reading.patch_edges
+    record = CommandRecord(flags, choices, data, design, loaded.record)
+    return Assembled(Workload(make_model, training_data, recipe), record, loaded.key, notes)
 
 
-def _own_model(build: Callable[[], nn.Module], data: Description) -> nn.Module:
+def _user_supplied_model(build: Callable[[], nn.Module], data: Description) -> nn.Module:
     return models.in_target_units(build(), data)
 
 
@@ -135,39 +135,29 @@ def _needs_target_units(build: Callable[[], nn.Module], data: Description) -> bo
 
 
 def _design(
-    options: ModelOptions, data: Description, stored: StoredSettings | None
+    options: ModelOptions, data: Description, other_run: RunDescription | EarlierRun | None
 ) -> dict[str, Any]:
+    """Return the model's name and a built-in network's arguments, by default the other run's."""
     if options.model is not None and options.model not in models.MODELS:
         return {"name": options.model}
-    if stored is None or "options" not in stored.model:
+    before = other_run.model if other_run else {}
+    name = before["name"] if "options" in before else None
+    if name is None or options.model not in (None, name, name.removeprefix("restoration-")):
         return models.design(options.model, data, options.model_options)
-    design = models.design(options.model or stored.model["name"], data, options.model_options)
-    if design["name"] == stored.model["name"]:
-        design["options"] = stored.model["options"] | options.model_options
-    return design
+    for_this_data = models.design(name, data, options.model_options)["options"]
+    arguments = before["options"]
+    if isinstance(other_run, EarlierRun):
+        arguments = {key: x for key, x in arguments.items() if key not in models.FROM_DATA}
+        arguments |= {key: x for key, x in for_this_data.items() if key in models.FROM_DATA}
+    return {"name": name, "options": arguments | options.model_options}
 
 
-def _design_like(
-    before: dict[str, Any], options: ModelOptions, data: Description
-) -> dict[str, Any] | None:
-    """Return an earlier run's built-in network for this data, unless another model is named."""
-    name = before["name"]
-    if "options" not in before or options.model not in (None, name.removeprefix("restoration-")):
-        return None
-    design = models.design(name, data, options.model_options)
-    of_data = {k: v for k, v in design["options"].items() if k in models.FROM_DATA}
-    kept = {k: v for k, v in before["options"].items() if k not in models.FROM_DATA}
-    return {"name": name, "options": kept | of_data | options.model_options}
-
-
-def _augment(
-    options: ModelOptions, loaded: Loaded, stored: StoredSettings | None, store: Store
-) -> tuple[Augment | None, list[str]]:
+def _augmentation(
+    options: ModelOptions, loaded: Loaded, store: Store
+) -> tuple[bool, float, list[str]]:
+    """Return the values of `flip` and `shift`, and why a default was not used."""
     data, flip, shift, notes = loaded.description, False, 0.0, []
-    if stored is not None:
-        if stored.augment is not None:
-            flip, shift = bool(stored.augment.flip), stored.augment.shift
-    elif data.image_dtype is not None:
+    if data.image_dtype is not None:
         # Mirroring a measurement also mirrors its blur or its sensor's pattern.
         if data.corruption is None or not data.corruption.paired:
             flip = CommandDefaults.FLIP
@@ -184,4 +174,4 @@ def _augment(
                 shift = 0.0
     flip = flip if options.flip is None else options.flip
     shift = shift if options.shift is None else options.shift
-    return Augment((-1,) if flip else (), shift) if flip or shift else None, notes
+    return flip, shift, notes

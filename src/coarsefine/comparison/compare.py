@@ -27,11 +27,12 @@ from coarsefine.plan import Method
 from coarsefine.planning.batch_size import check_batch_size
 from coarsefine.report.comparison import comparison_table
 from coarsefine.report.formatting import duration, number
-from coarsefine.runs.identity import recipe_identity
+from coarsefine.runs.record import describe_run
 from coarsefine.runs.setup import Setup
 from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.files import locked
 from coarsefine.runtime.seeds import reseed
+from coarsefine.surgery.state import model_identity
 from coarsefine.tasks.goal import direction
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.preparation import prepared
@@ -66,18 +67,12 @@ class Comparison:
 def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recipe, CompareOptions]:
     """Return both with the choices that a stored comparison made, or that `tries` implies."""
     stored = _stored_choices(recipe, options)
-    if recipe.optimizer is None:  # As with the option lr, rates in tries were chosen for AdamW.
-        implied = "adamw" if tries_set(options.tries, "lr") else None
-        recipe = replace(recipe, optimizer=implied or stored.get("optimizer"))
-    if recipe.lr is None and recipe.optimizer == stored.get("optimizer"):
-        recipe = replace(recipe, lr=stored.get("lr"))
-    if recipe.loss is None:
-        recipe = replace(recipe, loss=stored.get("loss"))
-    if recipe.average is None:
-        recipe = replace(recipe, average=stored.get("average"))
-    if options.widening is None:
-        options = replace(options, widening=stored.get("widening", DEFAULT_WIDENING))
-    return recipe, options
+    if tries_set(options.tries, "lr"):  # As with the option lr, such rates were chosen for AdamW.
+        recipe = recipe.filled_in({"optimizer": "adamw"})
+    recipe = recipe.filled_in({name: stored.get(name) for name in ("optimizer", "loss", "average")})
+    if recipe.optimizer == stored.get("optimizer"):
+        recipe = recipe.filled_in({"lr": stored.get("lr")})
+    return recipe, options.filled_in({"widening": stored.get("widening", DEFAULT_WIDENING)})
 
 
 def _stored_choices(recipe: Recipe, options: CompareOptions) -> dict[str, Any]:
@@ -108,8 +103,8 @@ def run_comparison(workload: Workload, options: CompareOptions, resume: bool = T
         record.save()
         if study.ready_trials():
             least, most = (duration(seconds / options.jobs) for seconds in study.cost())
-            kept = f" {len(study.results)} finished trials are kept." if study.results else ""
-            say(f"This will train for at least {least} and at most {most}, plus evaluation.{kept}")
+            done = f" {len(study.results)} finished trials are kept." if study.results else ""
+            say(f"This will train for at least {least} and at most {most}, plus evaluation.{done}")
             for trial in run_trials(study, workload, options.jobs):
                 record.save()
                 say(_trial_line(study, trial))
@@ -148,7 +143,8 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
             recipe = replace(recipe, patch=problem.grid)
         metrics = list(plain.evaluator.check())
         setup = {
-            **recipe_identity(plain.replica, problem),
+            **describe_run(plain).recipe_identity(),
+            "model": model_identity(model),
             "metrics": metrics,
             "first loss, from the model, loss and augment,": _first_loss(plain),
             "processor": processor(problem.device),
@@ -231,9 +227,9 @@ def _first_loss(setup: Setup) -> str:
 
 def _usual_setting(plain: Setup, method: Method) -> Setting:
     """Try a method's plan. Return the learning rate and batch size that its tries start from."""
-    own = Setup(plain.replica.model, plain.problem, method)
-    has_windows = any(stage.level.window for stage in own.planner().plan(method))
-    size = (own if has_windows else plain).batch_sizes.step
+    setup = Setup(plain.replica.model, plain.problem, method)
+    has_windows = any(stage.level.window for stage in setup.planner().plan(method))
+    size = (setup if has_windows else plain).batch_sizes.step
     return Setting(plain.replica.updater.peak_lr, size // plain.problem.config.accumulate)
 
 

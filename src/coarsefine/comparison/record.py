@@ -12,11 +12,9 @@ import torch
 
 from coarsefine.comparison.study import Study, Trial
 from coarsefine.config.optimizers import OPTIMIZERS
-from coarsefine.config.options import identity_of
-from coarsefine.config.training import Recipe
 from coarsefine.errors import CoarsefineError
 from coarsefine.report.comparison import comparison_plot, comparison_table
-from coarsefine.runs.identity import stored_loss
+from coarsefine.runs.migrations.records import migrate_comparison
 from coarsefine.runtime.devices import device_name
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.files import (
@@ -31,6 +29,7 @@ from coarsefine.version import __version__
 
 FORMAT_VERSION = 1
 RESULTS = "compare.txt", "compare.png"
+REMEDY = "Choose another folder, or replace it with overwrite (--overwrite)."
 
 
 class Record:
@@ -59,22 +58,20 @@ class Record:
     def _stored_trials(self, resume: bool) -> list[dict[str, Any]]:
         if self.folder is None or not (path := self.folder / "compare.json").exists():
             return []
-        remedy = "Choose another folder, or replace it with overwrite (--overwrite)."
         if not resume:
-            raise CoarsefineError(f"{self.folder} already holds a comparison. {remedy}")
-        stored = read_json(path)
-        if stored["format_version"] > FORMAT_VERSION:
-            raise CoarsefineError(f"{path} is not in a format that this version knows. {remedy}")
-        before = identity_of(Recipe) | stored["setup"]
-        before |= {f"method {n}": m for n, m in stored["methods"].items()}
+            raise CoarsefineError(f"{self.folder} already holds a comparison. {REMEDY}")
+        stored = migrate_comparison(read_json(path, FORMAT_VERSION), tries_set_sizes=False)
+        before = stored["setup"] | {f"method {n}": m for n, m in stored["methods"].items()}
         now = self.setup | {f"method {n}": m for n, m in self._methods().items()}
         if self.study.metric in before["metrics"]:  # A later release may score more metrics.
             now["metrics"] = [name for name in now["metrics"] if name in before["metrics"]]
+        if now["built-in loss"] is None:  # The first loss shows if a user-supplied one has changed.
+            del now["built-in loss"]
         for name, value in before.items():
             if name in now and value != now[name]:
                 raise CoarsefineError(
                     f"The comparison in {self.folder} had {name} {value}, and this one has "
-                    f"{now[name]}. {remedy}"
+                    f"{now[name]}. {REMEDY}"
                 )
         self._earlier_methods = stored["methods"]
         return list(stored["trials"])
@@ -129,27 +126,20 @@ def check_folder(out: str | Path | None) -> None:
             raise foreign_file_error(folder / name, "a comparison")
 
 
-def stored_choices(out: str | Path | None, sizes_given: bool) -> dict[str, Any]:
-    """Return what the comparison in a folder had for the options that the library chooses.
-
-    Older records lack the usual batch sizes. Their trials show them, unless `sizes_given` by tries.
-    """
+def stored_choices(out: str | Path | None, tries_set_sizes: bool) -> dict[str, Any]:
+    """Return what the comparison in a folder had for the options that the library chooses."""
     if out is None or not (path := Path(out).expanduser() / "compare.json").exists():
         return {}
-    stored = read_json(path)
-    setup = stored.get("setup", {})
-    optimizer = str(setup.get("optimizer")).lower()
-    sizes = {name: setting["batch_size"] for name, setting in stored.get("usual", {}).items()}
-    if "usual" not in stored and not sizes_given:
-        for trial in stored.get("trials", []):
-            sizes[trial["arm"]] = max(trial["batch_size"], sizes.get(trial["arm"], 0))
+    stored = migrate_comparison(read_json(path, FORMAT_VERSION), tries_set_sizes)
+    setup, usual = stored["setup"], stored["usual"]
+    optimizer = setup["optimizer"].lower()
     return {
         "optimizer": optimizer if optimizer in OPTIMIZERS else None,
-        "loss": stored_loss(setup),
-        "average": bool(setup.get("average")),
-        "widening": stored.get("widening", 0),
-        "lr": next((setting["lr"] for setting in stored.get("usual", {}).values()), None),
-        "batch_sizes": sizes,
+        "loss": setup["built-in loss"],
+        "average": setup["average"],
+        "widening": stored["widening"],
+        "lr": next((setting["lr"] for setting in usual.values()), None),
+        "batch_sizes": {name: setting["batch_size"] for name, setting in usual.items()},
     }
 
 

@@ -63,8 +63,8 @@ class Workload:
                     raise
                 failed = f"The try with a batch of {trial.batch_size} failed. {error}"
                 return {"metrics": None, "seconds": trial.budget, "warnings": [failed]}
-        kept = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "half", "warnings")
-        return {key: summary[key] for key in kept}
+        keys = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "half", "warnings")
+        return {key: summary[key] for key in keys}
 
 
 def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:

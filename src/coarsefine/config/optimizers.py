@@ -60,7 +60,7 @@ OPTIMIZERS = {
         few_batch_norms_lr=1e-3,
     ),
 }
-"""Each key is the class's name in lower case, since a checkpoint identifies it by that name."""
+"""Each key is the class's name in lower case, since a comparison identifies it by that name."""
 
 USER_SUPPLIED = OptimizerInfo(import_path="torch.optim.Optimizer")
 """The defaults for an optimizer that is not in the table."""

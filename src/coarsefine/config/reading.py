@@ -1,13 +1,13 @@
 """How files are to be read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
+from coarsefine.config import checks
 from coarsefine.config.options import option
 from coarsefine.config.restoration import INTACT, RESTORATIONS, Restoration
 from coarsefine.config.training import TargetOptions
-from coarsefine.errors import CoarsefineError, check_integer, check_positive
+from coarsefine.errors import CoarsefineError, check_positive
 
 CORRUPTING = (*INTACT, "value_range")
 
@@ -26,12 +26,14 @@ class ReadOptions(TargetOptions):
             It names a column or an array, or is a regular expression that finds the group in a
             file's path, such as 'patient[0-9]+'.
         nodata: The value of missing cells in inputs and fields, or nan. They stay out of
-            statistics, resampling, losses and metrics. A TIFF's no-data tag needs no option.
+            statistics, resampling, losses and metrics.
+        nodata_tags: Take the cells that a TIFF's no-data tag names as missing. By default they are.
         own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ,
             unless they are CT.
         background: The label, class name or colour that Dice leaves out, as in --background white,
             or none. By default 0 or black, unless another class clearly surrounds the rest.
         objects: The masks number each object. All objects are then read as one class.
+        dataset_json: Take the class names and the ignored label from nnU-Net's dataset.json.
         masks_beside: Files named as in x_mask.png are the masks of the files beside them. By
             default they are if they look like masks.
         exif: Turn images upright as their EXIF tags say. By default they are turned, unless their
@@ -59,13 +61,15 @@ class ReadOptions(TargetOptions):
             for 8 bits, 0 and 1 for floats that fill that range, and else the data's extremes.
     """
 
-    size: list[int] | None = None
+    size: list[int] | None = option(None, check=checks.edges)
     spacing: list[float] | None = None
     group: str | None = None
     nodata: float | None = option(None, flag=float | Literal["nan", "NaN"])
+    nodata_tags: bool | None = None
     own_scale: bool | None = None
     background: int | str | None = None
     objects: bool | None = None
+    dataset_json: bool = True
     masks_beside: bool | None = None
     exif: bool | None = None
     alpha: bool | None = None
@@ -75,8 +79,8 @@ class ReadOptions(TargetOptions):
     target_key: str | None = None
     one_per_file: bool | None = None
     targets: str | None = None
-    val_fraction: float = 0.15
-    split_seed: int = 0
+    val_fraction: float = option(0.15, check=checks.share_below_one)
+    split_seed: int = option(0, check=checks.integer_from(0))
     noise: float | None = None
     blur: float | None = None
     missing: float | None = None
@@ -85,33 +89,21 @@ class ReadOptions(TargetOptions):
     value_range: list[float] | None = None
     unit_channels: list[int] | None = option(None, flag=False)
     """The channels that are in physical units, which `own_scale` leaves as they are."""
-    axis_is_stored: bool = option(False, flag=False)
-    """Whether `channel_axis` was not given, but is what a resumed run had recorded."""
-    pads_volumes: bool = option(False, flag=False)
-    """Set in resuming a run from a release that neither resampled volumes nor cut patches.
-
-    It knew no missing cells either.
-    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.nodata is not None:
             object.__setattr__(self, "nodata", float(self.nodata))
-        if not 0 <= self.val_fraction < 1:
-            raise CoarsefineError(f"val_fraction must be in [0, 1); got {self.val_fraction}.")
         if self.size is not None and len(self.size) not in (1, 2, 3):
             raise CoarsefineError(f"size must be one edge, or one for each axis; got {self.size}.")
         if self.restoration is not None and self.own_scale:
             raise CoarsefineError("Restoration keeps each file's values. Leave --own-scale out.")
         if self.restoration is not None and self.nodata is not None:
             raise CoarsefineError("Restoration needs whole samples. Leave --nodata out.")
-        for edge in self.size or ():
-            check_integer("size", edge)
         for length in self.spacing or ():
             check_positive("spacing", length)
         if self.restoration is not None and self.spacing is not None:
             raise CoarsefineError("Restoration keeps each file's cells. Leave --spacing out.")
-        check_integer("split_seed", self.split_seed, 0)
         given = [name for name in CORRUPTING if getattr(self, name) is not None]
         if self.restoration is None and given:
             raise CoarsefineError(
@@ -121,10 +113,6 @@ class ReadOptions(TargetOptions):
             raise CoarsefineError(
                 "Restoration reads images at their own size. Use --patch, not --size."
             )
-
-    def filled_in(self, values: Mapping[str, Any]) -> "ReadOptions":
-        """Return the options with `values` in place of those that were left out."""
-        return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
 
     @property
     def restoration(self) -> Restoration | None:

@@ -180,7 +180,7 @@ class Recipe(TargetOptions):
 
     @property
     def own_loss(self) -> "Callable[..., torch.Tensor] | None":
-        """The user's own loss, or None for a built-in one."""
+        """The user-supplied loss, or None for a built-in one."""
         return self.loss if callable(self.loss) else None
 
     @property

@@ -27,12 +27,12 @@ class Tuning(Options):
         mixed_precision: Train under autocast where the hardware can. By default it does if that is
             faster, and as long as rounding causes under 1% of the error. Off forbids TF32 too.
         cudnn_benchmark: On CUDA, let cuDNN time its algorithms at each level.
-        resident: On one GPU, keep the data there if it fits in a quarter of the spare memory.
-        cache: Decode a repeatable dataset once, and keep each coarse level.
+        resident: On one GPU, hold the data there if it fits in a quarter of the spare memory.
+        cache: Decode a repeatable dataset once, and cache each coarse level.
         cache_gb: Memory for the cache, past which it goes to disk. By default half of what is free.
         cache_dir: Its folder on disk. By default COARSEFINE_CACHE, or the user's cache folder.
         cache_limit_gb: How much stays in that folder for later runs. 0 keeps nothing.
-        cache_key: A name under which data that is given in Python is kept too. Nothing notices if
+        cache_key: A name under which data that is given in Python is cached too. Nothing notices if
             that data changes, so then change the name.
         data_parallel: Under torchrun, train one model on all ranks. Off, each rank is on its own.
     """

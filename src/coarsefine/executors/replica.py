@@ -52,10 +52,10 @@ class ExecutionSettings(NamedTuple):
 
     channels_last: bool
     bfloat16: bool
-    tf32: bool = True
-    pass_cells: int | None = None
-    float16: bool = True
-    float32_grids: tuple[Grid, ...] = ()
+    tf32: bool
+    pass_cells: int | None
+    float16: bool
+    float32_grids: tuple[Grid, ...]
 
 
 class Replica:
@@ -186,7 +186,7 @@ class Replica:
             return self.in_training_precision(level, call)
 
     def loss(self, output: Any, batch: Batch, level: Level, training: bool = True) -> Tensor:
-        """Return the mean loss. The user's own may ask for the size of the cells at `level`."""
+        """Return the mean loss. A user-supplied one may ask for the cell size at `level`."""
         with at_level(self.head.full, level):
             return self.objective.loss(output, batch, training)
 
@@ -283,10 +283,8 @@ class Replica:
     def load_state_dict(self, state: State) -> None:
         self.head.resize(tuple(state["grid"]))
         self.head.frozen = {name: x.to(self.device) for name, x in state["frozen_head"].items()}
-        bfloat16 = self.tuning.mixed_precision or state.get("bfloat16", self.settings.bfloat16)
-        names = "tf32", "pass_cells", "float16", "float32_grids"
-        further = {name: state[name] for name in names if name in state}
-        self.adopt(ExecutionSettings(state["channels_last"], bfloat16, **further))
+        settings = ExecutionSettings(*(state[name] for name in ExecutionSettings._fields))
+        self.adopt(settings._replace(bfloat16=self.tuning.mixed_precision or settings.bfloat16))
         load_state(self.model, state["model"])
         self.updater.load_state_dict(state)
 

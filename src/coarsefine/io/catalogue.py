@@ -1,12 +1,12 @@
 """The samples that a reader found in some files, before they are decoded."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from coarsefine.data.columns import Column, stacked
 from coarsefine.data.rows import Array, Rows
+from coarsefine.io.read_settings import ReadSettings
 from coarsefine.tasks.task import TORCH_IGNORE
 
 PADDING = TORCH_IGNORE
@@ -50,7 +50,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class Catalogue(ReadSettings):
     """The splits of a data set, and what its files say about the samples."""
 
     layout: str
@@ -59,36 +59,18 @@ class Catalogue:
     kind: str | None = None
     """The task, where the layout tells it."""
     class_names: list[str] | None = None
-    channel_axis: str | None = None
-    """Where arrays had their channels. None for image files."""
-    target_names: list[str] | None = None
-    rate: int | None = None
-    """The sample rate of recordings, in Hz."""
-    own_scale: bool = False
-    """Whether each file is standardised by itself."""
     patch: list[int] | None = None
     """The size of the samples into which files were cut, if they were."""
-    for_patches: bool = False
-    """Whether the samples keep their own sizes, and the model takes random patches of them."""
     padded: bool = False
     """Whether label maps hold `PADDING` around the smaller samples, or on missing cells."""
-    fitting: str | None = None
-    """As in `Description`."""
-    spacing: list[float] | None = None
     ignore_index: int | None = None
     """The label that the data itself declares to mean unlabelled."""
-    channel_files: bool = False
-    """Whether each channel has a file of its own, named as in nnU-Net."""
-    missing: bool = False
-    """Whether inputs and fields may hold NaN for missing cells."""
-    nodata: float | None = None
-    """The value that every file's tag names, if they agree on one."""
-    image_dtype: str | None = None
-    """The type of the image files, if they were converted to hold NaN."""
     linked_files: Sequence[Path] = ()
     """Files that hold some of the values, and may lie outside the data's folder."""
-    choices: Mapping[str, Any] = field(default_factory=dict)
-    """The values that the reader has settled on for options that may be left out."""
+
+    @property
+    def for_patches(self) -> bool:
+        return self.patches
 
     @property
     def validation(self) -> str | None:

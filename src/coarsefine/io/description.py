@@ -1,31 +1,21 @@
 """What a run remembers of its data, so that new data can be read in the same way."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from coarsefine.config.options import names_of
 from coarsefine.config.reading import ReadOptions
+from coarsefine.config.restoration import INTACT
 from coarsefine.data.standardise import Standardiser
 from coarsefine.grids.level import Grid
 from coarsefine.io.preprocessing import Preprocessing
+from coarsefine.io.read_settings import ReadSettings
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.task import KnownTargets, Task
 
-PLAIN_CHOICES = {
-    "exif": True,
-    "alpha": False,
-    "masks_beside": False,
-    "objects": False,
-    "unpack": False,
-    "unit_channels": [],
-}
-"""How files are read for a run that has recorded no other choice."""
-
 
 @dataclass(frozen=True)
-class Description:
+class Description(ReadSettings):
     """The task, shapes and scaling of a run's data. It is stored with the run."""
 
     task: Task
@@ -37,37 +27,14 @@ class Description:
     """With `input_mean`, how inputs are standardised. None where they reach the model as given."""
     target_mean: list[float] | None = None
     target_std: list[float] | None = None
-    channel_axis: str | None = None
-    """Where array files had their channels."""
-    image_dtype: str | None = None
-    """The bit depth of image files."""
     painted_masks: bool = False
     """Whether masks held 0 and 255 for the classes 0 and 1."""
-    target_names: list[str] | None = None
     corruption: Corruption | None = None
     """Set for a restoration task, whose `task` is a field."""
-    rate: int | None = None
-    """The sample rate of recordings, in Hz."""
-    own_scale: bool = False
-    """Whether each file was standardised by itself, before `input_mean` and `input_std`."""
-    patches: bool = False
-    """Whether the shapes are those of random patches, so that predictions slide a window."""
-    spacing: list[float] | None = None
-    """A cell's edges in training, in millimetres, if the files gave them."""
-    channel_files: bool = False
-    """Whether each channel had a file of its own, named as in nnU-Net."""
-    fitting: str | None = None
-    """How files were brought to `input_shape`: "resize", or "pad" with zeros and crop."""
-    missing: bool | None = None
-    """Whether some cells were missing. None for a run that did not look for no-data tags."""
-    nodata: float | None = None
-    """The value that marked them, if it is the same in all files and is not NaN."""
     mask_values: list[int] | None = None
     """Each class's value in the masks, if those were grey levels or other scattered numbers."""
     unlabelled_value: int | None = None
     """The value beside those that was ignored."""
-    choices: dict[str, Any] = field(default_factory=dict)
-    """The values that the reader had settled on for options that may be left out."""
     input_range: list[list[list[float]]] | None = None
     """The lowest and the highest quantiles that the training samples have in each channel."""
     scales_outputs: bool = False
@@ -77,13 +44,21 @@ class Description:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
-        corruption = Corruption(**stored["corruption"]) if stored.get("corruption") else None
-        known = {name: stored[name] for name in names_of(cls) if name in stored}
-        return cls(**{**known, "task": Task(**stored["task"]), "corruption": corruption})
+        corruption = stored["corruption"] and Corruption(**stored["corruption"])
+        return cls(**{**stored, "task": Task(**stored["task"]), "corruption": corruption})
 
     def reading(self, options: ReadOptions) -> ReadOptions:
-        """Return `options`, completed so that files are read as the run's own were."""
-        return options.filled_in(PLAIN_CHOICES | self.choices)
+        """Return `options`, completed so that new files are read as the run's were."""
+        return options.filled_in(self.choices)
+
+    def task_options(self) -> dict[str, Any]:
+        """Return the values of the option `task` and of a restoration's options."""
+        options: dict[str, Any] = {"task": self.task_name}
+        if corruption := self.corruption:
+            options["value_range"] = [corruption.low, corruption.high]
+            if not corruption.paired:
+                options |= {name: getattr(corruption, name) for name in INTACT}
+        return options
 
     def preprocessing(self, size: Sequence[int] | None) -> Preprocessing:
         """Return what was done to each of the run's samples. `size` is the option of that name."""
@@ -93,14 +68,14 @@ class Description:
             grid = None if size is None else tuple(size) * (len(self.input_shape[1:]) // len(size))
         elif not resizes and self.fitting != "pad":
             grid = None
-        in_units = self.choices.get("unit_channels", ())
+        in_units = self.choices["unit_channels"]
         return Preprocessing(
             grid=grid, resizes=resizes, own_scale=self.own_scale, unit_channels=in_units
         )
 
     @property
     def unpacks(self) -> bool:
-        return bool(self.choices.get("unpack"))
+        return bool(self.choices["unpack"])
 
     @property
     def known_targets(self) -> KnownTargets:
@@ -109,13 +84,6 @@ class Description:
     @property
     def task_name(self) -> str:
         return self.corruption.kind if self.corruption else self.task.name
-
-    @property
-    def missing_value(self) -> float | None:
-        """As the option `nodata` has it."""
-        if not self.missing:
-            return None
-        return math.nan if self.nodata is None else self.nodata
 
     @property
     def names(self) -> list[str] | None:

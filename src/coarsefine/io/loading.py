@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,13 +33,14 @@ from coarsefine.data.sources import LONG_SCAN, check_finite
 from coarsefine.data.standardise import Standardiser
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, NotFiniteError, each_warning_once, format_shape, warn
-from coarsefine.io import layouts
+from coarsefine.io import formats, layouts
 from coarsefine.io.catalogue import Catalogue, Pair, Split, spatial_axes, stacked_pair
-from coarsefine.io.classes import read_classes
-from coarsefine.io.description import PLAIN_CHOICES, Description
+from coarsefine.io.classes import mask_values_of, read_classes
+from coarsefine.io.description import Description
 from coarsefine.io.labels import MAX_GREY_LEVELS
-from coarsefine.io.missing import has_recurring_nan
+from coarsefine.io.missing import finite_or_none, has_recurring_nan
 from coarsefine.io.paths import all_files
+from coarsefine.io.read_settings import DEFAULT_CHOICES
 from coarsefine.io.splits import Division, Splitter
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.pairs import (
@@ -53,7 +54,7 @@ FLOAT_RANGE = 1e18
 RUN_FILE = re.compile(r".*\.(pt|safetensors|jsonl|html|yaml|partial)|summary\.json|split\.npz")
 COUNTED_BY_OUTCOME = {
     *("task", "ignore_index", "patch", "size", "spacing", "nodata", "own_scale", "channel_axis"),
-    *("background", *PLAIN_CHOICES, *CORRUPTING, "axis_is_stored"),
+    *("background", *DEFAULT_CHOICES, *CORRUPTING),
     *("val_fraction", "split_seed", "group"),
 }
 """The options for which a cache key has what they led to, since a resumed run spells them out."""
@@ -74,6 +75,8 @@ class Loaded:
     record: SplitRecord
     rows_of_untrained: list[int] | None
     """As in `Classes`."""
+    options: dict[str, Any]
+    """The options under which these files are read the same again."""
 
 
 class EarlierSplit(Protocol):
@@ -101,6 +104,24 @@ def load(
         raise NotFiniteError(f"{found} If they are missing cells, add --nodata nan.")
     warn("Several samples hold NaN, which is taken to mean missing cells.")
     return loaded
+
+
+def reading_options(data: Description, size: list[int] | None) -> dict[str, Any]:
+    """Return the options under which data that was read with this `size` is read the same again."""
+    options = data.task_options() | data.choices
+    options |= {name: getattr(data, name) for name in ("own_scale", "channel_axis")}
+    if size is None:  # A size by itself resamples nothing.
+        options["spacing"] = data.spacing
+    options |= {"nodata": data.missing_value, "ignore_index": None}
+    if data.task.kind == "segment":
+        names = mask_values_of(data.task, data.class_names, data.painted_masks)
+        background = data.task.background
+        options["background"] = "none" if background is None else names[background]
+        if not (data.painted_masks or data.mask_values):
+            options["ignore_index"] = data.task.ignored
+    if data.image_dtype is not None and data.corruption is None and not data.patches:
+        options["size"] = data.input_shape[1:]
+    return options
 
 
 def open_splitter(
@@ -143,7 +164,7 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     key = splitter.key.given(division.train_rows, division.val_rows)
 
     for name, split in zip(("train", "val"), splits, strict=False):
-        if not (catalogue.for_patches or catalogue.missing):
+        if not (catalogue.patches or catalogue.missing):
             _check_long_arrays(stacked_pair(split), name, path, store, key.part(name))
 
     corruption = None
@@ -163,6 +184,13 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     scaled = spread_values(targets if corruption and not corruption.paired else inputs, dims)
     scale = _measure_scale(scaled, "inputs", catalogue.missing)
     measured = some_samples(inputs, spaced_rows(len(inputs), MEASURED_SAMPLES))
+    settings = catalogue.settings()
+    settings["choices"] = DEFAULT_CHOICES | catalogue.choices | {"objects": bool(options.objects)}
+    settings["choices"]["nodata_tags"] = options.nodata_tags is not False
+    dtype = catalogue.image_dtype or inputs.dtype.name
+    settings["image_dtype"] = None if catalogue.channel_axis else dtype
+    if options.nodata is not None:
+        settings["nodata"] = finite_or_none(options.nodata)
     description = Description(
         task,
         list(first.inputs.shape[1:]),
@@ -170,23 +198,12 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
         classes.names,
         list(scale.mean),
         list(scale.std),
-        channel_axis=catalogue.channel_axis,
-        image_dtype=None if catalogue.channel_axis else catalogue.image_dtype or inputs.dtype.name,
         painted_masks=classes.painted,
-        target_names=catalogue.target_names,
         corruption=corruption,
-        rate=catalogue.rate,
-        own_scale=catalogue.own_scale,
-        patches=catalogue.for_patches,
-        spacing=catalogue.spacing,
-        channel_files=catalogue.channel_files,
-        fitting=catalogue.fitting,
-        missing=catalogue.missing,
-        nodata=_finite(options.nodata) if options.nodata is not None else catalogue.nodata,
         mask_values=classes.values,
         unlabelled_value=classes.unlabelled,
-        choices={**catalogue.choices, "objects": bool(options.objects)},
         input_range=quantile_range(measured),
+        **settings,
     )
     if not (task.labelled or task.multi_label):
         some = spread_values(targets, dims)
@@ -195,11 +212,13 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
         description = replace(description, target_mean=list(scale.mean), target_std=list(scale.std))
     key = key.given(task, classes.painted, classes.values, description.choices)
     val, untrained = splits[1] if origin else None, classes.rows_of_untrained
-    return Loaded(train, val, description, catalogue, origin, key, division.record, untrained)
-
-
-def _finite(value: float | None) -> float | None:
-    return None if value is None or math.isnan(value) else value
+    chosen = reading_options(description, options.size) | {"patch": catalogue.patch}
+    part = catalogue.parts["train"]
+    if part.arrays is None and part.files and not formats.is_array(part.files[0]):
+        chosen["channel_axis"] = None  # For such files the option says what their pages are.
+    return Loaded(
+        train, val, description, catalogue, origin, key, division.record, untrained, chosen
+    )
 
 
 def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
@@ -213,12 +232,12 @@ def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
     files += facts.pop("linked_files")
     samples = []
     for name, part in facts.pop("parts").items():
-        own_files = [*dict.fromkeys(part.files or ())]
-        samples.append((name, part.count, len(own_files), part.labels, part.vectors))
-        files += own_files
+        part_files = [*dict.fromkeys(part.files or ())]
+        samples.append((name, part.count, len(part_files), part.labels, part.vectors))
+        files += part_files
     given = {k: v for k, v in values_of(options).items() if k not in COUNTED_BY_OUTCOME}
     given["targets"] = options.targets is not None
-    key = Key.of_files(files, "samples", (samples, facts, given, _finite(options.nodata)))
+    key = Key.of_files(files, "samples", (samples, facts, given, finite_or_none(options.nodata)))
     return replace(key, source=str(path.resolve()))
 
 
@@ -246,7 +265,7 @@ def _checked_samples(
     splits: list[Split], options: ReadOptions, catalogue: Catalogue, origin: str | None
 ) -> Samples:
     """Return the training samples as a step will see them, if the splits are alike."""
-    if catalogue.for_patches:
+    if catalogue.patches:
         cases = open_cases(splits[0], "train", None)
         patch = patch_of(cases, options.patch_edges, catalogue.spacing)
         return PatchSamples(cases, patch, catalogue.missing)

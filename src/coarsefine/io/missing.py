@@ -27,6 +27,11 @@ def nodata_of(options: ReadOptions, like: Description | None) -> float | None:
     return like.missing_value if options.nodata is None and like else options.nodata
 
 
+def finite_or_none(nodata: float | None) -> float | None:
+    """Return the value of missing cells as a run records it. What is not finite needs no record."""
+    return nodata if nodata is not None and math.isfinite(nodata) else None
+
+
 def as_nan(cells: Array, *values: float) -> Array:
     """Return floats, with NaN where `cells` are not finite or have one of `values`."""
     dtype = np.float64 if cells.dtype.name == "float64" else np.float32

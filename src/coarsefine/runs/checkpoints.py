@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from coarsefine.errors import CoarsefineError, describe, warn
 from coarsefine.plan import STORED_NAMES
+from coarsefine.runs.description import RunDescription
 from coarsefine.runs.migrations.checkpoints import (
     CHECKPOINT_VERSION,
     load_released,
@@ -30,17 +31,17 @@ MAPPED_BYTES = 2**30
 @dataclass(frozen=True)
 class CheckpointWriter:
     path: Path
-    identity: dict[str, Any]
+    run: RunDescription
 
     def save(self, state: dict[str, Any]) -> None:
         """Write a checkpoint and keep the one before. The disk never holds more than two."""
+        header = {"format_version": CHECKPOINT_VERSION, "run": asdict(self.run)}
+        header["identity"] = self.run.identity()
         previous = previous_of(self.path)
         previous.unlink(missing_ok=True)
         with atomic_write(self.path) as file:
             try:
-                serialization.save(
-                    {"format_version": CHECKPOINT_VERSION, "identity": self.identity, **state}, file
-                )
+                serialization.save(header | state, file)
             except serialization.UnstorableError as error:
                 raise _unstorable("The run's state", error) from error
             except RuntimeError as error:
@@ -79,8 +80,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
-def match_names(checkpoint: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Make a checkpoint name tensors and layers as `model` does, and return its identity.
+def match_names(checkpoint: dict[str, Any], model: nn.Module) -> RunDescription:
+    """Make a checkpoint name tensors and layers as `model` does, and return its run.
 
     A plan has the names of the model that it was made for, which may have had other wrappers.
     """
@@ -97,7 +98,7 @@ def match_names(checkpoint: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     for replica in replica_states(checkpoint):
         frozen = replica["frozen_head"]
         replica["frozen_head"] = dict(zip(renamed(frozen), frozen.values(), strict=True))
-    return checkpoint["identity"]
+    return RunDescription.from_dict(checkpoint["run"])
 
 
 def previous_of(path: Path) -> Path:

@@ -18,9 +18,10 @@ from coarsefine.runs import ownership
 from coarsefine.runs.checkpoints import previous_of
 from coarsefine.runs.migrations.checkpoints import (
     load_released,
-    with_plain_names,
+    migrate_weights,
     wrote_unmarked_weights,
 )
+from coarsefine.runs.migrations.records import migrate_config, migrate_summary
 from coarsefine.runtime import serialization
 from coarsefine.runtime.files import (
     LOCK,
@@ -31,10 +32,8 @@ from coarsefine.runtime.files import (
     write_json,
     write_text,
 )
-from coarsefine.surgery.extra_state import extra_states
 from coarsefine.surgery.state import State
-from coarsefine.surgery.state_dicts import copy_of_state, load_state, state_of
-from coarsefine.surgery.wrappers import unwrapped
+from coarsefine.surgery.state_dicts import copy_of_state, load_state
 from coarsefine.training.events import Event
 
 FORMAT_VERSION, WEIGHTS_FORMAT = 1, 2
@@ -141,12 +140,7 @@ class RunFolder:
     def _is_weights(self, path: Path) -> bool | None:
         if (verdict := ownership.is_weights(path)) is not False:
             return verdict
-        with suppress(CoarsefineError, OSError, ValueError, LookupError, TypeError):
-            summary = read_json(self.summary) if self.summary.exists() else None
-            last = None if summary else json.loads(self.events.read_bytes().splitlines()[-1])
-            if wrote_unmarked_weights(summary, last and last["event"]):
-                return None
-        return False
+        return None if wrote_unmarked_weights(self.summary, self.events) else False
 
     def remove_run(self) -> None:
         """Remove an earlier run's files, and no others."""
@@ -196,7 +190,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         try:
-            return dict(yaml.safe_load(self.config.read_bytes()))
+            return migrate_config(dict(yaml.safe_load(self.config.read_bytes())))
         except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
             raise CoarsefineError(
                 f"Cannot read {self.config}: {describe(error)}. Restore it from a copy."
@@ -207,10 +201,7 @@ class RunFolder:
             if self.checkpoint.exists():
                 raise CoarsefineError(f"The run in {self.path} has not finished. Resume it first.")
             raise CoarsefineError(f"{self.path} holds no run. Give the folder that train wrote.")
-        summary: dict[str, Any] = read_json(self.summary)
-        if summary["format_version"] > FORMAT_VERSION:
-            raise CoarsefineError(f"{self.path} is from a newer coarsefine. Upgrade to open it.")
-        return summary
+        return migrate_summary(read_json(self.summary, FORMAT_VERSION))
 
     def read_weights(self, model: nn.Module) -> State:
         """Return the run's weights, under the names that `load_state` takes for `model`."""
@@ -228,15 +219,11 @@ class RunFolder:
                 f"Cannot load {self.weights}: {describe(error)}. Restore it from a copy."
             ) from error
         is_marked = ownership.WRITER.items() <= metadata.items()
-        return state if is_marked else with_plain_names(state, state_of(model))
+        return state if is_marked else migrate_weights(state, model)
 
     def load_weights(self, model: nn.Module, weights: State | None = None) -> None:
         """Give the model all of the run's weights, or only those `weights`."""
-        state = weights
-        if state is None:
-            with unwrapped(model) as plain:
-                unstored = extra_states(plain)  # Release 0.1.0 stored none of those.
-            state = unstored | self.read_weights(model)
+        state = self.read_weights(model) if weights is None else weights
         try:
             load_state(model, state, strict=weights is None)
         except Exception as error:

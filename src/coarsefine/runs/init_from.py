@@ -33,24 +33,28 @@ class EarlierRun:
         return Description.from_dict(self.summary["data"])
 
     @property
+    def model(self) -> dict[str, Any]:
+        return self.summary["model"]
+
+    @property
     def split(self) -> StoredSplit:
-        return StoredSplit(self.folder, self.summary["data"])
+        return StoredSplit(self.folder)
 
     def load_into(self, model: nn.Module) -> bool:
         """Copy each tensor whose name and shape the model has. Return whether that was all."""
-        stored, own = self.folder.read_weights(model), state_of(model)
+        stored, current = self.folder.read_weights(model), state_of(model)
         fitting = {
             name: tensor
             for name, tensor in stored.items()
-            if name in own and getattr(own[name], "shape", None) == getattr(tensor, "shape", None)
+            if name in current
+            and getattr(current[name], "shape", None) == getattr(tensor, "shape", None)
         }
         with unwrapped(model) as plain:
             left = [name for name, _ in plain.named_parameters() if name not in fitting]
         if len(left) > len(list(model.parameters())) / 2:
             raise CoarsefineError(
                 f"The run in {self.folder.path} has no weights of the right shape for most of the "
-                f"model, such as {left[0]}. Give the model that it had, "
-                f"{self.summary['model']['name']}."
+                f"model, such as {left[0]}. Give the model that it had, {self.model['name']}."
             )
         if left:
             warn(
@@ -66,6 +70,7 @@ class EarlierRun:
         before = self.summary["samples"], data.task, tuple(data.input_shape[1:])
         if before != (samples, problem.task, problem.grid):
             return problem
-        if config.optimizer is None and not config.adamw_settings and flags.get("optimizer"):
+        is_open = config.optimizer is None and not config.adamw_settings
+        if is_open and flags.get("optimizer") and flags["lr"]:
             config = replace(config, optimizer=flags["optimizer"], lr=CONTINUED_LR * flags["lr"])
         return replace(problem.with_config(config), continues_a_run=True)

@@ -1,6 +1,6 @@
 """Where a run is written and shown, and what an earlier attempt left there."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from os import PathLike
@@ -10,15 +10,20 @@ from typing import Any
 from torch import nn
 
 from coarsefine import methods
+from coarsefine.config.options import from_values, values_of
+from coarsefine.config.restoration import RESTORATIONS, Restoration
 from coarsefine.config.training import TrainConfig
+from coarsefine.config.tuning import Tuning
 from coarsefine.data.fingerprints import SplitRecord
+from coarsefine.data.store import one_store
 from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.report.progress import display
 from coarsefine.report.tensorboard import TensorBoardLogger
 from coarsefine.runs.checkpoints import load_checkpoint, match_names
+from coarsefine.runs.description import RunDescription
 from coarsefine.runs.folder import RunFolder
+from coarsefine.runs.resuming import completed_options
 from coarsefine.runs.split import write_split
-from coarsefine.runs.stored import StoredSettings
 from coarsefine.runtime.distributed import ProcessGroup, process_group
 from coarsefine.runtime.files import locked, write_text
 from coarsefine.training.events import Listener, Log, as_listener
@@ -27,8 +32,13 @@ from coarsefine.training.events import Listener, Log, as_listener
 class RunOutput(ExitStack):
     """Entering it locks and checks the run folder. All ranks enter, and only the first writes."""
 
-    def __init__(self, config: TrainConfig, recovers: bool = True) -> None:
-        """Unless it `recovers`, a divergence ends the run: a trial must keep its learning rate."""
+    def __init__(
+        self, config: TrainConfig, recovers: bool = True, given: Mapping[str, Any] | None = None
+    ) -> None:
+        """`given` has the options that the user named, and by default all of `config`.
+
+        Unless it `recovers`, a divergence ends the run: a trial must keep its learning rate.
+        """
         super().__init__()
         self.recovers = recovers
         self._config, self._group = config, process_group(config.tuning_or_default)
@@ -41,37 +51,39 @@ class RunOutput(ExitStack):
             raise CoarsefineError(
                 "init_from is the folder that out would replace. Choose another out."
             )
-        self._tensorboard = _tensorboard(config.tensorboard, self.folder)
+        self.options = dict(values_of(config) if given is None else given)
+        """Once it has been entered, these include the stored values of those that were left out."""
         self._is_locked = False
         self.checkpoint: dict[str, Any] | None = None
         """The state to resume from. Only the first rank has it."""
-        self.stored: StoredSettings | None = None
-        """The settings of the run that is being resumed, on every rank."""
+        self.stored: RunDescription | None = None
+        """The run that is being resumed, on every rank."""
         self.has_only_results = False
         """Whether that run has finished, and its checkpoint is missing or damaged."""
 
     def __enter__(self) -> "RunOutput":
         try:
             self.stored, self.has_only_results = self._group.run_on_leader(self._claim)
+            if self.stored is not None and self.folder is not None:
+                self.options = completed_options(self.options, self.stored, self.folder.path)
+                self._config = _config_of(self.options, self._config.tuning_or_default)
+            self._tensorboard = _tensorboard(self._config.tensorboard, self.folder)
+            self.enter_context(one_store())
         except BaseException:
             self.close()
             raise
         return self
 
-    def resolved_config(self, left_out: Collection[str] = ()) -> TrainConfig:
-        """Return the config with any stored settings, its method made and its budget checked."""
-        config = (
-            self._config if self.stored is None else self.stored.complete(self._config, left_out)
-        )
+    def resolved_config(self) -> TrainConfig:
+        """Return the config with any stored options, its method made and its budget checked."""
         if not self.has_only_results:
-            config.check_budget()
-        return replace(config, method=methods.resolve(config.method))
+            self._config.check_budget()
+        return replace(self._config, method=methods.resolve(self._config.method))
 
     def match_names(self, model: nn.Module, group: ProcessGroup) -> None:
         """Make the run that is being resumed suit the wrappers that `model` has now."""
         if self.stored is not None:
-            identity = group.run_on_leader(lambda: match_names(self.checkpoint or {}, model))
-            self.stored = replace(self.stored, identity=identity)
+            self.stored = group.run_on_leader(lambda: match_names(self.checkpoint or {}, model))
 
     def listeners(self, stack: ExitStack) -> list[Listener]:
         """Return what is to be given each event, open for as long as `stack` is."""
@@ -82,10 +94,8 @@ class RunOutput(ExitStack):
             listeners.append(stack.enter_context(self._tensorboard))
         return listeners
 
-    def begin(
-        self, config_file: dict[str, Any], split: SplitRecord | None, log: Log, has_changed: bool
-    ) -> None:
-        """Start writing, once the run has passed its checks. A resumed one may have changed."""
+    def begin(self, run: RunDescription, split: SplitRecord | None, log: Log) -> None:
+        """Start writing, once the run has passed its checks."""
         folder = self.folder
         assert folder is not None
         if not self._is_locked:  # The folder is new, and another run may have had the same idea.
@@ -95,8 +105,8 @@ class RunOutput(ExitStack):
             )
         if self.checkpoint is None:
             folder.remove_run()
-        if self.checkpoint is None or has_changed:
-            folder.write_config(config_file)
+        if self.stored is None or run.options["lr"] != self.stored.options["lr"]:
+            folder.write_config(run.config_file())
         if split is not None:
             write_split(folder, split)
         self.checkpoint = None
@@ -125,7 +135,7 @@ class RunOutput(ExitStack):
         if isinstance(error, DamagedSampleError) and not is_noted:
             folder.append({"event": "damaged", "message": str(error)})
 
-    def _claim(self) -> tuple[StoredSettings | None, bool]:
+    def _claim(self) -> tuple[RunDescription | None, bool]:
         """Return the values of `stored` and `has_only_results`."""
         if (folder := self.folder) is None:
             return None, False
@@ -147,9 +157,16 @@ class RunOutput(ExitStack):
             )
             return None, True
         self.push(self._note_damage)
-        return StoredSettings(
-            checkpoint["identity"], checkpoint["events"][0], folder.failures()
-        ), False
+        return RunDescription.from_dict(checkpoint["run"]), False
+
+
+def _config_of(options: dict[str, Any], given: Tuning) -> TrainConfig:
+    """Return the config of a resumed run, whose ranks have already met as `given` says."""
+    nested = {"tuning": from_values(Tuning, options | {"data_parallel": given.data_parallel})}
+    config = from_values(TrainConfig, nested | options)
+    if options["task"] not in RESTORATIONS:
+        return config
+    return replace(config, task=from_values(Restoration, options | {"kind": options["task"]}))
 
 
 def _tensorboard(option: bool | str | Path, folder: RunFolder | None) -> TensorBoardLogger | None:

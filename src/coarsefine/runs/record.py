@@ -1,18 +1,26 @@
-"""What a run writes down about its set-up: the facts in its summary, and its config.yaml."""
+"""Describes a run that has been set up."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
 from coarsefine import methods
-from coarsefine.config.options import flags_of, identity_of
+from coarsefine.config.options import flag_values, identity_of
+from coarsefine.data.augment import Augment
 from coarsefine.data.fingerprints import SplitRecord
+from coarsefine.data.samples import Samples
+from coarsefine.errors import format_shape
 from coarsefine.io.description import Description
 from coarsefine.planning.batch_size import given_batch_size
+from coarsefine.runs.description import RunDescription
 from coarsefine.runs.setup import Setup
 from coarsefine.runtime.devices import device_name
+from coarsefine.runtime.files import to_json
+from coarsefine.surgery.state import model_identity
+from coarsefine.surgery.state_dicts import state_of
+from coarsefine.tasks.problem import Problem
 from coarsefine.version import __version__
 
 
@@ -21,42 +29,36 @@ class CommandRecord:
     """What the command knows of a run, and `fit` does not."""
 
     flags: dict[str, Any]
+    choices: dict[str, Any]
+    """The values that the command has chosen for the options of reading and augmenting."""
     description: Description
     model: dict[str, Any]
-    patch: list[int] | None
-    reading_seconds: float
-    reading_warnings: list[str]
+    """The model's name, and a built-in network's arguments."""
     split: SplitRecord
+    reading_seconds: float = 0.0
+    reading_warnings: Sequence[str] = ()
 
 
-def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
-    """Return the fields that the start event and the summary share."""
+def describe_run(
+    setup: Setup, command: CommandRecord | None = None, thorough: bool = True
+) -> RunDescription:
+    """Return a run's description. Unless `thorough`, its checksums cover only a few samples."""
     problem, model = setup.problem, setup.replica.model
+    data = _data_in_python(problem) if command is None else command.description
+    chosen = _chosen_options(problem, data)
     if command is None:
-        first = problem.train.peek(1)
-        shapes = list(first.inputs.shape[1:]), list(first.targets.shape[1:])
-        corruption, patches = problem.preprocessor.corruption, problem.train.patch is not None
-        data = Description(problem.task, *shapes, corruption=corruption, patches=patches)
-        if scales := problem.objective.spec.scales:
-            data = replace(data, target_std=list(scales))
-        given = zip(first.entries[: first.input_count], problem.example().tensors, strict=False)
-        inputs = [
-            {"key": e.key, "kind": e.kind, "shape": [*x.shape[1:]], "dtype": str(x.dtype)}
-            for e, x in given
-        ]
-        data = replace(data, inputs=inputs)
+        given = flag_values(problem.config, problem.config.tuning_or_default)
+        given |= {"task": data.task_name, "batch_size": given_batch_size(problem)}
+        given["data_parallel"] = given["data_parallel"] or problem.ranks > 1
+        del given["device"], given["tensorboard"]  # In Python, each rank may have its own.
     else:
-        data = command.description
-    patch = problem.config.patch_edges if command is None else command.patch
-    if data.patches:
-        patch = data.input_shape[1:]
-    return {
-        "method": methods.settings(problem.config.method),
-        "model": {"name": type(model).__name__} if command is None else command.model,
+        given, chosen = command.flags, chosen | command.choices
+    given = given | _pinned_options(setup)
+    left_open = [name for name in chosen if name in given and given[name] is None]
+    options = given | {name: value for name, value in chosen.items() if given.get(name) is None}
+    facts = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "data": asdict(data),
-        "patch": patch,
-        "loss": problem.objective.spec.loss,
+        "patch": data.input_shape[1:] if data.patches else chosen["patch"],
         "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
         "batch_size": setup.batch_sizes.step,
         "evaluation_batch_size": setup.batch_sizes.whole,
@@ -64,37 +66,89 @@ def facts_of(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
         "ranks": problem.ranks,
         "threads": torch.get_num_threads(),
         "versions": {"coarsefine": __version__, "torch": str(torch.__version__)},
-        "budget": asdict(problem.config.budget),
     }
+    design = {"name": type(model).__name__} if command is None else command.model
+    return RunDescription(_observed(setup, thorough), options, left_open, data, design, facts)
 
 
-def config_file(setup: Setup, command: CommandRecord | None) -> dict[str, Any]:
-    """Return the contents of config.yaml. Callables that were given to `fit` are left out."""
-    problem, config, tuning = setup.problem, setup.problem.config, setup.replica.tuning
-    weight_decay = config.weight_decay
-    if config.optimizer_name is not None:
-        weight_decay = setup.replica.optimizer.defaults["weight_decay"]
-    corruption = problem.preprocessor.corruption
-    given = config.patch if command is None else command.flags["patch"]
-    settled = {
+def _pinned_options(setup: Setup) -> dict[str, Any]:
+    """Return the options that config.yaml spells out, so that later defaults do not change them."""
+    problem, config = setup.problem, setup.problem.config
+    pinned: dict[str, Any] = {
         "method": methods.settings(config.method),
         "loss": problem.objective.spec.loss,
-        "patch": given if problem.train.patch is None else list(problem.grid),
         "optimizer": config.optimizer_name,
         "lr": setup.replica.updater.peak_lr,
-        "weight_decay": weight_decay,
     }
-    if command is not None:
-        nodata = command.flags["nodata"]  # JSON, through which it goes, has no NaN.
-        return (
-            command.flags | settled | ({"nodata": "nan"} if nodata and math.isnan(nodata) else {})
-        )
+    if config.optimizer_name is not None:
+        pinned["weight_decay"] = setup.replica.optimizer.defaults["weight_decay"]
+    if problem.train.patch is not None:
+        pinned["patch"] = list(problem.grid)
+    return pinned
+
+
+def _chosen_options(problem: Problem, data: Description) -> dict[str, Any]:
+    """Return the values with which the run trains, for options that may have been left out."""
+    config = problem.config
     return {
-        **settled,
-        config.budget.unit: config.budget.amount,
-        "batch_size": given_batch_size(problem),
-        "task": corruption.kind if corruption else problem.task.name,
-        **{name: getattr(config, name) for name in identity_of(config) if name in flags_of(config)},
-        **{name: getattr(tuning, name) for name in flags_of(tuning)},
-        "data_parallel": tuning.data_parallel or problem.ranks > 1,
+        **{name: getattr(config, name) for name in (*identity_of(config), "pretrained")},
+        **data.task_options(),
+        "patch": config.patch_edges,
+        "label_smoothing": config.label_smoothing or 0.0,
+        "average": bool(config.average),
+        "augment": asdict(config.augment) if type(config.augment) is Augment else None,
     }
+
+
+def _data_in_python(problem: Problem) -> Description:
+    first, preprocessor = problem.train.peek(1), problem.preprocessor
+    given = zip(first.entries[: first.input_count], problem.example().tensors, strict=False)
+    data = Description(
+        problem.task,
+        list(first.inputs.shape[1:]),
+        list(first.targets.shape[1:]),
+        corruption=preprocessor.corruption,
+        patches=problem.train.patch is not None,
+        inputs=[
+            {"key": entry.key, "kind": entry.kind, "shape": [*x.shape[1:]], "dtype": str(x.dtype)}
+            for entry, x in given
+        ],
+    )
+    if scales := problem.objective.spec.scales:
+        data = replace(data, target_std=list(scales))
+    if scale := preprocessor.standardiser:
+        data = replace(data, input_mean=list(scale.mean), input_std=list(scale.std))
+    return data
+
+
+def _observed(setup: Setup, thorough: bool) -> dict[str, Any]:
+    """Return `RunDescription.observed`. Its keys are stored and shown in errors: never change one.
+
+    A user-supplied loss or augmentation is left out, as it may be repaired between attempts.
+    """
+    problem, model, optimizer = setup.problem, setup.replica.model, setup.replica.optimizer
+    corruption, augment = problem.preprocessor.corruption, problem.config.augment
+    return {
+        "model": model_identity(model, state_of(model)),  # Its wrappers may change.
+        "training data": _checksum(problem.train, thorough),
+        "validation data": _checksum(problem.val, thorough),
+        "task": problem.task.kind,
+        "corruption": to_json(asdict(corruption)) if corruption else "none",
+        "optimizer": type(optimizer).__name__,
+        **{
+            f"optimizer's {name}": to_json(optimizer.defaults[name])
+            for name in ("momentum", "betas", "weight_decay")
+            if isinstance(optimizer.defaults.get(name), int | float | tuple)
+        },
+        "scheduler": "the default" if problem.config.scheduler is None else "given",
+        "Augment": to_json(asdict(augment)) if isinstance(augment, Augment) else "not used",
+        "standardising": problem.preprocessor.standardiser is not None,
+    }
+
+
+def _checksum(samples: Samples | None, thorough: bool) -> str:
+    if samples is None:
+        return "absent"
+    text = f"{samples.count} samples of {format_shape(samples.peek(1).inputs.shape[1:])}"
+    checksum = samples.checksum(thorough)
+    return text if checksum is None else f"{text} (content {checksum})"

@@ -17,11 +17,10 @@ from coarsefine.executors.pipeline.executor import can_wind_down
 from coarsefine.executors.pipeline.follower import follow
 from coarsefine.runs.checkpoints import CheckpointWriter, check_storable
 from coarsefine.runs.folder import RunFolder
-from coarsefine.runs.identity import check_same_run, run_identity, stored_loss
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
-from coarsefine.runs.record import CommandRecord, config_file, facts_of
-from coarsefine.runs.rescue import DATA, allowed_changes, apply_changes
+from coarsefine.runs.record import CommandRecord, describe_run
+from coarsefine.runs.resuming import apply_changes, resumed_description
 from coarsefine.runs.setup import Setup
 from coarsefine.runs.split import record_of
 from coarsefine.runtime.clock import Stopwatch
@@ -132,26 +131,29 @@ def _run(
         stored = output.stored
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)
         stack.callback(setup.replica.release)
-        facts, (identity, changes) = facts_of(setup, command), _checked_identity(setup, output)
-        if folder and stored and group.run_on_leader(folder.summary.exists):
-            return _finished_run(model, folder, group)
+        run = describe_run(setup, command, thorough=folder is not None)
+        group.check_same(run.identity() | {"evaluations": config.evaluations})
+        if folder and stored:
+            failures = group.run_on_leader(folder.failures)
+            run = resumed_description(stored, run, failures, folder.path)
+            if group.run_on_leader(folder.summary.exists):
+                return _finished_run(model, folder, group)
 
         # Plan, or take up the stored plan.
         log = Log(output.listeners(stack) if group.is_leader else [])
         with extra_state_preserved(model) if stored is None else nullcontext():
-            state = _first_state(setup, output, log, facts)
+            state = _first_state(setup, output, log, run.facts())
         if stored is not None:
-            apply_changes(state, stored.identity, changes)
+            apply_changes(state, stored, run)
         state.clock.phases["reading"] += reading.seconds + (
             command.reading_seconds if command else 0
         )
 
         # Train.
         if folder is not None:
-            settings = config_file(setup, command)
-            group.run_on_leader(lambda: output.begin(settings, split, log, "lr" in changes))
+            group.run_on_leader(lambda: output.begin(run, split, log))
             output.enter_context(deferred())
-        writer = None if folder is None else CheckpointWriter(folder.checkpoint, identity)
+        writer = None if folder is None else CheckpointWriter(folder.checkpoint, run)
         try:
             summary = train_with_recovery(state, writer, output.recovers)
         except DivergedError:
@@ -168,7 +170,7 @@ def _run(
     # Write, now that the model has its own shapes and device again.
     def write() -> dict[str, Any]:
         warnings = [*(command.reading_warnings if command else ()), *log.events[0]["warnings"]]
-        return output.finish(model, summary | facts | {"warnings": warnings}, log)
+        return output.finish(model, summary | run.facts() | {"warnings": warnings}, log)
 
     return _as_run(group.run_on_leader(write), folder)
 
@@ -184,30 +186,6 @@ def _split(
     earlier = problem.config.init_from and RunFolder(problem.config.init_from)
     problem = replace(problem, val=None) if data.val is data.train else problem
     return record_of(problem, output.folder if output.stored else earlier or None)
-
-
-def _checked_identity(setup: Setup, output: RunOutput) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the run's identity, and what in it has been changed to rescue the run.
-
-    It must be the same on all ranks, and otherwise as it was stored.
-    """
-    problem, folder, stored, changes = setup.problem, output.folder, output.stored, {}
-    identity = run_identity(setup.replica, problem, setup.batch_sizes.step, folder is not None)
-    problem.group.check_same(identity | {"evaluations": problem.config.evaluations})
-    if folder is not None and stored is not None:
-        if problem.config.optimizer_name is not None:
-            # No option sets these, and they come back with the optimizer's state.
-            chosen = stored.identity.keys() & {"optimizer's betas", "optimizer's momentum"}
-            identity |= {name: stored.identity[name] for name in chosen}
-        if None in (stored.identity.get("built-in loss"), identity["built-in loss"]):
-            # A loss of the user's own cannot be compared, and may have been repaired.
-            identity["built-in loss"] = stored_loss(stored.identity)
-        for name in DATA:  # A checksum that was not stored cannot be compared.
-            if identity[name].partition(" (content")[0] == stored.identity[name]:
-                identity[name] = stored.identity[name]
-        changes = allowed_changes(stored.failures, stored.identity, identity)
-        check_same_run(stored.identity | changes, identity, folder.path)
-    return identity, changes
 
 
 def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any]) -> TrainingState:

@@ -76,12 +76,12 @@ class StoredSplit:
     """A run's split, for reading its data again."""
 
     folder: RunFolder
-    description: dict[str, object]
-    """Of the run's data, as it is stored."""
+    description: object = None
     is_resumed: bool = False
 
     def record(self, splitter: Splitter) -> SplitRecord | None:
-        if record := read_split(self.folder):
+        folder = self.folder
+        if record := read_split(folder):
             return record
-        flags = self.folder.read_config()
-        return split_before_records(splitter, self.description, flags, self.is_resumed)
+        stored_in = folder.checkpoint if self.is_resumed else folder.summary
+        return split_before_records(splitter, stored_in, folder.read_config(), self.is_resumed)

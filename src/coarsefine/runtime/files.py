@@ -83,14 +83,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read one of our own JSON files, all of which have a `format_version`."""
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    """Read one of our JSON files, unless its `format_version` is newer than we know."""
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise CoarsefineError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
     if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
         raise CoarsefineError(f"{path} was not written by coarsefine. Choose another folder.")
+    if stored["format_version"] > newest_version:
+        raise CoarsefineError(f"{path} is from a newer coarsefine. Upgrade to open it.")
     return stored
 
 

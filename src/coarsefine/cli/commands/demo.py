@@ -18,7 +18,6 @@ from coarsefine.comparison.trials import Workload
 from coarsefine.config.comparison import CompareOptions
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.standardise import Standardiser
-from coarsefine.errors import check_positive
 from coarsefine.io.description import Description
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import Run, train_model
@@ -53,7 +52,6 @@ def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def run(options: DemoOptions) -> None:
-    check_positive("seconds", options.seconds)
     out = Path(options.out or tempfile.mkdtemp(prefix="coarsefine-demo-")).expanduser()
     check_folder(out)
     print_status(

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.inheriting import inherited_reading
 from coarsefine.cli.options import ModelOptions
+from coarsefine.cli.parsing import refuse_code
 from coarsefine.cli.workload import assemble
-from coarsefine.config.options import flags_of
+from coarsefine.config.options import from_values
 from coarsefine.config.reading import ReadOptions
-from coarsefine.config.training import PlanOptions, Recipe, RunOptions, TrainConfig
+from coarsefine.config.training import TrainConfig
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import format_shape, noted_warnings
 from coarsefine.io.description import Description
@@ -17,53 +19,43 @@ from coarsefine.report.formatting import metrics_line
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.output import RunOutput
-from coarsefine.runs.record import CommandRecord
 from coarsefine.runs.run import train_model
 from coarsefine.runs.split import StoredSplit
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.training.preparation import TrainingData
 
-NOT_STORED = ("out", "resume", "overwrite")
 
-
-def run(
-    path: Path,
-    plan: PlanOptions,
-    model: ModelOptions,
-    recipe: Recipe,
-    options: RunOptions,
-    reading: ReadOptions,
-    tuning: Tuning,
-) -> None:
+def run(path: Path, given: dict[str, Any]) -> None:
     # What needs no data is checked before the data is read.
-    with RunOutput(TrainConfig.of(plan, recipe, options, tuning=tuning)) as output:
-        config, folder = output.resolved_config(), output.folder
+    config = from_values(TrainConfig, given | {"tuning": from_values(Tuning, given)})
+    with RunOutput(config, given=given) as output:
+        stored, folder = output.stored, output.folder
         assert folder is not None
+        if stored is not None:
+            refuse_code(stored.options, given)
+        config = output.resolved_config()
+        model = from_values(ModelOptions, output.options)
+        reading = from_values(ReadOptions, output.options)
         if output.has_only_results:
             return _print_outcome(folder, had_finished=True)
-        had_finished = options.resume and folder.summary.exists()
-        earlier, split = None, None
+        had_finished = config.resume and folder.summary.exists()
+        earlier, split, tuning = None, None, config.tuning_or_default
         print_status(f"Reading {path}")
         with Stopwatch() as loading, noted_warnings() as warnings:
-            if output.stored is not None:
-                split = StoredSplit(folder, output.stored.start["data"], is_resumed=True)
-            elif options.init_from:
-                earlier = EarlierRun.open(options.init_from)
+            if stored is not None:
+                split = StoredSplit(folder, is_resumed=True)
+            elif config.init_from:
+                earlier = EarlierRun.open(config.init_from)
                 split, reading = earlier.split, inherited_reading(earlier, path, reading, tuning)
-            workload, description, design, patch, key, notes, samples = assemble(
-                path, model, config, reading, output.stored, earlier, split
+            workload, record, key, notes = assemble(
+                path, model, config, reading, stored, earlier, split
             )
-        _describe(workload.data, description, design["name"])
+        _describe(workload.data, record.description, record.model["name"])
         for note in notes:
             print_status(note)
-        groups = plan, options, model, recipe, reading, tuning
-        flags = {name: getattr(group, name) for group in groups for name in flags_of(group)}
-        flags = {name: value for name, value in flags.items() if name not in NOT_STORED}
-        record = CommandRecord(
-            flags, description, design, patch, loading.seconds, warnings, samples
-        )
-        config = TrainConfig.of(config, workload.recipe)
+        record = replace(record, reading_seconds=loading.seconds, reading_warnings=warnings)
         data = replace(workload.data, key=key)
+        config = TrainConfig.of(workload.recipe)
         train_model(workload.model(config.seed), data, config, output, record)
     return _print_outcome(folder, had_finished)
 

@@ -33,8 +33,6 @@ def catalogue_of(
 
     `groups` are the arrays that the option `group` names, and `files` has each sample's file.
     """
-    if options.size is not None and like is None:
-        raise CoarsefineError("--size is for image files. Arrays are read at their own size.")
     if options.own_scale:
         raise CoarsefineError("--own-scale is for a folder with a file for each sample.")
     if options.spacing is not None:
@@ -68,6 +66,8 @@ def catalogue_of(
             )
         y = y if names is None else np.searchsorted(names, y[:])
         x = channels_first(x, axis)
+        if like is None and options.size not in (None, list(x.shape[2:])):
+            raise CoarsefineError("--size is for image files. Arrays are read at their own size.")
         if restoring:
             y = channels_first(y, _target_channel_axis(y, x, axis))
         elif y.ndim == x.ndim and (axis == "last" or y.shape[1:] == (*x.shape[2:], 1)):
@@ -87,16 +87,15 @@ def catalogue_of(
         )
         own_files = files[split] if files else None
         parts[split] = replace(part, arrays=(x, y), groups=numbers, files=own_files)
-    choices = {"unpack": options.unpack is not False}
     return Catalogue(
         layout,
         parts,
         kind,
         names,
-        axis,
+        channel_axis=axis,
         missing=nodata is not None,
-        choices=choices,
-        for_patches=as_cases,
+        choices={"unpack": options.unpack is not False},
+        patches=as_cases,
     )
 
 

@@ -50,7 +50,7 @@ def find(
         channels = [file for files in channel_files.values() for file in files]
         warn_of_unread(root, [*images, *masks, *channels, *found.unused])
 
-    labels = decathlon.Labels() if options.pads_volumes else decathlon.read_labels(root)
+    labels = decathlon.read_labels(root) if options.dataset_json else decathlon.Labels()
     if options.own_scale is None:
         options = options.filled_in({"unit_channels": decathlon.unit_channels(root)})
     form = Format.common_to(images, options, like, store, channel_files)
@@ -75,7 +75,6 @@ def find(
         ignore_index=_tagged_label(masks[0])
         if labels.ignore_index is None
         else labels.ignore_index,
-        for_patches=stacking.patches,
         channel_files=bool(channel_files),
         choices={"masks_beside": found.are_beside},
     )

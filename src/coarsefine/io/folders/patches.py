@@ -60,7 +60,7 @@ def find(
     if paired:
         input_format = oriented_like_partners(input_format, all_pairs, options, store)
         options = replace(options, exif=input_format.exif)
-    if like is None and not options.pads_volumes:
+    if like is None:
         input_format.refuse_missing_cells()
     warn_of_mixed_spacings(input_format)
     targets = [file for _, file in all_pairs]

@@ -68,7 +68,7 @@ class Format:
         channel_files: Mapping[Path, Sequence[Path]] | None = None,
     ) -> "Format":
         """Return the format of `files`, from their headers. One colour image makes all colour."""
-        axis = _asked_axis(options, files)
+        axis: str | None = options.channel_axis
         if formats.is_array(files[0]):
             first = npy.load(files[0])[None]
             if like is not None:
@@ -90,6 +90,7 @@ class Format:
         rate, others = _common_rate(headers, like)
         channels = max(header.channels for header in headers.values())
         alpha = not channel_files and _keeps_alpha(headers, options.alpha, axis, store or Store())
+        tags = {file: float(h.nodata) for file, h in headers.items() if h.nodata is not None}
         found = cls(
             first_header.kind,
             channels + 1 if alpha else channels,
@@ -99,16 +100,16 @@ class Format:
             rate,
             {f: h.spacing for f, h in headers.items() if h.spacing and h.kind != "recording"},
             channel_files,
-            {file: float(h.nodata) for file, h in headers.items() if h.nodata is not None},
+            {} if options.nodata_tags is False else tags,
             other_rates=frozenset(others),
             alpha=alpha,
             exif=options.exif is not False,
         )
         return found if like is None else found._conforming(like, files[0])
 
-    def with_missing_cells(self, nodata: float | None, reads_tags: bool) -> "Format":
+    def with_missing_cells(self, nodata: float | None) -> "Format":
         """Return the format that decodes missing cells as NaN, if any are to be expected."""
-        if nodata is None and not (reads_tags and self.tags):
+        if nodata is None and not self.tags:
             return self
         dtype = as_nan(np.zeros(1, self.dtype)).dtype.name
         nodata = math.nan if nodata is None else nodata
@@ -136,7 +137,7 @@ class Format:
     def settings(self) -> tuple[object, ...]:
         """All that decides a decoded sample, beside its file."""
         stored = self.kind, self.channels, self.dtype, self.axis
-        return *stored, self.rate, self.nodata, self.alpha, self.exif
+        return *stored, self.rate, self.nodata, self.alpha, self.exif, bool(self.tags)
 
     @property
     def choices(self) -> dict[str, object]:
@@ -240,13 +241,6 @@ class Format:
                 f"{like.image_dtype} images. Save it at that bit depth."
             )
         return replace(self, channels=channels)
-
-
-def _asked_axis(options: ReadOptions, files: Sequence[Path]) -> str | None:
-    """Return the option `channel_axis`. What a run records of it holds only for .npy files."""
-    return (
-        options.channel_axis if formats.is_array(files[0]) or not options.axis_is_stored else None
-    )
 
 
 def check_values(cells: Array, path: Path) -> None:

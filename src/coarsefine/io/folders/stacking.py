@@ -27,7 +27,7 @@ from coarsefine.io.folders.spacings import (
     resampled_grids,
     warn_of_mixed_spacings,
 )
-from coarsefine.io.missing import nodata_of
+from coarsefine.io.missing import finite_or_none, nodata_of
 from coarsefine.io.preprocessing import Preprocessing
 
 MAX_PADDING = 8
@@ -55,9 +55,8 @@ class Stacking(Preprocessing):
         has_masks: bool = False,
     ) -> "Stacking":
         """Return the stacking that suits the files, or the trained model that `like` describes."""
-        is_of_older_run = options.pads_volumes or (like is not None and like.missing is None)
         if not (like and like.corruption):
-            form = form.with_missing_cells(nodata_of(options, like), not is_of_older_run)
+            form = form.with_missing_cells(nodata_of(options, like))
         dims = len(next(iter(form.grids.values())))
         grid = None
         if (size := options.size) is not None:
@@ -124,7 +123,7 @@ class Stacking(Preprocessing):
         )
 
     def stack(self, files: Sequence[Path], store: Store) -> Array:
-        """Return the samples as one array, which is kept for later runs."""
+        """Return the samples as one array, which is cached for later runs."""
         first = next(iter(self.form.grids))
 
         def make(allocator: Allocator) -> list[Array]:
@@ -146,7 +145,7 @@ class Stacking(Preprocessing):
         return store.cached_arrays(key, self._bytes_of(files), make)[0]
 
     def each_sample(self, files: Sequence[Path], store: Store) -> Sequence[Sample]:
-        """Return the samples one by one: still in their files, or else decoded and kept."""
+        """Return the samples one by one: still in their files, or else decoded and cached."""
         if lazy := all_or_none(map(self.lazy_sample, files)):
             return lazy
         values = self.form.channels * sum(math.prod(self.grid_of(file)) for file in files)
@@ -170,18 +169,25 @@ class Stacking(Preprocessing):
 
     def described(self, catalogue: Catalogue) -> Catalogue:
         """Return `catalogue` with the facts of how its files are read."""
-        catalogue = replace(catalogue, channel_axis=self.form.channel_axis, rate=self.form.rate)
-        choices = self.form.choices | {"unit_channels": [*self.unit_channels]}
-        catalogue = replace(catalogue, choices={**catalogue.choices, **choices})
-        if self.form.nodata is not None:
-            tag, *others = {self.form.tags.get(file) for file in self.form.grids}
-            catalogue = replace(catalogue, missing=True, image_dtype=self.form.stored_dtype)
-            if tag is not None and math.isfinite(tag) and not others:
-                catalogue = replace(catalogue, nodata=tag)
-        spacing = list(self.spacing) if self.spacing else None
+        form, fitting = self.form, None
         if not self.patches and (self.grid is not None or self.resizes):
-            catalogue = replace(catalogue, fitting="resize" if self.resizes else "pad")
-        return replace(catalogue, spacing=spacing, own_scale=self.own_scale, padded=self.pads)
+            fitting = "resize" if self.resizes else "pad"
+        tag, *other_tags = {form.tags.get(file) for file in form.grids}
+        has_one_tag = form.nodata is not None and not other_tags
+        return replace(
+            catalogue,
+            channel_axis=form.channel_axis,
+            image_dtype=form.stored_dtype,
+            rate=form.rate,
+            own_scale=self.own_scale,
+            patches=self.patches,
+            spacing=list(self.spacing) if self.spacing else None,
+            fitting=fitting,
+            padded=self.pads,
+            missing=form.nodata is not None,
+            nodata=finite_or_none(tag) if has_one_tag else None,
+            choices=catalogue.choices | form.choices | {"unit_channels": [*self.unit_channels]},
+        )
 
     def _bytes_of(self, files: Sequence[Path]) -> int:
         cell = 4 * self.form.channels if self.own_scale else self.form.cell_bytes
@@ -196,7 +202,7 @@ class Stacking(Preprocessing):
 
 
 def _wants_patches(grids: dict[Path, Grid], options: ReadOptions) -> bool:
-    if options.patch is not None or options.size is not None or options.pads_volumes:
+    if options.patch is not None or options.size is not None:
         return options.patch is not None
     shapes = set(grids.values())
     return len(shapes) > 1 or math.prod(shapes.pop()) > WHOLE_CELLS
@@ -205,8 +211,6 @@ def _wants_patches(grids: dict[Path, Grid], options: ReadOptions) -> bool:
 def _spacing(form: Format, options: ReadOptions, like: Description | None) -> Spacing | None:
     if like is not None:
         return tuple(like.spacing) if like.spacing else None
-    if options.pads_volumes:
-        return None
     if options.size is not None and options.spacing is None and form.spacings:
         # The size counts each file's own cells.
         warn_of_mixed_spacings(form, " --spacing would do that.")

@@ -16,12 +16,21 @@ from coarsefine.io.catalogue import Part
 from coarsefine.io.groups import groups_of
 from coarsefine.io.paths import normalised
 from coarsefine.io.splits import Splitter
+from coarsefine.runs.migrations.checkpoints import load_released
+from coarsefine.runtime.files import read_json
 
 
 def split_before_records(
-    splitter: Splitter, description: Mapping[str, Any], flags: Mapping[str, Any], is_resumed: bool
+    splitter: Splitter, stored_in: Path, flags: Mapping[str, Any], is_resumed: bool
 ) -> SplitRecord | None:
-    """Return what the run has trained on, if `splitter` has the data that the run had."""
+    """Return what the run has trained on, if `splitter` has the data that the run had.
+
+    Its description is `stored_in` its checkpoint if it is being resumed, and else in its summary.
+    """
+    if is_resumed:
+        description = load_released(stored_in, mmap=True)["events"][0]["data"]
+    else:
+        description = read_json(stored_in, 1)["data"]
     parts, given = splitter.catalogue.parts, splitter.catalogue.validation
     if "split_digest" not in description:
         return None
