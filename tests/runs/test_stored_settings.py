@@ -253,5 +253,5 @@ def test_volumes_from_before_resampling_are_still_padded(tmp_path):
     options = migrate(state, path)["run"]["options"] | {"val_fraction": 0}
     loaded = read(tmp_path, **asdict(from_values(ReadOptions, options)))
     inputs, task = loaded.train[0], loaded.description.task
-    assert (task.classes, task.ignored) == (2, None)
+    assert (task.classes, task.ignored) == (2, 255)  # The padding, and not the label 1.
     assert inputs[:, 0, :, 0, 0].tolist() == [[0, *[9] * 6, 0], [10] * 8, [11] * 8]

@@ -179,7 +179,7 @@ class Recipe(TargetOptions):
         return self.tuning or Tuning()
 
     @property
-    def own_loss(self) -> "Callable[..., torch.Tensor] | None":
+    def user_loss(self) -> "Callable[..., torch.Tensor] | None":
         """The user-supplied loss, or None for a built-in one."""
         return self.loss if callable(self.loss) else None
 

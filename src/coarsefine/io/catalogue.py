@@ -7,7 +7,7 @@ from pathlib import Path
 from coarsefine.data.columns import Column, stacked
 from coarsefine.data.rows import Array, Rows
 from coarsefine.io.read_settings import ReadSettings
-from coarsefine.tasks.task import TORCH_IGNORE
+from coarsefine.tasks.base import TORCH_IGNORE
 
 PADDING = TORCH_IGNORE
 """The label around a mask that was padded to the common grid."""

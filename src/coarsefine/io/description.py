@@ -10,8 +10,9 @@ from coarsefine.data.standardise import Standardiser
 from coarsefine.grids.level import Grid
 from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.io.read_settings import ReadSettings
+from coarsefine.tasks.base import KnownTargets, Task
+from coarsefine.tasks.kinds import task_from
 from coarsefine.tasks.restoration.corruption import Corruption
-from coarsefine.tasks.task import KnownTargets, Task
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Description(ReadSettings):
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
         corruption = stored["corruption"] and Corruption(**stored["corruption"])
-        return cls(**{**stored, "task": Task(**stored["task"]), "corruption": corruption})
+        return cls(**{**stored, "task": task_from(stored["task"]), "corruption": corruption})
 
     def reading(self, options: ReadOptions) -> ReadOptions:
         """Return `options`, completed so that new files are read as the run's were."""

@@ -42,13 +42,15 @@ from coarsefine.io.missing import finite_or_none, has_recurring_nan
 from coarsefine.io.paths import all_files
 from coarsefine.io.read_settings import DEFAULT_CHOICES
 from coarsefine.io.splits import Division, Splitter
+from coarsefine.tasks.choice import infer_kind
+from coarsefine.tasks.kinds import task_from
+from coarsefine.tasks.multi_label import MULTI_LABEL
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.pairs import (
     check_same_form,
     choose_corruption,
     degraded,
 )
-from coarsefine.tasks.task import MULTI_LABEL, Task, infer_kind
 
 FLOAT_RANGE = 1e18
 RUN_FILE = re.compile(r".*\.(pt|safetensors|jsonl|html|yaml|partial)|summary\.json|split\.npz")
@@ -173,7 +175,7 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     samples = _checked_samples(splits, options, catalogue, origin)
     first = samples.peek(1)
     asked = "field" if corruption else options.task or catalogue.kind
-    task = Task(infer_kind(samples, asked), multi_label=asked == MULTI_LABEL)
+    task = task_from({"kind": infer_kind(samples, asked), "multi_label": asked == MULTI_LABEL})
     key = key.given(corruption, [tuple(tensor.shape) for tensor in first.tensors])
     classes = read_classes(task, splits, catalogue, options, store, key)
     task, splits = classes.task, classes.splits

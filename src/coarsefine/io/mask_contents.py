@@ -15,7 +15,7 @@ from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.grids.windows import Box, box_of
 from coarsefine.io.catalogue import Split
-from coarsefine.tasks.task import VOID
+from coarsefine.tasks.label_values import VOID
 
 LOOKED_AT_MASKS, LOOKED_AT_CELLS = 32, 2**25
 MOSTLY, SURROUNDS = 0.75, 0.75

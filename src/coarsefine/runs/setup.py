@@ -26,10 +26,10 @@ from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.recipe import choose_recipe, choose_schedule, is_usual_recipe
 from coarsefine.runtime.clock import Clock
+from coarsefine.tasks.pictures import previews
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import Evaluator, last_small_patches
 from coarsefine.training.events import Log
-from coarsefine.training.previews import previews
 from coarsefine.training.stages import StageController, TimedPlan
 from coarsefine.training.state import TrainingState
 

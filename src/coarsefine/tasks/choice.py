@@ -51,7 +51,7 @@ def inferred_task(
                 "are read as numbers to regress. Set the task (--task) to classify or regress."
             )
     task = task_of(train, asked, output_shape)
-    if task.multi_label and config.own_loss is None:
+    if task.multi_label and config.user_loss is None:
         some = train.peek(8).targets
         if (some < 0).any() or (some > 1).any():
             raise CoarsefineError(
@@ -59,7 +59,7 @@ def inferred_task(
                 f"{some.nan_to_num().max():g}. For class numbers use the task classify or segment."
             )
     # Under a user-supplied loss this only adds metrics, so it is safe to guess.
-    if asked is None and config.own_loss and is_like_output and not task.labelled:
+    if asked is None and config.user_loss and is_like_output and not task.labelled:
         return task_from({"kind": task.kind, "multi_label": _are_binary(train.peek(8).targets)})
     return task
 
@@ -151,7 +151,7 @@ def check_options(config: TrainConfig, task: Task) -> None:
             )
         if config.label_smoothing and name not in losses.SMOOTHED:
             raise CoarsefineError(f"The loss {name} takes no label_smoothing. Leave that out.")
-    if config.label_smoothing and config.own_loss is not None:
+    if config.label_smoothing and config.user_loss is not None:
         raise CoarsefineError(
             "label_smoothing is for the default loss. Leave it out and smooth in your own, as "
             f"CrossEntropyLoss(label_smoothing={config.label_smoothing}) does."

@@ -12,7 +12,7 @@ def class_weights(recipe: Recipe, task: Task, train: Samples) -> tuple[float, ..
     """Return each class's weight in the loss. Balanced ones are inverse to the classes' counts."""
     if (given := recipe.class_weights) is None:
         return None
-    if not task.labelled or task.classes is None or recipe.own_loss or recipe.loss == "dice":
+    if not task.labelled or task.classes is None or recipe.user_loss or recipe.loss == "dice":
         raise CoarsefineError(
             "class_weights is for classes and label maps under cross-entropy, dice-ce or focal. "
             "Leave it out, or weight the classes in a loss of your own."

@@ -19,7 +19,7 @@ def find_ignored_label(
     task: Task, labels: set[int], recipe: Recipe, output: Any, batch: Batch
 ) -> tuple[Task, int]:
     """Return the task with its ignored label, and the label to show the loss in its place."""
-    loss, ignored = recipe.own_loss, recipe.ignore_index
+    loss, ignored = recipe.user_loss, recipe.ignore_index
     usual = task.default_ignore_index(labels)
     if loss is None:
         task = replace(task, ignore_index=usual if ignored is None else ignored)

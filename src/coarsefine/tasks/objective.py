@@ -55,7 +55,7 @@ class Objective:
 
     def __init__(self, recipe: Recipe, spec: TaskSpec, device: torch.device) -> None:
         self.spec, self.task = spec, spec.task
-        loss = recipe.own_loss
+        loss = recipe.user_loss
         if isinstance(loss, nn.Module) and any(x.device != device for x in tensors(loss).values()):
             loss = copy.deepcopy(loss).to(device)
         self.users_loss = loss

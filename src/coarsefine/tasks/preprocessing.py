@@ -64,7 +64,7 @@ class Preprocessor:
     def targets(self, targets: Tensor, task: Task) -> Tensor:
         """Return stored targets as the loss receives them."""
         targets = to_device(targets, self.device)
-        return task.cast(targets, self._float_type(targets), self.config.own_loss is not None)
+        return task.cast(targets, self._float_type(targets), self.config.user_loss is not None)
 
     def cast(self, stored: Batch) -> Batch:
         """Return all but the first target on the device. Fields and floats get the model's type."""

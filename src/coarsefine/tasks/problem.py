@@ -151,10 +151,10 @@ def check_problem(
         samples.set_entries(entries)
     example = preprocessor.batch(Batch(stored.tensors, entries), task)
     targets = example.targets
-    if len(entries) - example.input_count > 1 and config.own_loss is None:
+    if len(entries) - example.input_count > 1 and config.user_loss is None:
         raise CoarsefineError("With several targets, give a loss of your own, which gets them all.")
     aligned = task.align(output, example)
-    if aligned is None and config.own_loss is None:
+    if aligned is None and config.user_loss is None:
         raise CoarsefineError(
             f"The model turns an input of {format_shape(stored.inputs.shape[1:])} into "
             f"{format_shape(shape)}, which does not match a target of "
@@ -162,7 +162,7 @@ def check_problem(
             f"{task.name!r}). {task.mismatch_remedy}"
         )
     check_options(config, task)
-    if targets.is_complex() and config.own_loss is None:
+    if targets.is_complex() and config.user_loss is None:
         raise CoarsefineError(
             "The targets are complex, and the built-in losses are for real numbers. Give a loss "
             "of your own, or make the real and imaginary parts two channels."
@@ -179,11 +179,11 @@ def check_problem(
         for name, values in labels.items():
             check_labels(task, values, name)
             splits[name].expect_labels(task.classes, task.ignore_index)
-    elif config.own_loss is None and not has_gaps:  # A user-supplied loss may expect NaN.
+    elif config.user_loss is None and not has_gaps:  # A user-supplied loss may expect NaN.
         for name, samples in splits.items():
             samples.check_finite_targets(name, thorough=name == "val")
 
-    if task.has_classes and aligned is not None and (loss := config.own_loss):
+    if task.has_classes and aligned is not None and (loss := config.user_loss):
         trial = UserLoss(loss).on_cpu(example)
         task = replace(task, probabilities=gives_probabilities(model, example, trial))
 
@@ -193,7 +193,7 @@ def check_problem(
     elif aligned is not None and not targets.is_complex():
         channels = _channels(example, task)
         columns = (known.names or range(channels))[:channels]
-        metrics = task.default_metrics(columns, config.own_loss is not None)
+        metrics = task.default_metrics(columns, config.user_loss is not None)
     if task.has_classes and aligned is not None:
         metrics = replace(metrics, class_names=known.names or range(aligned[0].shape[1]))
     loss_name = config.loss if isinstance(config.loss, str) else None
@@ -205,7 +205,7 @@ def check_problem(
         loss_ignore_index=loss_ignore_index,
         output_ndim=len(shape) + 1,
         single_output=isinstance(output, Tensor),
-        loss=None if config.own_loss else loss_name or task.default_loss(train),
+        loss=None if config.user_loss else loss_name or task.default_loss(train),
         padded_axes=len(stored.grid) if any(one.pads for one in splits.values()) else 0,
         class_weights=class_weights(config, task, train),
         has_gaps=has_gaps,

@@ -21,7 +21,8 @@ from coarsefine.data.standardise import Standardiser
 from coarsefine.io.description import Description
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import Run, train_model
-from coarsefine.tasks.task import KnownTargets, Task
+from coarsefine.tasks.base import KnownTargets
+from coarsefine.tasks.labels import Classification
 from coarsefine.training.preparation import TrainingData
 
 EDGE, TRAIN, VAL = 128, 4000, 800
@@ -82,7 +83,7 @@ def run(options: DemoOptions) -> None:
 
 def _workload() -> Workload:
     train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
-    description = Description(Task("classify", len(LETTERS)), [3, EDGE, EDGE], [])
+    description = Description(Classification("classify", len(LETTERS)), [3, EDGE, EDGE], [])
     standardiser = Standardiser.measure(train[0].numpy())
     data = TrainingData(train, val, standardiser=standardiser, targets=KnownTargets(list(LETTERS)))
     make_model = partial(models.build, **models.design(None, description, {}))

@@ -32,7 +32,7 @@ from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.formats import pictures, tiff
 from coarsefine.io.paths import warn_of_unread
 from coarsefine.io.preprocessing import pad_or_crop
-from coarsefine.tasks.task import VOID
+from coarsefine.tasks.label_values import VOID
 
 LOOKED_AT_MASKS, LOOKED_AT_CELLS = 256, 2**25
 """Of masks that stay in their files, how much is searched for their highest labels."""

@@ -16,7 +16,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
 from coarsefine.io.description import Description
 from coarsefine.io.formats import images, npy, pictures
-from coarsefine.tasks.task import VOID
+from coarsefine.tasks.label_values import VOID
 
 ROUNDING = 0.1
 """How far a stored scale may have moved a label."""

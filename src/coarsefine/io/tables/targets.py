@@ -13,7 +13,7 @@ from coarsefine.errors import CoarsefineError, warn
 from coarsefine.io.description import Description
 from coarsefine.io.paths import words
 from coarsefine.io.tables.cells import Row, is_number, numbers
-from coarsefine.tasks.task import MULTI_LABEL
+from coarsefine.tasks.multi_label import MULTI_LABEL
 
 CLASS_WORDS = {"label", "labels", "class", "classes", "category"}
 TARGET_WORDS = CLASS_WORDS | {"target", "targets"}

@@ -1,5 +1,0 @@
-"""The name that runs/ still imports from here."""
-
-from coarsefine.tasks.pictures import previews
-
-__all__ = ["previews"]
