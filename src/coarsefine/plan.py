@@ -103,10 +103,14 @@ class Stage:
     effort: float | None = None
     """The stage's work, relative to its partner's, if the two may run at the same time."""
     scored: bool = False
-    """For a control: the model is scored at this level, in place of full resolution."""
+    """Whether the model stays on this grid, so that what the user gets back restricts to it."""
+    refines: bool = False
+    """Whether it trains a refiner, which corrects the outputs of the stage before."""
+    is_fallback: bool = False
+    """Whether it runs only if a review fails, and then for all that is left of the budget."""
     pipeline: Pipeline | None = None
     reviewed: bool = False
-    """Whether a review may end it, and leave out all later stages but the last."""
+    """Whether a review may end it, and move on to the last stage or the fallback."""
     compiled: bool = False
 
     def __post_init__(self) -> None:
@@ -154,10 +158,20 @@ class Plan(tuple[Stage, ...]):
                 "A plan must be a list of one or more stages, as in "
                 f"Plan([Stage(probe.full, 1, probe.batch_size)]); got {listed or stages!r}."
             )
-        total = sum(stage.share for stage in listed)
+        total = sum(stage.share for stage in listed if not stage.is_fallback)
         if not math.isclose(total, 1, abs_tol=1e-6):
-            listed = [replace(stage, share=stage.share / total) for stage in listed]
+            listed = [s if s.is_fallback else replace(s, share=s.share / total) for s in listed]
         return super().__new__(cls, listed)
+
+    @property
+    def intended(self) -> tuple[Stage, ...]:
+        """The stages that run if no review fails."""
+        return tuple(stage for stage in self if not stage.is_fallback)
+
+    @property
+    def final(self) -> Stage:
+        """The last of those that trains the model itself, and not a refiner."""
+        return [stage for stage in self.intended if not stage.refines][-1]
 
 
 class Method(Protocol):

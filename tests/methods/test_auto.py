@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from coarsefine.methods.common.filling import with_batch_for_update
 from helpers import (
     assert_same,
     bright_or_dark,
@@ -26,7 +27,6 @@ from torch.utils.checkpoint import checkpoint
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
 from coarsefine.methods.auto import Auto, _with_larger_batch
-from coarsefine.methods.common.filling import with_batch_for_update
 from coarsefine.models.unet import UNet
 from coarsefine.plan import Stage
 

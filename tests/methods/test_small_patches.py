@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from coarsefine.methods.common.small_patches import FEWEST_CELLS
 from helpers import dense, fit, fit_by_cells, waves
 from torch import nn
 from torch.utils.data import Dataset
 
 import coarsefine as cf
 from coarsefine.data.patch_size import shortened
-from coarsefine.methods.common.small_patches import FEWEST_CELLS
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ class Predictor:
     def __init__(self, trained: TrainedRun) -> None:
         self._trained = trained
         self.model: nn.Module = trained.model
-        """The model alone, in eval mode."""
+        """The model alone, in eval mode. It takes and returns full-size samples."""
         self.class_names: list[str] | None = trained.data.class_names
 
     def __call__(self, inputs: Any, probabilities: bool = False) -> Tensor | list[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from coarsefine import models
+from coarsefine import methods, models
 from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.own_model import build_own
 from coarsefine.comparison.trials import Workload
@@ -24,6 +24,7 @@ from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.description import Description
 from coarsefine.io.loading import Loaded, load
 from coarsefine.io.symmetry import Objections, objections
+from coarsefine.plan import Method
 from coarsefine.runs.description import RunDescription
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.record import CommandRecord
@@ -52,18 +53,20 @@ def assemble(
     stored: RunDescription | None = None,
     earlier: EarlierRun | None = None,
     split: StoredSplit | None = None,
+    method: Method | None = None,
 ) -> Assembled:
     """Read the data and settle the command's defaults.
 
     A run that is `stored`, or that starts from an `earlier` one, has that run's network and
-    standardisation. `split` is that of either run.
+    standardisation. `split` is that of either run. A comparison has no one `method`.
     """
     loaded = load(path, reading, store := open_store(recipe.tuning_or_default), split)
     data, flags = (
         loaded.description,
         flag_values(recipe, options, reading, recipe.tuning_or_default),
     )
-    design = _design(options, data, stored or earlier)
+    stays_full = method and methods.resolution_for(method, recipe.resolution, True) == "full"
+    design = _design(options, data, stored or earlier, may_stay_coarse=not stays_full)
     if earlier is not None:
         before = earlier.data
         if before.input_shape[0] == data.input_shape[0] and before.own_scale == data.own_scale:
@@ -108,7 +111,10 @@ def assemble(
     choices = loaded.options | {"flip": flip, "shift": shift}
     choices["patch"] = choices["patch"] or reading.patch_edges
     record = CommandRecord(flags, choices, data, design, loaded.record)
-    return Assembled(Workload(make_model, training_data, recipe), record, loaded.key, notes)
+    workload = Workload(make_model, training_data, recipe)
+    if method is None and (deeper := _design(options, data, None, False)) != design:
+        workload = replace(workload, make_deeper_model=partial(models.build, **deeper))
+    return Assembled(workload, record, loaded.key, notes)
 
 
 def _user_supplied_model(build: Callable[[], nn.Module], data: Description) -> nn.Module:
@@ -135,7 +141,10 @@ def _needs_target_units(build: Callable[[], nn.Module], data: Description) -> bo
 
 
 def _design(
-    options: ModelOptions, data: Description, other_run: RunDescription | EarlierRun | None
+    options: ModelOptions,
+    data: Description,
+    other_run: RunDescription | EarlierRun | None,
+    may_stay_coarse: bool,
 ) -> dict[str, Any]:
     """Return the model's name and a built-in network's arguments, by default the other run's."""
     if options.model is not None and options.model not in models.MODELS:
@@ -143,7 +152,7 @@ def _design(
     before = other_run.model if other_run else {}
     name = before["name"] if "options" in before else None
     if name is None or options.model not in (None, name, name.removeprefix("restoration-")):
-        return models.design(options.model, data, options.model_options)
+        return models.design(options.model, data, options.model_options, may_stay_coarse)
     for_this_data = models.design(name, data, options.model_options)["options"]
     arguments = before["options"]
     if isinstance(other_run, EarlierRun):

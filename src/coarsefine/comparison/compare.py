@@ -13,13 +13,14 @@ from torch import nn
 from coarsefine.comparison.arms import adamw_arm, make_arms, methods_by_label, tries_set
 from coarsefine.comparison.record import Record, check_folder, processor, stored_choices
 from coarsefine.comparison.search import Setting, default_tries
-from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Arm, Study, Trial
+from coarsefine.comparison.study import ADAMW_ARM, COARSE_ARM, TUNING_SEED, Arm, Study, Trial
 from coarsefine.comparison.trials import Workload, run_trials
 from coarsefine.config.comparison import DEFAULT_WIDENING, CompareOptions
 from coarsefine.config.optimizers import OPTIMIZERS
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, check_choice, check_integer
+from coarsefine.methods.auto import Auto
 from coarsefine.methods.plain import Plain
 from coarsefine.optim.optimizers import make_optimizer
 from coarsefine.optim.schedule import LRSchedule
@@ -36,6 +37,7 @@ from coarsefine.surgery.state import model_identity
 from coarsefine.tasks.goal import direction
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.preparation import prepared
+from coarsefine.training.resolution import resolution_of
 
 LASTING = ("cache_dir", "cache_limit_gb", "cache_key")
 """The settings of the cache between runs, on which no trial's time depends."""
@@ -60,6 +62,11 @@ class Comparison:
         """Each method's speed-up over `plain` with the same optimizer: what its plan saves."""
         return {name: entry["speedup"] for name, entry in self.data["method_gain"].items()}
 
+    @property
+    def expert_gain(self) -> dict[str, float]:
+        """Each method's speed-up over the best tuned `plain` on any one grid that was raced."""
+        return {name: entry["speedup"] for name, entry in self.data["expert_gain"].items()}
+
     def __str__(self) -> str:
         return comparison_table(self.data)
 
@@ -69,7 +76,8 @@ def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recip
     stored = _stored_choices(recipe, options)
     if tries_set(options.tries, "lr"):  # As with the option lr, such rates were chosen for AdamW.
         recipe = recipe.filled_in({"optimizer": "adamw"})
-    recipe = recipe.filled_in({name: stored.get(name) for name in ("optimizer", "loss", "average")})
+    chosen = "optimizer", "loss", "average", "resolution"
+    recipe = recipe.filled_in({name: stored.get(name) for name in chosen})
     if recipe.optimizer == stored.get("optimizer"):
         recipe = recipe.filled_in({"lr": stored.get("lr")})
     return recipe, options.filled_in({"widening": stored.get("widening", DEFAULT_WIDENING)})
@@ -135,7 +143,8 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     )
     recipe, model = replace(workload.recipe, tuning=tuning), workload.model(0)
 
-    with prepared(model, workload.data, TrainConfig.of(recipe, seconds=seconds)) as problem:
+    config = TrainConfig.of(recipe, seconds=seconds, resolution="full")
+    with prepared(model, workload.data, config) as problem:
         plain = Setup(model, problem, Plain())
         problem = plain.problem
         recipe = replace(recipe, optimizer=problem.config.optimizer, average=problem.config.average)
@@ -144,6 +153,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
         metrics = list(plain.evaluator.check())
         setup = {
             **describe_run(plain).recipe_identity(),
+            "resolution": recipe.resolution,
             "model": model_identity(model),
             "metrics": metrics,
             "first loss, from the model, loss and augment,": _first_loss(plain),
@@ -152,7 +162,18 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
             "ranks": problem.group.size,
             **{name: value for name, value in asdict(tuning).items() if name not in LASTING},
         }
-        usual = {name: _usual_setting(plain, method) for name, method in methods.items()}
+        usual, resolutions, factors = {}, {}, set()
+        for name, method in methods.items():
+            may_stay_coarse = name not in baselines and isinstance(method, Auto | Plain)
+            asked = recipe.resolution if may_stay_coarse else "full"
+            usual[name], factor = _usual_setting(plain, method, asked)
+            if factor > 1:
+                resolutions[name] = asked or "auto"
+                factors.add(factor)
+        for factor in sorted(factors) if options.expert and "plain" in baselines else ():
+            baselines = [*baselines, name := f"{COARSE_ARM}{factor:.3g}"]
+            methods[name], resolutions[name] = Plain(), factor
+            usual[name] = next(usual[arm] for arm in resolutions)
     if recipe.batch_size is None:  # The default may rest on a timing.
         for name, size in _stored_choices(recipe, options).get("batch_sizes", {}).items():
             if name in usual:
@@ -174,7 +195,8 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
     # With no key every trial makes its own levels, and so pays for them.
     data = replace(data, train=train, val=val, key=None)
     study = Study(arms, seconds, seeds, metric, higher, usual)
-    return replace(workload, data=data, recipe=recipe, methods=methods, metric=metric), study, setup
+    workload = replace(workload, data=data, recipe=recipe, methods=methods, metric=metric)
+    return replace(workload, resolutions=resolutions), study, setup
 
 
 def _arms(
@@ -225,12 +247,18 @@ def _first_loss(setup: Setup) -> str:
         return f"{problem.objective.loss(replica.forward(batch), batch).item():.5g}"
 
 
-def _usual_setting(plain: Setup, method: Method) -> Setting:
-    """Try a method's plan. Return the learning rate and batch size that its tries start from."""
-    setup = Setup(plain.replica.model, plain.problem, method)
-    has_windows = any(stage.level.window for stage in setup.planner().plan(method))
-    size = (setup if has_windows else plain).batch_sizes.step
-    return Setting(plain.replica.updater.peak_lr, size // plain.problem.config.accumulate)
+def _usual_setting(
+    plain: Setup, method: Method, resolution: str | float | None
+) -> tuple[Setting, float]:
+    """Try a method's plan. Return the setting that its tries start from, and its grid's factor."""
+    problem = plain.problem.with_config(replace(plain.problem.config, resolution=resolution))
+    setup = Setup(plain.replica.model, problem, method)
+    plan = setup.planner().plan(method)
+    size = plan[0].batch_size if setup.batch_sizes.counts_windows else plain.batch_sizes.step
+    factor = 1.0
+    if plan.final.scored and isinstance(method, Auto | Plain):
+        factor = max(resolution_of(problem, plan.final).factors)
+    return Setting(plain.replica.updater.peak_lr, size // problem.config.accumulate), factor
 
 
 def _check_lr_has_effect(model: nn.Module, recipe: Recipe) -> None:

@@ -137,6 +137,7 @@ def stored_choices(out: str | Path | None, tries_set_sizes: bool) -> dict[str, A
         "optimizer": optimizer if optimizer in OPTIMIZERS else None,
         "loss": setup["built-in loss"],
         "average": setup["average"],
+        "resolution": setup["resolution"],
         "widening": stored["widening"],
         "lr": next((setting["lr"] for setting in usual.values()), None),
         "batch_sizes": {name: setting["batch_size"] for name, setting in usual.items()},

@@ -20,6 +20,8 @@ TUNING_SEED = 1000
 """It differs from the measured seeds, so that a lucky try is not counted again as a result."""
 ADAMW_ARM = "plain-adamw"
 """The baseline of the total gain, where the other arms have Muon."""
+COARSE_ARM = "plain-at-"
+"""With a factor, the label of a baseline that stays on that grid, as an expert's script would."""
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,14 @@ class Study:
         ratios = [self._speedup(name, baseline) for baseline, name in self._pairs()]
         method_gain = {entry["method"]: entry for entry in ratios if entry["over"] == "plain"}
         total_gain = {entry["method"]: entry for entry in ratios if entry["over"] == ADAMW_ARM}
+        fixed = [e for e in ratios if e["over"] == "plain" or e["over"].startswith(COARSE_ARM)]
+        by_speedup = sorted(fixed, key=lambda entry: -entry["speedup"])
         return {
             "arms": arms,
             "speedups": [entry for entry in ratios if entry["over"] != ADAMW_ARM],
             "total_gain": total_gain or method_gain,
             "method_gain": method_gain,
+            "expert_gain": {entry["method"]: entry for entry in by_speedup},
             "notes": self._notes(),
         }
 

@@ -30,11 +30,15 @@ class Workload:
     recipe: Recipe
     methods: dict[str, Method] = field(default_factory=dict)
     metric: str | None = None
+    resolutions: dict[str, str | float] = field(default_factory=dict)
+    """The option `resolution` of each arm that may stay on a coarse grid."""
+    make_deeper_model: Callable[[], nn.Module] | None = None
+    """The built-in network for full resolution, if it differs from that for a coarse grid."""
 
-    def model(self, seed: int) -> nn.Module:
+    def model(self, seed: int, is_deeper: bool = False) -> nn.Module:
         with generators_preserved():
             reseed(seed, "model")
-            return self.make_model()
+            return ((is_deeper and self.make_deeper_model) or self.make_model)()
 
     def run(self, trial: Trial) -> Result:
         recipe = self.recipe
@@ -44,6 +48,7 @@ class Workload:
         config = TrainConfig.of(
             recipe,
             method=self.methods[trial.arm],
+            resolution=self.resolutions.get(trial.arm, "full"),
             seconds=trial.budget,
             lr=trial.lr,
             batch_size=trial.batch_size,
@@ -55,7 +60,9 @@ class Workload:
         with warnings.catch_warnings(), RunOutput(config, recovers=False) as output:
             warnings.simplefilter("ignore", CoarsefineWarning)  # The comparison's notes have them.
             try:
-                summary = train_model(self.model(trial.seed), self.data, config, output).summary
+                is_deeper = bool(self.resolutions) and trial.arm not in self.resolutions
+                model = self.model(trial.seed, is_deeper)
+                summary = train_model(model, self.data, config, output).summary
             except DivergedError:
                 return {"metrics": None, "seconds": trial.budget, "warnings": []}
             except CoarsefineError as error:  # A wider search may reach a batch that is too large.
@@ -64,7 +71,7 @@ class Workload:
                 failed = f"The try with a batch of {trial.batch_size} failed. {error}"
                 return {"metrics": None, "seconds": trial.budget, "warnings": [failed]}
         keys = ("metrics", "seconds", "steps", "work_units", "stages", "phases", "half", "warnings")
-        return {key: summary[key] for key in keys}
+        return {key: summary[key] for key in (*keys, "resolution")}
 
 
 def run_trials(study: Study, workload: Workload, jobs: int) -> Iterator[Trial]:

@@ -65,6 +65,18 @@ def axes(name: str, value: Any) -> bool | list[int] | None:
     return [check_integer(f"An axis of {name}", axis, -8) for axis in given]
 
 
+def resolution(name: str, value: Any) -> str | float:
+    """Check "full", "auto" or a factor. A factor of 1 is "full"."""
+    if isinstance(value, str) and value in ("full", "auto"):
+        return value
+    if isinstance(value, Real) and not isinstance(value, bool) and 1 <= float(value) < math.inf:
+        return "full" if value == 1 else float(value)
+    raise CoarsefineError(
+        f"{name} must be 'full', 'auto' or a factor of 1 or more, as 2 halves each edge; got "
+        f"{value!r}."
+    )
+
+
 def one_of(*choices: str) -> Check:
     def check(name: str, value: Any) -> Any:
         check_choice(name, value, choices)

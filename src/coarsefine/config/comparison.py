@@ -27,6 +27,7 @@ class CompareOptions(Options):
         widening: How many further settings a baseline may try, if its best is at the edge of its
             tries or it stays on a plateau. By default 4.
         baselines: The labels of the arms to measure against. plain need not be among the methods.
+        expert: If a method stays on a coarse grid, also race a tuned plain on that grid.
         ladder: A baseline's other budgets, as multiples of `seconds`, or a mapping with such a list
             for each baseline.
         tune_at: The budget at which baselines are tuned, as a multiple of `seconds`.
@@ -45,6 +46,7 @@ class CompareOptions(Options):
     )
     widening: int | None = option(None, check=checks.integer_from(0))
     baselines: Sequence[str] = option(("plain",), flag=list[str])
+    expert: bool = True
     ladder: Sequence[float] | Mapping[str, Sequence[float]] = option(
         (0.25, 0.5, 2, 4, 8), flag=list[float] | dict[str, list[float]]
     )

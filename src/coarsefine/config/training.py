@@ -85,6 +85,9 @@ class Recipe(TargetOptions):
     These are the options that all arms of a comparison share.
 
     Args:
+        resolution: The finest grid on which the network runs: full, auto, or a factor by which
+            it is coarser. What you get back always takes and returns full-size samples. By default
+            it is auto for a built-in network under the method auto, and otherwise full.
         loss: cross-entropy, dice, dice-ce, focal, mse, l1, or scaled-mse, which measures each
             channel in its own deviation. In Python also `(outputs, targets) -> scalar`, which with
             a parameter `batch` also gets `batch.inputs` and `batch.spacing`. Values get mse by
@@ -123,6 +126,9 @@ class Recipe(TargetOptions):
         tuning: Settings for speed: threads, memory format, precision, compiling and the cache.
     """
 
+    resolution: str | float | None = option(
+        None, check=checks.resolution, flag=float | str, identity=True
+    )
     loss: "str | Callable[..., torch.Tensor] | None" = option(
         None,
         check=checks.name_or(

@@ -68,6 +68,7 @@ class PatchSamples(Samples):
         super().__init__(store)
         self.cases, self.count, self._allows_nan = cases, len(cases), allows_nan
         self._first = first = cases[0]
+        self._cached_levels: set[Level] = set()
         self.entries, self._kinds = first.entries, kinds or {}
         self._on_grid = [
             first.is_on_grid(place) and self._kinds.get(entry.name) != "other"
@@ -105,15 +106,55 @@ class PatchSamples(Samples):
         ratio = _stored_ratio(cases, extent, level)
         step = np.lcm(step, ratio)
         patches = []
+        if self._caches_level(level):
+            for row, case, draw in zip(rows.tolist(), cases, positions, strict=True):
+                coarse = self._coarse_case(row, case, level)
+                corner = self._corner(row, case, extent, draw) * coarse.grid / case.grid
+                room = np.maximum(0, np.subtract(coarse.grid, level.shape))
+                start = np.minimum(corner.round().astype(int), room).tolist()
+                patches.append(self._read(coarse, Region(start, level.shape, coarse.grid), ratio))
+            return self._stacked(patches)
         for row, case, draw in zip(rows.tolist(), cases, positions, strict=True):
             corner = self._corner(row, case, extent, draw) // step * step
             patches.append(self._read(case, Region(corner.tolist(), extent, case.grid), ratio))
-        tensors = tuple(as_tensor(np.stack(column)) for column in zip(*patches, strict=True))
-        batch = Batch(tensors, self.entries)
+        batch = self._stacked(patches)
         if level == self.patch:
             return batch
         target_grid = level.target_grid and scaled(level.shape, level.grid, level.target_grid)
         return self.restricted(batch, Level(level.shape, target_grid, level.rule))
+
+    def _stacked(self, patches: list[list[Array]]) -> Batch:
+        columns = zip(*patches, strict=True)
+        return Batch(tuple(as_tensor(np.stack(column)) for column in columns), self.entries)
+
+    def cache_levels(self, levels: Sequence[Level]) -> None:
+        coarse = (level.whole for level in levels if level.grid != self.patch.grid)
+        self._cached_levels |= {level for level in coarse if self._has_room_for(level)}
+
+    def _has_room_for(self, level: Level) -> bool:
+        """Return whether all cases are at hand, and their copies on `level` fit in memory."""
+        if not isinstance(self.cases, list) or self.patch.target_grid != self.patch.grid:
+            return False
+        if any(isinstance(part, LazySample) for part in self._first.parts):
+            return False
+        values = sum(math.prod(part.shape) for case in self.cases for part in case.parts)
+        size = 4 * values * math.prod(level.grid) / math.prod(self.patch.grid)
+        return size * self._cache.machine.size <= self._cache.free_bytes
+
+    def _caches_level(self, level: Level) -> bool:
+        return level.whole in self._cached_levels
+
+    def _coarse_case(self, row: int, case: Case, level: Level) -> Case:
+        """Return the whole of a case on `level`. It is restricted when it is first needed."""
+
+        def restrict() -> Case:
+            grid = scaled(case.grid, self.patch.grid, level.grid)
+            with self.resampling:
+                whole = tuple(as_tensor(np.asarray(part))[None] for part in case.parts)
+                parts = Batch(whole, self.entries).at(Level(grid, grid, level.rule)).tensors
+            return Case([part[0].numpy() for part in parts], case.name, self.entries)
+
+        return self.cached((level.whole, row), restrict, required=True)
 
     def positions(self, level: Level, seed: int, seen: int, count: int) -> Array:
         return self._draws(derive_seed(seed, "patches", seen), seen, count)
@@ -144,6 +185,10 @@ class PatchSamples(Samples):
         cells = math.prod(self.patch.grid)
         each = [max(1, math.prod(case.grid) / cells) for case in self._surveyed]
         return round(self.count * float(np.mean(each)))
+
+    @property
+    def typical_grid(self) -> Grid:
+        return tuple(np.median([case.grid for case in self._surveyed], 0).astype(int).tolist())
 
     @property
     def largest_batch(self) -> int:

@@ -22,7 +22,7 @@ from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.sources import SCAN_SECONDS, as_array, check_finite
 from coarsefine.data.store import Store
 from coarsefine.errors import DamagedSampleError
-from coarsefine.grids.level import Level
+from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
@@ -270,6 +270,11 @@ class Samples(ABC):
     def oversamples_rare_classes(self) -> bool:
         """Whether regions are placed on rare classes, the more so the smaller they are."""
         return False
+
+    @property
+    def typical_grid(self) -> Grid:
+        """The median edges of the whole samples."""
+        return self.peek(1).grid
 
     @property
     def epoch_size(self) -> int:

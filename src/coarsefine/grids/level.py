@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from coarsefine.errors import format_shape
+from coarsefine.errors import CoarsefineError, format_shape
 
 Grid = tuple[int, ...]
 """The number of cells along each spatial axis."""
+
+Factor = float | Sequence[float]
+"""How many times coarser a grid is: one number, or one for each axis."""
 
 Rule = Literal["antialias", "mean", "decimate"]
 RULES: tuple[Rule, ...] = ("antialias", "mean", "decimate")
@@ -22,7 +25,8 @@ class Level:
         grid: The number of cells along each spatial axis of the inputs.
         target_grid: That of a label map or field. The probe fills it in.
         rule: How the coarse samples are made: "antialias", "mean" or "decimate".
-        window: The size of a random crop of `grid`. None is the whole sample.
+        window: The size of a random crop of `grid`. None is the whole sample. If the samples are
+            cut into patches, `grid` is that of one patch, and a window may be larger.
     """
 
     grid: Grid
@@ -45,10 +49,38 @@ class Level:
         return math.prod(self.shape) / math.prod(full)
 
 
+def grid_name(factor: float) -> str:
+    """Return the name of the grid that is `factor` times coarser than the samples."""
+    return "full resolution" if factor == 1 else f"1/{factor:.3g} of the edge"
+
+
 def level_name(grid: Sequence[int], window: Sequence[int] | None) -> str:
+    if window and any(edge > whole for edge, whole in zip(window, grid, strict=True)):
+        return f"{format_shape(window)}, coarse"  # It covers more than a patch at full resolution.
     return f"{format_shape(window)} of {format_shape(grid)}" if window else format_shape(grid)
 
 
 def scaled(grid: Grid, old: Grid, new: Grid) -> Grid:
     """Return `grid` scaled by `new / old` along each axis."""
     return tuple(max(1, round(edge * n / o)) for edge, o, n in zip(grid, old, new, strict=True))
+
+
+def coarsened(
+    grid: Grid, factor: Factor, smallest: int = 1, spacing: Sequence[float] | None = None
+) -> Grid:
+    """Return `grid` divided by `factor`, with no edge made shorter than `smallest`.
+
+    With the `spacing` of its cells, a single factor is that of the finest axis, and the others are
+    coarsened only once it has caught up with them.
+    """
+    factors = factor if isinstance(factor, Sequence) else [factor] * len(grid)
+    if spacing and not isinstance(factor, Sequence):
+        factors = [max(1, factor * min(spacing) / length) for length in spacing]
+    if len(factors) != len(grid):
+        raise CoarsefineError(
+            f"The factor {factor} has {len(factors)} entries, but the samples are "
+            f"{format_shape(grid)}. Give one number, or one for each spatial axis."
+        )
+    return tuple(
+        max(min(edge, smallest), round(edge / f)) for edge, f in zip(grid, factors, strict=True)
+    )

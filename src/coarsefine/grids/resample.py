@@ -13,6 +13,7 @@ from torch import Tensor
 
 from coarsefine.grids.level import Grid, Rule
 
+LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 LEAST_WEIGHT = 1e-9
 SHORT_BLOCK = 8
 """Up to this length, adding a block's slices is faster than torch's reduction over it."""
@@ -48,23 +49,37 @@ def resample(
         return x
     if x.is_complex():
         return torch.complex(*(resample(part, grid, rule, periodic) for part in (x.real, x.imag)))
-    y = _resample(x, grid, rule, periodic)
+    y = resample_complete(x, grid, rule, periodic)
     if rule == "decimate" or not (x.is_cpu and x.is_floating_point()) or not y.sum().isnan():
         return y
     missing = x.isnan()
-    weights = _resample((~missing).to(x.dtype), grid, rule, periodic)
-    means = _resample(x.masked_fill(missing, 0), grid, rule, periodic) / weights
+    weights = resample_complete((~missing).to(x.dtype), grid, rule, periodic)
+    means = resample_complete(x.masked_fill(missing, 0), grid, rule, periodic) / weights
     return means.masked_fill(weights < LEAST_WEIGHT, math.nan)
 
 
-def _resample(
+def interpolate(x: Tensor, grid: Grid, periodic: Sequence[int] = ()) -> Tensor:
+    """Return a batch of floats on a finer `grid`, by linear interpolation. It can be exported."""
+    dims = len(grid)
+    if periodic or dims not in LINEAR_MODES or x.ndim != dims + 2 or x.is_complex():
+        return resample_complete(x, grid, "antialias", periodic)
+    return (
+        x if tuple(x.shape[2:]) == tuple(grid) else F.interpolate(x, grid, mode=LINEAR_MODES[dims])
+    )
+
+
+def resample_complete(
     x: Tensor, grid: Grid, rule: Rule = "antialias", periodic: Sequence[int] = ()
 ) -> Tensor:
+    """Do as `resample` does, for values with no missing cells. It can be exported."""
+    if x.is_complex():
+        parts = (resample_complete(part, grid, rule, periodic) for part in (x.real, x.imag))
+        return torch.complex(*parts)
     if tuple(x.shape[x.ndim - len(grid) :]) == tuple(grid):
         return x
     if rule != "decimate":
         if x.dtype in (torch.float16, torch.bfloat16):
-            return _resample(x.float(), grid, rule, periodic).to(x.dtype)
+            return resample_complete(x.float(), grid, rule, periodic).to(x.dtype)
         native = rule == "antialias" and x.dtype == torch.uint8 and x.device.type == "cpu"
         if not (native or x.is_floating_point()):
             x = x.float()
@@ -72,7 +87,7 @@ def _resample(
         y = x if x.is_floating_point() else x.float()
         for axis in periodic:
             y = _wrapped_triangle(y, x.ndim - len(grid) + axis, grid[axis])
-        y = _resample(y, grid)
+        y = resample_complete(y, grid)
         return y if x.is_floating_point() else y.round().to(x.dtype)
     if rule == "antialias":
         return _antialias(x, grid)

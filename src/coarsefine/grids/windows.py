@@ -76,13 +76,14 @@ def windows(level: Level, positions: NDArray[Any], periodic: Sequence[int] = ())
     """Return each sample's window at `level`.
 
     `positions` place them: a number in [0, 1) for each sample and axis. On the `periodic` axes a
-    window may run over the end, and go on at the start.
+    window may run over the end, and go on at the start. So does one that is larger than the grid,
+    which is good enough for a trial step.
     """
     edges, stride = np.array(level.grid), np.array(strides(level))
-    places = (edges - level.shape) // stride + 1
+    places = np.maximum(0, edges - level.shape) // stride + 1
     places[list(periodic)] = (edges // stride)[list(periodic)]
     starts = (positions * places).astype(np.int64) * stride
-    size, wraps = level.shape, bool(periodic)
+    size, wraps = level.shape, bool(periodic) or bool((edges < level.shape).any())
     return [Region(start, size, level.grid, wraps) for start in starts.tolist()]
 
 

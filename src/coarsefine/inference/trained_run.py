@@ -18,6 +18,7 @@ from coarsefine.data.regions import Sample, samples_of
 from coarsefine.data.rows import Rows, as_tensor, spaced_rows, subset, take
 from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError, check_choice, warn
+from coarsefine.grids.level import Grid, scaled
 from coarsefine.io.description import Description
 from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.runs.folder import RunFolder
@@ -72,7 +73,10 @@ class TrainedRun:
                 f"never imports code by itself. Name it with --model {named}, or in Python pass "
                 "an instance as model."
             )
+        model = models.at_resolution(model, resolution := summary["resolution"])
         folder.load_weights(model)
+        if resolution is not None and resolution["tile"] is not None:
+            data = _with_patch(data, tuple(resolution["tile"]))
         loss = summary.get("loss") or ("cross-entropy" if data.task.labelled else None)
         config = TrainConfig(task=data.task.name, ignore_index=data.task.ignored, loss=loss)
         where = choose_device(device, torch.device("cpu"), dtype := device_and_dtype(model)[1])
@@ -145,3 +149,15 @@ class TrainedRun:
         except Exception as error:
             raise rejection(batch, error) from error
         return output.to(torch.promote_types(output.dtype, torch.float32))
+
+
+def _with_patch(data: Description, patch: Grid) -> Description:
+    """Return the description of the same data, cut into patches of another size."""
+    dims, (channels, *grid) = len(patch), data.input_shape
+    target_grid = scaled(patch, tuple(grid), tuple(data.target_shape[-dims:]))
+    inputs = data.inputs and [
+        one if one["kind"] == "other" else one | {"shape": [*one["shape"][:-dims], *patch]}
+        for one in data.inputs
+    ]
+    shapes = [channels, *patch], [*data.target_shape[:-dims], *target_grid]
+    return replace(data, input_shape=shapes[0], target_shape=shapes[1], inputs=inputs)

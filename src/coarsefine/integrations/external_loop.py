@@ -189,7 +189,7 @@ class ExternalLoop:
         plan, stage = self._controller.plan, self._controller.stage_at(step)
         is_due = step >= max(LEAST_STEPS, FIRST_REVIEW * self.problem.config.budget.amount)
         if self._review is not None and stage.reviewed and is_due:
-            later = plan[plan.index(stage) + 1 :]
+            later = plan.intended[plan.index(stage) + 1 :]
             with generators_preserved(), self._in_modes(self._planned_modes):
                 found = self._review.of(stage.level, [one.level for one in later], 0)
             self._review, self._has_moved_on = None, found["to_full"]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from coarsefine.errors import CoarsefineError, check_choice
-from coarsefine.methods.auto import Auto, prefers_windows
+from coarsefine.methods.auto import Auto as Auto
 from coarsefine.methods.coarse_only import CoarseOnly
 from coarsefine.methods.full_multiscale import FullMultiscale
 from coarsefine.methods.layer_parallel import LayerParallel as LayerParallel
 from coarsefine.methods.mge import MGE
 from coarsefine.methods.mrmf import MRMF as MRMF
 from coarsefine.methods.mrt import MRT as MRT
-from coarsefine.methods.plain import Plain
+from coarsefine.methods.plain import Plain as Plain
 from coarsefine.methods.progressive import Progressive
 from coarsefine.methods.windows import Windows
 from coarsefine.plan import Method
@@ -66,7 +66,21 @@ def resolve(method: str | Mapping[str, Any] | Method, known: dict[str, Any] = ME
 
 def counts_windows(method: Method, problem: Problem) -> bool:
     """Return whether the method's batch size is a number of windows."""
-    return prefers_windows(problem) if isinstance(method, Auto) else isinstance(method, Windows)
+    if isinstance(method, Auto):
+        return problem.task.tied_to_cells or (problem.task.spatial and problem.config.budget.timed)
+    return isinstance(method, Windows)
+
+
+def resolution_for(method: Method, asked: str | float | None, is_built_in: bool) -> str | float:
+    """Return the option `resolution`, or its default for this method and kind of network."""
+    if asked is None:
+        return "auto" if is_built_in and isinstance(method, Auto) else "full"
+    if asked != "full" and not isinstance(method, Auto | Plain):
+        raise CoarsefineError(
+            f"The method {settings(method)['name']} ends on the full grid. Leave resolution out, "
+            "or use the method auto or plain."
+        )
+    return asked
 
 
 def settings(method: Any) -> dict[str, Any]:

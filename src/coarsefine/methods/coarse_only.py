@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from coarsefine.config.options import Options, option
 from coarsefine.errors import CoarsefineError, check_choice
-from coarsefine.grids.level import RULES, Rule
+from coarsefine.grids.level import RULES, Factor, Rule, coarsened
 from coarsefine.methods.common import levels
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
@@ -14,7 +14,7 @@ from coarsefine.planning.probe import Probe
 class CoarseOnly(Options):
     """Trains and is scored on coarse data, as if the finer data did not exist."""
 
-    factor: levels.Factor = option(2.0, check=lambda _, value: levels.checked_factor(value))
+    factor: Factor = option(2.0, check=lambda _, value: levels.checked_factor(value))
     restriction: Rule = "mean"
 
     def __post_init__(self) -> None:
@@ -27,7 +27,7 @@ class CoarseOnly(Options):
                 "coarse-only would be scored against coarser targets than the other arms. For "
                 "label maps and fields use {name: progressive, factors: [2], shares: [1, 0]}."
             )
-        grid = levels.coarsened(probe.full.grid, self.factor)
+        grid = coarsened(probe.full.grid, self.factor)
         if (level := probe.level(grid, self.restriction)) is None:
             raise CoarsefineError(
                 f"coarse-only needs another factor: {levels.why_rejected(probe, grid)}"

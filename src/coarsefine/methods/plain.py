@@ -1,14 +1,21 @@
-"""Training at full resolution throughout: the baseline."""
+"""Training on one grid throughout: the baseline."""
 
 from dataclasses import dataclass
 
+from coarsefine.methods.auto import Auto
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
 
 
 @dataclass(frozen=True)
 class Plain:
-    """Full resolution from start to end, on the same tuned path as every other method."""
+    """Full resolution from start to end, on the same tuned path as every other method.
+
+    With the option `resolution` it trains on whole samples of that grid.
+    """
 
     def plan(self, probe: Probe) -> Plan:
-        return Plan([Stage(probe.full, 1.0, probe.batch_size)])
+        if probe.resolution == "full":
+            return Plan([Stage(probe.full, 1.0, probe.batch_size)])
+        level = Auto().finest_level(probe)
+        return Plan([Stage(level, 1.0, probe.batch_size, scored=level != probe.full)])

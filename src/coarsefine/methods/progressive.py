@@ -1,23 +1,19 @@
 """One model, trained on ever finer grids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from statistics import geometric_mean
 
 from coarsefine.errors import CoarsefineError, check_choice, check_positive, format_shape
-from coarsefine.grids.level import RULES, Level, Rule
-from coarsefine.methods.common.filling import filled_plan, may_fill
+from coarsefine.grids.level import RULES, Factor, Level, Rule, coarsened
 from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
-    WORTHWHILE,
-    Factor,
     checked_factors,
-    coarsened,
     for_each_level,
-    is_worthwhile,
     warn_full_size_only,
     why_rejected,
+    worthwhile_stages,
 )
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
@@ -64,63 +60,31 @@ class Progressive:
         object.__setattr__(self, "shares", tuple(map(float, shares)))
 
     def plan(self, probe: Probe) -> Plan:
-        proposed = list(zip(self.factors or FACTORS, self.shares or SHARES, strict=True))
-        return progressive_plan(
-            probe, proposed, self.restriction, None if self.factors else lambda _: True
-        )
-
-
-def progressive_plan(
-    probe: Probe,
-    proposed: Sequence[tuple[Factor, float]],
-    rule: Rule,
-    suits: Callable[[Level], bool] | None,
-) -> Plan:
-    """Return a stage for each factor and share. One left out gives its share to the next finer.
-
-    With `suits` the levels are only proposals: each must be clearly cheaper than the next finer,
-    and the first for which `suits` is false rules out all coarser ones.
-    """
-    full = probe.full
-    levels, shares = [full], [proposed[-1][1]]
-    declined, fills = False, suits is not None and _is_idle(probe, proposed[0][0], rule)
-    for factor, share in reversed(proposed[:-1]):
-        wanted = coarsened(full.grid, factor, SMALLEST_EDGE if suits else 1, probe.spacing)
-        level = levels[-1] if declined or wanted == full.grid else probe.nearest(wanted, rule)
-        if level is None:
-            left_out = (
-                f"The level {format_shape(wanted)} is left out: {why_rejected(probe, wanted)}"
-            )
-            (probe.reasons if suits else probe.warnings).append(left_out)
-        if (
-            level is None
-            or level == levels[-1]
-            or (suits and not fills and not is_worthwhile(probe, level, levels[-1]))
-        ):
-            shares[-1] += share
-        elif suits and not suits(level):
-            shares[-1] += share
-            declined = True
-        else:
-            levels.append(level)
-            shares.append(share)
-    if fills:
-        plan = filled_plan(probe, list(zip(levels, shares, strict=True)), WORTHWHILE)
-        if len(plan) == 1 and plan[0].batch_size == probe.batch_size:
+        levels = self._levels(probe)
+        if self.factors:
+            return Plan(Stage(level, share, probe.batch_size) for level, share in levels if share)
+        stages = worthwhile_stages(levels, probe.pace)
+        if len(stages) == 1:
             warn_full_size_only(probe)
-        return plan
-    if levels == [full] and suits and not declined:
-        warn_full_size_only(probe)
-    return Plan(
-        Stage(level, share / sum(shares), probe.batch_size)
-        for level, share in zip(reversed(levels), reversed(shares), strict=True)
-        if share > 0
-    )
+        return Plan(stages)
 
-
-def _is_idle(probe: Probe, factor: Factor, rule: Rule) -> bool:
-    """Return whether the level of `factor` shows that batches have to grow to fill the device."""
-    wanted = coarsened(probe.full.grid, factor, SMALLEST_EDGE, probe.spacing)
-    if wanted == probe.full.grid or not probe.times_costs or probe.traits.is_trained:
-        return False
-    return (level := probe.nearest(wanted, rule)) is not None and may_fill(probe, level)
+    def _levels(self, probe: Probe) -> list[tuple[Level, float]]:
+        """Return each level with its share. One that fails gives its share to the next finer."""
+        full = probe.full
+        *coarse, (_, last_share) = zip(self.factors or FACTORS, self.shares or SHARES, strict=True)
+        levels = [(full, last_share)]
+        for factor, share in reversed(coarse):
+            wanted = coarsened(
+                full.grid, factor, 1 if self.factors else SMALLEST_EDGE, probe.spacing
+            )
+            level = full if wanted == full.grid else probe.nearest(wanted, self.restriction)
+            if level is None:
+                (probe.warnings if self.factors else probe.reasons).append(
+                    f"The level {format_shape(wanted)} is left out: {why_rejected(probe, wanted)}"
+                )
+            finer, finer_share = levels[0]
+            if level is None or level == finer:
+                levels[0] = finer, finer_share + share
+            else:
+                levels.insert(0, (level, share))
+        return levels

@@ -12,8 +12,8 @@ from coarsefine.errors import (
     check_positive,
     format_shape,
 )
-from coarsefine.grids.level import RULES, Grid, Level, Rule
-from coarsefine.methods.common.levels import Factor, checked_factor, coarsened, listed, why_rejected
+from coarsefine.grids.level import RULES, Factor, Grid, Level, Rule, coarsened
+from coarsefine.methods.common.levels import checked_factor, listed, why_rejected
 from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
 
@@ -99,12 +99,12 @@ def plan_of(probe: Probe, levels: Sequence[Level], shares: Sequence[float]) -> P
     return Plan(Stage(level, share, probe.batch_size) for level, share in merged)
 
 
-def default_levels(probe: Probe, scale: float = 1) -> list[Level]:
-    """Return the default windows, `scale` times as wide. One that fails gives way to the next."""
+def default_levels(probe: Probe) -> list[Level]:
+    """Return the default windows. One that fails gives way to the next."""
     full = probe.full
     levels = [full]
     for cells in reversed(CELLS):
-        wanted = _window(cells, full.grid, scale)
+        wanted = _window(cells, full.grid)
         level = None if wanted == full.grid else probe.nearest_window(full, wanted)
         levels.append(level or levels[-1])
     if levels[-1] == full and probe.rejected:
@@ -114,13 +114,13 @@ def default_levels(probe: Probe, scale: float = 1) -> list[Level]:
     return list(reversed(levels[1:]))
 
 
-def _window(cells: int, grid: Grid, scale: float) -> Grid:
-    """Return a window of about `cells` cells, made `scale` times as wide.
+def _window(cells: int, grid: Grid) -> Grid:
+    """Return a window of about `cells` cells.
 
     Volumes get more cells, since their windows must be wide enough for their kernels.
     """
     edge = max(cells ** (1 / len(grid)), SMALLEST_EDGE * (cells / CELLS[0]) ** (1 / len(grid)))
-    return tuple(min(top, 4 * round(scale * edge / 4)) for top in grid)
+    return tuple(min(top, 4 * round(edge / 4)) for top in grid)
 
 
 def _checked_size(size: Any) -> Size:

@@ -16,8 +16,10 @@ from coarsefine.models import cosmoflow, restorers
 from coarsefine.models.cifar_resnets import CifarResNet, WideResNet
 from coarsefine.models.layers import target_units
 from coarsefine.models.neuron_inverter import NeuronInverter
+from coarsefine.models.refiner import Refiner
 from coarsefine.models.resnet import ResNet, layer_sizes
-from coarsefine.models.unet import THICK, UNet
+from coarsefine.models.unet import COARSE_LEVELS, THICK, WIDTHS, UNet
+from coarsefine.surgery.coarse_model import CoarseModel, Resolution
 
 RESTORERS: dict[str, Callable[..., nn.Module]] = {
     "restoration-unet": restorers.RestorationUNet,
@@ -40,10 +42,13 @@ NAMES = [name for name in MODELS if not name.startswith("restoration-")]
 FROM_DATA = ("dims", "in_channels", "grid", "outputs", "scale", "target_mean", "target_std")
 
 
-def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dict[str, Any]:
+def design(
+    name: str | None, data: Description, given: Mapping[str, Any], may_stay_coarse: bool = False
+) -> dict[str, Any]:
     """Return the name and arguments of a built-in network for the data, with the `given` ones.
 
-    A run stores them, so it opens unchanged when these choices improve.
+    A run stores them, so it opens unchanged when these choices improve. A network that
+    `may_stay_coarse` gets its reach from a coarser grid, and any other from more levels.
     """
     channels, *grid = data.input_shape
     restores, default_name = data.corruption is not None, "unet" if data.task.spatial else "resnet"
@@ -62,7 +67,7 @@ def design(name: str | None, data: Description, given: Mapping[str, Any]) -> dic
             f"{format_shape(grid)}. Check --channel-axis, or name your own network with --model."
         )
     accepted = inspect.signature(MODELS[name]).parameters
-    options = {"in_channels": channels, **_size_options(name, grid, data)}
+    options = {"in_channels": channels, **_size_options(name, grid, data, may_stay_coarse)}
     scales_outputs = bool(data.input_mean) if restores else "target_mean" in accepted
     if scales_outputs and data.target_mean is not None:
         options["target_mean"], options["target_std"] = data.target_mean, data.target_std
@@ -86,6 +91,21 @@ def build(name: str, options: dict[str, Any]) -> nn.Module:
     return MODELS[name](**options)
 
 
+def is_built_in(model: nn.Module) -> bool:
+    return type(model) in MODELS.values()
+
+
+def at_resolution(model: nn.Module, stored: Mapping[str, Any] | None) -> nn.Module:
+    """Return what has the weights of a run whose summary has this `resolution`."""
+    return model if stored is None else coarse_model(model, Resolution(**stored))
+
+
+def coarse_model(model: nn.Module, resolution: Resolution) -> CoarseModel:
+    """Return the module around `model` that takes and returns full-size samples."""
+    refiner = None if resolution.refiner is None else Refiner(**resolution.refiner)
+    return CoarseModel(model, resolution, refiner)
+
+
 def in_target_units(model: nn.Module, data: Description) -> nn.Module:
     """Return a user's model, followed by the scaling of its outputs if the run has one."""
     if not data.scales_outputs:
@@ -94,24 +114,27 @@ def in_target_units(model: nn.Module, data: Description) -> nn.Module:
     return nn.Sequential(OrderedDict(model=model, units=units))
 
 
-def _size_options(name: str, grid: list[int], data: Description) -> dict[str, Any]:
+def _size_options(
+    name: str, grid: list[int], data: Description, may_stay_coarse: bool
+) -> dict[str, Any]:
     """Return the arguments that follow from the shapes of the data."""
     halvings = round(math.log2(max(1, max(grid) / 8)))
     shape = [data.outputs] if data.task.labelled else (data.target_shape or [1])
     if name in ("cifar-resnet", "wide-resnet"):
         return {"dims": len(grid), "outputs": shape}
     if name == "resnet":
-        return {"dims": len(grid), "outputs": shape, **layer_sizes(grid)}
+        return {"dims": len(grid), "outputs": shape, **layer_sizes(grid, may_stay_coarse)}
     if name in RESTORERS:
         scale = [t // g for t, g in zip(data.target_shape[1:], grid, strict=True)]
         return {"dims": len(grid), "outputs": data.outputs, "scale": scale}
     if name == "unet":
+        most_levels = COARSE_LEVELS if may_stay_coarse else len(WIDTHS)
         is_thick = data.spacing and max(data.spacing) >= THICK * min(data.spacing)
         return {
             **({"spacing": data.spacing} if is_thick else {}),
             "dims": len(grid),
             "outputs": data.outputs,
-            "widths": [16 * 2**i for i in range(min(4, max(2, halvings + 1)))],
+            "widths": list(WIDTHS[: max(2, min(halvings + 1, most_levels))]),
             "scale": [t / g for t, g in zip(data.target_shape[-len(grid) :], grid, strict=True)],
         }
     options: dict[str, Any] = {"grid": grid, "outputs": data.outputs}

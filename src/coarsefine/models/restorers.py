@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from coarsefine.grids.resample import interpolate
 from coarsefine.models.layers import CONVOLUTIONS, target_units
 from coarsefine.models.mesh_free import MeshFreeConv
 from coarsefine.models.unet import UNet
 
-INTERPOLATION = {1: "linear", 2: "bilinear", 3: "trilinear"}
 RESIDUAL_SCALE = 0.3
 """With no normalisation, unscaled residual branches blow up at the best learning rates."""
 
@@ -44,7 +43,7 @@ class Restorer(nn.Module):
         y = self.body(x)
         if max(self.scale) > 1:
             y = pixel_shuffle(y, self.scale)
-            x = F.interpolate(x, y.shape[2:], mode=INTERPOLATION[self.dims])
+            x = interpolate(x, y.shape[2:])
         return self.units(y + x if self.skips else y)
 
     def _convolution(self, inputs: int, outputs: int, kernel: int = 3) -> nn.Module:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from coarsefine.models.layers import CONVOLUTIONS, conv_block, target_units
 
+WIDTHS, COARSE_LEVELS = (16, 32, 64, 128, 128, 128), 4
+"""Of the default network. Four levels see 68 cells across, and each further one doubles that."""
 THICK = 2
 """An axis whose cells are so many times longer than the finest is neither filtered nor halved."""
 

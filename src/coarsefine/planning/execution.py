@@ -8,7 +8,7 @@ import torch
 
 from coarsefine.errors import format_shape
 from coarsefine.executors.fast_path import FastPath, Outcome
-from coarsefine.executors.replica import Replica
+from coarsefine.executors.replica import ExecutionSettings, Replica
 from coarsefine.grids.level import Grid, Level
 from coarsefine.optim.updater import needs_closure
 from coarsefine.plan import Plan, Stage
@@ -56,7 +56,12 @@ def choose_settings(replica: Replica, probe: Probe, level: Level) -> None:
 
 def check_settings(replica: Replica, probe: Probe, plan: Plan) -> None:
     """Give up autocast on the grids where a kernel is wrong, and then channels-last likewise."""
-    grids = [level.shape for stage in plan for level in (stage.level, *stage.coarser)]
+    grids = [
+        level.shape
+        for stage in plan
+        if not stage.refines
+        for level in (stage.level, *stage.coarser)
+    ]
     convolutions = {grid: replica.head.convolutions_at(grid) for grid in grids}
     in_float32 = _check_autocast(replica, probe, convolutions)
     if replica.channels_last:
@@ -113,7 +118,7 @@ def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:
     least = REPAID * (COMPILE_SECONDS + LAYER_SECONDS * len(layers))
 
     def repays(stage: Stage) -> bool:
-        if stage.coarser or stage.pipeline:
+        if stage.coarser or stage.pipeline or stage.refines:
             return False
         if asked is not None:
             return asked
@@ -126,7 +131,7 @@ def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:
         return stage.share * steps * probe.timer.step_seconds(stage.level) * passes >= least
 
     plan = Plan(replace(stage, compiled=repays(stage)) for stage in plan)
-    chosen = [format_shape(stage.level.shape) for stage in plan if stage.compiled]
+    chosen = [format_shape(stage.level.shape) for stage in plan.intended if stage.compiled]
     if asked is None and chosen:
         probe.reasons.append(
             f"Compiling at {', '.join(chosen)}: a stage of over {least:.0f} s should repay that."
@@ -251,3 +256,12 @@ def _check_rounding(replica: Replica, probe: Probe, level: Level) -> None:
         probe.mixed_gain = 1.0
         if _may_round(replica):
             probe.reasons.append(text)
+
+
+def adopt_settings(refiner: Replica, settings: ExecutionSettings) -> None:
+    """Give a refiner the model's memory format and precision, as far as its kernels are right."""
+    refiner.adopt(settings._replace(pass_cells=None, float32_grids=()))
+    convolutions = refiner.head.convolutions_at(refiner.head.full)
+    dtype = refiner.precision.dtype
+    if dtype and faulty_convolutions(convolutions, refiner.device, dtype, refiner.channels_last):
+        refiner.precision.disable_autocast()

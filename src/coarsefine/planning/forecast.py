@@ -20,19 +20,25 @@ def forecast(
 ) -> dict[str, Any]:
     """Return what `coarsefine plan --json` prints."""
     stages: list[dict[str, Any]] = []
-    for stage in schedule.plan:
-        step = _step_seconds(stage, probe, replica, problem)
+    for stage in schedule.plan.intended:
+        # A refiner's step has about as many cells as the model's, which stands in for it.
+        tried = schedule.plan.final if stage.refines else stage
+        step = _step_seconds(tried, probe, replica, problem)
         timed_steps = (schedule.last_second - schedule.first_second) / step
         steps = stage.share * (
             probe.budget.steps(probe.epoch_size, stage.batch_size) or timed_steps
         )
         figures = {"steps": round(steps), "step_seconds": step, "seconds": steps * step}
-        stages.append({"stage": stage.to_dict(), **figures, **_bytes(stage, replica, problem)})
-    plain = _step_seconds(Stage(probe.full, 1.0, probe.whole_batch), probe, replica, problem)
+        stages.append({"stage": stage.to_dict(), **figures, **_bytes(tried, replica, problem)})
+    if probe.counts_windows and probe.times_costs:  # A whole step could take long to time.
+        plain = probe.pace.cost(probe.whole_batch * math.prod(probe.full.grid))
+    else:
+        plain = _step_seconds(Stage(probe.full, 1.0, probe.whole_batch), probe, replica, problem)
     return {
         "full_resolution_seconds": plain * sum(entry["steps"] for entry in stages),
         "probing_seconds": schedule.first_second,
         "stages": stages,
+        **probe.details,
         "reasons": probe.reasons,
         "warnings": probe.warnings,
     }

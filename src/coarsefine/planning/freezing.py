@@ -41,18 +41,6 @@ class Freezing:
                 return None
         return last, later
 
-    def later_layers(self, level: Level) -> Names | None:
-        """Return the parameters of all but the early layers, of a model that starts untrained.
-
-        Return None if the user has frozen some, or if freezing would cost others their gradient.
-        """
-        named = dict(self._replica.model.named_parameters())
-        if not (early := self._early_parameters()):
-            return None
-        later = tuple(name for name in named if name not in early)
-        learning = self._with_gradient(level, only=None).intersection(later)
-        return later if learning and self._with_gradient(level, later) == learning else None
-
     def _early_parameters(self) -> list[str]:
         """Return the parameters that may be frozen: none, if the user has frozen some already."""
         named, order = dict(self._replica.model.named_parameters()), self._replica.head.order

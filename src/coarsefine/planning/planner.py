@@ -17,7 +17,7 @@ from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import (
     CALIBRATION_SAMPLES,
     MOST_CALIBRATION_BATCHES,
-    last_small_patches,
+    calibrates_on_own_level,
 )
 from coarsefine.training.stages import TimedPlan
 
@@ -45,17 +45,9 @@ class Planner:
         """Return a method's plan with its times, and choose the layout, precision and compiling."""
         probe, replica, budget = self.probe, self._replica, self.probe.budget
         with clock.phase("probing"):
-            if self._sizes.counts_windows:  # Whole samples may never be trained on.
-                probe.check_full()
-                plan = self._checked_plan(method)
-                safe = [stage for stage in plan if not replica.is_unsafe_to_autocast(stage.level)]
-                longest = max(safe or plan, key=lambda stage: stage.share)
-                choose_settings(replica, probe, longest.level)
-                probe.timer.stage_seconds(max(plan, key=lambda stage: math.prod(stage.level.shape)))
-            else:
-                probe.check_full(lambda level: choose_settings(replica, probe, level))
-                plan = self._checked_plan(method)
-                self._try_larger_steps(plan)
+            probe.check_full(lambda level: choose_settings(replica, probe, level))
+            plan = self._checked_plan(method)
+            self._try_larger_steps(plan)
             check_settings(replica, probe, plan)
             plan = choose_compiled_stages(replica, probe, plan)
         if budget.timed and clock.read() > 0.9 * budget.amount:
@@ -105,18 +97,24 @@ class Planner:
                 f"{remedy}"
             )
 
+        if stage.refines:  # The model does not run there.
+            return stage
         check_batch_size(self._problem, stage.batch_size)
         return replace(stage, level=tried(stage.level), coarser=tuple(map(tried, stage.coarser)))
 
     def _try_larger_steps(self, plan: Plan) -> None:
-        """Take each step that has more input cells than the full-size one that has been tried."""
-        for stage in plan:
-            if stage.batch_size * stage.level.work_units(self._problem.grid) > self._sizes.step:
+        """Take each step that has more input cells than the one that has been tried."""
+        tried = (self._sizes.counts_windows and self.probe.trial_window) or self.probe.full
+        for stage in plan.intended:
+            if (
+                not stage.refines
+                and stage.batch_size * stage.level.work_units(tried.shape) > self._sizes.step
+            ):
                 self.probe.timer.stage_seconds(stage)
 
     def _warn_of_uncached_levels(self, plan: Plan) -> None:
         train = self._problem.train
-        for level in dict.fromkeys(stage.level.whole for stage in plan):
+        for level in dict.fromkeys(stage.level.whole for stage in plan.intended):
             if train.lacks_room_for(level):
                 self.probe.warnings.append(
                     f"The level {format_shape(level.grid)} takes "
@@ -130,11 +128,16 @@ class Planner:
         probe = self.probe
         if not tracking_norms(self._replica.model):
             return 0, 0.0
-        batches = min(MOST_CALIBRATION_BATCHES, max(4, CALIBRATION_SAMPLES // self._sizes.whole))
+        stage = plan.final
+        on_own_level = calibrates_on_own_level(self._problem, stage)
+        size = stage.batch_size // probe.accumulate if on_own_level else self._sizes.whole
+        batches = min(MOST_CALIBRATION_BATCHES, max(4, CALIBRATION_SAMPLES // size))
         if not probe.budget.timed:
             return batches, 0.0
-        forward = FORWARD_SHARE * probe.mixed_gain * probe.timer.step_seconds(probe.full)
-        if stage := last_small_patches(self._problem, plan):
-            forward *= stage.batch_size * stage.level.work_units(probe.full.grid) / self._sizes.step
+        if on_own_level:
+            step = probe.pace.each * size * math.prod(stage.level.shape)
+        else:
+            step = probe.timer.step_seconds(probe.full)
+        forward = FORWARD_SHARE * probe.mixed_gain * step
         batches = min(batches, max(2, int(CALIBRATION_SHARE * probe.budget.amount / forward)))
         return batches, batches * forward

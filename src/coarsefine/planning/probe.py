@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.patch_size import shortened
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, describe, format_shape
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.grids.level import RULES, Grid, Level, Rule, scaled
+from coarsefine.grids.level import RULES, Grid, Level, Rule, coarsened, scaled
 from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import LayerProfile
 from coarsefine.planning.batch_size import BatchSizes, given_batch_size
 from coarsefine.planning.freezing import Freezing
+from coarsefine.planning.pace import Pace
 from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
 from coarsefine.runtime.devices import is_out_of_memory, to_device
@@ -25,7 +27,8 @@ from coarsefine.training.reviews import can_review
 
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 """Networks with skip connections want edges that halve evenly several times."""
-RETIMINGS = 2
+TRIAL_CELLS = (2**12, 2**14, 2**16)
+"""Steps on maps are timed on the smallest window of these sizes that the model takes."""
 SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9
 """Runs with fewer steps, or that compute fewer values, are over in seconds. Timing their layout
 would not repay it, and would let two runs with one seed round differently."""
@@ -50,7 +53,6 @@ class Probe:
         self._replica, self._problem = replica, problem
         self._stored = stored = problem.train.peek(problem.group.largest_shard(sizes.whole))
         self._work: dict[Level, float] = {}
-        self._per_sample: dict[Level, float] = {}
         dims = len(stored.grid)
         target_grid = tuple(stored.targets.shape[-dims:]) if problem.task.spatial else None
         self.full = Level(stored.grid, target_grid)
@@ -70,20 +72,16 @@ class Probe:
 
         self.counts_windows, self.accumulate = sizes.counts_windows, problem.config.accumulate
         self.whole_batch = sizes.whole * self.accumulate
-        self.batch_is_given = given_batch_size(problem) is not None
         self.fixed_batches = problem.train.makes_own_batches
         self.data_ranks, self.all_ranks = problem.group.size, problem.ranks
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
-        self.task = problem.task
-        self.spacing, self.continues_a_run = problem.spacing, problem.continues_a_run
-        self.oversamples_rare_classes = problem.train.oversamples_rare_classes
-        self.reloads_samples = problem.train.reloads_samples
+        self.task, self.spacing = problem.task, problem.spacing
         self._cuts_freely = problem.train.reads_windows_alone and target_grid == stored.grid
         """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
-        self.on_cpu = problem.device.type == "cpu"
-        self.lr_is_given = False
-        """Whether the user asked for another learning rate or optimizer than the usual one."""
+        self.resolution = problem.config.resolution or "full"
+        self.details: dict[str, Any] = {}
+        """Further fields of the start event and of `plan --json`."""
         self.may_time = True
         """False where each rank plans for itself, and all must come to the same plan."""
         self.mixed_gain = 1.0
@@ -108,7 +106,7 @@ class Probe:
         whole = whole or self._attempt(grid, lambda: self._step_at(Level(grid, None, rule)))
         if whole is None or window is None or tuple(window) == grid:
             return whole
-        level = replace(whole, window=_checked_grid("window", window, grid))
+        level = replace(whole, window=_checked_grid("window", window, self._room(grid, window)))
         if level in self._work:
             return level
         return self._attempt(level.shape, lambda: self._step_at_window(level))
@@ -126,36 +124,89 @@ class Probe:
         """
         if level not in self._work:
             raise CoarsefineError(f"cost needs a level from probe.level or nearest; got {level!r}.")
-        if level in self._per_sample:
-            return self._per_sample[level] / self._per_sample[self.full]
         if not self.times_costs:
             return self._work[level] / self._work[self.full]
         return self.pass_seconds(level) / self.pass_seconds(self.full)
 
     @property
     def times_costs(self) -> bool:
-        if self.budget.timed or self.on_cpu:
+        if self.budget.timed or self._problem.device.type == "cpu":
             return self.budget.timed
         return self.may_time and not self.is_short(self.full)
 
-    def batch_seconds(self, level: Level, size: int) -> float:
-        """Return the seconds of a step on `size` samples, or infinity if memory is too small."""
-        if size == self.batch_size:
-            return self.pass_seconds(level)
-        try:
-            return self._with_waiting(self.timer.repeated_seconds(level, size))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        return math.inf
+    @cached_property
+    def pace(self) -> Pace:
+        """What steps cost, from two of them: one with many cells and one with few."""
+        problem, sizes = self._problem, self.whole_batch
+        usual, small = self._typical_level(), self.cheapest
+        samples = self.batch_size if usual.window else sizes
+        many, few = (samples * math.prod(level.shape) for level in (usual, small))
+        if not self.times_costs:
+            slow, fast = (samples * self._work[level] for level in (usual, small))
+        else:
+            if self.pass_seconds(small) > self.pass_seconds(usual) / 2 and not self.timer.is_slow:
+                for level in (small, usual):  # A busy moment must not cost the run its levels.
+                    self.timer.seconds[level] = min(
+                        self.timer.step_seconds(level), self.timer.time(level, 1)
+                    )
+            passes, update = 1 if usual.window else self.accumulate, self._replica.time_update()
+            slow, fast = (passes * self.pass_seconds(level) + update for level in (usual, small))
+        each = max(slow - fast, slow / 100) / (many - few) if few < many else slow / many
+        may_change = given_batch_size(problem) is None and not self.loading_seconds
+        return Pace(
+            fixed=max(0.0, slow - each * many),
+            each=each,
+            batch_size=sizes if may_change or not self.counts_windows else self.batch_size,
+            may_change_batch=may_change,
+            is_timed=self.times_costs,
+            epoch_size=self.epoch_size,
+            budget=self.budget,
+        )
 
-    def note_filled(self, level: Level, seconds: float) -> None:
-        """Make `cost` that of a sample, in the batch that the level has been given."""
-        self._per_sample[level] = seconds
+    def _typical_level(self) -> Level:
+        return (self.counts_windows and self.trial_window) or self.full
+
+    @cached_property
+    def trial_window(self) -> Level | None:
+        """A small window that the model takes, of samples with maps."""
+        if not self.task.spatial:
+            return None
+        grid = self.full.grid
+        for cells in TRIAL_CELLS:
+            window = shortened(grid, cells, self.spacing)
+            if window != grid and (level := self.nearest_window(self.full, window)):
+                return level
+        return None
+
+    @cached_property
+    def cheapest(self) -> Level:
+        """A level with far fewer cells than is typical, or else that level itself."""
+        usual = self._typical_level()
+        for factor in (4, 2):
+            if (shape := coarsened(usual.shape, factor, 8)) == usual.shape:
+                break
+            if (
+                level := self.nearest_window(self.full, shape)
+                if usual.window
+                else self.nearest(shape)
+            ):
+                return level
+        return usual
 
     @property
-    def has_filled(self) -> bool:
-        return bool(self._per_sample)
+    def problem(self) -> Problem:
+        return self._problem
+
+    @property
+    def output(self) -> Any:
+        """What the model returns at full resolution, as tensors with no values."""
+        return self._replica.head.output_at(self.full.grid)
+
+    def why_not_coarse(self) -> str | None:
+        """Return why the model cannot stay on a coarse grid, or None if it can."""
+        if self._replica.head.keeps_positions:
+            return "it flattens its features, so the size of its head depends on the grid"
+        return None
 
     def check_full(self, choose_settings: Callable[[Level], None] | None = None) -> None:
         """Try a step at full resolution.
@@ -185,8 +236,12 @@ class Probe:
 
     def _try_full(self, choose_settings: Callable[[Level], None] | None) -> None:
         level = None
-        if choose_settings is not None and self.timer.is_slow:
+        if self.counts_windows or (choose_settings is not None and self.timer.is_slow):
             self._work[self.full] = self._replica.head.work + self._stored.inputs[0].numel()
+        if self.counts_windows and (level := self.trial_window):
+            # Whole samples may never be trained on, and a step on them can take seconds.
+            return choose_settings(level) if choose_settings else None
+        if choose_settings is not None and self.timer.is_slow:
             factor = self.timer.factor_to_time()
             level = self.nearest([max(1, edge // factor) for edge in self.full.grid], "mean")
         level = level or self._step_at(Level(self.full.grid))
@@ -198,6 +253,7 @@ class Probe:
             choose_settings(level)
             self.timer.run_whole_batch(self.full)
             moments.clear()
+        return None
 
     def _refined_after(self, error: Exception) -> bool:
         """Give up autocast that nobody asked for, in case it is why a step fails."""
@@ -218,8 +274,15 @@ class Probe:
 
     def nearest_window(self, whole: Level, window: Grid) -> Level | None:
         """Return a window of `whole` that works, within a third of `window` on each axis."""
-        levels = (self.level(whole.grid, whole.rule, one) for one in _near(window, whole.grid))
+        near = _near(window, self._room(whole.grid, window))
+        levels = (self.level(whole.grid, whole.rule, one) for one in near)
         return next(filter(None, levels), None)
+
+    def _room(self, grid: Grid, window: Sequence[int]) -> Grid:
+        """Return the bound on a window's edges. One on a coarse grid may be larger than a patch."""
+        if not self._cuts_freely or grid == self.full.grid:
+            return grid
+        return tuple(2 * max(pair) for pair in zip(grid, window, strict=True))
 
     def can_join(self, level: Level) -> bool:
         """Return whether `level` can add to the full-size model's gradient."""
@@ -235,14 +298,6 @@ class Probe:
     def pass_seconds(self, level: Level) -> float:
         """Return the seconds of a pass, with its loading and its part of the ranks' exchange."""
         return self._with_waiting(self.timer.step_seconds(level))
-
-    @property
-    def trained_weights(self) -> int:
-        return sum(parameter.numel() for parameter in self._replica.trained)
-
-    def update_seconds(self) -> float:
-        """Return the seconds of the optimizer's step, which no pass includes."""
-        return self._replica.time_update()
 
     @cached_property
     def loading_seconds(self) -> float:
@@ -261,27 +316,9 @@ class Probe:
         """Return the number of values that the model computes for one sample."""
         return self._work[level]
 
-    def is_cheaper(self, level: Level, other: Level, ratio: float) -> bool:
-        """Return whether a step at `level` costs less than `ratio` of one at `other`."""
-        if self.cost(level) < ratio * self.cost(other):
-            return True
-        # A busy moment on the machine must not cost a level, so time the two again side by side.
-        may_retime = self.times_costs and not self.timer.is_slow
-        return may_retime and any(
-            self._with_waiting(self.timer.time(level, 1))
-            < ratio * self._with_waiting(self.timer.time(other, 1))
-            for _ in range(RETIMINGS)
-        )
-
     def top(self, first: str | None) -> tuple[str, ...]:
         """Return the tensors from the layer `first` on, or from the first that is resized."""
         return self._replica.head.top(first)
-
-    def affordable_steps(self) -> float:
-        """Return how many steps the budget buys at full resolution."""
-        if (steps := self.budget.steps(self.epoch_size, self.batch_size)) is not None:
-            return steps
-        return self.budget.amount / max(self.timer.step_seconds(self.full) * self.accumulate, 1e-9)
 
     def profile(self, level: Level) -> LayerProfile:
         """Return where the model can be cut at `level`, and the time of the layers between."""

@@ -1,6 +1,5 @@
 """Chooses the optimizer, its learning rate and schedule, and averaging, where the user has not."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -40,16 +39,6 @@ def choose_recipe(model: nn.Module, problem: Problem) -> tuple[dict[str, Any], l
         average = True
         reasons.append("Averaged weights: stop_at may end the run before the rate has fallen.")
     return {"optimizer": name, "lr": lr, "average": average}, reasons
-
-
-def is_usual_recipe(model: nn.Module, problem: Problem) -> bool:
-    """Return whether the optimizer and the learning rate are those that would be chosen anyway.
-
-    A run's config.yaml names both, and must lead to the same plan as leaving them out.
-    """
-    unset = problem.with_config(replace(problem.config, optimizer=None, lr=None, weight_decay=None))
-    ours, usual = choose_recipe(model, problem)[0], choose_recipe(model, unset)[0]
-    return all(ours.get(option) == usual[option] for option in ("optimizer", "lr"))
 
 
 def choose_schedule(optimizer: Optimizer, restarts_top: bool) -> tuple[tuple[float, float], str]:

@@ -1,15 +1,15 @@
 """Cheap measurements of a model and its data, from which `auto` chooses its levels."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
-from coarsefine.grids.level import Grid, Level, scaled
+from coarsefine.grids.level import Level
 from coarsefine.grids.resample import as_real, resample
 from coarsefine.grids.windows import box
 from coarsefine.planning.pretraining import is_pretrained
@@ -20,37 +20,15 @@ from coarsefine.surgery.state import state_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 
-DETAIL_SAMPLES, DETAIL_CELLS = 8, 2**22
-COMPARED_SAMPLES = 8
-MOST_CLASSES = 32
-"""How many of a label map's classes, the rarest first, are followed to a coarser grid."""
+COMPARED_SAMPLES, MEASURED_CELLS = 8, 2**21
+REGION_EDGES = {1: 4096, 2: 256, 3: 96}
+"""A model's reach is measured on a corner of a sample, of up to this edge."""
 STRIDE = 64
 """A window that starts at a multiple of this lines up with a network's pooling."""
 LOCAL_ERROR = 0.05
-SHADING_EDGE = 16
-"""What a grid of this edge can show counts as shading."""
 SMALL_OUTPUT, ROUNDING = 0.1, 1e-6
 """An output may be near zero by chance. So its change is measured against its own size, plus this
 share of the mean size in its tensor, plus what rounding can leave."""
-
-
-def fine_detail(problem: Problem) -> float | None:
-    """Return how much of a field's targets, beyond a linear fit to its inputs, halving loses."""
-    if problem.task.target_kind != "field":
-        return None
-    count = max(1, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
-    some = problem.train.peek(count)
-    inputs, targets = (as_real(part.cpu()).nan_to_num() for part in (some.inputs, some.targets))
-    targets = targets.reshape(count, -1, *targets.shape[-len(problem.grid) :])
-    grid = tuple(targets.shape[2:])
-    x, y = (t.movedim(1, -1).flatten(0, -2) for t in (resample(inputs, grid), targets))
-    x, y = x - x.mean(0), y - y.mean(0)
-    weights = torch.linalg.pinv((x.T @ x).double()) @ (x.T @ y).double()
-    rest = (y - x @ weights.float()).view(count, *grid, -1).movedim(-1, 1)
-    if (total := float(rest.square().mean())) <= 1e-8 * float(y.square().mean()):
-        return None
-    halved = resample(rest, tuple(max(1, edge // 2) for edge in grid), "mean")
-    return 1 - float(halved.square().mean()) / total
 
 
 class Traits:
@@ -65,107 +43,59 @@ class Traits:
     def is_trained(self) -> bool:
         return is_pretrained(self._problem)
 
-    @property
-    def pools_globally(self) -> bool:
-        return not self._replica.head.keeps_positions
-
-    def variance_kept(self, grid: Grid) -> float:
-        """Return the share of the inputs' variance that the cells of `grid` can hold."""
-        inputs = as_real(self._problem.preprocessor.inputs(self._stored).inputs)
-        total, kept = (
-            x.transpose(0, 1).flatten(1).var(1, correction=0).sum()
-            for x in (inputs, resample(inputs, grid, "mean"))
-        )
-        return float(kept / total) if total > 0 else 1.0
-
-    def likeness(self) -> float:
-        """Return the mean correlation between two samples' details, cell by cell.
-
-        Smooth shading is taken out first, since unlike samples may share a lamp or a lens.
-        """
-        inputs = as_real(self._problem.preprocessor.inputs(self._stored).inputs)
-        if (count := len(inputs)) < 2:
-            return 0.0
-        grid = tuple(inputs.shape[2:])
-        shading = resample(resample(inputs, (SHADING_EDGE,) * len(grid), "mean"), grid)
-        units = F.normalize((inputs - shading).flatten(1), dim=1)
-        return float(units.sum(0).square().sum() - units.square().sum()) / (count * (count - 1))
+    def some_inputs(self) -> Tensor:
+        """Return the first input of a few samples, as real numbers."""
+        count = max(2, MEASURED_CELLS // math.prod(self._stored.grid))
+        return as_real(self._problem.preprocessor.inputs(self._stored[:count]).inputs)
 
     def rounding_error(self, half: torch.dtype) -> float:
         """Return the inputs' rounding error over their spread, in the worst channel."""
-        inputs = as_real(self._problem.preprocessor.inputs(self._stored).inputs)
-        inputs = inputs.transpose(0, 1).flatten(1)
+        inputs = self.some_inputs().transpose(0, 1).flatten(1)
         if (rounded := inputs.to(half)).isinf().any():
             return math.inf
         error, spread = (x.std(1, correction=0) for x in (inputs - rounded, inputs))
         return float((error / spread).nan_to_num(posinf=0).max())
 
     def receptive_field(self) -> int | None:
-        """Return the width of the receptive field in cells, or None if it fills the sample."""
-        grid = self._stored.grid
-        marks = self._reach([edge // 2 for edge in grid])
-        if marks is None or marks.all():
-            return None
-        cells = marks.nonzero()
-        spans = (cells.amax(0) - cells.amin(0) + 1).tolist()
-        return max(s * edge // out for s, edge, out in zip(spans, grid, marks.shape, strict=True))
+        """Return about how many cells across the model sees, or None if it may see all of them.
 
-    def sees_everything(self) -> bool:
-        """Return whether every output may depend on a corner, as under instance norm."""
-        marks = self._reach([0] * len(self._stored.grid))
-        return marks is None or bool(marks.all())
-
-    def _reach(self, cell: list[int]) -> Tensor | None:
-        """Return which output cells depend on an input cell, or None if that cannot be told.
-
-        A NaN marks all that depends on it, also through weights that are still zero.
+        A NaN in a corner marks all that depends on it, also through weights that are still zero.
         """
-        model, dims = self._replica.model, len(cell)
-        batch = self._problem.preprocessor.inputs(self._stored[:1]).clone()
-        batch.inputs[box(cell, [1] * dims)] = math.nan
+        batch, dims = self._region.clone(), len(self._stored.grid)
+        batch.inputs[box([0] * dims, [1] * dims)] = math.nan
         try:
             with self._replica.trial_step(no_grad=True):
-                model.eval()
+                self._replica.model.eval()
                 marks = main_output(self._replica.forward(batch)).isnan()
         except Exception:  # A model may refuse a NaN.
             return None
         marks = marks.reshape(-1, *marks.shape[-dims:]).any(0)
-        return marks if marks.any() else None
-
-    def labels_kept(self, grid: Grid) -> float:
-        """Return the least share of a class's cells that keep their label through `grid`."""
-        if not self._masks:
-            return 1.0
-        masks = torch.stack(self._masks)
-        target_grid = tuple(masks.shape[-len(grid) :])
-        coarse = resample(masks, scaled(target_grid, self._problem.grid, grid), "decimate")
-        kept = masks * resample(coarse, target_grid, "decimate")
-        return float((kept.flatten(1).sum(1) / masks.flatten(1).sum(1)).min())
+        if marks.all() or not marks.any():
+            return None
+        reach = (marks.nonzero().amax(0) + 1).tolist()
+        return max(
+            2 * n * edge // out for n, edge, out in zip(reach, batch.grid, marks.shape, strict=True)
+        )
 
     @cached_property
-    def _masks(self) -> list[Tensor]:
-        """Where each of the rarest classes lies in a few samples, as zeros and ones."""
-        problem, task = self._problem, self._problem.task
-        count = max(2, min(DETAIL_SAMPLES, DETAIL_CELLS // math.prod(problem.grid)))
-        targets = problem.train.peek(count).targets.cpu()
-        labels, counts = targets.unique(return_counts=True)
-        rarest = labels[counts.argsort()][:MOST_CLASSES].tolist()
-        return [(targets == n).byte() for n in rarest if n >= 0 and n != task.ignore_index]
+    def _region(self) -> Batch:
+        """The inputs of one sample, or of a corner of a large one."""
+        whole = self._problem.preprocessor.inputs(self._stored[:1])
+        size = [min(edge, REGION_EDGES.get(len(whole.grid), edge)) for edge in whole.grid]
+        return _cropped_inputs(whole, [0] * len(size), size)
 
-    def is_local(self, window: Grid, receptive_field: int) -> bool:
+    def is_local(self, receptive_field: int) -> bool:
         """Return whether the middle of a window gets the outputs that it has in the whole sample.
 
-        It does not in a model that is given coordinates, or has weights for each position.
+        It does not in a model that makes its own coordinates, or has weights for each position. It
+        is False too if the sample has no room for a window that is wider than the model sees.
         """
-        whole = self._problem.preprocessor.inputs(self._stored[:1])
+        whole, edge = self._region, max(32, 16 * math.ceil(1.5 * receptive_field / 16))
         grid = whole.grid
-        starts = [(edge - size) // STRIDE * STRIDE for edge, size in zip(grid, window, strict=True)]
-        parts = zip(whole.tensors, whole.entries, strict=True)
-        cut = (
-            x[box(starts, window)] if e.role == "input" and e.kind != "other" else x
-            for x, e in parts
-        )
-        part = Batch(tuple(cut), whole.entries)
+        if (window := tuple(min(edge, top) for top in grid)) == grid:
+            return False
+        starts = [(top - size) // STRIDE * STRIDE for top, size in zip(grid, window, strict=True)]
+        part = _cropped_inputs(whole, starts, window)
         try:
             with self._replica.trial_step(no_grad=True):
                 self._replica.model.eval()
@@ -232,6 +162,13 @@ class Traits:
             torch.no_grad(),
         ):
             return as_real(main_output(replica.forward(batch, level, training=True)))
+
+
+def _cropped_inputs(batch: Batch, starts: Sequence[int], size: Sequence[int]) -> Batch:
+    parts = zip(batch.tensors, batch.entries, strict=True)
+    place = box(starts, size)
+    cut = (x[place] if e.role == "input" and e.kind != "other" else x for x, e in parts)
+    return Batch(tuple(cut), batch.entries)
 
 
 def _size_change(full: Tensor, coarse: Tensor) -> float:

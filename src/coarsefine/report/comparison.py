@@ -47,9 +47,11 @@ def comparison_table(data: dict[str, Any]) -> str:
         lines.append(line)
     for name, total in data["total_gain"].items():
         levels = _speedup_text(data["method_gain"][name])
+        expert = data["expert_gain"][name]
         lines.append(
             f"Total gain of {name}, over {total['over']}: {_with_seeds(total)}. "
-            f"Method gain, over the same optimizer: {levels}"
+            f"Method gain, over the same optimizer: {levels}. "
+            f"Against an expert, over {expert['over']}: {_speedup_text(expert)}"
         )
     return "\n".join([*lines, *(f"Note: {note}" for note in data["notes"])]) + "\n"
 

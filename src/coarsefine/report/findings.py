@@ -21,9 +21,9 @@ def early_quality(events: list[Event]) -> Event | None:
     for event in events:
         if event["event"] not in ("evaluation", "coarse-evaluation") or event["progress"] >= 1:
             continue
-        grid = start["plan"][event["stage"]]["level"]["grid"]
-        value = event["metrics"][name]
-        if list(grid) == full or value is None or event["step"] == ends[0]["steps"]:
+        stage, value = start["plan"][event["stage"]], event["metrics"][name]
+        grid, is_last_grid = stage["level"]["grid"], stage["scored"] or stage.get("refines")
+        if list(grid) == full or is_last_grid or value is None or event["step"] == ends[0]["steps"]:
             continue
         shortfall = final[name] - value if more_is_better(name) else value - final[name]
         if shortfall <= TOLERANCE * abs(final[name]):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from coarsefine.plan import Stage
-from coarsefine.report.formatting import byte_size, duration, planned_stage_name
+from coarsefine.report.formatting import byte_size, duration, grid_table, planned_stage_name
 from coarsefine.report.tables import table_lines
 
 HEADINGS = "Stage", "Share", "Batch", "Steps", "A step", "Time", "Model's memory", "Cache"
@@ -31,13 +31,15 @@ def forecast_text(forecast: dict[str, Any]) -> str:
         f"\nAbout {duration(total)} in all, of which probing takes "
         f"{duration(forecast['probing_seconds'])}. Reading and evaluating come on top.",
     ]
-    if len(stages) > 1 or stages[0]["stage"]["level"]["window"]:
+    if len(stages) > 1 or stages[0]["stage"]["level"]["window"] or stages[0]["stage"]["scored"]:
         plain, planned = forecast["full_resolution_seconds"], total - forecast["probing_seconds"]
         lines.append(
             f"As many steps at full resolution would take {duration(plain)}, which is "
             f"{plain / planned:.1f} times as long. But a cheaper step may teach less: only "
             "`coarsefine compare` shows the saving to equal quality."
         )
+    if len(grids := forecast.get("grids", [])) > 1:
+        lines += ["", *table_lines(*grid_table(grids))]
     reasons = list(forecast["reasons"])
     if any(Stage.from_dict(entry["stage"]).reviewed for entry in stages):
         reasons.append(

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from coarsefine.grids.level import level_name
+from coarsefine.errors import format_shape
+from coarsefine.grids.level import grid_name, level_name
 from coarsefine.plan import Stage
 
 Metrics = Mapping[str, float | None]
@@ -70,7 +71,35 @@ def planned_stage_name(stage: dict[str, Any]) -> str:
     label, planned = planned_level_label(stage), Stage.from_dict(stage)
     if planned.is_dense:
         return f"{label} (dense model)"
+    if planned.refines:
+        return f"{label} (refiner)"
     return f"{label} (partly frozen)" if planned.trained else label
+
+
+def resolution_text(resolution: Mapping[str, Any]) -> str:
+    """Return a sentence on the grids of a model that has stayed coarse."""
+    refiner = resolution["refiner_factors"]
+    refined = f", with a refiner at {grid_name(max(refiner))}" if refiner else ""
+    return (
+        f"The network runs at {grid_name(max(resolution['factors']))}{refined}. The trained model "
+        "takes and returns full-size samples, and is scored on them."
+    )
+
+
+def grid_table(grids: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return the headings and rows of the table of the grids among which `auto` has chosen."""
+    bound = f"Round trip: {grids[0]['measure']}"
+    rows = [
+        [
+            format_shape(one["grid"]) + (" (chosen)" if one["chosen"] else ""),
+            f"{one['factor']:.3g}",
+            "–" if one["step_seconds"] is None else f"{1000 * one['step_seconds']:,.1f} ms",
+            f"{one['cost']:.0%}",
+            "–" if one["round_trip"] is None else f"{one['round_trip']:.3f}",
+        ]
+        for one in grids
+    ]
+    return ["Grid", "Factor", "A step on whole samples", "Cost", bound], rows
 
 
 def byte_size(count: float) -> str:

@@ -14,9 +14,11 @@ from coarsefine.report.formatting import (
     byte_size,
     corruption_text,
     duration,
+    grid_table,
     level_label,
     number,
     overall,
+    resolution_text,
     stage_name,
 )
 from coarsefine.report.inspection import inspection
@@ -61,6 +63,8 @@ def _template() -> jinja2.Template:
         stage_name=stage_name,
         level_label=level_label,
         byte_size=byte_size,
+        grid_table=grid_table,
+        resolution_text=resolution_text,
         corruption_text=corruption_text,
         picture=sample_picture,
         share=lambda value: "–" if value is None or math.isnan(value) else f"{value:.1%}",
@@ -84,6 +88,7 @@ def render(events: list[Event], title: str) -> str:
         pictures={
             level_label(stage["level"]): sample_picture(preview)
             for stage, preview in zip(start["plan"], start["previews"], strict=True)
+            if not stage.get("is_fallback")
         },
         decisions=select(events, "decision"),
         seen=inspection(events),

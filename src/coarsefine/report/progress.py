@@ -15,6 +15,7 @@ from coarsefine.report.formatting import (
     number,
     planned_level_label,
     planned_stage_name,
+    resolution_text,
 )
 from coarsefine.training.events import Event, Listener
 
@@ -44,7 +45,7 @@ class _Display:
         self._print, self._bar = print_line, bar
         self._plan: list[Event] = []
         self._costs: list[float] = []
-        self._last_line = (0.0, 0.0)
+        self._stage_count, self._last_line = 0, (0.0, 0.0)
         self._stage_start: Event | None = None
 
     def __call__(self, event: Event) -> None:
@@ -64,6 +65,8 @@ class _Display:
         elif kind == "end":
             if (reached := event["reached"]) is not None:
                 self._print("Reached stop_at." if reached else "The run ended short of stop_at.")
+            if resolution := event.get("resolution"):
+                self._print(resolution_text(resolution))
             if event["kept_step"] != event["steps"]:
                 self._print(f"Keeping the best model, that of step {event['kept_step']:,}.")
             self._print(
@@ -74,8 +77,11 @@ class _Display:
     def _begin(self, event: Event) -> None:
         self._plan, self._costs = event["plan"], event["costs"]
         stages = ""
-        for stage in self._plan:
+        intended = [stage for stage in self._plan if not stage.get("is_fallback")]
+        self._stage_count = len(intended)
+        for stage in intended:
             stages += " with a dense model at " if Stage.from_dict(stage).is_dense else ", "
+            stages += "a refiner on " if stage.get("refines") else ""
             stages += f"{planned_level_label(stage)} ({stage['share']:.0%})"
         ranks = f"; on {event['ranks']} ranks" if event["ranks"] > 1 else ""
         self._print(f"Stages: {stages.removeprefix(', ')}{ranks}")
@@ -86,7 +92,7 @@ class _Display:
 
     def _stage_title(self, event: Event) -> str:
         name = planned_stage_name(self._plan[event["stage"]])
-        return f"stage {event['stage'] + 1}/{len(self._plan)} {name}"
+        return f"stage {event['stage'] + 1}/{max(self._stage_count, event['stage'] + 1)} {name}"
 
     def _tick(self, event: Event) -> None:
         seconds, progress = event["seconds"], event["progress"]
@@ -109,6 +115,8 @@ class _Display:
             seconds, progress = event["seconds"], max(event["progress"], 1e-9)
         end = weighted = 0.0
         for stage, cost in zip(self._plan, self._costs, strict=True):
+            if stage.get("is_fallback"):
+                break
             end += stage["share"]
-            weighted += cost * min(stage["share"], max(0.0, end - event["progress"]))
+            weighted += cost * min(stage["share"], max(0.0, min(1.0, end) - event["progress"]))
         return duration(weighted / self._costs[event["stage"]] * seconds / progress)

@@ -6,14 +6,19 @@ from typing import Any
 
 from torch import nn
 
+from coarsefine import methods
 from coarsefine.errors import CoarsefineError, warn
+from coarsefine.grids.level import grid_name
 from coarsefine.io.description import Description
+from coarsefine.plan import Method
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.split import StoredSplit
 from coarsefine.surgery.state_dicts import state_of
 from coarsefine.surgery.wrappers import unwrapped
 from coarsefine.tasks.problem import Problem
 
+COARSE = "coarse."
+"""What the names of a model's weights begin with, if it has stayed on a coarse grid."""
 CONTINUED_LR = 0.5
 """A run that trains on starts its schedule again, at this share of the earlier peak."""
 
@@ -43,6 +48,8 @@ class EarlierRun:
     def load_into(self, model: nn.Module) -> bool:
         """Copy each tensor whose name and shape the model has. Return whether that was all."""
         stored, current = self.folder.read_weights(model), state_of(model)
+        if self.summary["resolution"] is not None:  # A refiner is learned anew.
+            stored = {n.removeprefix(COARSE): x for n, x in stored.items() if n.startswith(COARSE)}
         fitting = {
             name: tensor
             for name, tensor in stored.items()
@@ -62,6 +69,22 @@ class EarlierRun:
             )
         self.folder.load_weights(model, fitting)
         return not left
+
+    def on_its_grid(self, problem: Problem, method: Method) -> Problem:
+        """Return `problem`, set to train on the grid on which this run's weights were learned."""
+        config, stored = problem.config, self.summary["resolution"]
+        if stored is None:
+            return replace(problem, learned_factors=[1.0])
+        factor = max(stored["factors"])
+        if config.resolution is None and isinstance(method, methods.Auto | methods.Plain):
+            problem = problem.with_config(config := replace(config, resolution="auto"))
+        if config.resolution not in ("auto", factor):
+            warn(
+                f"The weights of {self.folder.path} were learned at {grid_name(factor)}, and now "
+                "train on another grid, where they compute something else. To keep what they know, "
+                "leave out resolution and method."
+            )
+        return replace(problem, learned_factors=stored["factors"])
 
     def continued(self, problem: Problem) -> Problem:
         """Return `problem`, set to train on as this run did if its data looks the same."""

@@ -107,7 +107,7 @@ def _data_in_python(problem: Problem) -> Description:
         problem.task,
         list(first.inputs.shape[1:]),
         list(first.targets.shape[1:]),
-        corruption=preprocessor.corruption,
+        corruption=problem.corruption,
         patches=problem.train.patch is not None,
         inputs=[
             {"key": entry.key, "kind": entry.kind, "shape": [*x.shape[1:]], "dtype": str(x.dtype)}
@@ -127,7 +127,7 @@ def _observed(setup: Setup, thorough: bool) -> dict[str, Any]:
     A user-supplied loss or augmentation is left out, as it may be repaired between attempts.
     """
     problem, model, optimizer = setup.problem, setup.replica.model, setup.replica.optimizer
-    corruption, augment = problem.preprocessor.corruption, problem.config.augment
+    corruption, augment = problem.corruption, problem.config.augment
     return {
         "model": model_identity(model, state_of(model)),  # Its wrappers may change.
         "training data": _checksum(problem.train, thorough),

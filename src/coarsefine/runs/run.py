@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from coarsefine import methods
+from coarsefine import methods, models
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.errors import CoarsefineError, DamagedSampleError, DivergedError, describe
@@ -56,6 +56,9 @@ class Run:
     out: Path | None
     summary: dict[str, Any] = field(repr=False)
     """The contents of summary.json."""
+    model: nn.Module = field(repr=False, compare=False)
+    """Takes and returns full-size samples. It is the model that `fit` was given if the run ended on
+    the full grid, and otherwise a module around that: restrict, model, interpolate, refine."""
 
 
 def train_model(
@@ -84,7 +87,7 @@ def train_model(
             if can_wind_down(error, mesh.copies):
                 _tell_followers(error, pipeline_group)
             raise
-        pipeline_group.scatter([(run, copy_of_state(model))] * pipeline_group.size)
+        pipeline_group.scatter([(run.summary, run.out, copy_of_state(model))] * pipeline_group.size)
         return run
 
 
@@ -125,6 +128,7 @@ def _run(
             earlier = EarlierRun.open(config.init_from)
             if earlier.load_into(model):
                 problem = earlier.continued(problem)
+            problem = earlier.on_its_grid(problem, methods.resolve(config.method))
         problem = problem.on_mesh(mesh)
         method, group = methods.resolve(config.method), problem.group
         output.match_names(model, group)
@@ -168,11 +172,15 @@ def _run(
         log.emit("end", **summary)
 
     # Write, now that the model has its own shapes and device again.
+    trained = model
+    if (coarse_model := state.evaluator.coarse_model) is not None:
+        trained = coarse_model.settled()
+
     def write() -> dict[str, Any]:
         warnings = [*(command.reading_warnings if command else ()), *log.events[0]["warnings"]]
-        return output.finish(model, summary | run.facts() | {"warnings": warnings}, log)
+        return output.finish(trained, summary | run.facts() | {"warnings": warnings}, log)
 
-    return _as_run(group.run_on_leader(write), folder)
+    return _as_run(group.run_on_leader(write), folder.path if folder else None, trained)
 
 
 def _split(
@@ -236,14 +244,15 @@ def _check_states(setup: Setup) -> None:
 
 def _finished_run(model: nn.Module, folder: RunFolder, group: ProcessGroup) -> Run:
     """Load the weights of a run that has already finished, and return its result."""
-    group.run_on_leader(lambda: folder.load_weights(model))
-    load_state(model, group.run_on_leader(lambda: copy_of_state(model)))
-    return _as_run(group.run_on_leader(folder.read_summary), folder)
+    summary = group.run_on_leader(folder.read_summary)
+    trained = models.at_resolution(model, summary["resolution"])
+    group.run_on_leader(lambda: folder.load_weights(trained))
+    load_state(trained, group.run_on_leader(lambda: copy_of_state(trained)))
+    return _as_run(summary, folder.path, trained)
 
 
-def _as_run(summary: dict[str, Any], folder: RunFolder | None) -> Run:
-    out = None if folder is None else folder.path
-    return Run(summary["metrics"], summary["seconds"], summary["steps"], out, summary)
+def _as_run(summary: dict[str, Any], out: Path | None, model: nn.Module) -> Run:
+    return Run(summary["metrics"], summary["seconds"], summary["steps"], out, summary, model)
 
 
 def _follow(model: nn.Module, config: TrainConfig, mesh: Mesh) -> Run:
@@ -252,9 +261,9 @@ def _follow(model: nn.Module, config: TrainConfig, mesh: Mesh) -> Run:
         outcome = follow(model, config, device, mesh)
     if isinstance(outcome, BaseException):
         raise outcome
-    run, weights = outcome
+    summary, out, weights = outcome
     load_state(model, weights)
-    return run
+    return _as_run(summary, out, model)
 
 
 def _tell_followers(error: BaseException, group: ProcessGroup) -> None:

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from coarsefine import methods
+from coarsefine import methods, models
+from coarsefine.config.training import Recipe
+from coarsefine.data.batch import Batch
 from coarsefine.errors import warn
 from coarsefine.executors.base import Executor
 from coarsefine.executors.data_parallel import DataParallel, check_data_parallel
@@ -21,17 +24,21 @@ from coarsefine.planning.batch_size import (
     resumed_batch_sizes,
     usual_batch_size,
 )
+from coarsefine.planning.execution import adopt_settings
 from coarsefine.planning.planner import Planner
 from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.planning.probe import Probe
-from coarsefine.planning.recipe import choose_recipe, choose_schedule, is_usual_recipe
+from coarsefine.planning.recipe import choose_recipe, choose_schedule
 from coarsefine.runtime.clock import Clock
+from coarsefine.runtime.seeds import generators_preserved, reseed
+from coarsefine.surgery.coarse_model import CoarseModel
 from coarsefine.tasks.pictures import previews
 from coarsefine.tasks.problem import Problem
-from coarsefine.training.evaluation import Evaluator, last_small_patches
+from coarsefine.training.evaluation import Evaluator
 from coarsefine.training.events import Log
+from coarsefine.training.resolution import resolution_of, with_refiner
 from coarsefine.training.stages import StageController, TimedPlan
-from coarsefine.training.state import TrainingState
+from coarsefine.training.state import Learner, TrainingState
 
 
 class Setup:
@@ -41,10 +48,11 @@ class Setup:
         self, model: nn.Module, problem: Problem, method: Method, stored: BatchSizes | None = None
     ) -> None:
         group = problem.group
+        asked = problem.config.resolution
+        self._resolution = methods.resolution_for(method, asked, models.is_built_in(model))
         problem, evidence = decide_pretrained(model, problem)
         choices, reasons = group.run_on_leader(lambda: choose_recipe(model, problem))
         self._reasons = [evidence, *reasons]
-        self._lr_is_given = not group.run_on_leader(lambda: is_usual_recipe(model, problem))
         config = replace(problem.config, **choices)
         problem = problem.with_config(config)
         self.problem, self._method = problem, method
@@ -70,7 +78,7 @@ class Setup:
     def planner(self) -> Planner:
         planner = Planner(self.replica, self.problem, self.batch_sizes, self._exchange_seconds)
         planner.probe.reasons += self._reasons
-        planner.probe.lr_is_given = self._lr_is_given
+        planner.probe.resolution = self._resolution
         return planner
 
     def start(self, log: Log, facts: dict[str, Any]) -> TrainingState:
@@ -80,14 +88,14 @@ class Setup:
         schedule, settings = group.run_on_leader(lambda: self._plan(clock, log, facts))
         if not group.is_leader:
             self.replica.adopt(settings)
-            self._accept(schedule.plan)
-        return self._state(schedule, clock, log)
+            self._accept(schedule)
+        return self._state(clock, log)
 
     def resume(self, log: Log, checkpoint: dict[str, Any]) -> TrainingState:
         """Take up the stored plan, since a new probe might time things differently."""
         schedule = TimedPlan.from_dict(checkpoint["course"])
-        probe = self._accept(schedule.plan)
-        state = self._state(schedule, Clock(self.problem.device), log)
+        probe = self._accept(schedule)
+        state = self._state(Clock(self.problem.device), log)
         state.load_state_dict(checkpoint)
         log.emit(
             "resume",
@@ -104,7 +112,7 @@ class Setup:
         planner = self.planner()
         schedule, probe = planner.schedule(self._method, clock), planner.probe
         with clock.phase("evaluation"):
-            self.evaluator.check()
+            self._follow(schedule)
             pictures = previews(self.problem.train, [stage.level for stage in schedule.plan])
         log.emit(
             "start",
@@ -113,6 +121,7 @@ class Setup:
             layout="channels-last" if self.replica.channels_last else "channels-first",
             half=self.replica.precision.name,
             probe=probe.findings(),
+            **probe.details,
             previews=pictures,
             reasons=probe.reasons,
             warnings=probe.warnings,
@@ -121,20 +130,51 @@ class Setup:
             warn(warning)
         return schedule, self.replica.settings
 
-    def _accept(self, plan: Plan) -> Probe:
+    def _accept(self, schedule: TimedPlan) -> Probe:
         planner = self.planner()
-        planner.accept(plan)
-        self.evaluator.check()
+        planner.accept(schedule.plan)
+        self._follow(schedule)
         return planner.probe
 
-    def _state(self, schedule: TimedPlan, clock: Clock, log: Log) -> TrainingState:
-        problem = self.problem
-        self.evaluator.level = next((stage.level for stage in schedule.plan if stage.scored), None)
-        self.evaluator.last_patches = last_small_patches(problem, schedule.plan)
-        controller = StageController(schedule, problem.config.budget, problem.train.epoch_size)
-        return TrainingState(
-            problem, self.executor, self.evaluator, self.lr_schedule, controller, clock, log
+    def _follow(self, schedule: TimedPlan) -> None:
+        """Make what the user will get back from this plan, and check that it can be scored."""
+        problem, plan = self.problem, schedule.plan
+        self._controller = StageController(
+            schedule, problem.config.budget, problem.train.epoch_size
         )
+        self._coarse_model: CoarseModel | None = None
+        if plan.final.scored:
+            resolution = resolution_of(problem, plan.final)
+            if (last := plan.intended[-1]).refines:
+                outputs = self.replica.head.output_at(problem.grid).shape[1]
+                resolution = with_refiner(resolution, problem, last.level, outputs)
+            with generators_preserved():
+                reseed(problem.config.seed, "refiner")
+                self._coarse_model = models.coarse_model(self.replica.model, resolution)
+        self.evaluator.follow(self._controller, self._coarse_model)
+        self.evaluator.check()
+
+    def _state(self, clock: Clock, log: Log) -> TrainingState:
+        parts = self.problem, self.executor, self.evaluator, self.lr_schedule, self._controller
+        with clock.phase("handover"):
+            return TrainingState(*parts, clock, log, self._refiner())
+
+    def _refiner(self) -> Learner | None:
+        """A refiner is the library's own network, so it has the usual optimizer and schedule."""
+        if self._coarse_model is None or (refiner := self._coarse_model.refiner) is None:
+            return None
+        problem, stage = self.problem, self._controller.plan.intended[-1]
+        channels = problem.train.peek(1).inputs.shape[1] + len(refiner.get_buffer("scales"))
+        inputs = torch.zeros(2, channels, *stage.level.shape, dtype=problem.preprocessor.dtype)
+        recipe = Recipe(optimizer="muon", tuning=problem.config.tuning)
+        example = Batch.of_inputs(inputs.to(problem.device))
+        replica = Replica(refiner, recipe, problem.objective, example)
+        adopt_settings(replica, self.replica.settings)
+        plateau, _ = choose_schedule(replica.optimizer, restarts_top=False)
+        schedule = LRSchedule(replica.optimizer, None, None, plateau)
+        if problem.group.size > 1:
+            return Learner(DataParallel(replica, problem.group), schedule)
+        return Learner(SingleDevice(replica), schedule)
 
 
 def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Executor:
@@ -150,8 +190,10 @@ def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Execut
 def _outline(plan: Plan, probe: Probe) -> dict[str, Any]:
     """Return the plan, and how long a share of the budget takes in each stage, relatively."""
     costs = [1.0] * len(plan)
-    if probe.budget.unit == "epochs":
-        costs = [probe.cost(stage.level) for stage in plan]
-    elif probe.budget.unit == "steps":
-        costs = [stage.batch_size / probe.batch_size * probe.cost(stage.level) for stage in plan]
+    for index, stage in enumerate(() if probe.budget.timed else plan):
+        share = (
+            stage.level.work_units(probe.full.grid) if stage.refines else probe.cost(stage.level)
+        )
+        samples = stage.batch_size / probe.batch_size if probe.budget.unit == "steps" else 1
+        costs[index] = samples * share
     return {"plan": [stage.to_dict() for stage in plan], "costs": costs}

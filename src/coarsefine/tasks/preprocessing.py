@@ -15,7 +15,6 @@ from coarsefine.grids.resample import is_integer
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
 from coarsefine.tasks.base import Task
-from coarsefine.tasks.restoration.corruption import Corruption
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,6 @@ class Preprocessor:
     standardiser: Standardiser | None = None
     fills_missing: bool = False
     """Whether NaN in the inputs is a missing cell, which is zero once they are standardised."""
-    corruption: Corruption | None = None
-    """The task's, which runs/ still reads from here."""
 
     def inputs(self, stored: Batch) -> Batch:
         """Return the batch with its inputs ready for the model. Nothing is corrupted."""

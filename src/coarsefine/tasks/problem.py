@@ -57,6 +57,8 @@ class Problem:
     """A cell's edges in space, if they are known."""
     continues_a_run: bool = False
     """Whether the model comes from a finished run on the same data."""
+    learned_factors: Sequence[float] | None = None
+    """How many times coarser an earlier run's grid was, if the model has that run's weights."""
 
     @property
     def config(self) -> TrainConfig:
@@ -199,7 +201,7 @@ def check_problem(
     loss_name = config.loss if isinstance(config.loss, str) else None
     scales = None
     if config.loss == SCALED:
-        scales = tuple(known.scales or _deviations(train, task))
+        scales = tuple(known.scales or target_deviations(train, task))
     spec = TaskSpec(
         task,
         loss_ignore_index=loss_ignore_index,
@@ -221,7 +223,7 @@ def _channels(batch: Batch, task: Task) -> int:
     return math.prod(shape[: -len(batch.grid)] if task.spatial else shape)
 
 
-def _deviations(train: Samples, task: Task) -> tuple[float, ...]:
+def target_deviations(train: Samples, task: Task) -> tuple[float, ...]:
     """Return the deviation of each channel of the targets, from a spread of the samples."""
     first = train.peek(1)
     count = max(2, min(MEASURED_SAMPLES, MEASURED_VALUES // first.targets.numel()))

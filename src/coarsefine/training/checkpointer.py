@@ -51,7 +51,7 @@ class Checkpointer:
     def check_finite(self) -> None:
         """Raise `DivergedError` if a recent loss or a weight is not finite."""
         self._monitor.read_losses()
-        if not self._state.executor.weights_are_finite():
+        if not self._state.learner.executor.weights_are_finite():
             raise self._monitor.diverged("A weight")
 
     def write(self) -> None:

@@ -1,7 +1,9 @@
 """Quality at full resolution, on the model as the user would get it back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,13 +13,16 @@ from torch import nn
 from coarsefine.data.batch import Batch
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, describe
+from coarsefine.estimators.refining import Refining
 from coarsefine.executors.replica import Replica
-from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.spacing import at_level
 from coarsefine.optim.average import using_average
 from coarsefine.plan import Plan, Stage
+from coarsefine.runtime.devices import without_tf32
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
+from coarsefine.surgery.coarse_model import CoarseModel
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.norms import recalibrate
 from coarsefine.surgery.state import state_preserved
@@ -26,7 +31,9 @@ from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.inspection import Inspection
+from coarsefine.training.resolution import resolution_of
 from coarsefine.training.selection import Criterion
+from coarsefine.training.stages import StageController, TimedPlan
 from coarsefine.training.whole_cases import add_cases
 
 CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES = 256, 32
@@ -44,48 +51,70 @@ def score(
     most: int | None = None,
     group: ProcessGroup = SINGLE_PROCESS,
     inspection: Inspection | None = None,
-    level: Level | None = None,
+    tile: Sequence[int] | None = None,
 ) -> MetricSums:
-    """Return the sums of the metrics and the loss at `level`, in eval mode.
+    """Return the sums of the metrics and the loss, in eval mode.
 
     They are over all samples, or about `most`. A sample is always scored whole: if the model takes
-    patches, by sliding windows.
+    patches, by sliding windows of that size, or else of the size `tile`.
     """
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
         model.eval()
-        if samples.patch is not None:
+        if (patch := samples.patch) is not None:
+            if tile is not None:
+                patch = Level(tuple(tile), scaled(tuple(tile), patch.grid, patch.target_grid or ()))
             cases = (samples.cases[row] for row in samples.spread_rows(most, group).tolist())
-            add_cases(sums, forward, problem, samples.patch, cases, inspection, level)
+            add_cases(sums, forward, problem, patch, cases, inspection)
             return sums
-        with at_level(problem.grid, level or Level(problem.grid)):
+        with at_level(problem.grid, Level(problem.grid)):
             for stored in samples.ordered(batch_size, most, group):
-                batch = problem.prepare(stored if level is None else stored.at(level), level)
+                batch = problem.prepare(stored, None)
                 sums.add(output := forward(batch), batch)
                 if inspection is not None:
                     inspection.add(output, batch)
     return sums
 
 
-def last_small_patches(problem: Problem, plan: Plan) -> Stage | None:
-    """Return the last stage, if it trains at full resolution on smaller patches than the usual."""
-    level = plan[-1].level
-    is_smaller = level.window is not None and level.grid == problem.grid
-    return plan[-1] if is_smaller and problem.train.oversamples_rare_classes else None
+def calibrates_on_own_level(problem: Problem, stage: Stage) -> bool:
+    """Return whether batch norm is calibrated on the last stage's batches, and not on whole ones.
+
+    Windows of maps are placed on rare classes, so whole samples have other statistics.
+    """
+    return stage.scored or (stage.level.window is not None and problem.task.spatial)
 
 
 class Evaluator:
     def __init__(self, replica: Replica, problem: Problem, batch_size: int) -> None:
         self._replica, self._problem, self._batch_size = replica, problem, batch_size
         self._seed = problem.config.seed
-        self.level: Level | None = None
-        """A coarse level to score at in place of full resolution, as a control does."""
-        self.last_patches: Stage | None = None
-        """The last stage, if its patches are smaller than those that are evaluated."""
+        plan = Plan([Stage(Level(problem.grid), 1.0, batch_size)])
+        self._controller = StageController(TimedPlan(plan), problem.config.budget, 1)
+        self._coarse_model: CoarseModel | None = None
+        self._other_stage: Stage | None = None
         self.goal: Goal | None = None
         """The option `stop_at`, once `check` has found the metrics' names."""
         self.criterion: Criterion | None = None
         """Likewise, what the options `keep` and `patience` go by."""
+
+    def follow(self, controller: StageController, coarse_model: CoarseModel | None) -> None:
+        """Take up a plan. If that stays on a coarse grid, `coarse_model` is what will be scored."""
+        self._controller, self._coarse_model = controller, coarse_model
+
+    @property
+    def stage(self) -> Stage:
+        """The stage that decides the grid on which the model is scored."""
+        return self._other_stage or self._controller.final
+
+    @property
+    def coarse_model(self) -> CoarseModel | None:
+        """The module around the model, unless the run is to end on the full grid."""
+        return self._coarse_model if self.stage.scored else None
+
+    @property
+    def model(self) -> nn.Module:
+        """What the user gets back."""
+        return self.coarse_model or self._replica.model
 
     @property
     def batch_size(self) -> int:
@@ -97,14 +126,15 @@ class Evaluator:
 
     @property
     def grid(self) -> Grid:
-        return self._replica.head.full if self.level is None else self.level.grid
+        return self.stage.level.shape if self.stage.scored else self._replica.head.full
 
     def check(self) -> dict[str, float]:
         """Score two samples, to find out before training whether evaluation and `stop_at` work."""
         problem = self._problem
         try:
             samples = (problem.val or problem.train).for_trial()
-            metrics = self._sums(samples, 2, SINGLE_PROCESS).result()
+            with self._replica.head.resized_to(self.grid):
+                metrics = self._sums(samples, 2, SINGLE_PROCESS).result()
         except CoarsefineError:
             raise
         except Exception as error:
@@ -135,68 +165,86 @@ class Evaluator:
         return self._sums(problem.val or problem.train, most, problem.group, inspection)
 
     def calibrate(self, batches: int) -> None:
-        """Make the running statistics those of `grid`, for which the model must be sized."""
-        problem = self._problem
-        stored = islice(self._calibration_batches(), batches)
-        prepared = (problem.prepare(batch, self.level) for batch in stored)
-        recalibrate(self._replica.model, self._forward, prepared, problem.group)
+        """Make the running statistics those of `grid`, for which the model must be sized.
 
-    def _calibration_batches(self) -> Iterator[Batch]:
-        problem, stage = self._problem, self.last_patches
-        if stage is None or self.level is not None:
-            batches, level = self._shuffled("calibration", problem.group), self.level
+        Once a refiner trains, the model is final, and it is the refiner that is calibrated.
+        """
+        problem, controller, coarse_model = self._problem, self._controller, self.coarse_model
+        if controller.refines and coarse_model is not None and coarse_model.refiner is not None:
+            refining = Refining(problem, controller.plan, 0, problem.group, coarse_model)
+            windows = (refining.windows(step) for step in range(batches))
+            forward = partial(Batch.call, model=coarse_model.refiner)
+            return recalibrate(coarse_model.refiner, forward, windows, problem.group)
+        stage = self.stage
+        level = stage.level if calibrates_on_own_level(problem, stage) else None
+        stored = islice(self._batches_of("calibration", level, stage, problem.group), batches)
+        prepared = (problem.prepare(batch, level) for batch in stored)
+        forward = partial(self._replica.forward, level=level)
+        return recalibrate(self._replica.model, forward, prepared, problem.group)
+
+    def _batches_of(
+        self, purpose: str, level: Level | None, stage: Stage, group: ProcessGroup
+    ) -> Iterator[Batch]:
+        """Yield training samples at `level`, the same ones whenever it is for the same purpose."""
+        train, seed = self._problem.train, derive_seed(self._seed, purpose)
+        reseed(self._seed, purpose)
+        if level is None or train.makes_own_batches:
+            batches = train.shuffled(self.batch_size, seed, group)
             return batches if level is None else (batch.at(level) for batch in batches)
-        # Larger patches have more background, so the model has not learned on their statistics.
-        reseed(self._seed, "calibration")
-        size = stage.batch_size // problem.config.accumulate
-        seed = derive_seed(self._seed, "calibration")
-        return problem.train.stream(stage.level, size, seed, 0, problem.group)
+        size = stage.batch_size // self._problem.config.accumulate
+        return train.stream(level, size, seed, 0, group)
 
     @contextmanager
-    def as_if_finished(self, batches: int, level: Level | None = None) -> Iterator[None]:
-        """Make the model for a while what it would be if the run ended now, or that at `level`."""
-        usual, self.level = self.level, level or self.level
+    def as_if_finished(self, batches: int, stage: Stage | None = None) -> Iterator[None]:
+        """Make the model for a while what it would be if the run ended now, or at `stage`."""
+        usual = self._coarse_model
+        if stage is not None:
+            self._other_stage = replace(stage, scored=True)
+            resolution = resolution_of(self._problem, stage)
+            self._coarse_model = CoarseModel(self._replica.model, resolution)
         try:
             with (
-                state_preserved(self._replica.model),
+                state_preserved(self.model),
                 using_average(self._replica.optimizer),
                 self._replica.head.resized_to(self.grid),
             ):
                 self.calibrate(batches)
                 yield
         finally:
-            self.level = usual
+            self._other_stage, self._coarse_model = None, usual
 
-    def training_loss(self, level: Level, group: ProcessGroup) -> float:
-        """Return the loss at `level` on the same few batches, to show what a handover costs."""
-        objective, replica = self._problem.objective, self._replica
+    def training_loss(self, stage: Stage, group: ProcessGroup) -> float:
+        """Return a stage's loss on the same few batches, to show what a handover costs."""
+        objective, replica, level = self._problem.objective, self._replica, stage.level
         sums = torch.zeros(2, dtype=torch.float64, device="cpu")
         with replica.trial_step(no_grad=True):
-            for stored in self._handover_batches(group):
-                batch = self._problem.prepare(stored.at(level), level)
+            for stored in self._handover_batches(stage, group):
+                batch = self._problem.prepare(stored, level)
                 weight = float(objective.weight(batch))
                 sums[0] += weight * replica.loss(replica.forward(batch, level), batch, level).item()
                 sums[1] += weight
         total, weight = group.all_reduce(sums).tolist()
         return float(total / max(1, weight))
 
-    def _handover_batches(self, group: ProcessGroup) -> Iterator[Batch]:
-        """Yield the same few batches each time. Those that would be decoded again are cached."""
+    def _handover_batches(self, stage: Stage, group: ProcessGroup) -> Iterator[Batch]:
+        """Yield the same few samples at each level. Cache those that would be decoded again."""
         train = self._problem.train
 
-        def read() -> Iterator[Batch]:
-            return islice(self._shuffled("handover", group), HANDOVER_BATCHES)
+        def read(level: Level | None) -> Iterator[Batch]:
+            return islice(self._batches_of("handover", level, stage, group), HANDOVER_BATCHES)
 
+        if train.patch is not None and stage.level.window is not None:
+            return read(stage.level)
         if not train.reloads_samples:
-            return read()
+            return (batch.at(stage.level) for batch in read(None))
         name = "handover", self._seed, self._batch_size, group.members
-        batches = train.cached(name, lambda: [batch.clone() for batch in read()])
+        batches = train.cached(name, lambda: [batch.clone() for batch in read(None)])
         reseed(self._seed, "handover")
-        return (batch.clone() for batch in batches)
+        return (batch.clone().at(stage.level) for batch in batches)
 
     def examples(self) -> list[dict[str, Any]]:
         """Return the task's pictures of a few samples, if it has any."""
-        problem, model, task = self._problem, self._replica.model, self._problem.task
+        problem, model, task = self._problem, self.model, self._problem.task
         if not task.shows_examples:
             return []
         samples = problem.val or problem.train
@@ -220,15 +268,12 @@ class Evaluator:
         reseed(self._seed, "evaluation")
         if samples.most_shards(most) < group.size:
             group = SINGLE_PROCESS
-        model, problem, size = self._replica.model, self._problem, self.batch_size
-        return score(
-            model, self._forward, problem, samples, size, most, group, inspection, self.level
-        )
+        tile = None if self.coarse_model is None else self.coarse_model.resolution.tile
+        parts = self.model, self._forward, self._problem, samples, self.batch_size
+        return score(*parts, most, group, inspection, tile)
 
     def _forward(self, batch: Batch) -> Any:
-        return self._replica.forward(batch, self.level)
-
-    def _shuffled(self, purpose: str, group: ProcessGroup) -> Iterator[Batch]:
-        reseed(self._seed, purpose)
-        seed = derive_seed(self._seed, purpose)
-        return self._problem.train.shuffled(self.batch_size, seed, group)
+        if (coarse_model := self.coarse_model) is None:
+            return self._replica.forward(batch)
+        with self._replica.computing_at(self.stage.level), without_tf32(self._problem.device):
+            return batch.call(coarse_model)

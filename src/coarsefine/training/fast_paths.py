@@ -33,6 +33,8 @@ class FastPaths:
     def for_stage(self, state: StageState, group: ProcessGroup) -> AbstractContextManager[None]:
         """Compile the stage if the plan says so and it has not failed, or else try a graph."""
         replica, stage = self._replica, self._controller.plan[state.stage]
+        if stage.refines:
+            return nullcontext()
         asked = replica.tuning.compile
         if stage.compiled and state.compiled is not False and asked is not False:
             term = self._term(stage, group)
@@ -52,6 +54,8 @@ class FastPaths:
         replica, position = self._replica, self._controller.position
         # The two models of a pair would not agree, so a fusion keeps its precision until it ends.
         if state.model or replica.is_pipelined or not rounding.is_watched(replica):
+            return
+        if self._controller.refines:  # Only the correction is rounded.
             return
         step, point = (
             self._controller.steps(state),

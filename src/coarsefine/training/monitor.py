@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from coarsefine.errors import DivergedError
-from coarsefine.grids.level import Level, level_name
+from coarsefine.grids.level import level_name
+from coarsefine.plan import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state_dicts import copy_of_state
 from coarsefine.training.stages import StageState
@@ -52,8 +53,10 @@ class Monitor:
         stage, earlier = plan[state.stage], self._controller.position.finished[-2:]
         level = {"grid": state.grid, "window": state.window, "coupling": state.coupling}
         self.emit("stage", **level, model=state.model, ranks=state.ranks)
-        if len(plan) > 1:
-            state.first_loss = self._training_loss(stage.level, group)
+        if stage.refines:  # It starts from the same predictions.
+            return
+        if self._controller.last_index > 0:
+            state.first_loss = self._training_loss(stage, group)
         if not earlier:
             return
         if earlier[-1].model == "dense" and not stage.is_dense:
@@ -64,7 +67,7 @@ class Monitor:
             self.emit("handover", rule=stage.handover, before=before, after=state.first_loss)
 
     def after_step(self, state: StageState, loss: Tensor | None, now: float) -> None:
-        controller, lr_schedule = self._controller, self._state.lr_schedule
+        controller, lr_schedule = self._controller, self._state.learner.lr_schedule
         stage, epoch = controller.plan[state.stage], self._problem.train.epoch_size
         size, tick_is_due = stage.batch_size, now >= self._next_tick
         ends_run_epoch = lr_schedule.watches_loss and controller.seen(state) % epoch < size
@@ -103,9 +106,11 @@ class Monitor:
         """Log a stage's last loss. Score a coarse grid, to show if the task needs a finer one."""
         self.read_losses(log=True)
         stage, problem = self._controller.plan[state.stage], self._problem
-        if state.stage == len(self._controller.plan) - 1:
+        if stage.refines or (
+            state.stage == self._controller.last_index and state.ended != "decision"
+        ):
             return
-        state.last_loss = self._training_loss(stage.level, group)
+        state.last_loss = self._training_loss(stage, group)
         comparable = stage.level.window is None and not problem.task.spatial
         coarse = stage.level.grid != problem.grid and state.model is None and not stage.scored
         wanted = problem.config.evaluations != 1 and problem.val is not None
@@ -115,13 +120,11 @@ class Monitor:
             and wanted
             and self._has_time(self._clock.broadcast(problem.group))
         ):
-            self.emit(
-                "coarse-evaluation", grid=stage.level.grid, metrics=self._evaluate(stage.level)
-            )
+            self.emit("coarse-evaluation", grid=stage.level.grid, metrics=self._evaluate(stage))
 
     def read_losses(self, log: bool = False) -> None:
         """Fetch the recent steps' losses from the device. With `log`, emit their mean."""
-        lr_schedule = self._state.lr_schedule
+        lr_schedule = self._state.learner.lr_schedule
         if (unread := self._unread) and self._current is not None:
             if len(unread) == 1 or any(loss.is_cpu for loss in unread):
                 losses = [loss.item() for loss in unread]
@@ -148,7 +151,8 @@ class Monitor:
         """Return the current stage in words, for a message."""
         plan, index = self._controller.plan, self._stage_index()
         level = plan[index].level
-        return f"stage {index + 1} of {len(plan)} ({level_name(level.grid, level.window)})"
+        count = self._controller.last_index + 1
+        return f"stage {index + 1} of {count} ({level_name(level.grid, level.window)})"
 
     def diverged(self, what: str) -> DivergedError:
         """Return the error to raise."""
@@ -169,25 +173,24 @@ class Monitor:
         )
 
     def _stage_index(self) -> int:
-        return len(self._controller.plan) - 1 if self._current is None else self._current.stage
+        return self._controller.last_index if self._current is None else self._current.stage
 
-    def _training_loss(self, level: Level, group: ProcessGroup) -> float:
+    def _training_loss(self, stage: Stage, group: ProcessGroup) -> float:
         with self._clock.phase("evaluation"):
-            return self._state.evaluator.training_loss(level, group)
+            return self._state.evaluator.training_loss(stage, group)
 
-    def _evaluate(self, level: Level | None = None) -> dict[str, float]:
+    def _evaluate(self, stage: Stage | None = None) -> dict[str, float]:
         batches = self._controller.schedule.calibration_batches
         with self._clock.phase("evaluation"):
             self._state.executor.gather_weights()
             evaluator = self._state.evaluator
-            with evaluator.as_if_finished(batches, level):
+            with evaluator.as_if_finished(batches, stage):
                 metrics = evaluator.score()
-                if level is None and evaluator.criterion and self._problem.config.keep == "best":
-                    model = self._state.executor.replica.model
+                if stage is None and evaluator.criterion and self._problem.config.keep == "best":
                     self._state.selection.offer(
                         self._problem.group.broadcast(evaluator.criterion.merit(metrics)),
                         self._controller.total_steps,
-                        lambda: copy_of_state(model),
+                        lambda: copy_of_state(evaluator.model),
                     )
             return metrics
 

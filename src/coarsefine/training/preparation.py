@@ -103,7 +103,7 @@ def prepared(model: nn.Module, data: TrainingData, config: TrainConfig) -> Itera
         train, val = _open_splits(data, config, open_cache(tuning))
         dtype = device_and_dtype(model)[1]
         preprocessor = Preprocessor(
-            config, device, dtype, data.standardiser, data.has_missing_cells, data.corruption
+            config, device, dtype, data.standardiser, data.has_missing_cells
         )
         with extra_state_preserved(model):
             check_memory(model, train.peek(1), device, config)

@@ -32,11 +32,8 @@ SMALL_PATCHES = 6
 """The fewest in a batch. Two of them lie on rare classes."""
 SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
-LEAST_KEPT, FIELD_KEPT = 0.25, 0.75
-"""The share of its gain that a model must keep on the finer grid. The second is for a field at a
-handover, when the model has had a whole stage to learn it."""
-LOCAL = 2.5
-"""If whole samples give this many times a window's gain, most windows miss what decides a label."""
+LEAST_KEPT = 0.25
+"""The share of its gain that a model must keep on the next finer grid."""
 REVIEW_SHARE, SHORT_SECONDS = 0.015, 0.3
 """Under a budget of time, reviews may take this share of it, or these seconds if that is more."""
 
@@ -48,7 +45,6 @@ class Finding:
     losses: list[float]
     shuffled: list[float]
     finer: list[float]
-    least_kept: float = LEAST_KEPT
 
     @property
     def learning_z_score(self) -> float:
@@ -69,10 +65,10 @@ class Finding:
 
     @property
     def retention_z_score(self) -> float:
-        """By how many standard errors more than `least_kept` is left."""
+        """By how many standard errors more than `LEAST_KEPT` is left."""
         batches = zip(self.losses, self.shuffled, self.finer, strict=True)
         return _standard_errors(
-            [(1 - self.least_kept) * (s - own) / 2 - (finer - own) for own, s, finer in batches]
+            [(1 - LEAST_KEPT) * (s - own) / 2 - (finer - own) for own, s, finer in batches]
         )
 
 
@@ -100,7 +96,7 @@ class Reviewer:
         All ranks call it.
         """
         plan, position = self._controller.plan, self._controller.position
-        level, *later = (stage.level for stage in plan[state.stage :])
+        level, *later = (stage.level for stage in plan.intended[state.stage :] if not stage.refines)
         with self._clock.phase("reviews"):
             found = self._problem.group.run_on_leader(lambda: self._in_time(level, later))
         position.reviews += 1
@@ -130,14 +126,7 @@ class Review:
 
         `later` has the levels that follow in the plan, and the review's `number` seeds its batches.
         """
-        # A field in cells, such as a displacement, is off by the ratio of the edges. That is too
-        # little to show at the next level, and adds up over all of them.
-        is_field = self._problem.task.has_fields
-        finer = later[-1] if is_field else later[0]
-        crops_label = level.window is not None and not self._problem.task.spatial
-        if crops_label:
-            finer = level.whole
-        found = Finding([], [], [], FIELD_KEPT if is_field and number > 0 else LEAST_KEPT)
+        finer, found = later[0] if later else level, Finding([], [], [])
         self._measure(found, level, finer, number, seconds)
         if len(found.losses) < FEWEST_BATCHES:
             return {"text": "Too few samples differ in their targets to review.", "to_full": False}
@@ -150,9 +139,8 @@ class Review:
             fault = f"{here} has taught nothing: the loss is as low with other samples' targets."
         elif found.retention_z_score < -SIGNIFICANT:
             fault = f"The handover from {here} to {there} loses what was learned."
-        elif crops_label and found.retained_share > LOCAL:
-            fault = f"Windows of {here} mostly miss what decides the label."
-        is_well = f"{here} teaches the model, and the handover to {there} keeps enough of that."
+        handover = f", and the handover to {there} keeps enough of that" if later else ""
+        is_well = f"{here} teaches the model{handover}."
         return {
             "text": f"{fault} Moving to full resolution." if fault else is_well,
             "to_full": fault is not None,
@@ -185,7 +173,9 @@ class Review:
                 wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
                 found.losses.append(loss(output, batch, level))
                 found.shuffled.append(fmean(loss(output, other, level) for other in wrong))
-                found.finer.append(loss(*self._forward(at_finer, finer), finer))
+                if finer != level:
+                    output, batch = self._forward(at_finer, finer)
+                found.finer.append(loss(output, batch, finer))
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
@@ -198,15 +188,13 @@ class Review:
             return self._replica.forward(batch, level, training=True), batch
 
     def _at_levels(self, level: Level, finer: Level, number: int) -> Iterator[tuple[Batch, Batch]]:
-        """Yield the same samples at both levels."""
+        """Yield the same samples at both levels. A level with windows is always the last."""
         problem = self._problem
-        if level.window is None or not problem.train.oversamples_rare_classes:
+        if level.window is None or problem.train.makes_own_batches:
             return ((batch.at(level), batch.at(finer)) for batch in self._batches(number))
-        # The middle of an ordinary patch would often miss its rare class.
         seed = derive_seed(problem.config.seed, "review", number)
         size = max(self._batch_size, SMALL_PATCHES)
-        here, there = (problem.train.stream(one, size, seed, 0) for one in (level, finer))
-        return zip(here, there, strict=True)
+        return ((batch, batch) for batch in problem.train.stream(level, size, seed, 0))
 
     def _batches(self, number: int) -> Iterator[Batch]:
         """Yield held-out samples if there are enough, since a model can learn its own by heart."""

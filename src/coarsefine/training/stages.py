@@ -113,7 +113,8 @@ class StageController:
 
     def __init__(self, schedule: TimedPlan, budget: Budget, epoch_size: int) -> None:
         self.schedule, self.plan = schedule, schedule.plan
-        self.position = Position([*accumulate(stage.share for stage in self.plan[:-1]), 1.0])
+        ends = [*accumulate(stage.share for stage in self.plan.intended[:-1])]
+        self.position = Position(ends + [1.0] * (len(self.plan) - len(ends)))
         self._budget, self._epoch_size = budget, epoch_size
         self._last_time = 0.0
         self.concurrent = False
@@ -121,7 +122,28 @@ class StageController:
 
     @property
     def finished(self) -> bool:
-        return self.position.stage >= len(self.plan)
+        return self.position.stage > self.last_index
+
+    @property
+    def has_fallen_back(self) -> bool:
+        """Whether a review has failed, and so has moved the run to the end of its plan."""
+        return any(state.ended == "decision" for state in self.position.finished)
+
+    @property
+    def last_index(self) -> int:
+        """That of the last stage that will run."""
+        return len(self.plan if self.has_fallen_back else self.plan.intended) - 1
+
+    @property
+    def final(self) -> Stage:
+        """The last stage that trains the model itself, and not a refiner."""
+        return self.plan[-1] if self.has_fallen_back else self.plan.final
+
+    @property
+    def refines(self) -> bool:
+        """Whether the model's own training is over, and a refiner's has begun."""
+        states = [*self.position.finished, *self.position.current]
+        return any(self.plan[state.stage].refines for state in states)
 
     @property
     def total_steps(self) -> int:
@@ -146,12 +168,13 @@ class StageController:
         return self.position.haste != 1
 
     def is_at_last_level(self, state: StageState) -> bool:
-        return self.plan[state.stage].level == self.plan[-1].level
+        stage = self.plan[state.stage]
+        return stage.refines or stage.level == self.final.level
 
     def stage_at(self, step: int) -> Stage:
         """Return the stage of a step, for a loop that counts the steps of its budget itself."""
         if step + 1 >= self._budget.amount:
-            return self.plan[-1]
+            return self.final
         middle = (step + 0.5) / self._budget.amount
         return self.plan[bisect_right(self.position.ends[:-1], middle)]
 
@@ -187,14 +210,12 @@ class StageController:
             self._pass_on_unused_budget(now, following)
         if (why := states[0].ended) in ("decision", "stop_at", "patience", "callback"):
             done = self.progress()
-            kept = self._after_failed_review(following) if why == "decision" else len(self.plan) - 1
-            position.ends[following - 1 : kept] = [done] * (kept - following + 1)
-            after = kept if why == "decision" else len(self.plan)
+            last = len(self.plan) - 1 if why == "decision" else self.last_index
+            position.ends[following - 1 : last] = [done] * (last - following + 1)
+            after = last if why == "decision" else len(self.plan)
             if why == "callback" and not self.is_at_last_level(states[0]):
-                after, position.haste = (
-                    after - 1,
-                    max(1 + ROUNDING, (1 - done) / (LAST_STRETCH * done)),
-                )
+                after = last
+                position.haste = max(1 + ROUNDING, (1 - done) / (LAST_STRETCH * done))
         position.steps += sum(state.steps for state in states)
         position.seen += sum(state.steps * self.plan[state.stage].batch_size for state in states)
         if any(state.steps for state in states):
@@ -202,24 +223,13 @@ class StageController:
         position.stage, position.begin = after, position.ends[following - 1]
         position.current, self.concurrent = [], False
 
-    def _after_failed_review(self, following: int) -> int:
-        """Return the last stage, or an earlier one on windows of its grid that needs no review."""
-        for index, stage in enumerate(self.plan[following:], following):
-            if (
-                stage.level.window
-                and stage.level.grid == self.plan[-1].level.grid
-                and not stage.reviewed
-            ):
-                return index
-        return len(self.plan) - 1
-
     def continues(self, state: StageState) -> bool:
         """Return whether a current stage is to take another step."""
         if state.ended:
             return False
         end = self.position.ends[self.position.current[-1].stage]
         left = (end - self.position.begin) * self._part_of_pair(state) - state.used
-        if state.stage == len(self.plan) - 1:
+        if state.stage == self.last_index:
             return left > ROUNDING or state.steps == 0
         # Looking a step ahead leaves the last step to the last stage, however few there are.
         return left + ROUNDING >= self._share_of_step(self.plan[state.stage].batch_size)
@@ -243,9 +253,19 @@ class StageController:
         return self.position.seen + state.steps * self.plan[state.stage].batch_size
 
     def lr_progress(self, state: StageState, steps_ahead: float = 0) -> float:
-        """Return a stage's place in the learning-rate schedule. Both of a pair span the pair."""
-        ahead = steps_ahead * self._share_of_step(self.plan[state.stage].batch_size)
-        return min(1.0, self.position.begin + (state.used + ahead) / self._part_of_pair(state))
+        """Return a stage's place in the learning-rate schedule. Both of a pair span the pair.
+
+        A model and its refiner each have a whole schedule.
+        """
+        stage = self.plan[state.stage]
+        ahead = steps_ahead * self._share_of_step(stage.batch_size)
+        reached = self.position.begin + (state.used + ahead) / self._part_of_pair(state)
+        first, last = 0.0, 1.0
+        if stage.refines:
+            first = min(self.position.begin, 1 - ROUNDING)
+        elif self.plan[self.last_index].refines:
+            last = self.position.ends[self.last_index - 1]
+        return min(1.0, (reached - first) / (last - first))
 
     def progress(self) -> float:
         """Return the share of the budget that has been used."""

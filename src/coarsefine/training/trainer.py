@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from coarsefine.errors import warn
 from coarsefine.estimators.base import Estimator
 from coarsefine.estimators.multilevel import Multilevel
 from coarsefine.estimators.one_level import FixedSamples, OneLevel
+from coarsefine.estimators.refining import Refining
 from coarsefine.executors.replica import Term
 from coarsefine.optim.average import adopt_average
 from coarsefine.runtime import interrupts
@@ -25,6 +27,7 @@ from coarsefine.training.fusion import FusionPair
 from coarsefine.training.handover import hand_over
 from coarsefine.training.monitor import Monitor
 from coarsefine.training.reviews import Reviewer
+from coarsefine.training.selection import Selection
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
 
@@ -44,6 +47,8 @@ class Trainer:
         """Train to the end of the budget. Return the measured part of the run's summary."""
         controller, group = self.controller, self.problem.group
         while not controller.finished:
+            if controller.plan[controller.position.stage].refines and not controller.refines:
+                self._finish_model()
             current = controller.begin(self.clock.broadcast(group))
             if any(stage.steps or controller.continues(stage) for stage in current):
                 self._hand_over(current)
@@ -61,10 +66,11 @@ class Trainer:
     ) -> None:
         """Take a stage's steps on the ranks of `group`. `save` writes a checkpoint."""
         stage = self.controller.plan[state.stage]
-        self.replica.set_step(stage.batch_size, group.size, stage.trained_tensors)
+        executor = self.run_state.learner.executor
+        executor.replica.set_step(stage.batch_size, group.size, stage.trained_tensors)
         self.monitor.before_stage(state, group)
         with (
-            self.executor.running(stage, group, self.monitor.emit),
+            executor.running(stage, group, self.monitor.emit),
             self.fast_paths.for_stage(state, group),
         ):
             estimator, before = self._estimator(state, group), self.clock.read()
@@ -102,24 +108,26 @@ class Trainer:
         if allocation := estimator.measure(steps):
             state.work_units += estimator.work_units
             self.monitor.emit("allocation", **allocation)
-        train, exchanged = self.problem.train, self.executor.exchange_seconds
+        executor, lr_schedule = self.run_state.learner
+        train, exchanged = self.problem.train, executor.exchange_seconds
         resampled, waited = train.resampling.seconds, train.waiting.seconds
         with Stopwatch() as drawing:
             reseed(self.problem.config.seed, "step", steps, group.rank)
             terms = estimator.draw(steps)
             progress = controller.lr_progress(state, steps_ahead=0.5)
             factor = controller.plan[state.stage].lr_factor * controller.position.lr_scale
-            self.run_state.lr_schedule.before_step(steps, progress, factor)
+            lr_schedule.before_step(steps, progress, factor)
         with Stopwatch() as computing:
-            loss = self.executor.step(terms)
+            loss = executor.step(terms)
         state.work_units += estimator.work_units
         resampling = train.resampling.seconds - resampled
         waiting = max(0.0, train.waiting.seconds - waited - resampling)
         self.clock.phases["data"] += waiting
-        exchange = self.executor.exchange_seconds - exchanged
+        exchange = executor.exchange_seconds - exchanged
         batches = drawing.seconds - resampling - waiting
         self._count_time(state, batches, resampling, computing.seconds - exchange, exchange)
-        return loss, next((one for one in terms if self.replica.autocasts_at(one.level)), terms[0])
+        rounded = (one for one in terms if executor.replica.autocasts_at(one.level))
+        return loss, next(rounded, terms[0])
 
     def _count_time(
         self, state: StageState, batches: float, resampling: float, model: float, exchange: float
@@ -147,25 +155,34 @@ class Trainer:
         stages = [self.controller.plan[state.stage] for state in current]
         with self.clock.phase("handover"):
             self.problem.train.cache_levels([stage.level for stage in stages])
-            if len(current) == 1 and current[0].steps == 0:
+            if stages[0].is_fallback and current[0].steps == 0:
+                self.run_state.selection = Selection()  # Its best model was on the coarse grid.
+            if len(current) == 1 and current[0].steps == 0 and not stages[0].refines:
                 hand_over(self.replica, stages[0], self.run_state.untrained)
 
     def _estimator(self, state: StageState, group: ProcessGroup) -> Estimator:
         stage, seen = self.controller.plan[state.stage], self.controller.seen(state)
+        if stage.refines and (model := self.run_state.evaluator.coarse_model) is not None:
+            return Refining(self.problem, self.controller.plan, state.steps, group, model)
         if stage.coarser:
             return Multilevel(self.problem, stage, seen, group, self.replica, state, self.clock)
         if stage.pipeline is not None and stage.pipeline.stores_variables:
             return FixedSamples(self.problem, stage, seen, group)
         return OneLevel(self.problem, stage, seen, group)
 
-    def _final_metrics(self) -> tuple[dict[str, float], int]:
-        """Make the model what the user gets back. Return its metrics, and the step it is from."""
+    def _finish_model(self) -> None:
+        """Give the model its averaged weights, its final size and its running statistics."""
         evaluator = self.run_state.evaluator
         with self.clock.phase("handover"):
             adopt_average(self.replica.optimizer)
             self.replica.resize(evaluator.grid)
         with self.clock.phase("calibration"), extra_state_preserved(self.replica.model):
             evaluator.calibrate(self.controller.schedule.calibration_batches)
+
+    def _final_metrics(self) -> tuple[dict[str, float], int]:
+        """Make the model what the user gets back. Return its metrics, and the step it is from."""
+        evaluator = self.run_state.evaluator
+        self._finish_model()
         with self.clock.phase("evaluation"):
             metrics, seen = self._score()
         self.monitor.emit("evaluation", metrics=metrics)
@@ -174,7 +191,7 @@ class Trainer:
             if evaluator.criterion and selection.best_step is not None:
                 merit = self.problem.group.broadcast(evaluator.criterion.merit(metrics))
                 if selection.best_merit > merit:
-                    load_state(self.replica.model, selection.best_weights)
+                    load_state(evaluator.model, selection.best_weights)
                     (metrics, seen), step = self._score(), selection.best_step
             examples = evaluator.examples()
         if seen:
@@ -197,8 +214,10 @@ class Trainer:
         position, goal = self.controller.position, self.run_state.evaluator.goal
         seconds, phases = self.clock.broadcast(self.problem.group), self.clock.phases
         counted = {name: spent for name, spent in phases.items() if name not in OFF_THE_CLOCK}
+        coarse_model = self.run_state.evaluator.coarse_model
         return {
             "metrics": metrics,
+            "resolution": None if coarse_model is None else asdict(coarse_model.resolution),
             "reached": None if goal is None else goal.is_met(metrics),
             "metrics_on": "train" if self.problem.val is None else "val",
             "seconds": seconds,

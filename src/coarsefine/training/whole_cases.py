@@ -32,19 +32,16 @@ def add_cases(
     patch: Level,
     cases: Iterable[Case],
     inspection: Inspection | None,
-    level: Level | None,
 ) -> None:
     """Add each case to `sums`, by sliding windows. A very large one is added in pieces.
 
-    The windows have the size of `patch`, and the model sees them at `level`.
+    The windows have the size of `patch`.
     """
     entries, grid = problem.train.entries, patch.target_grid or patch.grid
     outputs = _JoinedOutputs(grid)
 
     def apply(inputs: _JoinedInputs, windows: Array) -> Tensor:
-        batch = inputs.split(windows)
-        batch = batch if level is None else batch.at(level.whole)
-        return outputs.joined(forward(problem.preprocessor.inputs(batch)))
+        return outputs.joined(forward(problem.preprocessor.inputs(inputs.split(windows))))
 
     for case in cases:
         scored_grid, inputs = case.scored_targets.shape[-len(grid) :], _JoinedInputs(case, entries)

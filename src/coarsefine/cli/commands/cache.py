@@ -12,11 +12,10 @@ from coarsefine.data.batch import pair_entries
 from coarsefine.data.disk_cache import DiskCache, Entry
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
-from coarsefine.grids.level import Level, scaled
+from coarsefine.grids.level import Level
 from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.loading import load
-from coarsefine.methods.common.levels import SMALLEST_EDGE, coarsened
-from coarsefine.methods.progressive import FACTORS
+from coarsefine.planning.candidates import map_levels, sample_levels
 from coarsefine.report.formatting import byte_size
 from coarsefine.report.tables import table_lines
 
@@ -37,7 +36,7 @@ def run(path: Path | None, options: CacheOptions, reading: ReadOptions, tuning: 
 
 
 def _build(path: Path, reading: ReadOptions, store: Store) -> None:
-    """Decode the data, and make the default levels. Patches are coarsened as they are cut."""
+    """Decode the data, and make the levels of `auto`. Patches are coarsened as they are cut."""
     print_status(f"Reading {path}")
     loaded = load(path, reading, store)
     data = loaded.description
@@ -46,13 +45,13 @@ def _build(path: Path, reading: ReadOptions, store: Store) -> None:
     samples = ArraySamples(stacked_pair(loaded.train), store, loaded.key.part("train"))
     samples.set_entries(pair_entries(data.task.target_kind))
     full = tuple(data.input_shape[1:])
-    grids = dict.fromkeys(
-        coarsened(full, factor, SMALLEST_EDGE, data.spacing) for factor in FACTORS
-    )
-    for grid in (grid for grid in grids if grid != full):
-        print_status(f"Making the level {format_shape(grid)}")
-        targets = tuple(data.target_shape[-len(full) :])
-        level = Level(grid, scaled(targets, full, grid) if data.task.spatial else None)
+    if data.task.spatial:
+        whole = Level(full, tuple(data.target_shape[-len(full) :]))
+        levels = map_levels(whole, full, data.spacing or [1] * len(full))
+    else:
+        levels = sample_levels(full, data.spacing)
+    for level in reversed(levels.values()):
+        print_status(f"Making the level {format_shape(grid := level.grid)}")
         if not samples.save_level(level):
             warn(
                 f"The level {format_shape(grid)} takes {byte_size(samples.bytes_at(level))}, so it "

@@ -34,7 +34,7 @@ def run(
     plan.check_budget()
     method = methods.resolve(plan.method)
     print_status(f"Reading {path}")
-    assembled = assemble(path, model, replace(recipe, tuning=tuning), reading)
+    assembled = assemble(path, model, replace(recipe, tuning=tuning), reading, method=method)
     workload = assembled.workload
     for note in assembled.notes:
         print_status(note)

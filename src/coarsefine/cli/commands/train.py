@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from coarsefine import methods
 from coarsefine.cli.console import print_result, print_status
 from coarsefine.cli.inheriting import inherited_reading
 from coarsefine.cli.options import ModelOptions
@@ -48,7 +49,7 @@ def run(path: Path, given: dict[str, Any]) -> None:
                 earlier = EarlierRun.open(config.init_from)
                 split, reading = earlier.split, inherited_reading(earlier, path, reading, tuning)
             workload, record, key, notes = assemble(
-                path, model, config, reading, stored, earlier, split
+                path, model, config, reading, stored, earlier, split, methods.resolve(config.method)
             )
         _describe(workload.data, record.description, record.model["name"])
         for note in notes:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, format_shape
-from coarsefine.grids.level import RULES, Level, Rule
+from coarsefine.grids.level import RULES, Level, Rule, coarsened
 from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
-    coarsened,
     is_coarser,
     warn_full_size_only,
     why_rejected,

@@ -1,18 +1,20 @@
 """From a method's factors and shares to grids: the checks and arithmetic that all share."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from coarsefine.errors import CoarsefineError, check_positive, format_shape
-from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.level import Factor, Grid, Level
+from coarsefine.plan import Stage
+from coarsefine.planning.pace import Pace
 from coarsefine.planning.probe import Probe
-
-Factor = float | Sequence[float]
 
 SMALLEST_EDGE = 8
 WORTHWHILE = 0.85
-"""A default level is kept only if its step costs less than this share of the next finer one's."""
+"""A default level is kept only if a sample costs less than this share of one on the next finer."""
 
 
 def listed(option: str, value: Any) -> list[Any]:
@@ -47,39 +49,35 @@ def for_each_level(option: str, given: Any, factors: Sequence[Factor]) -> list[A
     return values
 
 
-def coarsened(
-    grid: Grid, factor: Factor, smallest: int = 1, spacing: Sequence[float] | None = None
-) -> Grid:
-    """Return `grid` divided by `factor`, with no edge made shorter than `smallest`.
-
-    With the `spacing` of its cells, a single factor is that of the finest axis, and the others are
-    coarsened only once it has caught up with them.
-    """
-    factors = factor if isinstance(factor, Sequence) else [factor] * len(grid)
-    if spacing and not isinstance(factor, Sequence):
-        factors = [max(1, factor * min(spacing) / length) for length in spacing]
-    if len(factors) != len(grid):
-        raise CoarsefineError(
-            f"The factor {factor} has {len(factors)} entries, but the samples are "
-            f"{format_shape(grid)}. Give one number, or one for each spatial axis."
-        )
-    return tuple(
-        max(min(edge, smallest), round(edge / f)) for edge, f in zip(grid, factors, strict=True)
-    )
-
-
 def is_coarser(level: Level, finer: Level) -> bool:
     return level.grid != finer.grid and all(map(int.__le__, level.grid, finer.grid))
 
 
 def is_worthwhile(probe: Probe, level: Level, finer: Level) -> bool:
-    """Return whether a step at `level` is clearly cheaper than at `finer`. If not, say why."""
-    if not (cheaper := probe.is_cheaper(level, finer, WORTHWHILE)):
+    """Return whether a sample at `level` is clearly cheaper than at `finer`. If not, say why."""
+    if not (cheaper := len(worthwhile_stages([(level, 1), (finer, 1)], probe.pace)) == 2):
         probe.reasons.append(
             f"The level {format_shape(level.grid)} is left out: its step is hardly cheaper than "
             f"one at {format_shape(finer.grid)}."
         )
     return cheaper
+
+
+def worthwhile_stages(proposed: Sequence[tuple[Level, float]], pace: Pace) -> list[Stage]:
+    """Return a stage for each level and share, which run from coarse to fine.
+
+    A level on which a sample is hardly cheaper than on the next finer one gives that its share.
+    """
+    stages: list[Stage] = []
+    finer_cost = math.inf
+    for level, share in reversed(proposed):
+        size = pace.best_batch(cells := math.prod(level.grid))
+        if (cost := pace.cost(size * cells) / size) > WORTHWHILE * finer_cost:
+            stages[0] = replace(stages[0], share=stages[0].share + share)
+            continue
+        stages.insert(0, Stage(level, share, size, lr_factor=pace.lr_factor(size)))
+        finer_cost = cost
+    return stages
 
 
 def why_rejected(probe: Probe, grid: Grid) -> str:

@@ -12,9 +12,8 @@ from coarsefine.errors import (
     check_positive,
     format_shape,
 )
-from coarsefine.grids.level import RULES, Level, Rule
+from coarsefine.grids.level import RULES, Factor, Level, Rule, coarsened
 from coarsefine.methods.common import levels
-from coarsefine.methods.common.levels import Factor
 from coarsefine.plan import Plateau, Stage
 from coarsefine.planning.probe import Probe
 
@@ -114,7 +113,7 @@ class TransferOptions:
         asked = self._factors()
         found = [probe.full]
         for factor in reversed((asked or _halvings(self.USUAL))[:-1]):
-            grid = levels.coarsened(probe.full.grid, factor, 1 if asked else levels.SMALLEST_EDGE)
+            grid = coarsened(probe.full.grid, factor, 1 if asked else levels.SMALLEST_EDGE)
             finer = found[0]
             level = finer if grid == finer.grid else probe.nearest(grid, self.restriction)
             if (

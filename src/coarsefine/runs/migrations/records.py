@@ -17,6 +17,7 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
         "loss": default_loss(data["task"]["kind"]),
         "evaluation_batch_size": summary["batch_size"],
         "patch": None,
+        "resolution": None,
     }
     return added | summary | {"data": data}
 
@@ -59,7 +60,7 @@ def migrate_comparison(record: dict[str, Any], tries_set_sizes: bool) -> dict[st
     The usual batch sizes were not recorded at first. The trials show them, unless the option
     `tries` set their sizes.
     """
-    setup = identity_of(Recipe) | record["setup"]
+    setup = identity_of(Recipe) | {"resolution": "full"} | record["setup"]
     setup.setdefault("built-in loss", default_loss(setup["task"]))
     setup["average"] = bool(setup["average"])
     sizes: dict[str, int] = {}

@@ -1,0 +1,178 @@
+"""The default method: it takes a fingerprint, plans from that alone, and tries the levels."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.level import Level, grid_name
+from coarsefine.methods.auto import maps, samples
+from coarsefine.methods.auto.decision import Decision
+from coarsefine.methods.common.levels import warn_full_size_only, why_rejected
+from coarsefine.plan import Plan, Stage
+from coarsefine.planning.fingerprint import (
+    Candidate,
+    Fingerprint,
+    MapFingerprint,
+    SampleFingerprint,
+)
+from coarsefine.planning.measuring import take_fingerprint
+from coarsefine.planning.probe import Probe
+
+SLOW_LOADING = 0.5
+"""Loading that takes this share of a full step leaves coarse levels little to save."""
+
+
+@dataclass(frozen=True)
+class Auto:
+    """Chooses grids, windows, frozen layers and batch sizes. It has no options of its own."""
+
+    def plan(self, probe: Probe) -> Plan:
+        found, decision = self._tried_decision(probe)
+        _explain(probe, found, decision)
+        return Plan(decision.stages)
+
+    def finest_level(self, probe: Probe) -> Level:
+        """Return the level on which its plan ends, with whole samples or whole patches."""
+        found, decision = self._tried_decision(probe)
+        if isinstance(found, MapFingerprint):
+            usual = Stage(maps.usual_level(found, decision.grid), 1.0, probe.batch_size)
+            return (_tried(probe, usual) or Plan(decision.stages).final).level
+        return Plan(decision.stages).final.level
+
+    def _tried_decision(self, probe: Probe) -> tuple[Fingerprint, Decision]:
+        """Decide, and decide anew without any grid on which a step turns out to fail."""
+        learned, resolution = probe.problem.learned_factors, probe.resolution
+        if resolution == "auto" and learned is not None:
+            asked: float | None = max(learned)
+        else:
+            asked = None if isinstance(resolution, str) else resolution
+        probe.checks_scale &= not probe.task.spatial  # A model of maps stays on one grid.
+        found = take_fingerprint(probe, asked if asked != 1 else None)
+        if asked and asked > 1 and found.must_stay_full:
+            raise CoarsefineError(
+                f"The model cannot stay on a coarse grid: {found.must_stay_full}. Pool before the "
+                "flatten, or leave resolution out and shrink the samples yourself (--size)."
+            )
+        probe.checks_scale &= probe.scale_fault is None  # The plan will have only one grid.
+        while True:
+            decision = decide(found, resolution, asked)
+            stages = [stage for stage in (_tried(probe, one) for one in decision.stages) if stage]
+            if len(stages) == len(decision.stages):
+                return found, decision._replace(stages=stages)
+            failed = next(one.level for one in decision.stages if not _tried(probe, one))
+            if asked and failed.grid == decision.grid.level.grid != probe.full.grid:
+                raise CoarsefineError(
+                    f"resolution needs another factor: {why_rejected(probe, failed.shape)}"
+                )
+            found = _without(found, failed)
+
+
+def decide(found: Fingerprint, resolution: str | float, factor: float | None = None) -> Decision:
+    """Return the plan for a fingerprint, which holds the budget. It measures nothing.
+
+    A `factor` names the model's grid, which `resolution` may otherwise leave to be chosen.
+    """
+    grid, why = found.candidates[0], "resolution is 'full'"
+    if factor is not None:
+        grid = next(one for one in found.candidates if one.factor == factor)
+        why = "the weights were learned there" if resolution == "auto" else "resolution says so"
+    elif resolution == "auto" and found.must_stay_full:
+        why = f"the model cannot stay on a coarse one, since {found.must_stay_full}"
+    elif resolution == "auto":
+        grid, why = _choose_grid(found)
+    if isinstance(found, MapFingerprint):
+        decision = maps.plan(found, grid, why, may_refine=resolution == "auto")
+    else:
+        assert isinstance(found, SampleFingerprint)
+        decision = samples.plan(found, grid, why)
+    if factor is None:
+        return decision
+    stages = [replace(stage, reviewed=False) for stage in decision.stages if not stage.is_fallback]
+    return decision._replace(stages=stages)
+
+
+def _choose_grid(found: Fingerprint) -> tuple[Candidate, str]:
+    if isinstance(found, MapFingerprint):
+        return maps.choose_grid(found)
+    assert isinstance(found, SampleFingerprint)
+    return samples.choose_grid(found)
+
+
+def _tried(probe: Probe, stage: Stage) -> Stage | None:
+    """Return the stage on the nearest level on which a step works, or None if there is none."""
+    wanted = stage.level
+    if stage.refines:
+        return stage
+    level: Level | None = wanted
+    if wanted.grid == probe.full.grid:
+        level = probe.full
+    elif wanted.window is None or probe.problem.train.patch is None:
+        level = probe.nearest(wanted.grid, wanted.rule)
+    if level is not None and wanted.window is not None:
+        if wanted.window == level.grid:
+            level = probe.level(level.grid, level.rule)
+        else:
+            level = probe.nearest_window(level, wanted.window)
+    return None if level is None else replace(stage, level=level)
+
+
+def _without(found: Fingerprint, failed: Level) -> Fingerprint:
+    if isinstance(found, MapFingerprint) and failed.grid == found.full.grid:
+        return replace(found, takes_windows=False)
+    return found.without(failed.grid)
+
+
+def _explain(probe: Probe, found: Fingerprint, decision: Decision) -> None:
+    """Give the probe the reasons, and what `plan` and the report show of each grid."""
+    if probe.loading_seconds and not probe.counts_windows:
+        _note_slow_loading(probe)
+    if probe.scale_fault:
+        probe.reasons.append(f"One grid throughout: {probe.scale_fault}.")
+    elif probe.rejected and len(probe.accepted()) == 1:
+        warn_full_size_only(probe)
+    probe.reasons.append(f"The finest grid is {grid_name(decision.grid.factor)}: {decision.why}.")
+    probe.reasons += decision.reasons
+    if probe.resolution == "full" and not found.must_stay_full:
+        other, _ = _choose_grid(found)
+        if other.factor > 1:
+            probe.reasons.append(
+                f"With resolution 'auto' the model would stay at {grid_name(other.factor)}, where "
+                f"a sample costs {_cost(found, other):.0%} as much. You would get it back inside a "
+                "module that takes full-size samples."
+            )
+    grids = [_row(found, one) | {"chosen": one is decision.grid} for one in found.candidates]
+    probe.details |= {"fingerprint": asdict(found), "grids": grids}
+
+
+def _cost(found: Fingerprint, grid: Candidate) -> float:
+    """Return what the same samples cost on `grid`, as a share of their cost at full resolution."""
+    return _step_cost(found, grid) / _step_cost(found, found.candidates[0])
+
+
+def _step_cost(found: Fingerprint, grid: Candidate) -> float:
+    return found.pace.cost(found.pace.batch_size * math.prod(grid.level.grid))
+
+
+def _row(found: Fingerprint, grid: Candidate) -> dict[str, Any]:
+    measure, bound = "variance of the inputs", grid.kept[0] if grid.kept else None
+    if isinstance(found, MapFingerprint) and grid.kept:
+        mean = sum(grid.kept) / len(grid.kept)
+        measure, bound = ("Dice", mean) if found.has_classes else ("relative error", 1 - mean)
+    return {
+        "factor": grid.factor,
+        "grid": grid.level.grid,
+        "cost": _cost(found, grid),
+        "step_seconds": _step_cost(found, grid) if found.pace.is_timed else None,
+        "measure": measure,
+        "round_trip": bound,
+    }
+
+
+def _note_slow_loading(probe: Probe) -> None:
+    if probe.loading_seconds > SLOW_LOADING * (step := probe.timer.step_seconds(probe.full)):
+        probe.reasons.append(
+            f"Loading limits the speed: a batch takes {1000 * probe.loading_seconds:,.1f} ms to "
+            f"load at any level, and {1000 * step:,.1f} ms to train on at full resolution. Give "
+            "the loader workers, or move its randomness into augment, so that it can be cached."
+        )

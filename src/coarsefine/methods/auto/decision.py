@@ -1,0 +1,17 @@
+"""What the planner returns."""
+
+from typing import NamedTuple
+
+from coarsefine.plan import Stage
+from coarsefine.planning.fingerprint import Candidate
+
+
+class Decision(NamedTuple):
+    stages: list[Stage]
+    """Their levels have not been tried yet."""
+    grid: Candidate
+    """The finest on which the model is to run."""
+    why: str
+    """Why that grid was chosen, to end a sentence."""
+    reasons: list[str]
+    """For the other choices."""

@@ -1,0 +1,70 @@
+"""All that `auto` knows of a model and its data, as plain data. A run stores it."""
+
+from dataclasses import dataclass, replace
+
+from coarsefine.grids.level import Grid, Level
+from coarsefine.planning.pace import Pace
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A grid on which the model might train."""
+
+    factor: float
+    """How many times coarser than full resolution its finest axis is."""
+    level: Level
+    kept: tuple[float, ...]
+    """What a round trip to this grid and back keeps: of each class its Dice, of each channel of a
+    field 1 less its relative error, and with one target a sample the inputs' variance."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    candidates: tuple[Candidate, ...]
+    """Full resolution, and then ever coarser grids."""
+    pace: Pace
+    can_review: bool
+    is_pretrained: bool
+    continues_a_run: bool
+    must_stay_full: str | None
+    """Why the model cannot stay on a coarse grid, if it cannot."""
+
+    @property
+    def full(self) -> Level:
+        return self.candidates[0].level
+
+    def without(self, grid: Grid) -> "Fingerprint":
+        """Return it without a coarse grid on which a step has failed."""
+        coarse = (one for one in self.candidates[1:] if one.level.grid != grid)
+        return replace(self, candidates=(self.candidates[0], *coarse))
+
+
+@dataclass(frozen=True)
+class SampleFingerprint(Fingerprint):
+    """For one class or vector a sample."""
+
+    follows_grid: bool
+    """Whether what the model learns on one grid is of use on another."""
+    last_layer: Names
+    later_layers: Names
+    """A pretrained model's parameters that learn while others are frozen, if any can be."""
+
+
+@dataclass(frozen=True)
+class MapFingerprint(Fingerprint):
+    """For label maps, fields and restorations."""
+
+    has_classes: bool
+    is_restoration: bool
+    extent: Grid
+    """The edges of a typical whole sample. They exceed the grid if that is one of a patch."""
+    is_patched: bool
+    spacing: tuple[float, ...]
+    view: int | None
+    """How many cells across the model sees, or None if every output depends on all of its input."""
+    takes_windows: bool
+    can_refine: bool
+    ranks: int
+    """Times the passes of a step, each of which needs some samples."""

@@ -1,0 +1,124 @@
+"""Takes the fingerprint of a model and its data. It measures, and decides nothing."""
+
+from typing import Any
+
+from torch import Tensor
+
+from coarsefine.errors import format_shape
+from coarsefine.grids.level import Level, coarsened
+from coarsefine.planning.candidates import map_level, map_levels, sample_levels
+from coarsefine.planning.fingerprint import (
+    Candidate,
+    Fingerprint,
+    MapFingerprint,
+    SampleFingerprint,
+)
+from coarsefine.planning.probe import Probe
+from coarsefine.planning.round_trips import targets_kept, variance_kept
+
+LEAST_AGREEMENT = 0.6
+"""The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
+
+
+def take_fingerprint(probe: Probe, factor: float | None) -> Fingerprint:
+    """Return the fingerprint. The grid of a given `factor` is among its candidates."""
+    measure = _of_maps if probe.task.spatial else _of_samples
+    return measure(probe, factor)
+
+
+def _common_fields(probe: Probe) -> dict[str, Any]:
+    return {
+        "pace": probe.pace,
+        "can_review": probe.can_review,
+        "is_pretrained": probe.traits.is_trained,
+        "continues_a_run": probe.problem.continues_a_run,
+        "must_stay_full": probe.why_not_coarse(),
+    }
+
+
+def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
+    full, inputs = probe.full, probe.traits.some_inputs()
+    levels = sample_levels(full.grid, probe.spacing)
+    if asked:
+        grid = coarsened(full.grid, asked, 1, probe.spacing)
+        levels[asked] = Level(grid, None, next(iter(levels.values()), full).rule)
+    candidates = [Candidate(1.0, full, (1.0,))]
+    for factor, level in sorted(levels.items()):
+        if factor > (asked or 1) and not _suits_pretrained_model(probe, level):
+            break
+        candidates.append(Candidate(factor, level, (variance_kept(inputs, level.grid),)))
+    fields, layers = _common_fields(probe), None
+    if probe.traits.is_trained:
+        layers = probe.freezing.last_and_later_layers(probe.cheapest)
+    last_layer, later_layers = layers or ((), ())
+    return SampleFingerprint(
+        tuple(candidates),
+        **fields,
+        follows_grid=probe.scale_fault is None,
+        last_layer=last_layer,
+        later_layers=later_layers,
+    )
+
+
+def _suits_pretrained_model(probe: Probe, level: Level) -> bool:
+    if not probe.traits.is_trained or probe.problem.learned_factors is not None:
+        return True
+    if (tried := probe.nearest(level.grid, level.rule)) is None:
+        return False
+    if (agreement := probe.traits.agreement(tried)) < LEAST_AGREEMENT:
+        probe.reasons.append(
+            f"No grid of {format_shape(level.grid)} or less: the pretrained model's outputs "
+            f"there have a correlation of only {agreement:.2f} with those at full resolution."
+        )
+    return agreement >= LEAST_AGREEMENT
+
+
+def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
+    problem, full, task = probe.problem, probe.full, probe.task
+    spacing = tuple(probe.spacing or [1.0] * len(full.grid))
+    is_patched = problem.train.reads_windows_alone and full.target_grid == full.grid
+    extent = problem.train.typical_grid if is_patched else full.grid
+    levels = {} if task.tied_to_cells else map_levels(full, extent, spacing)
+    if asked and asked not in levels:
+        levels[asked] = map_level(full, coarsened(full.grid, asked, 1, spacing))
+    levels = dict(sorted(levels.items()))
+    kept = targets_kept(problem, list(levels.values())) if levels else []
+    coarse = map(Candidate, levels, levels.values(), kept)
+    view = probe.traits.receptive_field()
+    return MapFingerprint(
+        (Candidate(1.0, full, (1.0,) * len(kept[0] if kept else [1])), *coarse),
+        **_common_fields(probe),
+        has_classes=task.categorical,
+        is_restoration=task.tied_to_cells,
+        extent=extent,
+        is_patched=is_patched,
+        spacing=spacing,
+        view=view,
+        takes_windows=_takes_windows(probe, view),
+        can_refine=_can_refine(probe),
+        ranks=probe.data_ranks * probe.accumulate,
+    )
+
+
+def _takes_windows(probe: Probe, view: int | None) -> bool:
+    """Return whether a window of a sample is a fair example of the task for this model."""
+    problem = probe.problem
+    if any(entry.role == "target" and entry.kind == "other" for entry in problem.train.entries):
+        return False
+    if probe.trial_window is None:
+        return False
+    if problem.train.patch is not None or probe.task.tied_to_cells or view is None:
+        return True
+    return probe.traits.is_local(view)
+
+
+def _can_refine(probe: Probe) -> bool:
+    """Return whether the model turns one field into one map of scores or values on its grid."""
+    problem, full, output = probe.problem, probe.full, probe.output
+    if len(problem.train.entries) != 2 or len(full.grid) > 3 or full.target_grid != full.grid:
+        return False
+    if problem.objective.takes_batch or probe.task.probabilities or probe.task.tied_to_cells:
+        return False
+    is_real = not problem.train.peek(1).inputs.is_complex()
+    is_map = isinstance(output, Tensor) and tuple(output.shape[2:]) == full.grid
+    return is_real and is_map and output.is_floating_point()

@@ -1,0 +1,109 @@
+"""A model that stays on a coarse grid, as a module that takes and returns full-size samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from coarsefine.grids.level import Grid, Level, Rule
+from coarsefine.grids.resample import interpolate, is_integer, resample_complete
+from coarsefine.grids.spacing import at_level
+from coarsefine.runtime.devices import device_and_dtype
+from coarsefine.runtime.torch_compat import map_leaves
+from coarsefine.surgery.memory_format import set_memory_format
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The grids on which a trained model runs. The field names are stored in summaries."""
+
+    factors: Sequence[float]
+    """How many times coarser than the samples the model's grid is, along each axis."""
+    rule: Rule
+    periodic: Sequence[int] = ()
+    output_scale: Sequence[float] | None = None
+    """The targets' edges over the inputs', or None if the targets have no grid."""
+    inputs: Sequence[Mapping[str, Any]] = field(default_factory=list)
+    """The `key` and `kind` of each input, if there are several."""
+    tile: Sequence[int] | None = None
+    """What a training window covers at full resolution, if the samples are cut into patches."""
+    refiner: Mapping[str, Any] | None = None
+    """The arguments of the refiner, if there is one."""
+    refiner_factors: Sequence[float] | None = None
+
+
+class CoarseModel(nn.Module):
+    """Restricts its inputs, runs `coarse` on them, and interpolates any maps that it returns.
+
+    A `refiner` then corrects those maps on a finer grid. No key of the state dict is one of the
+    bare model's, so weights from a coarse grid cannot be loaded into that by mistake.
+    """
+
+    def __init__(
+        self, coarse: nn.Module, resolution: Resolution, refiner: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.coarse, self.refiner, self.resolution = coarse, refiner, resolution
+        self.settled()
+
+    def settled(self) -> Self:
+        """Give the refiner the model's device, dtype and mode, and the usual memory format."""
+        self.training = self.coarse.training
+        if self.refiner is not None:
+            self.refiner.to(*device_and_dtype(self.coarse)).train(self.training).zero_grad()
+            set_memory_format(self.refiner, channels_last=False)
+        return self
+
+    def extra_repr(self) -> str:
+        return f"factors={list(self.resolution.factors)}"
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+        resolution = self.resolution
+        given: dict[Any, Tensor] = dict(enumerate(inputs)) or dict(named)
+        kinds = {one["key"]: one["kind"] for one in resolution.inputs}
+        kinds = kinds or {next(iter(given)): "field"}
+        full = tuple(given[next(iter(kinds))].shape[-len(resolution.factors) :])
+        if self.refiner is not None:
+            [x] = given.values()
+            x = self._restricted(x, _divided(full, resolution.refiner_factors or ()), "field")
+            return self._interpolated(self.refiner(self.refiner_inputs(x)), full)
+        grid = _divided(full, resolution.factors)
+        coarse = {key: self._restricted(x, grid, kinds.get(key)) for key, x in given.items()}
+        with at_level(full, Level(grid)):
+            output = self.coarse(*coarse.values()) if inputs else self.coarse(**coarse)
+        if (scale := resolution.output_scale) is None:
+            return output
+        return self._interpolated(output, _divided(full, [1 / ratio for ratio in scale]))
+
+    def refiner_inputs(self, inputs: Tensor) -> Tensor:
+        """Return `inputs`, which are on the refiner's grid, with the coarse model's outputs."""
+        resolution, fine = self.resolution, tuple(inputs.shape[2:])
+        full = _divided(fine, [1 / factor for factor in resolution.refiner_factors or ()])
+        grid = _divided(full, resolution.factors)
+        with at_level(full, Level(grid)):
+            outputs = self.coarse(self._restricted(inputs, grid, "field"))
+        return torch.cat([inputs, self._interpolated(outputs, fine)], 1)
+
+    def _restricted(self, x: Tensor, grid: Grid, kind: str | None) -> Tensor:
+        if kind not in ("field", "label map"):
+            return x
+        rule = self.resolution.rule if kind == "field" else "decimate"
+        return resample_complete(x, grid, rule, self.resolution.periodic).contiguous()
+
+    def _interpolated(self, output: Any, grid: Grid) -> Any:
+        """Return a model's output with each of its maps on `grid`."""
+
+        def on_grid(x: Tensor) -> Tensor:
+            if x.ndim <= len(grid):
+                return x
+            if is_integer(x):
+                return resample_complete(x, grid, "decimate")
+            return interpolate(x, grid, self.resolution.periodic)
+
+        return map_leaves(Tensor, on_grid, output)
+
+
+def _divided(grid: Grid, factors: Sequence[float]) -> Grid:
+    return tuple(max(1, round(edge / factor)) for edge, factor in zip(grid, factors, strict=True))
