@@ -98,6 +98,8 @@ def arrays(path: Path, shape: tuple[int, ...]) -> None:
 STAND_INS = {
     "imagenette128": partial(class_folders, shape=(64, 64, 3)),
     "solar": partial(class_folders, shape=(64, 64)),
+    "flowers": partial(class_folders, shape=(64, 64, 3)),
+    "atrium": partial(mask_folders, shape=(32, 32, 16), growth=8),
     "photos": photos,
     "camvid": partial(mask_folders, shape=(32, 32)),
     "nuclei": partial(mask_folders, shape=(32, 32), growth=8),

@@ -17,7 +17,6 @@ from benchmarks.internals import (
     device_name,
     layer_sizes,
     letters,
-    resample,
 )
 from benchmarks.run_setup import MissingRequirementError, Setup
 
@@ -25,8 +24,9 @@ KEPT = "total_gain", "method_gain", "notes"
 
 
 def images(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    pictures, labels = letters(count, seed)
-    return resample(pictures, (edge, edge)), labels
+    """Return the demo's pictures, each with the number of its letter."""
+    pictures, masks = letters(count, edge, seed)
+    return pictures, masks.flatten(1).amax(1).long() - 1
 
 
 def volumes(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:

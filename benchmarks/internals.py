@@ -6,6 +6,7 @@ the data once for many runs.
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -72,6 +73,14 @@ def train(
 def with_data(work: Loaded, **splits) -> Loaded:
     """Return the workload with other data for `train` or `val`."""
     return replace(work, data=replace(work.data, **splits))
+
+
+def with_network(work: Loaded, is_deeper: bool, **options) -> Loaded:
+    """Return the workload with other options of its built-in network, or that for the full grid."""
+    make_model = (is_deeper and work.make_deeper_model) or work.make_model
+    if options:
+        make_model = partial(make_model, options=make_model.keywords["options"] | options)
+    return replace(work, make_model=make_model)
 
 
 def with_short_validation(work: Loaded) -> Loaded | None:

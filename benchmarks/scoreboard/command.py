@@ -1,4 +1,4 @@
-"""Each workload's total gain and method gain, from the stored runs.
+"""Each workload's total gain, method gain and gain against an expert, from the stored runs.
 
 With --data it first makes the runs that are missing. Stop it and start it again at any time.
 Runs by steps may share the machine. Runs by seconds need it to themselves.
@@ -16,7 +16,7 @@ from benchmarks.scoreboard.race import Race
 from benchmarks.scoreboard.runs import UNITS, Runs
 from benchmarks.scoreboard.workloads import WORKLOADS, Workload
 
-ARMS = ("adamw", "same-optimizer", "timm", "product")
+ARMS = ("adamw", "same-optimizer", "expert", "timm", "product")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""From a workload's runs to its two ratios. Asking for a run that is missing makes it."""
+"""From a workload's runs to its ratios. Asking for a run that is missing makes it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Race:
         for arm in baselines:
             with suppress(MissingRunError):
                 self.best_setting(arm)
-                if arm == "adamw":
+                if arm == self.workload.target_arm:
                     self.convergence()
                 for seed in seeds:
                     self.steps_to_target(arm, seed)
@@ -56,17 +56,18 @@ class Race:
         return list(search.edges(settings[0], settings[1:]))
 
     def convergence(self) -> dict[int, float]:
-        """Return tuned AdamW's quality as its steps double, from which the target is set."""
-        best = self.best_setting("adamw")
+        """Return a tuned baseline's quality as its steps double, from which the target is set."""
+        best = self.best_setting(arm := self.workload.target_arm)
         steps = [best.steps * 2**n for n in range(self.workload.doublings + 1)]
-        return {n: self.runs.result(Job.of("adamw", TUNING_SEED, best, n)).quality for n in steps}
+        return {n: self.runs.result(Job.of(arm, TUNING_SEED, best, n)).quality for n in steps}
 
     def steps_to_target(self, arm: str, seed: int) -> Bounds:
         best = self.best_setting(arm)
         first = best.steps * self._baseline(arm).first_multiple
 
         def point(factor: float) -> tuple[float, float]:
-            steps = round(first * factor)
+            if (steps := round(first * factor)) > best.steps * self._baseline(arm).last_multiple:
+                raise MissingRunError("A baseline may stop after ten minutes.")
             return steps, self._quality(Job.of(arm, seed, best, steps))
 
         return self._cost_of_target(point)
@@ -85,13 +86,19 @@ class Race:
         eager = self._priced(steps, timing)
         if arm not in ("adamw", "same-optimizer") or eager.low < LONG_RUN:
             return eager
-        timing = replace(timing, seed=SEEDS[0], flags=COMPILED, seconds=COMPILED_SECONDS)
+        flags = ", ".join(filter(None, (timing.flags, COMPILED)))
+        timing = replace(timing, seed=SEEDS[0], flags=flags, seconds=COMPILED_SECONDS)
         compiled = self._priced(steps, timing)
         return Bounds(min(eager.low, compiled.low), min(eager.high, compiled.high))
 
     def gain(self, baseline: str, seed: int, arm: str = "product") -> Bounds:
         theirs, ours = (self.seconds_to_target(name, seed) for name in (baseline, arm))
         return Bounds(theirs.low / ours.high, theirs.high / ours.low if ours.low else math.inf)
+
+    def final_grids(self) -> list[str]:
+        """Return the grids at which the product's runs ended."""
+        results = (result for job, result in self.runs.stored().items() if job.arm == "product")
+        return sorted({result.grid for result in results})
 
     def _priced(self, steps: Bounds, timing: Job) -> Bounds:
         timed = self.runs.result(timing)

@@ -22,7 +22,7 @@ UNITS = ("steps", "seconds")
 TIMING_STEPS = 400
 """A whole schedule of this length prices the steps of an arm whose steps differ in cost."""
 COMPILED = "compiled"
-"""As a job's flags, it compiles the steps of a baseline, however short the run."""
+"""Among a job's flags, it compiles the steps of a baseline, however short the run."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Result:
     other_seconds: float = 0.0
     """Probing, calibration and all else on the clock that does not grow with the steps."""
     processor: str = ""
+    grid: str = ""
+    """The one at which the run ended."""
 
     @property
     def seconds(self) -> float:
@@ -124,8 +126,10 @@ class Runs:
         optimizer = arm.optimizer or ("adamw" if job.arm == "adamw" else self.workload.optimizer)
         options = {"method": "plain", "optimizer": optimizer}
         options |= {"lr": job.lr, "batch_size": job.batch_size}
+        if arm.resolution != "full":
+            options["resolution"] = _flags(job).get("resolution", arm.resolution)
         if arm.method != "plain":
-            options["method"] = {"name": arm.method, **yaml.safe_load(f"{{{job.flags}}}")}
+            options["method"] = {"name": arm.method, **_flags(job)}
         elif job.crop and self._loaded.recipe.patch:
             slices = self.workload.slices
             options["patch"] = (job.crop, job.crop, slices) if slices else job.crop
@@ -136,7 +140,10 @@ class Runs:
     def _train(self, job: Job) -> Result:
         work, tuning = self._loaded, cf.Tuning(threads=1)
         options = {} if job.arm == "product" else self._baseline_options(job)
-        if job.flags == COMPILED:
+        if (arm := self.workload.baselines.get(job.arm)) and arm.method == "plain":
+            widths = {name: x for name, x in _flags(job).items() if name == "widths"}
+            work = internals.with_network(work, arm.is_deeper, **widths)
+        if COMPILED in _flags(job):
             tuning = replace(tuning, compile=True)
         if job.steps:
             tuning = tuning_for_steps(self.workload)
@@ -153,7 +160,7 @@ class Runs:
         except cf.DivergedError:
             return Result(math.nan, 0)
         quality = math.nan if only_timed else round(run.metrics[self.workload.metric], 5)
-        result = Result(quality, run.steps)
+        result = Result(quality, run.steps, grid=_grid_text(run.summary["resolution"]))
         if job.steps:
             return result
         in_stages = sum(stage["seconds"] for stage in run.summary["stages"])
@@ -186,6 +193,17 @@ def one_core() -> Iterator[None]:
         yield
     finally:
         process.cpu_affinity(cores)
+
+
+def _flags(job: Job) -> dict:
+    return yaml.safe_load(f"{{{job.flags}}}")
+
+
+def _grid_text(resolution: dict | None) -> str:
+    if resolution is None:
+        return "full"
+    refined = ", refined" if resolution["refiner"] else ""
+    return f"1/{max(resolution['factors']):.2g}{refined}"
 
 
 def _parse(kind: type, row: dict[str, str]):

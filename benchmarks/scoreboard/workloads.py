@@ -1,5 +1,6 @@
 """The scoreboard's workloads: their data, frozen targets, and the baselines' tries."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ class Setting(NamedTuple):
     crop: int = 0
     """The edge of its random crops, or of its patches if the samples differ in size."""
     flags: str = ""
-    """For `timm_run.py`, or else options of the arm's method, as YAML."""
+    """For `timm_run.py`. Or else options of the method, `widths` or `resolution`, as YAML."""
 
 
 class Baseline(NamedTuple):
@@ -25,6 +26,12 @@ class Baseline(NamedTuple):
     """The arms of `papers` are tuned and counted as baselines are, but have a paper's method."""
     optimizer: str | None = None
     """By default AdamW for the arm `adamw`, and otherwise the product's."""
+    is_deeper: bool = False
+    """Whether it has the built-in network for full resolution, and not that for a coarse grid."""
+    resolution: str | float = "full"
+    """The arm `expert` stays on this grid, unless a try's flags name another."""
+    last_multiple: float = math.inf
+    """The multiple of its tuning run that takes about ten minutes, past which it may stop."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Workload:
     target: float | None
     """It is set from `doublings` before any other arm runs, and never changed."""
     doublings: int
-    """How often tuned AdamW's tuning run is doubled to find where it converges."""
+    """How often the tuning run of `target_arm` is doubled to find where it converges."""
     first_seconds: float
     """The product's first budget."""
     baselines: dict[str, Baseline]
@@ -49,6 +56,7 @@ class Workload:
     """Those that differ at the tiny size."""
     slices: int = 0
     """The depth of a baseline's patches, for volumes of a few thick slices."""
+    target_arm: str = "adamw"
 
     def shrunk(self) -> "Workload":
         """Return it at the tiny size: one short try for each baseline."""
@@ -63,14 +71,122 @@ class Workload:
         )
 
 
-def around(lrs: list[float], steps: dict[int, int], crop: int = 0) -> list[Setting]:
+def around(
+    lrs: list[float], steps: dict[int, int], crop: int = 0, flags: str = ""
+) -> list[Setting]:
     """Return each rate at the first batch size of `steps`, and the second rate at the others."""
     first, *others = steps
-    tries = [Setting(lr, first, steps[first], crop) for lr in lrs]
-    return tries + [Setting(lrs[1], size, steps[size], crop) for size in others]
+    tries = [Setting(lr, first, steps[first], crop, flags) for lr in lrs]
+    return tries + [Setting(lrs[1], size, steps[size], crop, flags) for size in others]
 
+
+FIVE_LEVELS = "widths: [8, 16, 32, 64, 128]"
+SIX_LEVELS = "widths: [8, 16, 32, 64, 128, 128]"
+DARCY_MEAN_SQUARE = 1.970
+"""That of the validation targets, which turns a relative error into an MSE."""
 
 WORKLOADS = {
+    "atrium": Workload(
+        "Left atrium MRI, about 180×140×88",
+        "atrium",
+        "dice",
+        target=0.9,
+        doublings=0,
+        first_seconds=30,
+        baselines={
+            "same-optimizer": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {2: 200, 4: 105}, 64, FIVE_LEVELS),
+                    Setting(1e-2, 2, 440, 48, FIVE_LEVELS),
+                    Setting(1e-2, 2, 105, 80, FIVE_LEVELS),
+                ],
+                first_multiple=4,
+                last_multiple=10,
+            ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {2: 300, 1: 480}, 32),
+                    Setting(1e-2, 2, 480, 32, FIVE_LEVELS),
+                ],
+                resolution=4,
+            ),
+        },
+        target_arm="same-optimizer",
+    ),
+    "camvid": Workload(
+        "CamVid, 192×256",
+        "camvid",
+        "mean_iou",
+        target=0.52,
+        doublings=0,
+        first_seconds=30,
+        baselines={
+            "same-optimizer": Baseline(
+                [
+                    *around([1e-2, 2e-2, 4e-2], {2: 620, 4: 360, 1: 1000}, flags=FIVE_LEVELS),
+                    Setting(2e-2, 2, 540, flags=SIX_LEVELS),
+                    Setting(2e-2, 4, 850, 128, FIVE_LEVELS),
+                    Setting(2e-2, 2, 350, flags="widths: [16, 32, 64, 128, 128]"),
+                ],
+                first_multiple=3,
+                last_multiple=15,
+            ),
+            "expert": Baseline(
+                [
+                    *around([1e-2, 2e-2, 4e-2], {8: 620, 4: 950, 16: 360}),
+                    Setting(2e-2, 4, 850, flags=f"resolution: 2, {FIVE_LEVELS}"),
+                ],
+                resolution=4,
+            ),
+        },
+        options={"ignore_index": 11, "flip": True},
+        target_arm="same-optimizer",
+    ),
+    "darcy-flow": Workload(
+        "Darcy flow, 128×128",
+        "darcy.npz",
+        "mse",
+        target=round(0.03**2 * DARCY_MEAN_SQUARE, 6),
+        doublings=0,
+        first_seconds=10,
+        baselines={
+            "same-optimizer": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {8: 360, 4: 520, 16: 200}, flags=SIX_LEVELS),
+                    Setting(1e-2, 8, 410, flags=FIVE_LEVELS),
+                ],
+                first_multiple=2,
+                last_multiple=20,
+            ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {16: 450, 8: 650, 32: 270}),
+                    Setting(1e-2, 8, 450, flags=f"resolution: 2, {FIVE_LEVELS}"),
+                ],
+                resolution=4,
+            ),
+        },
+        target_arm="same-optimizer",
+    ),
+    "flowers": Workload(
+        "Flowers, 320 px",
+        "flowers",
+        "accuracy",
+        target=None,
+        doublings=2,
+        first_seconds=45,
+        baselines={
+            "same-optimizer": Baseline(
+                around([5e-3, 1e-2, 2e-2], {32: 620, 16: 1070, 64: 330}),
+                first_multiple=2,
+                is_deeper=True,
+                last_multiple=10,
+            ),
+        },
+        options={"size": [320]},
+        tiny_options={"size": [64]},
+        target_arm="same-optimizer",
+    ),
     "imagenette": Workload(
         "Imagenette, 128 px",
         "imagenette128",
@@ -106,25 +222,14 @@ WORKLOADS = {
         first_seconds=45,
         baselines={
             "adamw": Baseline(
-                around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}), 0.75
+                around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}),
+                0.75,
+                is_deeper=True,
             ),
-            "same-optimizer": Baseline(around([1e-3, 3e-3, 9e-3], {32: 300, 16: 540, 64: 160})),
-        },
-    ),
-    "camvid": Workload(
-        "CamVid, 192×256",
-        "camvid",
-        "mean_iou",
-        target=0.43,
-        doublings=2,
-        first_seconds=50,
-        baselines={
-            "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {2: 1000, 1: 1800, 4: 520, 8: 270}), 3),
             "same-optimizer": Baseline(
-                around([2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2], {4: 330, 2: 600, 8: 175})
+                around([1e-3, 3e-3, 9e-3], {32: 300, 16: 540, 64: 160}), is_deeper=True
             ),
         },
-        options={"ignore_index": 11, "flip": True},
     ),
     "ecg": Workload(
         "ECG, 8,192 samples",

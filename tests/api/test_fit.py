@@ -118,4 +118,4 @@ def test_a_models_own_train_method_is_heeded():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_model():
     run = fit(torch.jit.script(pooled()), bright_or_dark(), steps=30, lr=0.03)
-    assert (run.metrics["accuracy"], len(grids(run))) == (1, 6)
+    assert (run.metrics["accuracy"], len(grids(run))) == (1, 5)

@@ -20,8 +20,7 @@ from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import LazySample
 from coarsefine.data.store import Store
-from coarsefine.grids.level import Level
-from coarsefine.methods.common.levels import coarsened
+from coarsefine.grids.level import Level, coarsened
 from coarsefine.tasks.padding import loss_without_padding
 
 QUICK = {"steps": 2, "evaluations": 1, "method": "plain"}

@@ -102,7 +102,7 @@ def test_a_loader_keeps_its_sampler_and_its_short_last_batch():
 def test_a_loader_with_workers(noise):
     loader = DataLoader(Counting(noise), 16, shuffle=True, num_workers=1, persistent_workers=True)
     run = fit(pooled(), loader, epochs=8, lr=0.03, evaluations=3)
-    assert (run.steps, run.metrics["accuracy"], len(grids(run))) == (24, 1, 6)
+    assert (run.steps, run.metrics["accuracy"], len(grids(run))) == (24, 1, 5)
 
 
 def test_a_bad_sample_is_named():

@@ -343,7 +343,7 @@ def test_unsafe_windows_do_not_make_whole_samples_be_timed(never_unsafe, edges):
     options = {"method": cf.Windows(edges), "steps": 6, "tuning": MIXED}
     with pytest.warns(match="No mixed precision"):
         fit(*windowed(), **options)
-    assert (torch.bfloat16, 32) not in never_unsafe
+    assert (torch.bfloat16, 600) not in never_unsafe
     assert ((torch.bfloat16, 8) in never_unsafe) == (8 in edges)
 
 
@@ -355,7 +355,7 @@ def windowed():
         def forward(self, x):
             return x + nn.functional.interpolate(super().forward(x), x.shape[2:])
 
-    return Restoring(*layers), (torch.randn(8, 1, 32), torch.randn(8, 1, 32))
+    return Restoring(*layers), (torch.randn(8, 1, 600), torch.randn(8, 1, 600))
 
 
 def test_a_coarse_level_with_an_unsafe_kernel_leaves_autocast_to_the_others(never_unsafe):

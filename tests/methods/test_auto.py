@@ -1,12 +1,7 @@
-"""What `auto` chooses."""
-
-import math
-from itertools import pairwise
-from types import SimpleNamespace
+"""What `auto` measures of real models and data, and the runs that follow from it."""
 
 import pytest
 import torch
-from coarsefine.methods.common.filling import with_batch_for_update
 from helpers import (
     assert_same,
     bright_or_dark,
@@ -23,12 +18,10 @@ from helpers import (
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import Dataset
 
-from coarsefine.config.budget import Budget
-from coarsefine.grids.level import Level
-from coarsefine.methods.auto import Auto, _with_larger_batch
-from coarsefine.models.unet import UNet
-from coarsefine.plan import Stage
+import coarsefine as cf
+from coarsefine.data.patch_size import shortened
 
 
 def test_a_ladder_that_saves_little_is_only_for_smooth_inputs():
@@ -37,28 +30,12 @@ def test_a_ladder_that_saves_little_is_only_for_smooth_inputs():
     assert grids(fit(pooled(1), (smooth + torch.randn_like(smooth), labels), steps=20)) == [(256,)]
 
 
-def test_a_field_of_fine_detail_gets_windows_and_a_smooth_one_grids():
-    smooth = waves(16, (64, 64))
-    noisy = smooth + 0.3 * torch.randn_like(smooth)
-    detail = fit(dense(outputs=1), (noisy, smooth), steps=10)
-    assert [stage["window"] for stage in detail.summary["stages"]] == [(16, 16), (24, 24), (32, 32)]
-    broad = fit(dense(outputs=1), (smooth, smooth.roll(9, -1).square()), steps=20)
-    assert grids(broad)[0] == (16, 16)
-    assert not any(stage["window"] for stage in broad.summary["stages"])
-
-
-def test_a_field_gets_no_grids_if_the_model_depends_on_the_size_of_a_cell():
-    smooth, model = waves(8, (32, 32)), UNet(2, 1, 1, widths=[4, 4, 4, 4], scale=[1, 1])
-    assert grids(fit(model, (smooth, smooth.cumsum(-1)), steps=6)) == [(32, 32)]
-
-
-@pytest.mark.parametrize(("dilation", "first"), [(1, 16), (48, 32)])
-def test_windows_grow_with_what_the_model_sees(tmp_path, dilation, first):
+@pytest.mark.parametrize(("dilation", "edge"), [(1, 32), (70, 64)])
+def test_windows_grow_with_what_the_model_sees(dilation, edge):
     model = nn.Conv2d(1, 1, 3, padding=dilation, dilation=dilation)
     nn.init.zeros_(model.weight)
-    run = fit(model, waves(4, (128, 128)), task="denoise", steps=10, out=tmp_path)
-    assert run.summary["stages"][0]["window"] == [first, first]
-    assert f"sees {2 * dilation + 1} cells" in " ".join(events(tmp_path, "start")[0]["reasons"])
+    run = fit(model, waves(4, (128, 128)), task="denoise", steps=4)
+    assert [stage["window"] for stage in run.summary["stages"]] == [(edge, edge)]
 
 
 def test_a_model_that_sees_everything_ends_on_whole_samples():
@@ -77,69 +54,6 @@ def test_a_pretrained_model_is_spared_the_grids_that_it_does_not_recognise(tmp_p
     assert run.metrics["accuracy"] > 0.95
 
 
-def beats(count, seed, length=1024):
-    """Spikes all along a signal, which point up or down."""
-    generator, labels = torch.Generator().manual_seed(seed), torch.arange(count) % 2
-    spikes = (torch.rand(count, 1, length, generator=generator) < 0.05).float()
-    spikes = (spikes - spikes.roll(1, -1) / 2 - spikes.roll(-1, -1) / 2) * 4
-    noise = torch.randn(count, 1, length, generator=generator)
-    return spikes * (2 * labels - 1).view(-1, 1, 1) + 0.3 * noise, labels
-
-
-def test_a_pooled_model_gets_growing_windows_of_a_spiky_signal():
-    run = fit(pooled(1), beats(64, 0), beats(32, 1), steps=130, lr=0.05)
-    assert [stage["window"] for stage in run.summary["stages"]] == [(256,), (512,), None]
-    assert run.metrics["accuracy"] == 1
-
-
-def test_signals_get_no_windows_if_smooth_or_positions_count_or_no_review_would_come():
-    def with_cells(pool, cells):
-        return nn.Sequential(nn.Conv1d(1, 2, 3, 4), pool, nn.Flatten(), nn.Linear(2 * cells, 2))
-
-    smooth, spiky = (waves(8, (1024,)), torch.arange(8) % 2), beats(8, 0)
-    for model, data, steps in (
-        (pooled(1), smooth, 130),
-        (with_cells(nn.Identity(), 256), spiky, 130),
-        (with_cells(nn.AdaptiveAvgPool1d(4), 4), spiky, 130),
-        (pooled(1), spiky, 50),
-    ):
-        stages = fit(model, data, steps=steps, evaluations=1).summary["stages"]
-        assert not any(stage["window"] for stage in stages)
-
-
-@pytest.mark.parametrize(
-    ("shared", "shading", "window"), [(2, 0, (64, 64)), (0.5, 0, None), (0, 2, None)]
-)
-def test_large_images_get_windows_if_their_details_are_much_alike(shared, shading, window):
-    class Planned(Exception):
-        pass
-
-    class Peek(Auto):
-        def plan(self, probe):
-            assert probe.traits.likeness() == pytest.approx(shared**2 / (1 + shared**2), abs=0.02)
-            assert super().plan(probe)[0].level.window == window
-            raise Planned
-
-    images = shared * torch.randn(192, 192) + torch.randn(4, 1, 192, 192)
-    images += torch.linspace(-shading, shading, 192)
-    with pytest.raises(Planned):
-        fit(pooled(), (images, torch.arange(4) % 2), method=Peek(), steps=130)
-
-
-def test_windows_are_given_up_if_the_label_lies_in_one_place(tmp_path):
-    def one_event(count, seed):
-        torch.manual_seed(seed)
-        signals, labels = 0.3 * torch.randn(count, 1, 1024), torch.arange(count) % 2
-        signals[torch.arange(count), 0, torch.randint(1024, (count,))] = 16.0 * labels - 8
-        return signals, labels
-
-    model = pooled(1)
-    model[3] = nn.AdaptiveMaxPool1d(1)
-    run = fit(model, one_event(256, 0), one_event(256, 1), steps=150, out=tmp_path)
-    assert [stage["steps"] for stage in run.summary["stages"]] == [50, 100]
-    assert events(tmp_path, "decision")[0]["to_full"]
-
-
 class WithCoordinates(nn.Module):
     def forward(self, x):
         return x + torch.linspace(-1, 1, x.shape[-1])
@@ -153,9 +67,9 @@ def strided():
 @pytest.mark.parametrize(
     ("make_model", "budget", "window"),
     [
-        (strided, {"seconds": 0.5}, [32, 32]),
-        (strided, {"steps": 6}, None),
-        (lambda: strided().insert(0, WithCoordinates()), {"seconds": 0.5}, None),
+        (strided, {"seconds": 0.5}, True),
+        (strided, {"steps": 6}, False),
+        (lambda: strided().insert(0, WithCoordinates()), {"seconds": 0.5}, False),
     ],
 )
 def test_large_label_maps_get_windows_if_time_counts_and_position_does_not(
@@ -164,14 +78,18 @@ def test_large_label_maps_get_windows_if_time_counts_and_position_does_not(
     images = waves(2, (384, 384))
     fit(make_model(), (images, (images[:, 0] > 0).long()), evaluations=1, out=tmp_path, **budget)
     last = events(tmp_path, "start")[0]["plan"][-1]["level"]
-    assert (last["grid"], last["window"]) == ([384, 384], window)
+    assert (last["grid"], bool(last["window"])) == ([384, 384], window)
 
 
-def test_a_field_of_fine_detail_gets_no_windows_if_position_counts():
-    smooth = waves(16, (64, 64))
-    model = dense(outputs=1).insert(0, WithCoordinates())
-    run = fit(model, (smooth + 0.3 * torch.randn_like(smooth), smooth), steps=4)
-    assert [stage["window"] for stage in run.summary["stages"]] == [None]
+@pytest.mark.parametrize("has_coordinates", [False, True])
+def test_a_field_of_fine_detail_gets_windows_unless_position_counts(
+    has_coordinates, monkeypatch, tmp_path
+):
+    noise, model = torch.randn(4, 1, 128, 128), dense(outputs=1)
+    if has_coordinates:
+        model.insert(0, WithCoordinates())
+    _, [stage] = fit_by_cells(model, (noise, noise), 60, monkeypatch, tmp_path)
+    assert (stage["level"]["window"] is None) == has_coordinates
 
 
 def pretrained():
@@ -253,141 +171,55 @@ def test_fine_tuning_resumes_exactly(tmp_path):
     assert_same(weights(resumed), weights(unbroken))
 
 
-def from_scratch():
-    (model := pretrained())[0].reset_parameters()
-    model[1].reset_running_stats()
-    return model
+@pytest.fixture
+def stages(monkeypatch, tmp_path):
+    """Return each stage's window and batch size, from a run on patches of 96×96."""
+
+    def planned(model, data=None, **options):
+        x = waves(4, (100, 100))
+        data = data or (x, (x[:, 0] > 0).long())
+        _, plan = fit_by_cells(model, data, 60, monkeypatch, tmp_path, patch=96, **options)
+        return [(stage["level"]["window"], stage["batch_size"]) for stage in plan]
+
+    return planned
 
 
-def test_a_timed_run_favours_fine_levels_and_freezes_early_layers_there(monkeypatch, tmp_path):
-    def note(event):
-        if event["event"] == "stage":
-            kernels.append([model[index].weight.clone() for index in (0, 3)])
-
-    model, kernels, data = from_scratch(), [], bright_or_dark(8, (32, 32))
-    run, plan = fit_by_cells(model, data, 150, monkeypatch, tmp_path, callbacks=note)
-    shares = [0.04, 0.12, 0.2, 0.24, 0.22, 0.16, 0.02]
-    assert [stage["share"] for stage in plan] == pytest.approx(shares)
-    moved = [[not a.equal(b) for a, b in zip(*pair, strict=True)] for pair in pairwise(kernels)]
-    assert moved == [[True, True]] * 4 + [[False, True]] * 2
-    assert not model[0].weight.equal(kernels[-1][0])
-    assert run.metrics["accuracy"] == 1
+def test_patches_are_small_in_a_short_run(stages):
+    assert stages(dense(outputs=2)) == [([40, 48], 9)]
 
 
-def test_giving_up_the_coarse_levels_leaves_no_layer_frozen(monkeypatch, tmp_path):
-    inputs, labels = torch.zeros(8, 1, 32, 32), torch.arange(8) % 2
-    run, plan = fit_by_cells(from_scratch(), (inputs, labels), 150, monkeypatch, tmp_path)
-    assert events(tmp_path, "decision")[0]["to_full"]
-    assert any(stage["trained"] for stage in plan)
-    assert not any(plan[stage["stage"]]["trained"] for stage in run.summary["stages"])
+def test_a_small_batch_of_the_users_gets_larger_patches(stages):
+    assert stages(dense(outputs=2), batch_size=2) == [([80, 96], 2)]
 
 
-@pytest.mark.parametrize(
-    ("change", "seconds"),
-    [
-        (lambda model: None, 40),
-        (lambda model: model[3].requires_grad_(False), 90),
-        (lambda model: model.insert(3, Checkpointed(model.pop(3))), 90),
-    ],
-    ids=["a short run", "the user froze a layer", "a reentrant checkpoint"],
-)
-def test_no_layer_settles_where_that_could_do_harm(change, seconds, monkeypatch, tmp_path):
-    change(model := from_scratch())
-    _, plan = fit_by_cells(model, bright_or_dark(8, (32, 32)), seconds, monkeypatch, tmp_path)
-    assert len(plan) == 6
-    assert not any(stage["trained"] for stage in plan)
+def test_a_model_that_normalises_over_the_patch_ends_on_whole_ones(stages):
+    (small, _), (whole, _) = stages(dense(outputs=2).insert(1, nn.InstanceNorm2d(8)))
+    assert (small, whole) == ([40, 48], None)
 
 
-@pytest.mark.parametrize(("seconds", "edges"), [(3000, [32]), (300, [16, 24, 32])])
-def test_a_long_run_has_one_size_of_window(seconds, edges, monkeypatch, tmp_path):
-    model, data, plan = dense(outputs=1), waves(4, (64, 64)), []
-
-    def leave_once_planned(event):
-        plan.extend(event["plan"])
-        raise InterruptedError
-
-    options = {"task": "denoise", "callbacks": [leave_once_planned]}
-    with pytest.raises(InterruptedError):
-        fit_by_cells(model, data, seconds, monkeypatch, tmp_path, **options)
-    assert [stage["level"]["window"][0] for stage in plan] == edges
+def test_batch_norm_ends_with_the_statistics_of_the_patches_that_it_trained_on():
+    x = torch.zeros(2, 1, 200, 200)
+    x[..., 90:110, 90:110] = 1
+    model = nn.Sequential(nn.BatchNorm2d(1), nn.Conv2d(1, 2, 1))
+    fit(model, (x, x[:, 0].long()), patch=200, method=cf.Windows(4), batch_size=30, steps=2)
+    # The square has 1% of the cells, and a third of the small patches lie on it.
+    assert model[0].running_mean.item() == pytest.approx(1 / 3, abs=0.07)
 
 
-@pytest.mark.parametrize(
-    ("overhead", "exchange", "given", "size"),
-    [
-        (0.1, 0, False, 32),
-        (5, 0, False, 64),
-        (0.1, 5, False, 64),
-        (99, 0, False, 128),
-        (99, 0, True, 32),
-    ],
-)
-def test_a_batch_grows_only_where_that_is_nearly_free(overhead, exchange, given, size):
-    probe = SimpleNamespace(
-        budget=Budget("seconds", 60),
-        batch_is_given=given,
-        full=Level((32, 32)),
-        work=lambda level: math.prod(level.grid),
-        pass_seconds=lambda level: overhead + exchange + math.prod(level.grid) / 64,
-        epoch_size=10_000,
-        data_ranks=1,
-        loading_seconds=0,
-        has_filled=False,
-        reasons=[],
-    )
-    assert _with_larger_batch(probe, Stage(Level((8, 8)), 0.1, 32)).batch_size == size
+def test_a_patch_is_shortened_where_it_is_longest_in_space():
+    assert shortened((160, 176, 9), 2**13, (1.5, 1.5, 10)) == (32, 40, 6)
+    assert shortened((53, 59), 32**2, None) == (32, 32)
+    assert shortened((5, 5), 0.5, None) == (1, 1)
 
 
-@pytest.mark.parametrize(
-    ("changes", "size"),
-    [
-        ({}, 128),
-        ({"update_seconds": lambda: 0.02}, 64),
-        ({"update_seconds": lambda: 0.01}, 32),
-        ({"update_seconds": lambda: 0.3}, 128),
-        ({"budget": Budget("seconds", 30)}, 64),
-        ({"budget": Budget("steps", 1000)}, 32),
-        ({"epoch_size": 600}, 64),
-        ({"batch_is_given": True}, 32),
-        ({"lr_is_given": True}, 32),
-        ({"loading_seconds": 0.01}, 32),
-        ({"budget": Budget("seconds", 10), "update_seconds": None}, 32),
-        ({"trained_weights": 10**5}, 32),
-    ],
-)
-def test_a_batch_grows_while_the_update_takes_a_quarter_of_a_step(changes, size):
-    facts = {
-        "budget": Budget("seconds", 100),
-        "update_seconds": lambda: 0.05,
-        "batch_seconds": lambda level, size: size / 1000,
-        "trained_weights": 10**6,
-        "epoch_size": 10_000,
-        "batch_is_given": False,
-        "lr_is_given": False,
-        "loading_seconds": 0,
-        "on_cpu": True,
-    }
-    probe = SimpleNamespace(accumulate=1, has_filled=False, reasons=[], **facts | changes)
-    stage = with_batch_for_update(probe, Stage(Level((8, 8)), 1.0, 32))
-    assert (stage.batch_size, stage.lr_factor) == (size, math.sqrt(size / 32))
-    assert len(probe.reasons) == (size > 32)
+class Noisy(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        x = waves(1, (100, 100), row)[0]
+        return x + torch.rand(()), (x[0] > 0).long()
 
 
-@pytest.mark.parametrize(
-    ("options", "size"),
-    [
-        ({}, 64),
-        ({"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.05}, 64),  # As in its config.yaml.
-        ({"lr": 2e-3}, 32),
-        ({"optimizer": "muon"}, 32),
-    ],
-)
-def test_a_model_of_many_weights_trains_with_the_larger_batch(options, size, monkeypatch, tmp_path):
-    monkeypatch.setattr("coarsefine.executors.replica.Replica.time_update", lambda self: 0.001)
-    model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Flatten(), nn.Linear(16, 2))
-    model.unused = nn.Parameter(torch.zeros(10**6))
-    data = torch.randn(512, 1, 8), torch.arange(512) % 2
-    monkeypatch.setattr("coarsefine.methods.common.filling.FEWEST_UPDATES", 1)
-    monkeypatch.setattr("coarsefine.methods.common.filling.COSTLY_UPDATE", 0.01)
-    _, plan = fit_by_cells(model, data, 1, monkeypatch, tmp_path, **options)
-    assert [stage["batch_size"] for stage in plan] == [size]
+def test_a_dataset_that_is_loaded_for_each_patch_keeps_few_large_ones(stages):
+    assert stages(dense(outputs=2), Noisy()) == [(None, 8)]

@@ -54,7 +54,7 @@ def test_default_windows_suit_the_model():
     x = waves(4, (128, 128))
     run = fit(Sized(16), x, task="denoise", steps=10)
     assert all(stage["window"][1] % 16 == 0 for stage in run.summary["stages"])
-    with pytest.warns(cf.CoarsefineWarning, match="whole samples.*wrong size"):
+    with pytest.warns(cf.CoarsefineWarning, match="full size only.*wrong size"):
         run = fit(Sized(128), x, task="denoise", steps=10)
     assert [stage["window"] for stage in run.summary["stages"]] == [None]
 

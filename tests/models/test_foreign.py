@@ -31,7 +31,16 @@ def masks(dims, seed=0):
 @pytest.mark.parametrize("name", SEGMENTERS)
 def test_monai_segmenters_train_every_weight_coarse_to_fine(name, dims):
     before = weights(model := SEGMENTERS[name](dims))
-    run = fit(model, masks(dims), masks(dims, 1), steps=40, batch_size=2, lr=1e-2, evaluations=1)
+    run = fit(
+        model,
+        masks(dims),
+        masks(dims, 1),
+        method="progressive",
+        steps=40,
+        batch_size=2,
+        lr=1e-2,
+        evaluations=1,
+    )
     assert len(grids(run)) > 2
     assert run.metrics["accuracy"] > 0.8
     assert not [n for n, p in model.named_parameters() if p.ndim > 1 and p.equal(before[n])]
@@ -40,7 +49,15 @@ def test_monai_segmenters_train_every_weight_coarse_to_fine(name, dims):
 def test_monai_deep_supervision_loss():
     loss = losses.DeepSupervisionLoss(losses.DiceCELoss(to_onehot_y=True, softmax=True))
     data = [(x, y.float()) for x, y in (masks(2), masks(2, 1))]
-    run = fit(SEGMENTERS["SegResNetDS"](2), *data, task="segment", loss=loss, steps=40, lr=1e-2)
+    run = fit(
+        SEGMENTERS["SegResNetDS"](2),
+        *data,
+        method="progressive",
+        task="segment",
+        loss=loss,
+        steps=40,
+        lr=1e-2,
+    )
     assert len(grids(run)) > 2
     assert run.metrics["mean_iou"] > 0.8
 

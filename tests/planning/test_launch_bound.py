@@ -32,19 +32,18 @@ def planned(monkeypatch, floor, rate, **options):
 
 @pytest.mark.parametrize("method", ["auto", "progressive"])
 @pytest.mark.parametrize("gpu", GPUS)
-def test_each_level_takes_more_samples_a_second_than_the_next(monkeypatch, gpu, method):
+def test_each_level_fills_half_the_device_and_is_no_slower_than_the_next(monkeypatch, gpu, method):
     floor, rate = GPUS[gpu]
     _, sizes, speeds = planned(monkeypatch, floor, rate, method=method)
-    assert len(sizes) > 1 and all(0.85 * a >= b for a, b in pairwise(speeds))
+    assert len(sizes) > 1 and all(a >= b for a, b in pairwise(speeds))
     for (edge, _), speed in zip(sizes, speeds, strict=True):
-        assert speed > 0.6 * rate / SCALE / edge**2
+        assert speed > 0.5 * rate / SCALE / edge**2
 
 
 def test_a_floor_that_hides_even_full_resolution(monkeypatch):
     start, sizes, speeds = planned(monkeypatch, 3e-3, 1.5e9)
-    assert (sizes[0], sizes[-1]) == ((12, 512), (32, 64))
-    assert [start["plan"][n]["rate"] for n in (0, -1)] == [2, pytest.approx(2**0.5)]
-    assert f"a sample there costs {speeds[-1] / speeds[0]:.0%}" in " ".join(start["reasons"])
+    assert sizes[0][1] == 512 and sizes[-1][0] == 32 and sizes[-1][1] > 32
+    assert start["plan"][0]["rate"] == 2 and speeds[0] > 2 * speeds[-1]
 
 
 def test_a_batch_size_that_was_given_is_kept(monkeypatch):

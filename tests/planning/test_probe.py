@@ -26,15 +26,12 @@ def planned(cost, tmp_path, monkeypatch, method="progressive"):
 
 
 def test_levels_that_are_mostly_overhead_are_left_out(tmp_path, monkeypatch):
-    assert planned(lambda edge: max(edge, 32) ** 2, tmp_path, monkeypatch) == [32, 40, 48, 64]
-
-
-def test_auto_only_halves_when_the_budget_buys_few_steps(tmp_path, monkeypatch):
-    assert planned(lambda edge: edge**2, tmp_path, monkeypatch, "auto") == [16, 32, 64]
+    """A step at 32 costs 0.852 of one at 40, and one at 16 costs 0.89 of one at 24."""
+    assert planned(lambda edge: 48**2 + edge**2, tmp_path, monkeypatch) == [24, 40, 48, 64]
 
 
 def test_one_slow_timing_does_not_cost_a_level(tmp_path, monkeypatch):
-    hiccups = {40: 1e6}
+    hiccups = {16: 1e6}
     edges = planned(lambda edge: edge**2 + hiccups.pop(edge, 0), tmp_path, monkeypatch)
     assert edges == [16, 24, 32, 40, 48, 64]
 

@@ -17,7 +17,14 @@ def test_the_report_says_when_a_coarser_grid_was_enough(tmp_path):
 @pytest.mark.parametrize("grid", [(3000,), (16, 16, 16)])
 def test_the_report_shows_signals_and_volumes(grid, tmp_path):
     metrics = {"<b>$x^$": lambda out, y: 0.5}
-    fit(pooled(len(grid)), bright_or_dark(8, grid), steps=5, out=tmp_path, metrics=metrics)
+    fit(
+        pooled(len(grid)),
+        bright_or_dark(8, grid),
+        method="progressive",
+        steps=5,
+        out=tmp_path,
+        metrics=metrics,
+    )
     page = (tmp_path / "report.html").read_text()
     assert page.count("<figure>") == len(events(tmp_path, "start")[0]["plan"]) + WORST > 1 + WORST
     assert "&lt;b&gt;$x^$" in page

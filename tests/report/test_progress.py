@@ -14,7 +14,7 @@ def test_a_notebook_gets_one_bar_that_is_updated_in_place(tmp_path, monkeypatch)
         monkeypatch.setenv(name, str(tmp_path))
     cell = (
         "import torch, coarsefine as cf; x = torch.randn(8, 1, 32, 32);"
-        "cf.fit(torch.nn.Conv2d(1, 1, 1), (x, x), steps=20, device='cpu');"
+        "cf.fit(torch.nn.Conv2d(1, 1, 1), (x, x), steps=20, method='progressive', device='cpu');"
     )
     messages = []
     with run_kernel(kernel_name="python3") as kernel:
@@ -33,5 +33,5 @@ def test_progress_shows_level_loss_and_time_left(terminal, capsys, monkeypatch):
     monkeypatch.setattr("coarsefine.report.progress.LINE_SECONDS", 0)
     fit(flat(), DATA, steps=20, progress=True)
     printed = capsys.readouterr()
-    assert re.search(r"stage 1/6 8×8 .*loss [\d.]+, .* left", printed.err)
+    assert re.search(r"stage 1/5 8×8 .*loss [\d.]+, .* left", printed.err)
     assert ("\x1b[" in printed.err, printed.out) == (terminal, "")

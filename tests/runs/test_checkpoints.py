@@ -69,7 +69,7 @@ def test_a_checkpoint_cannot_run_code(unfinished, tmp_path):
 
 def test_nan_stops_the_run_and_keeps_a_good_checkpoint(tmp_path):
     model, options = flat(), {"steps": 20, "out": tmp_path, "checkpoint_seconds": 0}
-    with pytest.raises(cf.DivergedError, match=r"step 6, in stage 2 of 6 \(12×12\).*checkpoint"):
+    with pytest.raises(cf.DivergedError, match=r"step 6, in stage 3 of 5 \(16×16\).*checkpoint"):
         fit(model, DATA, loss=loss_that(lambda value: value * torch.nan, 5), **options)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert "stage 2 of 6" in (tmp_path / "report.html").read_text()

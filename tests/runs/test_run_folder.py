@@ -26,7 +26,7 @@ def test_the_run_folder(tmp_path):
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["steps"] == 20
     assert_same(safetensors.torch.load_file(tmp_path / "model.safetensors"), model.state_dict())
     page = (tmp_path / "report.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * (1 + 6 + 6)  # Levels, worst.
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * (1 + 5 + 6)  # Levels, worst.
 
 
 def test_a_run_is_never_overwritten_unasked(tmp_path):

@@ -17,7 +17,15 @@ GRIDS = [(101,), (27, 38), (17, 20, 23)]
 @pytest.mark.parametrize("grid", GRIDS)
 def test_classes(grid):
     model, (x, y) = pooled(len(grid)), bright_or_dark(20, grid, seed=1)
-    run = fit(model, bright_or_dark(16, grid), (x, y), steps=30, lr=0.03, batch_size=8)
+    run = fit(
+        model,
+        bright_or_dark(16, grid),
+        (x, y),
+        method="progressive",
+        steps=30,
+        lr=0.03,
+        batch_size=8,
+    )
     assert len(grids(run)) > 2
     assert grids(run)[-1] == grid
     loss = F.cross_entropy(model.eval()(x), y).item()
@@ -51,7 +59,7 @@ def test_label_maps_with_an_ignored_value(grid):
     y = (x[:, 0] > 0).long().masked_fill(x[:, 0].abs() < 0.2, 7)
     y[0] = 7
     model = dense(len(grid), outputs=2)
-    run = fit(model, (x, y), ignore_index=7, steps=60, lr=0.03, batch_size=1)
+    run = fit(model, (x, y), method="progressive", ignore_index=7, steps=60, lr=0.03, batch_size=1)
     assert len(grids(run)) > 2
     guess, kept = model(x).argmax(1), y != 7
     ious = [

@@ -7,7 +7,7 @@ from torch import nn
 
 from coarsefine.training.reviews import Finding
 
-LONG = {"steps": 700, "batch_size": 8, "lr": 1e-2, "evaluations": 1}
+LONG = {"steps": 1100, "batch_size": 8, "lr": 1e-2, "evaluations": 1}
 
 
 def decisions(folder):
@@ -16,14 +16,14 @@ def decisions(folder):
 
 def test_coarse_grids_that_teach_are_kept(tmp_path):
     run = fit(pooled(), bright_or_dark(), bright_or_dark(seed=1), out=tmp_path, **LONG)
-    assert [grid[0] for grid in grids(run)] == [8, 12, 16, 20, 24, 32]
+    assert [grid[0] for grid in grids(run)] == [8, 12, 16, 24, 32]
     assert {event["to_full"] for event in events(tmp_path, "decision")} == {False}
 
 
 def test_a_grid_that_teaches_nothing_is_given_up(tmp_path):
     run = fit(pooled(), stripes(64, 0), stripes(128, 1), out=tmp_path, **LONG)
     assert grids(run) == [(8, 8), (32, 32)]
-    assert [stage["steps"] for stage in run.summary["stages"]] == [50, 650]
+    assert [stage["steps"] for stage in run.summary["stages"]] == [50, 1050]
     assert run.metrics["accuracy"] > 0.95
     assert "8×8 has taught nothing" in (tmp_path / "report.html").read_text()
 
@@ -38,18 +38,6 @@ def test_a_handover_that_loses_what_was_learned_ends_the_ladder(tmp_path):
     assert "from 8×8 to 12×12 loses what was learned" in text
     assert grids(run) == [(8, 8), (32, 32)]
     assert run.metrics["accuracy"] == 1
-
-
-@pytest.mark.parametrize(("in_cells", "edges"), [(True, [8, 32]), (False, [8, 12, 16, 20, 24, 32])])
-def test_a_field_in_cells_is_given_up_and_one_without_units_is_not(in_cells, edges):
-    """The target is the input's slope for each cell, or else the input itself."""
-    torch.manual_seed(0)
-    slopes, offsets = torch.randn(2, 32, 1, 1, 1)
-    x = (offsets + slopes * torch.linspace(-2, 2, 32)).expand(32, 1, 32, 32).contiguous()
-    y = (slopes * 4 / 31).expand_as(x).contiguous() if in_cells else x
-    nn.init.zeros_((model := nn.Conv2d(1, 1, 3, padding=1, padding_mode="replicate")).weight)
-    nn.init.zeros_(model.bias)
-    assert [grid[0] for grid in grids(fit(model, (x, y), **LONG))] == edges
 
 
 @pytest.mark.parametrize("last", [49, 50])

@@ -197,7 +197,7 @@ class DemoOptions(Options):
 
     Args:
         out: A folder for the report, the model and the comparison. By default a new temporary one.
-        seconds: The budget of the default method. The baselines get up to 2.5 times as much.
+        seconds: The budget of the default method. The baselines get up to 4 times as much.
         overwrite: Replace the results in --out.
     """
 

@@ -106,10 +106,10 @@ class PatchSamples(Samples):
         ratio = _stored_ratio(cases, extent, level)
         step = np.lcm(step, ratio)
         patches = []
-        if self._caches_level(level):
+        if level.whole in self._cached_levels:
             for row, case, draw in zip(rows.tolist(), cases, positions, strict=True):
                 coarse = self._coarse_case(row, case, level)
-                corner = self._corner(row, case, extent, draw) * coarse.grid / case.grid
+                corner = self._corner(row, case, extent, draw) * level.grid / self.patch.grid
                 room = np.maximum(0, np.subtract(coarse.grid, level.shape))
                 start = np.minimum(corner.round().astype(int), room).tolist()
                 patches.append(self._read(coarse, Region(start, level.shape, coarse.grid), ratio))
@@ -135,22 +135,25 @@ class PatchSamples(Samples):
         """Return whether all cases are at hand, and their copies on `level` fit in memory."""
         if not isinstance(self.cases, list) or self.patch.target_grid != self.patch.grid:
             return False
-        if any(isinstance(part, LazySample) for part in self._first.parts):
+        is_lazy = any(isinstance(part, LazySample) for part in self._first.parts)
+        if is_lazy or np.mod(self.patch.grid, level.grid).any():
             return False
         values = sum(math.prod(part.shape) for case in self.cases for part in case.parts)
         size = 4 * values * math.prod(level.grid) / math.prod(self.patch.grid)
         return size * self._cache.machine.size <= self._cache.free_bytes
 
-    def _caches_level(self, level: Level) -> bool:
-        return level.whole in self._cached_levels
-
     def _coarse_case(self, row: int, case: Case, level: Level) -> Case:
         """Return the whole of a case on `level`. It is restricted when it is first needed."""
 
         def restrict() -> Case:
-            grid = scaled(case.grid, self.patch.grid, level.grid)
+            ratio = np.floor_divide(self.patch.grid, level.grid)
+            grid = tuple(np.maximum(1, case.grid // ratio).tolist())
+            # The few cells that fill no coarse one are left out, so that the scale is exact.
+            region = Region([0] * len(grid), (grid * ratio).tolist(), case.grid)
             with self.resampling:
-                whole = tuple(as_tensor(np.asarray(part))[None] for part in case.parts)
+                crops = zip(case.parts, self._on_grid, strict=True)
+                cells = (region.crop(part) if on_grid else part for part, on_grid in crops)
+                whole = tuple(as_tensor(np.array(part))[None] for part in cells)
                 parts = Batch(whole, self.entries).at(Level(grid, grid, level.rule)).tensors
             return Case([part[0].numpy() for part in parts], case.name, self.entries)
 

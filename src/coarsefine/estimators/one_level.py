@@ -5,7 +5,7 @@ import torch
 from coarsefine.data.batch import Batch
 from coarsefine.estimators.base import Estimator
 from coarsefine.executors.replica import Term
-from coarsefine.grids.level import Level
+from coarsefine.grids.level import Level, scaled
 from coarsefine.plan import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.problem import Problem
@@ -19,13 +19,25 @@ def example_term(problem: Problem, stored: Batch, level: Level, windows: int) ->
     return Term(batch, level)
 
 
+def on_full_grid(problem: Problem, level: Level) -> Level:
+    """Return the level at full resolution whose samples cover what those of `level` do."""
+    grid, target_grid = problem.grid, problem.train.peek(1).targets.shape[-len(level.grid) :]
+    return Level(
+        grid, tuple(target_grid), window=level.window and scaled(level.window, level.grid, grid)
+    )
+
+
 class OneLevel(Estimator):
     def __init__(self, problem: Problem, stage: Stage, seen: int, group: ProcessGroup) -> None:
         """The stream of batches goes on from where `seen` samples have been drawn."""
         self._problem, self._group, self._level = problem, group, stage.level
         seed, self._passes = problem.config.seed, problem.config.accumulate
         self._size = stage.batch_size // self._passes
-        self._stream = problem.train.stream(stage.level, self._size, seed, seen, group)
+        self._read_at = stage.level
+        if stage.scored and problem.task.tied_to_cells:
+            # The finished model will restrict corrupted samples, so these are corrupted first too.
+            self._read_at = on_full_grid(problem, stage.level)
+        self._stream = problem.train.stream(self._read_at, self._size, seed, seen, group)
         self.work_units = stage.batch_size * stage.level.work_units(problem.grid)
 
     def draw(self, step: int) -> list[Term]:
@@ -44,7 +56,11 @@ class OneLevel(Estimator):
         if draws is not None:
             # A loader's short batch may leave a rank another number of samples than its shard.
             draws = draws.roll(-self._group.shard(self._size).start, 0)[: len(stored)]
-        return self._problem.prepare(stored, self._level, training=True, draws=draws)
+        batch, level = self._problem.prepare(stored, self._read_at, True, draws), self._level
+        if self._read_at == level:
+            return batch
+        target_grid = scaled(level.shape, level.grid, level.target_grid or level.grid)
+        return batch.at(Level(level.shape, target_grid, level.rule))
 
 
 class FixedSamples(Estimator):

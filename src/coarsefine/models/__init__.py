@@ -18,7 +18,7 @@ from coarsefine.models.layers import target_units
 from coarsefine.models.neuron_inverter import NeuronInverter
 from coarsefine.models.refiner import Refiner
 from coarsefine.models.resnet import ResNet, layer_sizes
-from coarsefine.models.unet import COARSE_LEVELS, THICK, WIDTHS, UNet
+from coarsefine.models.unet import THICK, UNet, unet_widths
 from coarsefine.surgery.coarse_model import CoarseModel, Resolution
 
 RESTORERS: dict[str, Callable[..., nn.Module]] = {
@@ -128,13 +128,12 @@ def _size_options(
         scale = [t // g for t, g in zip(data.target_shape[1:], grid, strict=True)]
         return {"dims": len(grid), "outputs": data.outputs, "scale": scale}
     if name == "unet":
-        most_levels = COARSE_LEVELS if may_stay_coarse else len(WIDTHS)
         is_thick = data.spacing and max(data.spacing) >= THICK * min(data.spacing)
         return {
             **({"spacing": data.spacing} if is_thick else {}),
             "dims": len(grid),
             "outputs": data.outputs,
-            "widths": list(WIDTHS[: max(2, min(halvings + 1, most_levels))]),
+            "widths": unet_widths(max(2, halvings + 1), data.outputs, may_stay_coarse),
             "scale": [t / g for t, g in zip(data.target_shape[-len(grid) :], grid, strict=True)],
         }
     options: dict[str, Any] = {"grid": grid, "outputs": data.outputs}

@@ -10,10 +10,19 @@ from torch import Tensor, nn
 
 from coarsefine.models.layers import CONVOLUTIONS, conv_block, target_units
 
-WIDTHS, COARSE_LEVELS = (16, 32, 64, 128, 128, 128), 4
-"""Of the default network. Four levels see 68 cells across, and each further one doubles that."""
+WIDTHS, DEEP_WIDTHS = (16, 32, 64, 128), (8, 16, 32, 64, 128, 128)
+"""Four levels see 68 cells across, and each further one doubles that. Most of the work is in the
+outer levels, so a deeper network has narrower ones."""
 THICK = 2
 """An axis whose cells are so many times longer than the finest is neither filtered nor halved."""
+
+
+def unet_widths(levels: int, outputs: int, may_stay_coarse: bool) -> list[int]:
+    """Return the widths of the default network, for samples that have room for so many levels."""
+    if may_stay_coarse or levels <= len(WIDTHS):
+        return list(WIDTHS[:levels])
+    narrowest = DEEP_WIDTHS[0] if outputs <= WIDTHS[0] else WIDTHS[0]
+    return [max(narrowest, width) for width in DEEP_WIDTHS[:levels]]
 
 
 class UNet(nn.Module):

@@ -23,8 +23,7 @@ def sample_levels(full: Grid, spacing: Sequence[float] | None) -> dict[float, Le
     for power in range(1, per_halving * HALVINGS + 1):
         factor = 2 ** (power / per_halving)
         edges = zip(coarsened(full, factor, SMALLEST_EDGE, spacing), full, strict=True)
-        # A network's strides should divide the edges.
-        grid = tuple(min(top, 8 * round(n / 8)) if 32 <= n < top else n for n, top in edges)
+        grid = tuple(top if n == top else min(top, _rounded(n)) for n, top in edges)
         factors.setdefault(grid, round(factor, 2))
     return {factor: Level(grid, None, rule) for grid, factor in factors.items() if grid != full}
 
@@ -52,3 +51,9 @@ def map_levels(full: Level, extent: Grid, spacing: Sequence[float]) -> dict[floa
 
 def map_level(full: Level, grid: Grid) -> Level:
     return Level(grid, scaled(full.target_grid or full.grid, full.grid, grid), "mean")
+
+
+def _rounded(edge: int) -> int:
+    """Return a near edge that a network's strides divide."""
+    multiple = 8 if edge >= 32 else 4 if edge >= 8 else 1
+    return multiple * round(edge / multiple)

@@ -45,6 +45,7 @@ class Fingerprint:
 class SampleFingerprint(Fingerprint):
     """For one class or vector a sample."""
 
+    lr: float
     follows_grid: bool
     """Whether what the model learns on one grid is of use on another."""
     last_layer: Names
@@ -66,5 +67,5 @@ class MapFingerprint(Fingerprint):
     """How many cells across the model sees, or None if every output depends on all of its input."""
     takes_windows: bool
     can_refine: bool
-    ranks: int
-    """Times the passes of a step, each of which needs some samples."""
+    passes: int
+    """Those of a step, on all ranks together."""

@@ -14,8 +14,10 @@ from coarsefine.planning.fingerprint import (
     SampleFingerprint,
 )
 from coarsefine.planning.probe import Probe
-from coarsefine.planning.round_trips import targets_kept, variance_kept
+from coarsefine.planning.round_trips import some_maps, targets_kept, texture_lost, variance_kept
 
+MOST_TEXTURE_LOST = 0.3
+"""A grid is ruled out if only finer texture explains this share of every class's variance."""
 LEAST_AGREEMENT = 0.6
 """The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
 
@@ -54,6 +56,7 @@ def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
     return SampleFingerprint(
         tuple(candidates),
         **fields,
+        lr=probe.lr,
         follows_grid=probe.scale_fault is None,
         last_layer=last_layer,
         later_layers=later_layers,
@@ -82,11 +85,10 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
     if asked and asked not in levels:
         levels[asked] = map_level(full, coarsened(full.grid, asked, 1, spacing))
     levels = dict(sorted(levels.items()))
-    kept = targets_kept(problem, list(levels.values())) if levels else []
-    coarse = map(Candidate, levels, levels.values(), kept)
+    coarse = _map_candidates(probe, levels, asked) if levels else []
     view = probe.traits.receptive_field()
     return MapFingerprint(
-        (Candidate(1.0, full, (1.0,) * len(kept[0] if kept else [1])), *coarse),
+        (Candidate(1.0, full, (1.0,) * len(coarse[0].kept if coarse else [1])), *coarse),
         **_common_fields(probe),
         has_classes=task.categorical,
         is_restoration=task.tied_to_cells,
@@ -96,8 +98,27 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         view=view,
         takes_windows=_takes_windows(probe, view),
         can_refine=_can_refine(probe),
-        ranks=probe.data_ranks * probe.accumulate,
+        passes=probe.data_ranks * probe.accumulate,
     )
+
+
+def _map_candidates(
+    probe: Probe, levels: dict[float, Level], asked: float | None
+) -> list[Candidate]:
+    """Return the levels with their round trips, up to one that loses the classes' texture."""
+    inputs, maps = some_maps(probe.problem)
+    listed = list(levels.values())
+    candidates = list(map(Candidate, levels, listed, targets_kept(probe.problem, maps, listed)))
+    if asked or not probe.task.categorical:
+        return candidates
+    for index, lost in enumerate(texture_lost(inputs, maps, listed)):
+        if lost > MOST_TEXTURE_LOST:
+            probe.reasons.append(
+                f"No grid of {format_shape(listed[index].grid)} or less: the classes differ by a "
+                f"texture that is too fine for it, and which explains {lost:.0%} of the labels."
+            )
+            return candidates[:index]
+    return candidates
 
 
 def _takes_windows(probe: Probe, view: int | None) -> bool:
@@ -105,11 +126,15 @@ def _takes_windows(probe: Probe, view: int | None) -> bool:
     problem = probe.problem
     if any(entry.role == "target" and entry.kind == "other" for entry in problem.train.entries):
         return False
-    if probe.trial_window is None:
+    # A dataset that loads a whole sample for each window should make use of what it loads.
+    if probe.trial_window is None or (
+        problem.train.reloads_samples and not probe.task.tied_to_cells
+    ):
         return False
-    if problem.train.patch is not None or probe.task.tied_to_cells or view is None:
+    if problem.train.patch is not None or probe.task.tied_to_cells:
         return True
-    return probe.traits.is_local(view)
+    # A model of a field that sees all of it, as a neural operator does, relies on that.
+    return probe.task.categorical if view is None else probe.traits.is_local(view)
 
 
 def _can_refine(probe: Probe) -> bool:

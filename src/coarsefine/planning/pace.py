@@ -1,9 +1,10 @@
 """What a step costs and how many the budget buys, from `time = fixed + each × cells`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from coarsefine.config.budget import Budget
+from coarsefine.planning.batch_size import LARGEST
 
 NOISE_BATCHES = 3
 """The gradient's noise is taken to equal its signal in a batch of so many times the usual size."""
@@ -50,6 +51,13 @@ class Pace:
         while 2 * size <= most and self.steps(cells, 2 * size) >= FEWEST_STEPS:
             size *= 2
         return size
+
+    def with_smaller_samples(self, share: float) -> "Pace":
+        """Return the pace for samples with a `share` of the cells, whose usual batch is larger."""
+        size, most = self.batch_size, min(LARGEST, self.batch_size / share, self.epoch_size)
+        while self.may_change_batch and 2 * size <= most:
+            size *= 2
+        return replace(self, batch_size=size)
 
     def lr_factor(self, batch_size: int) -> float:
         """Return the factor on the learning rate, which rises with the root of the batch."""

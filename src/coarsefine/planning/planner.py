@@ -104,13 +104,17 @@ class Planner:
 
     def _try_larger_steps(self, plan: Plan) -> None:
         """Take each step that has more input cells than the one that has been tried."""
-        tried = (self._sizes.counts_windows and self.probe.trial_window) or self.probe.full
+        probe = self.probe
+        tried = (self._sizes.counts_windows and probe.trial_window) or probe.full
+        if tried != probe.full and any(stage.level == probe.full for stage in plan):
+            probe.check_full(lambda level: None, on_whole_samples=True)
+            tried = probe.full
         for stage in plan.intended:
             if (
                 not stage.refines
                 and stage.batch_size * stage.level.work_units(tried.shape) > self._sizes.step
             ):
-                self.probe.timer.stage_seconds(stage)
+                probe.timer.stage_seconds(stage)
 
     def _warn_of_uncached_levels(self, plan: Plan) -> None:
         train = self._problem.train

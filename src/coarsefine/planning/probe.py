@@ -27,8 +27,11 @@ from coarsefine.training.reviews import can_review
 
 MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 """Networks with skip connections want edges that halve evenly several times."""
-TRIAL_CELLS = (2**12, 2**14, 2**16)
-"""Steps on maps are timed on the smallest window of these sizes that the model takes."""
+TRIAL_CELLS = (2**12, 2**10, 2**8, 2**14, 2**16)
+"""Steps on maps are timed on the first window of these sizes that the model takes."""
+IDLE, LARGEST_TIMED = 1.5, 512
+"""If a step takes under this many times as long as one with far fewer cells, larger ones are timed,
+of up to about so many samples."""
 SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9
 """Runs with fewer steps, or that compute fewer values, are over in seconds. Timing their layout
 would not repay it, and would let two runs with one seed round differently."""
@@ -137,31 +140,57 @@ class Probe:
     @cached_property
     def pace(self) -> Pace:
         """What steps cost, from two of them: one with many cells and one with few."""
-        problem, sizes = self._problem, self.whole_batch
         usual, small = self._typical_level(), self.cheapest
-        samples = self.batch_size if usual.window else sizes
+        samples = self.batch_size if usual.window else self.whole_batch
         many, few = (samples * math.prod(level.shape) for level in (usual, small))
+        is_given = given_batch_size(self._problem) is not None
+        may_change = not (is_given or self._problem.train.reloads_samples or self.loading_seconds)
         if not self.times_costs:
             slow, fast = (samples * self._work[level] for level in (usual, small))
         else:
-            if self.pass_seconds(small) > self.pass_seconds(usual) / 2 and not self.timer.is_slow:
-                for level in (small, usual):  # A busy moment must not cost the run its levels.
-                    self.timer.seconds[level] = min(
-                        self.timer.step_seconds(level), self.timer.time(level, 1)
-                    )
-            passes, update = 1 if usual.window else self.accumulate, self._replica.time_update()
-            slow, fast = (passes * self.pass_seconds(level) + update for level in (usual, small))
+            slow, fast = self._step_seconds(usual, small)
+            # A device that these steps leave idle shows its speed only on larger ones.
+            while may_change and few < many and slow < IDLE * fast and samples < LARGEST_TIMED:
+                if (larger := self._larger_step_seconds(usual, 4 * samples)) is None:
+                    break
+                samples, many, slow = 4 * samples, 4 * many, larger
         each = max(slow - fast, slow / 100) / (many - few) if few < many else slow / many
-        may_change = given_batch_size(problem) is None and not self.loading_seconds
         return Pace(
             fixed=max(0.0, slow - each * many),
-            each=each,
-            batch_size=sizes if may_change or not self.counts_windows else self.batch_size,
+            each=max(each, 1e-15),
+            batch_size=self.batch_size if is_given else self.whole_batch,
             may_change_batch=may_change,
             is_timed=self.times_costs,
             epoch_size=self.epoch_size,
             budget=self.budget,
         )
+
+    def _step_seconds(self, usual: Level, small: Level) -> list[float]:
+        """Return the seconds of a whole step on each level, with the optimizer's."""
+        timer = self.timer
+        if timer.step_seconds(usual) < IDLE * timer.step_seconds(small) and not timer.is_slow:
+            for level in (small, usual):  # A busy moment must not cost the run its levels.
+                timer.seconds[level] = min(timer.step_seconds(level), timer.time(level, 1))
+        passes = 1 if usual.window else self.accumulate
+        return [
+            passes * self.pass_seconds(level) + self._update_seconds for level in (usual, small)
+        ]
+
+    def _larger_step_seconds(self, level: Level, samples: int) -> float | None:
+        """Return the seconds of a step on so many samples, or None if memory is too small."""
+        try:
+            return (
+                self._with_waiting(self.timer.repeated_seconds(level, samples))
+                + self._update_seconds
+            )
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return None
+
+    @cached_property
+    def _update_seconds(self) -> float:
+        return self._replica.time_update()
 
     def _typical_level(self) -> Level:
         return (self.counts_windows and self.trial_window) or self.full
@@ -208,16 +237,19 @@ class Probe:
             return "it flattens its features, so the size of its head depends on the grid"
         return None
 
-    def check_full(self, choose_settings: Callable[[Level], None] | None = None) -> None:
+    def check_full(
+        self, choose_settings: Callable[[Level], None] | None = None, on_whole_samples: bool = False
+    ) -> None:
         """Try a step at full resolution.
 
         With `choose_settings`, call it with a level to time, and then try a whole batch. If that
-        does not fit in memory, the replica is made to accumulate over smaller passes.
+        does not fit in memory, the replica is made to accumulate over smaller passes. A
+        method that counts windows tries only a window, unless the step is `on_whole_samples`.
         """
         replica, samples = self._replica, len(self._stored)
         while True:
             try:
-                self._try_full(choose_settings)
+                self._try_full(choose_settings, self.counts_windows and not on_whole_samples)
                 break
             except Exception as error:
                 may_divide = not replica.is_pipelined and samples > len(self.timer.trial_batch)
@@ -234,11 +266,11 @@ class Probe:
                 f"the gradient is accumulated over passes of {samples}."
             )
 
-    def _try_full(self, choose_settings: Callable[[Level], None] | None) -> None:
+    def _try_full(self, choose_settings: Callable[[Level], None] | None, on_window: bool) -> None:
         level = None
-        if self.counts_windows or (choose_settings is not None and self.timer.is_slow):
+        if on_window or (choose_settings is not None and self.timer.is_slow):
             self._work[self.full] = self._replica.head.work + self._stored.inputs[0].numel()
-        if self.counts_windows and (level := self.trial_window):
+        if on_window and (level := self.trial_window):
             # Whole samples may never be trained on, and a step on them can take seconds.
             return choose_settings(level) if choose_settings else None
         if choose_settings is not None and self.timer.is_slow:

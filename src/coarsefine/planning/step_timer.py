@@ -84,6 +84,12 @@ class StepTimer:
         finally:
             self._replica.set_step(self._batch_size, self._group.size)
 
+    def repeated_seconds(self, level: Level, size: int) -> float:
+        """Return the seconds of a step on `size` samples, made up of those that are at hand."""
+        count = self._group.largest_shard(size)
+        term = example_term(self._problem, self._stored, level, count)
+        return self._timed(term._replace(batch=term.batch.repeated(count)), 2)
+
     def affordable_passes(self, level: Level) -> int:
         """Return how often to repeat a step whose layers are to be timed."""
         if not self._budget.timed:

@@ -9,8 +9,8 @@ from coarsefine.tasks.problem import Problem, target_deviations
 
 REFINER_WIDTHS = (16, 32, 64)
 """It sees 32 cells across. The coarse model supplies the wider context."""
-CORRECTION = 0.1
-"""The unit of a field's correction, as a share of the field's deviation."""
+LOGITS, CORRECTION = 4.0, 0.1
+"""The unit of a correction: of logits, and of a field as a share of its deviation."""
 
 
 def resolution_of(problem: Problem, stage: Stage) -> Resolution:
@@ -34,7 +34,7 @@ def with_refiner(
     resolution: Resolution, problem: Problem, level: Level, outputs: int
 ) -> Resolution:
     """Return `resolution` with a refiner on `level`, for a model with so many output channels."""
-    factors, scales = _ratios(problem.grid, level.grid), [1.0] * outputs
+    factors, scales = _ratios(problem.grid, level.grid), [LOGITS] * outputs
     if problem.task.has_fields:
         deviations = problem.objective.spec.scales or target_deviations(problem.train, problem.task)
         scales = [CORRECTION * deviation for deviation in deviations]

@@ -22,52 +22,61 @@ from coarsefine.io.description import Description
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import Run, train_model
 from coarsefine.tasks.base import KnownTargets
-from coarsefine.tasks.labels import Classification
+from coarsefine.tasks.labels import Segmentation
 from coarsefine.training.preparation import TrainingData
 
-EDGE, TRAIN, VAL = 128, 4000, 800
-LADDER = 0.5, 1.6, 2.5
-"""The baselines' other budgets, as multiples of the default method's."""
-LETTERS = "ABCDEFGHJKLMNPRSTUVY"
+EDGE, TRAIN, VAL = 384, 400, 40
+LADDER = (4,)
+"""The baselines' other budget, as a multiple of the default method's."""
+LETTERS = "AEKOS"
 TILT = 20
 """The most that a letter is turned, in degrees."""
 
 
-def letters(count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Return images and labels of capitals of random size, position, angle and colour."""
+def letters(count: int, edge: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Return images of a capital of random size, position, angle and colour, and their masks.
+
+    A mask has the letter's number on its cells, and 0 elsewhere. All letters are drawn alike, so a
+    model has to see most of one to tell which it is.
+    """
     rng = np.random.default_rng(seed)
-    labels = rng.integers(len(LETTERS), size=count)
-    images = np.empty((count, EDGE, EDGE, 3), np.uint8)
-    fonts = [ImageFont.load_default(size) for size in range(70, 120, 5)]
-    for row, label in enumerate(labels):
-        ink = Image.new("L", (EDGE, EDGE))
-        centre = rng.uniform(0.35, 0.65, 2) * EDGE
-        font = fonts[rng.integers(len(fonts))]
-        ImageDraw.Draw(ink).text(tuple(centre), LETTERS[label], 255, font, "mm", stroke_width=2)
+    images, masks = (
+        np.empty((count, edge, edge, 3), np.uint8),
+        np.empty((count, edge, edge), np.uint8),
+    )
+    fonts = [ImageFont.load_default(round(share * edge)) for share in np.linspace(0.55, 0.9, 8)]
+    for row in range(count):
+        label, ink = rng.integers(len(LETTERS)), Image.new("L", (edge, edge))
+        centre, font = rng.uniform(0.35, 0.65, 2) * edge, fonts[rng.integers(len(fonts))]
+        draw = ImageDraw.Draw(ink)
+        draw.text(tuple(centre), LETTERS[label], 255, font, "mm", stroke_width=edge // 40)
+        ink = ink.rotate(rng.uniform(-TILT, TILT), Image.Resampling.BILINEAR)
         blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
-        image = blotches.resize((EDGE, EDGE), Image.Resampling.BILINEAR)
-        colour = tuple(rng.integers(130, 256, 3).tolist())
-        image.paste(colour, mask=ink.rotate(rng.uniform(-TILT, TILT), Image.Resampling.BILINEAR))
-        images[row] = np.asarray(image)
-    return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(labels)
+        image = blotches.resize((edge, edge), Image.Resampling.BILINEAR)
+        image.paste(tuple(rng.integers(130, 216, 3).tolist()), mask=ink)
+        images[row] = image + rng.integers(40, size=(edge, edge, 1), dtype=np.uint8)
+        masks[row] = (np.asarray(ink) > 127) * (label + 1)
+    return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(masks)
 
 
 def run(options: DemoOptions) -> None:
     out = Path(options.out or tempfile.mkdtemp(prefix="coarsefine-demo-")).expanduser()
     check_folder(out)
     print_status(
-        f"1. A small ResNet gets {options.seconds:g} s to learn the {len(LETTERS)} letters in "
-        f"{TRAIN:,} generated images of {EDGE}×{EDGE}."
+        f"1. A UNet gets {options.seconds:g} s to outline and name the letter in each of {TRAIN} "
+        f"generated images of {EDGE}×{EDGE}."
     )
     workload = _workload()
     trained = _train(workload, options, out / "run")
-    print_status("\n2. How long does training at full resolution need to match that?")
+    print_status("\n2. How long does a deeper UNet need at full resolution to match that?")
     race = CompareOptions(
         methods=["auto"],
         seconds=options.seconds,
         seeds=1,
         tries=[],
+        expert=False,
         ladder=LADDER,
+        metric="mean_iou",
         out=out,
         overwrite=options.overwrite,
     )
@@ -76,23 +85,32 @@ def run(options: DemoOptions) -> None:
         "The total gain is over AdamW at full resolution. The method gain is over the same "
         "optimizer at full resolution.\nThis was one short run. For tuned figures on your own "
         "data, see 'coarsefine compare --help'.\n\n"
-        f"The model reads {trained.metrics['accuracy']:.1%} of {VAL:,} new images right.\n"
+        f"On {VAL} new images, at full size, the model has a mean IoU of "
+        f"{trained.metrics['mean_iou']:.2f}.\n"
         f"Report: {out / 'run' / 'report.html'}\nPlot:   {out / 'compare.png'}"
     )
 
 
 def _workload() -> Workload:
-    train, val = letters(TRAIN, seed=0), letters(VAL, seed=1)
-    description = Description(Classification("classify", len(LETTERS)), [3, EDGE, EDGE], [])
+    train, val = letters(TRAIN, EDGE, seed=0), letters(VAL, EDGE, seed=1)
+    names, grid = ["background", *LETTERS], [EDGE, EDGE]
+    description = Description(Segmentation("segment", len(names)), [3, *grid], grid)
     standardiser = Standardiser.measure(train[0].numpy())
-    data = TrainingData(train, val, standardiser=standardiser, targets=KnownTargets(list(LETTERS)))
-    make_model = partial(models.build, **models.design(None, description, {}))
-    return Workload(make_model, data, Recipe(batch_size=32))
+    data = TrainingData(train, val, standardiser=standardiser, targets=KnownTargets(names))
+    usual, deeper = (
+        partial(models.build, **models.design(None, description, {}, may_stay_coarse))
+        for may_stay_coarse in (True, False)
+    )
+    return Workload(usual, data, Recipe(), make_deeper_model=deeper)
 
 
 def _train(workload: Workload, options: DemoOptions, out: Path) -> Run:
     config = TrainConfig.of(
-        workload.recipe, seconds=options.seconds, out=out, overwrite=options.overwrite
+        workload.recipe,
+        seconds=options.seconds,
+        evaluations=4,
+        out=out,
+        overwrite=options.overwrite,
     )
     with RunOutput(config) as output:
         return train_model(workload.model(0), workload.data, output.resolved_config(), output)

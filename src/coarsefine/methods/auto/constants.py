@@ -1,35 +1,59 @@
-"""The constants of `auto`, each with its evidence. docs/auto.md says how they are used."""
+"""The constants of `auto`, each with the data that it comes from. docs/auto.md has the rules."""
 
-# One target a sample
+from typing import NamedTuple
+
+# One class or vector a sample
 
 LADDER = ((4, 0.05), (2.83, 0.13), (2, 0.27), (1.41, 0.33), (1, 0.22))
 """Each stage's factor over the last stage's, and its share. From Imagenette at 128 px."""
 HALVINGS = ((4, 0.2), (2, 0.65), (1, 0.15))
-"""The same for volumes. From cosmology at 32³."""
-AMPLE_GAIN, SMOOTH = 2.5, 0.9
-"""A ladder that multiplies the steps by less than this is used only if its coarsest grid keeps this
-share of the inputs' variance. From CIFAR-10 and the ECG, where it loses."""
-ENOUGH_SAMPLES = 100_000
-"""A run ends on the finest grid on which its budget buys so many samples. From the flowers."""
-SMALLEST_FINAL_EDGE = 96
-"""But not on a smaller grid than this, nor on one that keeps less than `SMOOTH`."""
-HEAD_STEPS, MOST_HEAD_SHARE, HEAD_LR_FACTOR = 50, 0.25, 10
-"""A pretrained model's last layer first learns alone, for so many steps and so much faster."""
+"""The same for volumes, and where a budget buys too few steps to repay five grids. From cosmology at 32³."""
+AMPLE_GAIN, SMOOTH = 2.0, 0.99
+"""A ladder that multiplies the samples by less than the first is used only if its coarsest grid
+keeps the second, as a share of the inputs' variance. From the ECG, where a ladder loses."""
+ENOUGH_SAMPLES, SMALLEST_FINAL_EDGE = 100_000, 96
+"""A run ends on the finest grid on which its budget buys so many samples, but on none with a
+shorter edge than this. From the flowers."""
+HEAD_STEPS, HEAD_SHARE, HEAD_LR = 50, 0.25, 1e-2
+"""A pretrained model's last layer first learns alone, for so many steps or this share, at up to
+this learning rate. From fine-tuning ResNet-18."""
 
-# Maps
+# Label maps and fields
 
-KEPT_BY_MOST, KEPT_BY_LARGEST = 0.9, 0.965
-"""A grid holds the targets if the median class keeps the first of these through a round trip, and
-holds the largest structures if some class keeps the second."""
-VIEWS, AMPLE_STEPS = (0.4, 1.8), 2000
-DICE_ERROR, FIELD_ERROR = 0.1, 0.01
-WINDOW = 32
-"""A window has this edge on the coarsest grid that holds the largest structures. From the atrium,
-the nuclei and denoising."""
-STEP_CELLS = {1: 2**14, 2: 2**14, 3: 2**15}
-FEWEST_WINDOWS = {1: 8, 2: 8, 3: 2}
-"""The smallest step, by the number of axes. From CamVid, the nuclei, the atrium and the heart."""
-ENOUGH_STEPS = 1000
-"""A budget that buys more steps goes to a finer grid, to larger steps or to a refiner."""
+KEPT_BY_MOST = 0.9
+"""The model's grid is one on which two thirds of the classes or channels keep this much through a
+round trip. From CamVid and the heart, which gain, and the nuclei, which do not."""
+KEPT_BY_LARGEST, CONTEXT = 0.965, 32
+"""On the coarsest grid on which some class keeps the first, a model has to see so many cells
+across. From the atrium."""
+LEAST_VIEW, AMPLE_VIEW = 0.4, 1.8
+"""A model that sees less than the first of these shares of that context needs a coarser grid. One
+that sees the second may have a finer one. From Darcy flow."""
+AMPLE_STEPS = 2000
+"""A budget that buys more steps goes to a finer grid, or to larger steps."""
 WHOLE_SHARE = 0.3
-"""A model that sees all of its input ends with this share on whole samples."""
+"""A model that sees all of its input ends with this share on larger samples. From the heart."""
+
+
+class SmallestStep(NamedTuple):
+    cells: int
+    windows: int
+    edge: int
+
+
+SMALLEST_STEPS = {
+    1: SmallestStep(2**14, 8, 32),
+    2: SmallestStep(2**14, 8, 32),
+    3: SmallestStep(2**15, 2, 16),
+}
+"""By the number of axes. From CamVid, the nuclei, the atrium and the heart."""
+
+
+class Learning(NamedTuple):
+    steps: int
+    error: float
+
+
+LEARNS_CLASSES, LEARNS_FIELDS = Learning(900, 0.1), Learning(350, 0.01)
+"""A coarse model takes about so many steps to come down to this error, in Dice or relative to the
+field. A refiner waits for that. From CamVid and Darcy flow."""

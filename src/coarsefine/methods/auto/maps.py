@@ -20,6 +20,9 @@ from coarsefine.methods.auto.decision import Decision
 from coarsefine.plan import Stage
 from coarsefine.planning.fingerprint import Candidate, MapFingerprint
 
+LEAST_SHARE, MOST_SHARE = 0.15, 0.5
+"""Of a refiner."""
+
 
 def choose_grid(found: MapFingerprint) -> tuple[Candidate, str]:
     """Return the grid on which the model is to run, and why."""
@@ -27,22 +30,22 @@ def choose_grid(found: MapFingerprint) -> tuple[Candidate, str]:
         return found.candidates[0], "a restoration is about the finest detail"
     if found.is_pretrained:
         return found.candidates[0], "the model is pretrained, and has learned at that scale"
-    largest = _structure(found)
+    largest = _grid_of_largest(found)
     most = _coarsest_keeping(found, partial(np.quantile, q=1 / 3), constants.KEPT_BY_MOST)
     usual = min(largest, most, key=lambda one: one.factor)
 
-    def views(grid: Candidate) -> float:
-        """Return how many times the model's view holds the context that it needs."""
+    def share_seen(grid: Candidate) -> float:
         return (found.view or math.inf) / max(_context(found, grid))
 
-    least, ample = constants.VIEWS
-    if usual is not largest and views(usual) < least:
+    if usual is not largest and share_seen(usual) < constants.LEAST_VIEW:
         return largest, "on a finer one the model would see too little of the largest structures"
     for one in found.candidates[: found.candidates.index(usual)]:
-        steps = found.pace.steps(math.prod(_context(found, one)), _fewest_windows(found))
-        if views(one) >= ample and steps >= constants.AMPLE_STEPS:
+        steps = found.pace.steps(math.prod(_context(found, one)), _smallest_step(found).windows)
+        if share_seen(one) >= constants.AMPLE_VIEW and steps >= constants.AMPLE_STEPS:
             return one, f"the model sees enough there, and the budget buys {steps:,.0f} steps"
-    return usual, "a coarser one would lose too much of the targets, or have too few cells"
+    if usual is found.candidates[-1]:
+        return usual, "no coarser one is left to choose"
+    return usual, "a coarser one would lose too much of the targets"
 
 
 def plan(found: MapFingerprint, grid: Candidate, why: str, may_refine: bool) -> Decision:
@@ -53,7 +56,7 @@ def plan(found: MapFingerprint, grid: Candidate, why: str, may_refine: bool) -> 
     refining = _refining_stage(found, grid, reasons) if may_refine and found.can_refine else None
     stages = _stages_on(found, grid, 1 - refining.share if refining else 1.0, reasons)
     stages = [replace(stage, scored=True) for stage in stages] + ([refining] if refining else [])
-    if may_refine and found.can_review:  # The labels may depend on the inputs' finest detail.
+    if found.can_review:  # The targets may be large, and yet depend on the inputs' finest detail.
         fallback = _stages_on(found, found.candidates[0], 1.0, [])[-1]
         stages[0] = replace(stages[0], reviewed=True)
         stages.append(replace(fallback, share=1.0, is_fallback=True))
@@ -75,7 +78,7 @@ def _coarsest_keeping(
     return [found.candidates[0], *holding][-1]
 
 
-def _structure(found: MapFingerprint) -> Candidate:
+def _grid_of_largest(found: MapFingerprint) -> Candidate:
     """Return the coarsest grid that holds the class or the channel with the largest structures."""
     return _coarsest_keeping(found, max, constants.KEPT_BY_LARGEST)
 
@@ -92,66 +95,69 @@ def _spacing(found: MapFingerprint, grid: Candidate) -> list[float]:
 
 def _context(found: MapFingerprint, grid: Candidate) -> Grid:
     """Return the cells of `grid` that the model has to see, to make out the largest structures."""
-    structure = _structure(found)
-    length = constants.WINDOW * max(structure.factor, grid.factor) * min(found.spacing)
-    if structure is found.candidates[-1] and structure.factor > 1:  # They may be larger still.
-        length = math.inf
-    axes = zip(_whole(found, grid), _spacing(found, grid), strict=True)
-    return tuple(round(min(edge, max(constants.WINDOW / 2, length / cell))) for edge, cell in axes)
+    largest, whole = _grid_of_largest(found), _whole(found, grid)
+    if largest is found.candidates[-1] and not found.is_restoration:  # They may be larger still.
+        return whole
+    length = constants.CONTEXT * max(largest.factor, grid.factor) * min(found.spacing)
+    axes = zip(whole, _spacing(found, grid), strict=True)
+    return tuple(min(edge, math.ceil(length / cell)) for edge, cell in axes)
 
 
-def _fewest_windows(found: MapFingerprint) -> int:
-    if not found.pace.may_change_batch:
-        return found.pace.batch_size
-    return constants.FEWEST_WINDOWS[min(3, len(found.extent))] * found.ranks
+def _smallest_step(found: MapFingerprint) -> constants.SmallestStep:
+    """Return the smallest step of all ranks together."""
+    cells, windows, edge = constants.SMALLEST_STEPS[min(3, len(found.extent))]
+    if found.is_restoration:  # Its targets are as rich as its inputs, so fewer cells do.
+        cells //= 2
+    windows = windows * found.passes if found.pace.may_change_batch else found.pace.batch_size
+    return constants.SmallestStep(cells * found.passes, windows, edge)
 
 
 def _step_cells(found: MapFingerprint, share: float) -> float:
     """Return the cells of a step: the fewest, or more if they are nearly free or time is ample."""
-    pace, fewest = found.pace, constants.STEP_CELLS[min(3, len(found.extent))] * found.ranks
-    if found.is_restoration:  # Every cell has a target of its own, with little noise.
-        fewest //= 2
+    pace, fewest = found.pace, _smallest_step(found).cells
     if not pace.budget.timed:
         return fewest
-    affordable = (
-        share * pace.budget.amount / (2 * constants.ENOUGH_STEPS) - pace.fixed
-    ) / pace.each
-    return max(fewest, pace.fixed / pace.each, math.sqrt(max(0, affordable) * fewest))
+    seconds = share * pace.budget.amount / constants.AMPLE_STEPS
+    affordable = max(0.0, seconds - pace.fixed) / pace.each
+    # Time beyond the ample steps goes in equal parts to more steps and to larger ones.
+    return max(fewest, pace.fixed / pace.each, math.sqrt(affordable * fewest))
+
+
+def _window(found: MapFingerprint, grid: Candidate, cells: float) -> Grid:
+    """Return the window of a step with so many cells."""
+    usual, smallest = usual_level(found, grid).shape, _smallest_step(found)
+    wanted = shortened(usual, cells / smallest.windows, _spacing(found, grid))
+    # A deep network must see more than its padding, and a field all that its values depend on.
+    edge = smallest.edge * max(1, (found.view or 0) // (2 * constants.CONTEXT))
+    least = (edge,) * len(usual) if found.has_classes else _context(found, grid)
+    axes = zip(usual, wanted, least, strict=True)
+    return _even(tuple(min(top, max(size, fewest, edge)) for top, size, fewest in axes))
 
 
 def _stages_on(
     found: MapFingerprint, grid: Candidate, share: float, reasons: list[str]
 ) -> list[Stage]:
-    pace, level, whole, usual = (
-        found.pace,
-        grid.level,
-        _whole(found, grid),
-        usual_level(found, grid),
-    )
+    """Return the stages that train the model on `grid`: on windows, if smaller steps pay."""
+    pace, usual = found.pace, usual_level(found, grid)
     if not (pace.budget.timed or found.is_restoration):  # Fewer cells would buy no more steps.
         return [Stage(usual, share, pace.batch_size)]
-
     cells = _step_cells(found, share)
-    window = shortened(usual.shape, cells / _fewest_windows(found), _spacing(found, grid))
-    # A deep network must see more than its padding, and a field all that its values depend on.
-    least = [max(constants.WINDOW, (found.view or 0) // 2) // (2 if len(whole) > 2 else 1)] * len(
-        whole
-    )
-    if not found.has_classes:
-        least = list(map(max, least, _context(found, grid)))
-    window = _even(tuple(map(min, usual.shape, map(max, window, least))))
-    saves_little = not found.is_patched and 4 * math.prod(window) > math.prod(usual.shape)
-    level = replace(level, window=window) if found.takes_windows and not saves_little else usual
 
-    def batch_size(shape: Grid) -> int:
-        if not pace.may_change_batch:
-            return pace.batch_size
-        size = max(2, round(cells / math.prod(shape) / found.ranks)) * found.ranks
-        return size if found.is_patched else min(size, max(pace.epoch_size, 2 * found.ranks))
+    def stage_at(level: Level, share: float) -> Stage:
+        if not pace.may_change_batch or level == found.full:
+            return Stage(level, share, pace.batch_size)
+        size = max(2, round(cells / math.prod(level.shape) / found.passes)) * found.passes
+        if level.window is None and not found.is_patched:
+            size = min(size, max(1, pace.epoch_size // found.passes) * found.passes)
+        return Stage(level, share, size)
 
-    stage = Stage(level, share, batch_size(level.shape))
-    if level.shape == usual.shape:
-        return [stage]
+    window = _window(found, grid, cells)
+    # Whole samples also show the model where their borders are, which windows do not.
+    borders_count = not (found.is_patched or found.is_restoration)
+    saves_little = borders_count and 4 * math.prod(window) > math.prod(usual.shape)
+    if not found.takes_windows or saves_little or window == usual.shape:
+        return [stage_at(usual, share)]
+    stage = stage_at(replace(usual, window=window), share)
     reasons.append(
         f"Batches of {stage.batch_size} windows of {format_shape(window)}: small steps learn more "
         "in the same time."
@@ -159,7 +165,7 @@ def _stages_on(
     if found.view is not None:
         return [stage]
     reasons.append("The model sees all of its input at once, so it ends on larger samples.")
-    last = Stage(usual, share * constants.WHOLE_SHARE, batch_size(usual.shape))
+    last = stage_at(usual, share * constants.WHOLE_SHARE)
     return [replace(stage, share=share - last.share), last]
 
 
@@ -170,24 +176,23 @@ def _even(window: Grid) -> Grid:
 
 def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) -> Stage | None:
     """Return a refiner's stage, if the budget outlasts what the model's grid can give."""
-    pace, [alone, *_] = found.pace, _stages_on(found, grid, 1.0, [])
-    cells = constants.STEP_CELLS[len(found.extent)] * found.ranks
+    pace, alone = found.pace, _stages_on(found, grid, 1.0, [])[-1]
+    cells, windows, _ = constants.SMALLEST_STEPS[len(found.extent)]
     counted = pace.budget.steps(pace.epoch_size, alone.batch_size)
-    steps = counted or pace.budget.amount / pace.cost(max(cells, pace.fixed / pace.each))
+    steps = counted or pace.budget.amount / pace.cost(_step_cells(found, 0))
+    learning = constants.LEARNS_CLASSES if found.has_classes else constants.LEARNS_FIELDS
+    # The less the grid loses, the longer the model trains before that is what limits it.
     lost = 1 - min(grid.kept, default=1)
-    # The less the grid loses, the longer the model has before that is what limits it.
-    error = constants.DICE_ERROR if found.has_classes else constants.FIELD_ERROR
-    needed = constants.ENOUGH_STEPS * max(0.35, error / max(lost, 1e-4))
-    if (share := min(0.5, 1 - needed / steps)) < 0.15:
+    needed = learning.steps * max(1, learning.error / max(lost, 1e-6))
+    if (share := min(MOST_SHARE, 1 - needed / steps)) < LEAST_SHARE:
         return None
     finer = [one for one in found.candidates if one.factor < grid.factor]
-    fine = [one for one in finer if 1 - min(one.kept, default=1) <= error / 5][-1]
+    fine = [one for one in finer if 1 - min(one.kept, default=1) <= learning.error / 5][-1]
     region = scaled(alone.level.shape, alone.level.grid, fine.level.grid)
-    windows = 2 * constants.FEWEST_WINDOWS[len(region)] * found.ranks
-    window = shortened(region, cells / windows, _spacing(found, fine))
+    window = shortened(region, cells / (2 * windows), _spacing(found, fine))
     reasons.append(
-        f"A refiner at {grid_name(fine.factor)} gets the last {share:.0%}: the round trip to the "
-        f"model's grid loses up to {lost:.0%}, and the model gets {(1 - share) * steps:,.0f} steps "
-        "before it."
+        f"A refiner at {grid_name(fine.factor)} gets the last {share:.0%}: a round trip to the "
+        f"model's grid loses up to {lost:.0%}, and the budget outlasts what the model can learn."
     )
-    return Stage(replace(fine.level, window=window), share, windows, refines=True)
+    level = replace(fine.level, window=window)
+    return Stage(level, share, 2 * windows * found.passes, refines=True)

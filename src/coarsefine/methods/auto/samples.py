@@ -9,7 +9,6 @@ from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import worthwhile_stages
 from coarsefine.plan import Stage
 from coarsefine.planning.fingerprint import Candidate, SampleFingerprint
-from coarsefine.planning.pace import FEWEST_STEPS
 
 
 def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
@@ -28,7 +27,7 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
             return chosen, f"the budget buys enough samples there, {samples:,.0f}"
         if max(coarser.level.grid) < smallest:
             break
-        if coarser.kept[0] < constants.SMOOTH:
+        if coarser.kept[0] < constants.KEPT_BY_MOST:
             return chosen, f"a coarser one loses {1 - coarser.kept[0]:.0%} of the inputs' variance"
         if len(worthwhile_stages([(coarser.level, 1), (chosen.level, 1)], pace)) == 1:
             return chosen, "a coarser one is hardly cheaper"
@@ -39,6 +38,10 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
 def plan(found: SampleFingerprint, last: Candidate, why: str) -> Decision:
     """Return a ladder that ends on the grid `last`."""
     reasons: list[str] = []
+    fallback = worthwhile_stages([(found.full, 1.0)], found.pace)[0]
+    found = replace(
+        found, pace=found.pace.with_smaller_samples(last.level.work_units(found.full.grid))
+    )
     stages = _ladder(found, last, reasons)
     if any(stage.batch_size > found.pace.batch_size for stage in stages):
         sizes = ", ".join(f"{s.batch_size} at {format_shape(s.level.grid)}" for s in stages)
@@ -50,8 +53,7 @@ def plan(found: SampleFingerprint, last: Candidate, why: str) -> Decision:
         stages = _for_fine_tuning(found, stages, reasons)
     stages = [replace(stage, scored=stage.level == last.level != found.full) for stage in stages]
     if (stages[-1].scored or stages[-1].trained) and any(stage.reviewed for stage in stages):
-        [full] = worthwhile_stages([(found.full, 1.0)], found.pace)
-        stages.append(replace(full, is_fallback=True))
+        stages.append(replace(fallback, is_fallback=True))
     return Decision(stages, last, why, reasons)
 
 
@@ -59,7 +61,9 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
     pace, alone = found.pace, worthwhile_stages([(last.level, 1.0)], found.pace)
     if found.continues_a_run or not found.follows_grid:
         return alone
-    rungs = constants.HALVINGS if len(found.full.grid) > 2 else constants.LADDER
+    steps = pace.steps(math.prod(last.level.grid), pace.batch_size)
+    is_costly = len(found.full.grid) > 2 or (pace.budget.timed and steps < FEWEST_STEPS / 3)
+    rungs = constants.HALVINGS if is_costly else constants.LADDER
     usable = [one for one in found.candidates if one.factor >= last.factor]
 
     def nearest(factor: float) -> Candidate:
@@ -94,8 +98,8 @@ def _for_fine_tuning(
     steps = found.pace.steps(math.prod(first.level.grid), first.batch_size)
     head = replace(
         first,
-        share=min(constants.MOST_HEAD_SHARE, constants.HEAD_STEPS / steps),
-        lr_factor=constants.HEAD_LR_FACTOR,
+        share=min(constants.HEAD_SHARE, constants.HEAD_STEPS / steps),
+        lr_factor=min(10, max(1, constants.HEAD_LR / found.lr)),
         trained=found.last_layer,
         reviewed=False,
     )
@@ -106,7 +110,7 @@ def _for_fine_tuning(
     rest = [
         replace(s, share=s.share * (1 - head.share), trained=found.later_layers) for s in stages
     ]
-    if found.pace.steps(math.prod(last.level.grid), last.batch_size) < 2 * FEWEST_STEPS:
+    if found.pace.steps(math.prod(last.level.grid), last.batch_size) < 10 * constants.HEAD_STEPS:
         return [head, *rest]
     reasons.append("The budget is long, so all layers learn at the end.")
-    return [head, *rest, replace(last, share=constants.MOST_HEAD_SHARE)]
+    return [head, *rest, replace(last, share=constants.HEAD_SHARE)]

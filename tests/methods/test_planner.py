@@ -1,0 +1,130 @@
+"""The planner as a pure function: plans for fingerprints that are written out by hand."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coarsefine.config.budget import Budget
+from coarsefine.grids.level import Level
+from coarsefine.methods.auto import decide
+from coarsefine.plan import Plan
+from coarsefine.planning.candidates import map_levels, sample_levels
+from coarsefine.planning.fingerprint import Candidate, MapFingerprint, SampleFingerprint
+from coarsefine.planning.pace import NOISE_BATCHES, Pace
+
+COMMON = {"can_review": True, "is_pretrained": False, "continues_a_run": False}
+
+
+def pace(seconds, fixed=0.015, each=1e-6, batch_size=2):
+    return Pace(fixed, each, batch_size, True, True, 10_000, Budget("seconds", seconds))
+
+
+def of_maps(widths, seconds=30, grid=(1024, 1024), spacing=None, **changes):
+    """Each class has structures of one of the `widths`, and loses more the nearer a cell comes."""
+    full, spacing = Level(grid, grid), spacing or (1.0,) * len(grid)
+    coarse = [
+        Candidate(factor, level, tuple(max(0, 1 - factor / (2 * width)) for width in widths))
+        for factor, level in map_levels(full, grid, spacing).items()
+    ]
+    fields = {"has_classes": True, "is_restoration": False, "is_patched": False, "view": 64}
+    fields |= {"extent": grid, "spacing": spacing, "takes_windows": True, "can_refine": True}
+    fields |= {"must_stay_full": None, "passes": 1, "pace": pace(seconds)}
+    candidates = Candidate(1.0, full, (1.0,) * len(widths)), *coarse
+    return MapFingerprint(candidates, **COMMON | fields | changes)
+
+
+def of_samples(grid, seconds, each=2e-7):
+    levels = sample_levels(grid, None).items()
+    coarse = [Candidate(factor, level, (1 - factor / 100,)) for factor, level in levels]
+    fields = {"lr": 0.01, "follows_grid": True, "last_layer": (), "later_layers": ()}
+    fields |= {"must_stay_full": None, "pace": pace(seconds, 0.005, each, 32)}
+    return SampleFingerprint((Candidate(1.0, Level(grid), (1.0,)), *coarse), **COMMON | fields)
+
+
+def outline(found, resolution="auto"):
+    """Return the model's factor, and whether a refiner follows."""
+    decision = decide(found, resolution)
+    return decision.grid.factor, any(stage.refines for stage in decision.stages)
+
+
+def test_large_structures_stay_coarse_and_thin_ones_do_not():
+    assert outline(of_maps([150])) == (8, False)
+    assert outline(of_maps([3])) == (1, False)
+    assert outline(of_maps([150]), "full") == (1, False)
+
+
+def test_large_and_thin_structures_together_get_a_coarse_model_and_a_refiner():
+    decision = decide(of_maps([300, 3], seconds=90), "auto")
+    coarse, refining = Plan(decision.stages).intended
+    assert (coarse.level.grid, refining.level.grid) == ((64, 64), (1024, 1024))
+    assert coarse.scored and refining.refines
+
+
+def test_a_longer_budget_gives_the_refiner_a_larger_share():
+    def share(seconds):
+        stages = decide(of_maps([150], seconds), "auto").stages
+        return sum(stage.share for stage in stages if stage.refines)
+
+    assert share(30) == 0 < share(150) < share(3000)
+
+
+def test_a_deep_model_goes_finer_once_the_budget_affords_it():
+    factors = [outline(of_maps([150], seconds, view=600))[0] for seconds in (30, 120, 30_000)]
+    assert factors == [8, 4, 1]
+
+
+def test_thick_slices_are_coarsened_last():
+    full = Level((256, 256, 64), (256, 256, 64))
+    grids = [level.grid for level in map_levels(full, full.grid, (1, 1, 4)).values()]
+    assert grids == [(128, 128, 64), (64, 64, 64), (32, 32, 32)]
+
+
+def test_images_end_on_a_finer_grid_the_longer_the_budget():
+    edges = [decide(of_samples((320, 320), s), "auto").grid.level.grid[0] for s in (30, 700, 3000)]
+    assert edges == [112, 160, 320]
+
+
+@pytest.mark.parametrize("grid", [(64, 64), (64, 64, 64), (100_000,)])
+def test_small_images_and_volumes_and_all_signals_end_on_the_full_grid(grid):
+    assert decide(of_samples(grid, 10), "auto").grid.factor == 1
+
+
+@given(
+    st.lists(st.floats(1, 500), min_size=1, max_size=4),
+    st.floats(1, 1e5),
+    st.lists(st.integers(8, 600), min_size=1, max_size=3),
+    st.sampled_from([None, 10, 64, 300]),
+    st.booleans(),
+    st.integers(1, 4),
+)
+def test_every_plan_for_maps_can_be_carried_out(widths, seconds, grid, view, has_classes, passes):
+    found = of_maps(widths, seconds, tuple(grid), view=view, has_classes=has_classes, passes=passes)
+    found = replace(found, pace=replace(found.pace, batch_size=2 * passes))
+    stages = decide(found, "auto").stages
+    assert sum(stage.share for stage in stages if not stage.is_fallback) == pytest.approx(1)
+    for stage in stages:
+        assert stage.batch_size % passes == 0
+        assert all(map(int.__le__, stage.level.shape, stage.level.grid))
+        assert stage.level.grid == tuple(grid) or stage.scored or stage.refines
+    assert len({stage.level.grid for stage in stages if stage.scored}) <= 1
+
+
+@given(st.floats(1e-3, 0.1), st.floats(1e-8, 1e-6), st.integers(64, 4096))
+def test_the_batch_is_the_power_of_two_that_trains_soonest(fixed, each, cells):
+    rule = pace(1e9, fixed, each, batch_size=32)
+
+    def seconds_to_train(size):
+        return (1 + NOISE_BATCHES * 32 / size) * (fixed + each * cells * size)
+
+    best = min(seconds_to_train(32 * 2**n) for n in range(5))
+    assert math.isclose(seconds_to_train(rule.best_batch(cells)), best)
+
+
+def test_a_batch_that_was_given_or_would_leave_few_steps_does_not_grow():
+    rule = pace(1000, fixed=0.1, batch_size=32)
+    assert rule.best_batch(64) > 32
+    assert replace(rule, may_change_batch=False).best_batch(64) == 32
+    assert replace(rule, budget=Budget("seconds", 10)).best_batch(64) == 32
