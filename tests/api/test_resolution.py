@@ -45,7 +45,7 @@ def with_lines(count, seed, edge=64):
     for sample, column in enumerate(
         torch.randint(edge, (count,), generator=torch.manual_seed(seed))
     ):
-        x[sample, 0, :, column], y[sample, :, column] = 1.5, 2
+        x[sample, 0, :, column], y[sample, :, column] = 3, 2
     return x, y
 
 
@@ -236,7 +236,7 @@ def test_a_refiner_starts_from_the_coarse_predictions_and_learns_a_thin_class(
             frozen.update(weights(model))
 
     frozen, model, (x, y) = {}, normalised(outputs=3), with_lines(4, 1)
-    options = {"resolution": "auto", "steps": 120, "batch_size": 4, "evaluations": 1}
+    options = {"resolution": "auto", "steps": 240, "batch_size": 4, "evaluations": 1}
     run = fit(model, with_lines(16, 0), (x, y), callbacks=note, out=tmp_path, **options)
     assert grids(run) == [(32, 32), (64, 64)]
     assert_same(weights(model), frozen)

@@ -98,7 +98,8 @@ def test_compare(run, tmp_path):
 
 def test_the_demo_reports_what_it_measured(run, tmp_path, monkeypatch):
     monkeypatch.setattr("coarsefine.cli.commands.demo.TRAIN", 50)
-    monkeypatch.setattr("coarsefine.cli.commands.demo.VAL", 50)
+    monkeypatch.setattr("coarsefine.cli.commands.demo.VAL", 4)
+    monkeypatch.setattr("coarsefine.cli.commands.demo.EDGE", 64)
     printed = run("demo --seconds 0.3 --out demo")
     [entry] = json.loads((tmp_path / "demo/compare.json").read_text())["speedups"]
     assert f"{entry['speedup']:.1f}×" in printed

@@ -31,7 +31,7 @@ def of_maps(widths, seconds=30, grid=(1024, 1024), spacing=None, **changes):
     ]
     fields = {"has_classes": True, "is_restoration": False, "is_patched": False, "view": 64}
     fields |= {"extent": grid, "spacing": spacing, "takes_windows": True, "can_refine": True}
-    fields |= {"must_stay_full": None, "passes": 1, "pace": pace(seconds)}
+    fields |= {"must_stay_full": None, "samples": 500, "passes": 1, "pace": pace(seconds)}
     candidates = Candidate(1.0, full, (1.0,) * len(widths)), *coarse
     return MapFingerprint(candidates, **COMMON | fields | changes)
 
@@ -74,6 +74,10 @@ def test_a_longer_budget_gives_the_refiner_a_larger_share():
 def test_a_deep_model_goes_finer_once_the_budget_affords_it():
     factors = [outline(of_maps([150], seconds, view=600))[0] for seconds in (30, 120, 30_000)]
     assert factors == [8, 4, 1]
+
+
+def test_few_samples_get_a_finer_grid_as_long_as_the_model_sees_enough():
+    assert [outline(of_maps([600], samples=n))[0] for n in (1000, 200, 2)] == [32, 16, 8]
 
 
 def test_thick_slices_are_coarsened_last():

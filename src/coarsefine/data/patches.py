@@ -147,9 +147,9 @@ class PatchSamples(Samples):
 
         def restrict() -> Case:
             ratio = np.floor_divide(self.patch.grid, level.grid)
-            grid = tuple(np.maximum(1, case.grid // ratio).tolist())
+            grid = tuple(np.maximum(1, np.array(case.grid) // ratio).tolist())
             # The few cells that fill no coarse one are left out, so that the scale is exact.
-            region = Region([0] * len(grid), (grid * ratio).tolist(), case.grid)
+            region = Region([0] * len(grid), np.multiply(grid, ratio).tolist(), case.grid)
             with self.resampling:
                 crops = zip(case.parts, self._on_grid, strict=True)
                 cells = (region.crop(part) if on_grid else part for part, on_grid in crops)

@@ -59,6 +59,7 @@ class MapFingerprint(Fingerprint):
 
     has_classes: bool
     is_restoration: bool
+    samples: int
     extent: Grid
     """The edges of a typical whole sample. They exceed the grid if that is one of a patch."""
     is_patched: bool

@@ -54,7 +54,7 @@ def letters(count: int, edge: int, seed: int) -> tuple[Tensor, Tensor]:
         blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
         image = blotches.resize((edge, edge), Image.Resampling.BILINEAR)
         image.paste(tuple(rng.integers(130, 216, 3).tolist()), mask=ink)
-        images[row] = image + rng.integers(40, size=(edge, edge, 1), dtype=np.uint8)
+        images[row] = np.asarray(image) + rng.integers(40, size=(edge, edge, 1), dtype=np.uint8)
         masks[row] = (np.asarray(ink) > 127) * (label + 1)
     return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(masks)
 

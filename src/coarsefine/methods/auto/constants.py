@@ -7,7 +7,8 @@ from typing import NamedTuple
 LADDER = ((4, 0.05), (2.83, 0.13), (2, 0.27), (1.41, 0.33), (1, 0.22))
 """Each stage's factor over the last stage's, and its share. From Imagenette at 128 px."""
 HALVINGS = ((4, 0.2), (2, 0.65), (1, 0.15))
-"""The same for volumes, and where a budget buys too few steps to repay five grids. From cosmology at 32³."""
+"""The same for volumes, and where a budget buys too few steps to repay five grids. From
+cosmology at 32³."""
 AMPLE_GAIN, SMOOTH = 2.0, 0.99
 """A ladder that multiplies the samples by less than the first is used only if its coarsest grid
 keeps the second, as a share of the inputs' variance. From the ECG, where a ladder loses."""
@@ -29,6 +30,9 @@ across. From the atrium."""
 LEAST_VIEW, AMPLE_VIEW = 0.4, 1.8
 """A model that sees less than the first of these shares of that context needs a coarser grid. One
 that sees the second may have a finer one. From Darcy flow."""
+ENOUGH_LABELS = 2**19
+"""A model overfits if all label maps together have fewer cells on its grid. From generated discs in
+60 images of 1,024 px."""
 AMPLE_STEPS = 2000
 """A budget that buys more steps goes to a finer grid, or to larger steps."""
 WHOLE_SHARE = 0.3

@@ -37,15 +37,25 @@ def choose_grid(found: MapFingerprint) -> tuple[Candidate, str]:
     def share_seen(grid: Candidate) -> float:
         return (found.view or math.inf) / max(_context(found, grid))
 
-    if usual is not largest and share_seen(usual) < constants.LEAST_VIEW:
-        return largest, "on a finer one the model would see too little of the largest structures"
-    for one in found.candidates[: found.candidates.index(usual)]:
-        steps = found.pace.steps(math.prod(_context(found, one)), _smallest_step(found).windows)
-        if share_seen(one) >= constants.AMPLE_VIEW and steps >= constants.AMPLE_STEPS:
-            return one, f"the model sees enough there, and the budget buys {steps:,.0f} steps"
+    why = "a coarser one would lose too much of the targets"
     if usual is found.candidates[-1]:
-        return usual, "no coarser one is left to choose"
-    return usual, "a coarser one would lose too much of the targets"
+        why = "no coarser one is left to choose"
+    if usual is not largest and share_seen(usual) < constants.LEAST_VIEW:
+        usual, why = largest, "on a finer one the model would see too little of the largest classes"
+    for finer in reversed(found.candidates[: found.candidates.index(usual)]):
+        labels = found.samples * math.prod(_whole(found, usual))
+        steps = found.pace.steps(math.prod(_context(found, finer)), _smallest_step(found).windows)
+        has_few_labels = found.has_classes and labels < constants.ENOUGH_LABELS
+        if has_few_labels and share_seen(finer) >= constants.LEAST_VIEW:
+            usual, why = finer, "a coarser one would have too few labelled cells to learn from"
+        elif share_seen(finer) >= constants.AMPLE_VIEW and steps >= constants.AMPLE_STEPS:
+            usual, why = (
+                finer,
+                f"the model sees enough there, and the budget buys {steps:,.0f} steps",
+            )
+        else:
+            break
+    return usual, why
 
 
 def plan(found: MapFingerprint, grid: Candidate, why: str, may_refine: bool) -> Decision:

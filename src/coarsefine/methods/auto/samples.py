@@ -9,6 +9,7 @@ from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import worthwhile_stages
 from coarsefine.plan import Stage
 from coarsefine.planning.fingerprint import Candidate, SampleFingerprint
+from coarsefine.planning.pace import FEWEST_STEPS
 
 
 def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
