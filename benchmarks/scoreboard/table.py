@@ -11,7 +11,11 @@ from benchmarks.internals import COLOURS, GREY, Bounds, median, png, styled
 from benchmarks.records import MissingRunError, markdown_table
 from benchmarks.scoreboard.race import Race
 
-GAINS = {"total_gain": "total gain", "method_gain": "method gain"}
+GAINS = {
+    "total_gain": "total gain",
+    "method_gain": "method gain",
+    "expert_gain": "against an expert",
+}
 
 
 def figures(race: Race) -> dict:
@@ -19,7 +23,7 @@ def figures(race: Race) -> dict:
     workload, seeds = race.workload, race.seeds
     found = {"title": workload.title, "metric": workload.metric, "target": workload.target}
     with suppress(MissingRunError):
-        found["adamw_by_steps"] = race.convergence()
+        found["convergence"] = race.convergence()
     for arm in workload.baselines:
         with suppress(MissingRunError):
             found[arm] = {"setting": race.best_setting(arm)._asdict(), "edges": race.edges(arm)}
@@ -33,18 +37,32 @@ def figures(race: Race) -> dict:
         if baseline in workload.baselines:
             with suppress(MissingRunError):
                 found[gain] = over_seeds([race.gain(baseline, seed) for seed in seeds])
+    if "method_gain" in found:
+        found["method_baseline"], found["grids"] = same, race.final_grids()
+    if "method_gain" in found and "expert" in workload.baselines:
+        with suppress(MissingRunError):
+            found["expert_gain"] = over_seeds(
+                [_over_best(race, [same, "expert"], s) for s in seeds]
+            )
     return found
+
+
+def _over_best(race: Race, baselines: list[str], seed: int) -> Bounds:
+    """Return the gain over whichever of the baselines is fastest."""
+    gains = [race.gain(baseline, seed) for baseline in baselines]
+    return Bounds(min(gain.low for gain in gains), min(gain.high for gain in gains))
 
 
 def markdown(found: dict) -> str:
     rows = []
     for row in _measured(found):
-        times = [
-            bounds_text(row[arm]["seconds"]["median"], 0) + " s" for arm in ("adamw", "product")
-        ]
-        gains = [with_seeds(row[gain]) for gain in GAINS]
-        rows.append([row["title"], f"{row['metric']} {row['target']:g}", *times, *gains])
-    header = "Workload", "Target", "AdamW", "coarsefine", "Total gain", "Method gain"
+        arms = row["method_baseline"], "product"
+        times = [bounds_text(row[arm]["seconds"]["median"], 0) + " s" for arm in arms]
+        gains = [with_seeds(row[gain]) if gain in row else "not measured" for gain in GAINS]
+        target, grids = f"{row['metric']} {row['target']:g}", "; ".join(row["grids"])
+        rows.append([row["title"], target, *times, grids, *gains])
+    header = ["Workload", "Target", "Full resolution", "coarsefine", "Its last grid"]
+    header += [label.capitalize() for label in GAINS.values()]
     lines = [markdown_table(header, rows)]
     if missing := [name for name, row in found.items() if row not in _measured(found)]:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
@@ -52,7 +70,7 @@ def markdown(found: dict) -> str:
         if "peer_gain" in row:
             seconds = bounds_text(row["timm"]["seconds"]["median"], 0)
             lines.append(f"\n{name}: {with_seeds(row['peer_gain'])} over timm's {seconds} s.")
-        for arm in ("adamw", "same-optimizer", "timm"):
+        for arm in ("adamw", "same-optimizer", "expert", "timm"):
             for edge in row.get(arm, {}).get("edges", []):
                 lines.append(f"{name}: {arm} did best at the {edge} tried. Add a try beyond it.")
     return "\n".join(lines)
@@ -63,11 +81,12 @@ def plot(found: dict) -> bytes:
     with styled():
         figure = Figure(figsize=(7.5, 1.2 + 0.7 * len(rows)), layout="constrained")
         axes = figure.subplots()
-        for (gain, label), offset, colour in zip(GAINS.items(), (-0.2, 0.2), COLOURS, strict=False):
-            places = [number + offset for number in range(len(rows))]
-            medians = [row[gain]["median"][0] for row in rows]
-            axes.barh(places, medians, 0.36, color=colour, alpha=0.6, label=label)
-            for place, row in zip(places, rows, strict=True):
+        bars = zip(GAINS.items(), (-0.27, 0, 0.27), COLOURS, strict=False)
+        for (gain, label), offset, colour in bars:
+            shown = {number + offset: row for number, row in enumerate(rows) if gain in row}
+            medians = [row[gain]["median"][0] for row in shown.values()]
+            axes.barh(list(shown), medians, 0.25, color=colour, alpha=0.6, label=label)
+            for place, row in shown.items():
                 seeds = [low for low, high in row[gain]["seeds"] if low == high]
                 axes.plot(seeds, [place] * len(seeds), ".", color="black")
                 text = bounds_text(row[gain]["median"], 1) + "×"
@@ -78,12 +97,12 @@ def plot(found: dict) -> bytes:
         axes.margins(x=0.2)
         axes.axvline(1, color=GREY, linestyle=":")
         axes.set_xlabel("speed-up to the target\n(a dot for each seed with more than a bound)")
-        figure.legend(loc="outside upper center", ncols=2)
+        figure.legend(loc="outside upper center", ncols=3)
         return png(figure)
 
 
 def _measured(found: dict) -> list[dict]:
-    return [row for row in found.values() if GAINS.keys() <= row.keys()]
+    return [row for row in found.values() if "method_gain" in row]
 
 
 def over_seeds(values: list[Bounds]) -> dict:

@@ -128,7 +128,7 @@ WORKLOADS = {
                     Setting(2e-2, 4, 850, 128, FIVE_LEVELS),
                     Setting(2e-2, 2, 350, flags="widths: [16, 32, 64, 128, 128]"),
                 ],
-                first_multiple=3,
+                first_multiple=5,
                 last_multiple=15,
             ),
             "expert": Baseline(
@@ -177,7 +177,7 @@ WORKLOADS = {
         first_seconds=45,
         baselines={
             "same-optimizer": Baseline(
-                around([5e-3, 1e-2, 2e-2], {32: 620, 16: 1070, 64: 330}),
+                around([5e-3, 1e-2, 2e-2], {32: 620, 16: 1070, 64: 330, 128: 170}),
                 first_multiple=2,
                 is_deeper=True,
                 last_multiple=10,

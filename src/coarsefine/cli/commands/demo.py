@@ -25,10 +25,10 @@ from coarsefine.tasks.base import KnownTargets
 from coarsefine.tasks.labels import Segmentation
 from coarsefine.training.preparation import TrainingData
 
-EDGE, TRAIN, VAL = 384, 400, 40
+EDGE, TRAIN, VAL = 256, 400, 40
 LADDER = (4,)
 """The baselines' other budget, as a multiple of the default method's."""
-LETTERS = "AEKOS"
+LETTERS = "AEO"
 TILT = 20
 """The most that a letter is turned, in degrees."""
 
@@ -101,7 +101,7 @@ def _workload() -> Workload:
         partial(models.build, **models.design(None, description, {}, may_stay_coarse))
         for may_stay_coarse in (True, False)
     )
-    return Workload(usual, data, Recipe(), make_deeper_model=deeper)
+    return Workload(usual, data, Recipe(loss="dice-ce"), make_deeper_model=deeper)
 
 
 def _train(workload: Workload, options: DemoOptions, out: Path) -> Run:
