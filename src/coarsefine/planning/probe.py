@@ -15,9 +15,10 @@ from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import RULES, Grid, Level, Rule, coarsened, scaled
 from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import LayerProfile
-from coarsefine.planning.batch_size import BatchSizes, given_batch_size
+from coarsefine.planning.batch_size import BatchSizes
 from coarsefine.planning.freezing import Freezing
 from coarsefine.planning.pace import Pace
+from coarsefine.planning.pacing import measure_pace
 from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
 from coarsefine.runtime.devices import is_out_of_memory, to_device
@@ -29,9 +30,6 @@ MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 """Networks with skip connections want edges that halve evenly several times."""
 TRIAL_CELLS = (2**12, 2**10, 2**8, 2**14, 2**16)
 """Steps on maps are timed on the first window of these sizes that the model takes."""
-IDLE, LARGEST_TIMED = 1.5, 512
-"""If a step takes under this many times as long as one with far fewer cells, larger ones are timed,
-of up to about so many samples."""
 SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9
 """Runs with fewer steps, or that compute fewer values, are over in seconds. Timing their layout
 would not repay it, and would let two runs with one seed round differently."""
@@ -53,7 +51,7 @@ class Probe:
     def __init__(
         self, replica: Replica, problem: Problem, sizes: BatchSizes, exchange_seconds: float
     ) -> None:
-        self._replica, self._problem = replica, problem
+        self._replica, self._problem, self._sizes = replica, problem, sizes
         self._stored = stored = problem.train.peek(problem.group.largest_shard(sizes.whole))
         self._work: dict[Level, float] = {}
         dims = len(stored.grid)
@@ -89,7 +87,7 @@ class Probe:
         """False where each rank plans for itself, and all must come to the same plan."""
         self.mixed_gain = 1.0
         """How many times as long a pass takes in full precision as the steps timed here."""
-        self.timer = StepTimer(replica, problem, stored, sizes.step, self._work)
+        self.timer = StepTimer(replica, problem, stored, sizes.step, self._work, exchange_seconds)
         self.traits = Traits(replica, problem, stored)
         self.freezing = Freezing(replica, problem, self.timer.trial_batch, sizes.step)
 
@@ -129,7 +127,7 @@ class Probe:
             raise CoarsefineError(f"cost needs a level from probe.level or nearest; got {level!r}.")
         if not self.times_costs:
             return self._work[level] / self._work[self.full]
-        return self.pass_seconds(level) / self.pass_seconds(self.full)
+        return self.timer.pass_seconds(level) / self.timer.pass_seconds(self.full)
 
     @property
     def times_costs(self) -> bool:
@@ -139,58 +137,9 @@ class Probe:
 
     @cached_property
     def pace(self) -> Pace:
-        """What steps cost, from two of them: one with many cells and one with few."""
-        usual, small = self._typical_level(), self.cheapest
-        samples = self.batch_size if usual.window else self.whole_batch
-        many, few = (samples * math.prod(level.shape) for level in (usual, small))
-        is_given = given_batch_size(self._problem) is not None
-        may_change = not (is_given or self._problem.train.reloads_samples or self.loading_seconds)
-        if not self.times_costs:
-            slow, fast = (samples * self._work[level] for level in (usual, small))
-        else:
-            slow, fast = self._step_seconds(usual, small)
-            # A device that these steps leave idle shows its speed only on larger ones.
-            while may_change and few < many and slow < IDLE * fast and samples < LARGEST_TIMED:
-                if (larger := self._larger_step_seconds(usual, 4 * samples)) is None:
-                    break
-                samples, many, slow = 4 * samples, 4 * many, larger
-        each = max(slow - fast, slow / 100) / (many - few) if few < many else slow / many
-        return Pace(
-            fixed=max(0.0, slow - each * many),
-            each=max(each, 1e-15),
-            batch_size=self.batch_size if is_given else self.whole_batch,
-            may_change_batch=may_change,
-            is_timed=self.times_costs,
-            epoch_size=self.epoch_size,
-            budget=self.budget,
-        )
-
-    def _step_seconds(self, usual: Level, small: Level) -> list[float]:
-        """Return the seconds of a whole step on each level, with the optimizer's."""
-        timer = self.timer
-        if timer.step_seconds(usual) < IDLE * timer.step_seconds(small) and not timer.is_slow:
-            for level in (small, usual):  # A busy moment must not cost the run its levels.
-                timer.seconds[level] = min(timer.step_seconds(level), timer.time(level, 1))
-        passes = 1 if usual.window else self.accumulate
-        return [
-            passes * self.pass_seconds(level) + self._update_seconds for level in (usual, small)
-        ]
-
-    def _larger_step_seconds(self, level: Level, samples: int) -> float | None:
-        """Return the seconds of a step on so many samples, or None if memory is too small."""
-        try:
-            return (
-                self._with_waiting(self.timer.repeated_seconds(level, samples))
-                + self._update_seconds
-            )
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        return None
-
-    @cached_property
-    def _update_seconds(self) -> float:
-        return self._replica.time_update()
+        """What steps cost, and how many the budget buys."""
+        levels = self._typical_level(), self.cheapest
+        return measure_pace(self.timer, self._problem, self._sizes, *levels, self.times_costs)
 
     def _typical_level(self) -> Level:
         return (self.counts_windows and self.trial_window) or self.full
@@ -214,11 +163,8 @@ class Probe:
         for factor in (4, 2):
             if (shape := coarsened(usual.shape, factor, 8)) == usual.shape:
                 break
-            if (
-                level := self.nearest_window(self.full, shape)
-                if usual.window
-                else self.nearest(shape)
-            ):
+            level = self.nearest_window(self.full, shape) if usual.window else self.nearest(shape)
+            if level is not None:
                 return level
         return usual
 
@@ -326,23 +272,6 @@ class Probe:
             return level
 
         return self._attempt(level.shape, step) is not None
-
-    def pass_seconds(self, level: Level) -> float:
-        """Return the seconds of a pass, with its loading and its part of the ranks' exchange."""
-        return self._with_waiting(self.timer.step_seconds(level))
-
-    @cached_property
-    def loading_seconds(self) -> float:
-        """How long a pass's samples take to load, where no cache can spare them that."""
-        train = self._problem.train
-        takes_all = train.makes_own_batches and train.replicas == 1
-        return train.loading_seconds() * len(self._stored) * (self.data_ranks if takes_all else 1)
-
-    def _with_waiting(self, computing: float) -> float:
-        seconds = computing + self.exchange_seconds / self.accumulate
-        if self._problem.train.loads_in_background:
-            return max(seconds, self.loading_seconds)
-        return seconds + self.loading_seconds
 
     def work(self, level: Level) -> float:
         """Return the number of values that the model computes for one sample."""

@@ -1,6 +1,7 @@
 """Times a step at each level, as briefly as the budget asks, and leaves the model as it is."""
 
 import math
+from functools import cached_property
 
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
@@ -30,10 +31,12 @@ class StepTimer:
         stored: Batch,
         batch_size: int,
         work: dict[Level, float],
+        exchange_seconds: float,
     ) -> None:
         """`stored` is this rank's pass. The probe fills in `work`, full resolution first."""
         self._replica, self._problem, self._budget = replica, problem, problem.config.budget
-        self._stored, self._batch_size, self._work = stored, batch_size, work
+        self._stored, self._batch_size, self.work = stored, batch_size, work
+        self._exchange_seconds = exchange_seconds
         self._group, self._on_cpu = problem.group, problem.device.type == "cpu"
         self.trial_batch = stored[
             : min(2, batch_size // problem.config.accumulate // self._group.size)
@@ -55,10 +58,33 @@ class StepTimer:
 
     def step_seconds(self, level: Level) -> float:
         """Return the seconds of one pass at `level`. It is timed only once."""
-        full = next(iter(self._work))
+        full = next(iter(self.work))
         if self.is_slow and level.window is None and full in self.seconds:
-            return self.seconds[full] * self._work[level] / self._work[full]
+            return self.seconds[full] * self.work[level] / self.work[full]
         return self.seconds.get(level) or self.time(level)
+
+    def pass_seconds(self, level: Level) -> float:
+        """Return the seconds of a pass, with its loading and its part of the ranks' exchange."""
+        return self.with_waiting(self.step_seconds(level))
+
+    @cached_property
+    def loading_seconds(self) -> float:
+        """How long a pass's samples take to load, where no cache can spare them that."""
+        train = self._problem.train
+        takes_all = train.makes_own_batches and train.replicas == 1
+        return train.loading_seconds() * len(self._stored) * (self._group.size if takes_all else 1)
+
+    def with_waiting(self, computing: float) -> float:
+        """Return the seconds of a pass that takes so long to compute."""
+        seconds = computing + self._exchange_seconds / self._problem.config.accumulate
+        if self._problem.train.loads_in_background:
+            return max(seconds, self.loading_seconds)
+        return seconds + self.loading_seconds
+
+    @cached_property
+    def update_seconds(self) -> float:
+        """Those of the optimizer's step, which no pass includes."""
+        return self._replica.time_update()
 
     def time(self, level: Level, passes: int = 3) -> float:
         """Time a pass at `level` anew, and return its seconds."""
@@ -99,7 +125,7 @@ class StepTimer:
     def note_first_step(self, level: Level, seconds: float) -> None:
         """Keep the time of a step on `trial_batch`, if it is too long to repeat warm."""
         is_whole = len(self.trial_batch) == len(self._stored) and level.window is None
-        if is_whole and self._work and seconds > LONG_STEP and self._on_cpu:
+        if is_whole and self.work and seconds > LONG_STEP and self._on_cpu:
             self.seconds[level] = seconds
 
     def run_whole_batch(self, level: Level) -> None:
@@ -120,17 +146,17 @@ class StepTimer:
         # A long step on the CPU is in proportion to its samples, so a few of them will do.
         whole = len(self._stored)
         if self.is_slow and level.window is None:
-            part = self._work[level] / next(iter(self._work.values()))
+            part = self.work[level] / next(iter(self.work.values()))
             count = int(STAND_IN_SECONDS / (part * self._replica.sample_seconds))
             return min(whole, max(len(self.trial_batch), count))
         if not (self._budget.timed and self._on_cpu) or level.window or whole <= 2 * FEWEST_TIMED:
             return whole
         if self._seconds_per_value is None:
-            full = next(iter(self._work))
+            full = next(iter(self.work))
             seconds = self._seconds_of(self.trial_batch, full, passes=1)
-            self._seconds_per_value = seconds / len(self.trial_batch) / self._work[full]
+            self._seconds_per_value = seconds / len(self.trial_batch) / self.work[full]
         allowed = max(LONG_STEP, TIMING_SHARE * self._budget.amount)
-        per_sample = max(self._seconds_per_value * self._work[level], 1e-9)
+        per_sample = max(self._seconds_per_value * self.work[level], 1e-9)
         count = max(FEWEST_TIMED, int(allowed / per_sample))
         return count if count < whole / 2 else whole
 

@@ -125,7 +125,7 @@ def _without(found: Fingerprint, failed: Level) -> Fingerprint:
 
 def _explain(probe: Probe, found: Fingerprint, decision: Decision) -> None:
     """Give the probe the reasons, and what `plan` and the report show of each grid."""
-    if probe.loading_seconds and not probe.counts_windows:
+    if probe.timer.loading_seconds and not probe.counts_windows:
         _note_slow_loading(probe)
     if probe.scale_fault:
         probe.reasons.append(f"One grid throughout: {probe.scale_fault}.")
@@ -170,9 +170,10 @@ def _row(found: Fingerprint, grid: Candidate) -> dict[str, Any]:
 
 
 def _note_slow_loading(probe: Probe) -> None:
-    if probe.loading_seconds > SLOW_LOADING * (step := probe.timer.step_seconds(probe.full)):
+    loading, step = probe.timer.loading_seconds, probe.timer.step_seconds(probe.full)
+    if loading > SLOW_LOADING * step:
         probe.reasons.append(
-            f"Loading limits the speed: a batch takes {1000 * probe.loading_seconds:,.1f} ms to "
+            f"Loading limits the speed: a batch takes {1000 * loading:,.1f} ms to "
             f"load at any level, and {1000 * step:,.1f} ms to train on at full resolution. Give "
             "the loader workers, or move its randomness into augment, so that it can be cached."
         )

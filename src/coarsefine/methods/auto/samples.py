@@ -40,9 +40,8 @@ def plan(found: SampleFingerprint, last: Candidate, why: str) -> Decision:
     """Return a ladder that ends on the grid `last`."""
     reasons: list[str] = []
     fallback = worthwhile_stages([(found.full, 1.0)], found.pace)[0]
-    found = replace(
-        found, pace=found.pace.with_smaller_samples(last.level.work_units(found.full.grid))
-    )
+    share_of_cells = last.level.work_units(found.full.grid)
+    found = replace(found, pace=found.pace.with_smaller_samples(share_of_cells))
     stages = _ladder(found, last, reasons)
     if any(stage.batch_size > found.pace.batch_size for stage in stages):
         sizes = ", ".join(f"{s.batch_size} at {format_shape(s.level.grid)}" for s in stages)
