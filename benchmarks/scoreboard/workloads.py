@@ -154,8 +154,8 @@ WORKLOADS = {
                 [
                     *around([5e-3, 1e-2, 2e-2], {8: 360, 4: 520, 16: 200}, flags=SIX_LEVELS),
                     Setting(1e-2, 8, 410, flags=FIVE_LEVELS),
+                    Setting(2.5e-3, 8, 360, flags=SIX_LEVELS),
                 ],
-                first_multiple=2,
                 last_multiple=20,
             ),
             "expert": Baseline(

@@ -1,5 +1,6 @@
 """A model that stays on a coarse grid: what the user gets back, and that all its forms agree."""
 
+import itertools
 import json
 
 import numpy as np
@@ -294,3 +295,85 @@ def test_the_command_scores_predicts_and_exports_one_model(run, early_refiner, t
     raw = 255 * torch.rand(3, 1, *(summary["resolution"]["tile"] or (96, 128)))
     exported = torch.export.load(tmp_path / "a.pt2").module()(raw).softmax(1)
     torch.testing.assert_close(exported, cf.load(tmp_path / "a")(raw, probabilities=True))
+
+
+CALLS = itertools.count(1)
+REFINED = {"resolution": "auto", "batch_size": 4}
+
+
+@pytest.mark.parametrize(
+    ("last_layer", "loss"),
+    [(nn.LogSoftmax(1), nn.NLLLoss()), (nn.Identity(), nn.MultiMarginLoss())],
+)
+def test_a_loss_that_counts_on_the_range_of_the_outputs_gets_no_refiner(
+    early_refiner, last_layer, loss
+):
+    def by_cell(outputs, labels):
+        return loss(outputs.movedim(1, -1).flatten(0, -2), labels.flatten())
+
+    model = normalised(outputs=3).append(last_layer)
+    run = fit(model, with_lines(8, 0), loss=by_cell, steps=40, evaluations=1, **REFINED)
+    assert (run.model.refiner is None) == isinstance(last_layer, nn.LogSoftmax)
+    assert run.metrics["loss"] >= 0
+
+
+def test_patience_moves_on_to_the_refiner(early_refiner):
+    flat_metric = {"metrics": {"accuracy": lambda outputs, labels: 0.5}, "patience": 2}
+    data = with_lines(8, 0), with_lines(2, 1)
+    run = fit(normalised(outputs=3), *data, steps=400, evaluations=40, **flat_metric, **REFINED)
+    assert [(stage["steps"], stage["ended"]) for stage in run.summary["stages"]] == [
+        (80, "patience"),
+        (20, "patience"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "how", [{"stop_at": 0.1}, {"keep": "best", "metrics": {"accuracy": lambda *_: 1 / next(CALLS)}}]
+)
+def test_a_model_from_before_the_refiner_has_none(early_refiner, how, tmp_path):
+    data = with_lines(8, 0), with_lines(2, 1)
+    run = fit(normalised(outputs=3), *data, steps=40, evaluations=8, out=tmp_path, **how, **REFINED)
+    assert run.model.refiner is run.summary["resolution"]["refiner"] is None
+    assert_same(weights(cf.load(tmp_path, normalised(outputs=3), "cpu").model), weights(run.model))
+
+
+def test_a_refiner_gets_its_share_of_the_epochs_in_steps(early_refiner):
+    run = fit(normalised(outputs=3), with_lines(8, 0), epochs=20, evaluations=1, **REFINED)
+    assert [stage["steps"] for stage in run.summary["stages"]] == [20, 20]
+    assert run.summary["epochs"] == 20
+
+
+def test_a_refined_periodic_field_has_no_seam(early_refiner):
+    x = (
+        (torch.arange(64) * torch.pi / 32 + 6 * torch.rand(8, 1, 64, 1)[:, :, :1])
+        .sin()
+        .expand(8, 1, 64, 64)
+        .contiguous()
+    )
+    run = fit(nn.Conv2d(1, 1, 1), (x, x), periodic=True, steps=40, evaluations=1, **REFINED)
+    assert run.model.refiner is not None
+    torch.testing.assert_close(run.model.eval()(x.roll(8, -1)), run.model(x).roll(8, -1))
+
+
+class Halving(nn.Sequential):
+    """It takes only multiples of 8."""
+
+    def forward(self, x):
+        return super().forward(x + F.interpolate(F.avg_pool2d(x, 8), scale_factor=8))
+
+
+def test_a_model_that_takes_only_some_sizes_predicts_all_and_keeps_its_grid(tmp_path):
+    run = fit(Halving(*dense(outputs=2)), masks(4, (40, 56)), resolution=2, steps=2, out=tmp_path)
+    assert run.model(torch.ones(1, 1, 50, 70)).shape == (1, 2, 50, 70)
+    longer = fit(Halving(*dense(outputs=2)), masks(4, (40, 56)), init_from=tmp_path, steps=2)
+    assert grids(longer) == grids(run) == [(16, 32)]
+
+
+def test_weights_from_the_full_grid_are_not_taken_to_a_coarse_one_in_silence(tmp_path):
+    fit(normalised(), masks(), steps=2, out=tmp_path)
+    with pytest.warns(cf.CoarsefineWarning, match="learned at full resolution"):
+        fit(normalised(), masks(), init_from=tmp_path, resolution=2, steps=2)
+
+
+def test_a_factor_that_rounds_to_the_full_grid_is_full_resolution():
+    assert fit(model := normalised(), masks(), patch=60, resolution=1.005, steps=2).model is model

@@ -10,6 +10,8 @@ from coarsefine.errors import CoarsefineError, format_shape
 Grid = tuple[int, ...]
 """The number of cells along each spatial axis."""
 
+MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
+"""Networks with skip connections want edges that halve evenly several times."""
 Factor = float | Sequence[float]
 """How many times coarser a grid is: one number, or one for each axis."""
 

@@ -29,7 +29,8 @@ def forecast(
             probe.budget.steps(probe.epoch_size, stage.batch_size) or timed_steps
         )
         figures = {"steps": round(steps), "step_seconds": step, "seconds": steps * step}
-        stages.append({"stage": stage.to_dict(), **figures, **_bytes(tried, replica, problem)})
+        sizes = _bytes(tried, replica, problem) | {"cache_bytes": _cache_bytes(stage, problem)}
+        stages.append({"stage": stage.to_dict(), **figures, **sizes})
     if probe.counts_windows and probe.times_costs:  # A whole step could take long to time.
         plain = probe.pace.cost(probe.whole_batch * math.prod(probe.full.grid))
     else:
@@ -69,5 +70,8 @@ def _bytes(stage: Stage, replica: Replica, problem: Problem) -> dict[str, int]:
     return {
         "weight_bytes": weights,
         "activation_bytes": round(sum(saved.values()) * samples / 2),
-        "cache_bytes": 0 if train.lacks_room_for(level) else train.bytes_at(level),
     }
+
+
+def _cache_bytes(stage: Stage, problem: Problem) -> int:
+    return 0 if problem.train.lacks_room_for(stage.level) else problem.train.bytes_at(stage.level)

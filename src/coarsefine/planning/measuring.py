@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from coarsefine.errors import format_shape
-from coarsefine.grids.level import Level, coarsened
+from coarsefine.grids.level import Grid, Level, coarsened
 from coarsefine.planning.candidates import map_level, map_levels, sample_levels
 from coarsefine.planning.fingerprint import (
     Candidate,
@@ -38,11 +38,17 @@ def _common_fields(probe: Probe) -> dict[str, Any]:
     }
 
 
+def _asked_grid(probe: Probe, factor: float) -> Grid:
+    """Return the grid of a factor that the user has named, or else that of an earlier run."""
+    learned = probe.problem.learned_factors if probe.resolution == "auto" else None
+    return coarsened(probe.full.grid, learned or factor, 1, probe.spacing)
+
+
 def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
     full, inputs = probe.full, probe.traits.some_inputs()
     levels = sample_levels(full.grid, probe.spacing)
     if asked:
-        grid = coarsened(full.grid, asked, 1, probe.spacing)
+        grid = _asked_grid(probe, asked)
         levels[asked] = Level(grid, None, next(iter(levels.values()), full).rule)
     candidates = [Candidate(1.0, full, (1.0,))]
     for factor, level in sorted(levels.items()):
@@ -82,8 +88,8 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
     is_patched = problem.train.reads_windows_alone and full.target_grid == full.grid
     extent = problem.train.typical_grid if is_patched else full.grid
     levels = {} if task.tied_to_cells else map_levels(full, extent, spacing)
-    if asked and asked not in levels:
-        levels[asked] = map_level(full, coarsened(full.grid, asked, 1, spacing))
+    if asked and (asked not in levels or probe.resolution == "auto"):
+        levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
     coarse = _map_candidates(probe, levels, asked) if levels else []
     view = probe.traits.receptive_field()
@@ -98,7 +104,7 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         spacing=spacing,
         view=view,
         takes_windows=_takes_windows(probe, view),
-        can_refine=_can_refine(probe),
+        can_refine=probe.resolution == "auto" and bool(coarse) and _can_refine(probe),
         passes=probe.data_ranks * probe.accumulate,
     )
 
@@ -147,4 +153,8 @@ def _can_refine(probe: Probe) -> bool:
         return False
     is_real = not problem.train.peek(1).inputs.is_complex()
     is_map = isinstance(output, Tensor) and tuple(output.shape[2:]) == full.grid
-    return is_real and is_map and output.is_floating_point()
+    if not (is_real and is_map and output.is_floating_point()):
+        return False
+    # A correction is unbounded, and a user's loss may count on the range of the model's outputs.
+    objective = problem.objective
+    return objective.users_loss is None or objective.takes_logits or probe.traits.gives_both_signs()

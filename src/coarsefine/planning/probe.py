@@ -12,7 +12,7 @@ from coarsefine.data.batch import Batch
 from coarsefine.data.patch_size import shortened
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, describe, format_shape
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.grids.level import RULES, Grid, Level, Rule, coarsened, scaled
+from coarsefine.grids.level import MULTIPLES, RULES, Grid, Level, Rule, coarsened, scaled
 from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import LayerProfile
 from coarsefine.planning.batch_size import BatchSizes
@@ -26,8 +26,6 @@ from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.reviews import can_review
 
-MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
-"""Networks with skip connections want edges that halve evenly several times."""
 TRIAL_CELLS = (2**12, 2**10, 2**8, 2**14, 2**16)
 """Steps on maps are timed on the first window of these sizes that the model takes."""
 SHORT_RUN_STEPS, SHORT_RUN_WORK = 60, 2e9

@@ -84,6 +84,12 @@ class Traits:
         size = [min(edge, REGION_EDGES.get(len(whole.grid), edge)) for edge in whole.grid]
         return _cropped_inputs(whole, [0] * len(size), size)
 
+    def gives_both_signs(self) -> bool:
+        """Return whether some outputs are above zero and some below, unlike (log-)probabilities."""
+        with self._replica.trial_step(no_grad=True), on_batch_statistics(self._replica.model):
+            output = main_output(self._replica.forward(self._problem.example()))
+        return bool((output > 0).any() and (output < 0).any())
+
     def is_local(self, receptive_field: int) -> bool:
         """Return whether the middle of a window gets the outputs that it has in the whole sample.
 

@@ -73,18 +73,22 @@ class EarlierRun:
     def on_its_grid(self, problem: Problem, method: Method) -> Problem:
         """Return `problem`, set to train on the grid on which this run's weights were learned."""
         config, stored = problem.config, self.summary["resolution"]
-        if stored is None:
-            return replace(problem, learned_factors=[1.0])
-        factor = max(stored["factors"])
-        if config.resolution is None and isinstance(method, methods.Auto | methods.Plain):
+        factors = [1.0] if stored is None else stored["factors"]
+        factor, earlier = max(factors), self.folder.read_config().get("resolution")
+        if (
+            stored
+            and config.resolution is None
+            and isinstance(method, methods.Auto | methods.Plain)
+        ):
             problem = problem.with_config(config := replace(config, resolution="auto"))
-        if config.resolution not in ("auto", factor):
+        same = ("auto", factor, earlier) if stored else ("auto", "full", None)
+        if config.resolution not in same or (stored and config.resolution is None):
             warn(
                 f"The weights of {self.folder.path} were learned at {grid_name(factor)}, and now "
                 "train on another grid, where they compute something else. To keep what they know, "
                 "leave out resolution and method."
             )
-        return replace(problem, learned_factors=stored["factors"])
+        return replace(problem, learned_factors=factors)
 
     def continued(self, problem: Problem) -> Problem:
         """Return `problem`, set to train on as this run did if its data looks the same."""

@@ -36,7 +36,7 @@ from coarsefine.tasks.pictures import previews
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.evaluation import Evaluator
 from coarsefine.training.events import Log
-from coarsefine.training.resolution import resolution_of, with_refiner
+from coarsefine.training.resolution import required_multiple, resolution_of, with_refiner
 from coarsefine.training.stages import StageController, TimedPlan
 from coarsefine.training.state import Learner, TrainingState
 
@@ -144,7 +144,8 @@ class Setup:
         )
         self._coarse_model: CoarseModel | None = None
         if plan.final.scored:
-            resolution = resolution_of(problem, plan.final)
+            multiple = required_multiple(self.replica, problem, plan.final.level)
+            resolution = replace(resolution_of(problem, plan.final), multiple=multiple)
             if (last := plan.intended[-1]).refines:
                 outputs = self.replica.head.output_at(problem.grid).shape[1]
                 resolution = with_refiner(resolution, problem, last.level, outputs)

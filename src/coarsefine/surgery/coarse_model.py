@@ -1,7 +1,8 @@
 """A model that stays on a coarse grid, as a module that takes and returns full-size samples."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import add
 from typing import Any, Self
 
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor, nn
 from coarsefine.grids.level import Grid, Level, Rule
 from coarsefine.grids.resample import interpolate, is_integer, resample_complete
 from coarsefine.grids.spacing import at_level
+from coarsefine.grids.windows import Region, box
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.memory_format import set_memory_format
+
+MARGIN = 16
+"""How far a refiner sees to each side."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Resolution:
     """How many times coarser than the samples the model's grid is, along each axis."""
     rule: Rule
     periodic: Sequence[int] = ()
+    multiple: int = 1
+    """The model takes only edges that are multiples of this."""
     output_scale: Sequence[float] | None = None
     """The targets' edges over the inputs', or None if the targets have no grid."""
     inputs: Sequence[Mapping[str, Any]] = field(default_factory=list)
@@ -59,6 +66,12 @@ class CoarseModel(nn.Module):
     def extra_repr(self) -> str:
         return f"factors={list(self.resolution.factors)}"
 
+    def without_refiner(self) -> "CoarseModel":
+        """Return a module around the same model, with no refiner."""
+        return CoarseModel(
+            self.coarse, replace(self.resolution, refiner=None, refiner_factors=None)
+        )
+
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         resolution = self.resolution
         given: dict[Any, Tensor] = dict(enumerate(inputs)) or dict(named)
@@ -68,27 +81,42 @@ class CoarseModel(nn.Module):
         if self.refiner is not None:
             [x] = given.values()
             x = self._restricted(x, _divided(full, resolution.refiner_factors or ()), "field")
-            return self._interpolated(self.refiner(self.refiner_inputs(x)), full)
-        grid = _divided(full, resolution.factors)
-        coarse = {key: self._restricted(x, grid, kinds.get(key)) for key, x in given.items()}
-        with at_level(full, Level(grid)):
-            output = self.coarse(*coarse.values()) if inputs else self.coarse(**coarse)
+            return self._interpolated(self._refined(self.refiner, self.refiner_inputs(x)), full)
+        output = self._coarse_output(given, kinds, full)
         if (scale := resolution.output_scale) is None:
             return output
         return self._interpolated(output, _divided(full, [1 / ratio for ratio in scale]))
 
     def refiner_inputs(self, inputs: Tensor) -> Tensor:
         """Return `inputs`, which are on the refiner's grid, with the coarse model's outputs."""
-        resolution, fine = self.resolution, tuple(inputs.shape[2:])
-        full = _divided(fine, [1 / factor for factor in resolution.refiner_factors or ()])
-        grid = _divided(full, resolution.factors)
-        with at_level(full, Level(grid)):
-            outputs = self.coarse(self._restricted(inputs, grid, "field"))
+        fine = tuple(inputs.shape[2:])
+        full = _divided(fine, [1 / factor for factor in self.resolution.refiner_factors or ()])
+        outputs = self._coarse_output({0: inputs}, {0: "field"}, full)
         return torch.cat([inputs, self._interpolated(outputs, fine)], 1)
 
-    def _restricted(self, x: Tensor, grid: Grid, kind: str | None) -> Tensor:
-        if kind not in ("field", "label map"):
-            return x
+    def _coarse_output(self, given: dict[Any, Tensor], kinds: dict[Any, str], full: Grid) -> Any:
+        """Run the model on its grid. If it takes only some sizes, pad to one and crop its maps."""
+        resolution = self.resolution
+        grid, multiple = _divided(full, resolution.factors), resolution.multiple
+        missing, inputs = [-edge % multiple for edge in grid], dict(given)
+        for key, kind in kinds.items():
+            if kind != "other":
+                coarse = self._restricted(given[key], grid, kind)
+                inputs[key] = _padded(coarse, [0] * len(grid), missing, resolution.periodic)
+        with at_level(full, Level(grid)):
+            output = self.coarse(*inputs.values()) if 0 in inputs else self.coarse(**inputs)
+        if not any(missing) or resolution.output_scale is None:
+            return output
+        region = Region([0] * len(grid), grid, tuple(map(add, grid, missing)))
+        return map_leaves(Tensor, lambda x: region.crop(x) if x.ndim > len(grid) else x, output)
+
+    def _refined(self, refiner: nn.Module, x: Tensor) -> Tensor:
+        """Run the refiner, which on a periodic axis also sees what lies past the end."""
+        grid, periodic = x.shape[2:], self.resolution.periodic
+        margins = [MARGIN * (axis in periodic) for axis in range(len(grid))]
+        return refiner(_padded(x, margins, margins, periodic))[box(margins, grid)]
+
+    def _restricted(self, x: Tensor, grid: Grid, kind: str) -> Tensor:
         rule = self.resolution.rule if kind == "field" else "decimate"
         return resample_complete(x, grid, rule, self.resolution.periodic).contiguous()
 
@@ -107,3 +135,17 @@ class CoarseModel(nn.Module):
 
 def _divided(grid: Grid, factors: Sequence[float]) -> Grid:
     return tuple(max(1, round(edge / factor)) for edge, factor in zip(grid, factors, strict=True))
+
+
+def _padded(
+    x: Tensor, before: Sequence[int], after: Sequence[int], periodic: Sequence[int]
+) -> Tensor:
+    """Return `x` with its last axes lengthened. Its outer cells repeat, unless an axis wraps."""
+    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+        if first or last:
+            edge = x.shape[place := axis - len(before)]
+            cells = torch.arange(-first, edge + last, device=x.device)
+            x = x.index_select(
+                place, cells % edge if axis in periodic else cells.clamp(0, edge - 1)
+            )
+    return x

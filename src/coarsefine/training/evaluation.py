@@ -25,7 +25,8 @@ from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.coarse_model import CoarseModel
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.norms import recalibrate
-from coarsefine.surgery.state import state_preserved
+from coarsefine.surgery.state import State, state_preserved
+from coarsefine.surgery.state_dicts import load_state
 from coarsefine.tasks.goal import Goal
 from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.outputs import main_output
@@ -91,6 +92,7 @@ class Evaluator:
         plan = Plan([Stage(Level(problem.grid), 1.0, batch_size)])
         self._controller = StageController(TimedPlan(plan), problem.config.budget, 1)
         self._coarse_model: CoarseModel | None = None
+        self._refined_model: CoarseModel | None = None
         self._other_stage: Stage | None = None
         self.goal: Goal | None = None
         """The option `stop_at`, once `check` has found the metrics' names."""
@@ -99,7 +101,14 @@ class Evaluator:
 
     def follow(self, controller: StageController, coarse_model: CoarseModel | None) -> None:
         """Take up a plan. If that stays on a coarse grid, `coarse_model` is what will be scored."""
-        self._controller, self._coarse_model = controller, coarse_model
+        self._controller, self._refined_model = controller, coarse_model
+        self._coarse_model = None if coarse_model is None else coarse_model.without_refiner()
+
+    def go_back_to(self, weights: State) -> None:
+        """Give what the user gets back the weights of an earlier evaluation."""
+        if not any(name.startswith("refiner.") for name in weights):
+            self._refined_model = self._coarse_model
+        load_state(self.model, weights)
 
     @property
     def stage(self) -> Stage:
@@ -109,7 +118,9 @@ class Evaluator:
     @property
     def coarse_model(self) -> CoarseModel | None:
         """The module around the model, unless the run is to end on the full grid."""
-        return self._coarse_model if self.stage.scored else None
+        if not self.stage.scored:
+            return None
+        return self._refined_model if self._controller.refines else self._coarse_model
 
     @property
     def model(self) -> nn.Module:

@@ -96,7 +96,9 @@ class Monitor:
         if evaluator.goal and evaluator.goal.is_met(metrics):
             return "stop_at"
         patience = self._problem.config.patience
-        if patience and evaluator.criterion and controller.is_at_last_level(state):
+        awaits_review = controller.plan[state.stage].reviewed and not controller.position.reviews
+        is_last = controller.is_at_last_level(state) and not awaits_review
+        if patience and evaluator.criterion and is_last:
             run.selection.count_final(evaluator.criterion.merit(metrics))
             if run.selection.stale >= patience:
                 return "patience"

@@ -1,10 +1,13 @@
 """From a plan that stays on a coarse grid to the description of what the user gets back."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from coarsefine.grids.level import Level, scaled
+from coarsefine.executors.replica import Replica
+from coarsefine.grids.level import MULTIPLES, Level, scaled
 from coarsefine.plan import Stage
 from coarsefine.surgery.coarse_model import Resolution
+from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem, target_deviations
 
 REFINER_WIDTHS = (16, 32, 64)
@@ -28,6 +31,20 @@ def resolution_of(problem: Problem, stage: Stage) -> Resolution:
         inputs=inputs if len(inputs) > 1 else [],
         tile=list(scaled(level.shape, level.grid, full)) if problem.train.patch else None,
     )
+
+
+def required_multiple(replica: Replica, problem: Problem, level: Level) -> int:
+    """Return what the model needs its edges to be multiples of, as a UNet may."""
+    batch = problem.preprocessor.inputs(problem.train.peek(1))
+    for multiple in MULTIPLES:
+        if any(edge % multiple for edge in level.shape):
+            break
+        grid = tuple(edge + multiple for edge in level.shape)
+        with suppress(Exception), replica.trial_step(no_grad=True):
+            output = main_output(batch.at(Level(grid)).call(replica.model.eval()))
+            if level.target_grid != level.grid or output.shape[-len(grid) :] == grid:
+                return multiple
+    return 1
 
 
 def with_refiner(

@@ -191,7 +191,7 @@ class StageController:
             ]
         else:
             position.current = [self._new_state(index, None)]
-        size = self.plan[index].batch_size
+        size = self._samples_of_step(index)
         if self.is_hurrying:
             return position.current
         if self._budget.timed:
@@ -212,12 +212,13 @@ class StageController:
             done = self.progress()
             last = len(self.plan) - 1 if why == "decision" else self.last_index
             position.ends[following - 1 : last] = [done] * (last - following + 1)
-            after = last if why == "decision" else len(self.plan)
+            moves_to_refiner = why == "patience" and following <= last and self.plan[last].refines
+            after = last if why == "decision" or moves_to_refiner else len(self.plan)
             if why == "callback" and not self.is_at_last_level(states[0]):
                 after = last
                 position.haste = max(1 + ROUNDING, (1 - done) / (LAST_STRETCH * done))
         position.steps += sum(state.steps for state in states)
-        position.seen += sum(state.steps * self.plan[state.stage].batch_size for state in states)
+        position.seen += sum(state.steps * self._samples_of_step(state.stage) for state in states)
         if any(state.steps for state in states):
             position.finished += states
         position.stage, position.begin = after, position.ends[following - 1]
@@ -232,7 +233,7 @@ class StageController:
         if state.stage == self.last_index:
             return left > ROUNDING or state.steps == 0
         # Looking a step ahead leaves the last step to the last stage, however few there are.
-        return left + ROUNDING >= self._share_of_step(self.plan[state.stage].batch_size)
+        return left + ROUNDING >= self._share_of_step(self._samples_of_step(state.stage))
 
     def count_step(self, state: StageState, now: float) -> None:
         """Count a step that ended at `now`."""
@@ -241,7 +242,7 @@ class StageController:
             share = self.position.haste * (now - self._last_time) / self._span
             state.used += share * self._part_of_pair(state) if self.concurrent else share
         else:
-            state.used = state.steps * self._share_of_step(self.plan[state.stage].batch_size)
+            state.used = state.steps * self._share_of_step(self._samples_of_step(state.stage))
         self._last_time = now
 
     def steps(self, state: StageState) -> int:
@@ -250,7 +251,7 @@ class StageController:
 
     def seen(self, state: StageState) -> int:
         """Return the samples that the model of a current stage has seen, in all stages."""
-        return self.position.seen + state.steps * self.plan[state.stage].batch_size
+        return self.position.seen + state.steps * self._samples_of_step(state.stage)
 
     def lr_progress(self, state: StageState, steps_ahead: float = 0) -> float:
         """Return a stage's place in the learning-rate schedule. Both of a pair span the pair.
@@ -258,7 +259,7 @@ class StageController:
         A model and its refiner each have a whole schedule.
         """
         stage = self.plan[state.stage]
-        ahead = steps_ahead * self._share_of_step(stage.batch_size)
+        ahead = steps_ahead * self._share_of_step(self._samples_of_step(state.stage))
         reached = self.position.begin + (state.used + ahead) / self._part_of_pair(state)
         first, last = 0.0, 1.0
         if stage.refines:
@@ -306,6 +307,11 @@ class StageController:
     def _part_of_pair(self, state: StageState) -> float:
         shares = [self.plan[other.stage].share for other in self.position.current]
         return self.plan[state.stage].share / sum(shares)
+
+    def _samples_of_step(self, index: int) -> int:
+        """Return what a stage's step counts towards an epoch. A refiner's counts as the model's."""
+        stage = self.plan[index]
+        return (self.plan.final if stage.refines else stage).batch_size
 
     def _share_of_time(self, now: float) -> float:
         return (now - self.schedule.first_second) / self._span

@@ -20,7 +20,6 @@ from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
-from coarsefine.surgery.state_dicts import load_state
 from coarsefine.training.checkpointer import Checkpointer, CheckpointStore
 from coarsefine.training.fast_paths import FastPaths
 from coarsefine.training.fusion import FusionPair
@@ -49,6 +48,7 @@ class Trainer:
         while not controller.finished:
             if controller.plan[controller.position.stage].refines and not controller.refines:
                 self._finish_model()
+                self.run_state.selection.stale = 0
             current = controller.begin(self.clock.broadcast(group))
             if any(stage.steps or controller.continues(stage) for stage in current):
                 self._hand_over(current)
@@ -191,7 +191,7 @@ class Trainer:
             if evaluator.criterion and selection.best_step is not None:
                 merit = self.problem.group.broadcast(evaluator.criterion.merit(metrics))
                 if selection.best_merit > merit:
-                    load_state(evaluator.model, selection.best_weights)
+                    evaluator.go_back_to(selection.best_weights)
                     (metrics, seen), step = self._score(), selection.best_step
             examples = evaluator.examples()
         if seen:

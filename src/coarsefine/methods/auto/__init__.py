@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from coarsefine.errors import CoarsefineError
-from coarsefine.grids.level import Level, grid_name
+from coarsefine.grids.level import Level, coarsened, grid_name
 from coarsefine.methods.auto import maps, samples
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import warn_full_size_only, why_rejected
@@ -47,6 +47,8 @@ class Auto:
             asked: float | None = max(learned)
         else:
             asked = None if isinstance(resolution, str) else resolution
+        if asked and coarsened(probe.full.grid, asked, 1, probe.spacing) == probe.full.grid:
+            asked = 1
         probe.checks_scale &= not probe.task.spatial  # A model of maps stays on one grid.
         found = take_fingerprint(probe, asked if asked != 1 else None)
         if asked and asked > 1 and found.must_stay_full:
@@ -57,10 +59,10 @@ class Auto:
         probe.checks_scale &= probe.scale_fault is None  # The plan will have only one grid.
         while True:
             decision = decide(found, resolution, asked)
-            stages = [stage for stage in (_tried(probe, one) for one in decision.stages) if stage]
-            if len(stages) == len(decision.stages):
-                return found, decision._replace(stages=stages)
-            failed = next(one.level for one in decision.stages if not _tried(probe, one))
+            tried = [_tried(probe, stage) for stage in decision.stages]
+            if None not in tried:
+                return found, decision._replace(stages=list(filter(None, tried)))
+            failed = decision.stages[tried.index(None)].level
             if asked and failed.grid == decision.grid.level.grid != probe.full.grid:
                 raise CoarsefineError(
                     f"resolution needs another factor: {why_rejected(probe, failed.shape)}"
