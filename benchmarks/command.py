@@ -35,7 +35,6 @@ BENCHMARKS = {
     "efficiency": Benchmark("efficiency", "the cost of a step, against a stock PyTorch loop"),
     "larger-batches": Benchmark("larger_batches", "quality with larger batches on coarse levels"),
     "large-samples": Benchmark("large_samples", "memory and start-up on huge data (needs Linux)"),
-    "darcy": Benchmark("darcy", "auto against plain, with a UNet on Darcy flow"),
     "papers": Benchmark("papers", "time to a target, for each paper's method"),
     "information": Benchmark("information", "what the simulated boxes hold at each resolution"),
     "ranks": Benchmark("parallel.ranks", "model fusion on one rank and on two", 2),

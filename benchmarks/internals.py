@@ -35,7 +35,6 @@ from coarsefine.grids.spacing import at_level
 from coarsefine.models import build as build_model
 from coarsefine.models.cosmoflow import MLPerfCosmoFlow
 from coarsefine.models.resnet import ResNet, layer_sizes
-from coarsefine.models.unet import UNet
 from coarsefine.optim.schedule import LONG_DECAY, lr_share
 from coarsefine.report.layers import pipeline_summaries
 from coarsefine.report.plots import COLOURS, GREY, png, styled

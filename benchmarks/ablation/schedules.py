@@ -80,7 +80,9 @@ class Bench:
 
     def __init__(self, name: str, setup: Setup, ordinary: Part) -> None:
         self._workload = WORKLOADS[name].shrunk() if setup.tiny else WORKLOADS[name]
-        self.loaded, self._ordinary = load(self._workload, setup), ordinary
+        is_deeper = self._workload.baselines["same-optimizer"].is_deeper
+        self.loaded = internals.with_network(load(self._workload, setup), is_deeper)
+        self._ordinary = ordinary
         self._prices_path = setup.results / "ablation-prices" / f"{name}.json"
         self._rounds = setup.size(PRICING_ROUNDS, tiny=1)
 

@@ -128,7 +128,7 @@ WORKLOADS = {
                     Setting(2e-2, 4, 850, 128, FIVE_LEVELS),
                     Setting(2e-2, 2, 350, flags="widths: [16, 32, 64, 128, 128]"),
                 ],
-                first_multiple=5,
+                first_multiple=20 / 9,
                 last_multiple=15,
             ),
             "expert": Baseline(

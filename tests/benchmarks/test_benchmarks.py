@@ -106,8 +106,13 @@ def test_the_stored_runs_are_read_without_data(name, say, tmp_path):
 @pytest.mark.parametrize("name", ["imagenette", "nuclei"])
 def test_scoreboard(name, tiny):
     found = tiny("scoreboard", "--workloads", name)[name]
-    assert found["adamw"]["setting"]["steps"] == 6 and 0 <= found["adamw_by_steps"]["6"] <= 1
+    assert found["adamw"]["setting"]["steps"] == 6 and 0 <= found["convergence"]["6"] <= 1
     assert len(found["total_gain"]["seeds"]) == len(found["method_gain"]["seeds"]) == 1
+
+
+def test_a_scoreboard_row_with_an_expert(tiny):
+    found = tiny("scoreboard", "--workloads", "darcy-flow")["darcy-flow"]
+    assert len(found["expert_gain"]["seeds"]) == 1 and found["grids"] == ["full"]
 
 
 @pytest.mark.parametrize("name", ["solar", "denoise", "fine-tuning", "heart", "neuron"])
@@ -196,11 +201,6 @@ def test_large_samples(tiny, monkeypatch):
 def test_a_commands_memory_is_measured(tmp_path, capfd):
     found = large_samples.measured(tmp_path, "--help")
     assert 0 <= found["own_gb"] <= found["resident_gb"] and found["resident_gb"] > 0
-
-
-def test_darcy(tiny):
-    errors = tiny("darcy")["relative_error"]
-    assert list(errors) == ["plain", "auto"] and all(0 < error < 5 for [error] in errors.values())
 
 
 def test_information(tiny):

@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from helpers import bright_or_dark, pooled, waves
+from helpers import bright_or_dark, mask_folders, pooled, waves
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
@@ -137,3 +137,21 @@ def test_a_resumed_comparison_keeps_the_chosen_rate_and_batch_size(tmp_path, mon
     del first["usual"]  # As in a released record.
     (tmp_path / "compare.json").write_text(json.dumps(first))
     assert len(compare(tries=[], out=tmp_path, lr=2e-4).data["trials"]) == len(first["trials"])
+
+
+def test_a_method_that_stays_coarse_is_also_raced_against_plain_on_its_grid():
+    result = compare(methods=["auto"], resolution=2, tries=[], optimizer="adamw")
+    coarse = {t["arm"] for t in result.data["trials"] if t["resolution"]}
+    assert coarse == {"auto", "plain-at-2"} and set(result.data["arms"]) == coarse | {"plain"}
+    ratios = [entry["speedup"] for entry in result.data["speedups"]]
+    assert len(ratios) == 2 and result.expert_gain == {"auto": min(ratios)}
+    assert "Against an expert" in str(result)
+
+
+def test_a_resumed_comparison_keeps_its_augmentation(run, tmp_path):
+    mask_folders(tmp_path / "data")
+    command = (
+        "compare data --seconds 0.05 --seeds 1 --tries [] --ladder 2 --optimizer adamw --out c"
+    )
+    first = run(f"{command} --flip --shift 0.25")
+    assert run(command) == first

@@ -72,7 +72,7 @@ def test_nan_stops_the_run_and_keeps_a_good_checkpoint(tmp_path):
     with pytest.raises(cf.DivergedError, match=r"step 6, in stage 3 of 5 \(16×16\).*checkpoint"):
         fit(model, DATA, loss=loss_that(lambda value: value * torch.nan, 5), **options)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
-    assert "stage 2 of 6" in (tmp_path / "report.html").read_text()
+    assert "stage 3 of 5" in (tmp_path / "report.html").read_text()
     assert fit(flat(), DATA, resume=True, **options).steps == 20
     assert events(tmp_path, "resume")[0]["step"] == 5
 

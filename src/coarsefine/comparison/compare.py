@@ -73,7 +73,7 @@ class Comparison:
 
 def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recipe, CompareOptions]:
     """Return both with the choices that a stored comparison made, or that `tries` implies."""
-    stored = _stored_choices(recipe, options)
+    stored = choices_on_record(recipe, options)
     if tries_set(options.tries, "lr"):  # As with the option lr, such rates were chosen for AdamW.
         recipe = recipe.filled_in({"optimizer": "adamw"})
     chosen = "optimizer", "loss", "average", "resolution"
@@ -83,7 +83,8 @@ def with_settled_choices(recipe: Recipe, options: CompareOptions) -> tuple[Recip
     return recipe, options.filled_in({"widening": stored.get("widening", DEFAULT_WIDENING)})
 
 
-def _stored_choices(recipe: Recipe, options: CompareOptions) -> dict[str, Any]:
+def choices_on_record(recipe: Recipe, options: CompareOptions) -> dict[str, Any]:
+    """Return what the comparison that is being resumed chose for options that may be left out."""
     group = process_group(recipe.tuning_or_default)
     group.run_on_leader(lambda: check_folder(options.out))
     if options.overwrite:
@@ -175,7 +176,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
             methods[name], resolutions[name] = Plain(), factor
             usual[name] = next(usual[arm] for arm in resolutions)
     if recipe.batch_size is None:  # The default may rest on a timing.
-        for name, size in _stored_choices(recipe, options).get("batch_sizes", {}).items():
+        for name, size in choices_on_record(recipe, options).get("batch_sizes", {}).items():
             if name in usual:
                 usual[name] = replace(usual[name], batch_size=size)
     metric = options.metric or metrics[0]

@@ -133,7 +133,10 @@ def stored_choices(out: str | Path | None, tries_set_sizes: bool) -> dict[str, A
     stored = migrate_comparison(read_json(path, FORMAT_VERSION), tries_set_sizes)
     setup, usual = stored["setup"], stored["usual"]
     optimizer = setup["optimizer"].lower()
+    augment = {} if setup["Augment"] == "not used" else json.loads(setup["Augment"])
     return {
+        "flip": bool(augment.get("flip")),
+        "shift": augment.get("shift", 0.0),
         "optimizer": optimizer if optimizer in OPTIMIZERS else None,
         "loss": setup["built-in loss"],
         "average": setup["average"],

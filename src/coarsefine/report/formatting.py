@@ -99,7 +99,7 @@ def grid_table(grids: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]
         ]
         for one in grids
     ]
-    return ["Grid", "Factor", "A step on whole samples", "Cost", bound], rows
+    return ["Grid", "Factor", "An ordinary step", "Cost", bound], rows
 
 
 def byte_size(count: float) -> str:
