@@ -18,7 +18,7 @@ CHANGED = {
     "planning.recipe.LATE_DECAY": (0.9, 0.2),
     "planning.batch_size.WINDOWS": 3,
     "planning.batch_size._size_by_cells": lambda problem: 3,
-    "methods.counts_windows": lambda method, problem: not problem.objective.spec.is_restoration,
+    "methods.counts_windows": lambda method, problem, *_: not problem.objective.spec.is_restoration,
 }
 
 

@@ -64,10 +64,11 @@ def resolve(method: str | Mapping[str, Any] | Method, known: dict[str, Any] = ME
     return method
 
 
-def counts_windows(method: Method, problem: Problem) -> bool:
-    """Return whether the method's batch size is a number of windows."""
+def counts_windows(method: Method, problem: Problem, resolution: str | float = "full") -> bool:
+    """Return whether the method is probed on windows, as it may never train on whole samples."""
     if isinstance(method, Auto):
-        return problem.task.tied_to_cells or (problem.task.spatial and problem.config.budget.timed)
+        has_small_steps = problem.config.budget.timed or resolution != "full"
+        return problem.task.tied_to_cells or (problem.task.spatial and has_small_steps)
     return isinstance(method, Windows)
 
 

@@ -90,6 +90,7 @@ def render(events: list[Event], title: str) -> str:
             for stage, preview in zip(start["plan"], start["previews"], strict=True)
             if not stage.get("is_fallback")
         },
+        batch_sizes=[one["batch_size"] for one in start["plan"] if not one.get("is_fallback")],
         decisions=select(events, "decision"),
         seen=inspection(events),
         early=early_quality(events),

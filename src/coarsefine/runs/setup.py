@@ -59,7 +59,9 @@ class Setup:
         self.executor = _make_executor(model, problem, method)
         self.replica = self.executor.replica
         if stored is None:
-            windows = group.run_on_leader(lambda: methods.counts_windows(method, problem))
+            windows = group.run_on_leader(
+                lambda: methods.counts_windows(method, problem, self._resolution)
+            )
             usual, reason = group.run_on_leader(lambda: usual_batch_size(problem, self.replica))
             self.batch_sizes = choose_batch_sizes(problem, windows, usual)
             if given_batch_size(problem) is None and not windows:
