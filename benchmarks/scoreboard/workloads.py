@@ -100,7 +100,7 @@ WORKLOADS = {
                     Setting(1e-2, 2, 440, 48, FIVE_LEVELS),
                     Setting(1e-2, 2, 105, 80, FIVE_LEVELS),
                 ],
-                first_multiple=4,
+                first_multiple=20 / 3,
                 last_multiple=10,
             ),
             "expert": Baseline(
@@ -172,9 +172,9 @@ WORKLOADS = {
         "Flowers, 320 px",
         "flowers",
         "accuracy",
-        target=None,
+        target=0.85,
         doublings=2,
-        first_seconds=45,
+        first_seconds=60,
         baselines={
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2], {32: 620, 16: 1070, 64: 330, 128: 170}),
