@@ -100,7 +100,7 @@ WORKLOADS = {
                     Setting(1e-2, 2, 440, 48, FIVE_LEVELS),
                     Setting(1e-2, 2, 105, 80, FIVE_LEVELS),
                 ],
-                first_multiple=20 / 3,
+                first_multiple=40 / 9,
                 last_multiple=10,
             ),
             "expert": Baseline(
