@@ -44,6 +44,7 @@ from coarsefine.runtime.devices import choose_device, device_name, has_bfloat16
 from coarsefine.runtime.distributed import world
 from coarsefine.runtime.process import process_tuned
 from coarsefine.surgery.cuts import Chain
+from coarsefine.surgery.memory_format import crashes_channels_last
 from coarsefine.tasks.restoration.corruption import Corruption
 
 

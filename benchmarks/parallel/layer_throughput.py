@@ -9,11 +9,11 @@ from argparse import ArgumentParser, Namespace
 import torch
 
 import coarsefine as cf
-from benchmarks.internals import Loaded, with_data, world
+from benchmarks.internals import Loaded, crashes_channels_last, with_data, world
 from benchmarks.parallel import torch_loops
 from benchmarks.parallel.training import add_workload_arguments, chosen_workload, events, train
 from benchmarks.records import spread
-from benchmarks.run_setup import Setup
+from benchmarks.run_setup import MissingRequirementError, Setup
 
 ROUNDS, SECONDS, BATCH = 5, 4, 32
 
@@ -55,6 +55,8 @@ def one_round(work: Loaded, budget: float, seed: int) -> dict:
 
 def run(setup: Setup, args: Namespace) -> dict:
     work = chosen_workload(setup, args, mixed_precision=False)  # torch's loops are in float32.
+    if crashes_channels_last(work.model(0)):
+        raise MissingRequirementError("a wider model: torch's loops would crash on this one")
     work = with_data(work, val=tuple(part[:BATCH] for part in work.data.val))
     count, budget = setup.size((ROUNDS, SECONDS), tiny=(1, 0.05))
     rounds = [one_round(work, budget, seed) for seed in range(count)]

@@ -7,7 +7,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from benchmarks.command import main
 
-SMALL = "--options={model: cifar-resnet, model_options: {depth: 8, width: 4}}"
+SMALL = "--options={model: cifar-resnet, model_options: {depth: 8, width: 8}}"
 ARMS = "serial", "the first stage frozen", "serial on every rank", "{}", "{coupling: penalty}"
 OPTIONS = {
     "ranks": [],
