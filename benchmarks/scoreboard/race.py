@@ -16,6 +16,7 @@ RATIO, MOST_RUNGS = 1.5, 3
 TIMING_SECONDS = 15.0
 LONG_RUN, COMPILED_SECONDS = 300.0, 120.0
 """A baseline that needs this long is also timed with compiled steps, in one run of this length."""
+NOISY_SEEDS = 5
 
 
 class Race:
@@ -23,6 +24,8 @@ class Race:
         self.runs, self.workload = runs, runs.workload
         self._sign = -1 if self.workload.metric == "mse" else 1
         self.seeds = runs.setup.seeds
+        if self.workload.is_noisy:
+            self.seeds = runs.setup.size(tuple(range(NOISY_SEEDS)), tiny=self.seeds)
         self._rungs = runs.setup.size(MOST_RUNGS, tiny=0)
         self._timing_seconds = runs.setup.size(TIMING_SECONDS, tiny=TINY_SECONDS)
 
@@ -37,10 +40,11 @@ class Race:
                     self.convergence()
                 for seed in seeds:
                     self.steps_to_target(arm, seed)
-        for seed in seeds:
+        measure = self.loss_at_equal_time if self.workload.is_noisy else self.seconds_to_target
+        for seed in self.seeds if self.workload.is_noisy else seeds:
             for arm in [*baselines, "product"] if "product" in arms else baselines:
                 with suppress(MissingRunError):
-                    self.seconds_to_target(arm, seed)
+                    measure(arm, seed)
 
     def best_setting(self, arm: str) -> Setting:
         """Return the best of a baseline's tries, which run with a seed of their own."""
@@ -91,14 +95,20 @@ class Race:
         compiled = self._priced(steps, timing)
         return Bounds(min(eager.low, compiled.low), min(eager.high, compiled.high))
 
+    def loss_at_equal_time(self, arm: str, seed: int) -> float:
+        seconds = self.workload.first_seconds
+        if arm == "product":
+            return self.runs.result(Job(arm, seed, seconds=seconds)).loss
+        return self.runs.result(Job.of(arm, seed, self.best_setting(arm), seconds=seconds)).loss
+
     def gain(self, baseline: str, seed: int, arm: str = "product") -> Bounds:
         theirs, ours = (self.seconds_to_target(name, seed) for name in (baseline, arm))
         return Bounds(theirs.low / ours.high, theirs.high / ours.low if ours.low else math.inf)
 
     def final_grids(self) -> list[str]:
         """Return the grids at which the product's runs ended."""
-        results = (result for job, result in self.runs.stored().items() if job.arm == "product")
-        return sorted({result.grid for result in results})
+        stored = self.runs.stored().items()
+        return sorted({one.grid for job, one in stored if job.arm == "product" and not job.flags})
 
     def _priced(self, steps: Bounds, timing: Job) -> Bounds:
         timed = self.runs.result(timing)

@@ -56,6 +56,8 @@ class Result:
     processor: str = ""
     grid: str = ""
     """The one at which the run ended."""
+    loss: float = math.nan
+    """On the held-out samples."""
 
     @property
     def seconds(self) -> float:
@@ -131,7 +133,7 @@ class Runs:
         if arm.method != "plain":
             options["method"] = {"name": arm.method, **_flags(job)}
         elif job.crop and self._loaded.recipe.patch:
-            slices = self.workload.slices
+            slices = _flags(job).get("slices", self.workload.slices)
             options["patch"] = (job.crop, job.crop, slices) if slices else job.crop
         elif job.crop:
             options["method"] = cf.Windows(job.crop)
@@ -160,7 +162,8 @@ class Runs:
         except cf.DivergedError:
             return Result(math.nan, 0)
         quality = math.nan if only_timed else round(run.metrics[self.workload.metric], 5)
-        result = Result(quality, run.steps, grid=_grid_text(run.summary["resolution"]))
+        loss = math.nan if only_timed else round(run.metrics["loss"], 5)
+        result = Result(quality, run.steps, grid=_grid_text(run.summary["resolution"]), loss=loss)
         if job.steps:
             return result
         in_stages = sum(stage["seconds"] for stage in run.summary["stages"])

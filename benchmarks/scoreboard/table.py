@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.internals import COLOURS, GREY, Bounds, median, png, styled
-from benchmarks.records import MissingRunError, markdown_table
+from benchmarks.records import MissingRunError, markdown_table, spread
 from benchmarks.scoreboard.race import Race
 
 GAINS = {
@@ -32,6 +32,10 @@ def figures(race: Race) -> dict:
         with suppress(MissingRunError):
             seconds = over_seeds([race.seconds_to_target(arm, seed) for seed in seeds])
             found.setdefault(arm, {})["seconds"] = seconds
+        if workload.is_noisy:
+            with suppress(MissingRunError):
+                losses = spread([race.loss_at_equal_time(arm, seed) for seed in seeds])
+                found.setdefault("losses", {})[arm] = losses
     same = "same-optimizer" if workload.optimizer == "muon" else "adamw"
     for gain, baseline in {"total_gain": "adamw", "method_gain": same, "peer_gain": "timm"}.items():
         if baseline in workload.baselines:
@@ -64,9 +68,12 @@ def markdown(found: dict) -> str:
     header = ["Workload", "Target", "Full resolution", "coarsefine", "Its last grid"]
     header += [label.capitalize() for label in GAINS.values()]
     lines = [markdown_table(header, rows)]
-    if missing := [name for name, row in found.items() if row not in _measured(found)]:
+    if missing := [name for name, row in found.items() if not {"losses", "method_gain"} & {*row}]:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
     for name, row in found.items():
+        for arm, losses in row.get("losses", {}).items():
+            text = "{median:.3f} ({least:.3f} to {most:.3f})".format(**losses)
+            lines.append(f"\n{name}: at equal time, {arm} has a held-out loss of {text}.")
         if "peer_gain" in row:
             seconds = bounds_text(row["timm"]["seconds"]["median"], 0)
             lines.append(f"\n{name}: {with_seeds(row['peer_gain'])} over timm's {seconds} s.")

@@ -15,7 +15,7 @@ class Setting(NamedTuple):
     crop: int = 0
     """The edge of its random crops, or of its patches if the samples differ in size."""
     flags: str = ""
-    """For `timm_run.py`. Or else options of the method, `widths` or `resolution`, as YAML."""
+    """For `timm_run.py`. Or as YAML: a method's options, `widths`, `resolution` or `slices`."""
 
 
 class Baseline(NamedTuple):
@@ -57,6 +57,10 @@ class Workload:
     slices: int = 0
     """The depth of a baseline's patches, for volumes of a few thick slices."""
     target_arm: str = "adamw"
+    is_noisy: bool = False
+    """Whether its metric moves more between seeds than doubling a budget adds. Then it gets no
+    ratio, and the arms' held-out losses are compared after `first_seconds`.
+    """
 
     def shrunk(self) -> "Workload":
         """Return it at the tiny size: one short try for each baseline."""
@@ -92,7 +96,7 @@ WORKLOADS = {
         "dice",
         target=0.9,
         doublings=0,
-        first_seconds=30,
+        first_seconds=45,
         baselines={
             "same-optimizer": Baseline(
                 [
@@ -105,9 +109,11 @@ WORKLOADS = {
             ),
             "expert": Baseline(
                 [
-                    *around([5e-3, 1e-2, 2e-2], {2: 300, 1: 480}, 32),
-                    Setting(1e-2, 2, 480, 32, FIVE_LEVELS),
+                    *around([1e-2, 2e-2, 4e-2], {2: 460, 1: 760, 4: 240}, 32, "slices: 16"),
+                    Setting(2e-2, 2, 180, 32, "slices: 16, widths: [16, 32, 64, 128]"),
+                    Setting(2e-2, 2, 240, 32, f"resolution: 2, {FIVE_LEVELS}"),
                 ],
+                first_multiple=1.5,
                 resolution=4,
             ),
         },
@@ -119,7 +125,7 @@ WORKLOADS = {
         "mean_iou",
         target=0.52,
         doublings=0,
-        first_seconds=30,
+        first_seconds=45,
         baselines={
             "same-optimizer": Baseline(
                 [
@@ -148,7 +154,7 @@ WORKLOADS = {
         "mse",
         target=round(0.03**2 * DARCY_MEAN_SQUARE, 6),
         doublings=0,
-        first_seconds=10,
+        first_seconds=15,
         baselines={
             "same-optimizer": Baseline(
                 [
@@ -174,7 +180,7 @@ WORKLOADS = {
         "accuracy",
         target=0.85,
         doublings=2,
-        first_seconds=60,
+        first_seconds=80,
         baselines={
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2], {32: 620, 16: 1070, 64: 330, 128: 170}),
@@ -217,19 +223,18 @@ WORKLOADS = {
         "Solar cells, 300 px",
         "solar",
         "balanced_accuracy",
-        target=0.74,
+        target=None,
         doublings=1,
         first_seconds=45,
         baselines={
             "adamw": Baseline(
-                around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}),
-                0.75,
-                is_deeper=True,
+                around([3e-5, 1e-4, 3e-4, 1e-3], {32: 1200, 16: 2300, 64: 620}), is_deeper=True
             ),
             "same-optimizer": Baseline(
                 around([1e-3, 3e-3, 9e-3], {32: 300, 16: 540, 64: 160}), is_deeper=True
             ),
         },
+        is_noisy=True,
     ),
     "ecg": Workload(
         "ECG, 8,192 samples",

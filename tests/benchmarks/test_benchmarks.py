@@ -94,6 +94,8 @@ def test_the_stored_runs_give_the_published_gains(say, tmp_path):
         assert all(gain in page for gain in gains)
     gains = re.findall(r"\| (?:mrmf|mge) (.*)", papers)
     assert len(gains) == 4 and all(gain in MANUAL for gain in gains)
+    curves = re.findall(r"\S+ in \d+ s \(.*?\)", say("budgets", "--table"))
+    assert len(curves) == 12 and all(cell in MANUAL for cell in curves)
 
 
 @pytest.mark.parametrize("name", ["ablation", "work-units", "monai"])
@@ -115,7 +117,19 @@ def test_a_scoreboard_row_with_an_expert(tiny):
     assert len(found["expert_gain"]["seeds"]) == 1 and found["grids"] == ["full"]
 
 
-@pytest.mark.parametrize("name", ["solar", "denoise", "fine-tuning", "heart", "neuron"])
+def test_a_noisy_row_compares_losses_and_gives_no_ratio(tiny):
+    found = tiny("scoreboard", "--workloads", "solar")["solar"]
+    assert set(found["losses"]) == {"adamw", "same-optimizer", "product"}
+    assert all(loss["median"] > 0 for loss in found["losses"].values())
+    assert not any(name.endswith("_gain") for name in found)
+
+
+def test_budgets(tiny):
+    first, second = tiny("budgets", "--workloads", "darcy-flow")["darcy-flow"]["curve"]
+    assert second["seconds"] == 3 * first["seconds"] and second["quality"] > 0
+
+
+@pytest.mark.parametrize("name", ["denoise", "fine-tuning", "heart", "neuron"])
 def test_the_other_workloads_train(name, tmp_path):
     board = runs.Runs(name, WORKLOADS[name], Setup.tiny_in(tmp_path), ["steps"])
     result = board.result(runs.Job.of("adamw", 0, board.workload.baselines["adamw"].tries[0], 1))
@@ -147,7 +161,7 @@ def test_timm_is_given_a_setting_and_its_accuracy_is_read(tmp_path, monkeypatch,
     setup = Setup.tiny_in(tmp_path)
     board = runs.Runs("imagenette", WORKLOADS["imagenette"], setup, ["steps"], timm=tmp_path)
     job = runs.Job("timm", 0, lr=0.02, batch_size=64, flags="--first-size 96", steps=40)
-    assert board.result(job) == runs.Result(0.75, 40)
+    assert (board.result(job).quality, board.result(job).steps_taken) == (0.75, 40)
     assert "--lr 0.02" in " ".join(flags) and "--train-img-sizes 96 128" in " ".join(flags)
 
 

@@ -9,7 +9,7 @@ import coarsefine as cf
 from coarsefine import models
 from coarsefine.io.description import Description
 from coarsefine.models.restorers import pixel_shuffle
-from coarsefine.tasks.labels import Classification
+from coarsefine.tasks.labels import Classification, Segmentation
 from coarsefine.tasks.values import Regression
 
 
@@ -56,6 +56,22 @@ def test_the_resnet_strides_early_on_a_long_signal_and_sees_a_third_of_it(length
     assert model.stem(signal).shape[-1] <= length / 4
     reached = model.stages(model.stem(signal)).isnan()[0, 0]
     assert reached.sum() >= 10 and len(reached) == 32
+
+
+@pytest.mark.parametrize(
+    ("grid", "spacing", "may_stay_coarse", "widths"),
+    [
+        ([256, 256], None, True, [16, 32, 64, 128]),
+        ([256, 256], None, False, [8, 16, 32, 64, 128, 128]),
+        ([128, 128, 96], None, True, [8, 16, 32, 64]),
+        ([128, 128, 96], None, False, [8, 16, 32, 64, 128]),
+        ([128, 128, 8], [1, 1, 6], True, [16, 32, 64, 128]),
+        ([48, 48, 32], None, True, [16, 32, 64, 128]),
+    ],
+)
+def test_the_widths_of_the_unet(grid, spacing, may_stay_coarse, widths):
+    data = Description(Segmentation(classes=2), [1, *grid], grid, spacing=spacing)
+    assert models.design(None, data, {}, may_stay_coarse)["options"]["widths"] == widths
 
 
 def test_a_large_image_gets_a_longer_first_stride():

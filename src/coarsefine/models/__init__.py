@@ -129,11 +129,12 @@ def _size_options(
         return {"dims": len(grid), "outputs": data.outputs, "scale": scale}
     if name == "unet":
         is_thick = data.spacing and max(data.spacing) >= THICK * min(data.spacing)
+        is_volume = len(grid) == 3 and not is_thick
         return {
             **({"spacing": data.spacing} if is_thick else {}),
             "dims": len(grid),
             "outputs": data.outputs,
-            "widths": unet_widths(max(2, halvings + 1), data.outputs, may_stay_coarse),
+            "widths": unet_widths(max(2, halvings + 1), data.outputs, may_stay_coarse, is_volume),
             "scale": [t / g for t, g in zip(data.target_shape[-len(grid) :], grid, strict=True)],
         }
     options: dict[str, Any] = {"grid": grid, "outputs": data.outputs}

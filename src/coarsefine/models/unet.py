@@ -17,12 +17,16 @@ THICK = 2
 """An axis whose cells are so many times longer than the finest is neither filtered nor halved."""
 
 
-def unet_widths(levels: int, outputs: int, may_stay_coarse: bool) -> list[int]:
-    """Return the widths of the default network, for samples that have room for so many levels."""
-    if may_stay_coarse or levels <= len(WIDTHS):
+def unet_widths(levels: int, outputs: int, may_stay_coarse: bool, is_volume: bool) -> list[int]:
+    """Return the widths of the default network, for samples that have room for so many levels.
+
+    A coarse grid needs only four. With the costly kernels of a volume they are still narrow.
+    """
+    if levels <= len(WIDTHS) or (may_stay_coarse and not is_volume):
         return list(WIDTHS[:levels])
     narrowest = DEEP_WIDTHS[0] if outputs <= WIDTHS[0] else WIDTHS[0]
-    return [max(narrowest, width) for width in DEEP_WIDTHS[:levels]]
+    widths = DEEP_WIDTHS[: len(WIDTHS) if may_stay_coarse else levels]
+    return [max(narrowest, width) for width in widths]
 
 
 class UNet(nn.Module):
