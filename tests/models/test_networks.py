@@ -66,7 +66,8 @@ def test_the_resnet_strides_early_on_a_long_signal_and_sees_a_third_of_it(length
         ([128, 128, 96], None, True, [8, 16, 32, 64]),
         ([128, 128, 96], None, False, [8, 16, 32, 64, 128]),
         ([128, 128, 8], [1, 1, 6], True, [16, 32, 64, 128]),
-        ([48, 48, 32], None, True, [16, 32, 64, 128]),
+        ([64, 64, 64], None, True, [8, 16, 32, 64]),
+        ([32, 32, 32], None, True, [16, 32, 64]),
     ],
 )
 def test_the_widths_of_the_unet(grid, spacing, may_stay_coarse, widths):

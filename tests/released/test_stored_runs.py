@@ -1,9 +1,12 @@
 """Unfinished runs of release 0.1.0 resume to the weights that it reached, and then open."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+import yaml
+from safetensors.torch import load_file
 from stored_runs import (
     COMMAND_DATA,
     NAMES,
@@ -11,6 +14,7 @@ from stored_runs import (
     STORED,
     assert_resumes_as_released,
     events,
+    resume,
 )
 
 from coarsefine.cli.main import main
@@ -60,3 +64,27 @@ def test_every_stored_run_is_listed_and_stands_where_it_was_meant_to():
     assert events(runs / "mrmf", "stage")[-1]["model"] == "dense"
     for coupling in ("streaming", "augmented-lagrangian"):
         assert events(runs / coupling, "stage")[-1]["coupling"] == coupling
+
+
+def copied(name, folder):
+    """Returns a folder of stored runs that has a copy of one, and that run's config."""
+    shutil.copytree(STORED / "runs" / name, folder / "runs" / name)
+    shutil.copytree(STORED / "data", folder / "data")
+    return folder, folder / "runs" / name / "config.yaml"
+
+
+def test_an_edited_config_does_not_change_a_resumed_run(tmp_path):
+    stored, config = copied("plain", tmp_path / "stored")
+    edits = {"seed": 5, "clip": 1e-6, "average": True}
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | edits))
+    weights = load_file(resume("plain", tmp_path, stored) / "model.safetensors")
+    for name, expected in load_file(STORED / "finished" / "plain.safetensors").items():
+        np.testing.assert_allclose(weights[name], expected, atol=1e-4)
+
+
+def test_a_run_that_died_before_its_first_checkpoint_keeps_its_options(tmp_path):
+    stored, config = copied("plain", tmp_path / "stored")
+    config.with_name("checkpoint.pt").unlink()
+    summary = json.loads((resume("plain", tmp_path, stored) / "summary.json").read_text())
+    assert summary["model"]["options"]["widths"] == [2, 3]
+    assert summary["budget"] == {"unit": "epochs", "amount": 12}

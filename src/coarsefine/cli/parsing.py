@@ -51,6 +51,10 @@ def parse(name: str, argv: list[str]) -> tuple[list[Path | None], dict[str, Any]
         unused = flags_of(RunOptions) if name == "plan" else {}
         read = _read(Path(config), {*known, *unused}, given)
         given = _over({key: read[key] for key in read if key in known}, given)
+    if name == "train" and given.get("resume") and "out" in given:
+        stored = Path(str(given["out"]), "config.yaml").expanduser()
+        if _died_before_checkpoint(stored):  # Otherwise the checkpoint has the run's options.
+            given = _over(_read(stored, known, given), given)
     values = {key: _checked(parser, paths, known[key], value) for key, value in given.items()}
     if command.needs_out and "out" not in values:
         raise CoarsefineError(f"{name} needs --out, to say where its results go.")
@@ -158,6 +162,12 @@ def _is_in_run_folder(path: Path) -> bool:
     """Return whether a file is a run's config.yaml, whatever it says of itself."""
     others = "events.jsonl", "checkpoint.pt", "summary.json", "model.safetensors"
     return path.name == "config.yaml" and sum(path.with_name(n).exists() for n in others) > 1
+
+
+def _died_before_checkpoint(config: Path) -> bool:
+    """Return whether a run wrote this config.yaml, and has saved nothing else to resume from."""
+    later = [*config.parent.glob("checkpoint*"), *config.parent.glob("summary.json")]
+    return config.is_file() and not later
 
 
 def _check_spaces(raw: bytes, path: Path) -> None:

@@ -52,7 +52,7 @@ def evaluate(
     preprocessor = replace(trained.preprocessor, fills_missing=catalogue.missing)
     corruption = trained.data.corruption
     samples: Samples
-    if catalogue.for_patches:
+    if catalogue.patches:
         cases = open_cases(data, split, None)
         samples = PatchSamples(cases, tuple(trained.data.input_shape[1:]), catalogue.missing)
         trained.check_scale((case.name, case.inputs) for case in cases[:CHECKED_SAMPLES])

@@ -87,7 +87,7 @@ class TrainedRun:
             options["task"] = data.task_name
         reading = data.reading(ReadOptions(**options))
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
-        split = StoredSplit(folder, summary["data"])
+        split = StoredSplit(folder)
         return cls(model.to(where).eval(), data, reading, preprocessor, batch_size, split)
 
     def with_missing_cells(self) -> "TrainedRun":

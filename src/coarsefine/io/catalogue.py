@@ -69,10 +69,6 @@ class Catalogue(ReadSettings):
     """Files that hold some of the values, and may lie outside the data's folder."""
 
     @property
-    def for_patches(self) -> bool:
-        return self.patches
-
-    @property
     def validation(self) -> str | None:
         """The name of the data's own validation split, if it has one."""
         return next((split for split in ("val", "test") if split in self.parts), None)

@@ -20,13 +20,13 @@ THICK = 2
 def unet_widths(levels: int, outputs: int, may_stay_coarse: bool, is_volume: bool) -> list[int]:
     """Return the widths of the default network, for samples that have room for so many levels.
 
-    A coarse grid needs only four. With the costly kernels of a volume they are still narrow.
+    A coarse grid needs only four. A volume's kernels cost more, so four already count as deep.
     """
-    if levels <= len(WIDTHS) or (may_stay_coarse and not is_volume):
+    levels = min(levels, len(WIDTHS)) if may_stay_coarse else levels
+    if levels < len(WIDTHS) or (levels == len(WIDTHS) and not is_volume):
         return list(WIDTHS[:levels])
     narrowest = DEEP_WIDTHS[0] if outputs <= WIDTHS[0] else WIDTHS[0]
-    widths = DEEP_WIDTHS[: len(WIDTHS) if may_stay_coarse else levels]
-    return [max(narrowest, width) for width in widths]
+    return [max(narrowest, width) for width in DEEP_WIDTHS[:levels]]
 
 
 class UNet(nn.Module):

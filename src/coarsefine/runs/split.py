@@ -76,7 +76,6 @@ class StoredSplit:
     """A run's split, for reading its data again."""
 
     folder: RunFolder
-    description: object = None
     is_resumed: bool = False
 
     def record(self, splitter: Splitter) -> SplitRecord | None:

@@ -47,6 +47,9 @@ def description_from(
     }
     given = pinned | config | pinned  # The method comes first in a config.yaml.
     left_open = [name for name in chosen if given.get(name) is None]
+    # The file may have been edited, so it only tells which of these options were given.
+    given |= {name: chosen[name] for name in OPTIONS_IN_IDENTITY}
+    given["ignore_index"] = identity["ignore_index"]
     return {
         "observed": {
             name: value
