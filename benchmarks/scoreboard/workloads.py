@@ -110,6 +110,7 @@ WORKLOADS = {
             "expert": Baseline(
                 [
                     *around([1e-2, 2e-2, 4e-2], {2: 460, 1: 760, 4: 240}, 32, "slices: 16"),
+                    Setting(5e-3, 2, 460, 32, "slices: 16"),
                     Setting(2e-2, 2, 180, 32, "slices: 16, widths: [16, 32, 64, 128]"),
                     Setting(2e-2, 2, 240, 32, f"resolution: 2, {FIVE_LEVELS}"),
                 ],
