@@ -243,7 +243,7 @@ WORKLOADS = {
         "accuracy",
         target=0.78,
         doublings=2,
-        first_seconds=8,
+        first_seconds=12,
         baselines={
             "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270, 128: 140})),
             "same-optimizer": Baseline(
@@ -308,7 +308,7 @@ WORKLOADS = {
         "dice",
         target=0.75,
         doublings=2,
-        first_seconds=20,
+        first_seconds=30,
         baselines={
             "adamw": Baseline(
                 [

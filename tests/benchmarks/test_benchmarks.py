@@ -90,8 +90,9 @@ def test_the_stored_runs_give_the_published_gains(say, tmp_path):
     scoreboard, papers = say("scoreboard", "--table", "--plot", plot), say("papers", "--table")
     gains = re.findall(r"\| (\*\*.*?\*\*)", scoreboard)
     assert len(gains) > len(WORKLOADS) and plot.read_bytes().startswith(b"\x89PNG")
-    for page in MANUAL, readme:
-        assert all(gain in page for gain in gains)
+    assert all(gain in MANUAL for gain in gains)
+    repeated = [line for line in readme.splitlines() if "×**" in line]
+    assert len(repeated) > 3 and all(line in MANUAL for line in repeated)
     gains = re.findall(r"\| (?:mrmf|mge) (.*)", papers)
     assert len(gains) == 4 and all(gain in MANUAL for gain in gains)
     curves = re.findall(r"\S+ in \d+ s \(.*?\)", say("budgets", "--table"))
