@@ -17,6 +17,7 @@ TIMING_SECONDS = 15.0
 LONG_RUN, COMPILED_SECONDS = 300.0, 120.0
 """A baseline that needs this long is also timed with compiled steps, in one run of this length."""
 NOISY_SEEDS = 5
+"""The number of seeds of a workload that `is_noisy`."""
 
 
 class Race:

@@ -68,7 +68,8 @@ def markdown(found: dict) -> str:
     header = ["Workload", "Target", "Full resolution", "coarsefine", "Its last grid"]
     header += [label.capitalize() for label in GAINS.values()]
     lines = [markdown_table(header, rows)]
-    if missing := [name for name, row in found.items() if not {"losses", "method_gain"} & {*row}]:
+    missing = [n for n, row in found.items() if "method_gain" not in row and "losses" not in row]
+    if missing:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
     for name, row in found.items():
         for arm, losses in row.get("losses", {}).items():

@@ -162,7 +162,7 @@ def test_timm_is_given_a_setting_and_its_accuracy_is_read(tmp_path, monkeypatch,
     setup = Setup.tiny_in(tmp_path)
     board = runs.Runs("imagenette", WORKLOADS["imagenette"], setup, ["steps"], timm=tmp_path)
     job = runs.Job("timm", 0, lr=0.02, batch_size=64, flags="--first-size 96", steps=40)
-    assert (board.result(job).quality, board.result(job).steps_taken) == (0.75, 40)
+    assert vars(board.result(job)) == vars(runs.Result(0.75, 40))
     assert "--lr 0.02" in " ".join(flags) and "--train-img-sizes 96 128" in " ".join(flags)
 
 

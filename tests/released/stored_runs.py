@@ -99,9 +99,9 @@ def events(folder, kind):
     return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
-def assert_resumes_as_released(name, scratch):
+def assert_resumes_as_released(name, scratch, stored=STORED):
     """Returns the finished run's folder. Other CPU instructions move its weights by about 1e-6."""
-    out = resume(name, scratch)
+    out = resume(name, scratch, stored)
     [resumed], [end] = events(out, "resume"), events(out, "end")
     assert 0 < resumed["step"] < end["steps"]
     expected = load_file(STORED / "finished" / f"{name}.safetensors")

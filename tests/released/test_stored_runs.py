@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from safetensors.torch import load_file
 from stored_runs import (
     COMMAND_DATA,
     NAMES,
@@ -77,9 +76,7 @@ def test_an_edited_config_does_not_change_a_resumed_run(tmp_path):
     stored, config = copied("plain", tmp_path / "stored")
     edits = {"seed": 5, "clip": 1e-6, "average": True}
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | edits))
-    weights = load_file(resume("plain", tmp_path, stored) / "model.safetensors")
-    for name, expected in load_file(STORED / "finished" / "plain.safetensors").items():
-        np.testing.assert_allclose(weights[name], expected, atol=1e-4)
+    assert_resumes_as_released("plain", tmp_path, stored)
 
 
 def test_a_run_that_died_before_its_first_checkpoint_keeps_its_options(tmp_path):

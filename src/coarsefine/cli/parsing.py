@@ -166,8 +166,8 @@ def _is_in_run_folder(path: Path) -> bool:
 
 def _died_before_checkpoint(config: Path) -> bool:
     """Return whether a run wrote this config.yaml, and has saved nothing else to resume from."""
-    later = [*config.parent.glob("checkpoint*"), *config.parent.glob("summary.json")]
-    return config.is_file() and not later
+    later = "checkpoint.pt", "checkpoint.previous.pt", "summary.json"
+    return config.is_file() and not any(config.with_name(name).exists() for name in later)
 
 
 def _check_spaces(raw: bytes, path: Path) -> None:
