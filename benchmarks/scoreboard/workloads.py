@@ -98,6 +98,11 @@ WORKLOADS = {
         doublings=0,
         first_seconds=45,
         baselines={
+            "adamw": Baseline(
+                around([1e-3, 3e-3, 9e-3], {2: 105, 1: 200, 4: 53}, 80, FIVE_LEVELS),
+                first_multiple=40 / 9,
+                last_multiple=5,
+            ),
             "same-optimizer": Baseline(
                 [
                     *around([5e-3, 1e-2, 2e-2], {2: 200, 4: 105}, 64, FIVE_LEVELS),
@@ -128,6 +133,11 @@ WORKLOADS = {
         doublings=0,
         first_seconds=45,
         baselines={
+            "adamw": Baseline(
+                around([1e-3, 3e-3, 9e-3], {2: 700, 4: 380, 1: 1250}, flags=FIVE_LEVELS),
+                first_multiple=7,
+                last_multiple=7,
+            ),
             "same-optimizer": Baseline(
                 [
                     *around([1e-2, 2e-2, 4e-2], {2: 620, 4: 360, 1: 1000}, flags=FIVE_LEVELS),
@@ -157,6 +167,11 @@ WORKLOADS = {
         doublings=0,
         first_seconds=15,
         baselines={
+            "adamw": Baseline(
+                around([1e-3, 3e-3, 9e-3], {4: 700, 8: 380, 2: 1200}, flags=SIX_LEVELS),
+                first_multiple=3,
+                last_multiple=10.2,
+            ),
             "same-optimizer": Baseline(
                 [
                     *around([5e-3, 1e-2, 2e-2], {8: 360, 4: 520, 16: 200}, flags=SIX_LEVELS),
@@ -183,6 +198,12 @@ WORKLOADS = {
         doublings=2,
         first_seconds=80,
         baselines={
+            "adamw": Baseline(
+                around([1e-3, 2e-3, 4e-3], {32: 480, 16: 900, 64: 245}),
+                first_multiple=5,
+                is_deeper=True,
+                last_multiple=5,
+            ),
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2], {32: 620, 16: 1070, 64: 330, 128: 170}),
                 first_multiple=2,
