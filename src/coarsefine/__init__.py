@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from coarsefine.methods.windows import Windows
     from coarsefine.models.mesh_free import MeshFreeConv
     from coarsefine.optim.muon import Muon
-    from coarsefine.plan import Plan, Stage
+    from coarsefine.plans import Plan, Stage
     from coarsefine.runs.run import Run
 
 __all__ = [
@@ -71,11 +71,11 @@ _MODULES = {
     "MeshFreeConv": "models.mesh_free",
     "Muon": "optim.muon",
     "Plain": "methods.plain",
-    "Plan": "plan",
+    "Plan": "plans",
     "Progressive": "methods.progressive",
     "Restoration": "config.restoration",
     "Run": "runs.run",
-    "Stage": "plan",
+    "Stage": "plans",
     "Tuning": "config.tuning",
     "Windows": "methods.windows",
     "compare": "api.compare",

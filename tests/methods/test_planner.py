@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
 from coarsefine.methods.auto import decide
-from coarsefine.plan import Plan
 from coarsefine.planning.candidates import map_levels, sample_levels
 from coarsefine.planning.fingerprint import Candidate, MapFingerprint, SampleFingerprint
 from coarsefine.planning.pace import NOISE_BATCHES, Pace
+from coarsefine.plans import Plan
 
 COMMON = {"can_review": True, "is_pretrained": False, "continues_a_run": False}
 

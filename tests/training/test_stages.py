@@ -10,7 +10,7 @@ from torch import nn
 import coarsefine as cf
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Level
-from coarsefine.plan import Plan, Plateau, Stage
+from coarsefine.plans import Plan, Plateau, Stage
 from coarsefine.training.fusion import group_sizes
 from coarsefine.training.stages import StageController, TimedPlan
 

@@ -24,7 +24,7 @@ from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.description import Description
 from coarsefine.io.loading import Loaded, load
 from coarsefine.io.symmetry import Objections, objections
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 from coarsefine.runs.description import RunDescription
 from coarsefine.runs.init_from import EarlierRun
 from coarsefine.runs.record import CommandRecord

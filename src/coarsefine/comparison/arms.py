@@ -8,7 +8,7 @@ from coarsefine import methods
 from coarsefine.comparison.search import Setting
 from coarsefine.comparison.study import ADAMW_ARM, Arm
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_positive
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 
 
 def methods_by_label(given: Any, baselines: Sequence[str]) -> dict[str, Method]:

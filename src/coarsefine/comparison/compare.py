@@ -24,8 +24,8 @@ from coarsefine.methods.auto import Auto
 from coarsefine.methods.plain import Plain
 from coarsefine.optim.optimizers import make_optimizer
 from coarsefine.optim.schedule import LRSchedule
-from coarsefine.plan import Method
 from coarsefine.planning.batch_size import check_batch_size
+from coarsefine.plans import Method
 from coarsefine.report.comparison import comparison_table
 from coarsefine.report.formatting import duration, number
 from coarsefine.runs.record import describe_run

@@ -12,7 +12,7 @@ from torch import nn
 from coarsefine.comparison.study import ADAMW_ARM, TUNING_SEED, Study, Trial
 from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.errors import CoarsefineError, CoarsefineWarning, DivergedError
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 from coarsefine.runs.output import RunOutput
 from coarsefine.runs.run import train_model
 from coarsefine.runtime.seeds import generators_preserved, reseed

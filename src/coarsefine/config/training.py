@@ -12,7 +12,7 @@ from coarsefine.config.options import Options, option, values_of
 from coarsefine.config.restoration import Restoration
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import check_boolean, check_not_negative, check_positive
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 
 if TYPE_CHECKING:
     import torch

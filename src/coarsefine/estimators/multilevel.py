@@ -13,7 +13,7 @@ from coarsefine.estimators.one_level import OneLevel
 from coarsefine.estimators.variance import measure_levels
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.clock import Clock, Stopwatch
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed

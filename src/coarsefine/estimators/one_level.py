@@ -6,7 +6,7 @@ from coarsefine.data.batch import Batch
 from coarsefine.estimators.base import Estimator
 from coarsefine.executors.replica import Term
 from coarsefine.grids.level import Level, scaled
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.problem import Problem
 

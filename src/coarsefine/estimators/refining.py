@@ -13,7 +13,7 @@ from coarsefine.estimators.one_level import OneLevel
 from coarsefine.executors.replica import Term
 from coarsefine.grids.level import scaled
 from coarsefine.grids.windows import box
-from coarsefine.plan import Plan
+from coarsefine.plans import Plan
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
 from coarsefine.surgery.coarse_model import CoarseModel

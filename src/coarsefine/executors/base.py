@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state import State
 

@@ -10,7 +10,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.executors.base import Emit, Executor
 from coarsefine.executors.exchange import as_real, averaged
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state_dicts import copy_of_state, load_state

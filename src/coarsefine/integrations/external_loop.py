@@ -17,10 +17,10 @@ from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level
-from coarsefine.plan import Method
 from coarsefine.planning.batch_size import choose_batch_sizes
 from coarsefine.planning.planner import Planner
 from coarsefine.planning.pretraining import decide_pretrained
+from coarsefine.plans import Method
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
 from coarsefine.runtime.torch_compat import with_child

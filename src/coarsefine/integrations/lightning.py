@@ -18,7 +18,7 @@ from coarsefine.data.mappings import picked
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError
 from coarsefine.integrations.external_loop import ExternalLoop, copy_in, supported_method
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.tasks.entries import FEW_LABELS
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES

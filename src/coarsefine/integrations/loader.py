@@ -18,7 +18,7 @@ from coarsefine.data.structure import as_batch
 from coarsefine.errors import CoarsefineError, check_integer
 from coarsefine.grids.level import Level
 from coarsefine.integrations.external_loop import ExternalLoop, supported_method
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.training.evaluation import CALIBRATION_SAMPLES, MOST_CALIBRATION_BATCHES
 

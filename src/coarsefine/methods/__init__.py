@@ -18,7 +18,7 @@ from coarsefine.methods.mrt import MRT as MRT
 from coarsefine.methods.plain import Plain as Plain
 from coarsefine.methods.progressive import Progressive
 from coarsefine.methods.windows import Windows
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.tasks.problem import Problem
 

@@ -6,8 +6,8 @@ from coarsefine.config.options import Options, option
 from coarsefine.errors import CoarsefineError, check_choice
 from coarsefine.grids.level import RULES, Factor, Rule, coarsened
 from coarsefine.methods.common import levels
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 
 @dataclass(frozen=True)

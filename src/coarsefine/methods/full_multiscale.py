@@ -9,8 +9,8 @@ from coarsefine.estimators.allocation import work_units
 from coarsefine.grids.level import Level, Rule
 from coarsefine.methods.common.halving import ALLOCATIONS, check_options, doubling, hierarchy
 from coarsefine.methods.common.levels import listed
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from coarsefine.errors import CoarsefineError, check_choice, check_integer, chec
 from coarsefine.grids.level import Level
 from coarsefine.methods.plain import Plain
 from coarsefine.methods.progressive import Progressive
-from coarsefine.plan import Coupling, Pipeline, Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Coupling, Pipeline, Plan, Stage
 
 COUPLINGS = ("streaming", "penalty", "augmented-lagrangian")
 STORED_SERIAL = 0.35

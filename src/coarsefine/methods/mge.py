@@ -6,8 +6,8 @@ from typing import Literal
 from coarsefine.errors import check_choice
 from coarsefine.grids.level import Rule
 from coarsefine.methods.common.halving import ALLOCATIONS, check_options, doubling, hierarchy
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 
 @dataclass(frozen=True)

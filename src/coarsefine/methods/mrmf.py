@@ -7,8 +7,8 @@ from typing import Literal
 from coarsefine.errors import CoarsefineError, check_choice, check_positive
 from coarsefine.executors.replica import FORWARD_SHARE
 from coarsefine.methods.common.transfer import TransferOptions
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 BRANCH_SHARE = 0.1
 """Under aligned fusion, the part of a level's share in which the two models are apart."""

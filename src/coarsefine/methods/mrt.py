@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from coarsefine.methods.common.transfer import TransferOptions
-from coarsefine.plan import Plan
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from coarsefine.methods.auto import Auto
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from coarsefine.methods.common.levels import (
     why_rejected,
     worthwhile_stages,
 )
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 FACTORS = (4, 8 / 3, 2, 8 / 5, 4 / 3, 1)
 SHARES = (0.08, 0.24, 0.31, 0.20, 0.12, 0.05)

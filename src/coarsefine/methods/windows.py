@@ -14,8 +14,8 @@ from coarsefine.errors import (
 )
 from coarsefine.grids.level import RULES, Factor, Grid, Level, Rule, coarsened
 from coarsefine.methods.common.levels import checked_factor, listed, why_rejected
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 Size = int | Sequence[int] | None
 

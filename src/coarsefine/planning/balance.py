@@ -17,8 +17,8 @@ from coarsefine.executors.pipeline.filters import filtered_shape
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.updater import needs_closure
-from coarsefine.plan import Pipeline
 from coarsefine.planning.trace_checks import checked_chain
+from coarsefine.plans import Pipeline
 from coarsefine.runtime.clock import Stopwatch, now
 from coarsefine.runtime.devices import synchronise
 from coarsefine.surgery.cuts import Cut

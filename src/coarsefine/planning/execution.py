@@ -11,9 +11,9 @@ from coarsefine.executors.fast_path import FastPath, Outcome
 from coarsefine.executors.replica import ExecutionSettings, Replica
 from coarsefine.grids.level import Grid, Level
 from coarsefine.optim.updater import needs_closure
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.kernel_checks import faulty_convolutions
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 from coarsefine.surgery.convolutions import Convolution
 from coarsefine.surgery.memory_format import crashes_channels_last
 from coarsefine.training.rounding import is_watched, refine_if_needed, rounding_share

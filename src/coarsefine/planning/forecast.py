@@ -5,8 +5,8 @@ from typing import Any
 
 from coarsefine.estimators.allocation import work_units
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.plan import Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Stage
 from coarsefine.surgery.state import saved_for_backward
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import TimedPlan

@@ -6,10 +6,10 @@ from dataclasses import replace
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.executors.replica import FORWARD_SHARE, Replica
 from coarsefine.grids.level import Level
-from coarsefine.plan import Method, Plan, Stage
 from coarsefine.planning.batch_size import BatchSizes, check_batch_size
 from coarsefine.planning.execution import check_settings, choose_compiled_stages, choose_settings
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Method, Plan, Stage
 from coarsefine.runtime.clock import Clock
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.norms import tracking_norms

@@ -8,8 +8,8 @@ from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import example_term
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
-from coarsefine.plan import Stage
 from coarsefine.planning.batch_size import check_batch_size
+from coarsefine.plans import Stage
 from coarsefine.tasks.problem import Problem
 
 TIMING_SHARE = 0.002

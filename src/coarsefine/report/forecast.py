@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.report.formatting import byte_size, duration, grid_table, planned_stage_name
 from coarsefine.report.tables import table_lines
 

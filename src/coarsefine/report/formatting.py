@@ -5,7 +5,7 @@ from typing import Any
 
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import grid_name, level_name
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 
 Metrics = Mapping[str, float | None]
 PARTS = {"rmse": "RMSE of each target", "dice": "Dice of each class", "f1": "F1 of each class"}

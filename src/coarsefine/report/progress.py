@@ -6,7 +6,7 @@ from functools import partial
 
 from rich.console import Console
 
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.report.bars import NotebookBar, TerminalBar
 from coarsefine.report.formatting import (
     duration,

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from coarsefine.errors import CoarsefineError, describe, warn
-from coarsefine.plan import STORED_NAMES
+from coarsefine.plans import STORED_NAMES
 from coarsefine.runs.description import RunDescription
 from coarsefine.runs.migrations.checkpoints import (
     CHECKPOINT_VERSION,

@@ -10,7 +10,7 @@ from coarsefine import methods
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.grids.level import grid_name
 from coarsefine.io.description import Description
-from coarsefine.plan import Method
+from coarsefine.plans import Method
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.split import StoredSplit
 from coarsefine.surgery.state_dicts import state_of

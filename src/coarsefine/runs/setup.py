@@ -16,7 +16,6 @@ from coarsefine.executors.pipeline.executor import PipelineExecutor
 from coarsefine.executors.replica import ExecutionSettings, Replica
 from coarsefine.executors.single_device import SingleDevice
 from coarsefine.optim.schedule import LRSchedule
-from coarsefine.plan import Method, Plan
 from coarsefine.planning.batch_size import (
     BatchSizes,
     choose_batch_sizes,
@@ -29,6 +28,7 @@ from coarsefine.planning.planner import Planner
 from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.recipe import choose_recipe, choose_schedule
+from coarsefine.plans import Method, Plan
 from coarsefine.runtime.clock import Clock
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.surgery.coarse_model import CoarseModel

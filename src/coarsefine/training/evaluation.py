@@ -18,7 +18,7 @@ from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.spacing import at_level
 from coarsefine.optim.average import using_average
-from coarsefine.plan import Plan, Stage
+from coarsefine.plans import Plan, Stage
 from coarsefine.runtime.devices import without_tf32
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed

@@ -11,7 +11,7 @@ from coarsefine.executors.fast_path import FastPath
 from coarsefine.executors.graphs import CudaGraph, has_graphs
 from coarsefine.executors.replica import Term
 from coarsefine.optim.updater import needs_closure
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.training import rounding
 from coarsefine.training.stages import StageState

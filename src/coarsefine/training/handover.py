@@ -2,7 +2,7 @@
 
 from coarsefine.executors.replica import Replica
 from coarsefine.optim.updater import needs_closure
-from coarsefine.plan import Plan, Stage
+from coarsefine.plans import Plan, Stage
 from coarsefine.surgery.state import State, cpu_copy, tensors
 
 

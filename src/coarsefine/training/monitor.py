@@ -8,7 +8,7 @@ from torch import Tensor
 
 from coarsefine.errors import DivergedError
 from coarsefine.grids.level import level_name
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state_dicts import copy_of_state
 from coarsefine.training.stages import StageState

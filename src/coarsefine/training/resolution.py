@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import MULTIPLES, Level, scaled
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.surgery.coarse_model import Resolution
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem, target_deviations

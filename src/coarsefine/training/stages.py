@@ -9,7 +9,7 @@ from typing import Any
 
 from coarsefine.config.budget import Budget
 from coarsefine.grids.level import Grid
-from coarsefine.plan import Plan, Stage
+from coarsefine.plans import Plan, Stage
 
 ROUNDING = 1e-9
 LAST_STRETCH = 0.15

@@ -20,7 +20,7 @@ from coarsefine.data.store import Store
 from coarsefine.executors.pipeline.filters import filtered_shape, prolonged, restricted
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
-from coarsefine.plan import Pipeline
+from coarsefine.plans import Pipeline
 from coarsefine.runtime.devices import host_buffer, recorded_event, to_device
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.surgery.cuts import Cut

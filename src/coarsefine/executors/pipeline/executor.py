@@ -31,7 +31,7 @@ from coarsefine.executors.pipeline.messages import Command, Message, Number
 from coarsefine.executors.pipeline.worker import PipelineSetup, Worker, cut_model, tensors_used_by
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.optim.schedule import scheduled_values
-from coarsefine.plan import Stage
+from coarsefine.plans import Stage
 from coarsefine.runtime.clock import now
 from coarsefine.runtime.distributed import LostRankError, Mesh, ProcessGroup
 from coarsefine.runtime.interrupts import Interrupted

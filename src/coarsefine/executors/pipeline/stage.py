@@ -23,7 +23,7 @@ from coarsefine.executors.pipeline.messages import BufferFormat, Command, Messag
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.schedule import using_scheduled_values
-from coarsefine.plan import Pipeline
+from coarsefine.plans import Pipeline
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.distributed import ProcessGroup

@@ -17,7 +17,7 @@ from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level
 from coarsefine.optim.average import using_average
 from coarsefine.optim.schedule import scheduled_values
-from coarsefine.plan import Pipeline
+from coarsefine.plans import Pipeline
 from coarsefine.runtime.distributed import Mesh
 from coarsefine.surgery.cuts import Chain, Cut
 from coarsefine.surgery.state import State, cpu_copy, tensors

@@ -9,7 +9,6 @@ from coarsefine.grids.level import Level, coarsened, grid_name
 from coarsefine.methods.auto import maps, samples
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import warn_full_size_only, why_rejected
-from coarsefine.plan import Plan, Stage
 from coarsefine.planning.fingerprint import (
     Candidate,
     Fingerprint,
@@ -18,6 +17,7 @@ from coarsefine.planning.fingerprint import (
 )
 from coarsefine.planning.measuring import take_fingerprint
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plan, Stage
 
 SLOW_LOADING = 0.5
 """Loading that takes this share of a full step leaves coarse levels little to save."""

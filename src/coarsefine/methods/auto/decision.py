@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from coarsefine.plan import Stage
 from coarsefine.planning.fingerprint import Candidate
+from coarsefine.plans import Stage
 
 
 class Decision(NamedTuple):

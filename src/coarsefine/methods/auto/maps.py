@@ -17,8 +17,8 @@ from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, grid_name, scaled
 from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
-from coarsefine.plan import Stage
 from coarsefine.planning.fingerprint import Candidate, MapFingerprint
+from coarsefine.plans import Stage
 
 LEAST_SHARE, MOST_SHARE = 0.15, 0.5
 """Of a refiner."""

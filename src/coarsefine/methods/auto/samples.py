@@ -7,9 +7,9 @@ from coarsefine.errors import format_shape
 from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import worthwhile_stages
-from coarsefine.plan import Stage
 from coarsefine.planning.fingerprint import Candidate, SampleFingerprint
 from coarsefine.planning.pace import FEWEST_STEPS
+from coarsefine.plans import Stage
 
 
 def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from coarsefine.errors import CoarsefineError, check_positive, format_shape
 from coarsefine.grids.level import Factor, Grid, Level
-from coarsefine.plan import Stage
 from coarsefine.planning.pace import Pace
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Stage
 
 SMALLEST_EDGE = 8
 WORTHWHILE = 0.85

@@ -14,8 +14,8 @@ from coarsefine.errors import (
 )
 from coarsefine.grids.level import RULES, Factor, Level, Rule, coarsened
 from coarsefine.methods.common import levels
-from coarsefine.plan import Plateau, Stage
 from coarsefine.planning.probe import Probe
+from coarsefine.plans import Plateau, Stage
 
 RESTART_LR_FACTOR = 0.4
 """The authors' MRT restarts Adam at 8e-4 after 2e-3."""
