@@ -5,6 +5,7 @@ the data once for many runs.
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,7 @@ from coarsefine.runtime.process import process_tuned
 from coarsefine.surgery.cuts import Chain
 from coarsefine.surgery.memory_format import crashes_channels_last
 from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.training.preparation import TrainingData
 
 
 def load_workload(path: Path, **options) -> Loaded:
@@ -55,6 +57,12 @@ def load_workload(path: Path, **options) -> Loaded:
         for kind in (ModelOptions, ReadOptions)
     )
     return assemble(path, model, Recipe(**options), reading).workload
+
+
+def python_workload(make_model: Callable[[], nn.Module], train, val, **options) -> Loaded:
+    """Return the workload that `fit` would be given with these arguments."""
+    recipe = Recipe(**options)
+    return Loaded(make_model, TrainingData.of(train, val, recipe), recipe)
 
 
 def train(

@@ -134,7 +134,10 @@ WORKLOADS = {
         first_seconds=45,
         baselines={
             "adamw": Baseline(
-                around([1e-3, 3e-3, 9e-3], {2: 700, 4: 380, 1: 1250}, flags=FIVE_LEVELS),
+                [
+                    *around([1e-3, 3e-3, 9e-3], {2: 700, 4: 380, 1: 1250}, flags=FIVE_LEVELS),
+                    *around([3e-4, 1e-3], {4: 380, 8: 200}, flags=FIVE_LEVELS),
+                ],
                 first_multiple=7,
                 last_multiple=7,
             ),
@@ -168,7 +171,12 @@ WORKLOADS = {
         first_seconds=15,
         baselines={
             "adamw": Baseline(
-                around([1e-3, 3e-3, 9e-3], {4: 700, 8: 380, 2: 1200}, flags=SIX_LEVELS),
+                [
+                    *around(
+                        [1e-3, 3e-3, 9e-3], {4: 700, 8: 380, 2: 1200, 16: 200}, flags=SIX_LEVELS
+                    ),
+                    Setting(1e-3, 8, 380, flags=SIX_LEVELS),
+                ],
                 first_multiple=3,
                 last_multiple=10.2,
             ),

@@ -8,13 +8,16 @@ from coarsefine.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from coarsefine.api.compare import compare
+    from coarsefine.api.evaluate import evaluate
     from coarsefine.api.fit import fit
     from coarsefine.api.load import load
+    from coarsefine.api.plan import plan
     from coarsefine.comparison.compare import Comparison
     from coarsefine.config.restoration import Restoration
     from coarsefine.config.tuning import Tuning
     from coarsefine.data.augment import Augment
     from coarsefine.grids.level import Level
+    from coarsefine.grids.spacing import to_level
     from coarsefine.integrations.loader import CoarseLoader
     from coarsefine.methods.full_multiscale import FullMultiscale
     from coarsefine.methods.layer_parallel import LayerParallel
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from coarsefine.models.mesh_free import MeshFreeConv
     from coarsefine.optim.muon import Muon
     from coarsefine.plans import Plan, Stage
+    from coarsefine.report.history import loggable
     from coarsefine.runs.run import Run
 
 __all__ = [
@@ -53,8 +57,12 @@ __all__ = [
     "Tuning",
     "Windows",
     "compare",
+    "evaluate",
     "fit",
     "load",
+    "loggable",
+    "plan",
+    "to_level",
 ]
 
 # These load on first use, so that `coarsefine --help` does not wait for torch.
@@ -79,8 +87,12 @@ _MODULES = {
     "Tuning": "config.tuning",
     "Windows": "methods.windows",
     "compare": "api.compare",
+    "evaluate": "api.evaluate",
     "fit": "api.fit",
     "load": "api.load",
+    "loggable": "report.history",
+    "plan": "api.plan",
+    "to_level": "grids.spacing",
 }
 
 

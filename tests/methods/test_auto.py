@@ -93,12 +93,13 @@ def test_a_field_of_fine_detail_gets_windows_unless_position_counts(
 
 
 def pretrained():
-    """Its statistics and its first kernel look trained."""
+    """Its statistics and its kernels look trained."""
     torch.manual_seed(0)
     body = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.ReLU()
     model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2))
     model[1].running_var.fill_(2)
     model[0].weight.data += torch.linspace(-1, 1, 8).view(8, 1, 1, 1)
+    model[3].weight.data += torch.linspace(-0.1, 0.1, 16).view(16, 1, 1, 1)
     return model
 
 
@@ -122,6 +123,14 @@ def test_fine_tuning_starts_with_the_last_layer_and_spares_the_first(steps, unfr
     assert run.metrics["accuracy"] == 1
 
 
+def test_a_random_decoder_is_never_frozen(tmp_path):
+    model = pretrained()
+    model.pop(7)
+    model.extend([nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2)])
+    first, *_ = trained_in_each_stage(model, tmp_path)
+    assert first == {"7.weight", "7.bias", "9.weight", "9.bias"}
+
+
 class Checkpointed(nn.Sequential):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=x.requires_grad)
@@ -141,6 +150,7 @@ def test_nothing_is_frozen_where_that_could_do_harm(change, tmp_path):
     assert not any(trained_in_each_stage(model, tmp_path))
 
 
+@pytest.mark.filterwarnings("ignore:The loss gives no gradient")
 def test_the_last_layer_is_one_that_learns_and_later_layers_include_scalars(tmp_path):
     class Heads(nn.Module):
         def __init__(self):

@@ -32,6 +32,7 @@ def of_maps(widths, seconds=30, grid=(1024, 1024), spacing=None, **changes):
     fields = {"has_classes": True, "is_restoration": False, "is_patched": False, "view": 64}
     fields |= {"extent": grid, "spacing": spacing, "takes_windows": True, "can_refine": True}
     fields |= {"must_stay_full": None, "samples": 500, "passes": 1, "pace": pace(seconds)}
+    fields["kept_axes"] = ()
     candidates = Candidate(1.0, full, (1.0,) * len(widths)), *coarse
     return MapFingerprint(candidates, **COMMON | fields | changes)
 

@@ -41,6 +41,7 @@ def trained_with_norm():
 
 def mostly_a_table():
     (model := pooled()).table = nn.Parameter(torch.ones(20, 20, 3))
+    model.register_forward_hook(lambda _, inputs, outputs: outputs + model.table.mean())
     return model
 
 

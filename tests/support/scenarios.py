@@ -107,7 +107,21 @@ def distributed_val():
     return result(net(), DATA, uncached(VAL, divided=True, batch_size=2))
 
 
+def own_step():
+    """It has a parameter outside the model, which starts differently on each rank."""
+
+    def step(model, batch):
+        outputs = gain * model(batch["image"])
+        return {"loss": F.cross_entropy(outputs, batch["label"]), "size": outputs.abs().mean()}
+
+    gain = nn.Parameter(torch.tensor(1.0 + distributed.world().rank).double())
+    train, val = ({"image": x, "label": y} for x, y in (DATA, VAL))
+    found = result(net(), train, val, step=step, method=FUSING["aligned"])
+    return found | {"weights": found["weights"] | {"gain": gain.detach()}}
+
+
 ALIKE = {
+    "own step": own_step,
     "a stream": lambda: streams(False),
     "a stream that divides itself": lambda: streams(True),
     "patches": patches,

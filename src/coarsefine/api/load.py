@@ -6,24 +6,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from coarsefine.data.rows import as_tensor
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.predicting import Predicting
 from coarsefine.inference.trained_run import TrainedRun
+from coarsefine.tasks.step import StepTask
 
 
 class Predictor:
     """A finished run's model, with the preprocessing that it was trained with."""
 
     def __init__(self, trained: TrainedRun) -> None:
-        self._trained = trained
+        self.trained = trained
         self.model: nn.Module = trained.model
         """The model alone, in eval mode. It takes and returns full-size samples."""
         self.class_names: list[str] | None = trained.data.class_names
 
-    def __call__(self, inputs: Any, probabilities: bool = False) -> Tensor | list[Tensor]:
+    def __call__(self, inputs: Any, probabilities: bool = False) -> Any:
         """Return each sample's class number, label map or values, on the CPU.
 
         Args:
@@ -32,15 +33,18 @@ class Predictor:
             probabilities: Return each class's probability, on axis 1, in place of the likeliest.
 
         Returns:
-            A tensor with a row for each sample, or a list if the samples differ in size.
+            A tensor with a row for each sample, or a list if the samples differ in size. After a
+            run with `step`, it is whatever the model returns.
         """
-        predicting = Predicting(self._trained, probabilities)
+        if isinstance(self.trained.data.task, StepTask) and not probabilities:
+            return self.trained.call(inputs)
+        predicting = Predicting(self.trained, probabilities)
         if isinstance(inputs, str | PathLike):
             results = predicting.of_path(Path(inputs).expanduser())
         else:
             results = predicting.of_batch(inputs)
         found = [as_tensor(np.asarray(result)) for result in results]
-        if self._trained.data.task.labelled and not probabilities:
+        if self.trained.data.task.labelled and not probabilities:
             found = [labels.long() for labels in found]
         return torch.stack(found) if len({one.shape for one in found}) == 1 else found
 

@@ -107,6 +107,7 @@ def assemble(
         data.known_targets,
         data.spacing,
         has_missing_cells=data.missing,
+        val_names=loaded.scored_files,
     )
     choices = loaded.options | {"flip": flip, "shift": shift}
     choices["patch"] = choices["patch"] or reading.patch_edges

@@ -10,6 +10,8 @@ from coarsefine.config.options import Check
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, check_not_negative
 
+KINDS = "field", "label map", "noise", "boxes", "points", "other"
+
 
 def integer_from(least: int) -> Check:
     return lambda name, value: check_integer(name, value, least)
@@ -53,7 +55,7 @@ def entry_kinds(name: str, value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise CoarsefineError(f"{name} must be a dict, such as {{'inputs[1]': 'field'}}.")
     for kind in value.values():
-        check_choice(f"A value of {name}", kind, ("field", "label map", "other"))
+        check_choice(f"A value of {name}", kind, KINDS)
     return dict(value)
 
 
@@ -63,6 +65,17 @@ def axes(name: str, value: Any) -> bool | list[int] | None:
     if len(given) == 1 and isinstance(given[0], bool):
         return given[0] or None
     return [check_integer(f"An axis of {name}", axis, -8) for axis in given]
+
+
+def axes_of(name: str, option: Any, dims: int) -> tuple[int, ...]:
+    """Return the axes that an option names, counted from 0, once their number is known."""
+    if not option or isinstance(option, bool):
+        return tuple(range(dims)) if option else ()
+    if any(not -dims <= axis < dims for axis in option):
+        raise CoarsefineError(
+            f"{name} is {list(option)}, but the spatial axes are 0 to {dims - 1}. Correct it."
+        )
+    return tuple(sorted({axis % dims for axis in option}))
 
 
 def resolution(name: str, value: Any) -> str | float:

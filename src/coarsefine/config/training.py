@@ -93,14 +93,19 @@ class Recipe(TargetOptions):
             a parameter `batch` also gets `batch.inputs` and `batch.spacing`. Values get mse by
             default, and in the command scaled-mse. Labels get cross-entropy, but dice-ce if they
             are maps that are cut into patches or are mostly one class.
+        step: `step(model, batch)` returns the loss, or a dict of "loss" and other numbers to log.
+            The batch has the structure that the data gave it, and needs no targets.
         metrics: Callables of `(outputs, targets)` or torchmetrics objects, in a list or a dict.
+            With `step` also callables of `(model, batch)`, by those names.
         label_smoothing: For cross-entropy and dice-ce. By default none in Python, and 0.1 for
             classes in the command.
         keys: Where a sample that is a mapping has its inputs and targets, such as
             `("image", "label")`. Either may be a tuple of keys.
-        kinds: What a further input or target is, where its shape does not tell: "field", "label
-            map" or "other", by its key in a dict, or by a name such as "inputs[1]".
+        kinds: What an entry of a sample is, where its shape does not tell: "field", "label map",
+            "noise", "boxes", "points" or "other", by its key in a dict, or by a name such as
+            "inputs[1]". Boxes are x1, y1, x2, y2 and points x, y, in cells.
         periodic: The spatial axes that wrap around, or true for all.
+        keep_axes: The spatial axes that are never coarsened or cropped, such as time or frequency.
         class_weights: Each class's weight in a built-in loss, or balanced, for weights that are
             inverse to the classes' counts.
         keep: Return the last model, which is the default, or the best that was evaluated.
@@ -136,12 +141,18 @@ class Recipe(TargetOptions):
         ),
         flag=LossName,
     )
+    step: Callable[..., Any] | None = option(
+        None, check=checks.callable_like("lambda model, batch: loss"), flag=False
+    )
     metrics: Any = option(None, flag=False)
     label_smoothing: float | None = option(None, check=checks.share_below_one, identity=True)
     keys: tuple[Any, Any] | None = option(None, check=checks.input_and_target_keys, flag=False)
     kinds: Mapping[str, Any] | None = option(None, check=checks.entry_kinds, flag=False)
     periodic: bool | Sequence[int] | None = option(
         None, check=checks.axes, flag=list[bool | int], identity=True
+    )
+    keep_axes: int | Sequence[int] | None = option(
+        None, check=checks.axes, flag=list[int], identity=True
     )
     class_weights: str | Sequence[float] | None = option(
         None, check=checks.class_weights, flag=list[float | str], identity=True

@@ -32,7 +32,7 @@ class ReadAfresh(Samples):
 
     def checked(self, batch: Batch) -> Batch:
         """Return `batch` if its labels are sound."""
-        if batch.targets.is_cpu and is_integer(batch.targets):
+        if batch.form is None and batch.targets.is_cpu and is_integer(batch.targets):
             self._check_labels(batch.targets.numpy(), self.name)
         return batch
 

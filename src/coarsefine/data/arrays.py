@@ -148,4 +148,5 @@ class ArraySamples(Samples):
         for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
             grid, rule = entry.grid_at(level), entry.rule_at(level)
             tensors.append(pyramid.fetch(rows, grid, rule, windows if grid else None))
-        return Batch(tuple(tensors), self.entries)
+        full = self.arrays[0].shape[2:]
+        return Batch(tuple(tensors), self.entries).following(full, level, windows)

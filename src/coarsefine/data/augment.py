@@ -3,24 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch
+from coarsefine.data.batch import Batch, Entry, pair_entries
 from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.grids import coordinates
 
 
 @dataclass(frozen=True)
 class Augment:
-    """An `augment` for `fit`. Label maps and fields move with their inputs.
+    """An `augment` for `fit`. Label maps, fields, boxes and points move with their inputs.
 
     Args:
         flip: The spatial axes to mirror, each with probability one half. -1 is left to right.
         shift: The largest shift along each axis, as a share of its edge. Borders are mirrored.
+            Samples with boxes or points are not shifted.
     """
 
     flip: Sequence[int] = (-1,)
@@ -39,69 +41,55 @@ class Augment:
 
         `spatial` says whether the targets lie on a grid. By default their shape decides.
         """
+        if spatial is None:
+            vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)
+            spatial = targets.ndim > inputs.ndim - 2 and not vectors
         draws = torch.rand(len(inputs), inputs.ndim - 2, device=inputs.device)
-        return flip_and_shift(self, inputs, targets, spatial, draws)
+        batch = Batch((inputs, targets), pair_entries("field" if spatial else "other"))
+        batch = augmented(self, batch, draws)
+        return batch.inputs, batch.targets
 
 
-def flip_and_shift(
-    augment: Augment,
-    inputs: Tensor,
-    targets: Tensor,
-    spatial: bool | None,
-    draws: Tensor,
-    periodic: Sequence[int] = (),
-) -> tuple[Tensor, Tensor]:
-    """Return the augmented pair. `draws` has a number in [0, 1) for each sample and axis.
+def augmented(augment: Augment, batch: Batch, draws: Tensor) -> Batch:
+    """Return the batch with all its entries flipped and shifted alike.
 
-    A shift wraps around on the `periodic` axes.
+    `draws` has a number in [0, 1) for each sample and axis. A shift wraps around on periodic axes.
     """
-    grid = inputs.shape[2:]
-    dims = len(grid)
+    if batch.is_uneven:
+        samples = zip(batch.samples(), draws.split(1), strict=True)
+        return Batch.of_samples([augmented(augment, *sample) for sample in samples], batch.grid)
+    grid, dims = batch.grid, len(batch.grid)
     if any(not -dims <= axis < dims for axis in augment.flip):
         raise CoarsefineError(
             f"flip is {tuple(augment.flip)}, but the spatial axes of a {format_shape(grid)} sample "
             f"are 0 to {dims - 1}."
         )
-    if spatial is None:
-        vectors = targets.ndim == 2 and (targets.is_floating_point() or targets.shape[1] == 1)
-        spatial = targets.ndim > dims and not vectors
-    target_grid = targets.shape[-dims:] if spatial else grid
-
-    # Shifts are whole cells of the coarser grid. Grids that do not nest cannot shift together.
-    pairs = zip(grid, target_grid, strict=True)
-    units = [min(pair) if max(pair) % min(pair) == 0 else 1 for pair in pairs]
-    mirrored = {axis % dims for axis in augment.flip}
-    moves = tuple(
-        _Moves(unit, round(unit * augment.shift), axis in mirrored, axis in periodic)
-        for axis, unit in enumerate(units)
-    )
+    parts = list(zip(batch.tensors, batch.entries, strict=True))
+    grids = {tuple(tensor.shape[-dims:]) for tensor, entry in parts if entry.on_grid}
+    # A mirrored border would show objects that have no box.
+    shift = 0 if any(entry.has_coordinates for entry in batch.entries) else augment.shift
+    moves, mirrored = [], {axis % dims for axis in augment.flip}
+    for axis, edges in enumerate(zip(*grids, strict=True)):
+        # Shifts are whole cells of the coarsest grid. Grids that do not nest cannot shift together.
+        units = 1 if any(edge % min(edges) for edge in edges) else min(edges)
+        wraps = axis in batch.entries[0].periodic
+        moves.append(_Moves(units, round(units * shift), axis in mirrored, wraps))
     chosen = [
         (draws[:, axis] * move.choices).long().clamp(max=move.choices - 1)
         for axis, move in enumerate(moves)
     ]
-    index = _source_cells(grid, moves, chosen)
-    if spatial:
-        sources = index if target_grid == grid else _source_cells(target_grid, moves, chosen)
-        targets = _gather(targets, sources, dims)
-    return _gather(inputs, index, dims), targets
+    sources = {one: _source_cells(one, moves, chosen) for one in grids}
 
+    def moved(tensor: Tensor, entry: Entry) -> Tensor:
+        if entry.has_coordinates:
+            flips = torch.stack(chosen, 1)  # With no shifts, the choices are 0 and 1.
+            offsets = flips * torch.tensor(grid, device=flips.device)
+            return coordinates.mapped(tensor, entry.kind, 1 - 2 * flips, offsets)
+        if entry.on_grid and tensor.numel():
+            return _gather(tensor, sources[tuple(tensor.shape[-dims:])], dims)
+        return tensor
 
-def augmented(augment: Augment, batch: Batch, draws: Tensor) -> Batch:
-    """Return the batch with all that lies on a grid flipped and shifted alike."""
-    first = batch.input_count
-    spatial, periodic = batch.entries[first].kind != "other", batch.entries[0].periodic
-    move = partial(flip_and_shift, augment, spatial=spatial, draws=draws, periodic=periodic)
-    tensors = list(batch.tensors)
-    tensors[0], tensors[first] = move(batch.inputs, batch.targets)
-    for place, entry in enumerate(batch.entries):
-        if place not in (0, first) and entry.kind != "other":
-            tensor = tensors[place]
-            if entry.role == "input" or entry.on_input_grid:
-                moved, _ = move(tensor.reshape(len(tensor), -1, *batch.grid), batch.targets)
-            else:
-                _, moved = move(batch.inputs, tensor)
-            tensors[place] = moved.reshape(tensor.shape)
-    return Batch(tuple(tensors), batch.entries)
+    return Batch(tuple(moved(*part) for part in parts), batch.entries)
 
 
 class _Moves(NamedTuple):

@@ -1,21 +1,26 @@
 """A batch: the tensors of some samples, from the source to the loss."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from coarsefine.data.forms import Form, Path, padded_cat, unpadded
 from coarsefine.data.rows import Array
-from coarsefine.grids.level import Grid, Level, Rule
+from coarsefine.grids import coordinates
+from coarsefine.grids.level import Grid, Level, Rule, scaled
 from coarsefine.grids.resample import is_integer, resample
 from coarsefine.grids.windows import Region, crop_each, windows
 
 Role = Literal["input", "target"]
-Kind = Literal["field", "label map", "other"]
-"""A field is averaged onto a coarser grid, a label map is decimated, and the rest has no grid."""
+Kind = Literal["field", "label map", "noise", "boxes", "points", "shapes", "other"]
+"""A field is averaged onto a coarser grid. A label map is decimated, and so is a field that holds
+noise, which averaging would weaken. Boxes and points are scaled, and "shapes" are those of the
+ragged entry before them."""
+ON_GRID = ("field", "label map", "noise")
 
 
 class Entry(NamedTuple):
@@ -25,10 +30,27 @@ class Entry(NamedTuple):
     kind: Kind
     key: int | str | None = None
     """Its place in the user's tuple or dict, or None if it is the only one of its role."""
-    on_input_grid: bool = False
-    """Whether a further target lies on that, and not on the first target's."""
+    ratio: tuple[float, ...] | None = None
+    """Its edges over the first input's. None is that grid for an input, else the first target's."""
     periodic: tuple[int, ...] = ()
     """The spatial axes that wrap around."""
+    is_ragged: bool = False
+    """Whether it is padded with zeros, and the next entry has each sample's own shape."""
+    path: Path = ()
+    """Where it is in the batch that a `step` gets."""
+    form: Form | None = None
+    """On the first entry: the structure of that batch."""
+    nominal: Grid | None = None
+    """On the first entry, if that is ragged: the grid that it counts as. A level scales each
+    sample as it does that grid."""
+
+    @property
+    def on_grid(self) -> bool:
+        return self.kind in ON_GRID
+
+    @property
+    def has_coordinates(self) -> bool:
+        return self.kind in coordinates.CORNERS
 
     @property
     def name(self) -> str:
@@ -42,12 +64,14 @@ class Entry(NamedTuple):
 
     def grid_at(self, level: Level) -> Grid | None:
         """Return its grid at `level`, or None if it stays as it is."""
-        if self.kind == "other":
+        if not self.on_grid:
             return None
-        return level.grid if self.role == "input" or self.on_input_grid else level.target_grid
+        if self.ratio is not None:
+            return tuple(max(1, round(n * r)) for n, r in zip(level.grid, self.ratio, strict=True))
+        return level.grid if self.role == "input" else level.target_grid
 
     def rule_at(self, level: Level) -> Rule:
-        return "decimate" if self.kind == "label map" else level.rule
+        return level.rule if self.kind == "field" else "decimate"
 
 
 def windows_at(
@@ -58,6 +82,8 @@ def windows_at(
         return None
     if positions is None:
         positions = np.full((count, len(level.grid)), 0.5)
+    if level.target_grid is None:  # A window must cover whole cells of the coarsest entry.
+        level = replace(level, target_grid=min(e.grid_at(level) or level.grid for e in entries))
     return windows(level, positions, entries[0].periodic)
 
 
@@ -87,7 +113,29 @@ class Batch:
     @classmethod
     def concatenate(cls, batches: Sequence["Batch"]) -> "Batch":
         columns = zip(*(batch.tensors for batch in batches), strict=True)
-        return cls(tuple(torch.cat(column) for column in columns), batches[0].entries)
+        entries = batches[0].entries
+        joins = (padded_cat if entry.is_ragged else torch.cat for entry in entries)
+        return cls(tuple(join(part) for join, part in zip(joins, columns, strict=True)), entries)
+
+    @staticmethod
+    def stack(samples: Sequence["Batch"]) -> "Batch":
+        """Return the batch of samples that have no axis for samples."""
+        return Batch.concatenate([sample.map(lambda tensor: tensor[None]) for sample in samples])
+
+    @property
+    def form(self) -> Form | None:
+        return self.entries[0].form
+
+    @property
+    def given(self) -> Any:
+        """The whole batch in the structure in which the user gave it."""
+        if self.form is None:
+            return self.given_inputs, self.given_targets
+        return self.form.given(self.tensors)
+
+    @property
+    def has_targets(self) -> bool:
+        return self.entries[-1].role == "target"
 
     @property
     def inputs(self) -> Tensor:
@@ -101,16 +149,29 @@ class Batch:
 
     @property
     def given_targets(self) -> Any:
-        """The targets in the form in which the user gave them."""
-        return self._given("target")
+        """The targets in the form in which the user gave them, or else the whole batch."""
+        if (form := self.form) is None:
+            return self._given("target")
+        return form.split(self.given)[1] if form.split else self.given
 
     @property
     def given_inputs(self) -> Any:
-        return self._given("input")
+        """The inputs likewise, or else the entry that has the grid."""
+        if (form := self.form) is None:
+            return self._given("input")
+        inputs = form.split(self.given)[0] if form.split else None
+        if inputs is None or len(self.entries[: self.input_count]) == 1 + self.entries[0].is_ragged:
+            return [one.inputs[0] for one in self.samples()] if self.is_uneven else self.inputs
+        return tuple(inputs) if isinstance(inputs, list) else inputs
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the samples may differ in size."""
+        return self.entries[0].nominal is not None
 
     @property
     def grid(self) -> Grid:
-        return tuple(self.inputs.shape[2:])
+        return self.entries[0].nominal or tuple(self.inputs.shape[2:])
 
     @property
     def nbytes(self) -> int:
@@ -159,6 +220,14 @@ class Batch:
 
     def at(self, level: Level, positions: Array | None = None) -> "Batch":
         """Return the batch at a coarser `level`, unrounded. `positions` place its windows."""
+        if self.is_uneven:
+            parts = []
+            for row, sample in enumerate(self.samples()):
+                own = scaled(sample.grid, self.grid, level.grid)
+                window = level.window and tuple(map(min, level.window, own))
+                place = None if positions is None else positions[row : row + 1]
+                parts.append(sample.at(Level(own, None, level.rule, window), place))
+            return Batch.of_samples(parts, level.shape)
         moved, regions = [], windows_at(level, positions, len(self), self.entries)
         for tensor, entry in zip(self.tensors, self.entries, strict=True):
             grid = entry.grid_at(level)
@@ -169,7 +238,69 @@ class Batch:
             if grid is not None and regions:
                 tensor = torch.stack(crop_each(tensor, regions))
             moved.append(tensor)
-        return Batch(tuple(moved), self.entries)
+        return Batch(tuple(moved), self.entries).following(self.grid, level, regions)
+
+    def following(self, before: Grid, level: Level, regions: Sequence[Region] | None) -> "Batch":
+        """Move what has no grid, once the rest has gone from the grid `before` to `level`.
+
+        Of ragged boxes and points, those that a window does not show are dropped.
+        """
+        tensors, dims = list(self.tensors), len(before)
+        shown: dict[Path, tuple[int, Tensor]] = {}
+        for place, entry in enumerate(self.entries):
+            if entry.on_grid and entry.is_ragged:
+                tensors[place + 1] = tensors[place + 1].clone()
+                tensors[place + 1][:, -dims:] = torch.tensor(tensors[place].shape[-dims:])
+            if not entry.has_coordinates:
+                continue
+            if regions and regions[0].wraps:
+                raise ValueError("boxes and points cannot follow a window that wraps around")
+            scale = [new / old for new, old in zip(level.grid, before, strict=True)]
+            starts = -torch.tensor([region.start for region in regions]) if regions else None
+            tensors[place] = coordinates.mapped(tensors[place], entry.kind, scale, starts)
+            if regions:
+                tensors[place], seen = coordinates.clipped(tensors[place], entry.kind, level.shape)
+                decides = entry.kind == "boxes" or entry.path[:-1] not in shown
+                if entry.is_ragged and seen.ndim == 2 and decides:
+                    shown[entry.path[:-1]] = place, seen
+        for place, seen in shown.values():
+            self._keep_objects(tensors, place, seen)
+        return Batch(tuple(tensors), self.entries)
+
+    def _keep_objects(self, tensors: list[Tensor], leader: int, kept: Tensor) -> None:
+        """Drop rows of a ragged entry, and of those beside it that have as many, such as labels."""
+        counts = tensors[leader + 1][:, 0]
+        kept = kept & (torch.arange(kept.shape[1], device=kept.device) < counts[:, None])
+        samples = torch.arange(len(kept), device=kept.device)[:, None]
+        order = (~kept).int().argsort(dim=1, stable=True)[:, : int(counts.max())]
+        for place, entry in enumerate(self.entries):
+            is_beside = place and entry.path[:-1] == self.entries[leader].path[:-1]
+            is_text = tensors[place].dtype == torch.uint8 and tensors[place].ndim == 2
+            if (
+                is_beside
+                and entry.is_ragged
+                and not is_text
+                and tensors[place + 1][:, 0].equal(counts)
+            ):
+                shapes = torch.cat([kept.sum(1, keepdim=True), tensors[place + 1][:, 1:]], 1)
+                tensors[place : place + 2] = tensors[place][samples, order], shapes
+
+    def samples(self) -> list["Batch"]:
+        """Return each sample as a batch of its own, with no padding."""
+        entries = self.entries[0]._replace(nominal=None), *self.entries[1:]
+        found = []
+        for row in range(len(self)):
+            tensors = [tensor[row : row + 1] for tensor in self.tensors]
+            for place in (n for n, entry in enumerate(entries) if entry.is_ragged):
+                tensors[place] = unpadded(tensors[place], tensors[place + 1][0].tolist())
+            found.append(Batch(tuple(tensors), entries))
+        return found
+
+    @classmethod
+    def of_samples(cls, samples: Sequence["Batch"], nominal: Grid) -> "Batch":
+        """Undo `samples`, for a batch that is to count as being on the grid `nominal`."""
+        first, *rest = samples[0].entries
+        return cls(cls.concatenate(samples).tensors, (first._replace(nominal=nominal), *rest))
 
     @property
     def further_inputs(self) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from coarsefine.data.batch import Entry, pair_entries
 from coarsefine.data.columns import SampleList
 from coarsefine.data.items import is_repeatable, read_pair
 from coarsefine.data.regions import LazySample, Sample, samples_of
-from coarsefine.data.rows import LazyArray, spaced_rows
+from coarsefine.data.rows import LazyArray, as_numbers, spaced_rows
 from coarsefine.data.sources import (
     as_rows,
     check_counts,
@@ -24,7 +24,7 @@ from coarsefine.data.sources import (
     unknown_form_error,
 )
 from coarsefine.data.store import Store
-from coarsefine.data.structure import Columns, as_numbers, check_same_entries, flattened, has_parts
+from coarsefine.data.structure import Columns, check_same_entries, flattened, has_parts
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids.level import Grid
 

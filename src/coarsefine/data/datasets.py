@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
-
 from coarsefine.data.afresh import ReadAfresh
 from coarsefine.data.batch import Batch
 from coarsefine.data.items import read_item
@@ -31,13 +29,14 @@ class DatasetSamples(ReadAfresh):
         return Batch(few.tensors, self.entries).clone()
 
     def check_one_shape(self) -> None:
-        if self._first.targets.numel() > SHORT_VECTOR:  # Only then are patches a way out.
+        if self._first.form is None and self._first.targets.numel() > SHORT_VECTOR:
+            # Only then are patches a way out.
             for row in spaced_rows(self.count, CHECKED_SHAPES).tolist():
                 read_item(self.dataset, row, self.name, self._first)
 
     def fetch(
         self, rows: Array, level: Level | None = None, positions: Array | None = None
     ) -> Batch:
-        items = [read_item(self.dataset, int(row), self.name, self._first).tensors for row in rows]
-        batch = self.checked(Batch(tuple(map(torch.stack, zip(*items, strict=True))), self.entries))
+        items = [read_item(self.dataset, int(row), self.name, self._first) for row in rows]
+        batch = self.checked(Batch(Batch.stack(items).tensors, self.entries))
         return batch if level is None else self.restricted(batch, level, positions)

@@ -23,32 +23,38 @@ from coarsefine.runtime.seeds import generator_states
 REREADS, FEWEST_REREADS, REREAD_SECONDS = 256, 48, 2.0
 KNOWN_BYTES = 2**28
 ONE_SHAPE = "Resize or crop all samples to one shape, or for label maps and fields set patch."
+AS_LISTS = "Pass a DataLoader with collate_fn=lambda samples: tuple(zip(*samples))."
 
 
-def read_pair(dataset: Any, row: int, name: str) -> tuple[Any, Any]:
-    """Return the input and the target of one sample, as the dataset gives them."""
+def read_raw(dataset: Any, row: int, name: str) -> Any:
+    """Return one sample as the dataset gives it."""
     try:
-        item = dataset[row]
+        return dataset[row]
     except CoarsefineError:
         raise
     except Exception as error:
         raise DamagedSampleError(
             f"Reading {name}[{row}] failed: {describe(error)}. Repair or remove that sample."
         ) from error
-    return checked_pair(item, f"{name}[{row}]")
+
+
+def read_pair(dataset: Any, row: int, name: str) -> tuple[Any, Any]:
+    """Return the input and the target of one sample, as the dataset gives them."""
+    return checked_pair(read_raw(dataset, row, name), f"{name}[{row}]")
 
 
 def read_item(dataset: Any, row: int, name: str, like: Batch | None = None) -> Batch:
     """Return one sample, with no axis for samples, in the entries and shapes of `like`."""
-    item = as_batch(read_pair(dataset, row, name), f"{name}[{row}]", batched=False)
+    item = as_batch(read_raw(dataset, row, name), f"{name}[{row}]", batched=False)
     if like is None:
         return item
     check_same_entries(item.entries, like.entries, (f"{name}[{row}]", f"{name}[0]"))
     for entry, found, wanted in zip(item.entries, item.tensors, like.tensors, strict=True):
-        if found.shape != wanted.shape:
+        if found.shape != wanted.shape and not entry.is_ragged:
             raise DifferingShapesError(
                 f"The {entry.title} of {name}[{row}] is {format_shape(found.shape)}, but that of "
-                f"{name}[0] is {format_shape(wanted.shape)}. {ONE_SHAPE}"
+                f"{name}[0] is {format_shape(wanted.shape)}. "
+                + (ONE_SHAPE if like.form is None else AS_LISTS)
             )
     return item
 

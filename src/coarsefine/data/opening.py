@@ -1,6 +1,7 @@
 """Turns whatever `fit` was given as data into `Samples`, decoding it once where that is safe."""
 
 import json
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.datasets import DatasetSamples
 from coarsefine.data.disk_cache import Key
+from coarsefine.data.forms import padded_cat
 from coarsefine.data.items import is_repeatable, read_item
 from coarsefine.data.loaders import LoaderSamples, replicas
 from coarsefine.data.rows import Array, LazyArray
@@ -35,7 +37,11 @@ from coarsefine.data.sources import (
 )
 from coarsefine.data.store import Store
 from coarsefine.data.structure import Columns
+from coarsefine.data.structured import StructuredSamples
 from coarsefine.errors import CoarsefineError, format_shape
+
+SHORT_ROW = 512
+"""A box, or an object's keypoints, has no more values."""
 
 
 def open_samples(data: Any, name: str, store: Store | None, key: Key | None = None) -> Samples:
@@ -118,7 +124,8 @@ def _decode(
             arrays = store.cached_arrays(decoded, size, make)
     if not arrays:
         return None
-    entries = tuple(Entry(*fields) for fields in json.loads(arrays[-1].tobytes()))
+    stored = tuple(Entry(*fields) for fields in json.loads(arrays[-1].tobytes()))
+    entries = dataset.entries if isinstance(dataset, StructuredSamples) else stored
     return _open_columns(Columns(tuple(arrays[:-1]), entries), name, store, key)
 
 
@@ -128,15 +135,29 @@ def _read_all(dataset: Any, name: str, workers: int, store: Allocator) -> list[A
     if not is_repeatable(dataset, name, one_shape=True, known=known):
         return []
     first = known[0] if 0 in known else read_item(dataset, 0, name)
+    # Ragged entries are padded in the end, which would waste too much memory on images and masks.
+    ragged: dict[int, list[Tensor]] = {n: [] for n, e in enumerate(first.entries) if e.is_ragged}
+    if 0 in ragged or any(math.prod(first.tensors[n].shape[1:]) > SHORT_ROW for n in ragged):
+        return []
     like = [as_array(part[None], name) for part in first.tensors]
-    arrays = [store.allocate((len(dataset), *part.shape[1:]), part.dtype) for part in like]
+    arrays = [
+        part if number in ragged else store.allocate((len(dataset), *part.shape[1:]), part.dtype)
+        for number, part in enumerate(like)
+    ]
     reader = _Checked(dataset, name, first, known)
     items: Any = DataLoader(reader, batch_size=None, num_workers=workers) if workers else reader
     for row, item in zip(range(len(dataset)), items, strict=False):
         for number, part in enumerate(item):
+            if number in ragged:
+                ragged[number].append(part[None].clone())
+                continue
             values = as_array(part[None], name)
             arrays[number] = store.widened(arrays[number], row, values.dtype)
             arrays[number][row] = values[0]
+    for number, rows in ragged.items():
+        values = as_array(padded_cat(rows), name)
+        arrays[number] = store.allocate(values.shape, values.dtype)
+        arrays[number][...] = values
     text = json.dumps([entry[:3] for entry in first.entries])
     return [*arrays, np.frombuffer(text.encode(), np.uint8)]
 

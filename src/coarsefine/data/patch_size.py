@@ -7,7 +7,7 @@ import numpy as np
 
 from coarsefine.data.cases import Case, surveyed
 from coarsefine.errors import CoarsefineError
-from coarsefine.grids.level import Grid
+from coarsefine.grids.level import Grid, with_kept_axes
 
 WHOLE_CELLS = 2**21
 """By default a file with more cells is trained on in patches, and predicted by windows."""
@@ -17,7 +17,10 @@ batch, too few for batch norm where they differ in kind."""
 
 
 def patch_of(
-    cases: Sequence[Case], asked: Sequence[int] | None, spacing: Sequence[float] | None
+    cases: Sequence[Case],
+    asked: Sequence[int] | None,
+    spacing: Sequence[float] | None,
+    kept: Sequence[int] = (),
 ) -> Grid:
     """Return the option `patch` with an edge for each axis, or else one that suits `cases`.
 
@@ -25,12 +28,14 @@ def patch_of(
     """
     dims = len(cases[0].grid)
     grids = [case.grid for case in surveyed(cases) if len(case.grid) == dims]
+    largest = tuple(np.max(grids, 0).tolist())
     if asked is None:
-        return _default_patch(grids, spacing)
-    if len(patch := for_each_axis(asked, dims)) == len(asked):
-        return patch
-    [edge] = asked
-    return tuple(_rounded_up(n) if 2 * n < edge else edge for n in np.max(grids, 0).tolist())
+        median = [_rounded_up(edge) for edge in np.median(grids, 0).astype(int).tolist()]
+        cells = PATCH_CELLS.get(dims, PATCH_CELLS[3])
+        return shortened(with_kept_axes(median, largest, kept), cells, spacing, kept)
+    if len(patch := for_each_axis(asked, dims)) != len(asked):
+        patch = tuple(_rounded_up(n) if 2 * n < asked[0] else asked[0] for n in largest)
+    return with_kept_axes(patch, largest, kept)
 
 
 def for_each_axis(edges: Sequence[int], dims: int) -> Grid:
@@ -40,20 +45,20 @@ def for_each_axis(edges: Sequence[int], dims: int) -> Grid:
     return tuple(edges) * (dims // len(edges))
 
 
-def shortened(grid: Grid, cells: float, spacing: Sequence[float] | None) -> Grid:
+def shortened(
+    grid: Grid, cells: float, spacing: Sequence[float] | None, kept: Sequence[int] = ()
+) -> Grid:
     """Return `grid`, shortened where it is longest in space until it has at most `cells`."""
     patch = list(grid)
     while math.prod(patch) > max(1, cells):
         lengths = np.where(np.greater(patch, 1), np.multiply(patch, spacing or 1), 0)
+        lengths[list(kept)] = 0
+        if not lengths.any():
+            break
         axis = int(lengths.argmax())
         multiple = _multiple(patch[axis])
         patch[axis] -= patch[axis] % multiple or multiple * max(1, patch[axis] // 1024)
     return tuple(patch)
-
-
-def _default_patch(grids: Sequence[Grid], spacing: Sequence[float] | None) -> Grid:
-    median = tuple(_rounded_up(edge) for edge in np.median(grids, 0).astype(int).tolist())
-    return shortened(median, PATCH_CELLS.get(len(median), PATCH_CELLS[3]), spacing)
 
 
 def _rounded_up(edge: int) -> int:

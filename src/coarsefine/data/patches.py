@@ -212,6 +212,11 @@ class PatchSamples(Samples):
                 "it out."
             )
         for entry, part, on_grid in zip(entries, self._first.parts, self._on_grid, strict=True):
+            if entry.has_coordinates:
+                raise CoarsefineError(
+                    f"Patches do not move {entry.kind}. Give all samples one shape and use "
+                    "method='windows', or give a step of your own."
+                )
             if entry.kind != "other" and not on_grid:  # It happens to have the size of a patch.
                 raise CoarsefineError(
                     f"The {entry.title} of {self._first.name} is {format_shape(part.shape)}, which "

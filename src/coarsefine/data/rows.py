@@ -183,3 +183,16 @@ def not_finite_error(sample: object, origin: object) -> NotFiniteError:
         f"Sample {sample} of {origin} is not finite. Replace its NaN or infinite values, or "
         "remove it."
     )
+
+
+def as_numbers(value: Any, origin: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(torch.Tensor)
+    if isinstance(value, np.ndarray | np.generic | int | float | list | tuple):
+        try:
+            return as_tensor(np.array(value))
+        except (TypeError, ValueError, RuntimeError):
+            pass
+    raise CoarsefineError(
+        f"{origin} is a {type(value).__name__}. Convert it to a tensor or an array of numbers."
+    )

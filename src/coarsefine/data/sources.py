@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence, Sized
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from coarsefine.data.batch import Entry
+from coarsefine.data.batch import Batch, Entry
 from coarsefine.data.hdf5 import as_lazy_array
 from coarsefine.data.items import ONE_SHAPE
 from coarsefine.data.rows import (
@@ -42,7 +43,7 @@ PREPARED_COPIES, LARGE_BYTES = 3, 2**28
 def unknown_form_error(data: Any, name: str) -> CoarsefineError:
     return CoarsefineError(
         f"{name} must be a pair (inputs, targets), a Dataset with a length, or a DataLoader; "
-        f"got a {type(data).__name__}."
+        f"got a {type(data).__name__}. Data with no targets needs the option step."
     )
 
 
@@ -72,6 +73,17 @@ def is_list_of_pairs(data: Any) -> bool:
 def is_map_style(data: Any) -> bool:
     other = (Tensor, np.ndarray, str, bytes, dict, IterableDataset)
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, other)
+
+
+def file_names(data: Any) -> list[str] | None:
+    """Return each sample's file, for a dataset that lists them as torchvision's folders do."""
+    if isinstance(data, DataLoader):
+        data = data.dataset if only_batches(data) else None
+    samples = getattr(data, "samples", None)
+    if not (isinstance(samples, list) and is_map_style(data) and len(samples) == len(data)):
+        return None
+    files = [one[0] if isinstance(one, tuple) and one else one for one in samples]
+    return list(map(str, files)) if all(isinstance(x, str | PathLike) for x in files) else None
 
 
 def check_not_empty(count: int, name: str) -> None:
@@ -159,6 +171,6 @@ def only_batches(loader: DataLoader[Any]) -> bool:
         type(loader) is DataLoader
         and every_sample
         and loader.batch_size is not None
-        and loader.collate_fn is default_collate
+        and loader.collate_fn in (default_collate, Batch.stack)
         and loader.worker_init_fn is None
     )

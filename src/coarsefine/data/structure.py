@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch, Entry, Role
-from coarsefine.data.rows import as_tensor
+from coarsefine.data.rows import as_numbers
 from coarsefine.errors import CoarsefineError
 
 
@@ -45,6 +44,8 @@ def flattened(inputs: Any, targets: Any, has_parts: tuple[bool, bool], origin: s
 
 def as_batch(item: Any, origin: str, batched: bool) -> Batch:
     """Return a sample, or if `batched` a batch, from the user's code."""
+    if isinstance(item, Batch):
+        return item
     pair = checked_pair(item, origin)
     columns = flattened(*pair, (has_parts(pair[0], batched), has_parts(pair[1], batched)), origin)
     parts = zip(*columns, strict=True)
@@ -86,22 +87,9 @@ def checked_pair(item: Any, origin: str) -> tuple[Any, Any]:
         size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
         raise CoarsefineError(
             f"{origin} is a {type(item).__name__}{size}. It must be a pair, (input, target), of "
-            "which either may be a tuple or a dict of tensors."
+            "which either may be a tuple or a dict of tensors. Other data needs the option step."
         )
     return item[0], item[1]
-
-
-def as_numbers(value: Any, origin: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach().as_subclass(torch.Tensor)
-    if isinstance(value, np.ndarray | np.generic | int | float | list | tuple):
-        try:
-            return as_tensor(np.array(value))
-        except (TypeError, ValueError, RuntimeError):
-            pass
-    raise CoarsefineError(
-        f"{origin} is a {type(value).__name__}. Convert it to a tensor or an array of numbers."
-    )
 
 
 def check_same_entries(

@@ -5,16 +5,17 @@ compiled again for every level that the probe tries, and for every evaluation.
 """
 
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from coarsefine.data.batch import Batch
 from coarsefine.executors.fast_path import TOLERANCE, FastPath
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.runtime.torch_compat import is_compiled, recompile_limit
+from coarsefine.surgery.head import Forward
 
 MAX_COMPILED_GRAPHS = 64
 AUTOCAST_TOLERANCE = 0.7
@@ -40,25 +41,24 @@ class Compiled(FastPath):
         tolerance = AUTOCAST_TOLERANCE if self.replica.autocasts_at(self.level) else TOLERANCE
         # The warnings are about torch's own code.
         with warnings.catch_warnings(action="ignore"), recompile_limit(MAX_COMPILED_GRAPHS):
-            self._forward = _compile(self.replica.model)
+            self._forward = _compile(self.replica.model, self.replica.objective.forward)
             return self.matches_eager(self._term, tolerance)
 
     def switch(self, on: bool) -> None:
         self.replica.compiled = self._forward if on else None
 
 
-def _compile(model: nn.Module) -> Callable[..., Any]:
+def _compile(model: nn.Module, forward: Forward) -> Forward:
     """Compile for the first batch's shape. A loader's short batch is not worth compiling again."""
-    compiled = model if is_compiled(model) else torch.compile(model, dynamic=False)
+    compiled: Any = model if is_compiled(model) else torch.compile(model, dynamic=False)
     first_shape = None
 
-    def forward(*args: Tensor, **kwargs: Tensor) -> Any:
+    def compiled_forward(model: nn.Module, batch: Batch) -> Any:
         nonlocal first_shape
-        shape = [inputs.shape for inputs in (*args, *kwargs.values())]
-        first_shape = first_shape or shape
-        if shape != first_shape:
-            return model(*args, **kwargs)
+        first_shape = first_shape or batch.inputs.shape
+        if batch.inputs.shape != first_shape:
+            return forward(model, batch)
         with torch.compiler.set_stance("default"):
-            return compiled(*args, **kwargs)
+            return forward(compiled, batch)
 
-    return forward
+    return compiled_forward

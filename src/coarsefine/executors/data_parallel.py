@@ -46,6 +46,8 @@ class DataParallel(Executor):
         self.replica, self._group = replica, group
         model = replica.model
         load_state(model, group.run_on_leader(lambda: copy_of_state(model)))
+        if replica.outside:
+            replica.load_outside(group.broadcast([x.detach().cpu() for x in replica.outside]))
 
     @contextmanager
     def running(self, stage: Stage, group: ProcessGroup, emit: Emit) -> Iterator[None]:

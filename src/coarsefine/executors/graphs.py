@@ -43,6 +43,7 @@ class GraphedGradient:
         self._graph.replay()
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
+        replica.logged = self._logged
         return self._loss.clone()
 
     def _is_up_to_date(self) -> bool:
@@ -68,7 +69,9 @@ class GraphedGradient:
                 self._capture()
         finally:
             module.current_stream().wait_stream(self._stream)
-        self._gradients = [(parameter, parameter.grad) for parameter in replica.model.parameters()]
+        parameters = *replica.model.parameters(), *replica.objective.parameters
+        self._gradients = [(parameter, parameter.grad) for parameter in parameters]
+        self._logged = replica.logged
         self._recorded_in = _setting(replica)
         # While these are held, no other tensor can get their addresses.
         self._held = [tensor.data for tensor in tensors(replica.model).values()]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch
 from coarsefine.data.rows import Array
+from coarsefine.errors import CoarsefineError
 from coarsefine.executors.precision import Precision
 from coarsefine.grids.level import Grid, Level
 from coarsefine.grids.spacing import at_level
@@ -22,7 +23,7 @@ from coarsefine.optim.updater import Updater, needs_closure
 from coarsefine.runtime.clock import Stopwatch, seconds_of
 from coarsefine.runtime.devices import without_tf32
 from coarsefine.runtime.seeds import derive_seed, generators_preserved, reseed
-from coarsefine.surgery.head import Head
+from coarsefine.surgery.head import Forward, Head
 from coarsefine.surgery.memory_format import set_memory_format, to_memory_format
 from coarsefine.surgery.state import State, state_preserved
 from coarsefine.surgery.state_dicts import load_state, state_of
@@ -71,15 +72,25 @@ class Replica:
         objective: Objective,
         example: Batch,
         is_pipelined: bool = False,
+        outside: Sequence[Tensor] = (),
     ) -> None:
-        """`example` has inputs at full resolution, on the model's device and in its dtype."""
+        """`example` has inputs at full resolution, on the model's device and in its dtype.
+
+        The tensors `outside` the model are stored with it, and learn if the objective names them.
+        """
+        self.outside = list(outside)
+        self._learning_outside = objective.parameters if outside else []
+        self.logged: dict[str, Tensor] = {}
+        """What the last gradient's passes gave beside the loss."""
         self.model, self.objective, self.tuning = model, objective, recipe.tuning_or_default
         self.device = example.inputs.device
-        self.optimizer = make_optimizer(model, recipe, objective.spec.is_restoration)
+        self.optimizer = make_optimizer(
+            model, recipe, objective.spec.is_restoration, self._learning_outside
+        )
         self.set_channels_last(False)
         try:
-            with Stopwatch() as surveying:
-                self.head = Head(model, example.map_inputs(Tensor.contiguous))
+            with Stopwatch() as surveying, objective.state_preserved():
+                self.head = Head(model, example.map_inputs(Tensor.contiguous), objective.forward)
         except Exception as error:
             raise rejection(example, error) from error
         self.sample_seconds = surveying.seconds / len(example) / FORWARD_SHARE
@@ -99,8 +110,8 @@ class Replica:
         self.graphed: Callable[[Sequence[Term]], Tensor] | None = None
         """What is called in place of `eager_gradient`."""
         self.updater = Updater(self.optimizer, recipe, self.precision.dtype == torch.float16)
-        self.compiled: Callable[..., Any] | None = None
-        """What training passes call in place of the model."""
+        self.compiled: Forward | None = None
+        """What training passes call in place of the objective's `forward`."""
         self._accumulate = recipe.accumulate
         self.set_step(batch_size=None)
 
@@ -112,11 +123,12 @@ class Replica:
         if batch_size is not None and self._accumulate > 1:
             self._pass_size = math.ceil(batch_size / (self._accumulate * ranks))
         self._trains_all = only is None
-        self.trained: list[nn.Parameter] = []
-        self._frozen: list[nn.Parameter] = []
+        self.trained: list[Tensor] = []
+        self._frozen: list[Tensor] = []
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 (self.trained if only is None or name in only else self._frozen).append(parameter)
+        self.trained += self._learning_outside
 
     def set_channels_last(self, channels_last: bool) -> None:
         self.channels_last = channels_last
@@ -193,7 +205,8 @@ class Replica:
     @contextmanager
     def computing_at(self, level: Level) -> Iterator[None]:
         """Set up what `forward` does, for code that calls the model or its pieces itself."""
-        with at_level(self.head.full, level), self.head.flattening(level.shape):
+        head, shape = self.head, level.shape
+        with at_level(head.full, level), head.flattening(shape), head.resizing(shape):
             yield
 
     @contextmanager
@@ -206,6 +219,7 @@ class Replica:
         with ExitStack() as stack:
             stack.enter_context(generators_preserved())
             stack.enter_context(state_preserved(self.model))
+            stack.enter_context(self.objective.state_preserved())
             if level is not None:
                 stack.enter_context(self.head.resized_to(level.shape))
             if no_grad:
@@ -219,13 +233,15 @@ class Replica:
     def eager_gradient(self, terms: Sequence[Term]) -> Tensor:
         """Do as `gradient` does, pass by pass. One of autograd's graphs lives at a time."""
         self.optimizer.zero_grad()
-        losses = []
+        losses, self.logged = [], {}
         for term in (one for whole in terms for one in self._passes(whole)):
             if term.seed is not None:
                 reseed(term.seed)
             with self._frozen_for_compiler():
                 output = self.forward(term.batch, term.level, training=True)
                 loss = self.loss(output, term.batch, term.level) * term.weight
+                for name, value in self.objective.logged(output).items():
+                    self.logged[name] = self.logged.get(name, 0) + value * term.weight
                 del output
                 # A checkpointed layer runs again.
                 with at_level(self.head.full, term.level), self.precision.tf32_mode():
@@ -277,6 +293,7 @@ class Replica:
             "frozen_head": self.head.frozen,
             **self.settings._asdict(),
             "model": state_of(self.model),
+            "outside": [tensor.detach() for tensor in self.outside],
             **self.updater.state_dict(),
         }
 
@@ -286,7 +303,17 @@ class Replica:
         settings = ExecutionSettings(*(state[name] for name in ExecutionSettings._fields))
         self.adopt(settings._replace(bfloat16=self.tuning.mixed_precision or settings.bfloat16))
         load_state(self.model, state["model"])
+        self.load_outside(state["outside"])
         self.updater.load_state_dict(state)
+
+    def load_outside(self, values: Sequence[Tensor]) -> None:
+        if [x.shape for x in values] != [x.shape for x in self.outside]:
+            raise CoarsefineError(
+                "The loss or the step has other parameters than it had when the run began. Resume "
+                "with the same ones, or train into another folder."
+            )
+        for tensor, value in zip(self.outside, values, strict=True):
+            tensor.data.copy_(value)
 
     def samples_with_room(self, wanted: int, grid: Grid) -> int:
         """Return how many of the `wanted` samples one pass on `grid` has memory for."""

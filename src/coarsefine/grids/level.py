@@ -1,7 +1,7 @@
 """Grids and levels, as plain data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -68,21 +68,30 @@ def scaled(grid: Grid, old: Grid, new: Grid) -> Grid:
 
 
 def coarsened(
-    grid: Grid, factor: Factor, smallest: int = 1, spacing: Sequence[float] | None = None
+    grid: Grid,
+    factor: Factor,
+    smallest: int = 1,
+    spacing: Sequence[float] | None = None,
+    kept: Collection[int] = (),
 ) -> Grid:
     """Return `grid` divided by `factor`, with no edge made shorter than `smallest`.
 
     With the `spacing` of its cells, a single factor is that of the finest axis, and the others are
-    coarsened only once it has caught up with them.
+    coarsened only once it has caught up with them. The `kept` axes stay as they are.
     """
     factors = factor if isinstance(factor, Sequence) else [factor] * len(grid)
     if spacing and not isinstance(factor, Sequence):
-        factors = [max(1, factor * min(spacing) / length) for length in spacing]
+        finest = min((x for axis, x in enumerate(spacing) if axis not in kept), default=1)
+        factors = [max(1, factor * finest / length) for length in spacing]
     if len(factors) != len(grid):
         raise CoarsefineError(
             f"The factor {factor} has {len(factors)} entries, but the samples are "
             f"{format_shape(grid)}. Give one number, or one for each spatial axis."
         )
-    return tuple(
-        max(min(edge, smallest), round(edge / f)) for edge, f in zip(grid, factors, strict=True)
-    )
+    edges = [max(min(n, smallest), round(n / f)) for n, f in zip(grid, factors, strict=True)]
+    return with_kept_axes(edges, grid, kept)
+
+
+def with_kept_axes(edges: Sequence[int], whole: Grid, kept: Collection[int]) -> Grid:
+    """Return `edges`, but those of `whole` on the `kept` axes."""
+    return tuple(whole[axis] if axis in kept else edge for axis, edge in enumerate(edges))

@@ -6,7 +6,11 @@ A tensor's shape cannot tell, since a window is as small as a coarse sample.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from coarsefine.grids.level import Grid, Level
+from torch import Tensor
+
+from coarsefine.errors import CoarsefineError
+from coarsefine.grids.level import Grid, Level, scaled
+from coarsefine.grids.resample import resample
 
 # Not a context variable, which autograd's threads would not see when they recompute a layer.
 _active_levels: list[tuple[Grid, Level]] = []
@@ -34,3 +38,22 @@ def cell_edges(grid: Grid, extent: tuple[float, ...] | None) -> list[float]:
         return [fine / coarse for fine, coarse in zip(full, level.grid, strict=True)]
     axes = zip(extent, level.shape, level.grid, grid, strict=True)
     return [length * window / whole / edge for length, window, whole, edge in axes]
+
+
+def to_level(weights: Tensor) -> Tensor:
+    """Return a tensor on the full grid, such as weights by latitude, at the current level.
+
+    Call it inside a loss, a step or a model. The last axes are the grid's, and one of length 1
+    stays so. Each coarse cell gets the mean of the cells that it covers.
+    """
+    if not _active_levels:
+        return weights
+    full, level = _active_levels[-1]
+    if level.window is not None:
+        raise CoarsefineError(
+            "to_level cannot tell where each sample's window lies. For windows, give the weights "
+            "as a further target of each sample"
+        )
+    dims = min(weights.ndim, len(full))
+    grid = scaled(tuple(weights.shape[weights.ndim - dims :]), full[-dims:], level.grid[-dims:])
+    return resample(weights, grid, "mean")

@@ -1,5 +1,6 @@
 """Scores a finished run on data, but for the samples that it has trained on."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from coarsefine.config.options import from_values
 from coarsefine.config.reading import ReadOptions
+from coarsefine.config.restoration import Restoration
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import open_cases
@@ -32,6 +35,7 @@ from coarsefine.io.splits import Splitter
 from coarsefine.runtime.devices import without_tf32
 from coarsefine.tasks.problem import check_problem
 from coarsefine.tasks.restoration.pairs import for_scoring
+from coarsefine.tasks.step import StepTask
 from coarsefine.training.evaluation import score
 
 
@@ -78,6 +82,22 @@ def evaluate(
             for name, scores in each
         ]
     return found
+
+
+def scoring_options(trained: TrainedRun, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of `fit` with which the run was scored, as far as it has stored them."""
+    data, config = trained.data, trained.preprocessor.config
+    if "step" in given:
+        return {}
+    if isinstance(data.task, StepTask):
+        raise CoarsefineError(
+            "The run was trained with a step, which is not stored. Give it again."
+        )
+    options = {"task": config.task, "ignore_index": config.ignore_index, "loss": config.loss}
+    if data.corruption is not None:
+        values = data.task_options()
+        options["task"] = from_values(Restoration, values | {"kind": values["task"]})
+    return options | {"patch": data.input_shape[1:] if data.patches else None}
 
 
 def _held_out_data(

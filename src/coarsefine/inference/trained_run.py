@@ -1,7 +1,8 @@
 """A finished run: its model, and what it has recorded of its data."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,12 @@ from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.split import StoredSplit
 from coarsefine.runtime.devices import choose_device, device_and_dtype, without_tf32
+from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.tasks.kinds import task_from
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import rejection
+from coarsefine.tasks.step import StepTask
 
 CHECKED_SAMPLES, MOST_WARNINGS = 1024, 3
 
@@ -95,7 +98,33 @@ class TrainedRun:
         filling = replace(self.preprocessor, fills_missing=True)
         return replace(self, data=replace(self.data, missing=True), preprocessor=filling)
 
+    def call(self, inputs: Any) -> Any:
+        """Return the model's output on the CPU. A tuple or a dict has its several arguments."""
+        if isinstance(inputs, str | PathLike):
+            self.check_one_input()
+        device, dtype = self.preprocessor.device, self.preprocessor.dtype
+
+        def placed(x: Tensor) -> Tensor:
+            is_image = x.dtype == torch.uint8 and x.ndim >= len(self.data.input_shape)
+            return x.to(device, dtype if is_image or x.is_floating_point() else x.dtype)
+
+        inputs = map_leaves(Tensor, placed, map_leaves(np.ndarray, as_tensor, inputs))
+        is_sample = [getattr(x, "ndim", 0) == len(self.data.input_shape) for x in inputs]
+        with torch.no_grad(), without_tf32(device):
+            if isinstance(inputs, Mapping):
+                output = self.model(**inputs)
+            elif isinstance(inputs, tuple) and not all(is_sample):
+                output = self.model(*inputs)
+            else:
+                output = self.model(inputs)
+        return map_leaves(Tensor, Tensor.cpu, output)
+
     def check_one_input(self) -> None:
+        if isinstance(self.data.task, StepTask):
+            raise CoarsefineError(
+                "The run was trained with a step of your own, so only your code knows what the "
+                "model takes. In Python, call coarsefine.load's predictor on tensors."
+            )
         if len(inputs := self.data.inputs or []) > 1:
             keys = ", ".join(repr(one["key"]) for one in inputs)
             raise CoarsefineError(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.plans import Method
 from coarsefine.runtime.devices import device_and_dtype
 from coarsefine.runtime.seeds import generators_preserved
-from coarsefine.runtime.torch_compat import with_child
+from coarsefine.runtime.torch_compat import tensors_in, with_child
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.norms import recalibrate, tracking_norms
 from coarsefine.surgery.state import set_data, tensors
@@ -31,7 +32,7 @@ from coarsefine.tasks.kinds import KINDS
 from coarsefine.tasks.label_values import VOID
 from coarsefine.tasks.multi_label import MULTI_LABEL
 from coarsefine.tasks.outputs import main_output
-from coarsefine.training.preparation import TrainingData, prepared
+from coarsefine.training.preparation import TrainingData, is_structured, prepared
 from coarsefine.training.reviews import FIRST_REVIEW, LEAST_STEPS, Review
 from coarsefine.training.stages import StageController, TimedPlan
 
@@ -54,6 +55,16 @@ def supported_method(method: Any) -> Method:
 def _stand_in_loss(output: Any, targets: Any) -> Tensor:
     """Give the probe a backward pass. Like a real loss, it leaves out unlabelled cells."""
     return torch.where((main_output(targets) != VOID).any(), main_output(output).float().mean(), 0)
+
+
+def _stand_in_step(model: nn.Module, batch: Any) -> Tensor:
+    """The same for lists of targets. A detector wants them in train mode, and gives its losses."""
+    inputs, targets = batch
+    try:
+        output = model(inputs, targets)
+    except TypeError:
+        output = model(inputs)
+    return sum((x.float().sum() for x in tensors_in(output)), torch.zeros(()))
 
 
 def copy_in(average: nn.Module, model: nn.Module) -> nn.Module | None:
@@ -120,15 +131,20 @@ class ExternalLoop:
             mixed_precision=False,
         )
         device = device_and_dtype(model)[0]
-        loss = recipe.loss or _stand_in_loss
-        config = TrainConfig.of(recipe, steps=steps, loss=loss, device=device, tuning=tuning)
+        config = TrainConfig.of(recipe, steps=steps, device=device, tuning=tuning)
+        has_loss = (recipe.loss or recipe.step) is not None
+        if not has_loss and is_structured(data, recipe):
+            config = replace(config, step=_stand_in_step, keys=None)
+        elif not has_loss:
+            config = replace(config, loss=_stand_in_loss)
+        config = replace(config, metrics={})  # The loop does its own scoring.
         with prepared(model, TrainingData(data, marks_padding=False), config) as given:
             problem, _ = decide_pretrained(model, given)
             sizes = choose_batch_sizes(problem, methods.counts_windows(method, problem))
             self._replica = Replica(model, config, problem.objective, problem.example())
             try:
                 planner = Planner(self._replica, problem, sizes)
-                planner.probe.can_review &= recipe.loss is not None and preprocess is None
+                planner.probe.can_review &= has_loss and preprocess is None
                 planner.probe.may_time = False
                 plan = planner.plan(method)
             finally:
@@ -150,6 +166,9 @@ class ExternalLoop:
         self._coarse_head: CoarseHead | None = None
         for warning in planner.probe.warnings:
             warn(warning)
+
+    def leave_out_reviews(self) -> None:
+        self._review = None
 
     def refuse_resizing(self) -> None:
         if names := self._head.resized:
@@ -222,8 +241,9 @@ class ExternalLoop:
         if self._can_calibrate and self._full_steps < SETTLING_STEPS:
             given: Iterable[Batch] = (b.with_inputs(self._preprocess(b.inputs)) for b in batches)
             given = list(given) if self._averages else given
+            forward = self.problem.objective.forward
             with self._in_modes(self._loop_modes):
-                recalibrate(self._model, partial(Batch.call, model=self._model), given)
+                recalibrate(self._model, partial(forward, self._model), given)
             for average in (head.model for head in self._averages):
                 with modes_preserved(average):
                     modes = dict(
@@ -231,7 +251,7 @@ class ExternalLoop:
                     )
                     for name, module in average.named_modules():
                         module.training = modes.get(name, module.training)
-                    recalibrate(average, partial(Batch.call, model=average), given)
+                    recalibrate(average, partial(forward, average), given)
 
     def _inspect(self, arguments: tuple[Any, ...], std: Tensor, mean: Tensor) -> None:
         """At an epoch's first step, note which layers are frozen and what the model is given."""

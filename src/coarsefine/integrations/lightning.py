@@ -44,6 +44,7 @@ class CoarseToFine(Callback):
             It must keep their shape.
         kinds: As in `fit`.
         periodic: As in `fit`.
+        keep_axes: As in `fit`.
         pretrained: As in `fit`. It affects the levels, since the optimizer is the module's own.
         patch: As in `fit`. `training_step` then gets one random patch of each sample in a batch.
     """
@@ -58,12 +59,18 @@ class CoarseToFine(Callback):
         preprocess: Callable[[Tensor], Tensor] | None = None,
         kinds: Mapping[str, str] | None = None,
         periodic: bool | Sequence[int] | None = None,
+        keep_axes: int | Sequence[int] | None = None,
         pretrained: bool | None = None,
         patch: int | Sequence[int] | None = None,
     ) -> None:
         self._method, self._network, self._keys = supported_method(method), network, keys
         self._recipe = Recipe(
-            task=task, kinds=kinds, periodic=periodic, pretrained=pretrained, patch=patch
+            task=task,
+            kinds=kinds,
+            periodic=periodic,
+            keep_axes=keep_axes,
+            pretrained=pretrained,
+            patch=patch,
         )
         self._users_min_steps: int | None = None
         self._preprocess = preprocess

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -31,7 +30,8 @@ class CoarseLoader:
 
     Args:
         loader: Yields `(inputs, targets)`, each a tensor, a tuple or a dict. Its sampler decides
-            the batches as before.
+            the batches as before. Lists of images and of dicts, as for torchvision's detectors,
+            are taken as they are.
         model: On the device where it will train. The batches are moved there.
         optimizer: The loop's optimizer, or a list of them.
         epochs: The passes over which the levels are spread. Any further ones are at full size.
@@ -43,10 +43,13 @@ class CoarseLoader:
             keep their shape.
         cache: Decode a repeatable dataset once, and keep each coarse level.
         loss: The loop's loss, as in `fit`. With it, "auto" gives up a grid that teaches nothing.
+        step: What the loop does to get its loss, as in `fit`. With it, batches may have any
+            structure. It is only called to plan and to calibrate batch norm.
         average: A moving average of the model that the loop updates, such as an `AveragedModel`.
         keys: As in `fit`. The loop is then given the pair `(inputs, targets)`.
         kinds: As in `fit`.
         periodic: As in `fit`.
+        keep_axes: As in `fit`.
         pretrained: As in `fit`. It affects the levels, since the optimizer is the loop's own.
         patch: As in `fit`. A batch then has one random patch of each of its samples.
     """
@@ -65,10 +68,12 @@ class CoarseLoader:
         preprocess: Callable[[Tensor], Tensor] | None = None,
         cache: bool = True,
         loss: Callable[..., Tensor] | None = None,
+        step: Callable[..., Any] | None = None,
         average: nn.Module | None = None,
         keys: tuple[Any, Any] | None = None,
         kinds: Mapping[str, str] | None = None,
         periodic: bool | Sequence[int] | None = None,
+        keep_axes: int | Sequence[int] | None = None,
         pretrained: bool | None = None,
         patch: int | Sequence[int] | None = None,
     ) -> None:
@@ -77,6 +82,8 @@ class CoarseLoader:
         recipe = Recipe(
             task=task,
             loss=loss,
+            step=step,
+            keep_axes=keep_axes,
             keys=keys,
             kinds=kinds,
             periodic=periodic,
@@ -93,9 +100,7 @@ class CoarseLoader:
             )
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
         network = model.get_submodule("module") if wrapped else model
-        if wrapped:  # The ranks might not agree on a review.
-            recipe = replace(recipe, loss=None)
-        loader = with_keys(loader, recipe.keys, None)
+        loader = with_keys(loader, recipe.keys if step is None else None, None)
         if epochs is not None:
             steps = max(1, check_integer("epochs", epochs) * len(loader))
         steps, averages = check_integer("steps", steps), [] if average is None else [average]
@@ -112,6 +117,7 @@ class CoarseLoader:
         )
         if wrapped:
             self._loop.refuse_resizing()
+            self._loop.leave_out_reviews()  # The ranks might not agree on one.
         self._loader, self._step = loader, first_epoch * len(loader)
 
     def __len__(self) -> int:
@@ -123,7 +129,7 @@ class CoarseLoader:
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         loop, problem = self._loop, self._loop.problem
         source: Any = (
             self._loader if problem.train.makes_own_batches else self._loader.batch_sampler
@@ -134,7 +140,7 @@ class CoarseLoader:
                 batch = problem.prepare(self._batch_at(level, item), level)
                 self._step += 1
                 with loop.computing(level, batch.inputs):
-                    yield batch.map_inputs(Tensor.contiguous).given_inputs, batch.given_targets
+                    yield batch.map_inputs(Tensor.contiguous).given
         finally:
             with generators_preserved():
                 loop.restore_full_size(self._calibration_batches())
@@ -143,7 +149,9 @@ class CoarseLoader:
         """Return a batch at `level`. `item` is a batch, or else the numbers of its samples."""
         train, seen = self._loop.problem.train, self._step * (self._loader.batch_size or 1)
         if train.makes_own_batches:
-            batch = Batch(as_batch(item, "a batch of loader", batched=True).tensors, train.entries)
+            form, origin = train.entries[0].form, "a batch of loader"
+            tensors = form.tensors(item, origin) if form else as_batch(item, origin, True).tensors
+            batch = Batch(tensors, train.entries)
             return batch.at(level, train.positions(level, 0, seen, len(batch)))
         train.cache_levels([level])
         return train.fetch(np.array(item), level, train.positions(level, 0, seen, len(item)))

@@ -1,6 +1,7 @@
 """From a path to decoded splits with their description."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -79,6 +80,8 @@ class Loaded:
     """As in `Classes`."""
     options: dict[str, Any]
     """The options under which these files are read the same again."""
+    scored_files: list[str] | None
+    """The file of each sample of `val`, or else of `train`, if each has its own."""
 
 
 class EarlierSplit(Protocol):
@@ -218,8 +221,12 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     part = catalogue.parts["train"]
     if part.arrays is None and part.files and not formats.is_array(part.files[0]):
         chosen["channel_axis"] = None  # For such files the option says what their pages are.
+    rows = division.val_rows if origin else division.train_rows
+    part, files = catalogue.parts[(origin and catalogue.validation) or "train"], None
+    if part.files and len(set(part.files)) == part.count and corruption is None:
+        files = [os.path.relpath(part.files[row], path) for row in rows.tolist()]
     return Loaded(
-        train, val, description, catalogue, origin, key, division.record, untrained, chosen
+        train, val, description, catalogue, origin, key, division.record, untrained, chosen, files
     )
 
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from coarsefine.data.augment import Augment, flip_and_shift
+from coarsefine.data.augment import Augment, augmented
+from coarsefine.data.batch import Batch
 from coarsefine.data.rows import CHUNK_VALUES, Array, Rows, as_tensor, take
 from coarsefine.grids.resample import resample
 from coarsefine.io.catalogue import Split, stacked_pair
@@ -71,7 +72,7 @@ def _by_a_small_model(inputs: Rows, targets: Rows, data: Description, shift: flo
     generator = torch.Generator().manual_seed(0)
     draws = torch.rand(len(images), 2, generator=generator)
     filters = torch.randn(FILTERS, 1, KERNEL, KERNEL, generator=generator)
-    shifted, _ = flip_and_shift(Augment((), shift), images, truth, False, draws)
+    shifted = augmented(Augment((), shift), Batch.of_inputs(images), draws).inputs
     plain, *changed = (_features(x, filters) for x in (images, images.flip(-1), shifted))
     folds = torch.randperm(len(images), generator=generator) % FOLDS
 

@@ -27,7 +27,7 @@ class CoarseOnly(Options):
                 "coarse-only would be scored against coarser targets than the other arms. For "
                 "label maps and fields use {name: progressive, factors: [2], shares: [1, 0]}."
             )
-        grid = coarsened(probe.full.grid, self.factor)
+        grid = coarsened(probe.full.grid, self.factor, kept=probe.kept_axes)
         if (level := probe.level(grid, self.restriction)) is None:
             raise CoarsefineError(
                 f"coarse-only needs another factor: {levels.why_rejected(probe, grid)}"

@@ -75,7 +75,11 @@ class Progressive:
         levels = [(full, last_share)]
         for factor, share in reversed(coarse):
             wanted = coarsened(
-                full.grid, factor, 1 if self.factors else SMALLEST_EDGE, probe.spacing
+                full.grid,
+                factor,
+                1 if self.factors else SMALLEST_EDGE,
+                probe.spacing,
+                probe.kept_axes,
             )
             level = full if wanted == full.grid else probe.nearest(wanted, self.restriction)
             if level is None:

@@ -70,12 +70,13 @@ class Windows:
         return plan_of(probe, levels, shares)
 
     def _requested_level(self, probe: Probe, size: Size, factor: Factor) -> Level:
-        grid = coarsened(probe.full.grid, factor, spacing=probe.spacing)
+        grid = coarsened(probe.full.grid, factor, 1, probe.spacing, probe.kept_axes)
         whole = probe.full if grid == probe.full.grid else probe.nearest(grid, self.restriction)
         if whole is None:
             raise CoarsefineError(f"The factor {factor} is too large: {why_rejected(probe, grid)}")
         grid = whole.grid
         window = (size,) * len(grid) if isinstance(size, int) else tuple(size or grid)
+        window = probe.allowed(window) if len(window) == len(grid) else window
         coarser = "" if whole == probe.full else f", {factor} times coarser"
         if len(window) != len(grid) or any(a > b for a, b in zip(window, grid, strict=True)):
             raise CoarsefineError(
@@ -104,7 +105,7 @@ def default_levels(probe: Probe) -> list[Level]:
     full = probe.full
     levels = [full]
     for cells in reversed(CELLS):
-        wanted = _window(cells, full.grid)
+        wanted = probe.allowed(_window(cells, full.grid))
         level = None if wanted == full.grid else probe.nearest_window(full, wanted)
         levels.append(level or levels[-1])
     if levels[-1] == full and probe.rejected:

@@ -1,7 +1,7 @@
 """Builds the optimizer from its entry in the table, or from the user's factory."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -20,9 +20,11 @@ RESTORATION_BETAS = (0.8, 0.95)
 """With a long memory, one rough sample in a small batch takes a step that ruins the model."""
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe, is_restoration: bool = False) -> Optimizer:
-    """Return the recipe's optimizer for the trainable parameters, with `lr` and decay applied."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def make_optimizer(
+    model: nn.Module, recipe: Recipe, is_restoration: bool = False, outside: Sequence[Tensor] = ()
+) -> Optimizer:
+    """Return the recipe's optimizer for the trainable parameters, and for those `outside`."""
+    parameters = [p for p in (*model.parameters(), *outside) if p.requires_grad]
     if not parameters:
         raise CoarsefineError("The model has nothing to train. Unfreeze some of its parameters.")
     if callable(recipe.optimizer):
@@ -62,7 +64,7 @@ def required_arguments(factory: Callable[..., Any]) -> list[str]:
 
 
 def _users_optimizer(
-    factory: Callable[..., Any], parameters: list[nn.Parameter], recipe: Recipe
+    factory: Callable[..., Any], parameters: list[Tensor], recipe: Recipe
 ) -> Optimizer:
     takes_lr = "lr" in required_arguments(factory)
     try:

@@ -55,10 +55,11 @@ class LRSchedule:
     def watches_loss(self) -> bool:
         return isinstance(self._scheduler, ReduceLROnPlateau)
 
-    def before_step(self, steps: int, progress: float, factor: float) -> None:
+    def before_step(self, steps: int, progress: float, factor: float, epochs: int = 0) -> None:
         """Set the learning rate for the step that follows `steps` others.
 
         `progress` is the share of the budget used at its middle, and `factor` is the stage's.
+        `epochs` are those that have ended.
         """
         if self._scheduler is None:
             self._lrs = [peak * lr_share(progress, *self._plateau) for peak in self._peaks]
@@ -66,9 +67,11 @@ class LRSchedule:
             due = steps
             if self._length is not None:
                 due = min(int(progress * self._length), self._length - 1)
+            elif getattr(self._scheduler, "t_in_epochs", False):  # timm's say what they count.
+                due = epochs
             while self._scheduler_steps < due:
-                self._step_scheduler()
                 self._scheduler_steps += 1
+                self._step_scheduler()
         self._set_lrs(factor)
 
     def after_epoch(self) -> None:
@@ -127,7 +130,11 @@ class LRSchedule:
         with warnings.catch_warnings():
             # After a resume torch cannot know that the optimizer has stepped.
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            self._scheduler.step(*loss)
+            if hasattr(self._scheduler, "step_update"):  # timm's heed one of these two calls.
+                self._scheduler.step(self._scheduler_steps)
+                self._scheduler.step_update(self._scheduler_steps)
+            else:
+                self._scheduler.step(*loss)
         self._lrs = self._current_lrs()
 
 

@@ -80,7 +80,7 @@ def check_batch_size(problem: Problem, size: int) -> None:
 def usual_batch_size(problem: Problem, replica: Replica) -> tuple[int, str]:
     """Return the default number of whole samples in a batch, and the reason for it."""
     size, budget = _size_by_cells(problem), problem.config.budget
-    if problem.task.spatial:
+    if problem.task.is_dense:
         return size, "every cell is a target, so few samples are enough"
     if size == LARGEST:
         return size, "the usual size, or all samples if there are fewer"
@@ -106,6 +106,6 @@ def _size_by_cells(problem: Problem) -> int:
     cells = math.prod(problem.grid)
     if problem.task.tied_to_cells:
         return min(LARGEST, max(2, 2**15 // cells))
-    if problem.task.spatial:
+    if problem.task.is_dense:
         return min(LARGEST, max(2, 2**17 // cells))
     return min(LARGEST, max(4, 2**19 // cells))

@@ -12,32 +12,37 @@ SHORTEST_AXIS, SMALLEST_MAP = 16, 32
 """A map keeps so many cells on every axis that has them, and so many on its longest."""
 
 
-def sample_levels(full: Grid, spacing: Sequence[float] | None) -> dict[float, Level]:
+def sample_levels(
+    full: Grid, spacing: Sequence[float] | None, kept: Sequence[int] = ()
+) -> dict[float, Level]:
     """Return the levels for one class or vector a sample. There are two for each halving.
 
     Volumes get only the halvings, since other grids have to be filtered, which is slow for them.
     """
-    per_halving = 1 if len(full) > 2 else 2
+    per_halving = 1 if len(full) - len(kept) > 2 else 2
     rule: Rule = "mean" if per_halving == 1 else "antialias"
     factors: dict[Grid, float] = {full: 1.0}
     for power in range(1, per_halving * HALVINGS + 1):
         factor = 2 ** (power / per_halving)
-        edges = zip(coarsened(full, factor, SMALLEST_EDGE, spacing), full, strict=True)
+        edges = zip(coarsened(full, factor, SMALLEST_EDGE, spacing, kept), full, strict=True)
         grid = tuple(top if n == top else min(top, _rounded(n)) for n, top in edges)
         factors.setdefault(grid, round(factor, 2))
     return {factor: Level(grid, None, rule) for grid, factor in factors.items() if grid != full}
 
 
-def map_levels(full: Level, extent: Grid, spacing: Sequence[float]) -> dict[float, Level]:
+def map_levels(
+    full: Level, extent: Grid, spacing: Sequence[float], kept: Sequence[int] = ()
+) -> dict[float, Level]:
     """Return the halvings for label maps and fields, whose whole samples have the edges `extent`.
 
     An axis of thick slices waits until the others have caught up, and a short one stops.
     """
     levels, ratios = {}, [1] * len(extent)
+    spacing = [math.inf if axis in kept else length for axis, length in enumerate(spacing)]
     for factor in (2.0**power for power in range(1, HALVINGS + 1)):
         axes = zip(spacing, ratios, extent, full.grid, strict=True)
         halves = [
-            length * ratio * math.sqrt(2) <= factor * min(spacing)
+            length * ratio * math.sqrt(2) <= factor * min(spacing) < math.inf
             and whole >= 2 * ratio * SHORTEST_AXIS
             and edge >= 2 * ratio
             for length, ratio, whole, edge in axes

@@ -122,6 +122,8 @@ def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:
             return False
         if asked is not None:
             return asked
+        if any(entry.is_ragged for entry in probe.problem.train.entries):
+            return False  # Every batch has other shapes.
         if probe.budget.timed:
             return stage.share * probe.budget.amount >= least
         if probe.is_short(stage.level):

@@ -43,7 +43,7 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class SampleFingerprint(Fingerprint):
-    """For one class or vector a sample."""
+    """For one class or vector a sample, and for a user's step."""
 
     lr: float
     follows_grid: bool
@@ -51,6 +51,8 @@ class SampleFingerprint(Fingerprint):
     last_layer: Names
     later_layers: Names
     """A pretrained model's parameters that learn while others are frozen, if any can be."""
+    measure: str = "variance of the inputs"
+    """What the candidates keep."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class MapFingerprint(Fingerprint):
     """The edges of a typical whole sample. They exceed the grid if that is one of a patch."""
     is_patched: bool
     spacing: tuple[float, ...]
+    kept_axes: tuple[int, ...]
     view: int | None
     """How many cells across the model sees, or None if every output depends on all of its input."""
     takes_windows: bool

@@ -1,9 +1,11 @@
 """Finds the layers of a model that can be frozen, and checks that the rest learn."""
 
+from itertools import takewhile
+
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
-from coarsefine.surgery.weights import looks_random
+from coarsefine.surgery.weights import has_learned, looks_random
 from coarsefine.tasks.problem import Problem
 
 EARLY_WEIGHTS = 0.1
@@ -19,7 +21,9 @@ class Freezing:
         self._batch, self._batch_size = batch, batch_size
 
     def last_and_later_layers(self, level: Level) -> tuple[Names, Names] | None:
-        """Return the parameters of the last layer, and those of all but the early layers.
+        """Return the parameters of the last layers, and those of all but the early layers.
+
+        The last layers are the very last, and any new ones before it, such as a random decoder.
 
         Return None if the user has frozen some, if the first layer is new, or if freezing would
         cost other parameters their gradient, as it does inside a reentrant checkpoint.
@@ -33,9 +37,13 @@ class Freezing:
         used = [name for name in self._replica.head.order if name in learning]
         if not used:
             return None
-        layer = used[-1].rpartition(".")[0]
-        last = tuple(name for name in named if name == used[-1] or name.startswith(f"{layer}."))
-        later = tuple(name for name in named if name not in early)
+        layers = list(dict.fromkeys(name.rpartition(".")[0] for name in used))
+        model = self._replica.model
+        new = takewhile(lambda name: not has_learned(model.get_submodule(name)), layers[-2::-1])
+        if len(top := {layers[-1], *new}) == len(layers):  # No single layer shows its training.
+            top = {layers[-1]}
+        last = tuple(name for name in named if name.rpartition(".")[0] in top)
+        later = tuple(name for name in named if name not in early or name in last)
         for only in (last, later):
             if self._with_gradient(level, only) != learning.intersection(only):
                 return None

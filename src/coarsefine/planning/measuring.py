@@ -1,5 +1,7 @@
 """Takes the fingerprint of a model and its data. It measures, and decides nothing."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +17,16 @@ from coarsefine.planning.fingerprint import (
 )
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.round_trips import some_maps, targets_kept, texture_lost, variance_kept
+from coarsefine.planning.steps import boxes_kept
+from coarsefine.tasks.step import DetectionTask, MapStepTask
 
 MOST_TEXTURE_LOST = 0.3
 """A grid is ruled out if only finer texture explains this share of every class's variance."""
 LEAST_AGREEMENT = 0.6
 """The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
+LEAST_BOXES, LEAST_OF_MAPS = 0.8, 0.998
+"""A step's grid keeps the first of its boxes. If the model gives maps, it keeps the second of the
+inputs' variance, which is a relative error of about 4%."""
 
 
 def take_fingerprint(probe: Probe, factor: float | None) -> Fingerprint:
@@ -41,20 +48,22 @@ def _common_fields(probe: Probe) -> dict[str, Any]:
 def _asked_grid(probe: Probe, factor: float) -> Grid:
     """Return the grid of a factor that the user has named, or else that of an earlier run."""
     learned = probe.problem.learned_factors if probe.resolution == "auto" else None
-    return coarsened(probe.full.grid, learned or factor, 1, probe.spacing)
+    return coarsened(probe.full.grid, learned or factor, 1, probe.spacing, probe.kept_axes)
 
 
 def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
     full, inputs = probe.full, probe.traits.some_inputs()
-    levels = sample_levels(full.grid, probe.spacing)
+    levels = sample_levels(full.grid, probe.spacing, probe.kept_axes)
     if asked:
         grid = _asked_grid(probe, asked)
         levels[asked] = Level(grid, None, next(iter(levels.values()), full).rule)
+    levels = dict(sorted(levels.items()))
+    measure, kept, least = _kept_by(probe, inputs, list(levels.values()))
     candidates = [Candidate(1.0, full, (1.0,))]
-    for factor, level in sorted(levels.items()):
-        if factor > (asked or 1) and not _suits_pretrained_model(probe, level):
+    for (factor, level), share in zip(levels.items(), kept, strict=True):
+        if factor > (asked or 1) and (share < least or not _suits_pretrained_model(probe, level)):
             break
-        candidates.append(Candidate(factor, level, (variance_kept(inputs, level.grid),)))
+        candidates.append(Candidate(factor, level, (share,)))
     fields, layers = _common_fields(probe), None
     if probe.traits.is_trained:
         layers = probe.freezing.last_and_later_layers(probe.cheapest)
@@ -63,14 +72,25 @@ def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
         tuple(candidates),
         **fields,
         lr=probe.lr,
-        follows_grid=probe.scale_fault is None,
+        follows_grid=probe.scale_fault is None and type(probe.task) is not MapStepTask,
+        measure=measure,
         last_layer=last_layer,
         later_layers=later_layers,
     )
 
 
+def _kept_by(
+    probe: Probe, inputs: Tensor, levels: list[Level]
+) -> tuple[str, Iterable[float], float]:
+    """Return what is measured, how much of it each level keeps, and the least that is of use."""
+    if isinstance(probe.task, DetectionTask):
+        return "boxes", boxes_kept(probe.problem, levels), LEAST_BOXES
+    kept = (variance_kept(inputs, level.grid) for level in levels)
+    return "variance of the inputs", kept, LEAST_OF_MAPS if probe.task.is_dense else -math.inf
+
+
 def _suits_pretrained_model(probe: Probe, level: Level) -> bool:
-    if not probe.traits.is_trained or probe.problem.learned_factors is not None:
+    if not probe.traits.is_trained or probe.problem.learned_factors or probe.task.is_dense:
         return True
     if (tried := probe.nearest(level.grid, level.rule)) is None:
         return False
@@ -87,7 +107,7 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
     spacing = tuple(probe.spacing or [1.0] * len(full.grid))
     is_patched = problem.train.reads_windows_alone and full.target_grid == full.grid
     extent = problem.train.typical_grid if is_patched else full.grid
-    levels = {} if task.tied_to_cells else map_levels(full, extent, spacing)
+    levels = {} if task.tied_to_cells else map_levels(full, extent, spacing, probe.kept_axes)
     if asked and (asked not in levels or probe.resolution == "auto"):
         levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
@@ -102,6 +122,7 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         extent=extent,
         is_patched=is_patched,
         spacing=spacing,
+        kept_axes=probe.kept_axes,
         view=view,
         takes_windows=_takes_windows(probe, view),
         can_refine=probe.resolution == "auto" and bool(coarse) and _can_refine(probe),

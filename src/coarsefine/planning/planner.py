@@ -23,6 +23,8 @@ from coarsefine.training.stages import TimedPlan
 
 CALIBRATION_SHARE = 0.02
 """Of a budget of time, what the last calibration of batch norm may take."""
+RESIZES, LEAST_WORK = 0.8, 1e5
+"""A model resizes its inputs if a small level takes this share of its work, unless that is tiny."""
 
 
 class Planner:
@@ -56,6 +58,7 @@ class Planner:
                 "Give it more seconds."
             )
         self._warn_of_uncached_levels(plan)
+        self._warn_of_idle_parameters()
         first = clock.read()
         batches, seconds = self._calibration(plan)
         last = max(first + 1e-6, budget.amount - seconds) if budget.timed else first
@@ -78,7 +81,31 @@ class Planner:
 
     def _checked_plan(self, method: Method) -> Plan:
         remedy = "Take each level from probe.nearest, which finds a grid that works."
-        return Plan(self._checked_stage(stage, remedy) for stage in Plan(method.plan(self.probe)))
+        plan = Plan(self._checked_stage(stage, remedy) for stage in Plan(method.plan(self.probe)))
+        self._warn_of_resizing()
+        return plan
+
+    def _warn_of_resizing(self) -> None:
+        probe = self.probe
+        for level in (one for one in probe.accepted() if one.work_units(probe.full.grid) < 0.3):
+            if probe.work(level) > RESIZES * probe.work(probe.full) > LEAST_WORK:
+                return probe.warnings.append(
+                    f"The model computes nearly as much at {format_shape(level.shape)} as at full "
+                    "resolution, so it seems to resize its inputs. For coarse levels to save "
+                    "time, turn that off, and give it samples of the size that it should see."
+                )
+        return None
+
+    def _warn_of_idle_parameters(self) -> None:
+        idle = self.probe.without_gradient
+        names = [name for name, _ in self._replica.model.named_parameters() if name in idle]
+        if layers := list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)):
+            more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
+            self.probe.warnings.append(
+                f"The loss gives no gradient to {', '.join(layers[:3])}{more}, which will not "
+                "learn. For an auxiliary head, give a loss or a step that uses its output. To "
+                "leave it as it is, call requires_grad_(False) on it."
+            )
 
     def _checked_stage(self, stage: Stage, remedy: str) -> Stage:
         """Return the stage with its levels as the probe has tried them."""
@@ -98,7 +125,8 @@ class Planner:
             )
 
         if stage.refines:  # The model does not run there.
-            return stage
+            window = stage.level.window and self.probe.allowed(stage.level.window)
+            return replace(stage, level=replace(stage.level, window=window))
         check_batch_size(self._problem, stage.batch_size)
         return replace(stage, level=tried(stage.level), coarser=tuple(map(tried, stage.coarser)))
 

@@ -12,7 +12,16 @@ from coarsefine.data.batch import Batch
 from coarsefine.data.patch_size import shortened
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, describe, format_shape
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.grids.level import MULTIPLES, RULES, Grid, Level, Rule, coarsened, scaled
+from coarsefine.grids.level import (
+    MULTIPLES,
+    RULES,
+    Grid,
+    Level,
+    Rule,
+    coarsened,
+    scaled,
+    with_kept_axes,
+)
 from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import LayerProfile
 from coarsefine.planning.batch_size import BatchSizes
@@ -24,6 +33,7 @@ from coarsefine.planning.traits import Traits
 from coarsefine.runtime.devices import is_out_of_memory, to_device
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
+from coarsefine.tasks.step import DetectionTask
 from coarsefine.training.reviews import can_review
 
 TRIAL_CELLS = (2**12, 2**10, 2**8, 2**14, 2**16)
@@ -60,6 +70,8 @@ class Probe:
         self.epoch_size = problem.train.epoch_size
         self.rejected: dict[Grid, str] = {}
         """For each grid or window that has failed, the error."""
+        self._failed: set[tuple[Grid, bool]] = set()
+        """The same, with whether it was a whole grid. A window of its size may yet work."""
         self.checks_scale = _has_values_as_targets(problem)
         """Whether to refuse the levels on which the model's outputs change their scale."""
         self.scale_fault: str | None = None
@@ -74,7 +86,9 @@ class Probe:
         self.fixed_batches = problem.train.makes_own_batches
         self.data_ranks, self.all_ranks = problem.group.size, problem.ranks
         self.lr, self.exchange_seconds = replica.updater.peak_lr, exchange_seconds
-        self.task, self.spacing = problem.task, problem.spacing
+        self.task, self.spacing, self.kept_axes = problem.task, problem.spacing, problem.kept_axes
+        self.without_gradient = {n for n, p in replica.model.named_parameters() if p.requires_grad}
+        """The parameters that no trial step has given a gradient."""
         self._cuts_freely = problem.train.reads_windows_alone and target_grid == stored.grid
         """Whether a window can be tried without a slow step on the whole of its grid."""
         self.can_review = can_review(problem)
@@ -98,22 +112,28 @@ class Probe:
         `rule` says how its samples are made, and `window` is the size of their random crops.
         """
         check_choice("rule", rule, RULES)
-        grid = _checked_grid("grid", grid, self.full.grid)
+        grid = self.allowed(_checked_grid("grid", grid, self.full.grid))
+        if window is not None:
+            window = self.allowed(_checked_grid("window", window, self._room(grid, window)))
         whole = self.full if grid == self.full.grid else self._known(grid, rule)
         if whole is None and window is not None and tuple(window) != grid and self._cuts_freely:
             whole = Level(grid, grid, rule)
-        whole = whole or self._attempt(grid, lambda: self._step_at(Level(grid, None, rule)))
+        whole = whole or self._attempt(Level(grid), lambda: self._step_at(Level(grid, None, rule)))
         if whole is None or window is None or tuple(window) == grid:
             return whole
-        level = replace(whole, window=_checked_grid("window", window, self._room(grid, window)))
+        level = replace(whole, window=tuple(window))
         if level in self._work:
             return level
-        return self._attempt(level.shape, lambda: self._step_at_window(level))
+        return self._attempt(level, lambda: self._step_at_window(level))
 
     def nearest(self, grid: Sequence[int], rule: Rule = "antialias") -> Level | None:
         """Return a coarse level that works, within a third of `grid` on each axis, or None."""
-        near = _near(_checked_grid("grid", grid, self.full.grid), self.full.grid)
+        near = _near(self.allowed(_checked_grid("grid", grid, self.full.grid)), self.full.grid)
         return next(filter(None, (self.level(one, rule) for one in near)), None)
+
+    def allowed(self, edges: Sequence[int]) -> Grid:
+        """Return a grid or a window with the axes of `keep_axes` at their full length."""
+        return with_kept_axes(edges, self.full.grid, self.kept_axes)
 
     def cost(self, level: Level) -> float:
         """Return a step's cost at a level, as a share of one at full resolution.
@@ -149,7 +169,7 @@ class Probe:
             return None
         grid = self.full.grid
         for cells in TRIAL_CELLS:
-            window = shortened(grid, cells, self.spacing)
+            window = shortened(grid, cells, self.spacing, self.kept_axes)
             if window != grid and (level := self.nearest_window(self.full, window)):
                 return level
         return None
@@ -159,7 +179,7 @@ class Probe:
         """A level with far fewer cells than is typical, or else that level itself."""
         usual = self._typical_level()
         for factor in (4, 2):
-            if (shape := coarsened(usual.shape, factor, 8)) == usual.shape:
+            if (shape := coarsened(usual.shape, factor, 8, kept=self.kept_axes)) == usual.shape:
                 break
             level = self.nearest_window(self.full, shape) if usual.window else self.nearest(shape)
             if level is not None:
@@ -177,9 +197,14 @@ class Probe:
 
     def why_not_coarse(self) -> str | None:
         """Return why the model cannot stay on a coarse grid, or None if it can."""
-        if self._replica.head.keeps_positions:
-            return "it flattens its features, so the size of its head depends on the grid"
-        return None
+        head = self._replica.head
+        # A two-stage detector flattens each region's features, which have one size on any grid.
+        if head.resized if isinstance(self.task, DetectionTask) else head.keeps_positions:
+            return (
+                "it flattens its features, so the size of its head depends on the grid. Pool "
+                "before the flatten"
+            )
+        return self._problem.must_stay_full
 
     def check_full(
         self, choose_settings: Callable[[Level], None] | None = None, on_whole_samples: bool = False
@@ -250,7 +275,7 @@ class Probe:
 
     def nearest_window(self, whole: Level, window: Grid) -> Level | None:
         """Return a window of `whole` that works, within a third of `window` on each axis."""
-        near = _near(window, self._room(whole.grid, window))
+        near = _near(self.allowed(window), self._room(whole.grid, window))
         levels = (self.level(whole.grid, whole.rule, one) for one in near)
         return next(filter(None, levels), None)
 
@@ -269,7 +294,7 @@ class Probe:
                 self._replica.gradient([Term(batch, level)])
             return level
 
-        return self._attempt(level.shape, step) is not None
+        return self._attempt(level, step) is not None
 
     def work(self, level: Level) -> float:
         """Return the number of values that the model computes for one sample."""
@@ -312,14 +337,14 @@ class Probe:
                 return known
         return None
 
-    def _attempt(self, shape: Grid, step: Callable[[], Level]) -> Level | None:
-        if shape not in self.rejected:
+    def _attempt(self, level: Level, step: Callable[[], Level]) -> Level | None:
+        if (key := (level.shape, level.window is None)) not in self._failed:
             try:
                 return step()
-            except _ScaleError as error:
-                self.rejected[shape] = str(error)
             except Exception as error:
-                self.rejected[shape] = describe(error)
+                self._failed.add(key)
+                is_scale = isinstance(error, _ScaleError)
+                self.rejected[level.shape] = str(error) if is_scale else describe(error)
         return None
 
     def _step_at_window(self, level: Level) -> Level:
@@ -334,13 +359,16 @@ class Probe:
         replica, few = self._replica, self.timer.trial_batch
         batch = self._problem.prepare_at(few, level)
         example = batch.map_inputs(torch.Tensor.contiguous)
-        work = replica.precision.autocast(lambda: replica.head.survey(example))
+        with self._problem.objective.state_preserved():
+            work = replica.precision.autocast(lambda: replica.head.survey(example))
         self._check_scale(level)
         with replica.trial_step(level):
             if level.window is None:
                 level = replace(level, target_grid=self._target_grid(batch))
             term = Term(self._problem.prepare_at(few, level, training=True), level)
             self.timer.note_first_step(level, replica.time_gradient([term]))
+            reached = (name for name, p in replica.model.named_parameters() if p.grad is not None)
+            self.without_gradient.difference_update(reached)
         self._work[level] = work + batch.inputs[0].numel()
         return level
 
@@ -381,6 +409,8 @@ class Probe:
 
 def _has_values_as_targets(problem: Problem) -> bool:
     """Return whether some target may be a quantity, which unlike a class has a scale."""
+    if problem.objective.step or any(entry.has_coordinates for entry in problem.train.entries):
+        return False  # Coordinates follow the level, and what a step compares is not known.
     if sum(entry.role == "target" for entry in problem.train.entries) > 1:
         return True
     return not (problem.task.categorical or problem.task.tied_to_cells)
@@ -423,6 +453,11 @@ def _failed_step(batch: Batch, error: Exception) -> CoarsefineError:
             f"A step on {len(batch)} samples of {format_shape(batch.inputs.shape[1:])} runs out of "
             f"memory: {describe(error)}. Lower batch_size or the samples' size, "
             "or for label maps and fields set a smaller patch."
+        )
+    if batch.form is not None:
+        return CoarsefineError(
+            f"step fails on a batch of shape {tuple(batch.inputs.shape)}: {describe(error)}. Check "
+            "that it takes any number of samples, and that augment suits them."
         )
     return CoarsefineError(
         f"A training step fails on inputs of shape {tuple(batch.inputs.shape)} and targets of "

@@ -13,7 +13,9 @@ from coarsefine.grids.level import Level
 from coarsefine.grids.resample import as_real, resample
 from coarsefine.grids.windows import box
 from coarsefine.planning.pretraining import is_pretrained
+from coarsefine.runtime.seeds import reseed
 from coarsefine.runtime.torch_compat import tensors_in
+from coarsefine.surgery.calls import outermost_calls
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.surgery.readout import StandInFeatures, smooth_like
 from coarsefine.surgery.state import state_preserved
@@ -167,13 +169,18 @@ class Traits:
             replica.head.resized_to(level.shape),
             torch.no_grad(),
         ):
-            return as_real(main_output(replica.forward(batch, level, training=True)))
+            if problem.objective.step is None:
+                return as_real(main_output(replica.forward(batch, level, training=True)))
+            with replica.trial_step(), outermost_calls(replica.model) as calls:
+                reseed(0, "agreement")
+                replica.forward(batch, level, training=True)
+            return as_real(main_output(calls[-1].output))
 
 
 def _cropped_inputs(batch: Batch, starts: Sequence[int], size: Sequence[int]) -> Batch:
     parts = zip(batch.tensors, batch.entries, strict=True)
     place = box(starts, size)
-    cut = (x[place] if e.role == "input" and e.kind != "other" else x for x, e in parts)
+    cut = (x[place] if e.role == "input" and e.on_grid else x for x, e in parts)
     return Batch(tuple(cut), batch.entries)
 
 

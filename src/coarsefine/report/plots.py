@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -41,54 +41,64 @@ def png(figure: Figure) -> bytes:
 
 
 def quality_plot(events: list[Event]) -> bytes:
-    """Return a PNG of the first metric and the training loss against time, with the stages."""
+    """Return a PNG of the first metric, the losses and the learning rate, with the stages."""
     evaluations, losses = select(events, "evaluation"), select(events, "loss")
+    times, [start] = [event["seconds"] for event in evaluations], select(events, "start")
+    name = next(iter(evaluations[0]["metrics"])) if evaluations else "loss"
+    split = "held-out" if start["samples"]["val"] else "training samples"
+    heights = (3, 1.2) if name == "loss" else (3, 2.4, 1.2)
     with styled():
-        figure = Figure(figsize=(8.5, 5.2), layout="constrained")
-        top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
-        if evaluations:
-            name = next(iter(evaluations[0]["metrics"]))
-            values = [event["metrics"][name] for event in evaluations]
-            top.plot([event["seconds"] for event in evaluations], values, "o-", color=COLOURS[0])
-            top.set_ylabel(f"{name} at full resolution")
-        _draw_losses(losses, select(events, "stage"), bottom)
-        bottom.set(xlabel="training time (s)", ylabel="training loss at the level")
+        figure = Figure(figsize=(8.5, 0.95 * sum(heights)), layout="constrained")
+        panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+        *_, of_losses, of_rates = panels
+        if name != "loss":
+            panels[0].plot(times, [e["metrics"][name] for e in evaluations], "o-", color=COLOURS[0])
+            panels[0].set_ylabel(f"{name} ({split})")
+        _draw_losses(losses, select(events, "stage"), of_losses)
+        scored = [event["metrics"]["loss"] for event in evaluations]
+        of_losses.plot(times, scored, "o-", color=COLOURS[0], label=f"{split}, at full size")
+        values = [x for x in (*scored, *(e["loss"] for e in losses)) if x is not None]
+        if values and 0 < 20 * min(values) < max(values):
+            of_losses.set_yscale("log")
+        of_losses.set_ylabel("loss")
+        of_losses.legend()
+        of_rates.plot([e["seconds"] for e in losses], [e["lr"] for e in losses], color=GREY)
         end = max(event.get("seconds", 0) for event in events)
-        bottom.set_xlim(0, 1.01 * end if end else 1)
-        _mark_stages(select(events, "stage"), end, top, bottom)
+        of_rates.set(xlabel="training time (s)", ylabel="learning rate", xlim=(0, 1.01 * end or 1))
+        of_rates.set_ylim(bottom=0)
+        _mark_stages(select(events, "stage"), end, panels)
         return png(figure)
 
 
 def _draw_losses(losses: list[Event], stages: list[Event], axes: Axes) -> None:
     dense = [stage["stage"] for stage in stages if stage["model"] == "dense"]
     main = [event for event in losses if event["stage"] not in dense]
-    axes.plot([e["seconds"] for e in main], [e["loss"] for e in main], color=COLOURS[1])
+    times, values = ([event[name] for event in main] for name in ("seconds", "loss"))
+    axes.plot(times, values, color=COLOURS[1], linewidth=1, label="training, at the level")
     for index in dense:
         own = [event for event in losses if event["stage"] == index]
         label = "dense model" if index == dense[0] else None
         axes.plot(
             [e["seconds"] for e in own], [e["loss"] for e in own], ".-", c=COLOURS[2], label=label
         )
-    if dense:
-        axes.legend()
 
 
-def _mark_stages(begun: list[Event], end: float, top: Axes, bottom: Axes) -> None:
+def _mark_stages(begun: list[Event], end: float, panels: Sequence[Axes]) -> None:
     """Draw a band for each level of the main model. A dense model has a curve of its own."""
     main = [stage for stage in begun if stage["model"] != "dense"]
     stages = [next(same) for _, same in groupby(main, level_label)]
     ends = [stage["seconds"] for stage in stages[1:]] + [end]
     for number, (stage, until) in enumerate(zip(stages, ends, strict=False)):
         shade = "#e9eef5" if number % 2 else "#f7f9fb"
-        for axes in (top, bottom):
+        for axes in panels:
             axes.axvspan(stage["seconds"], until, color=shade, lw=0)
         label = level_label(stage)
         narrow = until - stage["seconds"] < 0.012 * len(label) * end
-        top.text(
+        panels[0].text(
             (stage["seconds"] + until) / 2,
             1.02,
             label,
-            transform=top.get_xaxis_transform(),
+            transform=panels[0].get_xaxis_transform(),
             ha="center",
             va="bottom",
             rotation=90 if narrow else 0,

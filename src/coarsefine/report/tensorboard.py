@@ -7,6 +7,7 @@ from typing import Any
 
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.report.formatting import level_label
+from coarsefine.report.history import loggable
 from coarsefine.training.events import Event
 
 
@@ -42,8 +43,10 @@ class TensorBoardLogger:
         elif kind == "loss":
             for name in event.keys() & {"loss", "lr", "violation", "seconds"}:
                 self._writer.add_scalar(f"train/{name}", event[name], step)
+            for name, value in loggable(event.get("logged", {})).items():
+                self._writer.add_scalar(f"train/{name}", value, step)
         elif kind == "evaluation":
-            for name, value in event["metrics"].items():
+            for name, value in loggable(event["metrics"]).items():
                 self._writer.add_scalar(f"val/{name}", value, step)
         elif kind in ("stage", "decision"):
             self._writer.add_text(kind, event.get("text") or level_label(event), step)

@@ -188,6 +188,14 @@ class RunFolder:
         )
         previous_of(self.checkpoint).unlink(missing_ok=True)
 
+    def read_events(self) -> list[Event]:
+        """Return the log as far as it can be read. The run's results do not depend on it."""
+        events = []
+        with suppress(OSError, ValueError):
+            for line in self.events.read_bytes().splitlines():
+                events.append(json.loads(line))
+        return events
+
     def read_config(self) -> dict[str, Any]:
         try:
             return migrate_config(dict(yaml.safe_load(self.config.read_bytes())))

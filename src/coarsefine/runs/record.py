@@ -58,6 +58,7 @@ def describe_run(
     options = given | {name: value for name, value in chosen.items() if given.get(name) is None}
     facts = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "outside_parameters": sum(x.numel() for x in problem.objective.parameters),
         "patch": data.input_shape[1:] if data.patches else chosen["patch"],
         "samples": {"train": problem.train.count, "val": problem.val.count if problem.val else 0},
         "batch_size": setup.batch_sizes.step,
@@ -106,12 +107,13 @@ def _data_in_python(problem: Problem) -> Description:
     data = Description(
         problem.task,
         list(first.inputs.shape[1:]),
-        list(first.targets.shape[1:]),
+        list(first.targets.shape[1:]) if first.form is None else [],
         corruption=problem.corruption,
         patches=problem.train.patch is not None,
         inputs=[
             {"key": entry.key, "kind": entry.kind, "shape": [*x.shape[1:]], "dtype": str(x.dtype)}
             for entry, x in given
+            if first.form is None
         ],
     )
     if scales := problem.objective.spec.scales:

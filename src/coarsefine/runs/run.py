@@ -15,6 +15,8 @@ from coarsefine.data.fingerprints import SplitRecord
 from coarsefine.errors import CoarsefineError, DamagedSampleError, DivergedError, describe
 from coarsefine.executors.pipeline.executor import can_wind_down
 from coarsefine.executors.pipeline.follower import follow
+from coarsefine.planning.forecast import forecast
+from coarsefine.report.history import history_of
 from coarsefine.runs.checkpoints import CheckpointWriter, check_storable
 from coarsefine.runs.folder import RunFolder
 from coarsefine.runs.init_from import EarlierRun
@@ -23,7 +25,7 @@ from coarsefine.runs.record import CommandRecord, describe_run
 from coarsefine.runs.resuming import apply_changes, resumed_description
 from coarsefine.runs.setup import Setup
 from coarsefine.runs.split import record_of
-from coarsefine.runtime.clock import Stopwatch
+from coarsefine.runtime.clock import Clock, Stopwatch
 from coarsefine.runtime.devices import device_and_dtype, forget_peak_memory, spare_memory
 from coarsefine.runtime.distributed import (
     Mesh,
@@ -59,6 +61,9 @@ class Run:
     model: nn.Module = field(repr=False, compare=False)
     """Takes and returns full-size samples. It is the model that `fit` was given if the run ended on
     the full grid, and otherwise a module around that: restrict, model, interpolate, refine."""
+    history: list[dict[str, Any]] = field(repr=False, default_factory=list)
+    """A row for each evaluation: its `step`, `seconds`, `stage` and `lr`, the mean `train_loss`
+    since the row before, likewise what a step has logged, and then the metrics."""
 
 
 def train_model(
@@ -87,7 +92,8 @@ def train_model(
             if can_wind_down(error, mesh.copies):
                 _tell_followers(error, pipeline_group)
             raise
-        pipeline_group.scatter([(run.summary, run.out, copy_of_state(model))] * pipeline_group.size)
+        result = run.summary, run.history, run.out, copy_of_state(model)
+        pipeline_group.scatter([result] * pipeline_group.size)
         return run
 
 
@@ -133,6 +139,8 @@ def _run(
         method, group = methods.resolve(config.method), problem.group
         output.match_names(model, group)
         stored = output.stored
+        if stored is not None and not stored.setup["outside_parameters"]:
+            problem.objective.parameters = []  # The stored optimizer has no place for them.
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)
         stack.callback(setup.replica.release)
         run = describe_run(setup, command, thorough=folder is not None)
@@ -180,7 +188,32 @@ def _run(
         warnings = [*(command.reading_warnings if command else ()), *log.events[0]["warnings"]]
         return output.finish(trained, summary | run.facts() | {"warnings": warnings}, log)
 
-    return _as_run(group.run_on_leader(write), folder.path if folder else None, trained)
+    history = group.run_on_leader(lambda: history_of(log.events))
+    return _as_run(group.run_on_leader(write), history, folder.path if folder else None, trained)
+
+
+def forecast_run(
+    model: nn.Module, data: TrainingData, config: TrainConfig
+) -> dict[str, Any] | None:
+    """Plan a run and forecast its stages. A rank that would only follow a pipeline gets None."""
+    config, mesh = divide_ranks(config)
+    if not mesh.stages.is_leader:
+        return None
+    method = methods.resolve(config.method)
+    with (
+        prepared(model, data, config) as problem,
+        extra_state_preserved(model),
+        ExitStack() as undo,
+    ):
+        setup = Setup(model, problem.on_mesh(mesh), method)
+        undo.callback(setup.replica.release)
+
+        def make_forecast() -> dict[str, Any]:
+            planner = setup.planner()
+            schedule = planner.schedule(method, Clock(problem.device))
+            return forecast(schedule, planner.probe, setup.replica, setup.problem)
+
+        return setup.problem.group.run_on_leader(make_forecast)
 
 
 def _split(
@@ -248,11 +281,15 @@ def _finished_run(model: nn.Module, folder: RunFolder, group: ProcessGroup) -> R
     trained = models.at_resolution(model, summary["resolution"])
     group.run_on_leader(lambda: folder.load_weights(trained))
     load_state(trained, group.run_on_leader(lambda: copy_of_state(trained)))
-    return _as_run(summary, folder.path, trained)
+    history = group.run_on_leader(lambda: history_of(folder.read_events()))
+    return _as_run(summary, history, folder.path, trained)
 
 
-def _as_run(summary: dict[str, Any], out: Path | None, model: nn.Module) -> Run:
-    return Run(summary["metrics"], summary["seconds"], summary["steps"], out, summary, model)
+def _as_run(
+    summary: dict[str, Any], history: list[dict[str, Any]], out: Path | None, model: nn.Module
+) -> Run:
+    figures = summary["metrics"], summary["seconds"], summary["steps"]
+    return Run(*figures, out, summary, model, history)
 
 
 def _follow(model: nn.Module, config: TrainConfig, mesh: Mesh) -> Run:
@@ -261,9 +298,9 @@ def _follow(model: nn.Module, config: TrainConfig, mesh: Mesh) -> Run:
         outcome = follow(model, config, device, mesh)
     if isinstance(outcome, BaseException):
         raise outcome
-    summary, out, weights = outcome
+    summary, history, out, weights = outcome
     load_state(model, weights)
-    return _as_run(summary, out, model)
+    return _as_run(summary, history, out, model)
 
 
 def _tell_followers(error: BaseException, group: ProcessGroup) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from coarsefine import methods, models
 from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch
-from coarsefine.errors import warn
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.executors.base import Executor
 from coarsefine.executors.data_parallel import DataParallel, check_data_parallel
 from coarsefine.executors.pipeline.executor import PipelineExecutor
@@ -75,6 +75,7 @@ class Setup:
         if config.scheduler is None:
             self._reasons.append(reason)
         self.lr_schedule = LRSchedule(self.replica.optimizer, config.scheduler, steps, plateau)
+        self._reasons += _reasons_from_data(problem)
         self._exchange_seconds = self.executor.time_exchange()
 
     def planner(self) -> Planner:
@@ -180,14 +181,34 @@ class Setup:
         return Learner(SingleDevice(replica), schedule)
 
 
+def _reasons_from_data(problem: Problem) -> list[str]:
+    reasons = []
+    if noisy := [entry.name for entry in problem.train.entries if entry.kind == "noise"]:
+        reasons.append(
+            f"There is noise in {', '.join(noisy)}. Coarse levels pick cells there instead of "
+            "averaging, which keeps its variance."
+        )
+    if count := sum(parameter.numel() for parameter in problem.objective.parameters):
+        reasons.append(
+            f"The loss depends on {count:,} parameters outside the model. They learn too."
+        )
+    return reasons
+
+
 def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Executor:
     parts = model, problem.config, problem.objective, problem.example()
+    outside = problem.objective.stored_tensors(model)
     if isinstance(method, methods.LayerParallel):
+        if problem.objective.step is not None or outside:
+            raise CoarsefineError(
+                "layer-parallel cuts the model into stages, so it takes neither a step nor a loss "
+                "with parameters. Give a loss whose parameters are frozen, or use another method."
+            )
         return PipelineExecutor(Replica(*parts, is_pipelined=True), problem)
     if problem.group.size > 1:
         check_data_parallel(model, problem.device, problem.group)
-        return DataParallel(Replica(*parts), problem.group)
-    return SingleDevice(Replica(*parts))
+        return DataParallel(Replica(*parts, outside=outside), problem.group)
+    return SingleDevice(Replica(*parts, outside=outside))
 
 
 def _outline(plan: Plan, probe: Probe) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import astuple
 from importlib import import_module
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_map_with_path
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
@@ -27,6 +28,16 @@ COMPILED_CHILD = "_orig_mod"
 def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
     """Apply `function` to each value of type `kind` in nested tuples, lists and dicts."""
     return tree_map_only(kind, function, nested)
+
+
+def map_with_keys(function: Callable[[list[Any], Tensor], Any], nested: Any) -> Any:
+    """Apply `function` to each tensor, after the keys and positions that lead to it."""
+
+    def apply(path: Any, leaf: Any) -> Any:
+        keys = [astuple(key)[0] for key in path]
+        return function(keys, leaf) if isinstance(leaf, Tensor) else leaf
+
+    return tree_map_with_path(apply, nested)
 
 
 def tensors_in(nested: Any) -> list[Tensor]:

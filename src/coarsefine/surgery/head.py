@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,9 +15,27 @@ from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import resample
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.surgery.convolutions import Convolution
+from coarsefine.surgery.resizers import resizers_in, resizing_in_proportion
 from coarsefine.surgery.split import top_of
 from coarsefine.surgery.state import set_data, state_preserved, tensors
 from coarsefine.surgery.survey import AnySizeFlatten, Features, Flat, Survey, width
+
+Forward = Callable[[nn.Module, Batch], Any]
+
+
+def call_on_inputs(model: nn.Module, batch: Batch) -> Any:
+    return batch.call(model)
+
+
+class _Pass(nn.Module):
+    """A whole forward pass as a module, which `functional_call` needs."""
+
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        super().__init__()
+        self.model, self._forward = model, forward
+
+    def forward(self, batch: Batch) -> Any:
+        return self._forward(self.model, batch)
 
 
 def transfer(values: Tensor, old: Features, new: Features, summed: bool) -> Tensor:
@@ -37,9 +55,9 @@ def transfer(values: Tensor, old: Features, new: Features, summed: bool) -> Tens
 class Head:
     """The tensors of a model whose shapes depend on the grid. There may be none."""
 
-    def __init__(self, model: nn.Module, example: Batch) -> None:
-        """`example` is a batch at full resolution."""
-        self.model = model
+    def __init__(self, model: nn.Module, example: Batch, forward: Forward = call_on_inputs) -> None:
+        """`example` is a batch at full resolution, and `forward` runs the model on a batch."""
+        self.model, self._forward, self._resizers = model, forward, resizers_in(model)
         self.full = self.grid = example.grid
         self._surveys: dict[Grid, Survey] = {}
         self._widths: frozenset[int] = frozenset()
@@ -53,8 +71,8 @@ class Head:
         grid = example.grid
         if grid not in self._surveys:
             survey = Survey(self.model, self._widths)
-            with state_preserved(self.model), torch.no_grad(), survey:
-                output = example.call(self.model)
+            with state_preserved(self.model), torch.no_grad(), self.resizing(grid), survey:
+                output = self._forward(self.model, example)
             survey.output = map_leaves(Tensor, lambda tensor: tensor.to("meta"), output)
             survey.forget_activations()
             survey.work //= len(example)
@@ -153,17 +171,21 @@ class Head:
         """Return a context in which a model with a hard-coded flatten width runs on `grid`."""
         return AnySizeFlatten(self._widths) if self._surveys[grid].needed else nullcontext()
 
-    def call(self, batch: Batch, grid: Grid | None = None, compiled: Any = None) -> Any:
-        """Return the model's output.
+    def resizing(self, grid: Grid) -> AbstractContextManager[None]:
+        """Return a context in which a model that resizes its inputs does less work on `grid`."""
+        return resizing_in_proportion(self._resizers, self.full, grid)
+
+    def call(self, batch: Batch, grid: Grid | None = None, compiled: Forward | None = None) -> Any:
+        """Return the result of the forward pass, or of its `compiled` form.
 
         On another `grid` than the head's own, a resampled copy of the head is used, and gradients
         flow through it to the real one.
         """
         current, wanted = self._surveys[self.grid], self._surveys[grid or self.grid]
         moved = {name: flat for name, flat in wanted.flats.items() if flat != current.flats[name]}
-        with self.flattening(grid or self.grid):
+        with self.flattening(grid or self.grid), self.resizing(grid or self.grid):
             if not moved:
-                return batch.call(compiled or self.model)
+                return (compiled or self._forward)(self.model, batch)
             named = tensors(self.model)
             resampled = {
                 name: transfer(
@@ -174,9 +196,8 @@ class Head:
             try:
                 for name, values in resampled.items():
                     self._set_width(name, values.shape[-1])
-                return batch.call(
-                    lambda *args, **kwargs: functional_call(self.model, resampled, args, kwargs)
-                )
+                replaced = {f"model.{name}": values for name, values in resampled.items()}
+                return functional_call(_Pass(self.model, self._forward), replaced, (batch,))
             finally:
                 for name in resampled:
                     self._set_width(name, named[name].shape[-1])

@@ -79,6 +79,21 @@ def training_on(model: nn.Module, device: torch.device) -> Iterator[None]:
                 _put_back(tensor, *before[name])
 
 
+@contextmanager
+def moved_to(module: object, device: torch.device) -> Iterator[None]:
+    """Have a loss or a step on `device` for a while, if it is a module."""
+    first = next(iter(tensors(module).values()), None) if isinstance(module, nn.Module) else None
+    if first is None or not isinstance(module, nn.Module):
+        yield
+        return
+    home = first.device
+    try:
+        module.to(device)
+        yield
+    finally:
+        module.to(home)
+
+
 def _put_back(
     tensor: Tensor, device: torch.device, shape: torch.Size, strides: Strides, requires_grad: bool
 ) -> None:

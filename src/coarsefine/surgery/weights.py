@@ -87,6 +87,19 @@ def _has_seen_data(module: nn.Module) -> bool:
     return batches == 0 or batches >= TRAINED_BATCHES  # Old weights have no count of batches.
 
 
+def spatial_axes(model: nn.Module) -> int | None:
+    """Return the most axes of the model's convolutions, or None if all are pointwise."""
+    kernels = (m.kernel_size for m in model.modules() if isinstance(m, Conv))
+    return max((len(kernel) for kernel in kernels if max(kernel) > 1), default=None)
+
+
+def has_learned(module: nn.Module) -> bool:
+    """Return whether one layer's own weights or statistics show training."""
+    matrices = (p for p in module.parameters(recurse=False) if p.ndim > 1 and p.is_floating_point())
+    large = (p for p in matrices if min(p.flatten(1).shape) >= SMALLEST_SIDE)
+    return _has_seen_data(module) or _has_learned_gains(module) or not all(map(looks_random, large))
+
+
 def normalised_share(model: nn.Module) -> float:
     """Return the number of normalisation layers over that of convolutions and linear layers."""
     kinds = NormWithStatistics, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm

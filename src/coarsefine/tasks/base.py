@@ -79,6 +79,11 @@ class Task:
         return self.target_kind != "other"
 
     @property
+    def is_dense(self) -> bool:
+        """Whether a sample has many targets, so that few samples make a batch."""
+        return self.spatial
+
+    @property
     def has_label_maps(self) -> bool:
         return self.target_kind == "label map"
 

@@ -19,6 +19,8 @@ from coarsefine.tasks.label_values import VOID, label_values
 from coarsefine.tasks.multi_label import MULTI_LABEL
 from coarsefine.tasks.restoration.corruption import Corruption
 
+MOST_COLUMNS = 4
+
 
 def task_of(
     samples: Samples,
@@ -36,6 +38,10 @@ def inferred_task(
 ) -> Task:
     """Return the task that was asked for, or that the loss, the targets and the output imply."""
     asked, targets = config.task, train.peek(2).targets
+    first = train.peek(1)
+    declared = (config.kinds or {}).get(first.entries[first.input_count].name)
+    if asked is None and declared in ("boxes", "points", "other") and targets[0].numel() > 1:
+        asked = "regress"
     is_like_output = targets[0].numel() == math.prod(output_shape)
     has_channels = targets.ndim > 2 and is_like_output and output_shape[0] > 1
     if asked is None and config.loss in losses.FOR_MAPS_ONLY:
@@ -76,7 +82,7 @@ def infer_kind(
     dims = inputs.ndim - 2
     shape = tuple(targets.shape[1:])
     single = shape in ((), (1,))
-    gridded = len(shape) in (dims, dims + 1) and not single
+    gridded = len(shape) >= dims and not single
     if asked == MULTI_LABEL:
         is_map = gridded and (dims > 1 or len(shape) == 2 or shape == tuple(inputs.shape[2:]))
         return "field" if is_map else "regress"
@@ -88,7 +94,7 @@ def infer_kind(
             asked,
             [*KINDS, MULTI_LABEL, *RESTORATIONS],
         )
-        one_map = gridded and (len(shape) == dims or shape[0] == 1)
+        one_map = gridded and (len(shape) == dims or math.prod(shape[:-dims]) == 1)
         if not {"classify": single, "regress": True, "segment": one_map, "field": gridded}[asked]:
             raise CoarsefineError(
                 f"A target is {format_shape(shape)}, which does not suit the task {asked!r} on "
@@ -104,7 +110,9 @@ def infer_kind(
         gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
     if not gridded or (output_shape is not None and len(output_shape) < dims):
         return "regress"
-    if len(shape) > dims and shape[0] > 1:
+    if _is_table(shape, first.grid):
+        return "regress"
+    if math.prod(shape[:-dims]) > 1:
         return "field"
     if not integers:
         # With a score for each of several classes, whole numbers are labels in any type.
@@ -116,6 +124,14 @@ def infer_kind(
         values = label_values([samples.peek(16).targets], check=False)
         return "field" if len(values - {VOID, PATCH_PADDING}) > 3 else "segment"
     return "segment"
+
+
+def _is_table(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Return whether a target has a few columns, as keypoints do, and is no coarse map."""
+    if len(shape) < 2 or shape[-1] > MOST_COLUMNS or grid[-1] < 8 * shape[-1]:
+        return False
+    strides = [edge / own for edge, own in zip(grid, shape[-len(grid) :], strict=True)]
+    return len(grid) == 1 or max(strides) > 1.5 * min(strides)
 
 
 def _are_soft_labels(targets: Tensor) -> bool:

@@ -1,55 +1,90 @@
-"""Decides how each further input and target follows a level, and which axes wrap around."""
+"""Decides how each entry of a batch follows a level, and which axes wrap around."""
 
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from coarsefine.config.checks import axes_of
 from coarsefine.config.training import Recipe
-from coarsefine.data.batch import Batch, Entry, Kind
+from coarsefine.data.batch import ON_GRID, Batch, Entry, Kind
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
+from coarsefine.grids.coordinates import CORNERS, box_edges
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import is_integer
 from coarsefine.tasks.base import Task
+from coarsefine.tasks.noise import entries_with_noise
 
 FEW_LABELS = 32
 """Whole numbers on a grid are a label map if they have up to so many values."""
+MOST_COLUMNS = 8
+"""A table of boxes or points has no more."""
+SHARES = 2
+"""Coordinates that stay below this are shares of the edge, and not cells."""
 
 
 def entries_of(batch: Batch, task: Task, recipe: Recipe) -> tuple[Entry, ...]:
     """Return the entries of a stored batch, with their kinds."""
     declared: Mapping[str, Kind] = recipe.kinds or {}
-    first = batch.entries[0], batch.entries[batch.input_count]
     for name in declared:
-        further = [entry.name for entry in batch.entries if entry not in first]
-        check_choice(
-            "A key of kinds, which is for all but the first input and target,", name, further
-        )
-    dims, found = len(batch.grid), []
+        check_choice("A key of kinds", name, list(dict.fromkeys(e.name for e in batch.entries)))
+    dims, samples, found = len(batch.grid), batch.samples(), []
+    first_target = batch.input_count if batch.form is None else None
     target_grid = tuple(batch.targets.shape[-dims:]) if task.spatial else None
-    periodic = _periodic_axes(recipe.periodic, dims)
-    for tensor, entry in zip(batch.tensors, batch.entries, strict=True):
-        if entry == first[1]:
-            entry = entry._replace(kind=task.target_kind)
-        elif entry != first[0]:
-            grids = [batch.grid] if entry.role == "input" else [batch.grid, target_grid]
-            kind = _kind(tensor, entry, grids, declared.get(entry.name))
-            entry = entry._replace(kind=kind, on_input_grid=tensor.shape[-dims:] != target_grid)
+    periodic = axes_of("periodic", recipe.periodic, dims)
+    for place, (tensor, entry) in enumerate(zip(batch.tensors, batch.entries, strict=True)):
+        asked = declared.get(entry.name)
+        if place == 0:
+            check_choice(
+                f"The kind of {entry.name}, which has the grid,", asked or "field", ON_GRID
+            )
+            entry = entry._replace(kind=asked or "field")
+        elif place == first_target:
+            is_finer = asked in CORNERS or (asked == "noise" and task.has_fields)
+            entry = entry._replace(kind=asked if asked and is_finer else task.target_kind)
+        elif entry.kind != "shapes":
+            sample = max(samples, key=lambda one: one.tensors[place].numel())
+            grids = [sample.grid] if entry.role == "input" else [sample.grid, target_grid]
+            shape = tuple(sample.tensors[place].shape[1:])
+            entry = entry._replace(kind=_kind(batch, tensor, entry, shape, grids, asked))
+            if entry.on_grid and (entry.role == "input" or shape[-dims:] != target_grid):
+                edges = zip(shape[-dims:], sample.grid, strict=True)
+                entry = entry._replace(ratio=tuple(own / full for own, full in edges))
+        if entry.has_coordinates:
+            _check_coordinates(tensor, entry, dims)
         found.append(entry._replace(periodic=periodic))
-    return tuple(found)
+    noisy = entries_with_noise(samples, found)
+    return tuple(
+        entry._replace(kind="noise") if place in noisy and entry.name not in declared else entry
+        for place, entry in enumerate(found)
+    )
 
 
 def _kind(
-    tensor: Tensor, entry: Entry, grids: Sequence[Grid | None], declared: Kind | None
+    batch: Batch,
+    tensor: Tensor,
+    entry: Entry,
+    shape: Grid,
+    grids: Sequence[Grid | None],
+    declared: Kind | None,
 ) -> Kind:
-    shape, dims = tuple(tensor.shape[1:]), len(grids[0] or ())
-    is_on_grid = shape[-dims:] in grids
-    if declared == "other" or (declared is None and len(shape) < max(dims, 2) and not is_on_grid):
-        return "other"
+    """Return the kind of a further entry, of which one sample has `shape`."""
+    grid = grids[0] or ()
+    is_on_grid = shape[-len(grid) :] in grids
+    if batch.form is not None and len(shape) >= len(grid) + (declared not in ON_GRID):
+        is_on_grid |= _is_in_proportion(shape[-len(grid) :], grid)
+    if declared is not None and declared not in ON_GRID:
+        return declared
     how = f"Say which it is, as in kinds={{{entry.name!r}: 'other'}}"
+    if not is_on_grid and declared is None:
+        is_narrow = len(shape) > 1 and shape[-1] <= MOST_COLUMNS
+        if is_narrow and (batch.form is not None or shape[-2] > shape[-1] + 1):
+            return _kind_of_table(tensor, entry, len(grid))
+        if len(shape) < max(len(grid), 2) + (batch.form is not None):
+            return "other"
     if not is_on_grid:
         raise CoarsefineError(
             f"The {entry.title} is {format_shape(shape)}, which is not on the grid of "
-            f"{format_shape(grids[0] or ())}, so it cannot follow a level. Resample it to that "
+            f"{format_shape(grid)}, so it cannot follow a level. Resample it to that "
             f"grid, or have it passed on as it is with kinds={{{entry.name!r}: 'other'}}."
         )
     if declared is not None:
@@ -61,19 +96,49 @@ def _kind(
         )
     if not is_integer(tensor):
         return "field"
-    if len(tensor.unique()) > FEW_LABELS:
-        raise CoarsefineError(
-            f"The {entry.title} holds many whole numbers, which may be values to average or labels "
-            f"to keep. {how.replace('other', 'field')}, or 'label map'."
-        )
-    return "label map"
+    if len(tensor.unique()) <= FEW_LABELS:
+        return "label map"
+    if batch.form and (tensor.dtype, tensor.shape) == (batch.inputs.dtype, batch.inputs.shape):
+        return "field"  # It is another view of the image.
+    raise CoarsefineError(
+        f"The {entry.title} holds many whole numbers, which may be values to average or labels "
+        f"to keep. {how.replace('other', 'field')}, or 'label map'."
+    )
 
 
-def _periodic_axes(option: bool | Sequence[int] | None, dims: int) -> tuple[int, ...]:
-    if not option or isinstance(option, bool):
-        return tuple(range(dims)) if option else ()
-    if any(not -dims <= axis < dims for axis in option):
+def _is_in_proportion(edges: Grid, grid: Grid) -> bool:
+    pairs = zip(edges, grid, strict=True)
+    return min(edges) > 1 and len({edge / full for edge, full in pairs}) == 1
+
+
+def _kind_of_table(table: Tensor, entry: Entry, dims: int) -> Kind:
+    """Return the kind of an entry with a few columns. Values in cells must not pass unnoticed."""
+    if table.shape[-1] < dims or not (table[..., :dims].abs() > SHARES).any():
+        return "other"
+    if entry.name == "boxes" and table.shape[-1] == 2 * dims:
+        return "boxes"
+    raise CoarsefineError(
+        f"The {entry.title} has {table.shape[-1]} columns, which may be coordinates in cells. Say "
+        f"which it is, as in kinds={{{entry.name!r}: 'points'}}, or 'boxes', or 'other' to have "
+        "it passed on as it is."
+    )
+
+
+def _check_coordinates(values: Tensor, entry: Entry, dims: int) -> None:
+    columns = CORNERS[entry.kind] * dims
+    if values.ndim < 2 + entry.is_ragged or values.shape[-1] < columns:
         raise CoarsefineError(
-            f"periodic is {list(option)}, but the spatial axes are 0 to {dims - 1}. Correct it."
+            f"The {entry.title} is {format_shape(values.shape[1:])}, but {entry.kind} need "
+            f"{columns} columns on their last axis, with x first. Reshape it."
         )
-    return tuple(sorted({axis % dims for axis in option}))
+    values = values.float().nan_to_num(0)
+    if values.any() and values[..., :columns].abs().max() <= 1:
+        raise CoarsefineError(
+            f"The {entry.title} never exceeds 1, but {entry.kind} are given in cells. Multiply it "
+            "by the sample's width and height."
+        )
+    if entry.kind == "boxes" and (box_edges(values, dims) < 0).any():
+        raise CoarsefineError(
+            f"The {entry.title} has a box whose second corner lies before its first. Convert the "
+            "boxes to x1, y1, x2, y2 in cells."
+        )

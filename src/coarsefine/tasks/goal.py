@@ -8,7 +8,9 @@ from typing import Any
 from coarsefine.errors import CoarsefineError, check_choice
 
 LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae"}
-HIGHER_IS_BETTER = {"accuracy", "acc", "iou", "miou", "dice", "f1", "psnr", "ssim", "auroc", "r2"}
+HIGHER_IS_BETTER = {
+    *("accuracy", "acc", "iou", "miou", "dice", "f1", "psnr", "ssim", "auroc", "r2", "map", "mar"),
+}
 
 
 def more_is_better(metric: str) -> bool | None:

@@ -8,6 +8,7 @@ from coarsefine.tasks.labels import Classification, Segmentation
 from coarsefine.tasks.multi_label import MultiLabelClassification, MultiLabelSegmentation
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.task import RestorationTask
+from coarsefine.tasks.step import DetectionTask, MapStepTask, StepTask
 from coarsefine.tasks.values import FieldRegression, Regression
 
 TASKS: dict[tuple[str, bool], type[Task]] = {
@@ -17,9 +18,10 @@ TASKS: dict[tuple[str, bool], type[Task]] = {
     ("field", False): FieldRegression,
     ("regress", True): MultiLabelClassification,
     ("field", True): MultiLabelSegmentation,
+    **{(task.kind, False): task for task in (StepTask, MapStepTask, DetectionTask)},
 }
 """Each class by its stored `kind` and `multi_label`. A restoration is a field with a corruption."""
-KINDS = [kind for kind, multi_label in TASKS if not multi_label]
+KINDS = ["classify", "regress", "segment", "field"]
 
 
 def task_from(stored: Mapping[str, Any], corruption: Corruption | None = None) -> Task:

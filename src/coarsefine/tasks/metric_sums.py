@@ -1,9 +1,12 @@
 """The metrics and the loss over one pass, added up across ranks."""
 
 import copy
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from coarsefine.data.batch import Batch
@@ -11,7 +14,7 @@ from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.base import Pair
 from coarsefine.tasks.categorical import CategoricalTask
 from coarsefine.tasks.class_scores import ClassScores
-from coarsefine.tasks.metrics import Metrics, is_monai
+from coarsefine.tasks.metrics import Metrics, is_monai, takes_model
 from coarsefine.tasks.objective import Objective
 
 
@@ -25,6 +28,8 @@ class MetricSums:
         self._errors = torch.zeros(2, len(metrics.columns), device=device)
         """Each column's sum of squared errors, and its number of known targets."""
         self._samples = 0
+        self._logged: dict[str, tuple[float, int]] = {}
+        """The sum and the count of each further number that a step returns."""
         self._weight: Any = 0
         self.classes: ClassScores | None = None
         if metrics.class_names and isinstance(objective.task, CategoricalTask):
@@ -35,9 +40,7 @@ class MetricSums:
     def add(self, output: Any, batch: Batch, continues: bool = False) -> None:
         """Add a batch, or a further piece of the very large sample that it `continues`."""
         task, weight = self._objective.task, self._objective.weight(batch)
-        self._sums["loss"] += self._objective.loss(output, batch, training=False) * weight
-        self._weight += weight
-        self._samples += len(batch)
+        self._add_loss(output, batch, weight)
         decided = pair = task.align(output, batch) or (output, batch.targets)
         if self.classes is not None:
             decided = task.decisions(pair)
@@ -57,10 +60,34 @@ class MetricSums:
                 if self._objective.spec.has_gaps:
                     known = ~arguments[1].isnan()
                     arguments = arguments[0][known], arguments[1][known]
-            if isinstance(metric, Metric):
-                metric.update(*arguments)
+            self._update(name, arguments, len(batch))
+
+    def add_step(self, output: Any, batch: Batch, model: nn.Module) -> None:
+        """Add what a user's step has returned, and run the model for the metrics that need it."""
+        self._add_loss(output, batch, len(batch))
+        for name, value in self._objective.logged(output).items():
+            total, count = self._logged.get(name, (0.0, 0))
+            self._logged[name] = total + float(value) * len(batch), count + len(batch)
+        predictions = cache(lambda: batch.call(model))
+        for name, metric in self._running.items():
+            if takes_model(metric):
+                self._update(name, (model, batch.given), len(batch))
             else:
-                self._sums[name] += float(metric(*arguments)) * len(batch)
+                truth = batch.given_targets if self._metrics.are_user_supplied else batch
+                self._update(name, (predictions(), truth), len(batch))
+
+    def _add_loss(self, output: Any, batch: Batch, weight: Tensor | int) -> None:
+        self._sums["loss"] += self._objective.loss(output, batch, training=False) * weight
+        self._weight += weight
+        self._samples += len(batch)
+
+    def _update(self, name: str, arguments: tuple[Any, Any], samples: int) -> None:
+        if isinstance(metric := self._running[name], Metric):
+            metric.update(*arguments)
+        elif is_monai(metric):
+            metric(*arguments)
+        else:
+            self._sums[name] += float(metric(*arguments)) * samples
 
     def result(self) -> dict[str, float]:
         """Return every value by name. All ranks of the group call it together."""
@@ -68,9 +95,14 @@ class MetricSums:
         numbers = torch.tensor(list(map(float, local)), dtype=torch.float64, device="cpu")
         samples, weight, *rest = self._group.all_reduce(numbers).tolist()
         sums = dict(zip(self._sums, rest, strict=True))
-        values = {name: _value(one, sums[name] / samples) for name, one in self._running.items()}
+        values: dict[str, float] = {}
+        for name, metric in self._running.items():
+            values |= _values(name, metric, sums[name] / samples)
         loss = {"loss": sums["loss"] / (weight or 1)}
         each = {}
+        if self._objective.step is not None:
+            logged = pooled_means(self._group.all_gather(self._logged))
+            each = {name: value for name, value in logged.items() if name not in values}
         if columns := self._metrics.columns:
             squares, counts = self._group.all_reduce(self._errors.cpu().double())
             errors = (squares / counts).sqrt().tolist()
@@ -110,12 +142,25 @@ def _fresh(metric: Any, group: ProcessGroup, device: torch.device) -> Any:
     return metric
 
 
-def _value(metric: Any, mean: float) -> float:
+def pooled_means(of_ranks: Sequence[Mapping[str, tuple[float, int]]]) -> dict[str, float]:
+    """Return the mean of each name, from each rank's sums and counts."""
+    names = dict.fromkeys(name for rank in of_ranks for name in rank)
+    found = {name: [rank[name] for rank in of_ranks if name in rank] for name in names}
+    return {
+        name: sum(x for x, _ in parts) / sum(n for _, n in parts) for name, parts in found.items()
+    }
+
+
+def _values(name: str, metric: Any, mean: float) -> dict[str, float]:
+    """Return a metric's value by its name, or all single numbers of one that gives a dict."""
     if isinstance(metric, Metric):
-        return float(metric.compute())
+        if not isinstance(computed := metric.compute(), Mapping):
+            return {name: float(computed)}
+        is_single = (key for key, x in computed.items() if torch.as_tensor(x).ndim == 0)
+        return {key: float(computed[key]) for key in is_single}
     if not is_monai(metric):
-        return mean
+        return {name: mean}
     found = metric.aggregate()
     while isinstance(found, list | tuple):  # Counts of defined values may follow it.
         found = found[0]
-    return float(torch.as_tensor(found).float().nanmean())
+    return {name: float(torch.as_tensor(found).float().nanmean())}

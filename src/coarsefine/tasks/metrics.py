@@ -1,5 +1,6 @@
 """The metrics: the user's, or the usual ones for the task."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,11 @@ def user_metrics(given: Any) -> Metrics:
             "several ranks use the default metrics, which have dice, or those of torchmetrics."
         )
     return Metrics(named, are_user_supplied=True)
+
+
+def takes_model(metric: object) -> bool:
+    """Return whether a metric is a function of `(model, batch)`, as a step is."""
+    return inspect.isroutine(metric) and [*inspect.signature(metric).parameters][:1] == ["model"]
 
 
 def is_monai(metric: object) -> bool:

@@ -1,10 +1,10 @@
-"""The loss: the user's, or a built-in one."""
+"""How a model and a batch give a loss: by a built-in loss, the user's, or the user's step."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from coarsefine.config.training import Recipe
 from coarsefine.data.batch import Batch
 from coarsefine.data.patches import PATCH_PADDING
-from coarsefine.errors import CoarsefineError
+from coarsefine.errors import CoarsefineError, warn
 from coarsefine.grids.level import Rule
 from coarsefine.grids.resample import resample
-from coarsefine.surgery.state import tensors
+from coarsefine.surgery.calls import parameters_outside
+from coarsefine.surgery.state import state_preserved, tensors
 from coarsefine.tasks import losses
 from coarsefine.tasks.base import Task
-from coarsefine.tasks.outputs import deep_supervision_outputs
+from coarsefine.tasks.outputs import deep_supervision_outputs, main_output
 from coarsefine.tasks.padding import loss_without_padding
+from coarsefine.tasks.step import Step
 from coarsefine.tasks.user_loss import UserLoss
 
 
@@ -44,6 +46,9 @@ class TaskSpec:
     """Whether a field's targets have missing cells, as NaN."""
     scales: tuple[float, ...] | None = None
     """What each channel of the predictions and targets is divided by, before the loss."""
+    supervision: Literal["all", "each", "list", "stack"] = "all"
+    """What a user's loss gets of a deeply supervised network: all its outputs, each in turn, or all
+    and in eval mode too as a list or a stack."""
 
     @property
     def is_restoration(self) -> bool:
@@ -51,14 +56,19 @@ class TaskSpec:
 
 
 class Objective:
-    """Gives the loss of a model's output on a batch, leaving out padding and unlabelled cells."""
+    """The default step: `forward` runs the model, and `loss` scores its output.
+
+    The loss leaves out padding and unlabelled cells.
+    """
+
+    step: Step | None = None
 
     def __init__(self, recipe: Recipe, spec: TaskSpec, device: torch.device) -> None:
         self.spec, self.task = spec, spec.task
         loss = recipe.user_loss
-        if isinstance(loss, nn.Module) and any(x.device != device for x in tensors(loss).values()):
-            loss = copy.deepcopy(loss).to(device)
-        self.users_loss = loss
+        self.users_loss: Callable[..., Any] | None = loss
+        self.parameters: list[Tensor] = []
+        """Those outside the model that the loss depends on. They learn too."""
         self._user_loss = None if loss is None else UserLoss(loss)
         self.takes_batch = self._user_loss is not None and self._user_loss.takes_batch
         weights, scales = (
@@ -88,6 +98,40 @@ class Objective:
         known = loss is F.cross_entropy or isinstance(loss, nn.CrossEntropyLoss | None)
         return self.task.categorical and known
 
+    def find_parameters(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> None:
+        with self.state_preserved():
+            self.parameters, has_pretrained_module = parameters_outside(model, compute_loss)
+        if has_pretrained_module:
+            warn(
+                "The loss has a pretrained network, which will learn along with the model. To keep "
+                "it fixed, call eval() or requires_grad_(False) on it."
+            )
+
+    def stored_tensors(self, model: nn.Module) -> list[Tensor]:
+        """Return what a checkpoint needs beside the model: `parameters`, and a step's own state."""
+        step = self.users_loss if self.step is not None else None
+        own = tensors(step).values() if isinstance(step, nn.Module) else ()
+        known = {*tensors(model).values(), *self.parameters}
+        return [*self.parameters, *(tensor for tensor in own if tensor not in known)]
+
+    @contextmanager
+    def state_preserved(self) -> Iterator[None]:
+        """On exit, restore the buffers of a loss or step that is a module, and drop gradients."""
+        with ExitStack() as stack:
+            if isinstance(self.users_loss, nn.Module):
+                stack.enter_context(state_preserved(self.users_loss))
+            for parameter in self.parameters:
+                stack.callback(setattr, parameter, "grad", None)
+            yield
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> Any:
+        """Return what `loss` takes."""
+        return batch.call(model)
+
+    def logged(self, output: Any) -> dict[str, Tensor]:
+        """Return the numbers in the result of `forward` that are logged beside the loss."""
+        return {}
+
     def weight(self, batch: Batch) -> Tensor | int:
         """Return what a batch's loss is a mean over: its samples, or its labels' weight."""
         return self.task.loss_weight(self._padding_ignored(batch).targets, self._options)
@@ -116,14 +160,17 @@ class Objective:
         )
 
     def _loss_of(self, output: Any, batch: Batch, training: bool) -> Tensor:
-        if self._user_loss is not None:
+        spec = self.spec
+        if self._user_loss is not None and spec.supervision != "each":
+            if spec.supervision != "all" and getattr(output, "ndim", 0) == spec.output_ndim:
+                output = [output] if spec.supervision == "list" else output[:, None]
             return self._call_user_loss(self._user_loss, output, batch)
         if training and self.task.spatial:
-            outputs = deep_supervision_outputs(
-                output, self.spec.output_ndim, self.spec.single_output
-            )
+            outputs = deep_supervision_outputs(output, spec.output_ndim, spec.single_output)
             if len(outputs) > 1:
                 return self._deep_loss(outputs, batch)
+        if self._user_loss is not None:
+            return self._call_user_loss(self._user_loss, main_output(output), batch)
         pair = self.task.align(output, batch)
         if pair is None:
             raise ValueError("its output does not have the shape of the targets")
@@ -151,3 +198,26 @@ class Objective:
             targets = resample(batch.targets, tuple(output.shape[2:]), rule)
             terms.append(self._loss_of(output, batch.with_targets(targets), True) / 2**number)
         return sum(terms[1:], terms[0]) / (2 - 2 ** (1 - len(outputs)))
+
+
+class StepObjective(Objective):
+    """A user's step runs the model and scores it in one call, so `loss` only picks the result."""
+
+    step: Step
+
+    def __init__(self, recipe: Recipe, task: Task, step: Step) -> None:
+        spec = TaskSpec(task, task.ignore_index, output_ndim=0, single_output=False, loss=None)
+        super().__init__(recipe, spec, torch.device("cpu"))
+        self.step, self.users_loss = step, recipe.step or recipe.user_loss
+
+    def forward(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        return self.step(model, batch)
+
+    def logged(self, output: Any) -> dict[str, Tensor]:
+        return {name: value for name, value in output.items() if name != "loss"}
+
+    def weight(self, batch: Batch) -> int:
+        return len(batch)
+
+    def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
+        return output["loss"]

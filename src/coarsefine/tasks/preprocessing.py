@@ -40,7 +40,8 @@ class Preprocessor:
         A `training` batch gets fresh noise and is augmented, by `draws` if they are given.
         """
         batch = self._standardised(task.corrupted(self.cast(stored), training))
-        batch = batch.with_targets(self.targets(batch.targets, task))
+        if batch.form is None:
+            batch = batch.with_targets(self.targets(batch.targets, task))
         if not training or (augment := self.config.augment) is None:
             return batch
         if type(augment) is Augment:
@@ -48,8 +49,14 @@ class Preprocessor:
                 draws = torch.rand(len(batch), len(batch.grid), device=batch.inputs.device)
             return augmented(augment, batch, to_device(draws, self.device))
         spatial = {"spatial": task.spatial} if isinstance(augment, Augment) else {}
-        pair = augment(batch.given_inputs, batch.given_targets, **spatial)
-        return _in_place_of(batch, pair)
+        if (form := batch.form) is None:
+            return _in_place_of(batch, augment(*batch.given, **spatial))
+        if form.split is None or self.config.keys is not None:
+            raise CoarsefineError(
+                "An augment of your own takes pairs (inputs, targets). Use coarsefine.Augment, or "
+                "augment inside the step."
+            )
+        return Batch(form.tensors(augment(*batch.given), "what augment returns"), batch.entries)
 
     def augment_draws(self, label: object, count: int, dims: int) -> Tensor | None:
         """Return `Augment`'s random numbers for a whole batch, however the ranks divide it."""
@@ -64,11 +71,11 @@ class Preprocessor:
         return task.cast(targets, self._float_type(targets), self.config.user_loss is not None)
 
     def cast(self, stored: Batch) -> Batch:
-        """Return all but the first target on the device. Fields and floats get the model's type."""
+        """Return all but a task's target on the device. Fields and floats get the model's type."""
         tensors = list(stored.tensors)
         for place, (tensor, entry) in enumerate(zip(tensors, stored.entries, strict=True)):
-            if place != stored.input_count:
-                is_whole = entry.kind != "field" and is_integer(tensor)
+            if place != stored.input_count or stored.form is not None:
+                is_whole = entry.kind in ("label map", "shapes", "other") and is_integer(tensor)
                 dtype = tensor.dtype if is_whole else self._float_type(tensor)
                 tensors[place] = to_device(tensor, self.device).to(dtype)
         return Batch(tuple(tensors), stored.entries)

@@ -17,12 +17,14 @@ from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
 from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
 from coarsefine.surgery.modes import modes_preserved
+from coarsefine.surgery.rescaling import why_outputs_cannot_scale
 from coarsefine.tasks.base import KnownTargets, Task
 from coarsefine.tasks.choice import check_options, inferred_task, task_of
 from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
 from coarsefine.tasks.label_values import check_labels, label_values
+from coarsefine.tasks.loss_trials import fitted_to_loss
 from coarsefine.tasks.losses import SCALED
 from coarsefine.tasks.metrics import Metrics, user_metrics
 from coarsefine.tasks.objective import Objective, TaskSpec
@@ -59,6 +61,12 @@ class Problem:
     """Whether the model comes from a finished run on the same data."""
     learned_factors: Sequence[float] | None = None
     """How many times coarser an earlier run's grid was, if the model has that run's weights."""
+    must_stay_full: str | None = None
+    """Why the model's outputs on a coarse grid could not be brought back to the full one."""
+    kept_axes: tuple[int, ...] = ()
+    """The spatial axes that are never coarsened or cropped."""
+    val_names: Sequence[str] | None = None
+    """The files of the samples on which the run is scored, if each has its own."""
 
     @property
     def config(self) -> TrainConfig:
@@ -214,7 +222,10 @@ def check_problem(
         scales=scales,
     )
     objective = Objective(config, spec, preprocessor.device)
-    return Problem(train, val, preprocessor, objective, metrics, stored.grid, every_label)
+    if config.user_loss is not None:
+        objective = fitted_to_loss(objective, config, model, output, example)
+    parts = train, val, preprocessor, objective, metrics, stored.grid, every_label
+    return Problem(*parts, must_stay_full=why_outputs_cannot_scale(output, example))
 
 
 def _channels(batch: Batch, task: Task) -> int:

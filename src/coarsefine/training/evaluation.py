@@ -71,6 +71,11 @@ def score(
         with at_level(problem.grid, Level(problem.grid)):
             for stored in samples.ordered(batch_size, most, group):
                 batch = problem.prepare(stored, None)
+                if problem.objective.step is not None:
+                    # A step may keep what it has seen, and must not learn from held-out samples.
+                    with state_preserved(model), problem.objective.state_preserved():
+                        sums.add_step(forward(batch), batch, model)
+                    continue
                 sums.add(output := forward(batch), batch)
                 if inspection is not None:
                     inspection.add(output, batch)
@@ -82,7 +87,7 @@ def calibrates_on_own_level(problem: Problem, stage: Stage) -> bool:
 
     Windows of maps are placed on rare classes, so whole samples have other statistics.
     """
-    return stage.scored or (stage.level.window is not None and problem.task.spatial)
+    return stage.scored or (stage.level.window is not None and problem.task.is_dense)
 
 
 class Evaluator:
@@ -168,7 +173,17 @@ class Evaluator:
     def score_and_inspect(self) -> tuple[dict[str, float], dict[str, Any]]:
         """Return what `score` does, and the fields of the event `inspection`."""
         sums = self._all_sums(inspection := Inspection(self._problem.task))
-        return sums.result(), {"classes": sums.by_class, **inspection.findings()}
+        metrics, found = sums.result(), inspection.findings(self._names())
+        return metrics, {"classes": sums.by_class, **found}
+
+    def _names(self) -> list[str] | None:
+        """Return the files of the samples that this rank scores, in their order."""
+        problem, samples = self._problem, self._problem.val or self._problem.train
+        if problem.val_names is None or samples.makes_own_batches:
+            return None
+        most = samples.enough_to_score if problem.val is None else None
+        group = SINGLE_PROCESS if samples.most_shards(most) < problem.group.size else problem.group
+        return [problem.val_names[row] for row in samples.spread_rows(most, group).tolist()]
 
     def _all_sums(self, inspection: Inspection | None) -> MetricSums:
         problem = self._problem
@@ -191,7 +206,8 @@ class Evaluator:
         stored = islice(self._batches_of("calibration", level, stage, problem.group), batches)
         prepared = (problem.prepare(batch, level) for batch in stored)
         forward = partial(self._replica.forward, level=level)
-        return recalibrate(self._replica.model, forward, prepared, problem.group)
+        with problem.objective.state_preserved():
+            return recalibrate(self._replica.model, forward, prepared, problem.group)
 
     def _batches_of(
         self, purpose: str, level: Level | None, stage: Stage, group: ProcessGroup
@@ -286,5 +302,5 @@ class Evaluator:
     def _forward(self, batch: Batch) -> Any:
         if (coarse_model := self.coarse_model) is None:
             return self._replica.forward(batch)
-        with self._replica.computing_at(self.stage.level), without_tf32(self._problem.device):
-            return batch.call(coarse_model)
+        with self._replica.head.flattening(self.grid), without_tf32(self._problem.device):
+            return self._problem.objective.forward(coarse_model, batch)

@@ -1,7 +1,7 @@
 """What the report shows of the last evaluation: its worst samples, and predicted against true."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -59,9 +59,10 @@ class Inspection:
             push = heapq.heappushpop if len(self._worst) == WORST else heapq.heappush
             push(self._worst, (error, first + row, shown))
 
-    def findings(self) -> dict[str, Any]:
+    def findings(self, names: Sequence[str] | None = None) -> dict[str, Any]:
         """Return the fields `worst` and `points` of the event `inspection`."""
-        worst = [shown for _, _, shown in sorted(self._worst, key=lambda one: (-one[0], one[1]))]
+        ranked = sorted(self._worst, key=lambda one: (-one[0], one[1]))
+        worst = [shown | {"sample": names[row]} if names else shown for _, row, shown in ranked]
         if not self._points:
             return {"worst": worst, "points": []}
         points = torch.cat(self._points, 1)

@@ -11,6 +11,7 @@ from coarsefine.grids.level import level_name
 from coarsefine.plans import Stage
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.state_dicts import copy_of_state
+from coarsefine.tasks.metric_sums import pooled_means
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
 
@@ -31,6 +32,9 @@ class Monitor:
         self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
         self._unread: list[Tensor] = []
         self._unlogged: list[float] = []
+        self._logged: dict[str, tuple[Any, int]] = {}
+        """The sum and the count of each further number that a user's step has returned."""
+        self._group = state.problem.group
         self.set_stage(None)
 
     def set_stage(self, state: StageState | None) -> None:
@@ -46,6 +50,7 @@ class Monitor:
     def before_stage(self, state: StageState, group: ProcessGroup) -> None:
         """Announce a stage that is not being resumed, and what its handover did to the loss."""
         self.set_stage(state)
+        self._group = group
         state.ranks = group.size * self._problem.pipeline_group.size
         if state.steps > 0:
             return
@@ -74,6 +79,9 @@ class Monitor:
         ends_stage_epoch = stage.plateau is not None and state.steps * size % epoch < size
         if loss is not None:
             self._unread.append(loss)
+        for name, value in self._state.learner.executor.replica.logged.items():
+            total, count = self._logged.get(name, (0.0, 0))
+            self._logged[name] = total + value, count + 1
         if (loss is not None and loss.is_cpu) or tick_is_due or ends_run_epoch or ends_stage_epoch:
             self.read_losses(log=tick_is_due and controller.progress() >= self._next_loss_event)
         if tick_is_due and loss is not None:
@@ -84,7 +92,7 @@ class Monitor:
         if ends_stage_epoch:
             controller.after_epoch(state)
         if state.model is None and self._evaluation_is_due(now):
-            self.read_losses()
+            self.read_losses(log=True)
             self.emit("evaluation", metrics=(metrics := self._evaluate()))
             state.ended = self._problem.group.broadcast(self._ending(state, metrics)) or state.ended
         if state.model is None and self._clock.ends_early and not controller.is_hurrying:
@@ -113,7 +121,7 @@ class Monitor:
         ):
             return
         state.last_loss = self._training_loss(stage, group)
-        comparable = stage.level.window is None and not problem.task.spatial
+        comparable = stage.level.window is None and not problem.task.is_dense
         coarse = stage.level.grid != problem.grid and state.model is None and not stage.scored
         wanted = problem.config.evaluations != 1 and problem.val is not None
         if (
@@ -144,7 +152,10 @@ class Monitor:
             if self._controller.plan[self._current.stage].plateau:
                 self._current.epoch_losses += losses
         if log and self._unlogged:
-            statistics = self._state.executor.pop_statistics()
+            statistics: dict[str, Any] = self._state.executor.pop_statistics()
+            if self._problem.objective.step is not None:
+                sums = {name: (float(total), n) for name, (total, n) in self._logged.items()}
+                statistics["logged"], self._logged = pooled_means(self._group.all_gather(sums)), {}
             self.emit("loss", loss=_mean(self._unlogged), lr=lr_schedule.lr, **statistics)
             self._unlogged.clear()
             self._next_loss_event = self._controller.progress() + 1 / LOSS_POINTS

@@ -7,6 +7,7 @@ from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import MULTIPLES, Level, scaled
 from coarsefine.plans import Stage
 from coarsefine.surgery.coarse_model import Resolution
+from coarsefine.surgery.rescaling import coordinates_in
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem, target_deviations
 
@@ -23,12 +24,16 @@ def resolution_of(problem: Problem, stage: Stage) -> Resolution:
     output_scale = None
     if problem.task.spatial:
         output_scale = _ratios(first.targets.shape[-len(full) :], full)
+    elif problem.task.is_dense and not coordinates_in(first):
+        output_scale = [1.0] * len(full)
     return Resolution(
         factors=_ratios(full, level.grid),
         rule=level.rule,
         periodic=list(first.entries[0].periodic),
         output_scale=output_scale,
-        inputs=inputs if len(inputs) > 1 else [],
+        inputs=inputs if len(inputs) > 1 or inputs[0]["kind"] != "field" else [],
+        coordinates=coordinates_in(first),
+        any_arguments=first.form is not None,
         tile=list(scaled(level.shape, level.grid, full)) if problem.train.patch else None,
     )
 
@@ -36,6 +41,8 @@ def resolution_of(problem: Problem, stage: Stage) -> Resolution:
 def required_multiple(replica: Replica, problem: Problem, level: Level) -> int:
     """Return what the model needs its edges to be multiples of, as a UNet may."""
     batch = problem.preprocessor.inputs(problem.train.peek(1))
+    if batch.form is not None:
+        return 1
     for multiple in MULTIPLES:
         if any(edge % multiple for edge in level.shape):
             break

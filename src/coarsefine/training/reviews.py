@@ -15,7 +15,8 @@ from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Level, level_name
 from coarsefine.runtime.clock import now
-from coarsefine.runtime.seeds import derive_seed, reseed
+from coarsefine.runtime.seeds import derive_seed, generators_preserved, reseed
+from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.stages import StageState
@@ -34,6 +35,8 @@ SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
 LEAST_KEPT = 0.25
 """The share of its gain that a model must keep on the next finer grid."""
+ROUNDING, DEAD = 1e-6, 0.05
+"""Losses that differ by less than the first share are the same. So are outputs, by the second."""
 REVIEW_SHARE, SHORT_SECONDS = 0.015, 0.3
 """Under a budget of time, reviews may take this share of it, or these seconds if that is more."""
 
@@ -79,10 +82,11 @@ class Reviewer:
         self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
         batch_size = state.evaluator.batch_size // state.problem.group.size
         self._review = Review(state.executor.replica, state.problem, batch_size)
+        self._can_decide = True
 
     def is_due(self, state: StageState) -> bool:
         controller = self._controller
-        if not controller.plan[state.stage].reviewed or state.ended:
+        if not controller.plan[state.stage].reviewed or state.ended or not self._can_decide:
             return False
         if controller.steps(state) < LEAST_STEPS:
             return False
@@ -100,6 +104,7 @@ class Reviewer:
         with self._clock.phase("reviews"):
             found = self._problem.group.run_on_leader(lambda: self._in_time(level, later))
         position.reviews += 1
+        self._can_decide = not (found and found.pop("is_last", False))
         if found and found["to_full"]:
             state.ended = "decision"
         return found
@@ -127,9 +132,12 @@ class Review:
         `later` has the levels that follow in the plan, and the review's `number` seeds its batches.
         """
         finer, found = later[0] if later else level, Finding([], [], [])
-        self._measure(found, level, finer, number, seconds)
+        if not self._measure(found, level, finer, number, seconds):
+            text = "The loss does not depend on the targets, so there is nothing to review."
+            return {"text": text, "to_full": False, "is_last": True}
         if len(found.losses) < FEWEST_BATCHES:
-            return {"text": "Too few samples differ in their targets to review.", "to_full": False}
+            text = "Too few samples differ in their targets to review."
+            return {"text": text, "to_full": False, "is_last": not found.losses}
         here, there = (level_name(one.grid, one.window) for one in (level, finer))
         fault = None
         # A review that ran out of time has fewer batches, and so a smaller score.
@@ -153,39 +161,56 @@ class Review:
 
     def _measure(
         self, found: Finding, level: Level, finer: Level, number: int, seconds: float
-    ) -> None:
-        """Add the losses of more and more batches, until all is clearly well or it is enough."""
+    ) -> bool:
+        """Add the losses of more and more batches, until all is clearly well or it is enough.
+
+        Return whether the loss depends on the targets at all, which a contrastive one may not.
+        """
         deadline = now() + seconds
 
+        has_step = self._problem.objective.step is not None
+
         def loss(output: Any, batch: Batch, at: Level) -> float:
+            if has_step:  # It has to run anew for other targets, with the same random numbers.
+                with generators_preserved():
+                    output = self._output(batch, at)
             return self._replica.loss(output, batch, at, training=False).item()
+
+        def forward(stored: Batch, at: Level) -> tuple[Any, Batch]:
+            batch = self._problem.prepare(stored, at)
+            return None if has_step else self._output(batch, at), batch
 
         model = self._replica.model
         with self._replica.trial_step(no_grad=True), on_batch_statistics(model):
             most = MOST_BATCHES
             for stored, at_finer in islice(self._at_levels(level, finer, number), MOST_READ):
                 # Where a class is rare, most of what is known comes from few samples.
-                if (stored.targets == stored.targets[:1]).all():
+                if not _has_mixed_targets(stored):
                     most = MOST_MIXED_BATCHES
+                    if not found.losses and now() > deadline:
+                        break
                     continue
-                output, batch = self._forward(stored, level)
+                output, batch = forward(stored, level)
                 shifts = range(1, min(SHUFFLES + 1, len(batch)))
                 wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
                 found.losses.append(loss(output, batch, level))
                 found.shuffled.append(fmean(loss(output, other, level) for other in wrong))
+                is_same = math.isclose(found.losses[-1], found.shuffled[-1], rel_tol=ROUNDING)
+                if is_same and len(found.losses) == 1 and (has_step or _differs_by_sample(output)):
+                    return False
                 if finer != level:
-                    output, batch = self._forward(at_finer, finer)
+                    output, batch = forward(at_finer, finer)
                 found.finer.append(loss(output, batch, finer))
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break
                 if len(found.losses) >= most or (enough and now() > deadline):
                     break
+        return True
 
-    def _forward(self, stored: Batch, level: Level) -> tuple[Any, Batch]:
-        batch = self._problem.prepare(stored, level)
+    def _output(self, batch: Batch, level: Level) -> Any:
         with self._replica.head.resized_to(level.shape):
-            return self._replica.forward(batch, level, training=True), batch
+            return self._replica.forward(batch, level, training=True)
 
     def _at_levels(self, level: Level, finer: Level, number: int) -> Iterator[tuple[Batch, Batch]]:
         """Yield the same samples at both levels. A level with windows is always the last."""
@@ -200,7 +225,7 @@ class Review:
         """Yield held-out samples if there are enough, since a model can learn its own by heart."""
         problem, size = self._problem, self._batch_size
         samples, val = problem.train, problem.val
-        if val and not (val.makes_own_batches or problem.task.spatial):
+        if val and not (val.makes_own_batches or problem.task.is_dense):
             samples = val if val.count >= FEWEST_BATCHES * size else samples
         seed = derive_seed(problem.config.seed, "review", number)
         for epoch in count():
@@ -213,16 +238,32 @@ class Review:
 def can_review(problem: Problem) -> bool:
     """Return whether a batch has two or more samples, between which to exchange targets."""
     train = problem.train
+    if train.entries[-1].role != "target":
+        return False
+    if train.is_repeatable and not problem.task.spatial and train.entries[0].form is None:
+        first = train.peek(1).targets
+        if all((chunk == first).all() for chunk in train.all_targets()):
+            return False  # They only stand in for targets.
     if train.makes_own_batches:
         return (train.loader_batch_size or 0) // train.replicas > 1
     return train.largest_batch > 1
+
+
+def _has_mixed_targets(batch: Batch) -> bool:
+    return not all((x == x[:1]).all() for x in batch.tensors[batch.input_count :])
+
+
+def _differs_by_sample(output: Any) -> bool:
+    """Return whether the model tells samples apart. One that does not is indifferent to targets."""
+    rows = [x.float().flatten(1) for x in tensors_in(output) if x.ndim > 1 and not x.is_complex()]
+    return any(x.std(0).mean() > DEAD * x.abs().mean() for x in rows)
 
 
 def _with_wrong_targets(batch: Batch, shift: int, level: Level) -> Batch:
     """Give each sample another's targets. A map is also shifted, as aligned scans look alike."""
     tensors = list(batch.tensors)
     for place, entry in enumerate(batch.entries[batch.input_count :], batch.input_count):
-        halves = [edge // 2 for edge in entry.grid_at(level) or ()]
+        halves = [edge // 2 for edge in (not entry.is_ragged and entry.grid_at(level)) or ()]
         tensors[place] = tensors[place].roll([shift, *halves], [0, *range(-len(halves), 0)])
     return Batch(tuple(tensors), batch.entries)
 

@@ -116,7 +116,8 @@ class Trainer:
             terms = estimator.draw(steps)
             progress = controller.lr_progress(state, steps_ahead=0.5)
             factor = controller.plan[state.stage].lr_factor * controller.position.lr_scale
-            lr_schedule.before_step(steps, progress, factor)
+            epochs = controller.seen(state) // train.epoch_size
+            lr_schedule.before_step(steps, progress, factor, epochs)
         with Stopwatch() as computing:
             loss = executor.step(terms)
         state.work_units += estimator.work_units

@@ -47,14 +47,15 @@ class Auto:
             asked: float | None = max(learned)
         else:
             asked = None if isinstance(resolution, str) else resolution
-        if asked and coarsened(probe.full.grid, asked, 1, probe.spacing) == probe.full.grid:
+        full = probe.full.grid
+        if asked and coarsened(full, asked, 1, probe.spacing, probe.kept_axes) == full:
             asked = 1
         probe.checks_scale &= not probe.task.spatial  # A model of maps stays on one grid.
         found = take_fingerprint(probe, asked if asked != 1 else None)
         if asked and asked > 1 and found.must_stay_full:
             raise CoarsefineError(
-                f"The model cannot stay on a coarse grid: {found.must_stay_full}. Pool before the "
-                "flatten, or leave resolution out and shrink the samples yourself (--size)."
+                f"The model cannot stay on a coarse grid: {found.must_stay_full}. Or leave "
+                "resolution out, and shrink the samples yourself (--size)."
             )
         probe.checks_scale &= probe.scale_fault is None  # The plan will have only one grid.
         while True:
@@ -157,7 +158,8 @@ def _step_cost(found: Fingerprint, grid: Candidate) -> float:
 
 
 def _row(found: Fingerprint, grid: Candidate) -> dict[str, Any]:
-    measure, bound = "variance of the inputs", grid.kept[0] if grid.kept else None
+    measure = found.measure if isinstance(found, SampleFingerprint) else ""
+    bound = grid.kept[0] if grid.kept else None
     if isinstance(found, MapFingerprint) and grid.kept:
         mean = sum(grid.kept) / len(grid.kept)
         measure, bound = ("Dice", mean) if found.has_classes else ("relative error", 1 - mean)

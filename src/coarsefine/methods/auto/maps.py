@@ -136,7 +136,7 @@ def _step_cells(found: MapFingerprint, share: float) -> float:
 def _window(found: MapFingerprint, grid: Candidate, cells: float) -> Grid:
     """Return the window of a step with so many cells."""
     usual, smallest = usual_level(found, grid).shape, _smallest_step(found)
-    wanted = shortened(usual, cells / smallest.windows, _spacing(found, grid))
+    wanted = shortened(usual, cells / smallest.windows, _spacing(found, grid), found.kept_axes)
     # A deep network must see more than its padding, and a field all that its values depend on.
     edge = smallest.edge * max(1, (found.view or 0) // (2 * constants.CONTEXT))
     least = (edge,) * len(usual) if found.has_classes else _context(found, grid)
@@ -199,7 +199,7 @@ def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) 
     finer = [one for one in found.candidates if one.factor < grid.factor]
     fine = [one for one in finer if 1 - min(one.kept, default=1) <= learning.error / 5][-1]
     region = scaled(alone.level.shape, alone.level.grid, fine.level.grid)
-    window = shortened(region, cells / (2 * windows), _spacing(found, fine))
+    window = shortened(region, cells / (2 * windows), _spacing(found, fine), found.kept_axes)
     reasons.append(
         f"A refiner at {grid_name(fine.factor)} gets the last {share:.0%}: a round trip to the "
         f"model's grid loses up to {lost:.0%}, and the budget outlasts what the model can learn."

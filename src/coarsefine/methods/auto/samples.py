@@ -29,7 +29,7 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
         if max(coarser.level.grid) < smallest:
             break
         if coarser.kept[0] < constants.KEPT_BY_MOST:
-            return chosen, f"a coarser one loses {1 - coarser.kept[0]:.0%} of the inputs' variance"
+            return chosen, f"a coarser one loses {1 - coarser.kept[0]:.0%} of the {found.measure}"
         if len(worthwhile_stages([(coarser.level, 1), (chosen.level, 1)], pace)) == 1:
             return chosen, "a coarser one is hardly cheaper"
         chosen = coarser
@@ -82,7 +82,7 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
     if gain < constants.AMPLE_GAIN and kept < constants.SMOOTH and not found.is_pretrained:
         reasons.append(
             f"No coarser grids first: they would give {gain:.1f} times the samples, and "
-            f"{format_shape(coarsest.level.grid)} loses {1 - kept:.0%} of the inputs' variance."
+            f"{format_shape(coarsest.level.grid)} loses {1 - kept:.0%} of the {found.measure}."
         )
         return alone
     costs = ", ".join(f"{cost(stage) / cost(stages[-1]):.0%}" for stage in stages[:-1])

@@ -33,7 +33,9 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
     levels = [full]
     while len(levels) < (asked or LEVELS):
         finer = levels[-1].grid
-        wanted = coarsened(finer, 2, SMALLEST_ASKED if asked else SMALLEST_EDGE)
+        wanted = coarsened(
+            finer, 2, SMALLEST_ASKED if asked else SMALLEST_EDGE, kept=probe.kept_axes
+        )
         level = None if wanted == finer else probe.nearest(wanted, rule)
         if level and is_coarser(level, levels[-1]) and probe.can_join(level):
             levels.append(level)

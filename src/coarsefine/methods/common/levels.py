@@ -98,7 +98,8 @@ def warn_full_size_only(probe: Probe) -> None:
     elif all(level.shape in probe.rejected for level in probe.accepted()[1:]) and probe.rejected:
         why = (
             f"{why_rejected(probe, next(iter(probe.rejected)))} The model, the loss and augment "
-            "must all accept smaller grids for coarse levels to be used."
+            "must all accept smaller grids for coarse levels to be used. For weights on the "
+            "grid, call coarsefine.to_level."
         )
     probe.warnings.append(f"Training at full size only: {why}")
 

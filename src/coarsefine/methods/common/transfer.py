@@ -113,7 +113,8 @@ class TransferOptions:
         asked = self._factors()
         found = [probe.full]
         for factor in reversed((asked or _halvings(self.USUAL))[:-1]):
-            grid = coarsened(probe.full.grid, factor, 1 if asked else levels.SMALLEST_EDGE)
+            smallest = 1 if asked else levels.SMALLEST_EDGE
+            grid = coarsened(probe.full.grid, factor, smallest, kept=probe.kept_axes)
             finer = found[0]
             level = finer if grid == finer.grid else probe.nearest(grid, self.restriction)
             if (

@@ -73,7 +73,8 @@ def _from_4(state: dict[str, Any], folder: Path) -> None:
     state["run"] = description_from(identity, start, folder / "config.yaml")
     added = {"bfloat16": False, "tf32": True, "pass_cells": None, "float16": True}
     for replica in replica_states(state):
-        replica |= added | {"float32_grids": ()} | replica
+        replica |= added | {"float32_grids": (), "outside": []} | replica
+    state["run"]["setup"]["outside_parameters"] = 0
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {2: _from_2, 3: _from_3, 4: _from_4}

@@ -1,0 +1,66 @@
+"""`evaluate`."""
+
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from coarsefine.api.load import Predictor
+from coarsefine.config.training import TrainConfig
+from coarsefine.errors import CoarsefineError
+from coarsefine.inference import evaluating
+from coarsefine.planning.batch_size import choose_batch_sizes
+from coarsefine.runtime.devices import without_tf32
+from coarsefine.runtime.seeds import reseed
+from coarsefine.surgery.coarse_model import CoarseModel
+from coarsefine.training.evaluation import score
+from coarsefine.training.preparation import TrainingData, prepared
+
+OPTIONS = {
+    *("task", "loss", "step", "metrics", "keys", "kinds", "ignore_index", "class_weights"),
+    *("patch", "periodic", "batch_size", "device", "seed", "tuning"),
+}
+
+
+def evaluate(model: nn.Module | Predictor, data: Any, **options: Any) -> dict[str, float]:
+    """Return the metrics of a model on all of `data`, as `fit` computes them. No weight changes.
+
+    Args:
+        model: A module, such as `run.model`, or what `load` returns, with its preprocessing.
+        data: In any form that `fit` takes. For the result of `load` it may also be a path.
+        **options: Those of `fit` that say how to score: task, loss, step, metrics, keys, kinds,
+            ignore_index, class_weights, patch, periodic, batch_size, device, seed and tuning.
+    """
+    if unknown := sorted(options.keys() - OPTIONS):
+        raise TypeError(f"evaluate() got an unexpected keyword argument {unknown[0]!r}")
+    trained = model.trained if isinstance(model, Predictor) else None
+    if isinstance(data, str | PathLike):
+        if trained is None or options:
+            raise CoarsefineError(
+                "Files are scored as a run's own were. Pass coarsefine.load(run) as the model, "
+                "and no options."
+            )
+        return evaluating.evaluate(trained, Path(data).expanduser(), trained.reading, None)[
+            "metrics"
+        ]
+    if trained is not None:
+        options = evaluating.scoring_options(trained, options) | options
+    network = model.model if isinstance(model, Predictor) else model
+    config = TrainConfig(**options)
+    given = TrainingData.of(data, None, config)
+    if trained is not None:
+        stored = trained.data
+        given = replace(given, standardiser=stored.standardiser(), targets=stored.known_targets)
+    tile = network.resolution.tile if isinstance(network, CoarseModel) else None
+    with prepared(network, replace(given, name="data"), config) as problem:
+        size = choose_batch_sizes(problem, counts_windows=False).whole
+        forward = partial(problem.objective.forward, network)
+        reseed(config.seed, "evaluation")
+        with without_tf32(problem.device):
+            sums = score(
+                network, forward, problem, problem.train, size, None, problem.group, None, tile
+            )
+        return sums.result()

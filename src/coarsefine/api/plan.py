@@ -1,0 +1,31 @@
+"""`plan`."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from coarsefine import methods
+from coarsefine.config.options import names_of
+from coarsefine.config.training import TrainConfig
+from coarsefine.data.store import one_store
+from coarsefine.runs.run import forecast_run
+from coarsefine.runtime.files import to_json
+from coarsefine.training.preparation import TrainingData
+
+
+def plan(model: nn.Module, train: Any, val: Any = None, **options: Any) -> dict[str, Any]:
+    """Return what `fit` would do with the same arguments, and why. The model is left as it was.
+
+    The result is what `coarsefine plan --json` prints: `stages`, each with its level, steps,
+    seconds and memory, `reasons`, `warnings`, and under the method auto `grids` and `fingerprint`.
+    """
+    if unknown := sorted(options.keys() - set(names_of(TrainConfig))):
+        raise TypeError(f"plan() got an unexpected keyword argument {unknown[0]!r}")
+    config = TrainConfig(**options)
+    config = replace(config, method=methods.resolve(config.method))
+    config.check_budget()
+    with one_store():
+        found = forecast_run(model, TrainingData.of(train, val, config), config)
+    return json.loads(to_json(found or {}))
