@@ -95,7 +95,24 @@ def arrays(path: Path, shape: tuple[int, ...]) -> None:
     np.savez(path, **found)
 
 
+def voc_boxes(path: Path) -> None:
+    """Write images with one bright square each, in PASCAL VOC's layout."""
+    sides = {"xmin": 8, "ymin": 8, "xmax": 40, "ymax": 40}
+    box = "".join(f"<{name}>{value}</{name}>" for name, value in sides.items())
+    for folder in "Annotations", "ImageSets/Main":
+        (path / folder).mkdir(parents=True)
+    for number in range(8):
+        cells = np.random.default_rng(number).integers(100, size=(320, 320, 3))
+        cells[8:40, 8:40] += 150
+        _save_image(cells, path / "JPEGImages" / f"{number}.jpg")
+        annotation = f"<a><object><name>RBC</name><bndbox>{box}</bndbox></object></a>"
+        (path / "Annotations" / f"{number}.xml").write_text(annotation)
+    (path / "ImageSets/Main/trainval.txt").write_text("0 1 2 3 4 5")
+    (path / "ImageSets/Main/test.txt").write_text("6 7")
+
+
 STAND_INS = {
+    "blood": voc_boxes,
     "imagenette128": partial(class_folders, shape=(64, 64, 3)),
     "solar": partial(class_folders, shape=(64, 64)),
     "flowers": partial(class_folders, shape=(64, 64, 3)),

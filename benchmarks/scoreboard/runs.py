@@ -13,7 +13,7 @@ import psutil
 import yaml
 
 import coarsefine as cf
-from benchmarks import internals
+from benchmarks import detection, internals
 from benchmarks.records import MissingRunError, append_row, read_rows
 from benchmarks.run_setup import PACKAGE, Setup
 from benchmarks.scoreboard.workloads import TINY_STEPS, Baseline, Setting, Workload
@@ -141,7 +141,8 @@ class Runs:
 
     def _train(self, job: Job) -> Result:
         work, tuning = self._loaded, cf.Tuning(threads=1)
-        options = {} if job.arm == "product" else self._baseline_options(job)
+        is_product = job.arm == "product"
+        options = self.workload.product_options if is_product else self._baseline_options(job)
         if (arm := self.workload.baselines.get(job.arm)) and arm.method == "plain":
             widths = {name: x for name, x in _flags(job).items() if name == "widths"}
             work = internals.with_network(work, arm.is_deeper, **widths)
@@ -152,7 +153,7 @@ class Runs:
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
         if not job.steps and isinstance(options.get("method"), dict):
             budget = {"steps": self._timing_steps}
-        is_product, short = job.arm == "product", internals.with_short_validation(work)
+        short = internals.with_short_validation(work)
         if only_timed := not is_product and not job.steps and short is not None:
             work = short  # Sliding over all samples would outlast the run.
         try:
@@ -176,7 +177,8 @@ class Runs:
 
 
 def load(workload: Workload, setup: Setup) -> internals.Loaded:
-    return internals.load_workload(setup.dataset(workload.data), **workload.options)
+    read = detection.blood if workload.data == "blood" else internals.load_workload
+    return read(setup.dataset(workload.data), **workload.options)
 
 
 def tuning_for_steps(workload: Workload) -> cf.Tuning:

@@ -54,6 +54,8 @@ class Workload:
     """
     tiny_options: dict = field(default_factory=dict)
     """Those that differ at the tiny size."""
+    product_options: dict = field(default_factory=dict)
+    """Those that the product is given, although they are not its defaults."""
     slices: int = 0
     """The depth of a baseline's patches, for volumes of a few thick slices."""
     target_arm: str = "adamw"
@@ -221,6 +223,37 @@ WORKLOADS = {
         },
         options={"size": [320]},
         tiny_options={"size": [64]},
+        target_arm="same-optimizer",
+    ),
+    "blood": Workload(
+        "Blood cells, boxes in 480×640",
+        "blood",
+        "map",
+        target=None,
+        doublings=3,
+        first_seconds=45,
+        baselines={
+            "adamw": Baseline(
+                around([1e-3, 3e-3, 9e-3], {2: 400, 4: 205, 1: 750}), 5, last_multiple=15
+            ),
+            "same-optimizer": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {2: 400, 4: 205, 1: 750}),
+                    Setting(1e-2, 4, 600, crop=288),
+                ],
+                4,
+                last_multiple=15,
+            ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {4: 500, 2: 850, 8: 270}),
+                    Setting(1e-2, 4, 760, flags="resolution: 2.83"),
+                ],
+                1.5,
+                resolution=2,
+            ),
+        },
+        product_options={"resolution": "auto"},
         target_arm="same-optimizer",
     ),
     "imagenette": Workload(

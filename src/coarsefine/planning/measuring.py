@@ -8,6 +8,7 @@ from torch import Tensor
 
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, coarsened
+from coarsefine.planning.boxes import boxes_kept
 from coarsefine.planning.candidates import map_level, map_levels, sample_levels
 from coarsefine.planning.fingerprint import (
     Candidate,
@@ -17,16 +18,15 @@ from coarsefine.planning.fingerprint import (
 )
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.round_trips import some_maps, targets_kept, texture_lost, variance_kept
-from coarsefine.planning.steps import boxes_kept
-from coarsefine.tasks.step import DetectionTask, MapStepTask
+from coarsefine.tasks.step import DetectionTask
 
 MOST_TEXTURE_LOST = 0.3
 """A grid is ruled out if only finer texture explains this share of every class's variance."""
 LEAST_AGREEMENT = 0.6
 """The lowest correlation of a pretrained model's coarse outputs with its full-resolution ones."""
-LEAST_BOXES, LEAST_OF_MAPS = 0.8, 0.998
-"""A step's grid keeps the first of its boxes. If the model gives maps, it keeps the second of the
-inputs' variance, which is a relative error of about 4%."""
+LEAST_OF_MAPS = 0.998
+"""If a step's model gives maps, its grid keeps this share of the inputs' variance, which is a
+relative error of about 4%."""
 
 
 def take_fingerprint(probe: Probe, factor: float | None) -> Fingerprint:
@@ -72,7 +72,7 @@ def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
         tuple(candidates),
         **fields,
         lr=probe.lr,
-        follows_grid=probe.scale_fault is None and type(probe.task) is not MapStepTask,
+        follows_grid=probe.scale_fault is None and not probe.task.is_dense,
         measure=measure,
         last_layer=last_layer,
         later_layers=later_layers,
@@ -84,7 +84,7 @@ def _kept_by(
 ) -> tuple[str, Iterable[float], float]:
     """Return what is measured, how much of it each level keeps, and the least that is of use."""
     if isinstance(probe.task, DetectionTask):
-        return "boxes", boxes_kept(probe.problem, levels), LEAST_BOXES
+        return "boxes", boxes_kept(probe.problem, levels), -math.inf
     kept = (variance_kept(inputs, level.grid) for level in levels)
     return "variance of the inputs", kept, LEAST_OF_MAPS if probe.task.is_dense else -math.inf
 

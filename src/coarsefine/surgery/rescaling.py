@@ -67,7 +67,7 @@ def why_outputs_cannot_scale(output: Any, batch: Batch) -> str | None:
 
 def _kind_of(keys: Sequence[Any], x: Tensor, known: Coordinates) -> str | None:
     """Return the kind of coordinates that a tensor holds, by its key, or else by its shape."""
-    if not known:
+    if not known or x.ndim < 2:  # A term of the loss may be named "boxes" too.
         return None
     if name := _name(keys):
         return (USUAL_KEYS | {one["key"]: one["kind"] for one in known}).get(name)

@@ -32,6 +32,14 @@ def detection_metrics(predictions: Any, batch: Batch) -> Metrics:
     return Metrics({"map": MeanAveragePrecision()})
 
 
+def boxes_and_labels(sample: Batch) -> tuple[Tensor, Tensor | None]:
+    """Return the boxes of a batch of one, a row for each, and their labels if it has any."""
+    parts = list(zip(sample.entries, sample.tensors, strict=True))
+    boxes = next(x for entry, x in parts if entry.kind == "boxes").flatten(0, -2)
+    named = (x for entry, x in parts if entry.name in LABEL_NAMES and entry.kind == "other")
+    return boxes, next((x.flatten() for x in named if x.numel() == len(boxes)), None)
+
+
 class MeanAveragePrecision(Metric):
     """`map` is the mean over overlaps of 0.5 to 0.95, and `map_50` and `map_75` are at one each.
 
@@ -52,16 +60,13 @@ class MeanAveragePrecision(Metric):
     def update(self, predictions: Sequence[Mapping[str, Tensor]], batch: Batch) -> None:
         rank, size = world().rank, world().size
         for predicted, sample in zip(predictions, batch.samples(), strict=True):
-            parts = list(zip(sample.entries, sample.tensors, strict=True))
-            boxes = next(x for entry, x in parts if entry.kind == "boxes")
-            boxes = boxes.reshape(-1, boxes.shape[-1])[:, :4]
-            labels = next((x for entry, x in parts if entry.name in LABEL_NAMES), None)
+            boxes, labels = boxes_and_labels(sample)
             image, self._images = self._images * size + rank, self._images + 1
             found = [predicted[name] for name in FIELDS]
             if labels is None:
                 labels, found[2] = boxes.new_zeros(len(boxes)), torch.zeros_like(found[2])
             self.found.append(_rows(image, *found))
-            self.true.append(_rows(image, boxes, boxes.new_ones(len(boxes)), labels.flatten()))
+            self.true.append(_rows(image, boxes[:, :4], boxes.new_ones(len(boxes)), labels))
 
     def compute(self) -> dict[str, float]:
         from pycocotools.coco import COCO

@@ -131,6 +131,8 @@ class Review:
 
         `later` has the levels that follow in the plan, and the review's `number` seeds its batches.
         """
+        if self._problem.objective.step is not None:
+            later = ()  # Its loss may have another size on each grid, as a sum over cells has.
         finer, found = later[0] if later else level, Finding([], [], [])
         if not self._measure(found, level, finer, number, seconds):
             text = "The loss does not depend on the targets, so there is nothing to review."
@@ -198,9 +200,8 @@ class Review:
                 is_same = math.isclose(found.losses[-1], found.shuffled[-1], rel_tol=ROUNDING)
                 if is_same and len(found.losses) == 1 and (has_step or _differs_by_sample(output)):
                     return False
-                if finer != level:
-                    output, batch = forward(at_finer, finer)
-                found.finer.append(loss(output, batch, finer))
+                there = loss(*forward(at_finer, finer), finer) if finer != level else None
+                found.finer.append(found.losses[-1] if there is None else there)
                 enough = len(found.losses) >= FEWEST_BATCHES
                 if enough and found.learning_z_score > CLEAR and found.retention_z_score > 0:
                     break

@@ -1,4 +1,4 @@
-"""The workloads that have a step of their own, with the networks and steps of the examples."""
+"""The detection workload, with the network and the step of the example."""
 
 from functools import partial
 from pathlib import Path
