@@ -55,6 +55,7 @@ nav:
       - Resume a run: runs.md
       - Measure a speed-up: compare.md
       - Use several inputs or targets: batches.md
+      - Write your own step: step.md
       - Stay on a coarse grid: resolution.md
       - Train on large samples: large-samples.md
       - Restore images: restoration.md
