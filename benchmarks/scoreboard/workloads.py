@@ -240,6 +240,7 @@ WORKLOADS = {
                 [
                     *around([5e-3, 1e-2, 2e-2], {2: 400, 4: 205, 1: 750}),
                     Setting(1e-2, 4, 600, crop=288),
+                    Setting(4e-2, 2, 400),
                 ],
                 4,
                 last_multiple=15,

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 import coarsefine as cf
 from coarsefine.data.batch import Batch, Entry
+from coarsefine.runtime.distributed import SINGLE_PROCESS
 from coarsefine.tasks.detection import MeanAveragePrecision
 
 QUICK = {"steps": 8, "batch_size": 4, "evaluations": 1}
@@ -206,4 +207,33 @@ def test_mean_average_precision_against_a_closed_form():
     metric.update(found, Batch((torch.zeros(2, 1, 8, 8), true), entries))
     half = 51 / 101  # The recalls 0 to 0.5, of 0 to 1 in steps of 0.01.
     expected = {"map": 0.3 + 0.7 * half, "map_50": 1, "map_75": half}
-    assert metric.compute() == pytest.approx(expected)
+    assert metric.compute(SINGLE_PROCESS) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["labels", "category_id", "kind"])
+def test_a_detector_with_the_wrong_classes_scores_nothing_and_needs_no_step(name):
+    def data(shift):
+        return [
+            (x, {"boxes": t["boxes"], name: (t["labels"] + shift) % 3 + 3 * shift}) for x, t in SAME
+        ]
+
+    assert cf.evaluate(Finder(), data(0)) == {"map": 1, "map_50": 1, "map_75": 1}
+    assert cf.evaluate(Finder(), data(1))["map"] == 0
+
+
+def test_one_box_a_sample_is_scaled_and_padding_stays():
+    def noting(model, batch):
+        seen.add(
+            (batch["image"].shape[-1], *batch["boxes"][0].tolist(), *batch["padded"][0][0].tolist())
+        )
+        return model(batch["image"]).mean()
+
+    seen, box = set(), torch.tensor([8, 0, 40, 32.0])
+    data = [
+        {"image": x, "boxes": box, "padded": torch.stack([-torch.ones(4), box])} for x, _ in SAME
+    ]
+    options = QUICK | {"method": cf.Progressive([2]), "augment": cf.Augment(), "step": noting}
+    fit(pooled(channels=3), data, kinds={"padded": "boxes"}, **options)
+    assert seen == {(48, 8, 0, 40, 32, -1, -1, -1, -1), (24, 4, 0, 20, 16, -1, -1, -1, -1)}
+    with pytest.raises(cf.CoarsefineError, match="shares of the edge"):
+        fit(pooled(channels=3), [{"image": x, "boxes": box / 48} for x, _ in SAME], **options)

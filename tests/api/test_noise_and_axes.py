@@ -103,3 +103,20 @@ def test_weights_by_latitude_follow_the_level(options):
     assert seen[16].equal(torch.arange(1.5, 64, 4)[:, None]) and 64 in seen
     with pytest.raises(cf.CoarsefineError, match="further target"):
         fit(dense(outputs=1), (CLEAN, CLEAN), loss=loss, method=cf.Windows(16), **QUICK)
+
+
+@pytest.mark.parametrize("targets", [CLEAN, NOISE - CLEAN, 0.8 * NOISE - 0.6 * CLEAN])
+def test_a_diffusions_inputs_keep_their_noise_whatever_it_predicts(targets):
+    noisy, _ = pairs_seen((0.6 * CLEAN + 0.8 * NOISE, targets))
+    assert float(noisy.var()) == pytest.approx(0.36 * float(CLEAN.var()) + 0.64, rel=0.15)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (3, 2)])
+def test_the_model_tells_a_tiny_map_from_keypoints(shape):
+    data = CLEAN, torch.rand(16, *shape)
+    points = nn.Sequential(pooled(outputs=shape[0] * shape[1]), nn.Unflatten(1, shape))
+    maps = nn.Sequential(
+        nn.Conv2d(1, 1, 1), nn.AvgPool2d([64 // n for n in shape]), nn.Flatten(1, 2)
+    )
+    for model, kind in (points, "regress"), (maps, "field"):
+        assert fit(model, data, method="plain", **QUICK).summary["data"]["task"]["kind"] == kind

@@ -293,3 +293,29 @@ def test_compare_and_an_own_loop_take_a_step():
     how = {"epochs": 1, "method": cf.Progressive([2]), "step": contrastive}
     loader = cf.CoarseLoader(DataLoader(IMAGES, 4), model, optimizer, **how)
     assert [images.shape[-1] for images in loader] == [8, 8, 16, 16]
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_teacher_follows_only_the_real_steps(is_inside):
+    def step(model, images):
+        with torch.no_grad():
+            wanted = teacher(images)
+        teacher.bias.data += 1
+        return F.mse_loss(model["student"](images), wanted)
+
+    teacher, model = nn.Conv2d(1, 1, 3).requires_grad_(False), nn.ModuleDict()
+    model.update({"student": nn.Conv2d(1, 1, 3)} | ({"teacher": teacher} if is_inside else {}))
+    start = teacher.bias.clone()
+    cf.plan(model, IMAGES, step=step, **HALF)
+    fit(model, IMAGES, IMAGES, step=step, **HALF | {"evaluations": 3})
+    assert (teacher.bias - start).item() == pytest.approx(6, abs=1e-4)
+
+
+def test_small_matrices_are_passed_on_and_weights_follow_the_level():
+    def step(model, batch):
+        images, poses = batch
+        assert poses.shape[1:] == (2, 4, 4)
+        return (cf.to_level(torch.ones(16, 1)) * model(images)).square().mean()
+
+    run = fit(dense(), (IMAGES, torch.rand(16, 2, 4, 4)), step=step, **HALF)
+    assert grids(run) == [(8, 8), (16, 16)]

@@ -118,3 +118,21 @@ class LikeTimm:
 def test_timms_schedulers(scheduler, last):
     run = fit(pooled(), (X, Y), scheduler=scheduler, **QUICK | {"steps": 8, "batch_size": 4})
     assert run.history[-1]["lr"] == pytest.approx(1e-3 / (1 + last))
+
+
+def test_trials_share_no_learning_and_the_best_model_comes_with_its_loss(tmp_path):
+    options = {"seconds": 0.1, "seeds": 1, "tries": [], "ladder": [2], "progress": False}
+    cf.compare(lambda: dense(outputs=1), (X, X), (X, X), loss=(loss := Uncertain()), **options)
+    assert loss.log_variance == 0
+    options = QUICK | {
+        "keep": "best",
+        "evaluations": 4,
+        "lr": 0.1,
+        "metric": "loss",
+        "out": tmp_path,
+    }
+    run = fit(dense(outputs=1), (X, X), (X, -9 * X), loss=loss, **options)
+    assert run.summary["kept_step"] < 4
+    assert run.metrics["loss"] == pytest.approx(min(row["loss"] for row in run.history))
+    fit(dense(outputs=1), (X, X), (X, -9 * X), loss=(again := Uncertain()), resume=True, **options)
+    assert again.log_variance == loss.log_variance != 0

@@ -12,6 +12,7 @@ from coarsefine.config.training import TrainConfig
 from coarsefine.data.store import one_store
 from coarsefine.runs.run import forecast_run
 from coarsefine.runtime.files import to_json
+from coarsefine.surgery.state import gradients_preserved
 from coarsefine.training.preparation import TrainingData
 
 
@@ -26,6 +27,6 @@ def plan(model: nn.Module, train: Any, val: Any = None, **options: Any) -> dict[
     config = TrainConfig(**options)
     config = replace(config, method=methods.resolve(config.method))
     config.check_budget()
-    with one_store():
+    with one_store(), gradients_preserved(model):
         found = forecast_run(model, TrainingData.of(train, val, config), config)
     return json.loads(to_json(found or {}))

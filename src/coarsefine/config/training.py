@@ -265,7 +265,7 @@ class RunOptions(Options):
         init_from: The folder of a finished run, whose weights this one starts from. On the same
             data that trains it for longer.
         evaluations: How many times to evaluate, the last at the end. By default up to 20, as long
-            as they add no more than a fifth to the time.
+            as they add no more than a tenth to the time.
         checkpoint_seconds: The time between checkpoints. 0 writes one after every step.
         tensorboard: Also log to `tensorboard` in the run folder. In Python it may name a folder.
         progress: Show progress on standard error, or in a notebook's cell.

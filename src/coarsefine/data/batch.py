@@ -36,6 +36,8 @@ class Entry(NamedTuple):
     """The spatial axes that wrap around."""
     is_ragged: bool = False
     """Whether it is padded with zeros, and the next entry has each sample's own shape."""
+    objects: int | None = None
+    """The place of the boxes or points for each of which it has a row, as their labels do."""
     path: Path = ()
     """Where it is in the batch that a `step` gets."""
     form: Form | None = None
@@ -246,7 +248,7 @@ class Batch:
         Of ragged boxes and points, those that a window does not show are dropped.
         """
         tensors, dims = list(self.tensors), len(before)
-        shown: dict[Path, tuple[int, Tensor]] = {}
+        shown: dict[int | None, Tensor] = {}
         for place, entry in enumerate(self.entries):
             if entry.on_grid and entry.is_ragged:
                 tensors[place + 1] = tensors[place + 1].clone()
@@ -259,31 +261,13 @@ class Batch:
             starts = -torch.tensor([region.start for region in regions]) if regions else None
             tensors[place] = coordinates.mapped(tensors[place], entry.kind, scale, starts)
             if regions:
-                tensors[place], seen = coordinates.clipped(tensors[place], entry.kind, level.shape)
-                decides = entry.kind == "boxes" or entry.path[:-1] not in shown
-                if entry.is_ragged and seen.ndim == 2 and decides:
-                    shown[entry.path[:-1]] = place, seen
-        for place, seen in shown.values():
-            self._keep_objects(tensors, place, seen)
-        return Batch(tuple(tensors), self.entries)
-
-    def _keep_objects(self, tensors: list[Tensor], leader: int, kept: Tensor) -> None:
-        """Drop rows of a ragged entry, and of those beside it that have as many, such as labels."""
-        counts = tensors[leader + 1][:, 0]
-        kept = kept & (torch.arange(kept.shape[1], device=kept.device) < counts[:, None])
-        samples = torch.arange(len(kept), device=kept.device)[:, None]
-        order = (~kept).int().argsort(dim=1, stable=True)[:, : int(counts.max())]
+                cut = coordinates.clipped(tensors[place], entry.kind, level.shape)
+                tensors[place], shown[place] = cut
         for place, entry in enumerate(self.entries):
-            is_beside = place and entry.path[:-1] == self.entries[leader].path[:-1]
-            is_text = tensors[place].dtype == torch.uint8 and tensors[place].ndim == 2
-            if (
-                is_beside
-                and entry.is_ragged
-                and not is_text
-                and tensors[place + 1][:, 0].equal(counts)
-            ):
-                shapes = torch.cat([kept.sum(1, keepdim=True), tensors[place + 1][:, 1:]], 1)
-                tensors[place : place + 2] = tensors[place][samples, order], shapes
+            if entry.objects in shown:
+                rows = _kept_rows(tensors[place], tensors[place + 1], shown[entry.objects])
+                tensors[place : place + 2] = rows
+        return Batch(tuple(tensors), self.entries)
 
     def samples(self) -> list["Batch"]:
         """Return each sample as a batch of its own, with no padding."""
@@ -320,3 +304,12 @@ class Batch:
         ordered = tuple(parts[key] for key in sorted(parts))
         is_alone = all(entry.key is None for entry in self.entries if entry.role == role)
         return ordered[0] if is_alone and len(ordered) == 1 else ordered
+
+
+def _kept_rows(padded: Tensor, shapes: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a ragged entry with only the `kept` rows of each sample, and its new shapes."""
+    count = min(padded.shape[1], kept.shape[1])
+    kept = kept[:, :count] & (torch.arange(count, device=kept.device) < shapes[:, :1])
+    order = (~kept).int().argsort(dim=1, stable=True)
+    moved = padded[torch.arange(len(kept), device=kept.device)[:, None], order]
+    return moved, torch.cat([kept.sum(1, keepdim=True), shapes[:, 1:]], 1)

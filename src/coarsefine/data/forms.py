@@ -5,9 +5,11 @@ zero-padded tensor for each of its leaves, followed by a tensor with each sample
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from numbers import Number
+from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -32,6 +34,8 @@ class Slot:
     like: Tensor
     """An empty tensor with the dtype of one sample's value, and with its shape after a first 0."""
     given_as: Literal["tensor", "number", "text"]
+    prototype: Any = None
+    """An example, if the values are torchvision's boxes, masks or images, whose type they keep."""
     place: int = 0
     """That of its tensor in the flat list."""
 
@@ -80,7 +84,8 @@ class Form:
         except (LookupError, TypeError) as error:
             raise CoarsefineError(
                 f"{origin} has another structure than the first batch of train: {error}. Give "
-                "all samples the same entries, and all loaders the same collate_fn."
+                "all samples the same entries, and all loaders the same collate_fn. What has an "
+                "item for each object must be a tensor, as in {'boxes': ..., 'labels': ...}."
             ) from error
         return [found[s.place] if s.layout == "listed" else found[s.place][0] for s in self.slots]
 
@@ -106,7 +111,9 @@ class Form:
 
     def given(self, tensors: Sequence[Tensor]) -> Any:
         """Return the batch in the user's structure."""
-        rows = {s.place: _rows(s, tensors) for s in self.slots if s.layout != "stacked"}
+        rows = {
+            s.place: _rows(s, self.slots[0], tensors) for s in self.slots if s.layout != "stacked"
+        }
 
         def build(template: Any, sample: int) -> Any:
             if isinstance(template, Slot):
@@ -140,7 +147,7 @@ class Form:
         return self.slots[-1]
 
     def _slot_of(self, value: Any, larger: Any, path: Path, is_listed: bool) -> Slot:
-        if isinstance(value, str):
+        if isinstance(value, str | PathLike):
             like = torch.empty(0, 0, dtype=torch.uint8)
             return Slot(path, "listed" if is_listed else "shared", like, "text")
         if not hasattr(value, "shape"):
@@ -151,9 +158,8 @@ class Form:
         if not is_listed and shape and (larger is None or len(larger) != shape[0]):
             return Slot(path, "stacked", example.new_empty(0, *shape[1:]), "tensor")
         given_as: Any = "number" if isinstance(value, Number) else "tensor"
-        return Slot(
-            path, "listed" if is_listed else "shared", example.new_empty(0, *shape), given_as
-        )
+        layout: Any = "listed" if is_listed else "shared"
+        return Slot(path, layout, example.new_empty(0, *shape), given_as, _prototype_of(value))
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
@@ -200,6 +206,17 @@ def title(path: Path) -> str:
     return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
+def _prototype_of(value: Any) -> Any:
+    if not type(value).__module__.startswith("torchvision.tv_tensors"):
+        return None
+    if (name := getattr(getattr(value, "format", None), "name", "XYXY")) != "XYXY":
+        raise CoarsefineError(
+            f"The boxes are in the format {name}, and only XYXY follows the grid. Add "
+            "torchvision's ConvertBoundingBoxFormat('XYXY') to the dataset."
+        )
+    return sys.modules["torchvision.tv_tensors"].wrap(value[:0].clone(), like=value)
+
+
 def _are_numbers(value: Any) -> bool:
     return all(map(_are_numbers, value)) if isinstance(value, list) else isinstance(value, Number)
 
@@ -219,8 +236,8 @@ def _leaves(template: Any, value: Any) -> Iterator[tuple[Slot, Any]]:
 
 
 def _as_row(value: Any, slot: Slot, name: str) -> Tensor:
-    if isinstance(value, str):
-        return torch.tensor(list(value.encode(errors="surrogateescape")), dtype=torch.uint8)
+    if isinstance(value, str | PathLike):
+        return torch.tensor(list(str(value).encode(errors="surrogateescape")), dtype=torch.uint8)
     row, like = as_numbers(value, name), slot.like
     if row.numel() == 0 and row.ndim < like.ndim - 1:  # No boxes, written as [].
         return row.to(like.dtype).reshape(0, *like.shape[2:])
@@ -232,7 +249,7 @@ def _as_row(value: Any, slot: Slot, name: str) -> Tensor:
     return row if row.numel() else row.to(like.dtype)
 
 
-def _rows(slot: Slot, tensors: Sequence[Tensor]) -> list[Any]:
+def _rows(slot: Slot, first: Slot, tensors: Sequence[Tensor]) -> list[Any]:
     """Return each sample's value."""
     tensor = tensors[slot.place]
     if slot.layout == "shared" and not (tensor == tensor[:1]).all():
@@ -247,4 +264,12 @@ def _rows(slot: Slot, tensors: Sequence[Tensor]) -> list[Any]:
     rows = list(map(unpadded, tensor, tensors[slot.place + 1].tolist()))
     if slot.given_as == "text":
         return [bytes(row.tolist()).decode(errors="surrogateescape") for row in rows]
-    return rows
+    if slot.prototype is None:
+        return rows
+    wrap, images = sys.modules["torchvision.tv_tensors"].wrap, _images(first, tensors)
+    pairs = zip(rows, images, strict=True)
+    return [wrap(row, like=slot.prototype, canvas_size=image.shape[-2:]) for row, image in pairs]
+
+
+def _images(first: Slot, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(unpadded, tensors[0], tensors[1].tolist()) if first.is_ragged else tensors[0])

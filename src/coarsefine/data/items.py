@@ -23,6 +23,7 @@ from coarsefine.runtime.seeds import generator_states
 REREADS, FEWEST_REREADS, REREAD_SECONDS = 256, 48, 2.0
 KNOWN_BYTES = 2**28
 ONE_SHAPE = "Resize or crop all samples to one shape, or for label maps and fields set patch."
+FOR_OBJECTS = f"For boxes or points, give a step of your own. {ONE_SHAPE}"
 AS_LISTS = "Pass a DataLoader with collate_fn=lambda samples: tuple(zip(*samples))."
 
 
@@ -51,10 +52,11 @@ def read_item(dataset: Any, row: int, name: str, like: Batch | None = None) -> B
     check_same_entries(item.entries, like.entries, (f"{name}[{row}]", f"{name}[0]"))
     for entry, found, wanted in zip(item.entries, item.tensors, like.tensors, strict=True):
         if found.shape != wanted.shape and not entry.is_ragged:
+            is_of_objects = isinstance(entry.key, str) and found.ndim <= 2 < item.inputs.ndim
             raise DifferingShapesError(
                 f"The {entry.title} of {name}[{row}] is {format_shape(found.shape)}, but that of "
                 f"{name}[0] is {format_shape(wanted.shape)}. "
-                + (ONE_SHAPE if like.form is None else AS_LISTS)
+                + (AS_LISTS if like.form else FOR_OBJECTS if is_of_objects else ONE_SHAPE)
             )
     return item
 

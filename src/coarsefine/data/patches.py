@@ -15,7 +15,7 @@ from coarsefine.data.cases import Case, DatasetCases, open_cases, surveyed
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import of_arrays
 from coarsefine.data.regions import BLOCK_CELLS, WHOLE, LazySample, Sample, excerpts
-from coarsefine.data.rows import Array, as_tensor, not_finite_error
+from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows
 from coarsefine.data.samples import Samples
 from coarsefine.data.sources import SCAN_SECONDS
 from coarsefine.data.store import Store
@@ -268,15 +268,19 @@ class PatchSamples(Samples):
         inputs = [[case.parts[place] for case in self.cases] for place in places]
         return np.add.reduce([of_arrays(samples, hashed_values) for samples in inputs])
 
-    def for_trial(self) -> "PatchSamples":
-        first = self._first
-        region = Region([0] * len(first.grid), self.patch.grid, first.grid)
-        parts = [
-            np.asarray(region.crop(part) if on_grid else part[WHOLE])
-            for part, on_grid in zip(first.parts, self._on_grid, strict=True)
-        ]
-        case = Case(parts, first.name, first.entries)
-        samples = PatchSamples([case], self.patch.grid, self._allows_nan, kinds=self._kinds)
+    def regions(self, count: int, size: Grid | None = None) -> "PatchSamples":
+        cases = []
+        for case in (self.cases[row] for row in spaced_rows(self.count, count).tolist()):
+            step = np.array(strides(self.patch))
+            extent = np.minimum(size or self.patch.grid, case.grid)
+            start = (case.grid - extent) // 2 // step * step
+            region = Region(start.tolist(), extent.tolist(), case.grid)
+            parts = [
+                np.asarray(region.crop(part) if on_grid else part[WHOLE])
+                for part, on_grid in zip(case.parts, self._on_grid, strict=True)
+            ]
+            cases.append(Case(parts, case.name, case.entries))
+        samples = PatchSamples(cases, self.patch.grid, self._allows_nan, kinds=self._kinds)
         samples.entries = self.entries
         return samples
 

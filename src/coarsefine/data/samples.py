@@ -165,8 +165,11 @@ class Samples(ABC):
         batch = self.peek(min(EXCERPT_SAMPLES, self.count))
         return [as_array(tensor, "samples") for tensor in batch.tensors]
 
-    def for_trial(self) -> "Samples":
-        """Return samples of which two are quick to score."""
+    def regions(self, count: int, size: Grid | None = None) -> "Samples":
+        """Return samples that are quick to score: of `cases`, the middle of a few.
+
+        By default those regions have the size of a patch.
+        """
         return self
 
     def decoded(self) -> Any:

@@ -14,6 +14,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     default_collate,
 )
 
@@ -79,6 +80,9 @@ def file_names(data: Any) -> list[str] | None:
     """Return each sample's file, for a dataset that lists them as torchvision's folders do."""
     if isinstance(data, DataLoader):
         data = data.dataset if only_batches(data) else None
+    if isinstance(data, Subset):
+        names = file_names(data.dataset)
+        return names and [names[int(row)] for row in data.indices]
     samples = getattr(data, "samples", None)
     if not (isinstance(samples, list) and is_map_style(data) and len(samples) == len(data)):
         return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,9 @@ class Structure:
     """The structure of the training data, in which all splits are then read."""
 
     def __init__(
-        self, train: Any, keys: Keys | None, kinds: Mapping[str, str], dims: int | None
+        self, train: Any, keys: Keys | None, kinds: Mapping[str, str], kernel: Sequence[int]
     ) -> None:
-        """`dims` is the model's number of spatial axes, if that is known."""
+        """`kernel` has the model's input channels and then its spatial axes, if it tells them."""
         self._collate: Collate = partial(_gathered, ragged=frozenset())
         if (arrays := _arrays_in(train)) is not None:
             form = Form(arrays, None, "train")
@@ -50,7 +51,7 @@ class Structure:
             with generators_preserved():
                 batches = [self._collate(list(islice(cycle(few), size))) for size in (2, 3)]
             form = Form(batches[0], batches[1], "train")
-        self.form, self.entries = form, _entries(form, keys, dims)
+        self.form, self.entries = form, _entries(form, keys, kernel)
 
     def read(self, data: Any, name: str) -> Any:
         """Return `data` as columns, or as a dataset or a loader that gives each a `Batch`."""
@@ -74,13 +75,18 @@ def has_listed_targets(data: Any, kinds: Mapping[str, str]) -> bool:
     """Return whether pairs of inputs and targets have lists of samples, as in detection."""
     if not (isinstance(data, DataLoader) or is_map_style(data)) or _arrays_in(data) is not None:
         return False
-    if not (set(kinds.values()) & CORNERS.keys() or _own_collate(data)):
-        return False
     try:
-        slots = Structure(data, None, kinds, None).form.slots
+        if not (set(kinds.values()) & CORNERS.keys() or _own_collate(data) or _has_boxes(data)):
+            return False
+        slots = Structure(data, None, kinds, ()).form.slots
     except Exception:  # The usual checks will say what is wrong.
         return False
     return any(slot.layout == "listed" and slot.given_as == "tensor" for slot in slots)
+
+
+def _has_boxes(data: Any) -> bool:
+    """Look at the first sample of a list. That of a dataset may be slow to read."""
+    return isinstance(data, list) and isinstance(data[0][1], Mapping) and "boxes" in data[0][1]
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,7 @@ class StructuredSamples(torch.utils.data.Dataset[Batch]):
         return self.as_batch([self.dataset[row]]).map(lambda tensor: tensor[0])
 
 
-def _entries(form: Form, keys: Keys | None, dims: int | None) -> tuple[Entry, ...]:
+def _entries(form: Form, keys: Keys | None, kernel: Sequence[int]) -> tuple[Entry, ...]:
     """Arrange the form's slots, with the one that has the grid first. Return their entries."""
     tops = list(dict.fromkeys(slot.path[:1] for slot in form.slots))
     if keys is None and tops == [(0,), (1,)]:
@@ -133,7 +139,8 @@ def _entries(form: Form, keys: Keys | None, dims: int | None) -> tuple[Entry, ..
         """A mask has an axis less than an image, and a sequence of images an axis more."""
         axes, like = slot.like.ndim - 2, slot.like
         is_image = like.is_floating_point() or like.is_complex() or like.dtype == torch.uint8
-        return is_image, axes == dims, axes > 1, -axes, math.prod(like.shape[1:])
+        fits = axes == len(kernel) - 1, (like.shape[1],) == tuple(kernel[:1])
+        return is_image, *fits, axes > 1, -axes, math.prod(like.shape[1:])
 
     first = max(gridded, key=rank)
     form.arrange([first, *(slot for slot in inputs if slot is not first), *targets])
@@ -252,10 +259,13 @@ def _gathered(samples: Sequence[Any], ragged: frozenset[Path], path: Path = ()) 
     if (parts := parts_of(first)) is not None:
         every = [parts_of(sample) or {} for sample in samples]
         if any(one.keys() != parts.keys() for one in every):
-            raise CoarsefineError("The samples differ in their entries. Give all the same ones.")
+            raise CoarsefineError(
+                "The samples differ in their entries. Give all the same ones. What has an item for "
+                "each object must be a tensor, as in {'boxes': ..., 'labels': ...}."
+            )
         gathered = {key: _gathered([x[key] for x in every], ragged, (*path, key)) for key in parts}
         return rebuilt(type(first), gathered)
-    if first is None or isinstance(first, str):
+    if first is None or isinstance(first, str | PathLike):
         return None if first is None else list(samples)
     rows = [as_numbers(sample, "A part of a sample") for sample in samples]
     if len({row.shape for row in rows}) > 1:

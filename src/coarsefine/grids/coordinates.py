@@ -11,6 +11,12 @@ from torch import Tensor
 
 CORNERS = {"boxes": 2, "points": 1}
 """Each kind of coordinates, and how many points make up one."""
+LARGEST_SHARE = 2
+"""Coordinates that all stay below this are shares of the edge, and not cells."""
+
+
+def are_shares(values: Tensor) -> Tensor:
+    return (values.abs() < LARGEST_SHARE).all()
 
 
 def mapped(
@@ -23,12 +29,13 @@ def mapped(
     values = values if values.is_floating_point() else values.float()
     factors = _for_columns(scale, values)
     corners, rest = _corners(values, kind, factors.shape[-1])
+    is_padding = _is_padding(corners)
     corners = [corner * factors for corner in corners]
     if offset is not None:
         corners = [corner + _for_columns(offset, values) for corner in corners]
     if kind == "boxes":
         corners = [torch.minimum(*corners), torch.maximum(*corners)]
-    return torch.cat([*corners, rest], -1)
+    return torch.where(is_padding, values, torch.cat([*corners, rest], -1))
 
 
 def clipped(values: Tensor, kind: str, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -39,13 +46,20 @@ def clipped(values: Tensor, kind: str, grid: Sequence[int]) -> tuple[Tensor, Ten
         return values, ((corners[0] >= 0) & (corners[0] <= edges)).all(-1)
     low, high = (corner.clamp(min=0).minimum(edges) for corner in corners)
     least = (corners[1] - corners[0]).clamp(max=1)  # A sliver of a larger box is no object.
-    return torch.cat([low, high, rest], -1), ((high - low >= least) & (high > low)).all(-1)
+    cut = torch.where(_is_padding(corners), values, torch.cat([low, high, rest], -1))
+    return cut, ((high - low >= least) & (high > low)).all(-1)
 
 
 def box_edges(boxes: Tensor, dims: int) -> Tensor:
     """Return each box's length along each axis of the grid."""
     (low, high), _ = _corners(boxes, "boxes", dims)
     return (high - low).flip(-1)
+
+
+def _is_padding(corners: list[Tensor]) -> Tensor:
+    """Return which rows stand for nothing, by having all zeros or all one negative number."""
+    columns = torch.cat(corners, -1)
+    return ((columns == columns[..., :1]) & (columns <= 0)).all(-1, keepdim=True)
 
 
 def _corners(values: Tensor, kind: str, dims: int) -> tuple[list[Tensor], Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,14 @@ def mirror_padded(cells: NDArray[Any], grid: Sequence[int]) -> NDArray[Any]:
     return np.pad(cells, [(0, 0), *((0, count) for count in missing)], "symmetric")
 
 
+class Growth(NamedTuple):
+    """How far windows may grow past the size at which a model was trained. Summaries store it."""
+
+    cells: int
+    multiples: Sequence[int]
+    """Of a window's edges."""
+
+
 @dataclass(frozen=True)
 class SlidingWindows:
     """Blends windows with weights that fall to almost nothing at their borders, so no seam shows.
@@ -53,11 +61,32 @@ class SlidingWindows:
         window: The grid of a window, and that of its output.
         channels: About how many the output has, to limit the memory.
         overlap: How many cells neighbouring windows share.
+        growth: With it, each sample gets as few and as large windows as that allows. They share as
+            many cells as `window`s would.
     """
 
     window: Level
     channels: int
     overlap: int | None = None
+    growth: Growth | None = None
+    shared: Grid | None = None
+    """The cells that windows share on each axis, in place of a quarter."""
+
+    def _grown_for(self, growth: Growth, edges: Grid) -> "SlidingWindows":
+        least, shared = (
+            np.array(self.window.grid),
+            np.array(list(map(self._overlap, range(len(edges))))),
+        )
+        multiples, counts = np.lcm(growth.multiples, strides(self.window)), np.ones_like(least)
+        while True:
+            size = np.ceil((edges + (counts - 1) * shared) / counts / multiples) * multiples
+            size = np.maximum(least, size.astype(int))
+            if size.prod() <= max(growth.cells, least.prod()):
+                break
+            counts[(size / least).argmax()] += 1
+        window = tuple(size.tolist())
+        level = Level(window, self.output_grid(window))
+        return SlidingWindows(level, self.channels, shared=tuple(shared.tolist()))
 
     @property
     def _output_window(self) -> Grid:
@@ -73,11 +102,16 @@ class SlidingWindows:
 
         Only a batch of windows is read at a time. With `grid`, the output is interpolated to that.
         """
+        if self.growth is not None:
+            yield from self._grown_for(self.growth, cells.shape[1:]).pieces(apply, cells, grid)
+            return
         for place, positions in self._places(cells.shape[1:], grid):
             yield place, self._at_positions(apply, cells, positions)
 
     def window_count(self, edges: Grid, grid: Grid | None = None) -> int:
         """Return how many windows `pieces` takes for a sample with these `edges`."""
+        if self.growth is not None:
+            return self._grown_for(self.growth, edges).window_count(edges, grid)
         places = self._places(edges, grid)
         return sum(math.prod(map(len, self._windows(edges, _span(at)))) for _, at in places)
 
@@ -108,11 +142,13 @@ class SlidingWindows:
 
     def _blended(self, apply: Apply, cells: Any, part: Sequence[slice]) -> Tensor:
         """Return a part of the output, from all windows that reach into it."""
-        windows = product(*self._windows(cells.shape[1:], part))
-        total = None
+        windows = product(*(on_axes := self._windows(cells.shape[1:], part)))
+        total, count = None, math.prod(map(len, on_axes))
         for size, batch in _batches(windows):
             crops = (np.asarray(cells[box([on.start for on in one], size)]) for one in batch)
             outputs = apply(np.stack([mirror_padded(crop, size) for crop in crops]))
+            if count == 1:  # There is nothing to blend.
+                return outputs[0][box_of(on.source for on in batch[0])]
             if total is None:
                 total = outputs.new_zeros(outputs.shape[1], *(p.stop - p.start for p in part))
             for one, output in zip(batch, outputs, strict=True):
@@ -162,7 +198,7 @@ class SlidingWindows:
     def _overlap(self, axis: int) -> int:
         size = self.window.grid[axis]
         if self.overlap is None or self.overlap >= size:
-            return math.ceil(OVERLAP * size)
+            return math.ceil(OVERLAP * size) if self.shared is None else self.shared[axis]
         return self.overlap
 
 

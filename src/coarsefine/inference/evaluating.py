@@ -72,7 +72,9 @@ def evaluate(
     )
     forward = partial(Batch.call, model=trained.model)
     with without_tf32(problem.device):
-        sums = score(trained.model, forward, problem, samples, trained.batch_size)
+        sums = score(
+            trained.model, forward, problem, samples, trained.batch_size, growth=trained.growth
+        )
     found: dict[str, Any] = {"split": split, "samples": samples.count, "metrics": sums.result()}
     if sums.classes is not None and problem.task.spatial:
         classes, dice = sums.classes.dice_of_cases()

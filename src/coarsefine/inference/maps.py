@@ -103,7 +103,8 @@ class MapPredictor:
             overlap = min(default[1], tile // 2) if overlap is None else overlap
         window = trained if tile is None else (tile,) * len(trained)
         output = scaled(window, trained, tuple(data.target_shape[-len(trained) :]))
-        return SlidingWindows(Level(window, output), data.outputs, overlap)
+        growth = self.trained.growth if (tile, overlap) == (None, None) else None
+        return SlidingWindows(Level(window, output), data.outputs, overlap, growth)
 
     def _outputs(self, windows: Array) -> Tensor:
         """For a model that takes only some sizes, the windows are padded to one by reflection."""

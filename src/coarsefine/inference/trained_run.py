@@ -20,6 +20,7 @@ from coarsefine.data.rows import Rows, as_tensor, spaced_rows, subset, take
 from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError, check_choice, warn
 from coarsefine.grids.level import Grid, scaled
+from coarsefine.grids.sliding import Growth
 from coarsefine.io.description import Description
 from coarsefine.io.preprocessing import Preprocessing
 from coarsefine.runs.folder import RunFolder
@@ -46,6 +47,8 @@ class TrainedRun:
     preprocessor: Preprocessor
     batch_size: int
     split: StoredSplit
+    growth: Growth | None = None
+    """How far sliding windows may grow."""
     _odd_samples: list[str] = field(default_factory=list)
 
     @classmethod
@@ -91,7 +94,8 @@ class TrainedRun:
         reading = data.reading(ReadOptions(**options))
         batch_size = summary.get("evaluation_batch_size", summary["batch_size"])
         split = StoredSplit(folder)
-        return cls(model.to(where).eval(), data, reading, preprocessor, batch_size, split)
+        growth = summary["larger_windows"] and Growth(**summary["larger_windows"])
+        return cls(model.to(where).eval(), data, reading, preprocessor, batch_size, split, growth)
 
     def with_missing_cells(self) -> "TrainedRun":
         """Return the run for files whose tags name missing cells, even if its own had none."""

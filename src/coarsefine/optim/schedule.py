@@ -115,6 +115,8 @@ class LRSchedule:
                 f"The scheduler factory failed: {describe(error)}. "
                 "It must take (optimizer) or (optimizer, steps) and return a scheduler."
             ) from error
+        if isinstance(getattr(self._scheduler, "lr_scheduler", None), ReduceLROnPlateau):
+            raise CoarsefineError("In place of timm's PlateauLRScheduler, use ReduceLROnPlateau.")
         if self.watches_loss and self._scheduler.mode != "min":
             raise CoarsefineError("ReduceLROnPlateau is given the training loss. Use mode='min'.")
 

@@ -4,7 +4,7 @@ import torch
 
 from coarsefine.grids.coordinates import box_edges
 from coarsefine.grids.level import Grid, Level
-from coarsefine.tasks.detection import boxes_and_labels
+from coarsefine.tasks.detection import objects_in
 from coarsefine.tasks.problem import Problem
 
 MEASURED_SAMPLES = 24
@@ -19,9 +19,9 @@ def boxes_kept(problem: Problem, levels: list[Level]) -> list[float]:
     A box that is too small even at full resolution is lost on every coarser grid.
     """
     some = problem.train.peek(min(MEASURED_SAMPLES, problem.train.count))
-    found = [boxes_and_labels(sample) for sample in some.samples()]
-    boxes = torch.cat([boxes for boxes, _ in found]).float().cpu()
-    labels = torch.cat([torch.zeros(len(x)) if y is None else y.cpu() for x, y in found])
+    found = [objects_in(sample) for sample in some.samples()]
+    boxes = torch.cat([boxes for boxes, *_ in found]).float().cpu()
+    labels = torch.cat([torch.zeros(len(x)) if y is None else y.cpu() for x, y, _ in found])
     shares = box_edges(boxes, len(problem.grid)) / torch.tensor(problem.grid)
 
     def kept(grid: Grid) -> float:

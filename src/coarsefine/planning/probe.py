@@ -22,6 +22,7 @@ from coarsefine.grids.level import (
     scaled,
     with_kept_axes,
 )
+from coarsefine.grids.spacing import at_level
 from coarsefine.grids.windows import strides
 from coarsefine.planning.balance import LayerProfile
 from coarsefine.planning.batch_size import BatchSizes
@@ -359,7 +360,7 @@ class Probe:
         replica, few = self._replica, self.timer.trial_batch
         batch = self._problem.prepare_at(few, level)
         example = batch.map_inputs(torch.Tensor.contiguous)
-        with self._problem.objective.state_preserved():
+        with self._problem.objective.state_preserved(), at_level(self.full.grid, level):
             work = replica.precision.autocast(lambda: replica.head.survey(example))
         self._check_scale(level)
         with replica.trial_step(level):

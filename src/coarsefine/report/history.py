@@ -22,7 +22,7 @@ def history_of(events: Iterable[Event]) -> list[dict[str, Any]]:
             row["lr"] = recent[-1]["lr"] if recent else None
             for name in dict.fromkeys(name for one in logged for name in one):
                 row[f"train_{name}"] = fmean(one[name] for one in logged if name in one)
-            rows.append(row | event["metrics"])
+            rows.append(row | event["metrics"] | row)
     return rows
 
 

@@ -37,7 +37,7 @@ from coarsefine.runtime.distributed import (
 from coarsefine.runtime.interrupts import Interrupted, deferred
 from coarsefine.runtime.torch_compat import import_optimizer_dependencies
 from coarsefine.surgery.extra_state import extra_state_preserved
-from coarsefine.surgery.state import model_identity, state_preserved
+from coarsefine.surgery.state import model_identity, state_preserved, values_preserved
 from coarsefine.surgery.state_dicts import copy_of_state, load_state, state_of
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.events import Log
@@ -141,6 +141,8 @@ def _run(
         stored = output.stored
         if stored is not None and not stored.setup["outside_parameters"]:
             problem.objective.parameters = []  # The stored optimizer has no place for them.
+        if not output.recovers:  # It is a trial, and the next one shares its loss.
+            stack.enter_context(values_preserved(problem.objective.stored_tensors))
         setup = Setup(model, problem, method, None if stored is None else stored.batch_sizes)
         stack.callback(setup.replica.release)
         run = describe_run(setup, command, thorough=folder is not None)
@@ -149,7 +151,11 @@ def _run(
             failures = group.run_on_leader(folder.failures)
             run = resumed_description(stored, run, failures, folder.path)
             if group.run_on_leader(folder.summary.exists):
-                return _finished_run(model, folder, group)
+                finished = _finished_run(model, folder, group)
+                setup.replica.load_outside(
+                    group.run_on_leader(lambda: _outside_of(finished, output))
+                )
+                return finished
 
         # Plan, or take up the stored plan.
         log = Log(output.listeners(stack) if group.is_leader else [])
@@ -283,6 +289,14 @@ def _finished_run(model: nn.Module, folder: RunFolder, group: ProcessGroup) -> R
     load_state(trained, group.run_on_leader(lambda: copy_of_state(trained)))
     history = group.run_on_leader(lambda: history_of(folder.read_events()))
     return _as_run(summary, history, folder.path, trained)
+
+
+def _outside_of(run: Run, output: RunOutput) -> list[torch.Tensor]:
+    """Return the loss's or the step's tensors that belong to a finished run's model."""
+    checkpoint = output.checkpoint or {}
+    if run.summary.get("kept_step", run.steps) != run.steps:
+        return checkpoint["selection"].get("best_outside", [])
+    return checkpoint["executor"]["outside"]
 
 
 def _as_run(

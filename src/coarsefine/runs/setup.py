@@ -197,7 +197,7 @@ def _reasons_from_data(problem: Problem) -> list[str]:
 
 def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Executor:
     parts = model, problem.config, problem.objective, problem.example()
-    outside = problem.objective.stored_tensors(model)
+    outside = problem.objective.stored_tensors
     if isinstance(method, methods.LayerParallel):
         if problem.objective.step is not None or outside:
             raise CoarsefineError(

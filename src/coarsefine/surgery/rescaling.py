@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
@@ -44,7 +45,8 @@ def rescaled(
         old, new = grids[row]
         if (kind := _kind_of(keys, x, known)) is None:
             return move(x, old, new)
-        return coordinates.mapped(x, kind, [b / a for a, b in zip(old, new, strict=True)])
+        in_cells = coordinates.mapped(x, kind, [b / a for a, b in zip(old, new, strict=True)])
+        return torch.where(coordinates.are_shares(x), x, in_cells)
 
     return map_with_keys(changed, nested)
 

@@ -128,6 +128,31 @@ def state_preserved(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def gradients_preserved(model: nn.Module) -> Iterator[None]:
+    """On exit, give the parameters the gradients that they had."""
+    device_and_dtype(model)  # It refuses what is no model.
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+@contextmanager
+def values_preserved(kept: Iterable[Tensor]) -> Iterator[None]:
+    """On exit, give the tensors their values again, unless they have been resized."""
+    saved = [(x, x.detach().clone()) for x in kept if not nn.parameter.is_lazy(x)]
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            if tensor.shape == values.shape and not tensor.equal(values):
+                tensor.data.copy_(values)
+
+
+@contextmanager
 def saved_for_backward(weights: Iterable[Tensor]) -> Iterator[dict[int, int]]:
     """Yield a dict of the bytes that autograd saves, by storage. `weights` leave it on exit."""
     kept: dict[int, int] = {}

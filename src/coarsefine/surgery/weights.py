@@ -87,10 +87,13 @@ def _has_seen_data(module: nn.Module) -> bool:
     return batches == 0 or batches >= TRAINED_BATCHES  # Old weights have no count of batches.
 
 
-def spatial_axes(model: nn.Module) -> int | None:
-    """Return the most axes of the model's convolutions, or None if all are pointwise."""
-    kernels = (m.kernel_size for m in model.modules() if isinstance(m, Conv))
-    return max((len(kernel) for kernel in kernels if max(kernel) > 1), default=None)
+def first_kernel(model: nn.Module) -> tuple[int, ...]:
+    """Return the input channels and the edges of the first convolution with the most axes.
+
+    It is empty if all are pointwise, since those may act on flattened cells.
+    """
+    wide = (m for m in model.modules() if isinstance(m, Conv) and max(m.kernel_size) > 1)
+    return max(((m.in_channels, *m.kernel_size) for m in wide), key=len, default=())
 
 
 def has_learned(module: nn.Module) -> bool:

@@ -19,22 +19,25 @@ from coarsefine.tasks.label_values import VOID, label_values
 from coarsefine.tasks.multi_label import MULTI_LABEL
 from coarsefine.tasks.restoration.corruption import Corruption
 
-MOST_COLUMNS = 4
-
 
 def task_of(
     samples: Samples,
     asked: Any = None,
     output_shape: tuple[int, ...] | None = None,
     corruption: Corruption | None = None,
+    follows_grid: bool = False,
 ) -> Task:
     """Return the task that was `asked` for, or else the one that the targets imply."""
-    kind = infer_kind(samples, "field" if corruption else asked, output_shape)
+    kind = infer_kind(samples, "field" if corruption else asked, output_shape, follows_grid)
     return task_from({"kind": kind, "multi_label": asked == MULTI_LABEL}, corruption)
 
 
 def inferred_task(
-    config: TrainConfig, train: Samples, val: Samples | None, output_shape: tuple[int, ...]
+    config: TrainConfig,
+    train: Samples,
+    val: Samples | None,
+    output_shape: tuple[int, ...],
+    follows_grid: bool = False,
 ) -> Task:
     """Return the task that was asked for, or that the loss, the targets and the output imply."""
     asked, targets = config.task, train.peek(2).targets
@@ -56,7 +59,7 @@ def inferred_task(
                 "Each target's values add up to one, as the probabilities of classes do, but they "
                 "are read as numbers to regress. Set the task (--task) to classify or regress."
             )
-    task = task_of(train, asked, output_shape)
+    task = task_of(train, asked, output_shape, follows_grid=follows_grid)
     if task.multi_label and config.user_loss is None:
         some = train.peek(8).targets
         if (some < 0).any() or (some > 1).any():
@@ -71,11 +74,15 @@ def inferred_task(
 
 
 def infer_kind(
-    samples: Samples, asked: Any = None, output_shape: tuple[int, ...] | None = None
+    samples: Samples,
+    asked: Any = None,
+    output_shape: tuple[int, ...] | None = None,
+    follows_grid: bool = False,
 ) -> str:
     """Return the task's kind, from the targets' dtype and shape and one sample's output shape.
 
-    A kind that was `asked` for is checked against the targets instead.
+    A kind that was `asked` for is checked against the targets instead. `follows_grid` says that
+    the output is known to change its shape with the input's.
     """
     first = samples.peek(1)
     inputs, targets = first.inputs, first.targets
@@ -110,7 +117,7 @@ def infer_kind(
         gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
     if not gridded or (output_shape is not None and len(output_shape) < dims):
         return "regress"
-    if _is_table(shape, first.grid):
+    if not (integers or follows_grid) and _is_table(shape, first.grid, output_shape is not None):
         return "regress"
     if math.prod(shape[:-dims]) > 1:
         return "field"
@@ -126,12 +133,19 @@ def infer_kind(
     return "segment"
 
 
-def _is_table(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
-    """Return whether a target has a few columns, as keypoints do, and is no coarse map."""
-    if len(shape) < 2 or shape[-1] > MOST_COLUMNS or grid[-1] < 8 * shape[-1]:
+def may_be_table(shape: tuple[int, ...]) -> bool:
+    """Return whether a target has as few columns as points and boxes have."""
+    return len(shape) > 1 and shape[-1] <= 4
+
+
+def _is_table(shape: tuple[int, ...], grid: tuple[int, ...], has_model: bool) -> bool:
+    """Return whether a target is such a table. A coarse map has channels and one stride."""
+    if not may_be_table(shape) or grid[-1] < 4 * shape[-1]:
         return False
+    if has_model and len(shape) == 2:
+        return True
     strides = [edge / own for edge, own in zip(grid, shape[-len(grid) :], strict=True)]
-    return len(grid) == 1 or max(strides) > 1.5 * min(strides)
+    return max(strides) > 1.5 * min(strides)
 
 
 def _are_soft_labels(targets: Tensor) -> bool:

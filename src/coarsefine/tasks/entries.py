@@ -1,14 +1,16 @@
 """Decides how each entry of a batch follows a level, and which axes wrap around."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from coarsefine.config.checks import axes_of
 from coarsefine.config.training import Recipe
+from coarsefine.data.augment import Augment
 from coarsefine.data.batch import ON_GRID, Batch, Entry, Kind
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
-from coarsefine.grids.coordinates import CORNERS, box_edges
+from coarsefine.grids.coordinates import CORNERS, are_shares, box_edges
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import is_integer
 from coarsefine.tasks.base import Task
@@ -17,9 +19,8 @@ from coarsefine.tasks.noise import entries_with_noise
 FEW_LABELS = 32
 """Whole numbers on a grid are a label map if they have up to so many values."""
 MOST_COLUMNS = 8
-"""A table of boxes or points has no more."""
-SHARES = 2
-"""Coordinates that stay below this are shares of the edge, and not cells."""
+"""An entry whose last axis is no longer is a table, such as of boxes, unless it is on the grid."""
+NAMES_OF_COORDINATES = re.compile("box|point|landmark|corner")
 
 
 def entries_of(batch: Batch, task: Task, recipe: Recipe) -> tuple[Entry, ...]:
@@ -46,12 +47,15 @@ def entries_of(batch: Batch, task: Task, recipe: Recipe) -> tuple[Entry, ...]:
             grids = [sample.grid] if entry.role == "input" else [sample.grid, target_grid]
             shape = tuple(sample.tensors[place].shape[1:])
             entry = entry._replace(kind=_kind(batch, tensor, entry, shape, grids, asked))
+            if asked is None and entry.kind == "other" and _may_be_coordinates(entry, shape, dims):
+                entry = entry._replace(kind=_kind_of_table(tensor, entry, dims, recipe))
             if entry.on_grid and (entry.role == "input" or shape[-dims:] != target_grid):
                 edges = zip(shape[-dims:], sample.grid, strict=True)
                 entry = entry._replace(ratio=tuple(own / full for own, full in edges))
         if entry.has_coordinates:
             _check_coordinates(tensor, entry, dims)
         found.append(entry._replace(periodic=periodic))
+    found = _with_objects(found, batch)
     noisy = entries_with_noise(samples, found)
     return tuple(
         entry._replace(kind="noise") if place in noisy and entry.name not in declared else entry
@@ -71,14 +75,14 @@ def _kind(
     grid = grids[0] or ()
     is_on_grid = shape[-len(grid) :] in grids
     if batch.form is not None and len(shape) >= len(grid) + (declared not in ON_GRID):
-        is_on_grid |= _is_in_proportion(shape[-len(grid) :], grid)
+        is_on_grid |= declared in ON_GRID or _is_in_proportion(shape[-len(grid) :], grid)
     if declared is not None and declared not in ON_GRID:
         return declared
     how = f"Say which it is, as in kinds={{{entry.name!r}: 'other'}}"
     if not is_on_grid and declared is None:
         is_narrow = len(shape) > 1 and shape[-1] <= MOST_COLUMNS
         if is_narrow and (batch.form is not None or shape[-2] > shape[-1] + 1):
-            return _kind_of_table(tensor, entry, len(grid))
+            return "other"
         if len(shape) < max(len(grid), 2) + (batch.form is not None):
             return "other"
     if not is_on_grid:
@@ -107,21 +111,44 @@ def _kind(
 
 
 def _is_in_proportion(edges: Grid, grid: Grid) -> bool:
-    pairs = zip(edges, grid, strict=True)
-    return min(edges) > 1 and len({edge / full for edge, full in pairs}) == 1
+    """Return whether `edges` are those of a map that is a whole factor finer or coarser."""
+    [ratio, *others] = {max(a / b, b / a) for a, b in zip(edges, grid, strict=True)}
+    return len(grid) > 1 and min(edges) >= MOST_COLUMNS and not others and ratio.is_integer()
 
 
-def _kind_of_table(table: Tensor, entry: Entry, dims: int) -> Kind:
-    """Return the kind of an entry with a few columns. Values in cells must not pass unnoticed."""
-    if table.shape[-1] < dims or not (table[..., :dims].abs() > SHARES).any():
+def _may_be_coordinates(entry: Entry, shape: Grid, dims: int) -> bool:
+    is_named = NAMES_OF_COORDINATES.search(entry.name.lower()) is not None
+    return len(shape) > (0 if is_named else 1) and dims <= shape[-1] <= MOST_COLUMNS
+
+
+def _kind_of_table(table: Tensor, entry: Entry, dims: int, recipe: Recipe) -> Kind:
+    """Return the kind of an entry with a few columns. Coordinates must not pass unnoticed."""
+    how = f"Say which it is, as in kinds={{{entry.name!r}: 'points'}}, or 'boxes', or 'other'."
+    if table.any() and are_shares(table):
+        if isinstance(recipe.augment, Augment):
+            raise CoarsefineError(
+                f"The {entry.title} may be coordinates in shares of the edge, which Augment would "
+                f"not move with the image. Multiply those by the width and the height. {how}"
+            )
         return "other"
     if entry.name == "boxes" and table.shape[-1] == 2 * dims:
         return "boxes"
     raise CoarsefineError(
-        f"The {entry.title} has {table.shape[-1]} columns, which may be coordinates in cells. Say "
-        f"which it is, as in kinds={{{entry.name!r}: 'points'}}, or 'boxes', or 'other' to have "
-        "it passed on as it is."
+        f"The {entry.title} has {table.shape[-1]} columns, which may be coordinates in cells. {how}"
     )
+
+
+def _with_objects(entries: list[Entry], batch: Batch) -> list[Entry]:
+    """Tie to ragged boxes, or else points, the entries beside them that have a row for each."""
+    texts = {s.place for s in batch.form.slots if s.given_as == "text"} if batch.form else set()
+    ragged = [n for n, entry in enumerate(entries) if entry.is_ragged and n and n not in texts]
+    leaders = [n for n in ragged if entries[n].has_coordinates and batch.tensors[n].ndim == 3]
+    found = list(entries)
+    for leader in sorted(leaders, key=lambda n: entries[n].kind == "boxes"):
+        for place in (n for n in ragged if entries[n].path[:-1] == entries[leader].path[:-1]):
+            if batch.tensors[place + 1][:, 0].equal(batch.tensors[leader + 1][:, 0]):
+                found[place] = found[place]._replace(objects=leader)
+    return found
 
 
 def _check_coordinates(values: Tensor, entry: Entry, dims: int) -> None:

@@ -20,7 +20,7 @@ def fitted_to_loss(
     objective: Objective, recipe: Recipe, model: nn.Module, output: Any, batch: Batch
 ) -> Objective:
     """Return the objective as the loss needs it. `output` is the model's in eval mode."""
-    if objective.task.spatial:
+    if objective.task.spatial or not isinstance(output, Tensor):
         with suppress(Exception):  # The probe reports what fails, here and below.
             objective = _with_supervision(objective, recipe, model, output, batch)
 
@@ -40,7 +40,7 @@ def _with_supervision(
     with state_preserved(model), torch.no_grad():
         in_training = batch.map_inputs(Tensor.contiguous).call(model)
     heads = len(deep_supervision_outputs(in_training, spec.output_ndim, spec.single_output))
-    if heads < 2:
+    if heads < 2 and isinstance(in_training, Tensor):
         return objective
     # With as many samples as heads, a stack of outputs would broadcast against the targets.
     rows = [0, 1, 0] if heads == 2 else [0, 1]

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from coarsefine.data.batch import Batch
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.tasks.base import Pair
 from coarsefine.tasks.categorical import CategoricalTask
 from coarsefine.tasks.class_scores import ClassScores
-from coarsefine.tasks.metrics import Metrics, is_monai, takes_model
+from coarsefine.tasks.metrics import Metrics, RunningMetric, is_monai, is_torchmetrics, takes_model
 from coarsefine.tasks.objective import Objective
 
 
@@ -82,7 +81,8 @@ class MetricSums:
         self._samples += len(batch)
 
     def _update(self, name: str, arguments: tuple[Any, Any], samples: int) -> None:
-        if isinstance(metric := self._running[name], Metric):
+        metric = self._running[name]
+        if isinstance(metric, RunningMetric) or is_torchmetrics(metric):
             metric.update(*arguments)
         elif is_monai(metric):
             metric(*arguments)
@@ -97,7 +97,10 @@ class MetricSums:
         sums = dict(zip(self._sums, rest, strict=True))
         values: dict[str, float] = {}
         for name, metric in self._running.items():
-            values |= _values(name, metric, sums[name] / samples)
+            if isinstance(metric, RunningMetric):
+                values |= metric.compute(self._group)
+            else:
+                values |= _values(name, metric, sums[name] / samples)
         loss = {"loss": sums["loss"] / (weight or 1)}
         each = {}
         if self._objective.step is not None:
@@ -129,14 +132,16 @@ class MetricSums:
 
 def _fresh(metric: Any, group: ProcessGroup, device: torch.device) -> Any:
     """Return a function as it is, and an empty copy of an object that adds up."""
-    if is_monai(metric):
+    if isinstance(metric, RunningMetric):
+        metric = copy.deepcopy(metric)
+    elif is_monai(metric):
         metric = copy.deepcopy(metric)
         metric.reset()
-    elif isinstance(metric, Metric):
+    elif is_torchmetrics(metric):
         metric = metric.clone().to(device)
         metric.reset()
         for part in metric.modules():
-            if isinstance(part, Metric):
+            if is_torchmetrics(part):
                 part.process_group = group.handle
                 part.distributed_available_fn = lambda: group.size > 1
     return metric
@@ -153,7 +158,7 @@ def pooled_means(of_ranks: Sequence[Mapping[str, tuple[float, int]]]) -> dict[st
 
 def _values(name: str, metric: Any, mean: float) -> dict[str, float]:
     """Return a metric's value by its name, or all single numbers of one that gives a dict."""
-    if isinstance(metric, Metric):
+    if is_torchmetrics(metric):
         if not isinstance(computed := metric.compute(), Mapping):
             return {name: float(computed)}
         is_single = (key for key, x in computed.items() if torch.as_tensor(x).ndim == 0)

@@ -1,15 +1,17 @@
 """The metrics: the user's, or the usual ones for the task."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torchmetrics
-from torchmetrics import MetricCollection
+from torch import Tensor
 
 from coarsefine.errors import CoarsefineError
-from coarsefine.runtime.distributed import world
+from coarsefine.runtime.distributed import ProcessGroup, world
 
 MOST_CHANNELS = 256
 """Up to this many channels each have a metric."""
@@ -19,7 +21,7 @@ MOST_CHANNELS = 256
 class Metrics:
     """What an evaluation reports beside the loss. The first metric is the run's headline."""
 
-    by_name: dict[str, Callable[..., Any]]
+    by_name: dict[str, Any]
     are_user_supplied: bool = False
     """The user's metrics get what the loss gets. Ours get predictions and targets of one shape."""
     are_errors: bool = False
@@ -30,9 +32,37 @@ class Metrics:
     """Where there are classes, each of which then gets its F1, or in a map its Dice."""
 
 
+class RunningMetric(ABC):
+    """A built-in metric that is no mean over samples. Each pass takes a copy of an empty one."""
+
+    @abstractmethod
+    def update(self, predictions: Any, truth: Any) -> None:
+        """Add a batch."""
+
+    @abstractmethod
+    def compute(self, group: ProcessGroup) -> dict[str, float]:
+        """Return its values by name. All ranks call it together."""
+
+
+class MeanError(RunningMetric):
+    """The mean of a power of the absolute error, over all values."""
+
+    def __init__(self, name: str, power: int) -> None:
+        self._name, self._power, self._count = name, power, 0
+        self._total: Any = 0.0
+
+    def update(self, predictions: Tensor, truth: Tensor) -> None:
+        self._total += (predictions - truth).abs().pow(self._power).sum()
+        self._count += truth.numel()
+
+    def compute(self, group: ProcessGroup) -> dict[str, float]:
+        totals, counts = zip(*group.all_gather((float(self._total), self._count)), strict=True)
+        return {self._name: sum(totals) / sum(counts) if any(counts) else math.nan}
+
+
 def user_metrics(given: Any) -> Metrics:
     """Return the option `metrics`, checked and named."""
-    if isinstance(given, Mapping | MetricCollection):
+    if isinstance(given, Mapping) or is_torchmetrics(given, "MetricCollection"):
         named = {str(name): metric for name, metric in given.items()}
     else:
         listed = given if isinstance(given, tuple | list) else [given]
@@ -52,6 +82,12 @@ def user_metrics(given: Any) -> Metrics:
     return Metrics(named, are_user_supplied=True)
 
 
+def is_torchmetrics(metric: object, kind: str = "Metric") -> bool:
+    """torchmetrics takes seconds to import, and whoever has one of its objects has done that."""
+    package = sys.modules.get("torchmetrics")
+    return package is not None and isinstance(metric, getattr(package, kind))
+
+
 def takes_model(metric: object) -> bool:
     """Return whether a metric is a function of `(model, batch)`, as a step is."""
     return inspect.isroutine(metric) and [*inspect.signature(metric).parameters][:1] == ["model"]
@@ -64,9 +100,6 @@ def is_monai(metric: object) -> bool:
 
 def error_metrics(columns: Sequence[object]) -> Metrics:
     """Return the mean squared and absolute errors, and the RMSE of each of several `columns`."""
-    errors: dict[str, Any] = {
-        "mse": torchmetrics.MeanSquaredError(),
-        "mae": torchmetrics.MeanAbsoluteError(),
-    }
+    errors = {"mse": MeanError("mse", power=2), "mae": MeanError("mae", power=1)}
     columns = columns if 1 < len(columns) <= MOST_CHANNELS else ()
     return Metrics(errors, are_errors=True, columns=columns)

@@ -16,8 +16,8 @@ from coarsefine.data.patches import PATCH_PADDING
 from coarsefine.errors import CoarsefineError, warn
 from coarsefine.grids.level import Rule
 from coarsefine.grids.resample import resample
-from coarsefine.surgery.calls import parameters_outside
-from coarsefine.surgery.state import state_preserved, tensors
+from coarsefine.surgery.calls import tensors_outside
+from coarsefine.surgery.state import state_preserved, values_preserved
 from coarsefine.tasks import losses
 from coarsefine.tasks.base import Task
 from coarsefine.tasks.outputs import deep_supervision_outputs, main_output
@@ -69,6 +69,9 @@ class Objective:
         self.users_loss: Callable[..., Any] | None = loss
         self.parameters: list[Tensor] = []
         """Those outside the model that the loss depends on. They learn too."""
+        self._unmoved: list[Tensor] = []
+        """What no optimizer changes, but a step may, such as a teacher's weights."""
+        self._stored: list[Tensor] = []
         self._user_loss = None if loss is None else UserLoss(loss)
         self.takes_batch = self._user_loss is not None and self._user_loss.takes_batch
         weights, scales = (
@@ -99,26 +102,35 @@ class Objective:
         return self.task.categorical and known
 
     def find_parameters(self, model: nn.Module, compute_loss: Callable[[], Tensor]) -> None:
-        with self.state_preserved():
-            self.parameters, has_pretrained_module = parameters_outside(model, compute_loss)
-        if has_pretrained_module:
+        found = tensors_outside(model, compute_loss, self.users_loss)
+        self.parameters, inside = found.learning, set(model.parameters())
+        # A loss is not given the model, and a network of its own is taken to stay as it is.
+        self._unmoved = [x for x in found.others if self.step or not isinstance(x, nn.Parameter)]
+        shapes = {parameter.shape for parameter in inside}
+        is_module = isinstance(self.users_loss, nn.Module)
+        self._stored = [
+            x
+            for x in (self._unmoved if self.step else ())
+            if x not in inside
+            and (is_module or x.shape in shapes or not isinstance(x, nn.Parameter))
+        ]
+        if found.has_pretrained_module:
             warn(
                 "The loss has a pretrained network, which will learn along with the model. To keep "
                 "it fixed, call eval() or requires_grad_(False) on it."
             )
 
-    def stored_tensors(self, model: nn.Module) -> list[Tensor]:
-        """Return what a checkpoint needs beside the model: `parameters`, and a step's own state."""
-        step = self.users_loss if self.step is not None else None
-        own = tensors(step).values() if isinstance(step, nn.Module) else ()
-        known = {*tensors(model).values(), *self.parameters}
-        return [*self.parameters, *(tensor for tensor in own if tensor not in known)]
+    @property
+    def stored_tensors(self) -> list[Tensor]:
+        """What a checkpoint needs beside the model: `parameters`, and what a step may change."""
+        return [*self.parameters, *self._stored]
 
     @contextmanager
     def state_preserved(self) -> Iterator[None]:
-        """On exit, restore the buffers of a loss or step that is a module, and drop gradients."""
+        """On exit, undo what a loss or step has changed by itself, and drop its gradients."""
         with ExitStack() as stack:
-            if isinstance(self.users_loss, nn.Module):
+            stack.enter_context(values_preserved(self._unmoved))
+            if isinstance(self.users_loss, nn.Module):  # It may replace its buffers.
                 stack.enter_context(state_preserved(self.users_loss))
             for parameter in self.parameters:
                 stack.callback(setattr, parameter, "grad", None)

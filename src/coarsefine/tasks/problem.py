@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.rescaling import why_outputs_cannot_scale
 from coarsefine.tasks.base import KnownTargets, Task
-from coarsefine.tasks.choice import check_options, inferred_task, task_of
+from coarsefine.tasks.choice import check_options, inferred_task, may_be_table, task_of
 from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
@@ -151,7 +152,8 @@ def check_problem(
     shape = tuple(main_output(output).shape[1:])
 
     if corruption is None:
-        task = inferred_task(config, train, val, shape)
+        follows = may_be_table(shape) and _follows_grid(model, preprocessor.inputs(stored), shape)
+        task = inferred_task(config, train, val, shape, follows)
     else:
         task = task_of(train, corruption=corruption)
     if val is not None:
@@ -267,6 +269,14 @@ def _eval_output(model: nn.Module, batch: Batch) -> Any:
             return batch.map_inputs(Tensor.contiguous).call(model)
         except Exception as error:
             raise rejection(batch, error) from error
+
+
+def _follows_grid(model: nn.Module, batch: Batch, shape: tuple[int, ...]) -> bool:
+    """Return whether the model's output has another shape than `shape` for larger inputs."""
+    with suppress(CoarsefineError):
+        larger = batch[:1].at(Level(tuple(2 * edge for edge in batch.grid)))
+        return main_output(_eval_output(model, larger)).shape[1:] != shape
+    return False
 
 
 def _check_same_axes(train: Batch, val: Batch, task: Task) -> None:

@@ -16,7 +16,7 @@ from coarsefine.runtime.seeds import reseed
 from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.surgery.calls import Call, outermost_calls
 from coarsefine.surgery.rescaling import why_outputs_cannot_scale
-from coarsefine.surgery.state import state_preserved
+from coarsefine.surgery.state import state_preserved, values_preserved
 from coarsefine.tasks.detection import detection_metrics
 from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.metrics import Metrics, user_metrics
@@ -25,7 +25,7 @@ from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.problem import Problem
 from coarsefine.tasks.step import DetectionTask, MapStepTask, Step, StepTask
 
-EXAMINED = 4
+EXAMINED, EXAMINED_VALUES = 16, 2**24
 FOR_BUILT_IN_LOSSES = "ignore_index", "label_smoothing", "class_weights", "patch"
 
 
@@ -35,7 +35,8 @@ def check_step_problem(
     """Do as `check_problem` does, for data in any structure and a step that gives the loss."""
     config = preprocessor.config
     _check_options(config)
-    entries = entries_of(train.peek(min(EXAMINED, train.count)), StepTask(), config)
+    count = max(2, EXAMINED_VALUES // train.peek(1).inputs.numel())
+    entries = entries_of(train.peek(min(EXAMINED, count, train.count)), StepTask(), config)
     for samples in filter(None, (train, val)):
         samples.set_entries(entries)
     example = preprocessor.inputs(train.peek(2)).map(Tensor.contiguous)
@@ -52,6 +53,8 @@ def check_step_problem(
             return calls, objective.forward(model, batch)["loss"]
 
     try:
+        with values_preserved(model.parameters()):
+            objective.find_parameters(model, lambda: calls_with(0)[1])
         calls, loss = calls_with(0)
     except CoarsefineError:
         raise
@@ -61,9 +64,8 @@ def check_step_problem(
             f"{describe(error)}. It is called as step(model, batch), with the batch as the data "
             "gives it."
         ) from error
-    if not loss.requires_grad:
+    if not loss.requires_grad and any(p.requires_grad for p in model.parameters()):
         raise CoarsefineError("The loss of step has no gradient. Do not detach it.")
-    objective.find_parameters(model, lambda: calls_with(0)[1])
     objective.step = _step_that_scores(objective.step, model, trial)
 
     predictions = None

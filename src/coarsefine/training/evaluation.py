@@ -1,24 +1,29 @@
 """Quality at full resolution, on the model as the user would get it back."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from coarsefine.data.batch import Batch
+from coarsefine.data.cases import surveyed
 from coarsefine.data.samples import Samples
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.estimators.refining import Refining
 from coarsefine.executors.replica import Replica
 from coarsefine.grids.level import Grid, Level, scaled
+from coarsefine.grids.sliding import Growth
 from coarsefine.grids.spacing import at_level
 from coarsefine.optim.average import using_average
 from coarsefine.plans import Plan, Stage
+from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.devices import without_tf32
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.seeds import derive_seed, reseed
@@ -32,6 +37,7 @@ from coarsefine.tasks.metric_sums import MetricSums
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.training.inspection import Inspection
+from coarsefine.training.larger_windows import larger_windows
 from coarsefine.training.resolution import resolution_of
 from coarsefine.training.selection import Criterion
 from coarsefine.training.stages import StageController, TimedPlan
@@ -53,11 +59,12 @@ def score(
     group: ProcessGroup = SINGLE_PROCESS,
     inspection: Inspection | None = None,
     tile: Sequence[int] | None = None,
+    growth: Growth | None = None,
 ) -> MetricSums:
     """Return the sums of the metrics and the loss, in eval mode.
 
     They are over all samples, or about `most`. A sample is always scored whole: if the model takes
-    patches, by sliding windows of that size, or else of the size `tile`.
+    patches, by sliding windows of that size, or else of the size `tile`, and its `growth`.
     """
     sums = MetricSums(problem.metrics, problem.objective, group, problem.device)
     with modes_preserved(model), torch.no_grad():
@@ -66,7 +73,7 @@ def score(
             if tile is not None:
                 patch = Level(tuple(tile), scaled(tuple(tile), patch.grid, patch.target_grid or ()))
             cases = (samples.cases[row] for row in samples.spread_rows(most, group).tolist())
-            add_cases(sums, forward, problem, patch, cases, inspection)
+            add_cases(sums, forward, problem, patch, cases, inspection, growth)
             return sums
         with at_level(problem.grid, Level(problem.grid)):
             for stored in samples.ordered(batch_size, most, group):
@@ -99,6 +106,10 @@ class Evaluator:
         self._coarse_model: CoarseModel | None = None
         self._refined_model: CoarseModel | None = None
         self._other_stage: Stage | None = None
+        self.growth: Growth | None = None
+        """How far sliding windows grow, once `try_larger_windows` has found that they may."""
+        self.sample_seconds = 0.0
+        """What `check` took for a sample. It is too high, since a first pass is slow."""
         self.goal: Goal | None = None
         """The option `stop_at`, once `check` has found the metrics' names."""
         self.criterion: Criterion | None = None
@@ -109,8 +120,9 @@ class Evaluator:
         self._controller, self._refined_model = controller, coarse_model
         self._coarse_model = None if coarse_model is None else coarse_model.without_refiner()
 
-    def go_back_to(self, weights: State) -> None:
-        """Give what the user gets back the weights of an earlier evaluation."""
+    def go_back_to(self, weights: State, outside: list[Tensor]) -> None:
+        """Give what the user gets back, and the loss, the weights of an earlier evaluation."""
+        self._replica.load_outside(outside)
         if not any(name.startswith("refiner.") for name in weights):
             self._refined_model = self._coarse_model
         load_state(self.model, weights)
@@ -148,8 +160,8 @@ class Evaluator:
         """Score two samples, to find out before training whether evaluation and `stop_at` work."""
         problem = self._problem
         try:
-            samples = (problem.val or problem.train).for_trial()
-            with self._replica.head.resized_to(self.grid):
+            samples = (problem.val or problem.train).regions(1)
+            with self._replica.head.resized_to(self.grid), Stopwatch() as scoring:
                 metrics = self._sums(samples, 2, SINGLE_PROCESS).result()
         except CoarsefineError:
             raise
@@ -158,6 +170,11 @@ class Evaluator:
                 f"Evaluation fails: {describe(error)}. Check that val has the shapes of train, and "
                 "that each metric takes (outputs, targets) and gives one number."
             ) from error
+        self.sample_seconds = scoring.seconds / min(2, samples.count)
+        if samples.patch is not None:  # Windows overlap, the more so the more axes they have.
+            tile = (self.coarse_model and self.coarse_model.resolution.tile) or problem.grid
+            whole = fmean(math.prod(c.grid) for c in surveyed((problem.val or problem.train).cases))
+            self.sample_seconds *= max(1, len(tile) * whole / math.prod(tile))
         if problem.config.stop_at is not None:
             if problem.val is None:
                 raise CoarsefineError("stop_at needs val, since it is reached on held-out data.")
@@ -165,6 +182,20 @@ class Evaluator:
         by_name, has_val = problem.metrics.by_name, problem.val is not None
         self.criterion = Criterion.of(problem.config, list(metrics), by_name, has_val)
         return metrics
+
+    def try_larger_windows(self) -> None:
+        """Score the finished model on larger windows from now on, if it does as well on them.
+
+        A model that earlier evaluations have picked is scored as they did it.
+        """
+
+        def loss(samples: Samples, growth: Growth | None) -> float:
+            self.growth = growth
+            return self._sums(samples, None, SINGLE_PROCESS).result()["loss"]
+
+        if not (self.goal or self.criterion):
+            parts = self._replica, self._problem, self.stage.level, self.stage.scored, loss
+            self.growth = self._problem.group.broadcast(larger_windows(*parts))
 
     def score(self) -> dict[str, float]:
         """Return the metrics of the model as it is, which must be sized for `grid`."""
@@ -297,7 +328,7 @@ class Evaluator:
             group = SINGLE_PROCESS
         tile = None if self.coarse_model is None else self.coarse_model.resolution.tile
         parts = self.model, self._forward, self._problem, samples, self.batch_size
-        return score(*parts, most, group, inspection, tile)
+        return score(*parts, most, group, inspection, tile, self.growth)
 
     def _forward(self, batch: Batch) -> Any:
         if (coarse_model := self.coarse_model) is None:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from coarsefine.data.samples import Samples
 from coarsefine.errors import DivergedError
+from coarsefine.executors.replica import FORWARD_SHARE
 from coarsefine.grids.level import level_name
 from coarsefine.plans import Stage
+from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.distributed import ProcessGroup
-from coarsefine.surgery.state_dicts import copy_of_state
 from coarsefine.tasks.metric_sums import pooled_means
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
@@ -20,7 +22,7 @@ TICK_SECONDS = 0.25
 LOSS_POINTS, SMOOTHED_STEPS = 200, 20
 EXPLOSION = 1e4
 """A loss that is this many times a stage's first is taken to be diverging."""
-EVALUATION_POINTS, EVALUATION_SHARE = 20, 0.2
+EVALUATION_POINTS, EVALUATION_SHARE = 20, 0.1
 """Unless told how often, evaluate at up to this many points, within this share of extra time."""
 
 
@@ -35,6 +37,8 @@ class Monitor:
         self._logged: dict[str, tuple[Any, int]] = {}
         """The sum and the count of each further number that a user's step has returned."""
         self._group = state.problem.group
+        self._evaluation_seconds: float | None = None
+        """Those of the last evaluation."""
         self.set_stage(None)
 
     def set_stage(self, state: StageState | None) -> None:
@@ -194,7 +198,7 @@ class Monitor:
 
     def _evaluate(self, stage: Stage | None = None) -> dict[str, float]:
         batches = self._controller.schedule.calibration_batches
-        with self._clock.phase("evaluation"):
+        with self._clock.phase("evaluation"), Stopwatch() as evaluating:
             self._state.executor.gather_weights()
             evaluator = self._state.evaluator
             with evaluator.as_if_finished(batches, stage):
@@ -203,9 +207,11 @@ class Monitor:
                     self._state.selection.offer(
                         self._problem.group.broadcast(evaluator.criterion.merit(metrics)),
                         self._controller.total_steps,
-                        lambda: copy_of_state(evaluator.model),
+                        evaluator.model,
+                        self._state.executor.replica.outside,
                     )
-            return metrics
+        self._evaluation_seconds = evaluating.seconds
+        return metrics
 
     def _evaluation_is_due(self, now: float) -> bool:
         position = self._controller.position
@@ -218,10 +224,20 @@ class Monitor:
         return bool(evaluator.goal or evaluator.criterion) or self._has_time(now)
 
     def _has_time(self, now: float) -> bool:
-        """Return whether evaluations were asked for, or are within their share of the time."""
-        [spent] = self._problem.group.broadcast_numbers(self._clock.phases["evaluation"])
-        affordable = self._problem.val is not None and spent <= EVALUATION_SHARE * now
-        return self._problem.config.evaluations is not None or affordable
+        """Return whether evaluations were asked for, or one more keeps within their share."""
+        problem = self._problem
+        if problem.config.evaluations is not None or problem.val is None:
+            return problem.config.evaluations is not None
+        next_one = self._evaluation_seconds or self._first_evaluation_seconds(problem.val)
+        [spent] = problem.group.broadcast_numbers(self._clock.phases["evaluation"] + next_one)
+        return spent <= EVALUATION_SHARE * now
+
+    def _first_evaluation_seconds(self, val: Samples) -> float:
+        """Return the lower of two estimates that are each rather too high."""
+        each, state = self._state.evaluator.sample_seconds / self._problem.group.size, self._current
+        if state is not None and state.work_units and val.patch is None:
+            each = min(each, FORWARD_SHARE * state.seconds / state.work_units)
+        return each * val.count
 
 
 def _mean(values: list[float]) -> float:

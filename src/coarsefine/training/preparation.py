@@ -34,7 +34,7 @@ from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
 from coarsefine.surgery.state import model_identity, moved_to, training_on
-from coarsefine.surgery.weights import spatial_axes
+from coarsefine.surgery.weights import first_kernel
 from coarsefine.tasks.base import KnownTargets
 from coarsefine.tasks.label_values import check_head_width
 from coarsefine.tasks.memory import check_memory
@@ -142,7 +142,7 @@ def is_structured(train: Any, recipe: Recipe) -> bool:
 
 def _in_own_structure(data: TrainingData, model: nn.Module, recipe: Recipe) -> TrainingData:
     keys = None if recipe.step is None else recipe.keys
-    structure = Structure(data.train, keys, recipe.kinds or {}, spatial_axes(model))
+    structure = Structure(data.train, keys, recipe.kinds or {}, first_kernel(model))
     val = None if data.val is None else structure.read(data.val, "val")
     return replace(data, train=structure.read(data.train, data.name), val=val)
 
@@ -150,7 +150,7 @@ def _in_own_structure(data: TrainingData, model: nn.Module, recipe: Recipe) -> T
 def _kept_axes(model: nn.Module, problem: Problem) -> tuple[int, ...]:
     """Return `keep_axes`, and any first axes that a step must take apart, such as a video's."""
     dims = len(problem.grid)
-    leading = dims - (spatial_axes(model) or dims) if problem.objective.step else 0
+    leading = dims - (len(first_kernel(model)[1:]) or dims) if problem.objective.step else 0
     return tuple(sorted({*range(leading), *axes_of("keep_axes", problem.config.keep_axes, dims)}))
 
 

@@ -35,8 +35,8 @@ SIGNIFICANT, CLEAR = 2.5, 4.0
 """In standard errors."""
 LEAST_KEPT = 0.25
 """The share of its gain that a model must keep on the next finer grid."""
-ROUNDING, DEAD = 1e-6, 0.05
-"""Losses that differ by less than the first share are the same. So are outputs, by the second."""
+SAME_LOSS, SAME_OUTPUTS = 1e-6, 0.05
+"""Losses, and the outputs for different samples, count as the same within these shares."""
 REVIEW_SHARE, SHORT_SECONDS = 0.015, 0.3
 """Under a budget of time, reviews may take this share of it, or these seconds if that is more."""
 
@@ -197,7 +197,7 @@ class Review:
                 wrong = (_with_wrong_targets(batch, shift, level) for shift in shifts)
                 found.losses.append(loss(output, batch, level))
                 found.shuffled.append(fmean(loss(output, other, level) for other in wrong))
-                is_same = math.isclose(found.losses[-1], found.shuffled[-1], rel_tol=ROUNDING)
+                is_same = math.isclose(found.losses[-1], found.shuffled[-1], rel_tol=SAME_LOSS)
                 if is_same and len(found.losses) == 1 and (has_step or _differs_by_sample(output)):
                     return False
                 there = loss(*forward(at_finer, finer), finer) if finer != level else None
@@ -257,7 +257,7 @@ def _has_mixed_targets(batch: Batch) -> bool:
 def _differs_by_sample(output: Any) -> bool:
     """Return whether the model tells samples apart. One that does not is indifferent to targets."""
     rows = [x.float().flatten(1) for x in tensors_in(output) if x.ndim > 1 and not x.is_complex()]
-    return any(x.std(0).mean() > DEAD * x.abs().mean() for x in rows)
+    return any(x.std(0).mean() > SAME_OUTPUTS * x.abs().mean() for x in rows)
 
 
 def _with_wrong_targets(batch: Batch, shift: int, level: Level) -> Batch:

@@ -1,13 +1,16 @@
 """The options `keep` and `patience`: which evaluation was the best, and how long ago."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor, nn
 
 from coarsefine.config.training import TrainConfig
 from coarsefine.errors import CoarsefineError, check_choice
 from coarsefine.surgery.state import State
+from coarsefine.surgery.state_dicts import copy_of_state
 from coarsefine.tasks.goal import direction
 
 
@@ -49,14 +52,17 @@ class Selection:
     best_step: int | None = None
     best_weights: State = field(default_factory=dict)
     """The model as it was evaluated: at full resolution, averaged and calibrated."""
+    best_outside: list[Tensor] = field(default_factory=list)
+    """Likewise the tensors of the loss or the step."""
     final_merit: float = -math.inf
     """The best at the plan's last level."""
     stale: int = 0
     """The evaluations at that level since then."""
 
-    def offer(self, merit: float, step: int, copy_weights: Callable[[], State]) -> None:
+    def offer(self, merit: float, step: int, model: nn.Module, outside: list[Tensor]) -> None:
         if merit > self.best_merit:
-            self.best_merit, self.best_step, self.best_weights = merit, step, copy_weights()
+            self.best_merit, self.best_step, self.best_weights = merit, step, copy_of_state(model)
+            self.best_outside = [tensor.detach().to("cpu", copy=True) for tensor in outside]
 
     def count_final(self, merit: float) -> None:
         self.stale = 0 if merit > self.final_merit else self.stale + 1

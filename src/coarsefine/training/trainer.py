@@ -185,6 +185,8 @@ class Trainer:
         evaluator = self.run_state.evaluator
         self._finish_model()
         with self.clock.phase("evaluation"):
+            with extra_state_preserved(self.replica.model):
+                evaluator.try_larger_windows()
             metrics, seen = self._score()
         self.monitor.emit("evaluation", metrics=metrics)
         selection, step = self.run_state.selection, self.controller.total_steps
@@ -192,7 +194,7 @@ class Trainer:
             if evaluator.criterion and selection.best_step is not None:
                 merit = self.problem.group.broadcast(evaluator.criterion.merit(metrics))
                 if selection.best_merit > merit:
-                    evaluator.go_back_to(selection.best_weights)
+                    evaluator.go_back_to(selection.best_weights, selection.best_outside)
                     (metrics, seen), step = self._score(), selection.best_step
             examples = evaluator.examples()
         if seen:
@@ -215,10 +217,14 @@ class Trainer:
         position, goal = self.controller.position, self.run_state.evaluator.goal
         seconds, phases = self.clock.broadcast(self.problem.group), self.clock.phases
         counted = {name: spent for name, spent in phases.items() if name not in OFF_THE_CLOCK}
-        coarse_model = self.run_state.evaluator.coarse_model
+        coarse_model, growth = (
+            self.run_state.evaluator.coarse_model,
+            self.run_state.evaluator.growth,
+        )
         return {
             "metrics": metrics,
             "resolution": None if coarse_model is None else asdict(coarse_model.resolution),
+            "larger_windows": growth and growth._asdict(),
             "reached": None if goal is None else goal.is_met(metrics),
             "metrics_on": "train" if self.problem.val is None else "val",
             "seconds": seconds,

@@ -15,9 +15,9 @@ from coarsefine.data.cases import Case
 from coarsefine.data.regions import WHOLE, Sample
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.resample import resample
-from coarsefine.grids.sliding import SlidingWindows
+from coarsefine.grids.sliding import Growth, SlidingWindows
 from coarsefine.grids.windows import Box, Region
 from coarsefine.runtime.torch_compat import map_leaves, tensors_in
 from coarsefine.tasks.metric_sums import MetricSums
@@ -32,21 +32,24 @@ def add_cases(
     patch: Level,
     cases: Iterable[Case],
     inspection: Inspection | None,
+    growth: Growth | None = None,
 ) -> None:
     """Add each case to `sums`, by sliding windows. A very large one is added in pieces.
 
-    The windows have the size of `patch`.
+    The windows have the size of `patch`, or as far beyond that as `growth` allows.
     """
     entries, grid = problem.train.entries, patch.target_grid or patch.grid
-    outputs = _JoinedOutputs(grid)
+    outputs = _JoinedOutputs(len(grid))
 
     def apply(inputs: _JoinedInputs, windows: Array) -> Tensor:
-        return outputs.joined(forward(problem.preprocessor.inputs(inputs.split(windows))))
+        output = forward(problem.preprocessor.inputs(inputs.split(windows)))
+        return outputs.joined(output, scaled(windows.shape[2:], patch.grid, grid))
 
     for case in cases:
         scored_grid, inputs = case.scored_targets.shape[-len(grid) :], _JoinedInputs(case, entries)
         channels = problem.task.classes or math.prod(case.scored_targets.shape[: -len(grid)])
-        pieces = SlidingWindows(patch, channels).pieces(partial(apply, inputs), inputs, scored_grid)
+        sliding = SlidingWindows(patch, channels, growth=growth)
+        pieces = sliding.pieces(partial(apply, inputs), inputs, scored_grid)
         for number, (place, values) in enumerate(pieces):
             region = Region([part.start for part in place[1:]], values.shape[1:], scored_grid)
             output, batch = outputs.split(values), _batch_for_loss(problem, case, region)
@@ -108,12 +111,12 @@ class _JoinedInputs:
 class _JoinedOutputs:
     """Lays all tensors that a model returns side by side as channels, so that they blend alike."""
 
-    def __init__(self, grid: Grid) -> None:
-        self._grid = grid
+    def __init__(self, dims: int) -> None:
+        self._dims = dims
         self._example: Any = None
 
-    def joined(self, output: Any) -> Tensor:
-        self._example, dims = output, len(self._grid)
+    def joined(self, output: Any, grid: Grid) -> Tensor:
+        self._example, dims = output, self._dims
         for tensor in tensors_in(output):
             if tensor.ndim <= dims:
                 raise CoarsefineError(
@@ -121,13 +124,13 @@ class _JoinedOutputs:
                     "patches, which has no grid, so patches cannot be joined into a whole sample. "
                     "Return only maps in eval mode."
                 )
-        maps = (resample(x, self._grid, "decimate") for x in tensors_in(output))
-        joined = torch.cat([x.reshape(len(x), -1, *self._grid) for x in maps], 1)
+        maps = (resample(x, grid, "decimate") for x in tensors_in(output))
+        joined = torch.cat([x.reshape(len(x), -1, *grid) for x in maps], 1)
         return joined.to(torch.promote_types(joined.dtype, torch.float32))
 
     def split(self, values: Tensor) -> Any:
         """Return blended `values` in the form of the model's output, as a batch of one."""
-        dims = len(self._grid)
+        dims = self._dims
         counts = [math.prod(x.shape[1:-dims]) for x in tensors_in(self._example)]
         parts = iter(values.split(counts))
         return map_leaves(

@@ -99,7 +99,7 @@ def warn_full_size_only(probe: Probe) -> None:
         why = (
             f"{why_rejected(probe, next(iter(probe.rejected)))} The model, the loss and augment "
             "must all accept smaller grids for coarse levels to be used. For weights on the "
-            "grid, call coarsefine.to_level."
+            "grid, call coarsefine.to_level, and for an axis that must stay, set keep_axes."
         )
     probe.warnings.append(f"Training at full size only: {why}")
 

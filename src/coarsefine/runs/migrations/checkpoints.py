@@ -21,7 +21,7 @@ from coarsefine.surgery.state import State, model_identity
 from coarsefine.surgery.state_dicts import state_of
 from coarsefine.surgery.wrappers import matching_names, unwrapped
 
-CHECKPOINT_VERSION = 5
+CHECKPOINT_VERSION = 6
 
 
 def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -73,11 +73,22 @@ def _from_4(state: dict[str, Any], folder: Path) -> None:
     state["run"] = description_from(identity, start, folder / "config.yaml")
     added = {"bfloat16": False, "tf32": True, "pass_cells": None, "float16": True}
     for replica in replica_states(state):
-        replica |= added | {"float32_grids": (), "outside": []} | replica
+        replica |= added | {"float32_grids": ()} | replica
+
+
+def _from_5(state: dict[str, Any], folder: Path) -> None:
+    """Format 6 has the tensors of a loss or a step. None of them learned before."""
+    for replica in (*replica_states(state), *(state.get("refiner") or [])[:1]):
+        replica["outside"] = []
     state["run"]["setup"]["outside_parameters"] = 0
 
 
-MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {2: _from_2, 3: _from_3, 4: _from_4}
+MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {
+    2: _from_2,
+    3: _from_3,
+    4: _from_4,
+    5: _from_5,
+}
 """For each older format, what changes a checkpoint into the next one."""
 
 

@@ -18,6 +18,7 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
         "evaluation_batch_size": summary["batch_size"],
         "patch": None,
         "resolution": None,
+        "larger_windows": None,
     }
     return added | summary | {"data": data}
 
