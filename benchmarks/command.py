@@ -36,6 +36,7 @@ BENCHMARKS = {
     "efficiency": Benchmark("efficiency", "the cost of a step, against a stock PyTorch loop"),
     "larger-batches": Benchmark("larger_batches", "quality with larger batches on coarse levels"),
     "diffusion": Benchmark("diffusion", "the diffusion example's loss at equal time, by method"),
+    "around": Benchmark("around_training", "starting, predicting and evaluating (needs monai)"),
     "large-samples": Benchmark("large_samples", "memory and start-up on huge data (needs Linux)"),
     "papers": Benchmark("papers", "time to a target, for each paper's method"),
     "information": Benchmark("information", "what the simulated boxes hold at each resolution"),

@@ -99,6 +99,13 @@ def with_short_validation(work: Loaded) -> Loaded | None:
     return with_data(work, val=open_cases(val, "val", None)[:1])
 
 
+def as_model_inputs(predictor, volume: Tensor) -> Tensor:
+    """Return a batch of one raw sample, scaled as a loaded run's model takes it."""
+    trained = predictor.trained
+    cells = replace(trained.preprocessing, grid=None).apply(volume[0].numpy())
+    return trained.preprocessor.inputs(Batch.of_inputs(torch.as_tensor(cells)[None])).inputs
+
+
 def restricted_inputs():
     """Return a context in which a restoration's coarse inputs are not degraded anew."""
     return patch.object(Corruption, "degraded_anew", lambda _, batch: batch)

@@ -229,7 +229,7 @@ WORKLOADS = {
         "Blood cells, boxes in 480×640",
         "blood",
         "map",
-        target=None,
+        target=0.53,
         doublings=3,
         first_seconds=45,
         baselines={

@@ -125,6 +125,19 @@ def test_a_noisy_row_compares_losses_and_gives_no_ratio(tiny):
     assert not any(name.endswith("_gain") for name in found)
 
 
+def test_detection_and_diffusion(tiny):
+    found = tiny("scoreboard", "--workloads=blood", "--arms", "same-optimizer", "product")["blood"]
+    assert len(found["method_gain"]["seeds"]) == 1 and found["metric"] == "map"
+    assert all(runs[0]["loss"] > 0 for runs in tiny("diffusion").values())
+
+
+def test_the_time_around_training(tiny):
+    found = tiny("around", "--parts", "commands", "predicting")
+    assert 0 < found["large"]["evaluation's share of train"] < 1
+    dices = [way["dice"] for way in found["predicting"]["too large"].values()]
+    assert len(dices) == 3 and max(dices) - min(dices) < 0.1
+
+
 def test_budgets(tiny):
     first, second = tiny("budgets", "--workloads", "darcy-flow")["darcy-flow"]["curve"]
     assert second["seconds"] == 3 * first["seconds"] and second["quality"] > 0
