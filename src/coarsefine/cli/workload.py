@@ -42,7 +42,7 @@ class Assembled(NamedTuple):
     key: Key
     """For the cache between runs. The workload's data has none, so that timings start alike."""
     notes: list[str]
-    """Why a default was not used."""
+    """What was done to the files, and why a default was not used."""
 
 
 def assemble(
@@ -115,7 +115,7 @@ def assemble(
     workload = Workload(make_model, training_data, recipe)
     if method is None and (deeper := _design(options, data, None, False)) != design:
         workload = replace(workload, make_deeper_model=partial(models.build, **deeper))
-    return Assembled(workload, record, loaded.key, notes)
+    return Assembled(workload, record, loaded.key, [*loaded.catalogue.notes, *notes])
 
 
 def _user_supplied_model(build: Callable[[], nn.Module], data: Description) -> nn.Module:

@@ -19,7 +19,9 @@ class ReadOptions(TargetOptions):
     Args:
         size: Resize every image to this height and width, as in --size 128 128. Volumes and
             recordings are cropped or padded to it. By default samples with masks keep their own
-            size, and other volumes and recordings are padded to the largest.
+            size, other images are scaled to the median size, and the rest are padded.
+        keep_aspect: With --size, scale an image to fit and pad it, and shrink a volume that is too
+            large. Without it, that is the default for files of differing sizes.
         spacing: Resample volumes to cells of so many millimetres: one number, or one for each axis.
             By default the median of the files.
         group: Keep samples that belong together, such as one patient's, on one side of a split.
@@ -28,25 +30,28 @@ class ReadOptions(TargetOptions):
         nodata: The value of missing cells in inputs and fields, or nan. They stay out of
             statistics, resampling, losses and metrics.
         nodata_tags: Take the cells that a TIFF's no-data tag names as missing. By default they are.
-        own_scale: Standardise each file by itself. By default for NIfTI files whose scales differ,
+        own_scale: Standardise each file by itself. By default for scans whose scales differ,
             unless they are CT.
         background: The label, class name or colour that Dice leaves out, as in --background white,
             or none. By default 0 or black, unless another class clearly surrounds the rest.
         objects: The masks number each object. All objects are then read as one class.
         dataset_json: Take the class names and the ignored label from nnU-Net's dataset.json.
+        channel_names: In a folder for each case, the files that are its channels, as in
+            --channel-names t1 flair. By default all but the mask.
         masks_beside: Files named as in x_mask.png are the masks of the files beside them. By
             default they are if they look like masks.
         exif: Turn images upright as their EXIF tags say. By default they are turned, unless their
             masks only fit them as they are stored.
         alpha: Keep a band that is marked as transparency. By default it is kept if it holds a
             picture, as an infrared band does.
-        unpack: Apply the attributes scale_factor, add_offset and _FillValue of HDF5 and Zarr
-            arrays. By default they are applied.
+        unpack: Apply the attributes scale_factor, add_offset and _FillValue of HDF5, NetCDF and
+            Zarr arrays. By default they are applied.
         channel_axis: Where the channels are in an array's samples, if their shape does not tell.
         input_key: The name of the input array, without its train or val part, or of a
-            table's column of files, or of the folder of inputs.
-        target_key: The name of the target array or folder, or of a table's columns, as in a,b.
-        one_per_file: Each HDF5 file is one sample. By default the shapes tell.
+            table's column of files, or of the folder of inputs. NetCDF takes several, as in u,v.
+        target_key: The name of the target array or folder, or of a table's columns or NetCDF's
+            variables, as in a,b.
+        one_per_file: Each HDF5 or NetCDF file is one sample. By default the shapes tell.
         targets: The .npy file of targets, when DATA is a .npy file of inputs, or the table
             of a folder's files.
         val_fraction: The share to hold out, when the data has no validation split.
@@ -62,6 +67,7 @@ class ReadOptions(TargetOptions):
     """
 
     size: list[int] | None = option(None, check=checks.edges)
+    keep_aspect: bool | None = None
     spacing: list[float] | None = None
     group: str | None = None
     nodata: float | None = option(None, flag=float | Literal["nan", "NaN"])
@@ -70,6 +76,7 @@ class ReadOptions(TargetOptions):
     background: int | str | None = None
     objects: bool | None = None
     dataset_json: bool = True
+    channel_names: list[str] | None = None
     masks_beside: bool | None = None
     exif: bool | None = None
     alpha: bool | None = None
@@ -89,6 +96,12 @@ class ReadOptions(TargetOptions):
     value_range: list[float] | None = None
     unit_channels: list[int] | None = option(None, flag=False)
     """The channels that are in physical units, which `own_scale` leaves as they are."""
+    resample: bool | None = option(None, flag=False)
+    """Whether files are brought to their median spacing, if no other is given."""
+    first_label: int | None = option(None, flag=False)
+    """The label of the first class: 1 if no label is 0, and otherwise 0."""
+    dimensions: dict[str, list[str]] | None = option(None, flag=False)
+    """Those of NetCDF variables that are a sample's channels, and those of its grid."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -144,10 +144,11 @@ def _held_out_data(
         pair = binarised(pair, ignored)
     elif task.classes == 2 and is_black_and_white(task, labels_of(pair), ignored):
         pair = binarised(pair)
-    if values := trained.data.mask_values:
+    values = None if names else trained.data.mask_values
+    if values:
         if unknown_values := labels_of(pair) - {*values, trained.data.unlabelled_value}:
             raise CoarsefineError(
-                f"The masks of {path} have the value {min(unknown_values)}, which the run "
+                f"The labels of {path} have the value {min(unknown_values)}, which the run "
                 f"never saw. It knows {', '.join(map(str, values))}."
             )
         pair = renumbered(pair, values)

@@ -15,14 +15,15 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io import formats
 from coarsefine.io.arrays.axes import axis_like, channels_first
-from coarsefine.io.folders import decathlon
+from coarsefine.io.folders import case_channels, decathlon
 from coarsefine.io.folders.mask_layouts import masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.formats import npy
 from coarsefine.io.layouts import array_reader
 from coarsefine.io.missing import with_nan
-from coarsefine.io.paths import sample_files, warn_of_unread
+from coarsefine.io.paths import all_files, sample_files, warn_of_unread
+from coarsefine.io.unread import about_unread
 
 
 def several_inputs(given: Any, trained: TrainedRun) -> Columns | None:
@@ -111,8 +112,9 @@ def input_files(path: Path) -> dict[Path, Path]:
     files = sample_files(path) if formats.is_folder(path) else [path]
     if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
         raise CoarsefineError(
-            f"Found no images in {path}, and no volumes, recordings or files of arrays. Check the "
-            "path."
+            about_unread(all_files(path) if formats.is_folder(path) else [path])
+            or f"Found no images in {path}, and no volumes, recordings or files of arrays. Check "
+            "the path."
         )
     if formats.is_folder(path):
         warn_of_unread(path, files)
@@ -127,7 +129,10 @@ def open_files(path: Path, trained: TrainedRun) -> tuple[dict[Path, Path], Stack
     if trained.reading.masks_beside:
         masks = masks_among(list(names), path, True, Store())
         names = {file: name for file, name in names.items() if file not in masks}
-    if data.channel_files:
+    if channel_names := trained.reading.channel_names:
+        channels = case_channels.channel_files(list(names), channel_names)
+        names = {file: case_channels.case_name(file, names[file]) for file in channels}
+    elif data.channel_files:
         if path.is_file():  # The other channels lie beside it.
             case = decathlon.case_path(path)
             beside = sorted(f for f in path.parent.iterdir() if decathlon.case_path(f) == case)

@@ -67,6 +67,8 @@ class Catalogue(ReadSettings):
     """The label that the data itself declares to mean unlabelled."""
     linked_files: Sequence[Path] = ()
     """Files that hold some of the values, and may lie outside the data's folder."""
+    notes: Sequence[str] = ()
+    """What the reader does to the files by its own choice, to tell the user."""
 
     @property
     def validation(self) -> str | None:

@@ -33,7 +33,7 @@ class Description(ReadSettings):
     corruption: Corruption | None = None
     """Set for a restoration task, whose `task` is a field."""
     mask_values: list[int] | None = None
-    """Each class's value in the masks, if those were grey levels or other scattered numbers."""
+    """Each class's value in the masks, or labels, if those do not count up from 0."""
     unlabelled_value: int | None = None
     """The value beside those that was ignored."""
     input_range: list[list[list[float]]] | None = None
@@ -64,19 +64,27 @@ class Description(ReadSettings):
     def preprocessing(self, size: Sequence[int] | None) -> Preprocessing:
         """Return what was done to each of the run's samples. `size` is the option of that name."""
         grid: Grid | None = tuple(self.input_shape[1:])
-        resizes = self.image_dtype is not None and self.corruption is None
+        resizes = self.image_dtype is not None and self.corruption is None and not self.pads
         if resizes and self.task.spatial:
             grid = None if size is None else tuple(size) * (len(self.input_shape[1:]) // len(size))
-        elif not resizes and self.fitting != "pad":
+        elif not resizes and not self.pads:
             grid = None
         in_units = self.choices["unit_channels"]
         return Preprocessing(
-            grid=grid, resizes=resizes, own_scale=self.own_scale, unit_channels=in_units
+            grid=grid,
+            resizes=resizes,
+            keeps_aspect=self.keeps_aspect,
+            own_scale=self.own_scale,
+            unit_channels=in_units,
         )
 
     @property
     def unpacks(self) -> bool:
         return bool(self.choices["unpack"])
+
+    @property
+    def first_label(self) -> int:
+        return int(self.choices.get("first_label", 0))
 
     @property
     def known_targets(self) -> KnownTargets:

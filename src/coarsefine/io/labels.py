@@ -91,11 +91,11 @@ def scattered_values(labels: set[int], ignore_index: int | None, split: Split) -
 
 def renumbered(split: Split, values: list[int]) -> Split:
     """Return the split with each of `values` replaced by its place, and others by `PADDING`."""
-    known = np.array(values)
+    known, dtype = np.array(values), np.int16 if len(values) < 2**15 else np.int32
 
     def change(masks: Array) -> Array:
-        numbers = np.searchsorted(known, masks).clip(max=len(known) - 1).astype(np.int16)
-        return np.where(known[numbers] == masks, numbers, PADDING)
+        numbers = np.searchsorted(known, masks).clip(max=len(known) - 1)
+        return np.where(known[numbers] == masks, numbers.astype(dtype), PADDING)
 
     return relabelled(split, change)
 

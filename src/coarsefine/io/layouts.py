@@ -7,12 +7,21 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.rows import Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
-from coarsefine.io.arrays import cifar, hdf5_files, idx, matlab, numpy_files, tfrecords, zarr_files
+from coarsefine.io.arrays import (
+    cifar,
+    hdf5_files,
+    idx,
+    matlab,
+    netcdf_files,
+    numpy_files,
+    tfrecords,
+    zarr_files,
+)
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders, patches, restoration_files
 from coarsefine.io.missing import with_missing_cells
-from coarsefine.io.paths import entries
+from coarsefine.io.paths import entries, naming_unread_formats
 from coarsefine.io.tables import reader as tables
 
 
@@ -43,6 +52,7 @@ READERS: tuple[Reader, ...] = (
     zarr_files,
     matlab,
     tfrecords,
+    netcdf_files,
     patches,
     tables,
     numpy_files,
@@ -69,7 +79,8 @@ def find(
         raise CoarsefineError(f"{path} does not exist. Check the path to the data.")
     if path.is_dir() and not entries(path):
         raise CoarsefineError(f"{path} is empty. Check the path to the data.")
-    catalogue = _recognised(path, options, store, like)
+    with naming_unread_formats(path):
+        catalogue = _recognised(path, options, store, like)
     if not catalogue.missing:
         return catalogue
     has_label_maps = (
@@ -89,7 +100,7 @@ def _recognised(
     raise CoarsefineError(
         f"Found no data in {path} that can be read. Give a folder with one folder of images for "
         "each class, a folder with images/ and masks/, a CSV table of files, HDF5, Zarr, .mat, "
-        "TFRecord, .npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
+        "NetCDF, TFRecord, .npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
         "For a folder of clean images add --task denoise, deblur, inpaint or super-resolve."
     )
 

@@ -57,7 +57,7 @@ FLOAT_RANGE = 1e18
 RUN_FILE = re.compile(r".*\.(pt|safetensors|jsonl|html|yaml|partial)|summary\.json|split\.npz")
 COUNTED_BY_OUTCOME = {
     *("task", "ignore_index", "patch", "size", "spacing", "nodata", "own_scale", "channel_axis"),
-    *("background", *DEFAULT_CHOICES, *CORRUPTING),
+    *("keep_aspect", "channel_names", "dimensions", "background", *DEFAULT_CHOICES, *CORRUPTING),
     *("val_fraction", "split_seed", "group"),
 }
 """The options for which a cache key has what they led to, since a resumed run spells them out."""
@@ -124,8 +124,9 @@ def reading_options(data: Description, size: list[int] | None) -> dict[str, Any]
         options["background"] = "none" if background is None else names[background]
         if not (data.painted_masks or data.mask_values):
             options["ignore_index"] = data.task.ignored
-    if data.image_dtype is not None and data.corruption is None and not data.patches:
+    if data.image_dtype is not None and not (data.corruption or data.patches or data.pads):
         options["size"] = data.input_shape[1:]
+    options["keep_aspect"] = data.keeps_aspect
     return options
 
 
@@ -191,6 +192,7 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     measured = some_samples(inputs, spaced_rows(len(inputs), MEASURED_SAMPLES))
     settings = catalogue.settings()
     settings["choices"] = DEFAULT_CHOICES | catalogue.choices | {"objects": bool(options.objects)}
+    settings["choices"]["first_label"] = classes.first_label
     settings["choices"]["nodata_tags"] = options.nodata_tags is not False
     dtype = catalogue.image_dtype or inputs.dtype.name
     settings["image_dtype"] = None if catalogue.channel_axis else dtype
@@ -239,6 +241,7 @@ def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
         files.append(Path(options.targets).expanduser())
     facts = values_of(catalogue)
     files += facts.pop("linked_files")
+    del facts["notes"]
     samples = []
     for name, part in facts.pop("parts").items():
         part_files = [*dict.fromkeys(part.files or ())]
@@ -246,7 +249,7 @@ def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
         files += part_files
     given = {k: v for k, v in values_of(options).items() if k not in COUNTED_BY_OUTCOME}
     given["targets"] = options.targets is not None
-    key = Key.of_files(files, "samples", (samples, facts, given, finite_or_none(options.nodata)))
+    key = formats.key_of(files, "samples", (samples, facts, given, finite_or_none(options.nodata)))
     return replace(key, source=str(path.resolve()))
 
 

@@ -1,12 +1,15 @@
-"""Listing the files and splits in a folder, and hashing them."""
+"""Listing the files and splits in a folder."""
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from coarsefine.errors import CoarsefineError, warn
+from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.io import formats
+from coarsefine.io.formats import volumes
+from coarsefine.io.unread import UNREAD, about_unread
 
 SPLIT_NAMES = {
     "train": "train",
@@ -33,6 +36,11 @@ NOTE_SUFFIXES = {
     ".pdf",
 }
 """Files that often lie beside data without being data. No warning is given about them."""
+STRAYS = 0.1
+"""Files in a format that is not read may have caused a refusal if they are this share of all."""
+MASK_WORD = re.compile(
+    r"(?<![a-z])(mask|seg|segmentation|label|lbl|gt|ground[ _-]?truth|annotation)s?(?![a-z])"
+)
 
 
 def normalised(name: str) -> str:
@@ -69,8 +77,17 @@ def all_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Pa
         return []
     files = []
     for path in entries(folder):
-        files += all_files(path, ancestors | {real}) if formats.is_folder(path) else [path]
+        if formats.is_folder(path):
+            files += all_files(path, ancestors | {real})
+        else:
+            files += _with_volumes_inside(path) if formats.is_series(path) else [path]
     return files
+
+
+def _with_volumes_inside(series: Path) -> list[Path]:
+    """Return a DICOM series with any mask in its folder, or the volume that it was made into."""
+    inside = [file for file in entries(series) if formats.suffix(file) in volumes.LIBRARIES]
+    return [series, *inside] if all(is_named_as_mask(file.name) for file in inside) else inside
 
 
 def sample_files(folder: Path, suffixes: Collection[str] | None = None) -> list[Path]:
@@ -81,13 +98,40 @@ def sample_files(folder: Path, suffixes: Collection[str] | None = None) -> list[
 
 
 def warn_of_unread(root: Path, read: Iterable[Path]) -> None:
-    used = set(read)
-    left = [f for f in all_files(root) if f not in used and f.suffix.lower() not in NOTE_SUFFIXES]
+    used = set(formats.with_data_files([*read]))
+    left = [f for f in all_files(root) if f not in used and formats.suffix(f) not in NOTE_SUFFIXES]
     if left:
-        warn(
-            f"{len(left):,} files were not read, such as {left[0]}. Their format is not supported, "
-            "or they lie outside the splits and the labelled folders."
+        cause = about_unread(left) or (
+            "Their format is not supported, or they lie outside the splits and the labelled "
+            "folders."
         )
+        warn(f"{len(left):,} files were not read, such as {left[0]}. {cause}")
+
+
+@contextmanager
+def naming_unread_formats(path: Path) -> Iterator[None]:
+    """Begin a refusal by naming a format that is not read, if many files at `path` have it."""
+    try:
+        yield
+    except DamagedSampleError:
+        raise
+    except CoarsefineError as error:
+        files = all_files(path) if formats.is_folder(path) else [path]
+        if path.suffix.lower() in NOTE_SUFFIXES and path.is_file():  # A table lists its neighbours.
+            files = all_files(path.parent)
+        files = [file for file in files if formats.suffix(file) not in NOTE_SUFFIXES]
+        if (cause := about_unread(files, STRAYS)) is None or UNREAD in str(error):
+            raise
+        raise CoarsefineError(f"{cause} Without them: {error}") from error
+
+
+def is_named_as_mask(name: str) -> bool:
+    return bool(MASK_WORD.search(spaced(name)))
+
+
+def spaced(name: str) -> str:
+    """Return a name in lower case, with a space where a capital began a word."""
+    return re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
 def words(name: str) -> list[str]:

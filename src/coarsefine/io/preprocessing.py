@@ -30,6 +30,8 @@ class Preprocessing:
     """The size to which samples are brought. None leaves each at its own."""
     resizes: bool = False
     """Whether they are resized to it, as images are. Otherwise they are padded or cropped."""
+    keeps_aspect: bool = False
+    """Whether they are scaled to fit it and then padded. Only those that are resized may grow."""
     own_scale: bool = False
     """Whether each sample is standardised by itself."""
     unit_channels: Sequence[int] = ()
@@ -50,6 +52,11 @@ class Preprocessing:
             cells = self.scaled(_writable(cells)[None].float())[0].numpy()
         if self.grid is None:
             return cells
+        if self.keeps_aspect:
+            size = np.array(cells.shape[1:])
+            factor = min(*(self.grid / size), math.inf if self.resizes else 1)
+            fitting = (factor * size).round().clip(1).astype(int).tolist()
+            return pad_or_crop(_resized(cells, tuple(fitting)), self.grid)
         return _resized(cells, self.grid) if self.resizes else pad_or_crop(cells, self.grid)
 
     def undo(self, outputs: Tensor, spaced_grid: Grid, own_grid: Grid) -> Tensor:

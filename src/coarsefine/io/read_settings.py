@@ -14,6 +14,8 @@ DEFAULT_CHOICES: dict[str, Any] = {
     "unpack": False,
     "nodata_tags": False,
     "unit_channels": [],
+    "resample": False,
+    "first_label": 0,
 }
 """What a run records for the options of reading that its data gave no occasion to choose."""
 
@@ -38,7 +40,11 @@ class ReadSettings:
     channel_files: bool = False
     """Whether each channel has a file of its own, named as in nnU-Net."""
     fitting: str | None = None
-    """How files are brought to one shape: "resize", or "pad" with zeros and crop."""
+    """How files are brought to one shape: "resize", or "pad" with zeros and crop.
+
+    "letterbox" scales an image to fit and pads it. "shrink" pads too, but scales down what is
+    too large. Both keep the aspect.
+    """
     missing: bool = False
     """Whether inputs and fields may have missing cells, which are read as NaN."""
     nodata: float | None = None
@@ -49,6 +55,15 @@ class ReadSettings:
     def settings(self) -> dict[str, Any]:
         """Return the fields of this class alone, by name."""
         return {name: getattr(self, name) for name in names_of(ReadSettings)}
+
+    @property
+    def pads(self) -> bool:
+        """Whether files keep the size of their cells, as far as they fit."""
+        return self.fitting in ("pad", "shrink")
+
+    @property
+    def keeps_aspect(self) -> bool:
+        return self.fitting in ("letterbox", "shrink")
 
     @property
     def missing_value(self) -> float | None:

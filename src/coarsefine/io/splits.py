@@ -46,7 +46,7 @@ class Splitter:
             part = self.catalogue.parts[split]
             key = self.key.part(f"fingerprints of {split}")
             if part.arrays is None:  # No option changes those of files.
-                key = Key.of_files(part.files or (), "fingerprints")
+                key = formats.key_of(part.files or (), "fingerprints")
             key = key.given(hashed_values)
             [found] = self._store.cached_arrays(
                 key, 8 * part.count, lambda _: [_fingerprints_of(part, hashed_values)]

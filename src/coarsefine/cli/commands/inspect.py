@@ -47,6 +47,7 @@ def run(path: Path, output: JsonOptions, reading: ReadOptions) -> None:
         "background": task.background if task.has_label_maps else None,
         "mean": data.input_mean,
         "std": data.input_std,
+        "notes": [*loaded.catalogue.notes],
         "validation": loaded.val_origin,
         "splits": {name: _split_facts(pair, data) for name, pair in pairs.items()},
     }
@@ -109,6 +110,7 @@ def _text(facts: dict[str, Any], spatial: bool) -> str:
     if facts["background"] is not None:
         rows["Dice"] = f"leaves out the background, {facts['classes'][facts['background']]}"
     lines = [f"{name:<9}{value}" for name, value in rows.items()]
+    lines += [f"{'Note':<9}{note}" for note in facts["notes"]]
     if classes := facts["classes"]:
         unit = "cells" if spatial else "samples"
         lines.append(f"{'Classes':<9}{len(classes)}, with {unit} in {' and '.join(splits)}:")

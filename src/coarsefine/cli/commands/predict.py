@@ -19,6 +19,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.inference import inputs
 from coarsefine.inference.predicting import Predicting
 from coarsefine.io import formats
+from coarsefine.io.arrays import netcdf_files
 from coarsefine.io.description import Description
 from coarsefine.io.folders.masks import colours_of, labels_to_rgb
 from coarsefine.io.formats.npy import write_npy_header
@@ -37,7 +38,9 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     predicting = Predicting(trained, options.probabilities, options.tile, options.overlap)
     is_stacked = inputs.is_stacked(path, trained)
     is_one_array = inputs.holds_arrays(path) and not is_stacked
-    if isinstance(task, RestorationTask):
+    if task.spatial and netcdf_files.holds(path) and out.suffix.lower() != ".npy":
+        count = _write_netcdf(predicting, path, out, options.overwrite)
+    elif isinstance(task, RestorationTask):
         count = restore.run(task, predicting, path, out, options.overwrite)
     elif task.has_label_maps and not is_stacked and (is_one_array or out.suffix.lower() != ".npy"):
         count = _write_masks(predicting, path, out, options.overwrite)
@@ -64,7 +67,7 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
         results = predicting.of_files(files, stacking)
     check_free([out], files, overwrite)
     are_labels = task.has_label_maps and not all_classes
-    if are_labels:
+    if are_labels or (data.first_label and suffix == ".npy" and not all_classes):
         results = (_as_in_masks(labels, data) for labels in results)
     if task.spatial and not are_labels and data.channel_axis == "last":
         results = (np.moveaxis(field, 0, -1) for field in results)
@@ -74,7 +77,12 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
             file.write(text.encode(errors="backslashreplace"))
         else:
             count = None if inputs.holds_arrays(path) and not is_stacked else len(names)
-            _write_array(file, results, count, np.dtype(np.int64) if are_labels else None)
+            _write_array(
+                file,
+                results,
+                count,
+                np.dtype(np.int64) if task.labelled and not all_classes else None,
+            )
     return len(names)
 
 
@@ -85,12 +93,13 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
     files, dims = list(names), len(data.input_shape) - 1
     highest = max(data.mask_values or [data.outputs - 1])
     dtype = np.min_scalar_type(highest).name if are_labels else "float32"
-    allowed = formats.lossless_suffixes(files[0], 1, dims, dtype)
-    if stacking.form.kind == "recording":  # Labels are no sound.
-        allowed = (".npy",)
-    targets = result_files(names, path, out, allowed)
-    if dims == 2 and allowed[0] == ".png" and targets != [out]:
-        targets = [formats.with_suffix(target, ".png") for target in targets]
+
+    def suffixes_for(file: Path) -> tuple[str, ...]:
+        if stacking.form.kind == "recording":  # Labels are no sound.
+            return (".npy",)
+        return formats.lossless_suffixes(file, 1, dims, dtype)
+
+    targets = result_files(names, path, out, suffixes_for, prefers_png=True)
     check_free(targets, stacking.form.files_of(files), overwrite)
     for file, target, found in zip(
         files, targets, predicting.of_files(files, stacking), strict=True
@@ -104,6 +113,20 @@ def _write_masks(predicting: Predicting, path: Path, out: Path, overwrite: bool)
         else:
             formats.write(target, cells[None] if are_labels else cells, file)
     return len(files)
+
+
+def _write_netcdf(predicting: Predicting, path: Path, out: Path, overwrite: bool) -> int:
+    """Write a NetCDF file for each that was read, with its coordinates."""
+    trained, files = predicting.trained, netcdf_files.files_in(path)
+    names = {file: file.relative_to(path if path.is_dir() else path.parent) for file in files}
+    targets = result_files(names, path, out, lambda _: netcdf_files.SUFFIXES)
+    check_free(targets, files, overwrite)
+    rows = inputs.stacked_inputs(path, trained)[0]
+    results = predicting.of_rows(rows)
+    if trained.data.task.has_label_maps and not predicting.probabilities:
+        results = (_as_in_masks(labels, trained.data) for labels in results)
+    netcdf_files.write_results(targets, path, trained.reading.input_key, trained.data, results)
+    return len(rows)
 
 
 def _as_in_masks(labels: Array, data: Description) -> Array:

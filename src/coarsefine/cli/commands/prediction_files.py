@@ -1,6 +1,6 @@
 """Where `predict` may write, whatever the task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from coarsefine.errors import CoarsefineError
@@ -8,18 +8,31 @@ from coarsefine.io import formats
 
 
 def result_files(
-    names: dict[Path, Path], path: Path, out: Path, allowed: Sequence[str]
+    names: dict[Path, Path],
+    path: Path,
+    out: Path,
+    suffixes_for: Callable[[Path], Sequence[str]],
+    prefers_png: bool = False,
 ) -> list[Path]:
-    """Return a file for each input: `out` itself for a single one, else its name in `out`."""
+    """Return a file for each input: `out` itself for a single one, else its name in `out`.
+
+    `suffixes_for` an input gives those that suit its result, the best first. An input keeps its
+    own if that is among them. With `prefers_png`, it gets .png wherever that is the best.
+    """
     if not formats.is_folder(path) and out.suffix and not out.is_dir():
-        check_suffix(out, allowed)
+        check_suffix(out, suffixes_for(next(iter(names))))
         return [out]
-    if out.is_file() or (formats.suffix(out) in {*formats.SUFFIXES, ".csv"} and not out.is_dir()):
+    if out.is_file() or (
+        formats.suffix(out) in {*formats.SUFFIXES, ".csv", ".nc"} and not out.is_dir()
+    ):
         raise CoarsefineError(f"{path} is a folder, so --out must be one too.")
-    return [
-        out / (name if formats.suffix(name) in allowed else formats.with_suffix(name, allowed[0]))
-        for name in names.values()
-    ]
+
+    def result_name(file: Path, name: Path) -> Path:
+        allowed = suffixes_for(file)
+        is_kept = formats.suffix(name) in allowed and not (prefers_png and allowed[0] == ".png")
+        return name if is_kept else formats.with_suffix(name, allowed[0])
+
+    return [out / result_name(file, name) for file, name in names.items()]
 
 
 def check_suffix(out: Path, allowed: Sequence[str]) -> None:

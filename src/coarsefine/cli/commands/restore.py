@@ -1,5 +1,6 @@
 """`coarsefine predict` for a restoration: files of any size, at their bit depth."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,10 @@ def run(
     if any(formats.header(file, form.axis).channels > 1 for file in pictures):
         warn("The model was trained on grey images, so colour ones are restored in grey.")
     dtype, dims = task.result_dtype(np.dtype(form.dtype)), len(data.input_shape) - 1
-    allowed = formats.lossless_suffixes(files[0], data.outputs, dims, dtype.name)
-    targets = result_files(names, path, out, allowed)
+    suffixes = partial(
+        formats.lossless_suffixes, channels=data.outputs, dims=dims, dtype=dtype.name
+    )
+    targets = result_files(names, path, out, suffixes)
     check_free(targets, files, overwrite)
     for file, target in zip(files, targets, strict=True):
         if form.kind == "array":

@@ -112,11 +112,7 @@ def _file_splits(path: Path) -> dict[Path, str | None]:
     others = [file for file in files if formats.suffix(file) in formats.SUFFIXES - {".npy"}]
     if len(hdf5) < len(others) / 4:
         return {}  # Stray files, such as weights, beside folders of images.
-    splits = {
-        file: next(filter(None, map(naming.split_of, file.relative_to(path).parts)), None)
-        for file in hdf5
-    }
-    return splits if len(set(splits.values())) > 1 else dict.fromkeys(hdf5)
+    return naming.splits_of_files(hdf5, path)
 
 
 def _pairs_in(file: Path, options: ReadOptions, first: bool) -> dict[str, Pair]:

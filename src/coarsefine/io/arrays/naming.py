@@ -1,8 +1,9 @@
 """Telling from their names which arrays are inputs and targets, and of which split."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 from coarsefine.config.reading import ReadOptions
@@ -36,6 +37,12 @@ def split_of(name: str) -> str | None:
     """Return the last split that a name mentions, as in x_val or run_train03."""
     found = [SPLIT_NAMES.get(word) for word in re.findall("[a-z]+", name.lower())]
     return next(filter(None, reversed(found)), None)
+
+
+def splits_of_files(files: Sequence[Path], root: Path) -> dict[Path, str | None]:
+    """Return each file with the split that its folders or its name give it, if those differ."""
+    splits = {f: next(filter(None, map(split_of, f.relative_to(root).parts)), None) for f in files}
+    return splits if len(set(splits.values())) > 1 else dict.fromkeys(files)
 
 
 def unsplit(name: str) -> list[str]:

@@ -14,10 +14,10 @@ from typing import IO, Any
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.disk_cache import Key
 from coarsefine.data.rows import Array, LazyArray, Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, describe, format_shape
+from coarsefine.io import formats
 from coarsefine.io.arrays import naming
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
@@ -122,7 +122,7 @@ def _targets(files: list[Path], shape: tuple[int, ...], store: Store) -> Array:
                 )
         return found
 
-    return np.array(store.remembered(Key.of_files(files, "targets"), read_all), np.float32)
+    return np.array(store.remembered(formats.key_of(files, "targets"), read_all), np.float32)
 
 
 def _read(path: Path, shape: tuple[int, ...] | None = None) -> tuple[Array, Array]:

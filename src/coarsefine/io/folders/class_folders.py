@@ -13,6 +13,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
+from coarsefine.io.folders import case_channels
 from coarsefine.io.folders.case_folders import case_of_each, why_cases
 from coarsefine.io.folders.mask_layouts import IMAGE_FOLDERS, is_folder_of_masks, masks_among
 from coarsefine.io.folders.sample_files import Format
@@ -27,6 +28,7 @@ from coarsefine.io.paths import (
     warn_of_unread,
     words,
 )
+from coarsefine.io.unread import about_unread
 
 NOT_CLASSES = {*IMAGE_FOLDERS, "jpegimages", "rgb"}
 
@@ -48,6 +50,11 @@ def find(
         )
         without = {name: [f for f in files if f not in masks] for name, files in classes.items()}
         splits[split] = {name: files for name, files in without.items() if files}
+    channels: dict[Path, list[Path]] = {}
+    for classes in splits.values() if options.channel_names else ():
+        for name, files in classes.items():
+            channels |= (own := case_channels.channel_files(files, options.channel_names or ()))
+            classes[name] = [*own]
     known = splits.get("train") or next(iter(splits.values()))
     if "test" in splits and not splits["test"].keys() & known.keys():
         del splits["test"]  # Test images often come without labels.
@@ -57,6 +64,8 @@ def find(
                 f"{folders[split]} has no class folders with images. Fill it or remove it."
             )
     names = sorted(known)
+    for split, classes in splits.items():
+        _refuse_unread_classes(folders[split], classes)
     if len({SPLIT_NAMES[w] for name in names for w in words(name) if w in SPLIT_NAMES}) > 1:
         raise CoarsefineError(
             f"The folders {', '.join(names[:5])} in {root} look like splits, not classes. "
@@ -73,8 +82,8 @@ def find(
     all_samples = [
         file for classes in splits.values() for files in classes.values() for file in files
     ]
-    warn_of_unread(root, [*all_samples, *masks])
-    form = Format.common_to(all_samples, options, like, store)
+    warn_of_unread(root, [*all_samples, *masks, *chain(*channels.values())])
+    form = Format.common_to(all_samples, options, like, store, channels)
     stacking = Stacking.common_to(form, options, like, store)
     parts = {}
     for split, classes in splits.items():
@@ -85,7 +94,8 @@ def find(
         cases = case_of_each([file.parent for file in files], skipped=1) if has_several else None
         parts[split] = replace(part, cases=cases)
     choices = {"masks_beside": bool(masks)}
-    return stacking.described(Catalogue("class folders", parts, "classify", names, choices=choices))
+    catalogue = Catalogue("class folders", parts, "classify", names, choices=choices)
+    return stacking.described(case_channels.recorded(catalogue, options.channel_names))
 
 
 def _check_classes(
@@ -109,6 +119,13 @@ def _check_classes(
             "of samples and masks with --input-key and --target-key, or add --task classify if "
             "they are classes."
         )
+
+
+def _refuse_unread_classes(folder: Path, classes: Collection[str]) -> None:
+    """Refuse a class that would be lost, since all its files are in a format that is not read."""
+    for sub in subfolders(folder):
+        if normalised(sub.name) not in classes and (cause := about_unread(all_files(sub), 0.5)):
+            raise CoarsefineError(f"{cause} If {sub} is no class, move it away.")
 
 
 def has_classes(root: Path) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.columns import SampleList
-from coarsefine.data.disk_cache import Key, Make
+from coarsefine.data.disk_cache import Make
 from coarsefine.data.regions import Sample, decimated, excerpts
 from coarsefine.data.rows import Array, as_tensor, spaced_rows
 from coarsefine.data.store import Store
@@ -21,7 +21,7 @@ from coarsefine.io import formats
 from coarsefine.io.catalogue import PADDING, Catalogue, Part, Split
 from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
-from coarsefine.io.folders import decathlon
+from coarsefine.io.folders import case_channels, decathlon
 from coarsefine.io.folders.case_folders import case_of_each
 from coarsefine.io.folders.mask_layouts import case_folder, find_masks
 from coarsefine.io.folders.masks import MaskCoding
@@ -29,7 +29,7 @@ from coarsefine.io.folders.orientation import oriented_like_partners
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
-from coarsefine.io.formats import pictures, tiff
+from coarsefine.io.formats import pictures
 from coarsefine.io.paths import warn_of_unread
 from coarsefine.io.preprocessing import pad_or_crop
 from coarsefine.tasks.label_values import VOID
@@ -75,15 +75,16 @@ def find(
         ignore_index=_tagged_label(masks[0])
         if labels.ignore_index is None
         else labels.ignore_index,
-        channel_files=bool(channel_files),
+        channel_files=bool(channel_files) and not found.channel_names,
         choices={"masks_beside": found.are_beside},
     )
-    return stacking.described(catalogue)
+    return stacking.described(case_channels.recorded(catalogue, found.channel_names))
 
 
 def _tagged_label(mask: Path) -> int | None:
     """Return a mask's no-data value. Tools set 0 and 255 by default, so those tell nothing."""
-    tag = float(tiff.nodata(mask) or 0) if formats.suffix(mask) in pictures.TIFFS else 0.0
+    is_tiff = formats.suffix(mask) in pictures.TIFFS
+    tag = float(formats.header(mask, "none").nodata or 0) if is_tiff else 0.0
     return int(tag) if tag.is_integer() and abs(tag) < 2**31 and tag not in (0, VOID) else None
 
 
@@ -145,7 +146,7 @@ class _Reader:
     def _cached(self, pairs: Pairs, what: str, size: int, make: Make) -> list[Array]:
         """Return the arrays from `make` but for its last, which has each mask's `_max_label`."""
         files = [file for pair in pairs for file in pair]
-        key = Key.of_files(files, what, (self.stacking.settings, self.coding))
+        key = formats.key_of(files, what, (self.stacking.settings, self.coding))
         *arrays, highest = self.store.cached_arrays(key, size, make)
         self._check_foregrounds(zip((mask for _, mask in pairs), highest.tolist(), strict=True))
         return arrays
@@ -176,7 +177,7 @@ class _Reader:
 
     def _check(self, image: Path, mask: Path, grid: Grid) -> None:
         """Refuse a mask on `grid` that does not line up with its image."""
-        if grid != (size := self.stacking.form.grid_of(image)):
+        if grid != (size := self.stacking.form.grids[image]):
             raise CoarsefineError(
                 f"The mask {mask} is {format_shape(grid)}, but its image {image} is "
                 f"{format_shape(size)}. Give each mask the size of its image."

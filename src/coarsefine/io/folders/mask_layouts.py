@@ -1,7 +1,7 @@
 """Finds which files are samples and which are their masks, in each layout that has masks."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.disk_cache import Key
 from coarsefine.data.regions import excerpts
 from coarsefine.data.rows import spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
-from coarsefine.io.folders import decathlon
+from coarsefine.io.folders import case_channels, decathlon
 from coarsefine.io.folders.case_folders import why_cases
 from coarsefine.io.folders.paired_folders import (
     Pairs,
@@ -29,13 +28,19 @@ from coarsefine.io.folders.paired_folders import (
 )
 from coarsefine.io.formats import ome_zarr
 from coarsefine.io.formats.common import reading
-from coarsefine.io.paths import all_files, entries, sample_files, split_folders, subfolders
+from coarsefine.io.paths import (
+    MASK_WORD,
+    all_files,
+    entries,
+    is_named_as_mask,
+    sample_files,
+    spaced,
+    split_folders,
+    subfolders,
+)
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr", "volumes")
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "labelstr", "segmentations")
-MASK_WORD = re.compile(
-    r"(?<![a-z])(mask|seg|segmentation|label|lbl|gt|ground[ _-]?truth|annotation)s?(?![a-z])"
-)
 IMAGE_WORD = re.compile(r"(?<![a-z])(image|img|raw|volume|sat)s?(?![a-z])")
 WORN = re.compile(r"(?<![a-z])(with|without|no|wearing)(?![a-z])")
 """Such words name classes of faces, as in with_mask."""
@@ -55,6 +60,8 @@ class MaskFiles:
     unused: Sequence[Path] = ()
     """Files that the layout is known to have beside those."""
     are_beside: bool = False
+    channel_names: list[str] | None = None
+    """Those of the `channel_files`, if they lie in a folder for each case."""
 
 
 def find_masks(root: Path, options: ReadOptions, task: object, store: Store) -> MaskFiles | None:
@@ -99,7 +106,7 @@ def masks_among(files: Sequence[Path], root: Path, option: bool | None, store: S
 
 def is_folder_of_masks(name: str, folders: Mapping[str, Sequence[Path]], store: Store) -> bool:
     """Return whether one of `folders` is named as masks are, and alone in holding such."""
-    if not (MASK_WORD.search(_spaced(name)) and _look_like_masks(folders[name], store)):
+    if not (is_named_as_mask(name) and _look_like_masks(folders[name], store)):
         return False
     return not all(_look_like_masks(files, store) for files in folders.values())
 
@@ -163,7 +170,7 @@ def _names_of_paired_folders(
     paired = [
         (a, b) for a, b in permutations(folders, 2) if _have_the_same_names(files[a], files[b])
     ]
-    names = {folder: _spaced(folder.name) for folder in folders}
+    names = {folder: spaced(folder.name) for folder in folders}
     has_word = {f: MASK_WORD.search(name) and not WORN.search(name) for f, name in names.items()}
     found = [
         (images, masks)
@@ -195,7 +202,7 @@ def _beside_samples(
     root: Path, options: ReadOptions, task: object, store: Store
 ) -> MaskFiles | None:
     """Masks lie in the folders of their samples, as x_mask.png or as case_7/seg.nii.gz."""
-    splits = {}
+    splits: dict[str, dict[Path, list[Path]]] = {}
     for split, folder in split_folders(root).items():
         files = sample_files(folder)
         if masks := masks_among(files, folder, options.masks_beside, store):
@@ -208,26 +215,53 @@ def _beside_samples(
                     "learn the folders' names."
                 )
             splits[split] = _paired_by_name([f for f in files if f not in masks], sorted(masks))
-    return MaskFiles(splits, are_beside=True) if splits else None
+    cases = {mask: files for some in splits.values() for mask, files in some.items()}
+    names, channels = options.channel_names, dict[Path, list[Path]]()
+    if names is None and any(len(files) > 1 for files in cases.values()):
+        names = case_channels.common_names([*cases.values()])
+        _refuse_masks_as_channels([*cases.values()], names, store)
+    if names is not None:
+        chosen = {mask: case_channels.chosen(files, names) for mask, files in cases.items()}
+        cases, channels = chosen, {files[0]: files for files in chosen.values()}
+    pairs = {s: sorted((cases[mask][0], mask) for mask in some) for s, some in splits.items()}
+    return MaskFiles(pairs, channels, are_beside=True, channel_names=names) if splits else None
 
 
-def _paired_by_name(images: Sequence[Path], masks: Sequence[Path]) -> Pairs:
-    in_folder, by_name, pairs = defaultdict(list), defaultdict(list), dict[Path, Path]()
+def _refuse_masks_as_channels(cases: list[list[Path]], names: list[str], store: Store) -> None:
+    """A second annotation among the inputs would give the answer away."""
+    each = zip(*(case_channels.chosen(files, names) for files in cases), strict=True)
+    for name, files in zip(names, each, strict=True):
+        if _look_like_masks(files, store):
+            raise CoarsefineError(
+                f"{files[0]} looks like a further mask, and not like a channel of the sample. List "
+                f"the channels, as in --channel-names {' '.join(n for n in names if n != name)}."
+            )
+
+
+def _paired_by_name(images: Sequence[Path], masks: Sequence[Path]) -> dict[Path, list[Path]]:
+    """Return each mask's sample. If a folder has one mask, it may have a file for each channel."""
+    in_folder, by_name, pairs, taken = defaultdict(list), defaultdict(list), {}, set[Path]()
     for image in images:
         in_folder[case_folder(image)].append(image)
         by_name[case_folder(image), _bare_name(image)].append(image)
+        if formats.is_series(image):  # Its mask may lie among its slices.
+            in_folder[image].append(image)
+    masks_in = Counter(map(case_folder, masks))
     for mask in masks:
         folder, name = case_folder(mask), _bare_name(mask)
         shorter = (by_name[folder, name[:length]] for length in range(len(name), 0, -1))
         found = next(filter(None, shorter), in_folder[folder])
-        if len(found) != 1 or found[0] in pairs:
+        # A scan may lie there as DICOM too, beside what it was converted to.
+        found = [file for file in found if formats.suffix(file) == formats.suffix(mask)] or found
+        if not found or (len(found) > 1 and masks_in[folder] > 1) or not taken.isdisjoint(found):
             raise CoarsefineError(
                 f"Cannot tell which sample the mask {mask} belongs to, or it has several masks. "
-                "Give each sample one, named as in x.png and x_mask.png. A sample with a file for "
-                "each channel needs images/ with x_0000 and x_0001, and masks/ with x."
+                "Give each sample one, named as in x.png and x_mask.png, or give each case a "
+                "folder with one mask."
             )
-        pairs[found[0]] = mask
-    return sorted(pairs.items())
+        pairs[mask] = found
+        taken.update(found)
+    return pairs
 
 
 def case_folder(file: Path) -> Path:
@@ -238,17 +272,13 @@ def case_folder(file: Path) -> Path:
 
 def _bare_name(file: Path) -> tuple[str, ...]:
     """Return the words and numbers in a file's name, without those that say what it is."""
-    name = _spaced(formats.with_suffix(file, "").name)
+    name = spaced(formats.with_suffix(file, "").name)
     return tuple(re.findall(r"\d+|[^\W\d_]+", IMAGE_WORD.sub("", MASK_WORD.sub("", name))))
-
-
-def _spaced(name: str) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
 def _is_named_as_mask(file: Path, root: Path) -> bool:
     is_in_masks = file.parent.name.lower() in MASK_FOLDERS and root in file.parents[2:]
-    return is_in_masks or bool(MASK_WORD.search(_spaced(formats.with_suffix(file, "").name)))
+    return is_in_masks or is_named_as_mask(file.name)
 
 
 def _look_like_masks(files: Sequence[Path], store: Store) -> bool:
@@ -259,7 +289,7 @@ def _look_like_masks(files: Sequence[Path], store: Store) -> bool:
         verdicts = (verdict for file in some for verdict in _flat_parts(file))
         return next(verdicts, False) and all(verdicts)
 
-    return bool(store.remembered(Key.of_files(some, "whether they are masks"), find))
+    return bool(store.remembered(formats.key_of(some, "whether they are masks"), find))
 
 
 def _flat_parts(file: Path) -> Iterator[bool]:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coarsefine.data.disk_cache import Key
-from coarsefine.data.regions import LazySample, transposed
+from coarsefine.data.regions import WHOLE, LazySample, transposed
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
@@ -39,7 +38,7 @@ class MaskCoding:
         """Return the coding of `files`. The colours of a trained run are kept."""
         if like is not None and (known := colours_of(like)):
             return cls(known)
-        key = Key.of_files(files, "colours")
+        key = formats.key_of(files, "colours")
         return cls(store.remembered(key, lambda: cls._of_files(files).colours))
 
     @classmethod
@@ -69,7 +68,7 @@ class MaskCoding:
             read = lambda parts: np.array(_read(path, colours=False)[parts])  # noqa: E731
             sample: LazySample | None = LazySample(read, cells.shape, cells.dtype)
         else:
-            sample = formats.lazy_sample(path, "none")
+            sample = None if pictures.internal_mask(path) else formats.lazy_sample(path, "none")
         if sample is None or self.colours or sample.shape[0] > 1 or sample.dtype.kind not in "biu":
             return None
         return transposed(sample, range(1, sample.ndim))
@@ -89,6 +88,8 @@ class MaskCoding:
         cells = _read(path, colours=False)
         if cells.dtype.kind == "f":
             cells = _whole_numbers(cells, path)
+        if valid := pictures.internal_mask(path):
+            cells = np.where(valid[WHOLE], cells, np.uint8(VOID))
         if (cells != cells[:1]).any():
             raise CoarsefineError(
                 f"The mask {path} has {len(cells)} channels. Save it with one, of class numbers."

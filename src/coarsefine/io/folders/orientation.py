@@ -3,18 +3,17 @@
 Some labelling tools show an image upright and others as it is stored, and none says so in the mask.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.disk_cache import Key
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
+from coarsefine.grids.level import Grid
 from coarsefine.io import formats
 from coarsefine.io.decoding import decode_all
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.sample_files import Format
-from coarsefine.io.formats import images, pictures
+from coarsefine.io.formats import images
 
 
 def oriented_like_partners(
@@ -23,12 +22,12 @@ def oriented_like_partners(
     """Return the format in which each pair's two files line up, as far as their shapes tell."""
     if options.exif is not None or form.kind not in ("image", "TIFF stack"):
         return form
-    key = Key.of_files([file for pair in pairs for file in pair], "orientations")
+    key = formats.key_of([file for pair in pairs for file in pair], "orientations")
     found = store.remembered(key, lambda: [*decode_all(_fit, pairs, form.largest_bytes)])
     if "upright" in found and "as stored" not in found:
         return form
     if "as stored" in found and "upright" not in found:
-        return replace(form, exif=False)
+        return form.as_stored()
     for (image, partner), fit in zip(pairs, found, strict=True):
         if fit != "alike":
             raise CoarsefineError(
@@ -41,19 +40,18 @@ def oriented_like_partners(
 
 def _fit(pair: tuple[Path, Path]) -> str:
     """Return "alike" for equal tags, or how the shapes agree: "upright", "as stored", "either"."""
-    tags = [formats.orientation(file) for file in pair]
+    headers = [formats.header(file, "none") for file in pair]
+    tags = [header.orientation for header in headers]
     if tags[0] == tags[1]:
         return "alike"
     swaps = [tag in images.TRANSPOSED for tag in tags]
-    first, second = (_is_tall(file) for file in pair)
+    first, second = (_is_tall(header.grid) for header in headers)
     if swaps[0] == swaps[1] or first is None or second is None:
         return "either"
     return "upright" if first == second else "as stored"
 
 
-def _is_tall(file: Path) -> bool | None:
-    """Return whether a file is taller than wide when it is upright, or None for a square."""
-    height, width = (1, 1, *(edge for edge in formats.header(file, "none").grid if edge > 1))[-2:]
-    if pictures.is_transposed(file):
-        height, width = width, height
+def _is_tall(grid: Grid) -> bool | None:
+    """Return whether a grid is taller than wide, or None for a square."""
+    height, width = (1, 1, *(edge for edge in grid if edge > 1))[-2:]
     return None if height == width else bool(height > width)

@@ -72,8 +72,9 @@ def by_stem(folder: Path) -> dict[str, Path]:
         if found.setdefault(stem, file) != file:
             raise CoarsefineError(f"{found[stem]} and {file} have the same name. Keep one of them.")
     if not found:
+        suffixes = (suffix for suffix in formats.SUFFIXES if suffix.startswith("."))
         raise CoarsefineError(
-            f"{folder} holds no files that can be read ({', '.join(sorted(formats.SUFFIXES))}). "
+            f"{folder} holds no files that can be read ({', '.join(sorted(suffixes))}). "
             "Convert them to one of these."
         )
     return found

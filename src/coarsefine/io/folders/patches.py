@@ -10,13 +10,13 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.disk_cache import Key
 from coarsefine.data.patch_size import for_each_axis
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.windows import Region, tiles
+from coarsefine.io import formats
 from coarsefine.io.arrays import hdf5_files, numpy_files
 from coarsefine.io.arrays.naming import RESTORATION_KEYS, by_split
 from coarsefine.io.catalogue import Catalogue, Part
@@ -70,7 +70,7 @@ def find(
             dtype = like.corruption.dtype if like.image_dtype else None
             like = replace(like, input_shape=like.target_shape, image_dtype=dtype, rate=None)
         target_format = Format.common_to(targets, options, like, store)
-    grids = {file: target_format.grid_of(file) for file in targets}
+    grids = {file: target_format.grids[file] for file in targets}
     scale = _scale(all_pairs, input_format, grids, options) if paired else 1
     patch = tuple(
         max(scale, edge - edge % scale) for edge in _patch_size(grids, options.patch_edges, like)
@@ -82,7 +82,7 @@ def find(
             regions = [tiles(grids[file], patch, scale) for file in clean]
 
             def stacked(files: list[Path], form: Format, ratio: int) -> Array:
-                key = Key.of_files(files, "patches", (form.settings, patch, scale, ratio))
+                key = formats.key_of(files, "patches", (form.settings, patch, scale, ratio))
                 size = sum(map(len, regions)) * math.prod(patch) * form.cell_bytes
                 make = partial(_stacked, files, form, regions, [edge // ratio for edge in patch])
                 return store.cached_arrays(key, size, make)[0]
@@ -110,7 +110,7 @@ def _scale(pairs: Pairs, file_format: Format, grids: dict[Path, Grid], options: 
     enlarges = options.task == "super-resolve"
     scale = 1
     for number, (file, target) in enumerate(pairs):
-        grid, target_grid = file_format.grid_of(file), grids[target]
+        grid, target_grid = file_format.grids[file], grids[target]
         if enlarges and number == 0:
             scale = max(1, round(target_grid[0] / grid[0]))
         if tuple(edge * scale for edge in grid) != target_grid:

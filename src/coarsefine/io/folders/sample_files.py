@@ -4,15 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from coarsefine.config.reading import ReadOptions
-from coarsefine.data.disk_cache import Key
-from coarsefine.data.regions import LazySample, excerpts, with_values
-from coarsefine.data.rows import Array, spaced_rows
+from coarsefine.data.regions import WHOLE, LazySample, excerpts
+from coarsefine.data.rows import Array, Slices, spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, warn
 from coarsefine.grids.level import Grid
@@ -38,7 +36,7 @@ class Format:
     axis: str | None
     """Where .npy files have their channels, or what the pages of TIFF files are."""
     grids: dict[Path, Grid]
-    """Each file's size, as its header gives it."""
+    """Each file's size, as `decode` gives it."""
     rate: int | None = None
     """The sample rate of recordings, in Hz."""
     spacings: dict[Path, tuple[float, ...]] = field(default_factory=dict)
@@ -57,6 +55,8 @@ class Format:
     """Whether the band that is marked as transparency is the last channel."""
     exif: bool = True
     """Whether images are turned upright."""
+    orientations: dict[Path, int] = field(default_factory=dict)
+    """The EXIF orientation of each image that is not stored upright."""
 
     @classmethod
     def common_to(
@@ -103,9 +103,10 @@ class Format:
             {} if options.nodata_tags is False else tags,
             other_rates=frozenset(others),
             alpha=alpha,
-            exif=options.exif is not False,
+            orientations={f: h.orientation for f, h in headers.items() if h.orientation != 1},
         )
-        return found if like is None else found._conforming(like, files[0])
+        fitting = found if like is None else found._conforming(like, files[0])
+        return fitting.as_stored() if options.exif is False else fitting
 
     def with_missing_cells(self, nodata: float | None) -> "Format":
         """Return the format that decodes missing cells as NaN, if any are to be expected."""
@@ -118,7 +119,7 @@ class Format:
     def refuse_missing_cells(self) -> None:
         """Refuse files in which a no-data tag marks any cell. A tag of 0 may only be a default."""
         for file, tag in self.tags.items():
-            if tag and np.isnan(as_nan(self.decode(file), tag)).any():
+            if tag and np.isnan(self._marked(self.decode(file), file)).any():
                 raise CoarsefineError(
                     f"{file} has missing cells, of the value {tag:g}, and restoration needs whole "
                     "samples. Fill or crop them, or remove the file."
@@ -161,7 +162,7 @@ class Format:
             return None
         if self.nodata is not None:
             stored = replace(self, nodata=None, dtype=str(self.stored_dtype)).lazy_sample(path)
-            return stored and with_values(stored, partial(self._marked, path=path))
+            return stored and self._lazily_marked(stored, path)
         shape = (self.channels, *self.grids[path])
         sample = formats.lazy_sample(path, self.axis, self.alpha)
         fits = sample and (sample.shape, sample.dtype.name) == (shape, self.dtype)
@@ -173,8 +174,21 @@ class Format:
         return cells if self.nodata is None else self._marked(cells, path)
 
     def _marked(self, cells: Array, path: Path) -> Array:
-        assert self.nodata is not None
-        return as_nan(cells, self.nodata, self.tags.get(path, math.nan))
+        stored = LazySample(cells.__getitem__, cells.shape, cells.dtype)
+        return self._lazily_marked(stored, path)[WHOLE]
+
+    def _lazily_marked(self, stored: LazySample, path: Path) -> LazySample:
+        """Return a file's sample with NaN in its missing cells."""
+        values = [value for value in (self.nodata, self.tags.get(path)) if value is not None]
+        valid = pictures.internal_mask(path) if path in self.tags else None
+
+        def read(parts: Slices) -> Array:
+            cells = as_nan(stored.read(parts), *values)
+            if valid is not None:
+                cells[..., ~valid.read(parts[-2:])] = np.nan
+            return cells
+
+        return LazySample(read, stored.shape, as_nan(np.zeros(1, stored.dtype)).dtype)
 
     def _decode(self, path: Path) -> Array:
         if len(files := self.channel_files.get(path, ())) > 1:
@@ -201,19 +215,17 @@ class Format:
             check_values(cells, path)
         return cells
 
-    def grid_of(self, path: Path) -> Grid:
-        """Return the size that `decode` gives."""
-        if self.kind not in ("image", "TIFF stack"):
-            return self.grids[path]
-        is_swapped = pictures.is_transposed(path)
-        if not self.exif and formats.orientation(path) in images.TRANSPOSED:
-            is_swapped = not is_swapped
-        *depth, height, width = self.grids[path]
-        return (*depth, width, height) if is_swapped else self.grids[path]
+    def as_stored(self) -> "Format":
+        """Return the format that leaves images as their pixels are stored."""
+        turned = (file for file, tag in self.orientations.items() if tag in images.TRANSPOSED)
+        swapped = {file: (*self.grids[file][:-2], *self.grids[file][:-3:-1]) for file in turned}
+        return replace(self, exif=False, grids=self.grids | swapped)
 
     def oriented(self, cells: Array, path: Path) -> Array:
         """Return the upright `cells` of a sample or of its mask, turned back if that is wanted."""
-        return cells if self.exif else images.as_stored(cells, formats.orientation(path))
+        if self.exif or formats.suffix(path) not in pictures.SUFFIXES:
+            return cells
+        return images.as_stored(cells, formats.header(path, "none").orientation)
 
     def _read(self, path: Path, grey: bool) -> Array:
         cells = self.oriented(formats.read(path, self.axis, grey, self.alpha), path)
@@ -282,7 +294,7 @@ def _keeps_alpha(
 
     if asked:
         return True
-    key = Key.of_files(some, "alpha", axis)
+    key = formats.key_of(some, "alpha", axis)
     share = store.remembered(key, lambda: float(np.mean([*map(partial_share, some)])))
     if share > PICTURE:
         warn(
@@ -335,7 +347,9 @@ def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None
 
     if store is None or store.disk is None:
         return find()
-    key = Key.of_files([file for files in groups for file in files], "headers", (axis, len(groups)))
+    key = formats.key_of(
+        [file for files in groups for file in files], "headers", (axis, len(groups))
+    )
     return [
         Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing), *rest)
         for kind, channels, grid, dtype, spacing, *rest in store.remembered(

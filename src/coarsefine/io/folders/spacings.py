@@ -24,7 +24,7 @@ def chosen_spacing(form: Format, asked: Sequence[float] | None) -> Spacing | Non
     if lacking:
         raise CoarsefineError(
             f"{lacking} does not say how large its cells are, so --spacing cannot resample it. "
-            "Leave that out, or save the samples as NIfTI."
+            "Leave that out, or save the samples as NIfTI or OME-TIFF."
         )
     dims = len(next(iter(form.grids.values())))
     if len(asked) not in (1, dims):

@@ -1,4 +1,4 @@
-"""From files to samples. To share one grid, images are resized, and all else is padded."""
+"""From files to samples. To share one grid, images are scaled, and all else is padded."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,17 @@ import numpy as np
 
 from coarsefine.config.reading import ReadOptions
 from coarsefine.data.allocator import Allocator
-from coarsefine.data.disk_cache import Key
 from coarsefine.data.patch_size import WHOLE_CELLS
 from coarsefine.data.regions import LazySample, Sample
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
+from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
+from coarsefine.io.folders.common_grid import enclosing_grid, fitting_note, median_grid
 from coarsefine.io.folders.intensities import choose_scaling
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.spacings import (
@@ -29,9 +30,6 @@ from coarsefine.io.folders.spacings import (
 )
 from coarsefine.io.missing import finite_or_none, nodata_of
 from coarsefine.io.preprocessing import Preprocessing
-
-MAX_PADDING = 8
-"""The common grid may have this many times the cells of the median file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +69,35 @@ class Stacking(Preprocessing):
             raise CoarsefineError(
                 "With --patch, volumes and recordings keep their own sizes. Leave --size out."
             )
+        # Images whose cells have a known size keep it, as volumes do.
+        resizes = form.kind == "image" and (patches or spacing is None or size is not None)
+        keeps_aspect = _keeps_aspect(form, options, has_masks)
+        if like is not None:
+            resizes = form.kind == "image" and not (like.pads and like.image_dtype)
+            keeps_aspect = like.keeps_aspect
         if like is not None and not like.task.spatial:
             grid = tuple(like.input_shape[1:])
-        elif form.kind != "image" and not patches and (like is not None or grid is None):
-            grid = _enclosing(grids, like)
+        elif not resizes and not patches and like is not None:
+            grid = tuple(np.max([*grids.values(), like.input_shape[1:]], 0).tolist())
+        elif not resizes and not patches and grid is None:
+            grid = enclosing_grid(grids.values())
+        elif resizes and grid is None and like is None and not has_masks:
+            grid = median_grid(grids.values()) if len(set(grids.values())) > 1 else None
+        elif grid is None and has_masks and not patches and len(set(grids.values())) > 1:
+            raise CoarsefineError(
+                "The images differ in size, and the run was trained on whole images of one size. "
+                "Score those of each size by themselves, or train with --patch."
+            )
+        if keeps_aspect is None:
+            is_too_large = grid is not None and np.greater([*grids.values()], grid).any()
+            keeps_aspect = size is None and grid is not None and (resizes or bool(is_too_large))
         own_scale, in_units = like.own_scale if like else options.own_scale, options.unit_channels
         if own_scale is None:
             own_scale, in_units = choose_scaling(form, in_units, store or Store())
         stacking = cls(
             grid=grid,
-            resizes=form.kind == "image",
+            resizes=resizes,
+            keeps_aspect=keeps_aspect,
             own_scale=own_scale,
             unit_channels=in_units or (),
             form=form,
@@ -100,10 +117,11 @@ class Stacking(Preprocessing):
     @property
     def settings(self) -> tuple[object, ...]:
         """All that decides a sample, beside its file."""
-        return self.form.settings, self.grid, self.own_scale, [*self.unit_channels], self.spacing
+        fitting = self.grid, self.resizes, self.keeps_aspect, self.spacing
+        return self.form.settings, fitting, self.own_scale, [*self.unit_channels]
 
     def grid_of(self, path: Path) -> Grid:
-        """Return the size of a file's sample, before an image is turned upright."""
+        """Return the size of a file's sample."""
         return self.grid or self.resampled.get(path) or self.form.grids[path]
 
     def fitted(self, cells: Array, path: Path) -> Array:
@@ -130,18 +148,12 @@ class Stacking(Preprocessing):
             example = self.fitted(self.form.decode(first), first)
             shape, dtype = example.shape, example.dtype.newbyteorder("=")
             stacked = allocator.allocate((len(files), *shape), dtype, channels_last=len(shape) > 2)
-            for row, (path, cells) in enumerate(zip(files, self.decoded(files), strict=True)):
-                if cells.shape != shape:
-                    raise CoarsefineError(
-                        f"{path} is {format_shape(cells.shape[1:])}, but {first} is "
-                        f"{format_shape(shape[1:])}. Resize all images as they are read, with "
-                        f"--size {shape[1]} {shape[2]}."
-                    )
+            for row, cells in enumerate(self.decoded(files)):
                 stacked = allocator.widened(stacked, row, cells.dtype)
                 stacked[row] = cells
             return [stacked]
 
-        key = Key.of_files(self.form.files_of(files), "samples", (self.settings, first))
+        key = formats.key_of(self.form.files_of(files), "samples", (self.settings, first))
         return store.cached_arrays(key, self._bytes_of(files), make)[0]
 
     def each_sample(self, files: Sequence[Path], store: Store) -> Sequence[Sample]:
@@ -149,7 +161,7 @@ class Stacking(Preprocessing):
         if lazy := all_or_none(map(self.lazy_sample, files)):
             return lazy
         values = self.form.channels * sum(math.prod(self.grid_of(file)) for file in files)
-        key = Key.of_files(self.form.files_of(files), "cases", self.settings)
+        key = formats.key_of(self.form.files_of(files), "cases", self.settings)
 
         def make(allocator: Allocator) -> list[Array]:
             dtype = "float32" if self.own_scale else self.form.dtype
@@ -169,9 +181,14 @@ class Stacking(Preprocessing):
 
     def described(self, catalogue: Catalogue) -> Catalogue:
         """Return `catalogue` with the facts of how its files are read."""
-        form, fitting = self.form, None
+        form, fitting, notes = self.form, None, [*catalogue.notes]
         if not self.patches and (self.grid is not None or self.resizes):
-            fitting = "resize" if self.resizes else "pad"
+            names = ("letterbox", "shrink") if self.keeps_aspect else ("resize", "pad")
+            fitting = names[0] if self.resizes else names[1]
+        if fitting and self.grid:
+            grids = (form.grids | self.resampled).values()
+            notes += filter(None, [fitting_note(grids, self.grid, fitting)])
+        choices = {"unit_channels": [*self.unit_channels], "resample": self.spacing is not None}
         tag, *other_tags = {form.tags.get(file) for file in form.grids}
         has_one_tag = form.nodata is not None and not other_tags
         return replace(
@@ -186,7 +203,8 @@ class Stacking(Preprocessing):
             padded=self.pads,
             missing=form.nodata is not None,
             nodata=finite_or_none(tag) if has_one_tag else None,
-            choices=catalogue.choices | form.choices | {"unit_channels": [*self.unit_channels]},
+            choices=catalogue.choices | form.choices | choices,
+            notes=notes,
         )
 
     def _bytes_of(self, files: Sequence[Path]) -> int:
@@ -194,7 +212,7 @@ class Stacking(Preprocessing):
         return cell * sum(math.prod(self.grid_of(file)) for file in files)
 
     def _warn_of_cropping(self) -> None:
-        if self.resizes or (grid := self.grid) is None:
+        if self.resizes or self.keeps_aspect or (grid := self.grid) is None:
             return
         grids = self.form.grids | self.resampled
         if larger := [f for f, size in grids.items() if np.greater(size, grid).any()]:
@@ -215,21 +233,18 @@ def _spacing(form: Format, options: ReadOptions, like: Description | None) -> Sp
         # The size counts each file's own cells.
         warn_of_mixed_spacings(form, " --spacing would do that.")
         return next(iter(found)) if len(found := set(form.spacings.values())) == 1 else None
+    if options.resample is False and options.spacing is None:
+        return None
     return chosen_spacing(form, options.spacing)
 
 
-def _enclosing(grids: dict[Path, Grid], like: Description | None) -> Grid:
-    """Return the smallest grid that holds every file, and a trained model's input."""
-    sizes = np.array(list(grids.values()))
-    if like is not None:
-        return tuple(np.maximum(sizes.max(0), like.input_shape[1:]).tolist())
-    grid = tuple(sizes.max(0).tolist())
-    usual = np.median(sizes, 0).astype(int).tolist()
-    if math.prod(grid) > MAX_PADDING * math.prod(usual):
-        file = max(grids, key=lambda path: math.prod(grids[path]))
+def _keeps_aspect(form: Format, options: ReadOptions, has_masks: bool) -> bool | None:
+    """Return the option `keep_aspect`, which is off where it cannot apply."""
+    if not (has_masks or form.kind == "recording"):
+        return options.keep_aspect
+    if options.keep_aspect:
         raise CoarsefineError(
-            f"{file} is {format_shape(grids[file])}, and most files are near "
-            f"{format_shape(usual)}, so padding all to one size would mostly add zeros. Crop or "
-            f"pad with --size {' '.join(map(str, usual))}."
+            "--keep-aspect is for images and volumes that each have a class or a vector. Leave it "
+            "out. Samples with masks keep their own size if --size is left out too."
         )
-    return grid
+    return False

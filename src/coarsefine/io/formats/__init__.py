@@ -1,34 +1,67 @@
 """Files of one sample each: images, volumes and recordings. `FORMATS` has an entry for each."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from coarsefine.data.disk_cache import Key
 from coarsefine.data.regions import LazySample
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
-from coarsefine.io.formats import audio, nifti, npy, ome_zarr, pictures
-from coarsefine.io.formats.common import Decoding, FileFormat, Header, suffix
+from coarsefine.io.formats import audio, common, dicom, npy, ome_zarr, pictures, volumes
+from coarsefine.io.formats.common import Decoding, FileFormat, Header
 
-__all__ = ["suffix"]
-
-FORMATS = (pictures.FORMAT, nifti.FORMAT, audio.FORMAT, npy.FORMAT, ome_zarr.FORMAT)
+FORMATS = (
+    pictures.FORMAT,
+    volumes.FORMAT,
+    audio.FORMAT,
+    npy.FORMAT,
+    ome_zarr.FORMAT,
+    dicom.FORMAT,
+)
 BY_SUFFIX = {one: entry for entry in FORMATS for one in entry.suffixes}
 SUFFIXES = frozenset(BY_SUFFIX)
 
 
+def suffix(path: Path) -> str:
+    """Return the suffix in lower case. DICOM gets one even if its name has none."""
+    if (named := common.suffix(path)) in SUFFIXES:
+        return named
+    if dicom.is_series(path):
+        return volumes.SERIES
+    return dicom.SUFFIXES[0] if dicom.is_file(path) else named
+
+
 def format_of(path: Path) -> FileFormat:
-    return ome_zarr.FORMAT if is_zarr_image(path) else BY_SUFFIX[suffix(path)]
+    return BY_SUFFIX.get(suffix(path), ome_zarr.FORMAT)  # A label map within one has no suffix.
 
 
 def is_zarr_image(path: Path) -> bool:
-    """Return whether `path` is a folder that counts as one file: an OME-Zarr image or label map."""
-    is_named = any(suffix(folder) == ".zarr" for folder in (path, path.parent.parent))
+    """Return whether `path` is an OME-Zarr image or label map."""
+    is_named = any(part.lower().endswith(".zarr") for part in path.parts[-4:])
     return is_named and ome_zarr.is_image(path)
 
 
+is_series = dicom.is_series
+
+
 def is_folder(path: Path) -> bool:
-    return path.is_dir() and not is_zarr_image(path)
+    """Return whether `path` is a folder, other than one that counts as a single sample's file."""
+    return path.is_dir() and not is_zarr_image(path) and not dicom.is_series(path)
+
+
+def with_data_files(samples: Sequence[Path]) -> list[Path]:
+    """Return the samples' paths, and all further files that hold their values."""
+    files = [*samples]
+    for path in samples:
+        if (entry := BY_SUFFIX.get(suffix(path))) and entry.data_files:
+            files += entry.data_files(path)
+    return files
+
+
+def key_of(samples: Sequence[Path], what: str, settings: object = "") -> Key:
+    """Return the cache's key for something that was made from these samples."""
+    return Key.of_files(with_data_files(samples), what, settings)
 
 
 def is_array(path: Path) -> bool:
@@ -37,7 +70,9 @@ def is_array(path: Path) -> bool:
 
 
 def with_suffix(path: Path, new: str) -> Path:
-    return path.with_name(path.name[: len(path.name) - len(suffix(path))] + new)
+    """Replace a format's suffix. The dots in the name of a DICOM series or file start none."""
+    old = named if (named := common.suffix(path)) in SUFFIXES else ""
+    return path.with_name(path.name[: len(path.name) - len(old)] + new)
 
 
 def commonest(files: Iterable[Path]) -> tuple[str, ...]:
@@ -56,11 +91,6 @@ def read(path: Path, axis: str | None, grey: bool = False, alpha: bool = False) 
 
 def lazy_sample(path: Path, axis: str | None, alpha: bool = False) -> LazySample | None:
     return format_of(path).lazy_sample(path, Decoding(axis, alpha=alpha))
-
-
-def orientation(path: Path) -> int:
-    tag = format_of(path).orientation(path)
-    return tag if 1 <= tag <= 8 else 1  # Some cameras write 0.
 
 
 def check_aligned(sample: Path, other: Path, role: str) -> None:
@@ -85,6 +115,6 @@ def lossless_suffixes(source: Path, channels: int, dims: int, dtype: str) -> tup
 
 def write(target: Path, cells: Array, source: Path) -> None:
     """Write a result for `source`, with what that file says about its place in space or time."""
-    writer = BY_SUFFIX[suffix(target)].write
-    assert writer is not None  # `lossless_suffixes` names no other.
+    writer = format_of(source).write
+    assert writer is not None  # A .npy file is written piece by piece.
     writer(target, cells, source)

@@ -48,25 +48,31 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 def header(path: Path) -> Header:
     with opened(path) as image:
-        grid = image.height, image.width
+        channels, dtype = _deep_channels(image, path), "uint16"
+        if not channels:
+            channels = 1 if image.mode in (*GREY_MODES, *DEEP_MODES) else 3
+            dtype = DEEP_MODES.get(image.mode, "uint8")
+        grid, tag = (image.height, image.width), _orientation(image, path)
+        if tag in TRANSPOSED and image.format != "TIFF":  # Pillow has turned a TIFF's size.
+            grid = grid[1], grid[0]
         has_alpha = image.mode in ALPHA_MODES
-        if channels := _deep_channels(image, path):
-            return Header("image", channels, grid, "uint16", has_alpha=has_alpha)
-        channels = 1 if image.mode in (*GREY_MODES, *DEEP_MODES) else 3
-        dtype = DEEP_MODES.get(image.mode, "uint8")
-        return Header("image", channels, grid, dtype, has_alpha=has_alpha)
+        return Header("image", channels, grid, dtype, has_alpha=has_alpha, orientation=tag)
 
 
-def is_transposed(path: Path) -> bool:
-    """Return whether turning the image upright swaps its height and width."""
-    with opened(path) as image:
-        # Pillow gives a TIFF's size as it is when upright.
-        return image.format != "TIFF" and image.getexif().get(ORIENTATION, 1) in TRANSPOSED
+def _orientation(image: Image.Image, path: Path) -> int:
+    # To look for a PNG's tags, Pillow decodes all of it.
+    if image.format == "PNG" and not may_have_tags(path.read_bytes()):
+        return 1
+    return known_orientation(image.getexif().get(ORIENTATION))
 
 
-def orientation(path: Path) -> int:
-    with opened(path) as image:
-        return int(image.getexif().get(ORIENTATION, 1))
+def may_have_tags(content: bytes) -> bool:
+    return any(word in content for word in (b"eXIf", b"exif", b"XML:com.adobe.xmp"))
+
+
+def known_orientation(tag: object) -> int:
+    """Return an EXIF orientation, or 1 for any other value. Some cameras write 0."""
+    return int(tag) if isinstance(tag, int) and 1 <= tag <= 8 else 1
 
 
 def read(path: Path, grey: bool = False, alpha: bool = False) -> Array:

@@ -1,4 +1,4 @@
-"""OME-Zarr images (versions 0.4 and 0.5): a folder that is one sample, with named axes."""
+"""OME-Zarr images (up to version 0.5): a folder that is one sample, with named axes."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,9 @@ from coarsefine.data.rows import Array, Slices, as_tensor
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import box
+from coarsefine.io.formats import tiff
 from coarsefine.io.formats.common import Decoding, FileFormat, Header, check_cells, extra, reading
+from coarsefine.runtime.files import atomic_write
 
 REMEDY = "Copy it again, or save it as OME-Zarr 0.4 or 0.5."
 MILLIMETRES = {
@@ -22,19 +24,36 @@ MILLIMETRES = {
     "micrometer": 1e-3,
     "nanometer": 1e-6,
 }
+AXIS_TYPES = {"c": "channel", "z": "space", "y": "space", "x": "space"}
 COMPARED_CELLS, LARGEST_ERROR = 2**14, 0.1
 """A stored level is used if it differs from block means by under this share of what they drop."""
 
 
 def is_image(path: Path) -> bool:
     """Return whether a folder is one OME-Zarr image or label map."""
-    files = (path / name for name in (".zattrs", "zarr.json"))
-    return any(file.is_file() and b'"multiscales"' in file.read_bytes() for file in files)
+    return _mentions(path, "multiscales") or _mentions(path, "bioformats2raw.layout")
 
 
 def label_maps(path: Path) -> list[Path]:
     """Return the label maps that an image has within it."""
-    return sorted(filter(is_image, (path / "labels").glob("*/")))
+    return sorted(filter(is_image, (_image_group(path) / "labels").glob("*/")))
+
+
+def _mentions(folder: Path, attribute: str) -> bool:
+    files = (folder / name for name in (".zattrs", "zarr.json"))
+    return any(file.is_file() and f'"{attribute}"'.encode() in file.read_bytes() for file in files)
+
+
+def _image_group(path: Path) -> Path:
+    """Return the folder of the image itself. bioformats2raw numbers its images from 0."""
+    if _mentions(path, "multiscales"):
+        return path
+    if _mentions(path, "plate") or is_image(path / "1"):
+        raise CoarsefineError(
+            f"{path} holds several images. Convert one at a time, with bioformats2raw's --series "
+            "and --no-hcs, or copy each image's folder out under a name that ends in .zarr."
+        )
+    return path / "0"
 
 
 def header(path: Path) -> Header:
@@ -53,14 +72,18 @@ def _levels(
 ) -> tuple[list[LazySample], tuple[float, ...] | None]:
     """Return the levels as (channels, *grid), and the finest one's spacing if it has a unit."""
     with reading(path, REMEDY):
-        group = extra("zarr", path).open_group(path, mode="r")
+        group = extra("zarr", path).open_group(_image_group(path), mode="r")
         [pyramid, *_] = group.attrs.get("ome", group.attrs)["multiscales"]
-        axes, stored = pyramid["axes"], pyramid["datasets"][:most]
+        # Before version 0.4 an axis was only a letter, and before 0.3 there were always these five.
+        axes: list[Any] = [
+            {"name": x} if isinstance(x, str) else x for x in pyramid.get("axes", "tczyx")
+        ]
+        stored = pyramid["datasets"][:most]
         arrays = [group[level["path"]] for level in stored]
         shape = arrays[0].shape
         if arrays[0].dtype.kind not in "biuf" or len(axes) != len(shape):
             raise ValueError(f"it holds {arrays[0].dtype} on {len(shape)} axes")
-        kinds = [axis.get("type", "space" if axis["name"] in "zyx" else None) for axis in axes]
+        kinds = [axis.get("type", AXIS_TYPES.get(axis["name"])) for axis in axes]
         scale = np.ones(len(shape))
         for owner in (pyramid, stored[0]):
             for change in owner.get("coordinateTransformations", []):
@@ -114,10 +137,21 @@ def _read_whole(path: Path, decoding: Decoding) -> Array:
     return sample[WHOLE]
 
 
+def _write(target: Path, cells: Array, source: Path) -> None:
+    """Write a TIFF file whose cells cover the same space as those of `source`."""
+    found, sizes = header(source), {}
+    if found.spacing:
+        edges = np.multiply(found.spacing, found.grid) / cells.shape[1:]
+        sizes = dict(zip("XYZ", edges[::-1].tolist(), strict=False))
+    with atomic_write(target) as file:
+        tiff.write(file, cells, [], sizes)
+
+
 FORMAT = FileFormat(
     (".zarr",),
     header=lambda path, _: header(path),
     read=_read_whole,
+    write=_write,
     lazy_sample=lambda path, _: lazy_sample(path),
     result_suffixes=lambda *_: (".tif", ".tiff"),
 )

@@ -16,7 +16,8 @@ import tifffile
 from coarsefine.data.regions import LazySample, transposed
 from coarsefine.data.rows import Array, Slices
 from coarsefine.errors import CoarsefineError, format_shape
-from coarsefine.io.formats import images
+from coarsefine.grids.level import Grid
+from coarsefine.io.formats import images, tiff_place
 from coarsefine.io.formats.common import Header, check_cells, extra, reading
 
 MAGIC = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
@@ -32,9 +33,8 @@ REMEDY = "Save it again, or remove it."
 
 def is_scientific(path: Path) -> bool:
     """Return whether Pillow would read only a part of the file, or nothing."""
-    with reading(path, "Check that it exists and may be read."), path.open("rb") as file:
-        if file.read(4) not in MAGIC:
-            return False
+    if not _is_tiff(path):
+        return False
     with _series(path) as series:
         page, dtype = series.keyframe, series.dtype.name
         band_axes = 1 if page.samplesperpixel > 1 else 0
@@ -54,10 +54,11 @@ def header(path: Path, axis: str | None) -> Header:
         channel, depth = _channel_and_depth_axes(series, path, axis)
         sizes = dict(zip(series.axes, series.shape, strict=True))
         channels = _bands(series.keyframe) if channel == "S" else sizes.get(channel, 1)
-        grid = tuple(sizes[name] for name in f"{depth}YX")
+        tag = images.known_orientation(series.keyframe.tags.valueof(images.ORIENTATION))
+        grid = tuple(sizes[name] for name in depth + ("XY" if tag in images.TRANSPOSED else "YX"))
         check_cells(path, grid)
         kind, has_alpha = "TIFF stack" if depth else "image", channels < sizes.get(channel, 1)
-        return Header(kind, channels, grid, series.dtype.name, has_alpha=has_alpha)
+        return Header(kind, channels, grid, series.dtype.name, has_alpha=has_alpha, orientation=tag)
 
 
 def read(path: Path, axis: str | None, alpha: bool = False) -> Array:
@@ -69,19 +70,59 @@ def read(path: Path, axis: str | None, alpha: bool = False) -> Array:
     return images.upright(cells[:channels] if channel else cells[None], int(orientation))
 
 
-def nodata(path: Path) -> str | None:
-    """Return GDAL's no-data tag, if the file has one."""
-    with reading(path, REMEDY), path.open("rb") as stream:
-        if stream.read(4) not in MAGIC:
-            return None
-        with tifffile.TiffFile(path) as file:
-            text = file.pages.first.tags.valueof(GDAL_NODATA)
-        return None if text is None else str(float(str(text).replace(",", ".")))
-
-
-def orientation(path: Path) -> int:
+def with_tags(found: Header, path: Path) -> Header:
+    """Return a header with what the file says of missing cells and of the size of a cell."""
+    if not _is_tiff(path):
+        return found
     with _series(path) as series:
-        return int(series.keyframe.tags.valueof(images.ORIENTATION, 1))
+        text = series.file.pages.first.tags.valueof(GDAL_NODATA)
+        if text is None and series.mask is not None:
+            text = "nan"
+        nodata = None if text is None else str(float(str(text).replace(",", ".")))
+        sizes, axes = tiff_place.cell_sizes(series.file), "ZYX"[-len(found.grid) :]
+        spacing = tuple(sizes[axis] for axis in axes if axis in sizes and axis in series.axes)
+    return replace(found, nodata=nodata, spacing=spacing if len(spacing) == len(axes) else None)
+
+
+def internal_mask(path: Path) -> LazySample | None:
+    """Return GDAL's mask of the cells that have values, if the file has one."""
+    if not _is_tiff(path):
+        return None
+    with _series(path) as series:
+        if (mask := series.mask) is None:
+            return None
+        return LazySample(partial(_read_mask, path), mask.shape, mask.dtype)
+
+
+def _read_mask(path: Path, parts: Slices) -> Array:
+    with _series(path) as series:
+        if math.prod(series.mask.shape) <= LARGE:
+            return np.asarray(series.mask.asarray()[parts])
+        return np.asarray(extra("zarr", path).open(series.mask.aszarr(), mode="r")[parts])
+
+
+def has_place(path: Path) -> bool:
+    """Return whether the file has coordinates or a size of cell, which a result is to keep."""
+    return _is_tiff(path) and any(place(path, (1, 1)))
+
+
+def place(path: Path, grid: Grid) -> tuple[list[tiff_place.Tag], dict[str, float]]:
+    """Return the GeoTIFF tags and the size of a cell, for the same space on `grid`."""
+    if not _is_tiff(path):
+        return [], {}
+    with _series(path) as series:
+        own = dict(zip(series.axes, series.shape, strict=True))
+        edges = dict(zip("XYZ", grid[::-1], strict=False))
+        ratios = {axis: edge / own[axis] for axis, edge in edges.items() if axis in own}
+        sizes = tiff_place.cell_sizes(series.file)
+        tags = tiff_place.geo_tags(series.file, (ratios["Y"], ratios["X"]))
+    return tags, {axis: sizes[axis] / ratio for axis, ratio in ratios.items() if axis in sizes}
+
+
+def _is_tiff(path: Path) -> bool:
+    """Return whether the content is TIFF, whatever the name says."""
+    with reading(path, "Check that it exists and may be read."), path.open("rb") as file:
+        return file.read(4) in MAGIC
 
 
 def lazy_sample(path: Path, axis: str | None, alpha: bool = False) -> LazySample | None:
@@ -89,9 +130,8 @@ def lazy_sample(path: Path, axis: str | None, alpha: bool = False) -> LazySample
 
     Return None if it is to be decoded whole: it is small, is no plain array, or zarr is missing.
     """
-    with path.open("rb") as file:
-        if file.read(4) not in MAGIC or find_spec("zarr") is None:
-            return None
+    if not _is_tiff(path) or find_spec("zarr") is None:
+        return None
     with _series(path) as series:
         page = series.keyframe
         is_upright = page.tags.valueof(images.ORIENTATION, 1) == 1
@@ -122,43 +162,58 @@ def _read_region(path: Path, parts: Slices) -> Array:
 def _as_zarr(path: Path, process: int, changed: int) -> Any:
     """Return the first level as a Zarr array, which opens the file for each read."""
     with tifffile.TiffFile(path) as file:
-        series = next((one for one in file.series if not one.keyframe.is_reduced), file.series[0])
-        store = series.aszarr(level=0)
+        store = _images(file)[0].aszarr(level=0)
     return extra("zarr", path).open(store, mode="r")
 
 
-def write(file: IO[bytes], cells: Array) -> None:
-    if len(cells) == 3 and cells.ndim == 3:
-        tifffile.imwrite(file, np.moveaxis(cells, 0, -1), photometric="rgb")
-    else:
-        axes = "CZYX" if cells.ndim == 4 else "CYX"
-        tifffile.imwrite(file, cells, photometric="minisblack", metadata={"axes": axes})
+def write(
+    file: IO[bytes], cells: Array, geo_tags: list[tiff_place.Tag], cell_sizes: dict[str, float]
+) -> None:
+    """Write (channels, *grid), as OME-TIFF if there are `cell_sizes`."""
+    axes = "CZYX" if cells.ndim == 4 else "CYX"
+    options: dict[str, Any] = {"photometric": "minisblack"}
+    if cells.ndim == 3 and len(cells) == 3:
+        cells, axes, options = np.moveaxis(cells, 0, -1), "YXS", {"photometric": "rgb"}
+    elif cells.ndim == 3 and len(cells) > 1 and geo_tags:  # GDAL takes pages for separate images.
+        axes, options["planarconfig"] = "SYX", "separate"
+    metadata = {"axes": axes, **tiff_place.ome_metadata(cell_sizes)}
+    tifffile.imwrite(
+        file, cells, ome=bool(cell_sizes), metadata=metadata, extratags=geo_tags, **options
+    )
 
 
 @contextmanager
 def _series(path: Path) -> Iterator[Any]:
-    """Open the one array in the file. Thumbnails and the levels of a pyramid do not count."""
+    """Open the one array in the file."""
     with reading(path, REMEDY), tifffile.TiffFile(path) as file:
-        first, *others = [one for one in file.series if not one.keyframe.is_reduced] or file.series
+        first, *others = _images(file)
         if others:
             raise CoarsefineError(
                 f"{path} holds {1 + len(others)} separate images, such as "
                 f"{format_shape(first.shape)} and {format_shape(others[0].shape)}. Save them as "
                 "one stack, or each in a file of its own."
             )
-        yield _Squeezed(first)
+        yield _Squeezed(first, file)
+
+
+def _images(file: Any) -> list[Any]:
+    """Return a file's series, without thumbnails, the levels of a pyramid and GDAL's masks."""
+    whole = [one for one in file.series if not (one.keyframe.is_reduced or one.keyframe.is_mask)]
+    return whole or list(file.series)
 
 
 class _Squeezed:
     """A series without its axes of length one."""
 
-    def __init__(self, series: Any) -> None:
+    def __init__(self, series: Any, file: Any) -> None:
         kept = [n for n, name in enumerate(series.axes) if series.shape[n] > 1 or name in "YX"]
         self.shape, self.stored_shape = tuple(series.shape[n] for n in kept), series.shape
         # Each unnamed axis needs a letter of its own.
         self.axes = "".join(series.axes[n] for n in kept).replace("QQ", "QI")
         self.places = dict(zip(self.axes, kept, strict=True))
         """Where each axis is in the stored shape."""
+        masks = (one.keyframe for one in file.series if one.keyframe.is_mask)
+        self.file, self.mask = file, next((m for m in masks if not m.is_reduced), None)
         self.is_ome = series.kind == "ome"
         self.keyframe, self.dtype = series.keyframe, series.dtype
         self.asarray = lambda: series.asarray().reshape(self.shape)

@@ -5,7 +5,8 @@ from os.path import isfile, normpath
 from pathlib import Path
 
 from coarsefine.io import formats
-from coarsefine.io.paths import all_files, normalised
+from coarsefine.io.folders.case_channels import MOST_CHANNELS
+from coarsefine.io.paths import all_files, is_named_as_mask, normalised
 
 
 class FileIndex:
@@ -17,9 +18,11 @@ class FileIndex:
         self._by_name: dict[str, list[tuple[list[str], Path]]] = defaultdict(list)
         self._by_folder_and_name: dict[str, list[tuple[list[str], Path]]] = defaultdict(list)
         """A second index, since thousands of folders may each hold an image.png."""
-        for file in self.files:
+        self.cases = _case_folders(root, self.files)
+        """The scans in each folder that may be one case, which a cell may name too."""
+        for file in (*self.files, *self.cases):
             inner = file.relative_to(root)
-            for variant in (inner, formats.with_suffix(inner, "")):
+            for variant in dict.fromkeys((inner, formats.with_suffix(inner, ""))):
                 parts = [normalised(part) for part in variant.parts]
                 self._by_name[parts[-1].casefold()].append((parts, file))
                 self._by_folder_and_name["/".join(parts[-2:]).casefold()].append((parts, file))
@@ -44,4 +47,19 @@ class FileIndex:
         is_path = formats.suffix(Path(parts[-1])) in formats.SUFFIXES and len(parts) > 1
         if is_path and isfile(direct := normpath(self.root / cell.replace("\\", "/"))):  # noqa: PTH113
             return [Path(direct)]
-        return scores[max(scores)] if scores else []
+        best = scores[max(scores)] if scores else []
+        return [file for file in best if file not in self.cases] or best
+
+
+def _case_folders(root: Path, files: list[Path]) -> dict[Path, list[Path]]:
+    """Return the folders below `root` whose few scans all lie side by side, without any masks."""
+    below = defaultdict(list)
+    for file in files:
+        if formats.format_of(file).holds_scans and not is_named_as_mask(file.name):
+            for folder in file.relative_to(root).parents[:-1]:
+                below[root / folder].append(file)
+    return {
+        folder: scans
+        for folder, scans in below.items()
+        if len(scans) <= MOST_CHANNELS and len({scan.parent for scan in scans}) == 1
+    }

@@ -15,7 +15,7 @@ from coarsefine.io import formats
 from coarsefine.io.arrays.naming import split_of
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
-from coarsefine.io.folders import class_folders
+from coarsefine.io.folders import case_channels, class_folders
 from coarsefine.io.folders.mask_layouts import MASK_FOLDERS, has_folder
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
@@ -39,9 +39,15 @@ def find(
         raise CoarsefineError("--ignore-index is not for tables. Remove the unlabelled rows.")
     files = [_file_of(table, row, index) for table in tables for row in table.rows]
     _refuse_repeats(tables, files)
-    if len(files) < len(index.files) and like is None:
-        unlisted = min(set(index.files) - set(files), default=None)
-        warn(f"{len(index.files) - len(files):,} files are in no row, such as {unlisted}.")
+    cases = [index.cases.get(file, [file]) for file in files]
+    if like is None and (unlisted := set(index.files).difference(*cases)):
+        warn(f"{len(unlisted):,} files are in no row, such as {min(unlisted)}.")
+    names = options.channel_names
+    if names is None and any(len(case) > 1 for case in cases):
+        names = case_channels.common_names(cases)
+    if names is not None:
+        cases = [case_channels.chosen(case, names) for case in cases]
+    files, channels = [case[0] for case in cases], {case[0]: case for case in cases if names}
     targets = table_targets.read(tables, options, like)
     splits = np.array(
         [_split_of_row(table, row, len(tables) > 1) for table in tables for row in table.rows]
@@ -49,7 +55,7 @@ def find(
     is_one_class = bool(targets.classes) and targets.task is None
     if targets.classes and is_one_class and like is None and "train" in splits:
         _refuse_untrained(targets.classes, targets.values[splits == "train"], tables[0].path)
-    form = Format.common_to(files, options, like, store)
+    form = Format.common_to(files, options, like, store, channels)
     stacking = Stacking.common_to(form, options, like, store)
     groups = _groups(tables, options.group)
     parts = {}
@@ -62,6 +68,7 @@ def find(
             parts[split] = replace(parts[split], groups=groups[rows])
     kind = targets.task or ("classify" if targets.classes else "regress")
     catalogue = Catalogue("a table of files", parts, kind, targets.classes)
+    catalogue = case_channels.recorded(catalogue, names)
     return stacking.described(replace(catalogue, target_names=targets.columns))
 
 

@@ -36,6 +36,8 @@ def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
         )
     for older in range(version, CHECKPOINT_VERSION):
         MIGRATIONS[older](state, path.parent)
+    # Release 0.2.0 read no size of cell from a TIFF, and kept a class 0 that no label had.
+    state["run"]["options"] = {"resample": False, "first_label": 0} | state["run"]["options"]
     return state
 
 
