@@ -38,6 +38,7 @@ BENCHMARKS = {
     "diffusion": Benchmark("diffusion", "the diffusion example's loss at equal time, by method"),
     "around": Benchmark("around_training", "starting, predicting and evaluating (needs monai)"),
     "large-samples": Benchmark("large_samples", "memory and start-up on huge data (needs Linux)"),
+    "small-files": Benchmark("small_files", "reading many small files, against bare decoders"),
     "papers": Benchmark("papers", "time to a target, for each paper's method"),
     "information": Benchmark("information", "what the simulated boxes hold at each resolution"),
     "ranks": Benchmark("parallel.ranks", "model fusion on one rank and on two", 2),

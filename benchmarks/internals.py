@@ -30,9 +30,11 @@ from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import open_cases
 from coarsefine.data.columns import SampleList
+from coarsefine.data.store import Store
 from coarsefine.grids.level import coarsened
 from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import at_level
+from coarsefine.io.loading import load as load_data
 from coarsefine.models import build as build_model
 from coarsefine.models.cosmoflow import MLPerfCosmoFlow
 from coarsefine.models.resnet import ResNet, layer_sizes

@@ -33,6 +33,8 @@ SPARE_DISK = 0.1
 """The share of the disk's free space that an entry must leave."""
 
 Make = Callable[[Allocator], Sequence[Array]]
+FileState = tuple[str, str]
+"""A file's absolute path, and what changes whenever its content does."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,13 @@ class Key:
     """The paths that the user gave for the data, such as a table's. Clearing those removes it."""
 
     @classmethod
-    def of_files(cls, files: Sequence[Path], what: str, settings: object = "") -> "Key":
-        files = [one for file in files for one in _with_contents(file)]
-        folders = {folder: folder.resolve() for folder in {file.parent for file in files}}
-        paths = [f"{folders[file.parent]}{os.sep}{file.name}" for file in files]
-        # A copy may keep a file's size and its time of modification, but not its time of change.
-        states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
+    def of_files(cls, files: Sequence[FileState], what: str, settings: object = "") -> "Key":
+        paths, states = [file[0] for file in files], [file[1] for file in files]
         return cls(
             os.path.commonpath([min(paths), max(paths)]),
             what,
             _digest(["\0".join(paths), settings]),
-            _digest(np.array(states)),
+            _digest(" ".join(states)),
         )
 
     def given(self, *settings: object) -> "Key":
@@ -245,12 +243,6 @@ def _entry_in(folder: Path) -> Entry | None:
             return None
         source, what, paths, is_usable = "(unfinished)", "is being made, or is damaged", [], False
     return Entry(folder, source, what, size, used, paths, is_usable)
-
-
-def _with_contents(path: Path) -> list[Path]:
-    """Return a file, or a Zarr folder with all that is in it."""
-    is_zarr = ".zarr" in str(path).lower()
-    return [path, *sorted(path.rglob("*"))] if is_zarr else [path]
 
 
 def _digest(value: object) -> str:

@@ -1,7 +1,7 @@
 """The samples that a reader found in some files, before they are decoded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from coarsefine.data.columns import Column, stacked
@@ -47,6 +47,8 @@ class Part:
     """Each sample's value in the column or array that the option `group` names."""
     cases: Array | None = None
     """Each sample's folder, if the files lie in a folder for each patient or other case."""
+    decoded: dict[Path, Array] = field(default_factory=dict, repr=False)
+    """Files that the reader has decoded already. They are dropped once the splits are loaded."""
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from contextlib import closing
+from itertools import accumulate, chain
+from pathlib import Path
 from typing import TypeVar
 
+import loky
 import numpy as np
 from numpy.typing import DTypeLike
 
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.rows import Array
+from coarsefine.io import small_pictures
 from coarsefine.io.formats import images
 from coarsefine.runtime.threads import map_ahead, threads_for
 
@@ -17,6 +21,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 TASK_BYTES, MOST_IN_A_TASK = 2**21, 64
 """A thread is given several small files at a time."""
+LOOKED_AT, FILES_IN_A_TASK = 8, 256
+MANY_FILES = 8192
+"""More small pictures than this repay the start of worker processes."""
 
 
 def decode_all(decode: Callable[[T], R], files: Sequence[T], largest_bytes: int) -> Iterator[R]:
@@ -27,6 +34,28 @@ def decode_all(decode: Callable[[T], R], files: Sequence[T], largest_bytes: int)
     with images.pillow_set_up():
         for done in map_ahead(lambda some: [*map(decode, some)], tasks, threads_for(largest_bytes)):
             yield from done
+
+
+def decode_small(files: Sequence[Path], most_bytes: int) -> dict[Path, Array]:
+    """Return the small, plain pictures among `files`, channels first, up to about `most_bytes`."""
+    decoded: dict[Path, Array] = {}
+    paths, workers = [*map(str, files)], threads_for(1)
+    if not any(small_pictures.decode(paths[:: len(paths) // LOOKED_AT + 1])):
+        return decoded
+    starts = range(0, len(paths), FILES_IN_A_TASK)
+    tasks = (paths[start : start + FILES_IN_A_TASK] for start in starts)
+    pool = loky.ProcessPoolExecutor(workers) if workers > 1 and len(paths) > MANY_FILES else None
+    with images.pillow_set_up():
+        results = map_ahead(small_pictures.decode, tasks, 2 * workers if pool else workers, pool)
+        with closing(results):
+            for file, picture in zip(files, chain.from_iterable(results), strict=True):
+                if picture is not None:
+                    height, width, channels, values = picture
+                    shape, strides = (channels, height, width), (1, width * channels, channels)
+                    decoded[file] = np.ndarray(shape, np.uint8, values, 0, strides)
+                    if (most_bytes := most_bytes - len(values)) < 0:
+                        break
+    return decoded
 
 
 def all_or_none(found: Iterable[T | None]) -> list[T]:

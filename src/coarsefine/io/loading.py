@@ -38,9 +38,10 @@ from coarsefine.io import formats, layouts
 from coarsefine.io.catalogue import Catalogue, Pair, Split, spatial_axes, stacked_pair
 from coarsefine.io.classes import mask_values_of, read_classes
 from coarsefine.io.description import Description
+from coarsefine.io.keys import key_of, one_look_at_each_file
 from coarsefine.io.labels import MAX_GREY_LEVELS
 from coarsefine.io.missing import finite_or_none, has_recurring_nan
-from coarsefine.io.paths import all_files
+from coarsefine.io.paths import all_files, one_listing
 from coarsefine.io.read_settings import DEFAULT_CHOICES
 from coarsefine.io.splits import Division, Splitter
 from coarsefine.tasks.choice import infer_kind
@@ -97,7 +98,7 @@ def load(
     path: Path, options: ReadOptions, store: Store, earlier: EarlierSplit | None = None
 ) -> Loaded:
     """Read the data at `path`, split it, and work out its task and scaling."""
-    with each_warning_once():
+    with each_warning_once(), one_look_at_each_file():
         try:
             return _load(path, options, store, earlier)
         except NotFiniteError as error:
@@ -138,8 +139,9 @@ def open_splitter(
     data_paths = tuple(str(one.expanduser().resolve()) for one in named)
     if store.disk is not None:
         store.disk.data_paths = data_paths
-    catalogue = layouts.find(path, options, store, like)
-    key = replace(_key(path, options, catalogue), data_paths=data_paths)
+    with one_listing():
+        catalogue = layouts.find(path, options, store, like)
+        key = replace(_key(path, options, catalogue), data_paths=data_paths)
     return Splitter(catalogue, options, store, key)
 
 
@@ -150,7 +152,17 @@ def _load(path: Path, options: ReadOptions, store: Store, earlier: EarlierSplit 
     _check_task(splitter.catalogue, options, path)
     record = None if earlier is None else earlier.record(splitter)
     if record is not None and earlier is not None and earlier.is_resumed:
-        return _decoded(path, splitter, splitter.divide_again(record), store)
+        loaded = _decoded(path, splitter, splitter.divide_again(record), store)
+    else:
+        loaded = _newly_divided(path, splitter, record, store)
+    for part in parts.values():
+        part.decoded.clear()
+    return loaded
+
+
+def _newly_divided(
+    path: Path, splitter: Splitter, record: SplitRecord | None, store: Store
+) -> Loaded:
     needed_rows: list[int] = []
     while True:
         # Which classes a mask has is known only once it is decoded, so a split may take two draws.
@@ -234,9 +246,10 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
 
 def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
     """Return a key of each split's samples in their order, and of all that decides their values."""
-    files = [path]
+    files, listed = [path], {file for part in catalogue.parts.values() for file in part.files or ()}
     if path.is_dir():  # A run's own folder may lie within the data's.
-        files = [f for f in all_files(path) if f.exists() and not RUN_FILE.fullmatch(f.name)]
+        files = [f for f in all_files(path) if f not in listed and not RUN_FILE.fullmatch(f.name)]
+        files = [*filter(Path.exists, files)]
     if options.targets is not None:
         files.append(Path(options.targets).expanduser())
     facts = values_of(catalogue)
@@ -249,7 +262,7 @@ def _key(path: Path, options: ReadOptions, catalogue: Catalogue) -> Key:
         files += part_files
     given = {k: v for k, v in values_of(options).items() if k not in COUNTED_BY_OUTCOME}
     given["targets"] = options.targets is not None
-    key = formats.key_of(files, "samples", (samples, facts, given, finite_or_none(options.nodata)))
+    key = key_of(files, "samples", (samples, facts, given, finite_or_none(options.nodata)))
     return replace(key, source=str(path.resolve()))
 
 

@@ -1,10 +1,13 @@
 """Listing the files and splits in a folder."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.io import formats
@@ -48,26 +51,63 @@ def normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+class _Listing(NamedTuple):
+    entries: list[Path]
+    folders: set[Path]
+    """Those entries that are folders or links to one, though they may count as a sample's file."""
+    broken_links: list[Path]
+
+
+_listings: ContextVar[dict[Path, _Listing] | None] = ContextVar("listings", default=None)
+
+
+@contextmanager
+def one_listing() -> Iterator[None]:
+    """List each folder only once, however many readers look at it."""
+    token = _listings.set({})
+    try:
+        yield
+    finally:
+        _listings.reset(token)
+
+
+def _listing(folder: Path) -> _Listing:
+    if (known := _listings.get()) is None:
+        known = {}
+    if folder not in known:
+        try:
+            with os.scandir(folder) as scan:
+                found = [one for one in scan if not one.name.startswith((".", "__MACOSX"))]
+            found.sort(key=lambda one: normalised(one.name))
+            paths = [folder / one.name for one in found]
+            others = [
+                (one, path) for one, path in zip(found, paths, strict=True) if not one.is_file()
+            ]
+            folders = {path for one, path in others if one.is_dir()}
+        except OSError as error:
+            raise CoarsefineError(
+                f"Cannot list {folder}: {error.strerror}. Check the path and its permissions."
+            ) from error
+        broken = [path for one, path in others if one.is_symlink() and not path.exists()]
+        known[folder] = _Listing(paths, folders, broken)
+    return known[folder]
+
+
 def entries(folder: Path) -> list[Path]:
     """Return a folder's contents in order, without hidden files and __MACOSX."""
-    try:
-        found = [p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX"))]
-    except OSError as error:
-        raise CoarsefineError(
-            f"Cannot list {folder}: {error.strerror}. Check the path and its permissions."
-        ) from error
-    return sorted(found, key=lambda path: normalised(path.name))
+    return [*_listing(folder).entries]
 
 
 def subfolders(folder: Path) -> list[Path]:
-    found = entries(folder)
-    for path in found:
-        if not path.suffix and path.is_symlink() and not path.exists():
+    listing = _listing(folder)
+    for path in listing.broken_links:
+        if not path.suffix:
             raise CoarsefineError(
                 f"{path} is a link to {path.readlink()}, which does not exist. Mount that, or "
                 "remove the link."
             )
-    return [path for path in found if formats.is_folder(path)]
+    found = filter(formats.is_folder, listing.folders)
+    return sorted(found, key=lambda path: normalised(path.name))
 
 
 def all_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
@@ -75,9 +115,13 @@ def all_files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Pa
     real = folder.resolve()
     if any(walked.is_relative_to(real) for walked in ancestors):
         return []
+    if not (listing := _listing(folder)).folders:
+        return [*listing.entries]
     files = []
-    for path in entries(folder):
-        if formats.is_folder(path):
+    for path in listing.entries:
+        if path not in listing.folders:
+            files.append(path)
+        elif formats.is_folder(path):
             files += all_files(path, ancestors | {real})
         else:
             files += _with_volumes_inside(path) if formats.is_series(path) else [path]
@@ -93,13 +137,17 @@ def _with_volumes_inside(series: Path) -> list[Path]:
 def sample_files(folder: Path, suffixes: Collection[str] | None = None) -> list[Path]:
     """Return the files with these suffixes, or else those of the folder's commonest format."""
     files = all_files(folder)
-    suffixes = suffixes or formats.commonest(files)
-    return [file for file in files if formats.suffix(file) in suffixes]
+    own = [*map(formats.suffix, files)]
+    suffixes = suffixes or formats.commonest(own)
+    return [file for file, suffix in zip(files, own, strict=True) if suffix in suffixes]
 
 
 def warn_of_unread(root: Path, read: Iterable[Path]) -> None:
-    used = set(formats.with_data_files([*read]))
+    used = set(read)
     left = [f for f in all_files(root) if f not in used and formats.suffix(f) not in NOTE_SUFFIXES]
+    if left:
+        used = {file for sample in used for file in formats.data_files(sample)}
+        left = [file for file in left if file not in used]
     if left:
         cause = about_unread(left) or (
             "Their format is not supported, or they lie outside the splits and the labelled "

@@ -10,6 +10,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data import fingerprints
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import SplitRecord
+from coarsefine.data.regions import Sample
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, check_choice, warn
@@ -17,6 +18,7 @@ from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.decoding import decode_all
 from coarsefine.io.groups import groups_of, inferred_groups, joined, whole_groups
+from coarsefine.io.keys import key_of
 
 COMPRESSION = 8
 """About how many times larger a sample is than its file."""
@@ -46,7 +48,7 @@ class Splitter:
             part = self.catalogue.parts[split]
             key = self.key.part(f"fingerprints of {split}")
             if part.arrays is None:  # No option changes those of files.
-                key = formats.key_of(part.files or (), "fingerprints")
+                key = key_of(part.files or (), "fingerprints")
             key = key.given(hashed_values)
             [found] = self._store.cached_arrays(
                 key, 8 * part.count, lambda _: [_fingerprints_of(part, hashed_values)]
@@ -217,8 +219,12 @@ def _fingerprints_of(part: Part, hashed_values: int) -> Array:
     assert part.files is not None
 
     def of_file(file: Path) -> int:
-        sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
+        sample: Sample | None = part.decoded.get(file)
+        if sample is None:
+            sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
         return fingerprints.of_sample(sample, hashed_values)
 
+    if 2 * len(part.decoded) > part.count and part.files[-1] in part.decoded:
+        return np.fromiter(map(of_file, part.files), np.uint64)
     largest = COMPRESSION * max(file.stat().st_size for file in part.files) or 1
     return np.fromiter(decode_all(of_file, part.files, largest), np.uint64)

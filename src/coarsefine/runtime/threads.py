@@ -2,8 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,10 +18,12 @@ def threads_for(item_bytes: int) -> int:
     return max(1, min(cores or 1, MOST_THREADS, BYTES_AT_ONCE // max(1, item_bytes)))
 
 
-def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Yield each item's result in order, while `threads` work on the next few."""
+def map_ahead(
+    work: Callable[[T], R], items: Iterable[T], threads: int, pool: Executor | None = None
+) -> Generator[R, None, None]:
+    """Yield each item's result in order, while `threads`, or a `pool`, work on the next few."""
     pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    pool = pool or ThreadPoolExecutor(threads)
     try:
         for item in items:
             pending.append(pool.submit(work, item))
@@ -30,4 +32,6 @@ def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int) -> Itera
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in pending:
+            future.cancel()
+        pool.shutdown()

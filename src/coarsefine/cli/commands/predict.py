@@ -67,7 +67,7 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
         results = predicting.of_files(files, stacking)
     check_free([out], files, overwrite)
     are_labels = task.has_label_maps and not all_classes
-    if are_labels or (data.first_label and suffix == ".npy" and not all_classes):
+    if are_labels:
         results = (_as_in_masks(labels, data) for labels in results)
     if task.spatial and not are_labels and data.channel_axis == "last":
         results = (np.moveaxis(field, 0, -1) for field in results)
@@ -77,12 +77,7 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
             file.write(text.encode(errors="backslashreplace"))
         else:
             count = None if inputs.holds_arrays(path) and not is_stacked else len(names)
-            _write_array(
-                file,
-                results,
-                count,
-                np.dtype(np.int64) if task.labelled and not all_classes else None,
-            )
+            _write_array(file, results, count, np.dtype(np.int64) if are_labels else None)
     return len(names)
 
 

@@ -17,13 +17,13 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.rows import Array, LazyArray, Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, describe, format_shape
-from coarsefine.io import formats
 from coarsefine.io.arrays import naming
 from coarsefine.io.arrays.pairs import catalogue_of
 from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.decoding import decode_all
 from coarsefine.io.description import Description
 from coarsefine.io.formats.common import extra, reading
+from coarsefine.io.keys import key_of
 from coarsefine.io.limits import RECORD_BYTES, check_limit
 from coarsefine.io.paths import all_files, warn_of_unread
 
@@ -122,7 +122,7 @@ def _targets(files: list[Path], shape: tuple[int, ...], store: Store) -> Array:
                 )
         return found
 
-    return np.array(store.remembered(formats.key_of(files, "targets"), read_all), np.float32)
+    return np.array(store.remembered(key_of(files, "targets"), read_all), np.float32)
 
 
 def _read(path: Path, shape: tuple[int, ...] | None = None) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ MOST_CHANNELS = 16
 
 def names_of(files: Sequence[Path]) -> list[str]:
     """Return the words in the name of each of a case's files that not all of them have."""
-    words = [re.split(r"[_. -]+", formats.with_suffix(file, "").name.lower()) for file in files]
+    words = [re.split(r"[_. -]+", formats.stem(file).lower()) for file in files]
     shared = set(words[0]).intersection(*words)
     return ["_".join(word for word in some if word not in shared) or some[-1] for some in words]
 
@@ -37,7 +37,7 @@ def chosen(files: Sequence[Path], names: Sequence[str]) -> list[Path]:
 def case_name(file: Path, name: Path) -> Path:
     """Return the name of a case's result, from a channel's file and its `name` within the data."""
     case = name.parent if name.parent.name else Path(file.resolve().parent.name)
-    return case.with_name(case.name + name.name.removeprefix(formats.with_suffix(name, "").name))
+    return case.with_name(case.name + name.name.removeprefix(formats.stem(name)))
 
 
 def recorded(catalogue: Catalogue, names: list[str] | None) -> Catalogue:

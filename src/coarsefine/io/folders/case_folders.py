@@ -29,7 +29,7 @@ def why_cases(folders: Mapping[str, Sequence[Path]]) -> str | None:
     listings = {frozenset(file.name for file in files) for files in folders.values()}
     if len(listings) == 1 and len(names := listings.pop()) <= MOST_FILES_OF_A_CASE:
         # Samples that are only numbered have the same names in every class.
-        kinds = {re.sub(r"\d+", "", formats.with_suffix(Path(name), "").name) for name in names}
+        kinds = {re.sub(r"\d+", "", formats.stem(Path(name))) for name in names}
         if len(kinds) > 1 or len(names) == 1:
             return f"each holds {', '.join(sorted(names))}"
     has_few_files = len(folders) > median(map(len, folders.values()))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain
+from os.path import dirname
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ def find(
     if not root.is_dir():
         return None
     folders = split_folders(root)
-    suffixes = formats.commonest(all_files(root))
+    suffixes = formats.commonest(map(formats.suffix, all_files(root)))
     splits = {split: _classes(folder, suffixes) for split, folder in folders.items()}
     if not any(splits.values()):
         return None
@@ -90,7 +91,7 @@ def find(
         files = [file for members in classes.values() for file in members]
         labels = np.repeat([names.index(n) for n in classes], [len(m) for m in classes.values()])
         part = stacking.part(files, labels, store, classes=True)
-        has_several = all(len({file.parent for file in some}) > 1 for some in classes.values())
+        has_several = all(len({dirname(file) for file in some}) > 1 for some in classes.values())  # noqa: PTH120
         cases = case_of_each([file.parent for file in files], skipped=1) if has_several else None
         parts[split] = replace(part, cases=cases)
     choices = {"masks_beside": bool(masks)}

@@ -69,7 +69,7 @@ def channel_files(files: Sequence[Path]) -> dict[Path, list[Path]] | None:
     """Return the files of each case, under its first, if all are named as in case_7_0000."""
     cases: dict[Path, dict[int, Path]] = defaultdict(dict)
     for file in files:
-        if not (match := CHANNEL.fullmatch(formats.with_suffix(file, "").name)):
+        if not (match := CHANNEL.fullmatch(formats.stem(file))):
             return None
         cases[file.with_name(match[1])][int(match[2])] = file
     count = 1 + max(map(max, cases.values()))
@@ -83,6 +83,6 @@ def channel_files(files: Sequence[Path]) -> dict[Path, list[Path]] | None:
 
 def case_path(file: Path) -> Path:
     """Return the path of a channel file without its channel's number."""
-    name = formats.with_suffix(file, "").name
+    name = formats.stem(file)
     match = CHANNEL.fullmatch(name)
     return file.with_name(match[1] + file.name[len(name) :]) if match else file

@@ -8,8 +8,8 @@ import numpy as np
 from coarsefine.data.rows import spaced_rows
 from coarsefine.data.store import Store
 from coarsefine.errors import warn
-from coarsefine.io import formats
 from coarsefine.io.folders.sample_files import Format
+from coarsefine.io.keys import key_of
 
 CHECKED_FILES = 32
 MAX_SCALE_RATIO = 5
@@ -29,7 +29,7 @@ def choose_scaling(
         return False, []
     files = list(form.grids)
     some = [files[row] for row in spaced_rows(len(files), CHECKED_FILES)]
-    key = formats.key_of(form.files_of(some), "scales", form.settings)
+    key = key_of(form.files_of(some), "scales", form.settings)
     found = np.array(store.remembered(key, lambda: [_statistics(form, file) for file in some]))
     stds, has_air = found[:, 0], found[:, 1].any(0)
     spared = sorted({*(unit_channels or ()), *np.flatnonzero(has_air).tolist()})

@@ -30,6 +30,7 @@ from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.formats import pictures
+from coarsefine.io.keys import key_of
 from coarsefine.io.paths import warn_of_unread
 from coarsefine.io.preprocessing import pad_or_crop
 from coarsefine.tasks.label_values import VOID
@@ -64,6 +65,7 @@ def find(
             len(pairs),
             lambda rows: reader.split([pairs[row] for row in rows]),
             files=[image for image, _ in pairs],
+            decoded=form.decoded,
             cases=case_of_each([case_folder(image) for image, _ in pairs]),
         )
 
@@ -146,7 +148,7 @@ class _Reader:
     def _cached(self, pairs: Pairs, what: str, size: int, make: Make) -> list[Array]:
         """Return the arrays from `make` but for its last, which has each mask's `_max_label`."""
         files = [file for pair in pairs for file in pair]
-        key = formats.key_of(files, what, (self.stacking.settings, self.coding))
+        key = key_of(files, what, (self.stacking.settings, self.coding))
         *arrays, highest = self.store.cached_arrays(key, size, make)
         self._check_foregrounds(zip((mask for _, mask in pairs), highest.tolist(), strict=True))
         return arrays

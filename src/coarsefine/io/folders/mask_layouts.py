@@ -1,5 +1,6 @@
 """Finds which files are samples and which are their masks, in each layout that has masks."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from coarsefine.io.folders.paired_folders import (
 )
 from coarsefine.io.formats import ome_zarr
 from coarsefine.io.formats.common import reading
+from coarsefine.io.keys import key_of
 from coarsefine.io.paths import (
     MASK_WORD,
     all_files,
@@ -41,6 +43,7 @@ from coarsefine.io.paths import (
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr", "volumes")
 MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "labelstr", "segmentations")
+MASK_WORD_START = re.compile("mask|seg|label|lbl|gt|ground|annotation")
 IMAGE_WORD = re.compile(r"(?<![a-z])(image|img|raw|volume|sat)s?(?![a-z])")
 WORN = re.compile(r"(?<![a-z])(with|without|no|wearing)(?![a-z])")
 """Such words name classes of faces, as in with_mask."""
@@ -89,7 +92,11 @@ def masks_among(files: Sequence[Path], root: Path, option: bool | None, store: S
     """Return those of `files` that are masks of the others, going by the option `masks_beside`."""
     if option is False:
         return set()
-    by_word = [file for file in files if _is_named_as_mask(file, root)]
+    # One search of all paths spares most data sets a closer look at each.
+    has_word = MASK_WORD_START.search(
+        "\n".join(map(str, files)).replace(f"{root}{os.sep}", "").lower()
+    )
+    by_word = [file for file in files if _is_named_as_mask(file, root)] if has_word else []
     named = by_word or _with_one_suffix(files)
     if not (named and (others := sorted(set(files) - set(named)))):
         return set()
@@ -113,11 +120,13 @@ def is_folder_of_masks(name: str, folders: Mapping[str, Sequence[Path]], store: 
 
 def _with_one_suffix(files: Sequence[Path]) -> list[Path]:
     """Return the files that are named as another plus one common word, as x_anno is after x."""
-    stems_of = {file: formats.with_suffix(file, "") for file in files}
-    known, by_suffix = set(stems_of.values()), defaultdict(list)
-    for file, stem in stems_of.items():
-        match = LAST_WORD.fullmatch(stem.name)
-        if match and stem.with_name(match[1]) in known:
+    stems_of, by_suffix = [*map(formats.stem, files)], defaultdict(list)
+    names = set(stems_of)
+    matches = zip(files, map(LAST_WORD.fullmatch, stems_of), strict=True)
+    longer = [(file, match) for file, match in matches if match and match[1] in names]
+    known = {formats.with_suffix(file, "") for file in files} if longer else set()
+    for file, match in longer:
+        if file.with_name(match[1]) in known:
             by_suffix[match[2]].append(file)
     commonest = max(by_suffix.values(), key=len, default=[])
     return commonest if len(commonest) >= len(files) / 5 else []
@@ -272,7 +281,7 @@ def case_folder(file: Path) -> Path:
 
 def _bare_name(file: Path) -> tuple[str, ...]:
     """Return the words and numbers in a file's name, without those that say what it is."""
-    name = spaced(formats.with_suffix(file, "").name)
+    name = spaced(formats.stem(file))
     return tuple(re.findall(r"\d+|[^\W\d_]+", IMAGE_WORD.sub("", MASK_WORD.sub("", name))))
 
 
@@ -289,7 +298,7 @@ def _look_like_masks(files: Sequence[Path], store: Store) -> bool:
         verdicts = (verdict for file in some for verdict in _flat_parts(file))
         return next(verdicts, False) and all(verdicts)
 
-    return bool(store.remembered(formats.key_of(some, "whether they are masks"), find))
+    return bool(store.remembered(key_of(some, "whether they are masks"), find))
 
 
 def _flat_parts(file: Path) -> Iterator[bool]:

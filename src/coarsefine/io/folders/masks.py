@@ -15,6 +15,7 @@ from coarsefine.errors import CoarsefineError
 from coarsefine.io import formats
 from coarsefine.io.description import Description
 from coarsefine.io.formats import images, npy, pictures
+from coarsefine.io.keys import key_of
 from coarsefine.tasks.label_values import VOID
 
 ROUNDING = 0.1
@@ -38,7 +39,7 @@ class MaskCoding:
         """Return the coding of `files`. The colours of a trained run are kept."""
         if like is not None and (known := colours_of(like)):
             return cls(known)
-        key = formats.key_of(files, "colours")
+        key = key_of(files, "colours")
         return cls(store.remembered(key, lambda: cls._of_files(files).colours))
 
     @classmethod

@@ -14,6 +14,7 @@ from coarsefine.io.decoding import decode_all
 from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.formats import images
+from coarsefine.io.keys import key_of
 
 
 def oriented_like_partners(
@@ -22,7 +23,7 @@ def oriented_like_partners(
     """Return the format in which each pair's two files line up, as far as their shapes tell."""
     if options.exif is not None or form.kind not in ("image", "TIFF stack"):
         return form
-    key = formats.key_of([file for pair in pairs for file in pair], "orientations")
+    key = key_of([file for pair in pairs for file in pair], "orientations")
     found = store.remembered(key, lambda: [*decode_all(_fit, pairs, form.largest_bytes)])
     if "upright" in found and "as stored" not in found:
         return form

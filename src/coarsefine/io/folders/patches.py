@@ -16,7 +16,6 @@ from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
 from coarsefine.grids.windows import Region, tiles
-from coarsefine.io import formats
 from coarsefine.io.arrays import hdf5_files, numpy_files
 from coarsefine.io.arrays.naming import RESTORATION_KEYS, by_split
 from coarsefine.io.catalogue import Catalogue, Part
@@ -27,6 +26,7 @@ from coarsefine.io.folders.paired_folders import Pairs
 from coarsefine.io.folders.restoration_files import clean_or_paired, refuse_as_classes
 from coarsefine.io.folders.sample_files import Format, check_values
 from coarsefine.io.folders.spacings import warn_of_mixed_spacings
+from coarsefine.io.keys import key_of
 from coarsefine.io.paths import warn_of_unread
 
 DEFAULT_EDGE = 128
@@ -82,7 +82,7 @@ def find(
             regions = [tiles(grids[file], patch, scale) for file in clean]
 
             def stacked(files: list[Path], form: Format, ratio: int) -> Array:
-                key = formats.key_of(files, "patches", (form.settings, patch, scale, ratio))
+                key = key_of(files, "patches", (form.settings, patch, scale, ratio))
                 size = sum(map(len, regions)) * math.prod(patch) * form.cell_bytes
                 make = partial(_stacked, files, form, regions, [edge // ratio for edge in patch])
                 return store.cached_arrays(key, size, make)[0]

@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +18,11 @@ from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, war
 from coarsefine.grids.level import Grid
 from coarsefine.io import formats
 from coarsefine.io.arrays.axes import axis_like, guess_channel_axis
+from coarsefine.io.decoding import decode_small
 from coarsefine.io.description import Description
 from coarsefine.io.formats import audio, images, npy, pictures
 from coarsefine.io.formats.common import Header
+from coarsefine.io.keys import key_of
 from coarsefine.io.missing import as_nan
 
 ALPHA_CHECK_FILES, ALPHA_CHECK_CELLS = 16, 2**20
@@ -57,6 +61,8 @@ class Format:
     """Whether images are turned upright."""
     orientations: dict[Path, int] = field(default_factory=dict)
     """The EXIF orientation of each image that is not stored upright."""
+    decoded: dict[Path, Array] = field(default_factory=dict, repr=False)
+    """Small pictures that were decoded along with their headers."""
 
     @classmethod
     def common_to(
@@ -79,10 +85,11 @@ class Format:
             is_flat = len(like.input_shape) == 3
             axis = "first" if is_flat and like.input_shape[0] > 1 else "none"
         channel_files = channel_files or {}
-        groups = [channel_files.get(file, [file]) for file in files]
-        headers = dict(zip(files, _headers(groups, axis, store), strict=True))
-        first_header = headers[files[0]]
-        for file, other in headers.items():
+        each, decoded = _headers(files, channel_files, axis, store)
+        headers, first_header = dict(zip(files, each, strict=True)), each[0]
+        examples = {id(header): file for file, header in reversed(headers.items())}
+        for file in sorted(examples.values()):
+            other = headers[file]
             _check_alike(files[0], first_header, file, other)
         if first_header.kind == "recording" and like is None:
             _warn_of_mono(headers)
@@ -104,6 +111,7 @@ class Format:
             other_rates=frozenset(others),
             alpha=alpha,
             orientations={f: h.orientation for f, h in headers.items() if h.orientation != 1},
+            decoded=decoded,
         )
         fitting = found if like is None else found._conforming(like, files[0])
         return fitting.as_stored() if options.exif is False else fitting
@@ -150,11 +158,13 @@ class Format:
 
     @property
     def largest_bytes(self) -> int:
-        return self.cell_bytes * max(map(math.prod, self.grids.values()))
+        return self.cell_bytes * max(map(math.prod, set(self.grids.values())))
 
     def files_of(self, samples: Sequence[Path]) -> list[Path]:
         """Return every file of these samples."""
-        return [file for first in samples for file in self.channel_files.get(first, [first])]
+        if not self.channel_files:
+            return [*samples]
+        return [file for first in samples for file in self.channel_files[first]]
 
     def lazy_sample(self, path: Path) -> LazySample | None:
         """Return a file as a sample that is read region by region, if it needs no converting."""
@@ -228,6 +238,8 @@ class Format:
         return images.as_stored(cells, formats.header(path, "none").orientation)
 
     def _read(self, path: Path, grey: bool) -> Array:
+        if (cells := self.decoded.get(path)) is not None and not (grey and len(cells) > 1):
+            return cells
         cells = self.oriented(formats.read(path, self.axis, grey, self.alpha), path)
         if self.nodata is None and self.kind != "array":
             check_values(cells, path)
@@ -294,7 +306,7 @@ def _keeps_alpha(
 
     if asked:
         return True
-    key = formats.key_of(some, "alpha", axis)
+    key = key_of(some, "alpha", axis)
     share = store.remembered(key, lambda: float(np.mean([*map(partial_share, some)])))
     if share > PICTURE:
         warn(
@@ -339,23 +351,49 @@ def _warn_of_mono(headers: dict[Path, Header]) -> None:
         warn(f"{len(mono):,} mono recordings, such as {mono[0]}, are read as stereo like the rest.")
 
 
-def _headers(groups: list[Sequence[Path]], axis: str | None, store: Store | None) -> list[Header]:
-    """Return the header of each group of channel files. A store remembers them."""
+def _headers(
+    files: Sequence[Path],
+    channel_files: Mapping[Path, Sequence[Path]],
+    axis: str | None,
+    store: Store | None,
+) -> tuple[list[Header], dict[Path, Array]]:
+    """Return each sample's header, and any small pictures that were decoded to find theirs.
 
-    def find() -> list[Header]:
-        return [_joined_header(files, axis) for files in groups]
+    A store remembers the headers. Files that are alike share one.
+    """
+    decoded: dict[Path, Array] = {}
+
+    def find() -> tuple[list[tuple[Any, ...]], list[int]]:
+        are_pictures = formats.format_of(files[0]) is pictures.FORMAT and not channel_files
+        if are_pictures and store is not None and store.machine.is_leader:
+            decoded.update(decode_small(files, store.free_bytes // 2))
+        numbers: dict[Any, int] = {}
+        rows = [
+            numbers.setdefault(
+                cells.shape
+                if (cells := decoded.get(file)) is not None
+                else _joined_header(channel_files.get(file, [file]), axis),
+                len(numbers),
+            )
+            for file in files
+        ]
+        distinct = (
+            one if isinstance(one, Header) else Header("image", one[0], one[1:], "uint8")
+            for one in numbers
+        )
+        return [*map(astuple, distinct)], rows
 
     if store is None or store.disk is None:
-        return find()
-    key = formats.key_of(
-        [file for files in groups for file in files], "headers", (axis, len(groups))
-    )
-    return [
+        distinct, rows = find()
+    else:
+        every = [*chain(*channel_files.values())] if channel_files else files
+        key = key_of(every, "distinct headers", (axis, len(files)))
+        distinct, rows = store.remembered(key, find)
+    headers = [
         Header(kind, channels, tuple(grid), dtype, spacing and tuple(spacing), *rest)
-        for kind, channels, grid, dtype, spacing, *rest in store.remembered(
-            key, lambda: [astuple(header) for header in find()]
-        )
+        for kind, channels, grid, dtype, spacing, *rest in distinct
     ]
+    return [headers[row] for row in rows], decoded
 
 
 def _joined_header(files: Sequence[Path], axis: str | None) -> Header:

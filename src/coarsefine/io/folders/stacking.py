@@ -15,7 +15,6 @@ from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Grid
-from coarsefine.io import formats
 from coarsefine.io.catalogue import Catalogue, Part
 from coarsefine.io.decoding import all_or_none, decode_all, packed, unpacked
 from coarsefine.io.description import Description
@@ -28,6 +27,7 @@ from coarsefine.io.folders.spacings import (
     resampled_grids,
     warn_of_mixed_spacings,
 )
+from coarsefine.io.keys import key_of
 from coarsefine.io.missing import finite_or_none, nodata_of
 from coarsefine.io.preprocessing import Preprocessing
 
@@ -136,6 +136,15 @@ class Stacking(Preprocessing):
 
     def decoded(self, files: Sequence[Path]) -> Iterator[Array]:
         """Yield each file's sample, decoding several at once."""
+        form = self.form
+        if 2 * len(form.decoded) > len(form.grids) and not (
+            self.changes_samples or self.resampled or form.nodata is not None
+        ):
+            ready = map(form.decoded.get, files)
+            return (
+                cells if cells is not None and len(cells) == form.channels else form.checked(file)
+                for file, cells in zip(files, ready, strict=True)
+            )
         return decode_all(
             lambda path: self.fitted(self.form.checked(path), path), files, self.form.largest_bytes
         )
@@ -153,7 +162,7 @@ class Stacking(Preprocessing):
                 stacked[row] = cells
             return [stacked]
 
-        key = formats.key_of(self.form.files_of(files), "samples", (self.settings, first))
+        key = key_of(self.form.files_of(files), "samples", (self.settings, first))
         return store.cached_arrays(key, self._bytes_of(files), make)[0]
 
     def each_sample(self, files: Sequence[Path], store: Store) -> Sequence[Sample]:
@@ -161,7 +170,7 @@ class Stacking(Preprocessing):
         if lazy := all_or_none(map(self.lazy_sample, files)):
             return lazy
         values = self.form.channels * sum(math.prod(self.grid_of(file)) for file in files)
-        key = formats.key_of(self.form.files_of(files), "cases", self.settings)
+        key = key_of(self.form.files_of(files), "cases", self.settings)
 
         def make(allocator: Allocator) -> list[Array]:
             dtype = "float32" if self.own_scale else self.form.dtype
@@ -175,9 +184,10 @@ class Stacking(Preprocessing):
         def load(rows: Array) -> tuple[Array, Array]:
             return self.stack([files[row] for row in rows], store), targets[rows]
 
+        part = Part(len(files), load, files=files, decoded=self.form.decoded)
         if classes:
-            return Part(len(files), load, labels=targets, has_classes=True, files=files)
-        return Part(len(files), load, vectors=targets, files=files)
+            return replace(part, labels=targets, has_classes=True)
+        return replace(part, vectors=targets)
 
     def described(self, catalogue: Catalogue) -> Catalogue:
         """Return `catalogue` with the facts of how its files are read."""
@@ -209,6 +219,8 @@ class Stacking(Preprocessing):
 
     def _bytes_of(self, files: Sequence[Path]) -> int:
         cell = 4 * self.form.channels if self.own_scale else self.form.cell_bytes
+        if self.grid is not None or not self.patches:
+            return cell * len(files) * math.prod(self.grid_of(files[0]))
         return cell * sum(math.prod(self.grid_of(file)) for file in files)
 
     def _warn_of_cropping(self) -> None:

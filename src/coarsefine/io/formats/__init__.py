@@ -1,10 +1,9 @@
 """Files of one sample each: images, volumes and recordings. `FORMATS` has an entry for each."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from coarsefine.data.disk_cache import Key
 from coarsefine.data.regions import LazySample
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
@@ -50,18 +49,10 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not is_zarr_image(path) and not dicom.is_series(path)
 
 
-def with_data_files(samples: Sequence[Path]) -> list[Path]:
-    """Return the samples' paths, and all further files that hold their values."""
-    files = [*samples]
-    for path in samples:
-        if (entry := BY_SUFFIX.get(suffix(path))) and entry.data_files:
-            files += entry.data_files(path)
-    return files
-
-
-def key_of(samples: Sequence[Path], what: str, settings: object = "") -> Key:
-    """Return the cache's key for something that was made from these samples."""
-    return Key.of_files(with_data_files(samples), what, settings)
+def data_files(path: Path) -> list[Path]:
+    """Return the files that hold a sample's values, if its path is a folder or only a header."""
+    entry = BY_SUFFIX.get(suffix(path))
+    return entry.data_files(path) if entry and entry.data_files else []
 
 
 def is_array(path: Path) -> bool:
@@ -69,15 +60,19 @@ def is_array(path: Path) -> bool:
     return suffix(path) in npy.FORMAT.suffixes
 
 
+def stem(path: Path) -> str:
+    """Return the name without a format's suffix. The dots in a name such as 1.2.840 start none."""
+    named = common.suffix(path)
+    return path.name[: -len(named)] if named in SUFFIXES else path.name
+
+
 def with_suffix(path: Path, new: str) -> Path:
-    """Replace a format's suffix. The dots in the name of a DICOM series or file start none."""
-    old = named if (named := common.suffix(path)) in SUFFIXES else ""
-    return path.with_name(path.name[: len(path.name) - len(old)] + new)
+    return path.with_name(stem(path) + new)
 
 
-def commonest(files: Iterable[Path]) -> tuple[str, ...]:
-    """Return the suffixes of the format that most of `files` have. Others are strays."""
-    counts = Counter(BY_SUFFIX[one].suffixes for one in map(suffix, files) if one in BY_SUFFIX)
+def commonest(suffixes: Iterable[str]) -> tuple[str, ...]:
+    """Return the suffixes of the format that has most of these. Others are strays."""
+    counts = Counter(BY_SUFFIX[one].suffixes for one in suffixes if one in BY_SUFFIX)
     return max(counts, key=counts.__getitem__, default=pictures.FORMAT.suffixes)
 
 

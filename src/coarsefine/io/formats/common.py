@@ -72,8 +72,10 @@ class FileFormat:
 
 def suffix(path: Path) -> str:
     """Return the suffix in lower case. One that ends in .gz has the one before it too."""
-    last = path.suffix.lower()
-    return "".join(path.suffixes[-2:]).lower() if last == ".gz" else last
+    start, dot, end = path.name.lower().rpartition(".")
+    if end == "gz":
+        return "".join(path.suffixes[-2:]).lower()
+    return dot + end if start and end else ""
 
 
 def check_cells(path: Path | str, grid: Grid) -> None:

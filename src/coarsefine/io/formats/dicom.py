@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
+from os.path import isdir, isfile
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,12 @@ def is_file(path: Path) -> bool:
     if ending in SUFFIXES:
         return True
     is_unnamed = not ending[1:].isalpha() and path.name.upper() not in ("DICOMDIR", "DIRFILE")
-    return is_unnamed and path.is_file() and _head(path)[128:132] == b"DICM"
+    return is_unnamed and isfile(path) and _head(path)[128:132] == b"DICM"  # noqa: PTH113
 
 
 def is_series(path: Path) -> bool:
     """Return whether this is a folder of slices, and not one of images that stand alone."""
-    return path.is_dir() and _is_series(path.absolute(), path.stat().st_ctime_ns)
+    return isdir(path) and _is_series(path.absolute(), path.stat().st_ctime_ns)  # noqa: PTH112
 
 
 @lru_cache(REMEMBERED_FOLDERS)

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
 from coarsefine.io.formats.common import Header, check_cells, extra, reading
+from coarsefine.io.small_pictures import may_have_tags
 
 ORIENTATION = ExifTags.Base.Orientation
 TRANSPOSED = (5, 6, 7, 8)
@@ -64,10 +65,6 @@ def _orientation(image: Image.Image, path: Path) -> int:
     if image.format == "PNG" and not may_have_tags(path.read_bytes()):
         return 1
     return known_orientation(image.getexif().get(ORIENTATION))
-
-
-def may_have_tags(content: bytes) -> bool:
-    return any(word in content for word in (b"eXIf", b"exif", b"XML:com.adobe.xmp"))
 
 
 def known_orientation(tag: object) -> int:
