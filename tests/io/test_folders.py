@@ -56,10 +56,9 @@ def test_sixteen_bits_keep_their_range(tmp_path):
         read(tmp_path)
 
 
-def test_mixed_sizes_need_a_size(tmp_path):
+def test_mixed_sizes_may_be_given_a_size(tmp_path):
     save(class_folders(tmp_path) / "light/odd.png", np.zeros((20, 50, 3), np.uint8))
-    with pytest.raises(CoarsefineError, match=r"odd\.png is 20×50.*--size 32 32"):
-        read(tmp_path)
+    assert read(tmp_path).description.input_shape == [3, 32, 32]
     assert read(tmp_path, size=[16, 24]).description.input_shape == [3, 16, 24]
 
 

@@ -195,9 +195,9 @@ def test_recordings_of_any_length_and_encoding(run, tmp_path):
 
 
 def test_one_long_recording_does_not_set_the_size_of_all(tmp_path):
-    soundfile.write(tones(tmp_path) / "bass/long.wav", np.zeros(9000), 8000)
-    with pytest.raises(CoarsefineError, match=r"long\.wav.*--size 380"):
-        read(tmp_path)
+    soundfile.write(tones(tmp_path) / "bass/long.wav", np.zeros(90000), 8000)
+    with pytest.warns(CoarsefineWarning, match=r"1 files are cropped to 420.*long\.wav"):
+        assert read(tmp_path).description.input_shape == [1, 420]
     with pytest.warns(CoarsefineWarning, match="3 files are cropped"):
         assert read(tmp_path, size=[380]).description.input_shape == [1, 380]
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from coarsefine.errors import CoarsefineError, DamagedSampleError, warn
 from coarsefine.io import formats
 from coarsefine.io.formats import volumes
-from coarsefine.io.unread import UNREAD, about_unread
+from coarsefine.io.unread import NOTE_SUFFIXES, UNREAD, about_unread
 
 SPLIT_NAMES = {
     "train": "train",
@@ -24,21 +24,6 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
-NOTE_SUFFIXES = {
-    "",
-    ".txt",
-    ".md",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".xml",
-    ".yaml",
-    ".db",
-    ".ini",
-    ".py",
-    ".pdf",
-}
-"""Files that often lie beside data without being data. No warning is given about them."""
 STRAYS = 0.1
 """Files in a format that is not read may have caused a refusal if they are this share of all."""
 MASK_WORD = re.compile(

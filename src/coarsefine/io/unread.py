@@ -14,6 +14,7 @@ TO_NIFTI = "Convert them to NIfTI, as nibabel's nib-convert does."
 TO_GEOTIFF = "Convert them to GeoTIFF, as gdal_translate does."
 TO_NUMPY = "Save their values as .npy or HDF5."
 TO_MASKS = "Draw them into a PNG, TIFF or NIfTI mask for each sample."
+TO_ANY = "Convert them to PNG, TIFF, NIfTI, WAV or .npy."
 
 REMEDIES = {
     ("HEIF", TO_PNG): ".heic .heif .hif",
@@ -42,13 +43,31 @@ REMEDIES = {
     ("Archive", "Unpack them."): ".zip .tar .tar.gz .tgz .7z .rar",
 }
 BY_SUFFIX = {one: entry for entry, suffixes in REMEDIES.items() for one in suffixes.split()}
+NOTE_SUFFIXES = {
+    *("", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".db", ".ini", ".py", ".pdf"),
+}
+"""Files that often lie beside data without being data. No warning is given about them."""
+OTHER_READERS = {
+    *(".npz", ".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc", ".nc4", ".tfrecord", ".tfrecords"),
+    *(".bin", ".raw", ".zraw"),
+}
+"""Those of files with many samples, and of the values behind a header."""
+FEWEST_UNKNOWN = 4
 
 
 def about_unread(files: Sequence[Path], least_share: float = 0) -> str | None:
-    """Return a message on the commonest such format, if it has `least_share` of `files`."""
+    """Return a message on the commonest format that is not read, if it has `least_share` of files.
+
+    One that is not in the table is named only if it has most of them.
+    """
     suffixes = [*map(formats.suffix, files)]
-    for suffix, count in Counter(filter(BY_SUFFIX.__contains__, suffixes)).most_common(1):
-        (name, remedy), example = BY_SUFFIX[suffix], files[suffixes.index(suffix)]
-        if count >= least_share * len(files):
-            return f"{name} files, such as {example}, {UNREAD}. {remedy}"
+    for suffix, count in Counter(suffixes).most_common():
+        is_unknown = suffix not in {*formats.SUFFIXES, *OTHER_READERS, *NOTE_SUFFIXES}
+        if suffix in BY_SUFFIX and count >= least_share * len(files):
+            name, remedy = BY_SUFFIX[suffix]
+        elif is_unknown and suffix[1:2].isalpha() and count >= max(len(files) / 2, FEWEST_UNKNOWN):
+            name, remedy = suffix, TO_ANY
+        else:
+            continue
+        return f"{name} files, such as {files[suffixes.index(suffix)]}, {UNREAD}. {remedy}"
     return None

@@ -51,6 +51,7 @@ def find(
         )
         without = {name: [f for f in files if f not in masks] for name, files in classes.items()}
         splits[split] = {name: files for name, files in without.items() if files}
+    listed = [file for classes in splits.values() for files in classes.values() for file in files]
     channels: dict[Path, list[Path]] = {}
     for classes in splits.values() if options.channel_names else ():
         for name, files in classes.items():
@@ -83,7 +84,7 @@ def find(
     all_samples = [
         file for classes in splits.values() for files in classes.values() for file in files
     ]
-    warn_of_unread(root, [*all_samples, *masks, *chain(*channels.values())])
+    warn_of_unread(root, [*listed, *masks])
     form = Format.common_to(all_samples, options, like, store, channels)
     stacking = Stacking.common_to(form, options, like, store)
     parts = {}
@@ -130,10 +131,14 @@ def _refuse_unread_classes(folder: Path, classes: Collection[str]) -> None:
 
 
 def has_classes(root: Path) -> bool:
-    """Return whether the training split has two or more class folders."""
+    """Return whether the training split has two or more folders, and those are not of cases."""
     folders = split_folders(root)
     train = folders.get("train") or next(iter(folders.values()))
-    return len(_classes(train, formats.SUFFIXES).keys() - SPLIT_NAMES.keys()) > 1
+    found = _classes(train, formats.SUFFIXES)
+    do_recur = any(
+        _classes(f, formats.SUFFIXES).keys() & found for f in folders.values() if f != train
+    )
+    return len(found.keys() - SPLIT_NAMES.keys()) > 1 and (do_recur or not why_cases(found))
 
 
 def _classes(folder: Path, suffixes: Collection[str]) -> dict[str, list[Path]]:

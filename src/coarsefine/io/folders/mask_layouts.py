@@ -229,11 +229,12 @@ def _beside_samples(
     if names is None and any(len(files) > 1 for files in cases.values()):
         names = case_channels.common_names([*cases.values()])
         _refuse_masks_as_channels([*cases.values()], names, store)
+    listed = [file for files in cases.values() for file in files]
     if names is not None:
         chosen = {mask: case_channels.chosen(files, names) for mask, files in cases.items()}
         cases, channels = chosen, {files[0]: files for files in chosen.values()}
     pairs = {s: sorted((cases[mask][0], mask) for mask in some) for s, some in splits.items()}
-    return MaskFiles(pairs, channels, are_beside=True, channel_names=names) if splits else None
+    return MaskFiles(pairs, channels, listed, True, names) if splits else None
 
 
 def _refuse_masks_as_channels(cases: list[list[Path]], names: list[str], store: Store) -> None:

@@ -112,8 +112,8 @@ def _slices(folder: Path) -> list[Any]:
     slices, *others = _stacks(found)
     if others or len(slices) <= len(found) / 2:
         raise CoarsefineError(
-            f"{folder} holds {len({_tag(one, SERIES) for one in found})} DICOM series. Put each "
-            "into a folder of its own."
+            f"{folder} holds several DICOM series, or many images that are no slices of its "
+            "series. Put each series into a folder of its own."
         )
     # A file's first bytes name its kind of object, which tells a damaged slice from a report.
     kind = _tag(slices[0], "0008|0016").encode()
@@ -142,6 +142,11 @@ def _checked(reader: Any) -> Any:
     if reader.GetSize()[2] > 1 or "MOSAIC" in _tag(reader, IMAGE_TYPE):
         raise CoarsefineError(
             f"{path} is multi-frame or mosaic DICOM, which is not read. {CONVERT}"
+        )
+    if reader.GetNumberOfComponents() > 1 and itk.dtype_of(reader).itemsize > 1:
+        # GDCM decodes some of those wrongly.
+        raise CoarsefineError(
+            f"{path} has colour of over 8 bits, which is not read. Save it as TIFF."
         )
     return reader
 

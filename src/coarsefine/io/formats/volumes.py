@@ -25,7 +25,7 @@ from coarsefine.io.formats.volume import Volume
 SERIES = "(DICOM series)"
 """Stands for the suffix of a DICOM series, which is a folder of any name."""
 LIBRARIES = dict.fromkeys(nifti.SUFFIXES, nifti) | dict.fromkeys(itk.IMAGE_IO, itk)
-REMEDY = "Copy it again, or remove it."
+REMEDY = "Copy it again, save it with another program, or remove it."
 TOLERANCE = 0.25
 """How far a mask may lie from its image, in cells."""
 
