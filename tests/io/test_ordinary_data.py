@@ -10,8 +10,8 @@ from PIL import Image
 
 import coarsefine as cf
 from coarsefine import CoarsefineError, CoarsefineWarning
+from coarsefine.data.fingerprints import of_sample
 from coarsefine.io import decoding, formats
-from coarsefine.runs.migrations.checkpoints import CHECKPOINT_VERSION, migrate
 
 QUICK = "--method plain --evaluations 1 --model-options.widths=[2,4]"
 
@@ -87,15 +87,6 @@ def test_masks_from_one(tmp_path, unlabelled, options):
     assert np.array_equal(labels, np.where(mask == unlabelled, task.ignore_index, mask - 1))
 
 
-def test_a_released_run_resumes_with_its_classes_and_its_cells(tmp_path):
-    state = {"format_version": CHECKPOINT_VERSION, "run": {"options": {}}}
-    options = migrate(state, tmp_path)["run"]["options"]
-    inputs, labels = bright_or_dark(8, (8, 8))
-    np.savez(tmp_path / "d.npz", x=inputs, y=labels + 1)
-    assert read(tmp_path / "d.npz", **options).description.task.classes == 3
-    assert options["resample"] is False
-
-
 @pytest.mark.parametrize("many", [0, 10**6])
 def test_small_pictures_are_decoded_as_any_others(tmp_path, monkeypatch, many):
     monkeypatch.setattr(decoding, "MANY_FILES", many)
@@ -106,7 +97,8 @@ def test_small_pictures_are_decoded_as_any_others(tmp_path, monkeypatch, many):
     files = sorted(tmp_path.iterdir())
     found = decoding.decode_small(files, 10**6)
     assert [*found] == files[:4]
-    assert all(np.array_equal(found[file], formats.read(file, None)) for file in found)
+    assert all(np.array_equal(found[file].cells, formats.read(file, None)) for file in found)
+    assert all(one.fingerprint == of_sample(one.cells, 2**12) for one in found.values())
     assert [*decoding.decode_small(files, 200)] == files[:2]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from coarsefine.data.columns import Column, stacked
 from coarsefine.data.rows import Array, Rows
+from coarsefine.io.decoding import Decoded
 from coarsefine.io.read_settings import ReadSettings
 from coarsefine.tasks.base import TORCH_IGNORE
 
@@ -47,7 +48,7 @@ class Part:
     """Each sample's value in the column or array that the option `group` names."""
     cases: Array | None = None
     """Each sample's folder, if the files lie in a folder for each patient or other case."""
-    decoded: dict[Path, Array] = field(default_factory=dict, repr=False)
+    decoded: dict[Path, Decoded] = field(default_factory=dict, repr=False)
     """Files that the reader has decoded already. They are dropped once the splits are loaded."""
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import loky
 import numpy as np
 from numpy.typing import DTypeLike
 
 from coarsefine.data.allocator import Allocator
+from coarsefine.data.fingerprints import FEWEST_VALUES, of_sample
 from coarsefine.data.rows import Array
 from coarsefine.io import small_pictures
 from coarsefine.io.formats import images
@@ -26,6 +27,13 @@ MANY_FILES = 8192
 """More small pictures than this repay the start of worker processes."""
 
 
+class Decoded(NamedTuple):
+    cells: Array
+    """Channels first."""
+    fingerprint: int | None
+    """It is known if the picture is so small that all its values are always hashed."""
+
+
 def decode_all(decode: Callable[[T], R], files: Sequence[T], largest_bytes: int) -> Iterator[R]:
     """Yield what `decode` makes of each of `files`, in order."""
     step = max(1, min(MOST_IN_A_TASK, TASK_BYTES // largest_bytes))
@@ -36,9 +44,9 @@ def decode_all(decode: Callable[[T], R], files: Sequence[T], largest_bytes: int)
             yield from done
 
 
-def decode_small(files: Sequence[Path], most_bytes: int) -> dict[Path, Array]:
-    """Return the small, plain pictures among `files`, channels first, up to about `most_bytes`."""
-    decoded: dict[Path, Array] = {}
+def decode_small(files: Sequence[Path], most_bytes: int) -> dict[Path, Decoded]:
+    """Return the small, plain pictures among `files`, up to about `most_bytes`."""
+    decoded: dict[Path, Decoded] = {}
     paths, workers = [*map(str, files)], threads_for(1)
     if not any(small_pictures.decode(paths[:: len(paths) // LOOKED_AT + 1])):
         return decoded
@@ -52,7 +60,11 @@ def decode_small(files: Sequence[Path], most_bytes: int) -> dict[Path, Array]:
                 if picture is not None:
                     height, width, channels, values = picture
                     shape, strides = (channels, height, width), (1, width * channels, channels)
-                    decoded[file] = np.ndarray(shape, np.uint8, values, 0, strides)
+                    cells = np.ndarray(shape, np.uint8, values, 0, strides)
+                    # This is hashed while the workers decode the next.
+                    is_whole = len(values) <= FEWEST_VALUES
+                    fingerprint = of_sample(cells, FEWEST_VALUES) if is_whole else None
+                    decoded[file] = Decoded(cells, fingerprint)
                     if (most_bytes := most_bytes - len(values)) < 0:
                         break
     return decoded

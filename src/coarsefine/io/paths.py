@@ -155,7 +155,8 @@ def naming_unread_formats(path: Path) -> Iterator[None]:
         files = [file for file in files if formats.suffix(file) not in NOTE_SUFFIXES]
         if (cause := about_unread(files, STRAYS)) is None or UNREAD in str(error):
             raise
-        raise CoarsefineError(f"{cause} Without them: {error}") from error
+        has_others = any(formats.suffix(file) in formats.SUFFIXES for file in files)
+        raise CoarsefineError(f"{cause} Without them: {error}" if has_others else cause) from error
 
 
 def is_named_as_mask(name: str) -> bool:

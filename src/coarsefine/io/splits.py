@@ -10,7 +10,6 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data import fingerprints
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.fingerprints import SplitRecord
-from coarsefine.data.regions import Sample
 from coarsefine.data.rows import Array
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, check_choice, warn
@@ -219,12 +218,12 @@ def _fingerprints_of(part: Part, hashed_values: int) -> Array:
     assert part.files is not None
 
     def of_file(file: Path) -> int:
-        sample: Sample | None = part.decoded.get(file)
-        if sample is None:
-            sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
+        if known := part.decoded.get(file):
+            return known.fingerprint or fingerprints.of_sample(known.cells, hashed_values)
+        sample = formats.lazy_sample(file, "none") or formats.read(file, "none")
         return fingerprints.of_sample(sample, hashed_values)
 
-    if 2 * len(part.decoded) > part.count and part.files[-1] in part.decoded:
+    if 2 * len(part.decoded) > part.count:  # Threads would only be in each other's way.
         return np.fromiter(map(of_file, part.files), np.uint64)
     largest = COMPRESSION * max(file.stat().st_size for file in part.files) or 1
     return np.fromiter(decode_all(of_file, part.files, largest), np.uint64)

@@ -109,6 +109,8 @@ def _file_splits(path: Path) -> dict[Path, str | None]:
         return {path: None} if path.suffix.lower() in SUFFIXES else {}
     files = all_files(path)
     hdf5 = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if not hdf5:
+        return {}
     others = [file for file in files if formats.suffix(file) in formats.SUFFIXES - {".npy"}]
     if len(hdf5) < len(others) / 4:
         return {}  # Stray files, such as weights, beside folders of images.

@@ -27,6 +27,7 @@ from coarsefine.io.formats.common import extra, reading, written_by_name
 
 Dataset = Any
 """xarray's, which is imported only when a file needs it."""
+FILL_VALUES = "_FillValue", "missing_value"
 SMALL = 2**20
 """Labels or vectors with up to this many values are kept in memory."""
 REMEDY = "Copy it again, or remove it."
@@ -60,12 +61,13 @@ class Variables:
     @cached_property
     def variables(self) -> list[Any]:
         """Each with its axes in order: those of the samples, of channels, and of the grid."""
-        dataset = self.dataset[self.names]
-        if self.unpacks and not self.are_labels:
-            with warnings.catch_warnings(action="ignore"):  # They are about odd attributes.
-                dataset = extra("xarray", self.path).decode_cf(
-                    dataset, decode_times=False, decode_timedelta=False
-                )
+        dataset = self.dataset[self.names].copy()
+        for name in FILL_VALUES if self.are_labels else ():  # Labels stay whole numbers.
+            dataset[self.names[0]].attrs.pop(name, None)
+        with warnings.catch_warnings(action="ignore"):  # They are about odd attributes.
+            dataset = extra("xarray", self.path).decode_cf(
+                dataset, mask_and_scale=self.unpacks, decode_times=False, decode_timedelta=False
+            )
         dataset = dataset.isel(self.flips, missing_dims="ignore")
         order = *self.samples, ..., *undirected(self.roles["channels"]), *self.grid
         found = [dataset[n].variable.transpose(*order, missing_dims="ignore") for n in self.names]
@@ -99,8 +101,10 @@ class Variables:
     @property
     def ignore_index(self) -> int | None:
         attributes = self.dataset[self.names[0]].attrs if self.are_labels else {}
-        fill = attributes.get("_FillValue", attributes.get("missing_value"))
-        return None if fill is None or not np.isfinite(fill) else int(fill)
+        fills = (attributes[name] for name in FILL_VALUES if name in attributes)
+        fill = np.ravel(next(fills, math.nan))[0]
+        # The cast is for bytes that a file of version 3 marks as unsigned.
+        return int(fill.astype(self.dtype)) if np.isfinite(fill) else None
 
     def region(self, row: int, parts: Slices) -> Array:
         """Return a part of one sample, given a slice for each of its axes."""

@@ -35,7 +35,8 @@ def fitting_note(grids: Collection[Grid], grid: Grid, fitting: str) -> str | Non
     """Return what is done to files of these sizes, or None if all have the size `grid`."""
     if (counts := Counter(grids)).keys() == {grid}:
         return None
-    ends = dict.fromkeys(format_shape(end(counts, key=math.prod)) for end in (min, max))
+    by_cells = sorted(counts, key=math.prod)
+    ends = dict.fromkeys(map(format_shape, (by_cells[0], by_cells[-1])))
     larger = sum(count for size, count in counts.items() if np.greater(size, grid).any())
     shape = format_shape(grid)
     done = {

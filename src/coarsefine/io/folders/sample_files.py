@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from coarsefine.errors import CoarsefineError, NotFiniteError, format_shape, war
 from coarsefine.grids.level import Grid
 from coarsefine.io import formats
 from coarsefine.io.arrays.axes import axis_like, guess_channel_axis
-from coarsefine.io.decoding import decode_small
+from coarsefine.io.decoding import Decoded, decode_small
 from coarsefine.io.description import Description
 from coarsefine.io.formats import audio, images, npy, pictures
 from coarsefine.io.formats.common import Header
@@ -61,7 +62,7 @@ class Format:
     """Whether images are turned upright."""
     orientations: dict[Path, int] = field(default_factory=dict)
     """The EXIF orientation of each image that is not stored upright."""
-    decoded: dict[Path, Array] = field(default_factory=dict, repr=False)
+    decoded: dict[Path, Decoded] = field(default_factory=dict, repr=False)
     """Small pictures that were decoded along with their headers."""
 
     @classmethod
@@ -87,9 +88,9 @@ class Format:
         channel_files = channel_files or {}
         each, decoded = _headers(files, channel_files, axis, store)
         headers, first_header = dict(zip(files, each, strict=True)), each[0]
-        examples = {id(header): file for file, header in reversed(headers.items())}
-        for file in sorted(examples.values()):
-            other = headers[file]
+        first_with = dict(zip(each[::-1], files[::-1], strict=True))
+        for other in dict.fromkeys(each):
+            file = first_with[other]
             _check_alike(files[0], first_header, file, other)
         if first_header.kind == "recording" and like is None:
             _warn_of_mono(headers)
@@ -238,8 +239,8 @@ class Format:
         return images.as_stored(cells, formats.header(path, "none").orientation)
 
     def _read(self, path: Path, grey: bool) -> Array:
-        if (cells := self.decoded.get(path)) is not None and not (grey and len(cells) > 1):
-            return cells
+        if (known := self.decoded.get(path)) and not (grey and len(known.cells) > 1):
+            return known.cells
         cells = self.oriented(formats.read(path, self.axis, grey, self.alpha), path)
         if self.nodata is None and self.kind != "array":
             check_values(cells, path)
@@ -356,33 +357,29 @@ def _headers(
     channel_files: Mapping[Path, Sequence[Path]],
     axis: str | None,
     store: Store | None,
-) -> tuple[list[Header], dict[Path, Array]]:
+) -> tuple[list[Header], dict[Path, Decoded]]:
     """Return each sample's header, and any small pictures that were decoded to find theirs.
 
     A store remembers the headers. Files that are alike share one.
     """
-    decoded: dict[Path, Array] = {}
+    decoded: dict[Path, Decoded] = {}
 
-    def find() -> tuple[list[tuple[Any, ...]], list[int]]:
+    def find() -> tuple[list[Header], list[int]]:
         are_pictures = formats.format_of(files[0]) is pictures.FORMAT and not channel_files
         if are_pictures and store is not None and store.machine.is_leader:
             decoded.update(decode_small(files, store.free_bytes // 2))
-        numbers: dict[Any, int] = {}
-        rows = [
-            numbers.setdefault(
-                cells.shape
-                if (cells := decoded.get(file)) is not None
-                else _joined_header(channel_files.get(file, [file]), axis),
-                len(numbers),
-            )
+        header_of_shape = cache(lambda shape: Header("image", shape[0], shape[1:], "uint8"))
+        headers = [
+            header_of_shape(known.cells.shape)
+            if (known := decoded.get(file))
+            else _joined_header(channel_files.get(file, [file]), axis)
             for file in files
         ]
-        distinct = (
-            one if isinstance(one, Header) else Header("image", one[0], one[1:], "uint8")
-            for one in numbers
-        )
-        return [*map(astuple, distinct)], rows
+        numbers: dict[Header, int] = {}
+        rows = [numbers.setdefault(header, len(numbers)) for header in headers]
+        return [*numbers], rows
 
+    distinct: Sequence[Sequence[Any]]
     if store is None or store.disk is None:
         distinct, rows = find()
     else:
@@ -406,7 +403,7 @@ def _joined_header(files: Sequence[Path], axis: str | None) -> Header:
             )
         formats.check_aligned(files[0], file, "channel")
         dtype = first.dtype if other.dtype == first.dtype else "float32"
-        first = replace(first, channels=first.channels + other.channels, dtype=dtype)
+        first = first._replace(channels=first.channels + other.channels, dtype=dtype)
     return first
 
 

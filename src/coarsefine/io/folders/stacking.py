@@ -142,8 +142,8 @@ class Stacking(Preprocessing):
         ):
             ready = map(form.decoded.get, files)
             return (
-                cells if cells is not None and len(cells) == form.channels else form.checked(file)
-                for file, cells in zip(files, ready, strict=True)
+                known.cells if known and len(known.cells) == form.channels else form.checked(file)
+                for file, known in zip(files, ready, strict=True)
             )
         return decode_all(
             lambda path: self.fitted(self.form.checked(path), path), files, self.form.largest_bytes

@@ -19,8 +19,7 @@ from coarsefine.io.limits import FILE_CELLS, check_limit
 from coarsefine.runtime.files import atomic_write
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     """What is known of a file without decoding it."""
 
     kind: str

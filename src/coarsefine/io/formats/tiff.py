@@ -81,7 +81,7 @@ def with_tags(found: Header, path: Path) -> Header:
         nodata = None if text is None else str(float(str(text).replace(",", ".")))
         sizes, axes = tiff_place.cell_sizes(series.file), "ZYX"[-len(found.grid) :]
         spacing = tuple(sizes[axis] for axis in axes if axis in sizes and axis in series.axes)
-    return replace(found, nodata=nodata, spacing=spacing if len(spacing) == len(axes) else None)
+    return found._replace(nodata=nodata, spacing=spacing if len(spacing) == len(axes) else None)
 
 
 def internal_mask(path: Path) -> LazySample | None:

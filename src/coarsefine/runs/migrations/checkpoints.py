@@ -36,8 +36,6 @@ def migrate(state: dict[str, Any], path: Path) -> dict[str, Any]:
         )
     for older in range(version, CHECKPOINT_VERSION):
         MIGRATIONS[older](state, path.parent)
-    # Release 0.2.0 read no size of cell from a TIFF, and kept a class 0 that no label had.
-    state["run"]["options"] = {"resample": False, "first_label": 0} | state["run"]["options"]
     return state
 
 
@@ -79,10 +77,15 @@ def _from_4(state: dict[str, Any], folder: Path) -> None:
 
 
 def _from_5(state: dict[str, Any], folder: Path) -> None:
-    """Format 6 has the tensors of a loss or a step. None of them learned before."""
+    """Format 6 has the tensors of a loss or a step. None of them learned before.
+
+    It also has two choices of the readers. Before it, a TIFF had no size of cell, and there was a
+    class 0 even if no label had it.
+    """
     for replica in (*replica_states(state), *(state.get("refiner") or [])[:1]):
         replica["outside"] = []
     state["run"]["setup"]["outside_parameters"] = 0
+    state["run"]["options"] |= {"resample": False, "first_label": 0}
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {
