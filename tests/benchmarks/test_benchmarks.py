@@ -231,6 +231,10 @@ def test_a_commands_memory_is_measured(tmp_path, capfd):
     assert 0 <= found["own_gb"] <= found["resident_gb"] and found["resident_gb"] > 0
 
 
+def test_small_files(tiny):
+    assert tiny("small-files").keys() == {"files", "png", "jpg"}
+
+
 def test_information(tiny):
     found = tiny("information")
     assert list(found) == ["16", "8", "4"]

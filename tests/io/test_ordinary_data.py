@@ -1,17 +1,20 @@
 """Files of differing sizes, labels from 1, very many files, and formats that are not read."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import bright_or_dark, class_folders, mask_folders, picture, read, save
 from PIL import Image
+from test_places import write_ome
 
 import coarsefine as cf
 from coarsefine import CoarsefineError, CoarsefineWarning
 from coarsefine.data.fingerprints import of_sample
 from coarsefine.io import decoding, formats
+from coarsefine.runs.migrations.checkpoints import load_released, migrate
 
 QUICK = "--method plain --evaluations 1 --model-options.widths=[2,4]"
 
@@ -85,6 +88,18 @@ def test_masks_from_one(tmp_path, unlabelled, options):
     task, labels = found.description.task, found.train[1][3]
     assert (task.classes, task.background, found.description.mask_values) == (2, None, [1, 2])
     assert np.array_equal(labels, np.where(mask == unlabelled, task.ignore_index, mask - 1))
+
+
+def test_a_released_run_resumes_with_its_classes_and_its_cells(tmp_path):
+    file = Path(__file__).parents[1] / "fixtures/run-4/unfinished/checkpoint.pt"
+    options = migrate(load_released(file), file)["run"]["options"]
+    for n in range(4):
+        for side, cells in ("images", picture((8, 8), n)), ("masks", 1 + np.eye(8, dtype="u1")):
+            write_ome(tmp_path / f"{side}/{n}.ome.tif", cells, (1 + n, 1))
+    data = read(
+        tmp_path, **{name: options[name] for name in ("first_label", "resample")}
+    ).description
+    assert (data.task.classes, data.spacing, data.input_shape) == (3, None, [1, 8, 8])
 
 
 @pytest.mark.parametrize("many", [0, 10**6])
