@@ -125,6 +125,12 @@ def test_a_series_that_is_no_volume_is_refused(tmp_path, harm, message):
         formats.read(tmp_path, None)
 
 
+def test_series_without_targets_are_named_in_the_refusal(tmp_path):
+    write_series(tmp_path / "scan", scan())
+    with pytest.raises(CoarsefineError, match="scan is a DICOM series"):
+        read(tmp_path)
+
+
 def test_files_of_separate_series_are_images(tmp_path):
     for n, cells in enumerate(scan()[:6]):
         write_slice(tmp_path / "ab"[n // 3] / f"{n}.dcm", cells, f"1.{n}", (0, 0, n), 1 + n / 2)

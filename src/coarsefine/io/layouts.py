@@ -7,6 +7,7 @@ from coarsefine.config.reading import ReadOptions
 from coarsefine.data.rows import Rows
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError
+from coarsefine.io import formats
 from coarsefine.io.arrays import (
     cifar,
     hdf5_files,
@@ -21,7 +22,7 @@ from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders, patches, restoration_files
 from coarsefine.io.missing import with_missing_cells
-from coarsefine.io.paths import entries, naming_unread_formats
+from coarsefine.io.paths import all_files, entries, naming_unread_formats
 from coarsefine.io.tables import reader as tables
 
 
@@ -97,6 +98,13 @@ def _recognised(
     for reader in READERS:
         if catalogue := reader.find(path, options, store, like):
             return catalogue
+    files = all_files(path) if formats.is_folder(path) else [path]
+    if series := next(filter(formats.is_series, files), None):
+        raise CoarsefineError(
+            f"{series} is a DICOM series, which is one volume, and {path} has no targets for it. "
+            "Put series into a folder for each class, list them in a table, or give each a mask "
+            "as NIfTI or NRRD."
+        )
     raise CoarsefineError(
         f"Found no data in {path} that can be read. Give a folder with one folder of images for "
         "each class, a folder with images/ and masks/, a CSV table of files, HDF5, Zarr, .mat, "

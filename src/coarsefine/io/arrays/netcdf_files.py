@@ -19,6 +19,7 @@ from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.decoding import all_or_none
 from coarsefine.io.description import Description
 from coarsefine.io.paths import all_files, warn_of_unread
+from coarsefine.io.unread import OTHER_READERS
 
 SUFFIXES = (".nc", ".nc4")
 
@@ -93,7 +94,8 @@ def files_in(path: Path) -> list[Path]:
     """Return the NetCDF files at `path`, unless they are strays in another layout."""
     files = all_files(path) if formats.is_folder(path) else [path]
     found = [file for file in files if file.suffix.lower() in SUFFIXES]
-    others = (file for file in files if formats.suffix(file) in formats.SUFFIXES)
+    readable = (formats.SUFFIXES | OTHER_READERS) - {*SUFFIXES}
+    others = (file for file in files if formats.suffix(file) in readable)
     return found if found and len(found) > sum(1 for _ in others) else []
 
 

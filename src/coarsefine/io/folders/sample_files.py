@@ -26,6 +26,8 @@ from coarsefine.io.formats.common import Header
 from coarsefine.io.keys import key_of
 from coarsefine.io.missing import as_nan
 
+DECODED_BYTES = 2**29
+"""Beyond so many bytes of small pictures, the rest are decoded when they are needed."""
 ALPHA_CHECK_FILES, ALPHA_CHECK_CELLS = 16, 2**20
 SOFT_EDGES, PICTURE = 0.05, 0.25
 """Shares of partly transparent cells: what the edges of a cut-out have, and what data has."""
@@ -367,7 +369,7 @@ def _headers(
     def find() -> tuple[list[Header], list[int]]:
         are_pictures = formats.format_of(files[0]) is pictures.FORMAT and not channel_files
         if are_pictures and store is not None and store.machine.is_leader:
-            decoded.update(decode_small(files, store.free_bytes // 2))
+            decoded.update(decode_small(files, min(DECODED_BYTES, store.free_bytes // 2)))
         header_of_shape = cache(lambda shape: Header("image", shape[0], shape[1:], "uint8"))
         headers = [
             header_of_shape(known.cells.shape)

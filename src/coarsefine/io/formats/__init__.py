@@ -73,6 +73,8 @@ def with_suffix(path: Path, new: str) -> Path:
 def commonest(suffixes: Iterable[str]) -> tuple[str, ...]:
     """Return the suffixes of the format that has most of these. Others are strays."""
     counts = Counter(BY_SUFFIX[one].suffixes for one in suffixes if one in BY_SUFFIX)
+    # Pictures that were made from DICOM files may lie beside them.
+    counts.subtract({dicom.SUFFIXES: 1} if len(counts) > 1 else {})
     return max(counts, key=counts.__getitem__, default=pictures.FORMAT.suffixes)
 
 
