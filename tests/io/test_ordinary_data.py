@@ -94,7 +94,7 @@ def test_a_released_run_resumes_with_its_classes_and_its_cells(tmp_path):
     file = Path(__file__).parents[1] / "fixtures/run-4/unfinished/checkpoint.pt"
     options = migrate(load_released(file), file)["run"]["options"]
     for n in range(4):
-        for side, cells in ("images", picture((8, 8), n)), ("masks", 1 + np.eye(8, dtype="u1")):
+        for side, cells in ("images", picture((8, 8), n)), ("masks", 1 + np.tri(8, dtype="u1")):
             write_ome(tmp_path / f"{side}/{n}.ome.tif", cells, (1 + n, 1))
     data = read(
         tmp_path, **{name: options[name] for name in ("first_label", "resample")}

@@ -22,8 +22,7 @@ from coarsefine.io.folders.stacking import Stacking
 from coarsefine.io.formats import npy
 from coarsefine.io.layouts import array_reader
 from coarsefine.io.missing import with_nan
-from coarsefine.io.paths import all_files, sample_files, warn_of_unread
-from coarsefine.io.unread import about_unread
+from coarsefine.io.paths import sample_files, unread_format, warn_of_unread
 
 
 def several_inputs(given: Any, trained: TrainedRun) -> Columns | None:
@@ -112,7 +111,7 @@ def input_files(path: Path) -> dict[Path, Path]:
     files = sample_files(path) if formats.is_folder(path) else [path]
     if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
         raise CoarsefineError(
-            about_unread(all_files(path) if formats.is_folder(path) else [path])
+            unread_format(path)
             or f"Found no images in {path}, and no volumes, recordings or files of arrays. Check "
             "the path."
         )

@@ -7,7 +7,6 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import loky
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -52,7 +51,11 @@ def decode_small(files: Sequence[Path], most_bytes: int) -> dict[Path, Decoded]:
         return decoded
     starts = range(0, len(paths), FILES_IN_A_TASK)
     tasks = (paths[start : start + FILES_IN_A_TASK] for start in starts)
-    pool = loky.ProcessPoolExecutor(workers) if workers > 1 and len(paths) > MANY_FILES else None
+    pool = None
+    if workers > 1 and len(paths) > MANY_FILES:
+        import loky  # Most runs can spare its import.
+
+        pool = loky.ProcessPoolExecutor(workers)
     with images.pillow_set_up():
         results = map_ahead(small_pictures.decode, tasks, 2 * workers if pool else workers, pool)
         with closing(results):

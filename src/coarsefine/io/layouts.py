@@ -22,7 +22,7 @@ from coarsefine.io.catalogue import Catalogue
 from coarsefine.io.description import Description
 from coarsefine.io.folders import class_folders, mask_folders, patches, restoration_files
 from coarsefine.io.missing import with_missing_cells
-from coarsefine.io.paths import all_files, entries, naming_unread_formats
+from coarsefine.io.paths import all_files, entries, naming_unread_formats, unread_format
 from coarsefine.io.tables import reader as tables
 
 
@@ -106,7 +106,8 @@ def _recognised(
             "as NIfTI or NRRD."
         )
     raise CoarsefineError(
-        f"Found no data in {path} that can be read. Give a folder with one folder of images for "
+        unread_format(path)
+        or f"Found no data in {path} that can be read. Give a folder with one folder of images for "
         "each class, a folder with images/ and masks/, a CSV table of files, HDF5, Zarr, .mat, "
         "NetCDF, TFRecord, .npz or .npy files, MNIST's IDX files or a binary CIFAR archive. "
         "For a folder of clean images add --task denoise, deblur, inpaint or super-resolve."

@@ -149,14 +149,18 @@ def naming_unread_formats(path: Path) -> Iterator[None]:
     except DamagedSampleError:
         raise
     except CoarsefineError as error:
-        files = all_files(path) if formats.is_folder(path) else [path]
-        if path.suffix.lower() in NOTE_SUFFIXES and path.is_file():  # A table lists its neighbours.
-            files = all_files(path.parent)
-        files = [file for file in files if formats.suffix(file) not in NOTE_SUFFIXES]
-        if (cause := about_unread(files, STRAYS)) is None or UNREAD in str(error):
+        is_table = path.is_file() and path.suffix.lower() in NOTE_SUFFIXES
+        if UNREAD in str(error) or not (is_table or formats.is_folder(path)):
             raise
-        has_others = any(formats.suffix(file) in formats.SUFFIXES for file in files)
-        raise CoarsefineError(f"{cause} Without them: {error}" if has_others else cause) from error
+        if cause := unread_format(path.parent if is_table else path):
+            raise CoarsefineError(f"{cause} Without them: {error}") from error
+        raise
+
+
+def unread_format(path: Path) -> str | None:
+    """Return a message on a format that is not read, if many of the files at `path` have it."""
+    files = all_files(path) if formats.is_folder(path) else [path]
+    return about_unread([f for f in files if formats.suffix(f) not in NOTE_SUFFIXES], STRAYS)
 
 
 def is_named_as_mask(name: str) -> bool:
