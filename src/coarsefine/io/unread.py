@@ -49,7 +49,16 @@ NOTE_SUFFIXES = {
 """Files that often lie beside data without being data. No warning is given about them."""
 OTHER_READERS = {
     *(".npz", ".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc", ".nc4", ".tfrecord", ".tfrecords"),
-    *(".tfrecord.gz", ".gz", ".idx1-ubyte", ".idx3-ubyte", ".bin", ".raw", ".zraw"),
+    *(
+        ".tfrecord.gz",
+        ".tfrecords.gz",
+        ".gz",
+        ".idx1-ubyte",
+        ".idx3-ubyte",
+        ".bin",
+        ".raw",
+        ".zraw",
+    ),
 }
 """Those of files with many samples, and of the values behind a header."""
 FEWEST_UNKNOWN = 4
