@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import coarsefine as cf
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.runtime.distributed import SINGLE_PROCESS
 from coarsefine.tasks.detection import MeanAveragePrecision
 

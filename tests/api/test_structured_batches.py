@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import coarsefine as cf
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.grids.resample import resample
 
 pytestmark = pytest.mark.filterwarnings("ignore:One process", "ignore:The . st")

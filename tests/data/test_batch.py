@@ -8,7 +8,8 @@ from torch import nn
 
 from coarsefine.config.training import Recipe
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.data.store import Store
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import coarsefine as cf
 from coarsefine.data import rare_classes
-from coarsefine.data.batch import Batch, pair_entries
+from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case, open_cases
 from coarsefine.data.disk_cache import Key
+from coarsefine.data.entry import pair_entries
 from coarsefine.data.patch_size import patch_of
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import LazySample

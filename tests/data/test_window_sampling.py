@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from coarsefine.data.batch import pair_entries
+from coarsefine.data.entry import pair_entries
 from coarsefine.data.opening import open_samples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level

@@ -14,8 +14,8 @@ from helpers import read, save, waves
 from PIL import Image
 
 from coarsefine import CoarsefineError, CoarsefineWarning
-from coarsefine.data.batch import pair_entries
 from coarsefine.data.cases import open_cases
+from coarsefine.data.entry import pair_entries
 from coarsefine.data.patches import PatchSamples
 from coarsefine.data.regions import WHOLE, LazySample
 from coarsefine.grids.level import Level

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from coarsefine.data import checksums
-from coarsefine.data.batch import Batch, Entry, windows_at
+from coarsefine.data.batch import Batch
 from coarsefine.data.disk_cache import Key
+from coarsefine.data.entry import Entry, windows_at
 from coarsefine.data.fingerprints import TOTAL_VALUES, of_arrays
 from coarsefine.data.pyramid import Pyramid
 from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks, spread_together

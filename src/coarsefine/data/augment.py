@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry, pair_entries
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry, pair_entries
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.grids import coordinates
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from coarsefine.data.batch import Entry, pair_entries
 from coarsefine.data.columns import SampleList
+from coarsefine.data.entry import Entry, pair_entries
 from coarsefine.data.items import is_repeatable, read_pair
 from coarsefine.data.regions import LazySample, Sample, samples_of
 from coarsefine.data.rows import LazyArray, as_numbers, spaced_rows

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from coarsefine.data.allocator import Allocator
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
 from coarsefine.data.datasets import DatasetSamples
 from coarsefine.data.disk_cache import Key
+from coarsefine.data.entry import Entry
 from coarsefine.data.forms import padded_cat
 from coarsefine.data.items import is_repeatable, read_item
 from coarsefine.data.loaders import LoaderSamples, replicas

@@ -10,9 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from coarsefine.data import checksums, rare_classes
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case, DatasetCases, open_cases, surveyed
 from coarsefine.data.disk_cache import Key
+from coarsefine.data.entry import Entry
 from coarsefine.data.fingerprints import of_arrays
 from coarsefine.data.regions import BLOCK_CELLS, WHOLE, LazySample, Sample, excerpts
 from coarsefine.data.rows import Array, as_tensor, not_finite_error, spaced_rows

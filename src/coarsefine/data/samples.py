@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry, pair_entries
+from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case
+from coarsefine.data.entry import Entry, pair_entries
 from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.sources import SCAN_SECONDS, as_array, check_finite
 from coarsefine.data.store import Store

@@ -18,7 +18,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.data.hdf5 import as_lazy_array
 from coarsefine.data.items import ONE_SHAPE
 from coarsefine.data.rows import (

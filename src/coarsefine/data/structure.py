@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry, Role
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry, Role
 from coarsefine.data.rows import as_numbers
 from coarsefine.errors import CoarsefineError
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.data.forms import Form, Path, Slot, parts_of, rebuilt
 from coarsefine.data.items import AS_LISTS, read_raw
 from coarsefine.data.mappings import Keys, picked

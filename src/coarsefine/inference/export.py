@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.inference.trained_run import TrainedRun
 from coarsefine.io.preprocessing import is_missing

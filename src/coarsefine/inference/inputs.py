@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coarsefine.data.batch import Entry
+from coarsefine.data.entry import Entry
 from coarsefine.data.rows import Rows
 from coarsefine.data.sources import as_rows, check_counts, check_finite, columns_of
 from coarsefine.data.store import Store

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from coarsefine import models
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.training import TrainConfig
-from coarsefine.data.batch import Batch, pair_entries
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import pair_entries
 from coarsefine.data.intensity_range import unlike_training
 from coarsefine.data.regions import Sample, samples_of
 from coarsefine.data.rows import Rows, as_tensor, spaced_rows, subset, take

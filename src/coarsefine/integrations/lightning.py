@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from coarsefine.config.training import Recipe
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.data.mappings import picked
 from coarsefine.data.structure import Columns, flattened, has_parts
 from coarsefine.errors import CoarsefineError

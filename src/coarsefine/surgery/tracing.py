@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.errors import describe
 from coarsefine.runtime.seeds import generator_states, generators_preserved
 from coarsefine.runtime.torch_compat import buffer_dict, has_hooks, saved_tensor_hooks

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Kind
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Kind
 from coarsefine.data.rows import Array
 from coarsefine.data.samples import Samples
 from coarsefine.tasks import losses

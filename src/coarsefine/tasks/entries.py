@@ -8,7 +8,8 @@ from torch import Tensor
 from coarsefine.config.checks import axes_of
 from coarsefine.config.training import Recipe
 from coarsefine.data.augment import Augment
-from coarsefine.data.batch import ON_GRID, Batch, Entry, Kind
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import ON_GRID, Entry, Kind
 from coarsefine.errors import CoarsefineError, check_choice, format_shape
 from coarsefine.grids.coordinates import CORNERS, are_shares, box_edges
 from coarsefine.grids.level import Grid

@@ -10,7 +10,8 @@ from itertools import permutations
 
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
+from coarsefine.data.entry import Entry
 from coarsefine.grids.windows import box
 
 FEWEST_VALUES, MEASURED_CELLS, MEASURED_SAMPLES = 128, 2**14, 4

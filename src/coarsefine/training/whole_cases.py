@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data.batch import Batch, Entry
+from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case
+from coarsefine.data.entry import Entry
 from coarsefine.data.regions import WHOLE, Sample
 from coarsefine.data.rows import Array, as_tensor
 from coarsefine.errors import CoarsefineError, format_shape

@@ -8,8 +8,8 @@ from coarsefine.cli.options import CacheOptions
 from coarsefine.config.reading import ReadOptions
 from coarsefine.config.tuning import Tuning
 from coarsefine.data.arrays import ArraySamples
-from coarsefine.data.batch import pair_entries
 from coarsefine.data.disk_cache import DiskCache, Entry
+from coarsefine.data.entry import pair_entries
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape, warn
 from coarsefine.grids.level import Level

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from coarsefine.data.batch import Entry
+from coarsefine.data.entry import Entry
 from coarsefine.executors.pipeline.messages import BufferFormat, Command, Contents, Number
 from coarsefine.runtime.devices import recorded_event
 from coarsefine.runtime.distributed import ProcessGroup, reporting_lost_rank
