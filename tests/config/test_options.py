@@ -37,7 +37,7 @@ def test_the_signature_and_the_help_have_every_option(function, classes):
 
 def test_train_has_a_flag_for_every_option_that_can_be_typed():
     flags = {name for group in COMMANDS["train"].groups for name in flags_of(group)}
-    python_only = {"metrics", "scheduler", "augment", "keys", "kinds"}
+    python_only = {"metrics", "scheduler", "augment", "keys", "kinds", "step"}
     assert set(names_of(TrainConfig)) - flags == python_only | {"tuning", "progress", "callbacks"}
 
 

@@ -54,3 +54,9 @@ def test_a_model_that_needs_its_patches_keeps_them():
     nn.init.constant_((model := SizeDependent(1, 1, 1, bias=False)).weight, 2)
     run = fit(model, (IMAGES, 2 * IMAGES), **OPTIONS)
     assert run.summary["larger_windows"] is None
+
+
+def test_a_model_with_instance_norm_gets_no_larger_windows_than_were_scored():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.InstanceNorm2d(1, affine=True))
+    run = fit(model, (IMAGES, torch.ones_like(IMAGES)), **OPTIONS)
+    assert run.summary["larger_windows"]["cells"] == 96**2
