@@ -40,6 +40,12 @@ def test_several_ranks_give_the_weights_and_metrics_of_one(job, name):
         assert other["metrics"] == first["metrics"]
 
 
+def test_gradients_leave_during_the_backward_pass_from_the_second_step_on(job):
+    for results in job[1]:
+        first, *later = results["overlap"]
+        assert first == 0 and min(later) >= 2
+
+
 def test_the_two_models_train_on_separate_groups(job):
     count, results = len(job[1]), job[1][0]
     coarse, dense, *_, last = results["published"]["summary"]["stages"]

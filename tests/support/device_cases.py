@@ -4,6 +4,7 @@ their own, since the stand-in cannot be taken out again."""
 import json
 import random
 from collections import Counter
+from threading import get_ident
 
 import lightning
 import pytest
@@ -17,7 +18,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import coarsefine as cf
+from coarsefine.data.patches import PatchSamples
+from coarsefine.executors import graphed_update
+from coarsefine.executors.replica import Replica
 from coarsefine.lightning import CoarseToFine
+from coarsefine.models.unet import UNet
+from coarsefine.planning.planner import Planner
+from coarsefine.planning.probe import Probe
+from coarsefine.runtime.devices import forbidding_waits
 from coarsefine.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:One process", "ignore:The . stages", "ignore:A par")
@@ -181,6 +189,178 @@ def test_graphs_give_the_eager_weights(each_step, tmp_path):
     torch.testing.assert_close(weights(graphed), weights(eager))
     assert [counts["replays"] for counts in each_step] == [0] * 8 + [1] * 8
     assert state.counts["replays"] > before
+
+
+def trained_with(graphs, optimizer, model=None, **options):
+    tuning, model = cf.Tuning(mixed_precision=False, graphs=graphs), model or pooled()
+    options = {"method": "plain", "clip": 0.1, "average": True, "device": None} | options
+    fit(model, (X, Y), **SGD | {"optimizer": optimizer, "lr": 0.01, "tuning": tuning} | options)
+    return weights(model)
+
+
+def without_conv_bias():
+    """Before batch norm a bias has only rounding for a gradient, which Adam would follow."""
+    model = pooled()
+    model[0].bias = None
+    return model
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_recorded_update_follows_the_schedule_and_resumes_exactly(each_step, tmp_path, optimizer):
+    graphed = trained_with(True, optimizer, without_conv_bias())
+    # What is left is to fill in the batch and the rate, to keep the loss, and to average.
+    assert each_step[-1]["replays"] == 2 and each_step[-1]["launches"] < 10
+    assert not each_step[-1]["waits"]
+    on_cpu = trained_with(False, optimizer, without_conv_bias(), device="cpu")
+    torch.testing.assert_close(graphed, on_cpu)
+    with stop_after(lambda controller: controller.total_steps == 5):
+        trained_with(True, optimizer, without_conv_bias(), out=tmp_path, checkpoint_seconds=0)
+    resumed = trained_with(True, optimizer, without_conv_bias(), out=tmp_path, resume=True)
+    torch.testing.assert_close(resumed, graphed, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"), [(lambda graph: graph.pop(), "other weights"), (lambda _: 1 / 0, "failed")]
+)
+def test_a_wrong_recording_of_the_update_leaves_no_trace(monkeypatch, tmp_path, fault, why):
+    def faulty(*arguments, record=graphed_update.captured):
+        graph, result = record(*arguments)
+        fault(graph)
+        return graph, result
+
+    expected = trained_with(True, "muon", steps=4)
+    monkeypatch.setattr(graphed_update, "captured", faulty)
+    found = trained_with(True, "muon", steps=4, out=tmp_path)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert why in events(tmp_path, "decision")[-1]["text"]
+
+
+def test_an_update_whose_momentum_is_scheduled_is_not_replayed(each_step):
+    def scheduler(optimizer, steps):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
+
+    trained_with(True, "muon", scheduler=scheduler)
+    assert [counts["replays"] for counts in each_step] == [1] * 8
+
+
+def small_unet():
+    torch.manual_seed(0)
+    return UNet(2, 1, 3, (4, 8, 16, 32), (1, 1))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_pads_kernels_into_one_stack_and_agrees_with_the_cpu(layout):
+    here, there = (small_unet().to(device, memory_format=layout) for device in ("cpu", DEVICE))
+    optimizers = [cf.Muon(model.parameters(), block_rows=16) for model in (here, there)]
+    for _ in range(2):
+        for ours, theirs in zip(here.parameters(), there.parameters(), strict=True):
+            ours.grad = torch.randn_like(ours)
+            theirs.grad = ours.grad.to(DEVICE)
+        before = state.counts["launches"]
+        for optimizer in optimizers:
+            optimizer.step()
+    assert state.counts["launches"] - before <= 35 + 2 * 15  # It has 15 kernels.
+    torch.testing.assert_close(weights(there.cpu()), weights(here), atol=1e-5, rtol=1e-4)
+
+
+def test_only_the_shapes_that_are_trained_on_are_searched(monkeypatch, each_step):
+    monkeypatch.setattr(state, "algorithms", {})
+    monkeypatch.setattr(Probe, "is_short", lambda *_: False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    before = state.counts["searches"]
+    fit(dense(outputs=1), (X, X), (X, X), method=cf.Progressive([2]), **SGD, device=None)
+    # Two levels, two convolutions, forward and backward.
+    assert state.counts["searches"] - before == sum(one["searches"] for one in each_step) == 8
+    assert not any(counts["guessed convolutions"] for counts in each_step)
+    assert torch.backends.cudnn.benchmark and not torch.backends.cudnn.deterministic
+
+
+def test_no_arm_of_a_comparison_searches(monkeypatch, each_step):
+    monkeypatch.setattr(state, "algorithms", {})
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    options = {"seeds": 1, "tries": [], "ladder": [0.5], "optimizer": "adamw", "progress": False}
+    cf.compare(pooled, (X, Y), (X[:2], Y[:2]), seconds=0.02, **options)
+    assert each_step and not any(state.algorithms.values())
+
+
+def started(model, data, **options):
+    """Return the start event of a run, which ends there."""
+
+    def stop(event):
+        raise KeyError(event)
+
+    with pytest.raises(KeyError) as stopped:
+        fit(model, data, callbacks=[stop], device=None, **options)
+    return stopped.value.args[0]
+
+
+def test_a_levels_cost_includes_the_update(monkeypatch):
+    monkeypatch.setattr(Probe, "is_short", lambda *_: False)
+    monkeypatch.setattr(Replica, "time_gradient", lambda _, terms: terms[0].batch.grid[0] ** 2)
+    monkeypatch.setattr(Replica, "time_update", lambda _: 128)
+    start = started(pooled(), (X, Y), **SGD, method=cf.Progressive([2]))
+    assert start["costs"] == [(64 + 128) / (256 + 128), 1]
+
+
+def test_a_step_gets_no_more_patches_than_the_host_can_cut(monkeypatch):
+    """The device takes 3 ms for up to a million cells. The host takes 0.1 ms for a patch."""
+
+    def batch_size(cutting):
+        def seconds_of(work, device, repeats=1):
+            return cutting * len(work())
+
+        monkeypatch.setattr("coarsefine.planning.step_timer.seconds_of", seconds_of)
+        start = started(dense(), cases, patch=32, seconds=5, resolution=2, tuning=EXACT)
+        return start["plan"][0]["batch_size"]
+
+    def time_gradient(replica, terms):
+        return 3e-3 * (1 + terms[0].batch.inputs.numel() / 1e6)
+
+    monkeypatch.setattr(Replica, "time_gradient", time_gradient)
+    monkeypatch.setattr(Replica, "time_update", lambda _: 0)
+    cases = list(x := waves(4, (40, 40))), list((x[:, 0] > 0).long())
+    assert batch_size(0) > 256 and 16 <= batch_size(1e-4) <= 32
+
+
+@pytest.mark.parametrize(("loss", "waits"), [(None, 0), (F.mse_loss, 1)])
+def test_padded_patches_are_cut_ahead_and_wait_only_for_a_users_loss(
+    monkeypatch, each_step, loss, waits
+):
+    threads, fetch = set(), PatchSamples.fetch
+    monkeypatch.setattr(PatchSamples, "fetch", lambda *x: threads.add(get_ident()) or fetch(*x))
+    x = [X[n, :, : 6 + n, : 14 - n] for n in range(4)]
+    options = {"patch": 12, "method": "plain", "steps": 2, "loss": loss}
+    on_both(lambda: dense(outputs=1), (x, [2 * one for one in x]), **options)
+    assert each_step[-1]["waits"] == waits and len(threads) > 1
+
+
+def test_the_unet_stays_in_bfloat16_under_autocast():
+    model, types = small_unet().to(DEVICE), []
+    model.up[-1].merge.register_forward_pre_hook(lambda _, x: types.append(x[0].dtype))
+    with torch.autocast(DEVICE.type, torch.bfloat16), torch.no_grad():
+        types.append(F.interpolate(X[:2].to(DEVICE).bfloat16(), (32, 32)).dtype)
+        model(X[:2].to(DEVICE))
+    assert types == [torch.float32, torch.bfloat16]
+
+
+def test_calibration_is_budgeted_at_the_speed_of_float32(monkeypatch):
+    def seconds_of(work, device, repeats=1):
+        return 1 if work.args[-1] else slowdown
+
+    monkeypatch.setattr("coarsefine.planning.step_timer.seconds_of", seconds_of)
+    monkeypatch.setattr(Replica, "time_gradient", lambda *_: 0.01)
+    found, calibration = [], Planner._calibration
+    monkeypatch.setattr(Planner, "_calibration", lambda *x: found.append(calibration(*x)) or (1, 1))
+    for slowdown in (1, 3):  # noqa: B007
+        started(pooled(), (X, Y), method="plain", seconds=600)
+    assert found[1] == pytest.approx((found[0][0], 3 * found[0][1]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_forbidding_waits_is_silent_and_always_undone():
+    with pytest.raises(RuntimeError, match="synchronises"), forbidding_waits(DEVICE):
+        torch.ones(1, device=DEVICE).item()
+    assert not state.strict
 
 
 def test_a_graph_follows_what_a_callback_changes():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +15,14 @@ import torch.nn.functional as F
 import torchmetrics
 from helpers import bright_or_dark, dense, fit, flat, waves, weights
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset, default_collate
 
 import coarsefine as cf
 from coarsefine.data import pyramid
 from coarsefine.estimators import multilevel
 from coarsefine.estimators.allocation import allocate
+from coarsefine.executors import buckets
 from coarsefine.runtime import distributed
 from coarsefine.training.checkpointer import Checkpointer
 
@@ -120,7 +123,73 @@ def own_step():
     return found | {"weights": found["weights"] | {"gain": gain.detach()}}
 
 
+def in_buckets(run):
+    """Every tensor but the first is a bucket of its own."""
+    with patch.multiple(buckets, BUCKET_BYTES=1, LAST_BYTES=0):
+        return run()
+
+
+class Irregular(nn.Module):
+    """One layer gets two gradients in a backward pass, and one gets none from most samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = net().to(memory_format=torch.channels_last)
+        self.rare, self.twice = nn.Linear(2, 2).double(), nn.Linear(2, 2).double()
+
+    def forward(self, x):
+        y = self.body(x)
+        for _ in range(2):
+            y = checkpoint(self.twice, y, use_reentrant=True) if y.requires_grad else self.twice(y)
+        is_rare = x[:, 0, 0, :1] > 2.5
+        return y + is_rare * self.rare(y) if is_rare.any() else y
+
+
+def irregular():
+    with warnings.catch_warnings(action="ignore"):  # The probe sees no gradient for the rare layer.
+        options = {"method": cf.Progressive([2]), "accumulate": 2, "steps": 8}
+        return in_buckets(lambda: result(Irregular(), **options))
+
+
+def wrapped():
+    model = plain = net()
+    if distributed.world().size > 1:
+        model = nn.parallel.DistributedDataParallel(plain)
+    return result(model, method=cf.Progressive([2]), steps=4) | {"weights": weights(plain)}
+
+
+def overlap():
+    """For each step, how many messages had left when the first layer got its gradient."""
+    model, counts, start = net(), [], distributed.ProcessGroup.start_all_reduce
+    model[0].weight.register_hook(lambda _: counts.append(sent.call_count))
+    with patch.object(
+        distributed.ProcessGroup, "start_all_reduce", autospec=True, side_effect=start
+    ) as sent:
+        model.register_forward_pre_hook(lambda *_: sent.reset_mock())
+        in_buckets(lambda: result(model, method="plain", steps=3))
+    return counts[-3:]
+
+
+def wrapped_with_shared_norms():
+    """The ranks have unlike numbers of samples and of labels. One process has the plain model."""
+    labels, model = (X[:, 0] > 0).long(), dense(outputs=2)
+    labels[::2, 4:] = 255
+    plain = model = nn.Sequential(model[0], nn.BatchNorm2d(8), *model[1:]).double()
+    if distributed.world().size > 1:
+        model = nn.parallel.DistributedDataParallel(plain)
+        plain[1] = nn.SyncBatchNorm(8).double()  # On a CPU the wrapper would refuse it.
+    found = result(
+        model, (X, labels), (X[:5], labels[:5]), ignore_index=255, method="plain", steps=4
+    )
+    assert not any("forward" in vars(module) for module in model.modules())
+    return found | {"weights": weights(plain)}
+
+
 ALIKE = {
+    "buckets and ignored labels": lambda: in_buckets(ignored_labels),
+    "buckets and irregular gradients": irregular,
+    "wrapped, with a resized head": wrapped,
+    "wrapped, with shared norms": wrapped_with_shared_norms,
     "own step": own_step,
     "a stream": lambda: streams(False),
     "a stream that divides itself": lambda: streams(True),
@@ -233,6 +302,7 @@ def fails_on_one_rank(error):
 def everything(folder):
     rank = distributed.world().rank
     results = {name: run() for name, run in ALIKE.items()}
+    results["overlap"] = overlap()
     results["caching"] = [caching(None), caching(0)]
     results["timed"] = result(
         flat(), method="mrmf", steps=None, seconds=1.0, out=None if rank else folder / "timed"

@@ -1,10 +1,12 @@
 """An accelerator for tests, on torch's PrivateUse1 backend. Importing this installs it for good.
 
 Its tensors point at main memory, and the CPU's kernels do the work. Like a GPU it refuses to mix
-devices, and records graphs. `state` counts copies and host waits, and sets its limits.
+devices, and records graphs. `state` counts launches, copies, host waits and
+cuDNN's searches, and sets its limits.
 """
 
 import threading
+import warnings
 import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
@@ -24,8 +26,10 @@ state = SimpleNamespace(
     tf32=False,
     tape=None,
     strict=False,
+    algorithms={},
 )
 WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2")
+ROUNDED = (torch.float32, torch.bfloat16)
 INDEXING = ("index", "index_put_", "_index_put_impl_")
 
 
@@ -69,6 +73,32 @@ def capturing(graph, **_):
                 tensor.copy_(values)
 
 
+def set_sync_debug_mode(mode):
+    state.strict = mode == "error"
+    warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=2)
+
+
+def choose_algorithm(op, args):
+    """As in torch, `benchmark` is not in the key, so a shape once guessed is never searched."""
+    cudnn = torch.backends.cudnn
+    layout = tree_map(lambda x: (x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x, args)
+    if (key := (op, str(layout), cudnn.deterministic)) not in state.algorithms:
+        state.algorithms[key] = cudnn.benchmark
+        state.counts["searches"] += cudnn.benchmark
+    state.counts["searched convolutions" if state.algorithms[key] else "guessed convolutions"] += 1
+
+
+def launches_of(name, args):
+    """An operation on lists is one launch, but only if its tensors lie alike in memory."""
+    if "empty" in name:
+        return 0
+    if not name.startswith("_foreach"):
+        return 1
+    lists = [arg for arg in args if isinstance(arg, list) and torch.is_tensor(arg[0])]
+    alike = all(len({x.squeeze().stride() for x in one}) == 1 for one in zip(*lists, strict=True))
+    return 1 if alike else len(lists[0])
+
+
 # Its random numbers come from a generator of its own.
 random_state = [torch.Generator().manual_seed(0).get_state()]
 module = SimpleNamespace(
@@ -83,7 +113,7 @@ module = SimpleNamespace(
     manual_seed_all=lambda seed: module.manual_seed(seed),
     get_rng_state=lambda device=0: random_state[0],
     set_rng_state=lambda new, device=0: random_state.__setitem__(0, new),
-    set_sync_debug_mode=lambda mode: setattr(state, "strict", mode == "error"),
+    set_sync_debug_mode=set_sync_debug_mode,
     get_sync_debug_mode=lambda: "default",
     Event=Event,
     **dict.fromkeys(["Stream", "current_stream"], lambda: SimpleNamespace(wait_stream=id)),
@@ -178,7 +208,10 @@ def fallback(op, *args, **kwargs):
         wait(name)
     hosts = {id(x): on_host(x) for x in given}
     args, kwargs = tree_map(lambda x: hosts[id(x)], (args, kwargs))
-    if name == "convolution" and state.tf32 and torch.backends.cudnn.allow_tf32:
+    state.counts["launches"] += launches_of(name, args)
+    if name.startswith("convolution"):
+        choose_algorithm(op, args)
+    if name == "convolution" and state.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32":
         args = (*(x.half().to(x.dtype) for x in args[:2]), *args[2:])
     result = launch(op, *args, **kwargs)
     originals = {id(hosts[id(x)]): x for x in given if is_ours(x)}
@@ -197,6 +230,7 @@ def copy(source, target, non_blocking=False):
         state.counts["bytes copied"] += source.nbytes
         if not non_blocking:
             wait("a copy")
+    state.counts["launches"] += 1
     launch(aten.copy_.default, on_host(target), on_host(source))
     return target
 
@@ -207,11 +241,11 @@ def resize(tensor, size, memory_format=None):
     return on_device(torch.empty(size, dtype=tensor.dtype, memory_format=memory_format), tensor)
 
 
-def autocast(op):
+def autocast(op, dtype=None):
     def call(*args):
-        half = torch.get_autocast_dtype(NAME)
+        wanted = dtype or torch.get_autocast_dtype(NAME)
         with torch.autocast(NAME, enabled=False):
-            return op(*(x.to(half) if is_ours(x) and x.dtype == torch.float32 else x for x in args))
+            return op(*(x.to(wanted) if is_ours(x) and x.dtype in ROUNDED else x for x in args))
 
     return call
 
@@ -229,5 +263,14 @@ for op in aten.set_.source_Storage, aten.set_.source_Storage_storage_offset:
 # These have kernels for any backend, which would be chosen before the fallback and do not suit.
 for op in aten.convolution.default, aten.convolution_backward.default, aten.mse_loss.default:
     kernels.impl(op, lambda *args, op=op: fallback(op, *args), "PrivateUse1")
+for name in "lerp", "lerp_", "mul_", "copy_", "add_":
+    packet = getattr(aten, f"_foreach_{name}")
+    for op in (getattr(packet, overload) for overload in packet.overloads()):
+        if "out" not in op.name():
+            kernels.impl(
+                op, lambda *args, op=op, **more: fallback(op, *args, **more), "PrivateUse1"
+            )
 for name in "conv1d", "conv2d", "conv3d", "linear":
     kernels.impl(name, autocast(getattr(aten, name).default), "AutocastPrivateUse1")
+for op in aten.upsample_nearest2d.default, aten.upsample_nearest2d.vec:  # As CUDA's autocast does.
+    kernels.impl(op, autocast(op, torch.float32), "AutocastPrivateUse1")

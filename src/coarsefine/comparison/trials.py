@@ -41,7 +41,9 @@ class Workload:
             return ((is_deeper and self.make_deeper_model) or self.make_model)()
 
     def run(self, trial: Trial) -> Result:
-        recipe = self.recipe
+        # A process keeps what cuDNN has found, so only the first trial on a shape would pay for it.
+        tuning = replace(self.recipe.tuning_or_default, cudnn_benchmark=False)
+        recipe = replace(self.recipe, tuning=tuning)
         if trial.arm == ADAMW_ARM:
             recipe = replace(recipe, optimizer="adamw", average=False)
         is_selective = recipe.keep == "best" or recipe.patience is not None

@@ -26,7 +26,7 @@ class Tuning(Options):
         keep_memory: Stop glibc from returning freed memory to the system during the run.
         mixed_precision: Train under autocast where the hardware can. By default it does if that is
             faster, and as long as rounding causes under 1% of the error. Off forbids TF32 too.
-        cudnn_benchmark: On CUDA, let cuDNN time its algorithms at each level.
+        cudnn_benchmark: On CUDA, let cuDNN time its algorithms on the shapes that are trained on.
         resident: On one GPU, hold the data there if it fits in a quarter of the spare memory.
         cache: Decode a repeatable dataset once, and cache each coarse level.
         cache_gb: Memory for the cache, past which it goes to disk. By default half of what is free.

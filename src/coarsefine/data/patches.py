@@ -21,7 +21,7 @@ from coarsefine.data.samples import Samples
 from coarsefine.data.sources import SCAN_SECONDS
 from coarsefine.data.store import Store
 from coarsefine.data.structure import Columns
-from coarsefine.errors import CoarsefineError, format_shape
+from coarsefine.errors import CoarsefineError, DamagedSampleError, format_shape
 from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.grids.sliding import mirror_padded
 from coarsefine.grids.windows import Region, strides
@@ -106,27 +106,38 @@ class PatchSamples(Samples):
         cases = [self._case(row) for row in rows.tolist()]
         ratio = _stored_ratio(cases, extent, level)
         step = np.lcm(step, ratio)
-        patches = []
+        corners = self._corners(rows, cases, extent, positions)
         if level.whole in self._cached_levels:
-            for row, case, draw in zip(rows.tolist(), cases, positions, strict=True):
-                coarse = self._coarse_case(row, case, level)
-                corner = self._corner(row, case, extent, draw) * level.grid / self.patch.grid
-                room = np.maximum(0, np.subtract(coarse.grid, level.shape))
-                start = np.minimum(corner.round().astype(int), room).tolist()
-                patches.append(self._read(coarse, Region(start, level.shape, coarse.grid), ratio))
-            return self._stacked(patches)
-        for row, case, draw in zip(rows.tolist(), cases, positions, strict=True):
-            corner = self._corner(row, case, extent, draw) // step * step
-            patches.append(self._read(case, Region(corner.tolist(), extent, case.grid), ratio))
-        batch = self._stacked(patches)
+            pairs = zip(rows.tolist(), cases, strict=True)
+            coarse = [self._coarse_case(row, case, level) for row, case in pairs]
+            room = np.maximum(0, np.subtract([case.grid for case in coarse], level.shape))
+            starts = (corners * level.grid / self.patch.grid).round().astype(int)
+            return self._cut(coarse, np.minimum(starts, room), level.shape, ratio)
+        batch = self._cut(cases, corners // step * step, extent, ratio)
         if level == self.patch:
             return batch
         target_grid = level.target_grid and scaled(level.shape, level.grid, level.target_grid)
         return self.restricted(batch, Level(level.shape, target_grid, level.rule))
 
-    def _stacked(self, patches: list[list[Array]]) -> Batch:
-        columns = zip(*patches, strict=True)
-        return Batch(tuple(as_tensor(np.stack(column)) for column in columns), self.entries)
+    def _cut(self, cases: list[Case], starts: Array, size: Grid, ratio: Grid) -> Batch:
+        """Return a patch of each case. The first input is `ratio` times coarser than the cases."""
+        regions = [
+            Region(start, size, case.grid)
+            for case, start in zip(cases, starts.tolist(), strict=True)
+        ]
+        columns = [
+            self._targets(cases, regions)
+            if place == self._first.input_count
+            else np.stack(
+                [self._part(*one, place, ratio) for one in zip(cases, regions, strict=True)]
+            )
+            for place in range(len(self.entries))
+        ]
+        if columns[0].dtype.kind == "f" and not self._allows_nan:
+            is_finite = np.isfinite(columns[0]).reshape(len(cases), -1).all(1)
+            if not is_finite.all():
+                raise not_finite_error(cases[is_finite.argmin()].name, "the inputs")
+        return Batch(tuple(map(as_tensor, columns)), self.entries)
 
     def cache_levels(self, levels: Sequence[Level]) -> None:
         coarse = (level.whole for level in levels if level.grid != self.patch.grid)
@@ -200,7 +211,12 @@ class PatchSamples(Samples):
 
     @property
     def reads_ahead(self) -> bool:
-        return isinstance(self.cases, list) and isinstance(self._first.inputs, LazySample)
+        """Cases in memory are cut ahead too, while this thread launches an accelerator's work."""
+        return isinstance(self.cases, list) and (self._is_in_files or self._device is not None)
+
+    @property
+    def _is_in_files(self) -> bool:
+        return isinstance(self._first.inputs, LazySample)
 
     @property
     def oversamples_rare_classes(self) -> bool:
@@ -263,7 +279,7 @@ class PatchSamples(Samples):
         return checksums.of_cases(self.cases, self._on_grid, thorough)
 
     def fingerprints(self, hashed_values: int) -> Array | None:
-        if not isinstance(self.cases, list) or self.reads_ahead:
+        if not isinstance(self.cases, list) or self._is_in_files:
             return None
         places = range(self._first.input_count)
         inputs = [[case.parts[place] for case in self.cases] for place in places]
@@ -340,45 +356,52 @@ class PatchSamples(Samples):
         draws[np.arange(first, first + count) % RARE_EVERY != 0, 1] = math.nan
         return draws
 
-    def _corner(self, row: int, case: Case, extent: Grid, draw: Array) -> Array:
-        """Return where a patch starts in the case of that `row`."""
-        rare_class, rare_cell, place = draw[1], draw[2], draw[3:]
-        room = np.maximum(0, np.subtract(case.grid, extent))
-        corner = place * (room + 1)
-        seeks_class = not math.isnan(rare_class) and self.oversamples_rare_classes and room.any()
-        if seeks_class and (classes := self.rare_cells(row, case)):
-            cells = classes[int(rare_class * len(classes))]
-            cell = cells[int(rare_cell * len(cells))] * np.divide(case.grid, case.target_grid)
-            corner = cell - np.multiply(extent, 0.5 + JITTER * (2 * place - 1))
-        return np.asarray(corner.clip(0, room), np.int64)
+    def _corners(self, rows: Array, cases: list[Case], extent: Grid, draws: Array) -> Array:
+        """Return where a patch starts in each of the `cases`, which are those of the `rows`."""
+        room = np.maximum(0, np.subtract([case.grid for case in cases], extent))
+        corners = draws[:, 3:] * (room + 1)
+        from_cell = np.multiply(extent, 0.5 + JITTER * (2 * draws[:, 3:] - 1))
+        seeks_class = ~np.isnan(draws[:, 1]) & room.any(1) & self.oversamples_rare_classes
+        for number in np.flatnonzero(seeks_class):
+            case, (_, rare_class, rare_cell) = cases[number], draws[number, :3].tolist()
+            if classes := self.rare_cells(int(rows[number]), case):
+                cells = classes[int(rare_class * len(classes))]
+                cell = cells[int(rare_cell * len(cells))] * np.divide(case.grid, case.target_grid)
+                corners[number] = cell - from_cell[number]
+        return np.asarray(corners.clip(0, room), np.int64)
 
-    def _read(self, case: Case, region: Region, ratio: Grid) -> list[Array]:
-        """Return each part of a patch. The first input is `ratio` times coarser than the case."""
-        inputs = _mirrored(*_stored_level(case.inputs, region, ratio))
-        if inputs.dtype.kind == "f" and not (self._allows_nan or np.isfinite(inputs).all()):
-            raise not_finite_error(case.name, "the inputs")
-        parts = [inputs]
-        for place, part in enumerate(case.parts[1:], 1):
-            if place == case.input_count:
-                parts.append(self._read_targets(case, region.on(case.target_grid)))
-            elif self._on_grid[place]:
-                parts.append(_mirrored(part, region.on(part.shape[-len(case.grid) :])))
-            else:
-                parts.append(part[WHOLE])
-        return parts
+    def _part(self, case: Case, region: Region, place: int, ratio: Grid) -> Array:
+        """Return one part of a patch, other than its first target."""
+        part = case.parts[place]
+        if place == 0:
+            return _mirrored(*_stored_level(part, region, ratio))
+        if self._on_grid[place]:
+            return _mirrored(part, region.on(part.shape[-len(case.grid) :]))
+        return part[WHOLE]
 
-    def _read_targets(self, case: Case, region: Region) -> Array:
-        read = region.crop if self.pads else partial(_mirrored, region=region)
-        targets = np.asarray(read(case.targets))
-        self._check_labels(targets, case.name)
+    def _targets(self, cases: list[Case], regions: list[Region]) -> Array:
+        regions = [one.on(case.target_grid) for case, one in zip(cases, regions, strict=True)]
+        patches = [
+            np.asarray(region.crop(case.targets)) if self.pads else _mirrored(case.targets, region)
+            for case, region in zip(cases, regions, strict=True)
+        ]
+        try:
+            if self._classes is not None:  # One check of them all is far quicker.
+                self._check_labels(np.concatenate(patches, axis=None), "A patch")
+        except DamagedSampleError:
+            for case, patch in zip(cases, patches, strict=True):
+                self._check_labels(patch, case.name)
         if not self.pads:
-            return targets
-        kind = self.entries[case.input_count].kind  # It is "other" until the task is known.
-        are_labels = kind == "label map" or (kind == "other" and targets.dtype.kind not in "fc")
-        dtype = np.promote_types(targets.dtype, np.int32 if are_labels else np.float32)
-        shape = (*targets.shape[: -len(region.size)], *region.size)
+            return np.stack(patches)
+        dtype = np.result_type(*{patch.dtype for patch in patches})
+        kind = self.entries[self._first.input_count].kind  # It is "other" until the task is known.
+        are_labels = kind == "label map" or (kind == "other" and dtype.kind not in "fc")
+        dtype = np.promote_types(dtype, np.int32 if are_labels else np.float32)
+        size = regions[0].size
+        shape = (len(patches), *patches[0].shape[: -len(size)], *size)
         padded = np.full(shape, PATCH_PADDING if are_labels else math.nan, dtype)
-        padded[tuple(map(slice, targets.shape))] = targets
+        for place, patch in zip(padded, patches, strict=True):
+            place[tuple(map(slice, patch.shape))] = patch
         return padded
 
 

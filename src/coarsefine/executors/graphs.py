@@ -3,8 +3,9 @@
 A small level does so little work that launching its kernels one by one takes most of a step.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,25 +13,53 @@ from torch import Tensor, nn
 from coarsefine.errors import describe
 from coarsefine.executors.fast_path import DeviceLostError, FastPath
 from coarsefine.executors.replica import Replica, Term
+from coarsefine.runtime.devices import forbidding_waits
 from coarsefine.runtime.seeds import generator_states, generators_preserved
 from coarsefine.runtime.torch_compat import has_hooks, tensors_in
 from coarsefine.surgery.extra_state import extra_states
 from coarsefine.surgery.state import tensors
 
+T = TypeVar("T")
 WARM_UPS, MAX_RECORDINGS = 3, 50
 
 
-def has_graphs(device: torch.device) -> bool:
-    return hasattr(torch.get_device_module(device), "CUDAGraph")
+@contextmanager
+def on_side_stream(device: torch.device, stream: Any) -> Iterator[None]:
+    """Work on `stream`, in order with the current one. It is left even if a capture fails."""
+    module = torch.get_device_module(device)
+    stream.wait_stream(module.current_stream())
+    try:
+        with module.stream(stream):
+            yield
+    finally:
+        module.current_stream().wait_stream(stream)
+
+
+def captured(work: Callable[[], T], device: torch.device, stream: Any) -> tuple[Any, T]:
+    """Return a graph of `work`, and its result, which has values only after a replay."""
+    module = torch.get_device_module(device)
+    graph = module.CUDAGraph()
+    try:
+        with module.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            return graph, work()
+    except Exception as error:
+        try:  # A failed capture can leave the device's generator unusable.
+            torch.rand(1, device=device)
+        except RuntimeError:
+            raise DeviceLostError(
+                f"Recording a CUDA graph failed with {describe(error)}, and the device has not "
+                "recovered. In a new process, set Tuning(graphs=False) or --no-graphs."
+            ) from error
+        raise
 
 
 class GraphedGradient:
     """Stands in for `Replica.eager_gradient` on batches of one shape."""
 
     def __init__(self, replica: Replica, term: Term) -> None:
-        self._replica, self._module = replica, torch.get_device_module(replica.device)
+        self._replica, self._stream = replica, torch.get_device_module(replica.device).Stream()
         self._term = term._replace(batch=replica.in_memory_format(term.batch).clone())
-        self._stream, self._recordings_left = self._module.Stream(), MAX_RECORDINGS
+        self._recordings_left = MAX_RECORDINGS
         self._record()
 
     def __call__(self, terms: Sequence[Term]) -> Tensor:
@@ -59,16 +88,11 @@ class GraphedGradient:
         return self._recordings_left > 0
 
     def _record(self) -> None:
-        """Warm up and capture on one side stream, which is left even if the capture fails."""
-        replica, module = self._replica, self._module
+        replica = self._replica
         self._recordings_left -= 1
-        self._stream.wait_stream(module.current_stream())
-        try:
-            with module.stream(self._stream):
-                self._warm_up()
-                self._capture()
-        finally:
-            module.current_stream().wait_stream(self._stream)
+        with on_side_stream(replica.device, self._stream):
+            self._warm_up()
+            self._graph, self._loss = captured(self._pass, replica.device, self._stream)
         parameters = *replica.model.parameters(), *replica.objective.parameters
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]
         self._logged = replica.logged
@@ -78,40 +102,21 @@ class GraphedGradient:
 
     def _warm_up(self) -> None:
         """Let cuDNN choose its kernels, and raise if the pass does what a graph cannot repeat."""
-        replica, module = self._replica, self._module
+        replica = self._replica
         with replica.trial_step():
             for _ in range(WARM_UPS):
-                replica.eager_gradient([self._copy()])
-            before, mode = _python_state(replica), module.get_sync_debug_mode()
-            module.set_sync_debug_mode("error")
-            try:
-                replica.eager_gradient([self._copy()])
-            finally:
-                module.set_sync_debug_mode(mode)
+                self._pass()
+            before = _python_state(replica)
+            with forbidding_waits(replica.device):
+                self._pass()
             if _python_state(replica) != before or extra_states(replica.model):
                 raise ValueError("a pass changes Python's state, or draws from its generators")
             if any(has_hooks(one) for one in replica.model.modules()):
                 raise ValueError("the model has hooks, which a graph would not call")
 
-    def _capture(self) -> None:
-        self._graph = self._module.CUDAGraph()
-        options = {"stream": self._stream, "capture_error_mode": "thread_local"}
-        try:
-            with self._module.graph(self._graph, **options):
-                self._loss = self._replica.eager_gradient([self._copy()])
-        except Exception as error:
-            try:  # A failed capture can leave the device's generator unusable.
-                torch.rand(1, device=self._replica.device)
-            except RuntimeError:
-                raise DeviceLostError(
-                    f"Recording a CUDA graph failed with {describe(error)}, and the device has not "
-                    "recovered. In a new process, set Tuning(graphs=False) or --no-graphs."
-                ) from error
-            raise
-
-    def _copy(self) -> Term:
-        """Return a copy of the recorded term, since a model may change its inputs in place."""
-        return self._term._replace(batch=self._term.batch.clone())
+    def _pass(self) -> Tensor:
+        """Compute on a copy of the recorded term, since a model may change its inputs in place."""
+        return self._replica.eager_gradient([self._term._replace(batch=self._term.batch.clone())])
 
 
 class CudaGraph(FastPath):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coarsefine.runtime.devices import has_bfloat16, has_tf32, using_tf32
+from coarsefine.runtime.devices import has_bfloat16, has_tf32, is_tf32_forbidden, using_tf32
 from coarsefine.runtime.torch_compat import map_leaves
 
 
@@ -19,7 +19,7 @@ class Precision:
         self.can_use_bfloat16 = allowed and has_bfloat16(device)
         self.dtype: torch.dtype | None = None
         """The dtype of autocast, or None while autocast is off."""
-        self.tf32 = allowed and self._has_tf32
+        self.tf32 = allowed and self._has_tf32 and not is_tf32_forbidden()
         if self.can_use_bfloat16 and device.type != "cpu":
             self.dtype = torch.bfloat16
         elif allowed and allow_float16 and device.type == "cuda":

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from coarsefine.surgery.state_dicts import load_state, state_of
 from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.problem import rejection
 
+Surround = Callable[[], AbstractContextManager[None]]
 FORWARD_SHARE = 0.4
 """About what a forward pass costs, as a share of a step."""
 UPDATE_COPIES = 4
@@ -226,15 +227,20 @@ class Replica:
                 stack.enter_context(torch.no_grad())
             yield
 
-    def gradient(self, terms: Sequence[Term]) -> Tensor:
-        """Leave the gradient in the parameters, and return the loss."""
-        return (self.graphed or self.eager_gradient)(terms)
+    def gradient(self, terms: Sequence[Term], last_backward: Surround = nullcontext) -> Tensor:
+        """Leave the gradient in the parameters, and return the loss.
 
-    def eager_gradient(self, terms: Sequence[Term]) -> Tensor:
+        `last_backward` surrounds the backward pass that completes it, unless a graph is replayed.
+        """
+        return self.graphed(terms) if self.graphed else self.eager_gradient(terms, last_backward)
+
+    def eager_gradient(
+        self, terms: Sequence[Term], last_backward: Surround = nullcontext
+    ) -> Tensor:
         """Do as `gradient` does, pass by pass. One of autograd's graphs lives at a time."""
         self.optimizer.zero_grad()
-        losses, self.logged = [], {}
-        for term in (one for whole in terms for one in self._passes(whole)):
+        losses, self.logged, passes = list[Tensor](), {}, self.passes(terms)
+        for term in passes:
             if term.seed is not None:
                 reseed(term.seed)
             with self._frozen_for_compiler():
@@ -244,7 +250,11 @@ class Replica:
                     self.logged[name] = self.logged.get(name, 0) + value * term.weight
                 del output
                 # A checkpointed layer runs again.
-                with at_level(self.head.full, term.level), self.precision.tf32_mode():
+                with (
+                    at_level(self.head.full, term.level),
+                    self.precision.tf32_mode(),
+                    last_backward() if len(losses) == len(passes) - 1 else nullcontext(),
+                ):
                     self.updater.backward(loss, None if self._trains_all else self.trained)
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
@@ -275,12 +285,14 @@ class Replica:
         seconds = UPDATE_COPIES * seconds_of(copy_weights, self.device, repeats=3)
         if not info_of(self.optimizer).multiplies_matrices:
             return seconds
-        # One matrix of each shape stands for all.
-        matrices = Counter(parameter.shape for parameter in filter(is_matrix, self.trained))
-        for shape, count in matrices.items():
-            matrix = torch.ones(shape, device=self.device)
-            matrix.grad = torch.ones_like(matrix)
-            twin = twin_of(self.optimizer, matrix)
+        shapes = [parameter.shape for parameter in self.trained if is_matrix(parameter)]
+        # On a CPU one matrix of each shape stands for all. An accelerator updates them together.
+        alike = [([shape], count) for shape, count in Counter(shapes).items()]
+        for some, count in alike if self.device.type == "cpu" or not shapes else [(shapes, 1)]:
+            matrices = [torch.ones(shape, device=self.device) for shape in some]
+            for matrix in matrices:
+                matrix.grad = torch.ones_like(matrix)
+            twin = twin_of(self.optimizer, matrices)
             seconds += count * seconds_of(twin.step, self.device, repeats=2)
         return seconds
 
@@ -320,6 +332,10 @@ class Replica:
         if self.pass_cells is None:
             return wanted
         return max(1, min(wanted, self.pass_cells // math.prod(grid)))
+
+    def passes(self, terms: Sequence[Term]) -> list[Term]:
+        """Return the forward and backward passes that a gradient takes."""
+        return [one for term in terms for one in self._passes(term)]
 
     def _passes(self, term: Term) -> Iterator[Term]:
         """Split a term for accumulation, weighted so that the sum is the whole batch's mean."""

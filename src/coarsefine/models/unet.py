@@ -72,8 +72,17 @@ class UNet(nn.Module):
             x = up(x, skip)
         if self.refine is not None:
             grid = [max(1, round(n * r)) for n, r in zip(x.shape[2:], self.scale, strict=True)]
-            x = self.refine(F.interpolate(x, grid, mode="nearest-exact"))
+            x = self.refine(interpolate(x, grid, "nearest-exact"))
         return self.units(self.head(x))
+
+
+@torch.fx.wrap
+def interpolate(x: Tensor, grid: Sequence[int], mode: str) -> Tensor:
+    """Repeat cells in the type that they have. CUDA's autocast would make them float32."""
+    if x.dtype not in (torch.bfloat16, torch.float16) or x.is_meta:
+        return F.interpolate(x, grid, mode=mode)
+    with torch.autocast(x.device.type, enabled=False):
+        return F.interpolate(x, grid, mode=mode)
 
 
 def _strides_and_kernels(
@@ -96,5 +105,5 @@ class _Up(nn.Module):
         self.merge = conv_block(dims, 2 * outputs, outputs, norm=norm, kernel=kernel)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        x = F.interpolate(self.narrow(x), skip.shape[2:], mode="nearest")
+        x = interpolate(self.narrow(x), skip.shape[2:], "nearest")
         return self.merge(torch.cat([skip, x], 1))

@@ -10,23 +10,25 @@ from contextlib import contextmanager
 import torch
 from torch.optim import Optimizer
 
+from coarsefine.runtime.torch_compat import foreach_lerp_
+
 POWER = 7
 """Step t counts about as t to this power, so the average covers the last tenth or so of the steps,
 however many there are (Karras et al., 2024)."""
 
 
 @torch.no_grad()
-def update_average(optimizer: Optimizer, *_: object) -> None:
-    """Add the weights that have just been updated. It is a hook for after the optimizer's step."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is None:
-                continue
-            state = optimizer.state[parameter]
-            if "average" not in state:
-                state["average"], state["averaged_steps"] = parameter.clone(), 0
-            state["averaged_steps"] += 1
-            state["average"].lerp_(parameter, (1 + POWER) / (state["averaged_steps"] + POWER))
+def update_average(optimizer: Optimizer) -> None:
+    """Add the weights that have just been updated."""
+    updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    states = [optimizer.state[parameter] for parameter in updated]
+    for parameter, state in zip(updated, states, strict=True):
+        if "average" not in state:
+            state["average"], state["averaged_steps"] = parameter.clone(), 0
+        state["averaged_steps"] += 1
+    if updated:
+        weights = [(1 + POWER) / (state["averaged_steps"] + POWER) for state in states]
+        foreach_lerp_([state["average"] for state in states], updated, weights)
 
 
 def restart_average(optimizer: Optimizer) -> None:

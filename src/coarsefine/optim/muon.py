@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from coarsefine.errors import CoarsefineError, check_integer, check_not_negative
+from coarsefine.runtime.devices import has_graphs
+from coarsefine.runtime.torch_compat import foreach_lerp, foreach_lerp_, foreach_mul_
 
 STEPS = 4
 COEFFICIENTS = 3.4445, -4.775, 2.0315
@@ -22,6 +24,9 @@ FEWEST_ROWS = 32
 """A linear layer with fewer outputs is taken for the model's last, and is left to AdamW."""
 USUAL_INPUTS = 128
 """AdamW moves an output in proportion to its inputs, so a wider layer gets a lower rate."""
+MOST_PADDING = 2**20
+"""On an accelerator, kernels of one shape join those of another if that adds up to so many zeros.
+They cost about a billion multiplications, in place of 25 launches."""
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -69,11 +74,76 @@ def is_matrix(parameter: Tensor) -> bool:
     return 1 < len(parameter) < parameter.numel()
 
 
+def _can_fuse(parameter: Tensor) -> bool:
+    """The fused AdamW needs a gradient and moments that lie in memory as the parameter does."""
+    return parameter.is_floating_point() and parameter.ndim < 3
+
+
+def _is_on_device(value: object) -> bool:
+    return isinstance(value, Tensor) and has_graphs(value.device)
+
+
 def _block_height(rows: int, columns: int, most: int | None) -> int:
     """Return the most rows, up to `most`, that divide a large matrix into equal blocks."""
     if most is None or min(rows, columns) <= most:
         return rows
     return next((height for height in range(most, most // 4, -1) if rows % height == 0), rows)
+
+
+class _Stack(NamedTuple):
+    """Kernels that go through the Newton-Schulz steps together, as matrices of one shape.
+
+    A smaller matrix is padded with zeros, which stay zero and change nothing else.
+    """
+
+    kernels: list[Tensor]
+    shape: tuple[int, int, int]
+    """The number of matrices, and their rows and columns."""
+
+    @classmethod
+    def of(cls, alike: list[Tensor], block_rows: int | None) -> "_Stack":
+        count, rows, columns = _matrices(alike[0], block_rows)
+        return cls(alike, (len(alike) * count, rows, columns))
+
+    def joined(self, other: "_Stack") -> "_Stack | None":
+        """Return one stack for both, if that is likely to be faster than two."""
+        (count, *edges), (more, *others) = self.shape, other.shape
+        shape = count + more, max(edges[0], others[0]), max(edges[1], others[1])
+        padding = math.prod(shape) - math.prod(self.shape) - math.prod(other.shape)
+        a, b = self.kernels[0], other.kernels[0]
+        if a.is_cpu or (a.device, a.dtype) != (b.device, b.dtype) or padding > MOST_PADDING:
+            return None
+        return _Stack(self.kernels + other.kernels, shape)
+
+
+def _matrices(kernel: Tensor, block_rows: int | None) -> tuple[int, int, int]:
+    """Return the number of a kernel's blocks, and the rows and columns of each."""
+    rows = kernel.shape[0]
+    height = _block_height(rows, columns := kernel.numel() // rows, block_rows)
+    return rows // height, height, columns
+
+
+def _stacks(groups: Iterable[list[Tensor]], block_rows: int | None) -> list[_Stack]:
+    """Return as few stacks as pay, for `groups` of kernels that each have one shape."""
+    stacks: list[_Stack] = []
+    singles = (_Stack.of(alike, block_rows) for alike in groups)
+    for stack in sorted(singles, key=lambda one: one.shape[1] * one.shape[2]):
+        joined = stacks[-1].joined(stack) if stacks else None
+        stacks[len(stacks) - bool(joined) :] = [joined or stack]
+    return stacks
+
+
+def _parts(matrices: Tensor, kernels: list[Tensor], block_rows: int | None) -> Iterator[Tensor]:
+    """Yield each kernel's part of a stack, as a view of shape (blocks, rows, *kernel.shape[1:])."""
+    start = 0
+    for kernel in kernels:
+        count, rows, columns = _matrices(kernel, block_rows)
+        # The order of a matrix's columns does not matter, so they stay as they lie in memory.
+        axes = sorted(range(1, kernel.ndim), key=kernel.stride, reverse=True)
+        part = matrices[start : start + count, :rows, :columns]
+        part = part.unflatten(2, [kernel.shape[axis] for axis in axes])
+        yield part.movedim(list(range(2, part.ndim)), [axis + 1 for axis in axes])
+        start += count
 
 
 class Muon(Optimizer):
@@ -126,9 +196,8 @@ class Muon(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            # Kernels of one shape go through the Newton-Schulz steps together.
             kernels: dict[object, list[Tensor]] = defaultdict(list)
-            others: dict[float, list[Tensor]] = defaultdict(list)
+            others: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -137,11 +206,14 @@ class Muon(Optimizer):
                 if is_matrix(parameter):
                     kernels[parameter.shape, parameter.dtype, parameter.device].append(parameter)
                 else:
-                    others[self._lr_factor(parameter)].append(parameter)
-            for alike in kernels.values():
-                self._update_kernels(alike, group)
-            for factor, alike in others.items():
-                self._update_with_adamw(alike, group | {"lr": factor * group["lr"]})
+                    is_apart = not (parameter.is_cpu or _can_fuse(parameter))
+                    others[self._lr_factor(parameter), is_apart].append(parameter)
+            # A graph needs the learning rate on the device. Any other tensor is read at once.
+            lr = group["lr"] if _is_on_device(group["lr"]) else float(group["lr"])
+            for stack in _stacks(kernels.values(), group["block_rows"]):
+                self._update_kernels(stack, group | {"lr": lr})
+            for (factor, _), alike in others.items():
+                self._update_with_adamw(alike, group | {"lr": lr if factor == 1 else factor * lr})
         return loss
 
     def _lr_factor(self, parameter: Tensor) -> float:
@@ -154,37 +226,43 @@ class Muon(Optimizer):
         factor = min(1.0, USUAL_INPUTS / parameter.shape[1])
         return float(self.state[parameter].setdefault("lr_factor", factor))
 
-    def _update_kernels(self, kernels: list[Tensor], group: dict[str, Any]) -> None:
-        lr, momentum, first = float(group["lr"]), group["momentum"], kernels[0]
-        dtype = torch.promote_types(first.dtype, torch.float32)
-        # The order of a matrix's columns does not matter, so they stay as they lie in memory.
-        strides = first.stride()
-        order = [0, *sorted(range(1, first.ndim), key=lambda axis: -strides[axis])]
-        directions = first.new_empty((len(kernels), *first.permute(order).shape), dtype=dtype)
-        for kernel, direction in zip(kernels, directions, strict=True):
-            state, gradient = self.state[kernel], kernel.grad
-            assert gradient is not None
-            if "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(kernel)
-            velocity = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
-            direction.copy_(gradient.lerp(velocity, momentum).permute(order))
-        columns = first[0].numel()
-        height = _block_height(len(first), columns, group["block_rows"])
-        updates = orthogonalise(directions.view(-1, height, columns))
-        # An orthogonal matrix's entries have an RMS of one over the root of its longer side.
-        step_size = lr * ADAMW_RMS * math.sqrt(max(height, columns))
-        for kernel, update in zip(kernels, updates.reshape(directions.shape), strict=True):
-            kernel.mul_(1 - lr * group["weight_decay"])
-            kernel.permute(order).sub_(update, alpha=step_size)
+    def _update_kernels(self, stack: _Stack, group: dict[str, Any]) -> None:
+        lr, momentum, kernels = group["lr"], group["momentum"], stack.kernels
+        for kernel in kernels:
+            if "momentum_buffer" not in self.state[kernel]:
+                self.state[kernel]["momentum_buffer"] = torch.zeros_like(kernel)
+        velocities = [self.state[kernel]["momentum_buffer"] for kernel in kernels]
+        gradients = [kernel.grad for kernel in kernels]
+        foreach_lerp_(velocities, gradients, 1 - momentum)
+        dtype = torch.promote_types(kernels[0].dtype, torch.float32)
+        matrices = kernels[0].new_zeros(stack.shape, dtype=dtype)
+        parts = _parts(matrices, kernels, group["block_rows"])
+        for part, direction in zip(
+            parts, foreach_lerp(gradients, velocities, momentum), strict=True
+        ):
+            part.copy_(direction.view_as(part))
+        updates = _parts(orthogonalise(matrices), kernels, group["block_rows"])
+        foreach_mul_(kernels, 1 - lr * group["weight_decay"])
+        for kernel, update in zip(kernels, updates, strict=True):
+            # An orthogonal matrix's entries have an RMS of one over the root of its longer side.
+            root = math.sqrt(max(update.shape[1], kernel.numel() // kernel.shape[0]))
+            if isinstance(lr, Tensor):
+                kernel.view_as(update).addcmul_(update, lr, value=-ADAMW_RMS * root)
+            else:
+                kernel.view_as(update).sub_(update, alpha=lr * ADAMW_RMS * root)
 
     def _update_with_adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         """The state has AdamW's own keys, by which a resized head's moments are rescaled."""
         states = [self.state[parameter] for parameter in parameters]
+        counts_on_device = all(has_graphs(parameter.device) for parameter in parameters)
         for parameter, state in zip(parameters, states, strict=True):
+            home = parameter.device if counts_on_device else "cpu"
             if "step" not in state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+                state["step"] = torch.zeros((), dtype=torch.float32, device=home)
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
+            state["step"] = state["step"].to(home)  # A stored count comes back on the CPU.
+        has_fused = counts_on_device or all(parameter.is_cpu for parameter in parameters)
         adamw(
             parameters,
             [parameter.grad for parameter in parameters if parameter.grad is not None],
@@ -192,14 +270,13 @@ class Muon(Optimizer):
             [state["exp_avg_sq"] for state in states],
             [],
             [state["step"] for state in states],
-            # The fused kernel would want the step counts on a GPU, and needs dense rows.
-            fused=all(p.is_cpu and p.is_floating_point() and p.ndim < 3 for p in parameters)
-            or None,
+            fused=(has_fused and all(map(_can_fuse, parameters))) or None,
+            capturable=counts_on_device,
             has_complex=any(parameter.is_complex() for parameter in parameters),
             amsgrad=False,
             beta1=group["momentum"],
             beta2=group["beta2"],
-            lr=float(group["lr"]),
+            lr=group["lr"],
             weight_decay=group["weight_decay"],
             eps=group["eps"],
             maximize=False,

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from coarsefine.config.optimizers import OPTIMIZERS, USER_SUPPLIED, OptimizerInfo
 from coarsefine.config.training import DEFAULT_WEIGHT_DECAY, Recipe
 from coarsefine.errors import CoarsefineError, describe
+from coarsefine.runtime.devices import has_graphs
 
 FACTORY_LR = 1e-3
 """For a user's factory that asks for `lr`. A resumed run is given it again, so it never changes."""
@@ -33,7 +34,7 @@ def make_optimizer(
     arguments = info.arguments(RESTORATION_BETAS if is_restoration else BETAS)
     if info.can_fuse:
         arguments["fused"] = all(
-            p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters
+            p.is_floating_point() and (p.is_cpu or has_graphs(p.device)) for p in parameters
         )
     weight_decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
     build = resolve_name(info.import_path)
@@ -47,11 +48,11 @@ def info_of(optimizer: Optimizer) -> OptimizerInfo:
     return next((by_class[base] for base in bases if base in by_class), USER_SUPPLIED)
 
 
-def twin_of(optimizer: Optimizer, parameter: Tensor) -> Optimizer:
-    """Return an optimizer like a built-in one, for a parameter on which a step can be timed."""
+def twin_of(optimizer: Optimizer, parameters: list[Tensor]) -> Optimizer:
+    """Return an optimizer like a built-in one, for parameters on which a step can be timed."""
     info = info_of(optimizer)
     arguments = {name: optimizer.defaults[name] for name in info.arguments(BETAS)}
-    return resolve_name(info.import_path)([parameter], lr=info.lr, **arguments)
+    return resolve_name(info.import_path)(parameters, lr=info.lr, **arguments)
 
 
 def required_arguments(factory: Callable[..., Any]) -> list[str]:

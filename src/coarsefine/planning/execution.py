@@ -16,6 +16,7 @@ from coarsefine.planning.probe import Probe
 from coarsefine.plans import Plan, Stage
 from coarsefine.surgery.convolutions import Convolution
 from coarsefine.surgery.memory_format import crashes_channels_last
+from coarsefine.surgery.norms import tracking_norms
 from coarsefine.training.rounding import is_watched, refine_if_needed, rounding_share
 
 MAX_INPUT_ROUNDING = 0.02
@@ -171,6 +172,8 @@ def _choose_precision(replica: Replica, probe: Probe, level: Level) -> None:
         _choose_on_cpu(replica, probe, level)
     else:
         _check_rounding(replica, probe, level)
+        if probe.budget.timed and not precision.is_full and tracking_norms(replica.model):
+            probe.mixed_gain = probe.timer.float32_slowdown(level)
 
 
 def _choose_on_cpu(replica: Replica, probe: Probe, level: Level) -> None:

@@ -27,15 +27,21 @@ class Pace:
     is_timed: bool
     epoch_size: int
     budget: Budget
+    each_sample: float = 0.0
+    """What each sample adds beside its cells: the host's work in cutting a window or a patch."""
 
-    def cost(self, cells: float) -> float:
-        """Return that of a step with so many cells, in all its samples together."""
-        return self.fixed + self.each * cells
+    def cost(self, cells: float, samples: int = 0) -> float:
+        """Return that of a step with so many cells, in all its `samples` together."""
+        return self.fixed + self.each * cells + self.each_sample * samples
+
+    def affordable(self, cells: float, sample_cells: int) -> float:
+        """Return how many samples of `sample_cells` cost as much as so many `cells` alone."""
+        return cells / (sample_cells + self.each_sample / self.each)
 
     def steps(self, cells: float, batch_size: int) -> float:
         """Return how many steps the budget buys, on samples of so many cells each."""
         counted = self.budget.steps(self.epoch_size, batch_size)
-        return counted or self.budget.amount / self.cost(cells * batch_size)
+        return counted or self.budget.amount / self.cost(cells * batch_size, batch_size)
 
     def best_batch(self, cells: int) -> int:
         """Return the batch size that learns fastest on samples of so many cells.
@@ -46,7 +52,7 @@ class Pace:
         size = self.batch_size
         if not (self.may_change_batch and self.is_timed) or self.budget.unit == "steps":
             return size
-        best = math.sqrt(NOISE_BATCHES * size * self.fixed / (self.each * cells))
+        best = math.sqrt(NOISE_BATCHES * size * self.fixed / (self.each * cells + self.each_sample))
         most = min(math.sqrt(2) * best, MOST_GROWTH * size, self.epoch_size / FEWEST_BATCHES)
         while 2 * size <= most and self.steps(cells, 2 * size) >= FEWEST_STEPS:
             size *= 2

@@ -32,15 +32,25 @@ def measure_pace(
                 break
             samples, many, slow = 4 * samples, 4 * many, larger
     each = max(slow - fast, slow / 100) / (many - few) if few < many else slow / many
+    for_cell, for_sample = _cutting(timer, usual, small, problem.group.size) if timed else (0, 0)
     return Pace(
         fixed=max(0.0, slow - each * many),
-        each=max(each, 1e-15),
+        each=max(each + for_cell, 1e-15),
+        each_sample=for_sample,
         batch_size=sizes.step if is_given else sizes.whole * passes,
         may_change_batch=may_change,
         is_timed=timed,
         epoch_size=problem.train.epoch_size,
         budget=problem.config.budget,
     )
+
+
+def _cutting(timer: StepTimer, usual: Level, small: Level, ranks: int) -> tuple[float, float]:
+    """Return what cutting a step's batch takes for each cell and for each sample, on all ranks."""
+    slow, fast = (timer.cutting_seconds(level) / ranks for level in (usual, small))
+    many, few = (math.prod(level.shape) for level in (usual, small))
+    for_cell = min(slow / many, max(0.0, slow - fast) / (many - few)) if few < many else 0.0
+    return for_cell, slow - for_cell * many
 
 
 def _step_seconds(timer: StepTimer, usual: Level, small: Level, passes: int) -> list[float]:

@@ -146,7 +146,7 @@ class Probe:
             raise CoarsefineError(f"cost needs a level from probe.level or nearest; got {level!r}.")
         if not self.times_costs:
             return self._work[level] / self._work[self.full]
-        return self.timer.pass_seconds(level) / self.timer.pass_seconds(self.full)
+        return self.timer.whole_step_seconds(level) / self.timer.whole_step_seconds(self.full)
 
     @property
     def times_costs(self) -> bool:

@@ -1,15 +1,20 @@
 """Times a step at each level, as briefly as the budget asks, and leaves the model as it is."""
 
 import math
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
 
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import example_term
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.grids.level import Level
+from coarsefine.grids.level import Grid, Level
 from coarsefine.planning.batch_size import check_batch_size
 from coarsefine.plans import Stage
+from coarsefine.runtime.clock import seconds_of
 from coarsefine.tasks.problem import Problem
 
 TIMING_SHARE = 0.002
@@ -21,6 +26,8 @@ SLOW_SAMPLE, SLOW_SHARE, STAND_IN_SECONDS = 0.025, 0.003, 0.1
 """If a sample takes this long on a CPU, and a pass this share of the budget, only one pass is timed
 at full resolution. Settings are compared on a stand-in, and other levels' times are counted."""
 WHOLE_PASS_SHARE = 0.02
+CUT_SAMPLES, CUT_CELLS = 32, 2**22
+"""Cutting is timed on up to so many windows, of about so many cells in all."""
 
 
 class StepTimer:
@@ -43,6 +50,7 @@ class StepTimer:
         ]
         """Enough samples to find out whether a step works."""
         self.seconds: dict[Level, float] = {}
+        self._cutting: dict[Grid, float] = {}
         self._seconds_per_value: float | None = None
         self.is_slow = (
             self._budget.timed
@@ -66,6 +74,32 @@ class StepTimer:
     def pass_seconds(self, level: Level) -> float:
         """Return the seconds of a pass, with its loading and its part of the ranks' exchange."""
         return self.with_waiting(self.step_seconds(level))
+
+    def whole_step_seconds(self, level: Level) -> float:
+        """Return the seconds of a step of the usual size: its passes, its batch and its update."""
+        passes = self._problem.config.accumulate
+        samples = self._group.largest_shard(self._batch_size) if level.window else None
+        cutting = self.cutting_seconds(level) * (samples or passes * len(self._stored))
+        computing = self.pass_seconds(level) * (1 if level.window else passes)
+        return computing + cutting + self.update_seconds
+
+    def cutting_seconds(self, level: Level) -> float:
+        """Return how long the host takes to cut out one window or patch for an accelerator.
+
+        A coarse level will be cut from its cached copy, which costs what a window of its shape does
+        at full resolution. On a CPU the cutting is slight beside the pass, and is not timed.
+        """
+        train, full = self._problem.train, next(iter(self.work))
+        is_cut = level.window is not None or train.patch is not None
+        if self._on_cpu or not is_cut or train.makes_own_batches or self.loading_seconds:
+            return 0.0
+        if level.shape not in self._cutting:
+            window = replace(full, window=None if level.shape == full.grid else level.shape)
+            count = min(CUT_SAMPLES, max(2, CUT_CELLS // math.prod(level.shape)))
+            rows, positions = np.zeros(count, np.int64), train.positions(window, 0, 0, count)
+            cut = partial(train.fetch, rows, window, positions)
+            self._cutting[level.shape] = seconds_of(cut, torch.device("cpu"), repeats=3) / count
+        return self._cutting[level.shape]
 
     @cached_property
     def loading_seconds(self) -> float:
@@ -115,6 +149,18 @@ class StepTimer:
         count = self._group.largest_shard(size)
         term = example_term(self._problem, self._stored, level, count)
         return self._timed(term._replace(batch=term.batch.repeated(count)), 2)
+
+    def float32_slowdown(self, level: Level) -> float:
+        """Return how many times as long a forward pass takes in float32, as when calibrating."""
+        replica, windows = self._replica, self._group.largest_shard(self._batch_size)
+        batch = example_term(self._problem, self._stored, level, windows).batch
+        batch = batch[: replica.samples_with_room(len(batch), batch.grid)]
+        with replica.trial_step(level, no_grad=True):
+            exact, rounded = (
+                seconds_of(partial(replica.forward, batch, level, training), replica.device, 2)
+                for training in (False, True)
+            )
+        return max(1.0, exact / rounded)
 
     def affordable_passes(self, level: Level) -> int:
         """Return how often to repeat a step whose layers are to be timed."""
@@ -170,7 +216,7 @@ class StepTimer:
         replica = self._replica
         allowed = self._budget.amount * TIMING_SHARE if self._budget.timed else math.inf
         with replica.trial_step(term.level):
-            if not self._on_cpu:  # The first pass on a shape includes cuDNN's search.
+            if not self._on_cpu:  # The first pass on a shape also loads its kernels.
                 replica.time_gradient([term])
             times = [replica.time_gradient([term])]
             if self._on_cpu and times[0] > TRUSTED_FIRST_PASS * allowed:

@@ -206,7 +206,7 @@ def _make_executor(model: nn.Module, problem: Problem, method: Method) -> Execut
             )
         return PipelineExecutor(Replica(*parts, is_pipelined=True), problem)
     if problem.group.size > 1:
-        check_data_parallel(model, problem.device, problem.group)
+        check_data_parallel(problem.device, problem.group)
         return DataParallel(Replica(*parts, outside=outside), problem.group)
     return SingleDevice(Replica(*parts, outside=outside))
 

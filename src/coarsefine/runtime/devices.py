@@ -1,8 +1,9 @@
 """Where a model lives and where it trains, what that device can do, and copies to and from it."""
 
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -81,20 +82,48 @@ def has_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_tf32_supported()
 
 
+def has_graphs(device: torch.device) -> bool:
+    return hasattr(torch.get_device_module(device), "CUDAGraph")
+
+
+def is_tf32_forbidden() -> bool:
+    """Return whether the user has asked torch for exact convolutions, by `fp32_precision`."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == "ieee")  # type: ignore[attr-defined]
+
+
 @contextmanager
 def using_tf32(wanted: bool) -> Iterator[None]:
-    """Let CUDA's convolutions and matrix products round their factors to 11 bits, or forbid it."""
-    with ExitStack() as undo:
-        with suppress(RuntimeError):  # The user has chosen for each operation, by `fp32_precision`.
-            convolutions, products = (
-                torch.backends.cudnn.allow_tf32,
-                torch.get_float32_matmul_precision(),
-            )
-            undo.callback(setattr, torch.backends.cudnn, "allow_tf32", convolutions)
-            undo.callback(torch.set_float32_matmul_precision, products)
-            torch.backends.cudnn.allow_tf32 = wanted
-            torch.set_float32_matmul_precision("high" if wanted else "highest")
+    """Let CUDA's convolutions and matrix products round their factors to 11 bits, or forbid it.
+
+    torch has two sets of settings for this. The kernels follow `fp32_precision`, and reading one of
+    the older flags raises unless it agrees with that. So both are set, and both are restored.
+    """
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    operations = cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    before = [operation.fp32_precision for operation in operations]
+
+    def set_precisions(*precisions: str) -> None:
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = precision
+
+    # With these, the flag of products can always be read, and that of cuDNN if it is on.
+    set_precisions("tf32", "tf32", "ieee", "ieee")
+    products, convolutions = torch.get_float32_matmul_precision(), False
+    with suppress(RuntimeError):
+        convolutions = cudnn.allow_tf32
+    try:
+        cudnn.allow_tf32 = wanted
+        torch.set_float32_matmul_precision("high" if wanted else "highest")
+        set_precisions(*["tf32" if wanted else "ieee"] * 3, "ieee")
         yield
+    finally:
+        cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+        for operation, precision in zip(operations, before, strict=True):
+            operation.fp32_precision = "none"  # It then follows the setting of its backend.
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
 
 
 def without_tf32(device: torch.device) -> AbstractContextManager[None]:
@@ -157,6 +186,23 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 @cache
 def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def forbidding_waits(device: torch.device) -> Iterator[None]:
+    """Make it an error for the host to wait for a device that has graphs."""
+    module = torch.get_device_module(device)
+
+    def set_mode(mode: int | str) -> None:
+        with warnings.catch_warnings(action="ignore"):  # It says that the mode is a prototype.
+            module.set_sync_debug_mode(mode)
+
+    before = module.get_sync_debug_mode()
+    try:
+        set_mode("error")
+        yield
+    finally:
+        set_mode(before)
 
 
 def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import socket
+import sys
 import time  # noqa: TID251 (It only sleeps.)
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,12 +21,20 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, DamagedSampleError, describe
-from coarsefine.runtime.torch_compat import job_store
+from coarsefine.runtime.torch_compat import (
+    abort_nccl,
+    abort_process_groups,
+    job_store,
+    nccl_backend,
+    set_nccl_timeout,
+)
 
 T = TypeVar("T")
-TIMEOUT = timedelta(hours=12)
-"""A rank may wait this long, as for another to decode the data. A rank that dies closes its
-connections, which is noticed at once."""
+HOST_TIMEOUT = timedelta(hours=12)
+"""A rank may wait this long on the CPU, as for another to decode the data. A rank that fails closes
+its connections, which is noticed at once."""
+NCCL_TIMEOUT = timedelta(minutes=10)
+"""A GPU that waits for a failed rank may notice nothing, so its process is ended after this."""
 TRANSFER_TAG, TRANSFER_VALUES = 2, 2**26
 UNUSED_TAG = 999
 GRACE_POLLS, POLL_SECONDS = 200, 0.01
@@ -143,6 +152,21 @@ class ProcessGroup:
                 dist.all_reduce(tensor, group=self.handle)
         return tensor
 
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], None]:
+        """Begin an `all_reduce`. Call the result before `tensor` is used again."""
+        with reporting_lost_rank():
+            work = dist.all_reduce(tensor, group=self.handle, async_op=True)
+
+        def finish() -> None:
+            with reporting_lost_rank():
+                work.wait()
+
+        return finish
+
+    def meet(self) -> None:
+        """Wait on the CPU for all members, so that no GPU has to outwait `NCCL_TIMEOUT`."""
+        self.all_reduce(torch.zeros(1, device="cpu"))
+
 
 SINGLE_PROCESS = ProcessGroup()
 _groups: dict[tuple[tuple[int, ...], object], ProcessGroup | None] = {}
@@ -170,7 +194,8 @@ def pipeline_mesh(group: ProcessGroup, stages: int) -> Mesh:
             mesh = init_device_mesh("cpu", shape, mesh_dim_names=names, backend_override=backends)
         for name, key in keys.items():
             handle = mesh.get_group(name)
-            handle.set_timeout(TIMEOUT)
+            handle.set_timeout(HOST_TIMEOUT)
+            _limit_nccl(handle)
             members = tuple(dist.get_process_group_ranks(handle))
             _groups[key] = ProcessGroup(members, mesh.get_local_rank(name), handle)
     return Mesh(**{name: _groups[key] or SINGLE_PROCESS for name, key in keys.items()})
@@ -238,6 +263,7 @@ def failing_together(tuning: Tuning | None) -> Iterator[None]:
     except BaseException as error:
         with suppress(RuntimeError):  # The store may have ended with its rank.
             _announce(error, group)
+        _abort_nccl()
         for own in filter(None, _groups.values()):
             _hang_up(own)
         _groups.clear()
@@ -270,6 +296,18 @@ def _hang_up(group: ProcessGroup) -> None:
                 waiting.wait(timedelta(milliseconds=1))
 
 
+def _abort_nccl() -> None:
+    """Free this rank's GPU from collectives that another rank will never join."""
+    handles = [group.handle for group in _groups.values() if group and group.size > 1]
+    with suppress(RuntimeError):  # The error that led here is the one to report.
+        abort_nccl([backend for backend in map(nccl_backend, handles) if backend is not None])
+
+
+def _limit_nccl(handle: Any) -> None:
+    if (backend := nccl_backend(handle)) is not None:
+        set_nccl_timeout(backend, NCCL_TIMEOUT)
+
+
 def _group(members: tuple[int, ...], job: object) -> ProcessGroup | None:
     if (members, job) not in _groups:
         _groups[members, job] = _new_group(members)
@@ -277,11 +315,12 @@ def _group(members: tuple[int, ...], job: object) -> ProcessGroup | None:
 
 
 def _new_group(members: tuple[int, ...]) -> ProcessGroup | None:
-    group = None
+    group, rank = None, dist.get_rank()
     if len(members) > 1:
         with reporting_lost_rank():
-            group = dist.new_group(members, TIMEOUT, _backend())
-    rank = dist.get_rank()
+            group = dist.new_group(members, HOST_TIMEOUT, _backend())
+        if rank in members:
+            _limit_nccl(group)
     return ProcessGroup(members, members.index(rank), group) if rank in members else None
 
 
@@ -301,8 +340,16 @@ def _machine_id() -> object:
 
 
 def _leave() -> None:
+    """Under NCCL an orderly end waits for the other ranks, so a rank that has failed aborts."""
     _groups.clear()
-    if dist.is_initialized():
+    if not dist.is_initialized():
+        return
+    has_failed = _failures > 0 or hasattr(
+        sys, "last_value"
+    )  # Python sets it for an uncaught error.
+    if has_failed and "nccl" in _backend():
+        abort_process_groups()
+    else:
         dist.destroy_process_group()
 
 
@@ -311,6 +358,7 @@ def reporting_lost_rank(who: str = "another") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        _abort_nccl()  # Or moving the model off the GPU would wait for them.
         with suppress(RuntimeError):
             if job_store().check([key := f"coarsefine/failure {_failures}"]):
                 reason, is_damage = json.loads(job_store().get(key))

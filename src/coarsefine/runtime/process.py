@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from coarsefine.config.tuning import Tuning
+from coarsefine.runtime.cudnn import searches_held_back
 
 # Parameters of glibc's mallopt.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
@@ -21,11 +22,8 @@ def process_tuned(tuning: Tuning, cuda: bool) -> Iterator[None]:
         if tuning.threads is not None:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(tuning.threads)
-        if tuning.cudnn_benchmark and cuda and not torch.backends.cudnn.deterministic:
-            undo.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            torch.backends.cudnn.benchmark = True
+        if cuda:
+            undo.enter_context(searches_held_back(tuning.cudnn_benchmark))
         if tuning.keep_memory and platform.libc_ver()[0] == "glibc":
             undo.enter_context(_freed_memory_kept())
         yield

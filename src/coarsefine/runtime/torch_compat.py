@@ -1,8 +1,9 @@
 """Every use of torch's private API. Check this module when a new torch is released."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple
+from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +21,12 @@ BatchNorm = _BatchNorm
 NormWithStatistics = _NormBase
 Conv = _ConvNd
 Dropout = _DropoutNd
+
+# Each treats lists of tensors, and on a GPU launches one kernel for all that have like strides.
+foreach_copy_: Any = torch._foreach_copy_
+foreach_lerp: Any = torch._foreach_lerp
+foreach_lerp_: Any = torch._foreach_lerp_
+foreach_mul_: Any = torch._foreach_mul_
 
 COMPILED_CHILD = "_orig_mod"
 """The name under which the wrapper of `torch.compile` holds the model."""
@@ -103,6 +110,36 @@ def has_hooks(module: nn.Module) -> bool:
 def job_store() -> Any:
     """Return the key-value store through which the job's ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def nccl_backend(group: Any) -> Any:
+    """Return the part of a process group that carries CUDA tensors through NCCL, if it has one."""
+    has_nccl = "nccl" in torch.distributed.get_backend_config(group)
+    return group._get_backend(torch.device("cuda")) if has_nccl else None
+
+
+def set_nccl_timeout(backend: Any, timeout: timedelta) -> None:
+    """Set the timeout of one `nccl_backend`, and leave that of its group's CPU tensors."""
+    backend._set_default_timeout(timeout)
+
+
+def abort_nccl(backends: Sequence[Any]) -> None:
+    """End the kernels and communicators of all `backends` at once. In turn they could deadlock."""
+    if backends:
+        backends[0]._group_start()
+        for backend in backends:
+            backend.abort()
+        backends[0]._group_end()
+
+
+def abort_process_groups() -> None:
+    """Do as `destroy_process_group` does, without waiting for any other rank."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether an optimizer calls hooks before or after its step."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def saved_tensor_hooks() -> object:

@@ -9,6 +9,7 @@ from torch import nn
 from coarsefine.data.batch import Batch
 from coarsefine.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from coarsefine.runtime.torch_compat import BatchNorm, NormWithStatistics
+from coarsefine.surgery.messages import norms_synchronised
 from coarsefine.surgery.modes import modes_preserved
 
 
@@ -45,7 +46,8 @@ def recalibrate(
     if not (norms := tracking_norms(model)):
         return
     momenta = [norm.momentum for norm in norms]
-    with on_batch_statistics(model), torch.no_grad():
+    group.meet()
+    with on_batch_statistics(model), norms_synchronised(model, group), torch.no_grad():
         try:
             for done, batch in enumerate(batches):
                 for norm in norms:

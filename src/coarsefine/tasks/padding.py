@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from coarsefine.data.batch import Batch
+from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.torch_compat import map_leaves
 from coarsefine.tasks.outputs import main_output
 
@@ -20,14 +21,16 @@ def loss_without_padding(
     A padded batch is scored sample by sample. Padding fills whole planes, also after a flip or a
     shift, so those are dropped from every entry and every output that has a grid.
     """
-    planes = [
+    on_device = [
         real.movedim(axis, 1).reshape(len(real), edge, -1).any(2)
         for axis, edge in enumerate(real.shape[1:], 1)
     ]
+    # The crops' shapes depend on these, so the host has to wait for them, once.
+    planes = list(torch.cat(on_device, 1).cpu().split(list(real.shape[1:]), 1))
     if all(is_real.all() for is_real in planes):
         return loss(output, batch)
     total = 0 * main_output(output).sum()  # On a coarse grid a thin sample may have no cell left.
-    for row in real.flatten(1).any(1).nonzero().flatten().tolist():
+    for row in planes[0].any(1).nonzero().flatten().tolist():
         cropped = partial(_cropped, row=row, planes=planes)
         tensors = [
             tensor[row : row + 1] if entry.kind == "other" else cropped(tensor)
@@ -45,6 +48,6 @@ def _cropped(x: Tensor, row: int, planes: list[Tensor]) -> Tensor:
     x = x[row : row + 1]
     for axis, is_real in enumerate(planes if x.ndim > len(planes) else [], -len(planes)):
         edge = x.shape[axis]  # A deeply supervised output is coarser.
-        under = torch.arange(edge, device=x.device) * is_real.shape[1] // edge
-        x = x.index_select(axis, is_real[row, under].nonzero().flatten())
+        under = torch.arange(edge, device="cpu") * is_real.shape[1] // edge
+        x = x.index_select(axis, to_device(is_real[row, under].nonzero().flatten(), x.device))
     return x

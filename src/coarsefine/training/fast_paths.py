@@ -1,18 +1,22 @@
 """The fast paths during training: compiles a stage or records a graph, and watches rounding."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 
 from coarsefine.estimators.one_level import example_term
 from coarsefine.executors.compiling import Compiled
 from coarsefine.executors.fast_path import FastPath
-from coarsefine.executors.graphs import CudaGraph, has_graphs
-from coarsefine.executors.replica import Term
-from coarsefine.optim.updater import needs_closure
+from coarsefine.executors.graphed_update import GraphedUpdate
+from coarsefine.executors.graphs import CudaGraph
+from coarsefine.executors.replica import Replica, Term
+from coarsefine.optim.updater import can_be_recorded, needs_closure
 from coarsefine.plans import Stage
+from coarsefine.runtime.cudnn import searching
+from coarsefine.runtime.devices import has_graphs
 from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.surgery.messages import shared_norms
 from coarsefine.training import rounding
 from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
@@ -27,13 +31,26 @@ class FastPaths:
         self._problem, self._controller, self._clock = state.problem, state.controller, state.clock
         self._replica, self._emit = state.executor.replica, emit
         self._evaluation_batch_size = state.evaluator.batch_size
+        self._state, self._decisions = state, list[str]()
         if state.controller.position.has_left_16_bits:
             self._replica.precision.disable_autocast()
 
-    def for_stage(self, state: StageState, group: ProcessGroup) -> AbstractContextManager[None]:
+    @contextmanager
+    def for_stage(self, state: StageState, group: ProcessGroup) -> Iterator[None]:
+        """Surround a stage's steps, with the fastest way to their gradients and their updates."""
+        stage, replica = self._controller.plan[state.stage], self._state.learner.executor.replica
+        updating: AbstractContextManager[None] = nullcontext()
+        if self._wants_graphs(stage, replica) and can_be_recorded(replica.optimizer):
+            update = GraphedUpdate(replica.updater, replica.device)
+            updating, self._decisions = update.enabled(), update.decisions
+        with self._for_gradient(state, group), updating:
+            yield
+
+    def _for_gradient(self, state: StageState, group: ProcessGroup) -> AbstractContextManager[None]:
         """Compile the stage if the plan says so and it has not failed, or else try a graph."""
         replica, stage = self._replica, self._controller.plan[state.stage]
-        if stage.refines:
+        # Each rank tries a fast path on its own, where batch norm cannot be synchronised.
+        if stage.refines or (group.size > 1 and shared_norms(replica.model)):
             return nullcontext()
         asked = replica.tuning.compile
         if stage.compiled and state.compiled is not False and asked is not False:
@@ -42,7 +59,7 @@ class FastPaths:
             state.compiled = self._attempt(compiled, term, bool(state.compiled or asked))
             if state.compiled:
                 return compiled.enabled()
-        if self._wants_graph(stage):
+        if self._wants_graphs(stage, replica) and self._may_record_passes(stage):
             term = self._term(stage, group)
             graph = CudaGraph(replica, term)
             if self._attempt(graph, term, bool(replica.tuning.graphs), to_full=False):
@@ -52,6 +69,8 @@ class FastPaths:
     def after_step(self, state: StageState, group: ProcessGroup, term: Term) -> None:
         """Now and then, see whether rounding has begun to matter. `term` is of the last step."""
         replica, position = self._replica, self._controller.position
+        while self._decisions:
+            self._emit("decision", text=self._decisions.pop(0))
         # The two models of a pair would not agree, so a fusion keeps its precision until it ends.
         if state.model or replica.is_pipelined or not rounding.is_watched(replica):
             return
@@ -79,7 +98,7 @@ class FastPaths:
             with self._replica.trial_step():
                 return self._replica.time_gradient([term])
 
-        with self._clock.phase("compiling"):
+        with self._clock.phase("compiling"), searching():
             outcome = path.attempt(time_step, required)
         self._emit("decision", text=outcome.reason, **details)
         return outcome.is_accepted
@@ -92,20 +111,20 @@ class FastPaths:
         term = example_term(self._problem, stored, stage.level, count)
         return term._replace(batch=term.batch.repeated(count))
 
-    def _wants_graph(self, stage: Stage) -> bool:
-        replica, budget = self._replica, self._problem.config.budget
-        if stage.coarser or stage.pipeline or not has_graphs(replica.device):
+    def _may_record_passes(self, stage: Stage) -> bool:
+        objective = self._replica.objective
+        # Nothing could tell whether a plain function depends on more than its arguments.
+        is_known = objective.takes_logits or isinstance(objective.users_loss, nn.Module | None)
+        return not stage.coarser and (is_known or bool(self._replica.tuning.graphs))
+
+    def _wants_graphs(self, stage: Stage, replica: Replica) -> bool:
+        budget = self._problem.config.budget
+        if stage.pipeline or not has_graphs(replica.device):
             return False
         if needs_closure(replica.optimizer) or replica.updater.scales_loss:
             return False
         if replica.tuning.graphs is not None:
             return replica.tuning.graphs
-        # Nothing could tell whether a plain function depends on more than its arguments.
-        if not (
-            replica.objective.takes_logits
-            or isinstance(replica.objective.users_loss, nn.Module | None)
-        ):
-            return False
         steps = budget.steps(self._problem.train.epoch_size, stage.batch_size)
         if steps is None:
             return stage.share * budget.amount >= GRAPHED_SECONDS

@@ -33,6 +33,7 @@ from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
+from coarsefine.surgery.messages import without_own_messages
 from coarsefine.surgery.state import model_identity, moved_to, training_on
 from coarsefine.surgery.weights import first_kernel
 from coarsefine.tasks.base import KnownTargets
@@ -93,8 +94,9 @@ def placed(model: nn.Module, recipe: Recipe) -> Iterator[torch.device]:
         as_current(device),
         generators_preserved(),
         eager(),
-        process_tuned(recipe.tuning_or_default, cuda=device.type == "cuda"),
+        process_tuned(recipe.tuning_or_default, cuda=device.type != "cpu"),
         training_on(model, device),
+        without_own_messages(model),
         moved_to(recipe.step or recipe.loss, device),
     ):
         yield device

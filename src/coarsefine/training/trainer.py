@@ -16,6 +16,7 @@ from coarsefine.executors.replica import Term
 from coarsefine.optim.average import adopt_average
 from coarsefine.runtime import interrupts
 from coarsefine.runtime.clock import OFF_THE_CLOCK, Stopwatch
+from coarsefine.runtime.cudnn import searching
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
@@ -118,7 +119,7 @@ class Trainer:
             factor = controller.plan[state.stage].lr_factor * controller.position.lr_scale
             epochs = controller.seen(state) // train.epoch_size
             lr_schedule.before_step(steps, progress, factor, epochs)
-        with Stopwatch() as computing:
+        with Stopwatch() as computing, searching():
             loss = executor.step(terms)
         state.work_units += estimator.work_units
         resampling = train.resampling.seconds - resampled

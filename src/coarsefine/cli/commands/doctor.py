@@ -19,12 +19,11 @@ from coarsefine.cli.options import DoctorOptions, JsonOptions
 from coarsefine.config.tuning import Tuning
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.executors.fast_path import FALLBACK
-from coarsefine.executors.graphs import has_graphs
 from coarsefine.executors.precision import Precision
 from coarsefine.methods.progressive import Progressive
 from coarsefine.models.resnet import ResNet, layer_sizes
 from coarsefine.runtime.clock import now
-from coarsefine.runtime.devices import choose_device, device_name, has_tf32, synchronise
+from coarsefine.runtime.devices import choose_device, device_name, has_graphs, has_tf32, synchronise
 from coarsefine.runtime.distributed import world
 from coarsefine.runtime.files import to_json
 from coarsefine.version import __version__

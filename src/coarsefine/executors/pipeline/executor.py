@@ -36,6 +36,7 @@ from coarsefine.runtime.clock import now
 from coarsefine.runtime.distributed import LostRankError, Mesh, ProcessGroup
 from coarsefine.runtime.interrupts import Interrupted
 from coarsefine.runtime.seeds import reseed
+from coarsefine.surgery.messages import shared_norms
 from coarsefine.surgery.state import State, cpu_copy, tensors
 from coarsefine.surgery.state_dicts import copy_of_state, load_state
 from coarsefine.tasks.problem import Problem
@@ -58,7 +59,12 @@ class PipelineExecutor(Executor):
         self.replica, self._problem, self._group = replica, problem, problem.pipeline_group
         self._copies = problem.group
         if self._copies.size > 1:
-            check_data_parallel(model := replica.model, replica.device, self._copies)
+            if shared_norms(model := replica.model):
+                raise CoarsefineError(
+                    "Several pipelines cannot synchronise a SyncBatchNorm. Use plain batch norm, "
+                    "or as many stages as ranks."
+                )
+            check_data_parallel(replica.device, self._copies)
             load_state(model, self._copies.run_on_leader(lambda: copy_of_state(model)))
         self._rows_under_way: deque[Array] = deque()
         """For the batches whose reply is awaited, the samples of all copies."""

@@ -11,6 +11,7 @@ from coarsefine.data.batch import Batch
 from coarsefine.executors.pipeline.messages import Command, Message
 from coarsefine.executors.pipeline.worker import PipelineSetup, Worker, cut_model
 from coarsefine.executors.replica import ExecutionSettings, Replica
+from coarsefine.runtime.cudnn import searching
 from coarsefine.runtime.distributed import Mesh, ProcessGroup
 from coarsefine.surgery.state import State, tensors
 from coarsefine.tasks.objective import Objective, TaskSpec
@@ -43,7 +44,9 @@ def follow(model: nn.Module, recipe: Recipe, device: torch.device, mesh: Mesh) -
                 objective = Objective(recipe, received.task, device)
                 example = received.full_example.map(lambda tensor: tensor.to(device))
                 replica = Replica(model, recipe, objective, example, is_pipelined=True)
-            _serve(_make_worker(replica, received, mesh), group)
+            worker = _make_worker(replica, received, mesh)
+            with searching():
+                _serve(worker, group)
         return received
     finally:
         if replica is not None:

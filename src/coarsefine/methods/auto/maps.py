@@ -156,7 +156,10 @@ def _stages_on(
     def stage_at(level: Level, share: float) -> Stage:
         if not pace.may_change_batch or level == found.full:
             return Stage(level, share, pace.batch_size)
-        size = max(2, round(cells / math.prod(level.shape) / found.passes)) * found.passes
+        size = (
+            max(2, round(pace.affordable(cells, math.prod(level.shape)) / found.passes))
+            * found.passes
+        )
         if level.window is None and not found.is_patched:
             size = min(size, max(1, pace.epoch_size // found.passes) * found.passes)
         return Stage(level, share, size)

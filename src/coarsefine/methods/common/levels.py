@@ -72,7 +72,7 @@ def worthwhile_stages(proposed: Sequence[tuple[Level, float]], pace: Pace) -> li
     finer_cost = math.inf
     for level, share in reversed(proposed):
         size = pace.best_batch(cells := math.prod(level.grid))
-        if (cost := pace.cost(size * cells) / size) > WORTHWHILE * finer_cost:
+        if (cost := pace.cost(size * cells, size) / size) > WORTHWHILE * finer_cost:
             stages[0] = replace(stages[0], share=stages[0].share + share)
             continue
         stages.insert(0, Stage(level, share, size, lr_factor=pace.lr_factor(size)))
