@@ -27,7 +27,7 @@ docs: .venv/installed-dev
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"
-	$(BIN)/pytest -q tests/executors/test_cuda.py
+	COARSEFINE_TEST_CUDA=1 $(BIN)/pytest -q tests/executors/test_cuda.py
 	$(BIN)/coarsefine doctor
 	$(BIN)/python -m benchmarks gpu --out gpu.json
 

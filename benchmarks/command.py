@@ -42,6 +42,7 @@ BENCHMARKS = {
     "papers": Benchmark("papers", "time to a target, for each paper's method"),
     "information": Benchmark("information", "what the simulated boxes hold at each resolution"),
     "ranks": Benchmark("parallel.ranks", "model fusion on one rank and on two", 2),
+    "exchange": Benchmark("parallel.exchange", "a step on two ranks, against torch's DDP", 2),
     "work-units": Benchmark("work_units", "the work that Full-Multiscale saves in restoration"),
     "mesh-free": Benchmark("mesh_free", "mesh-free, Fourier and ordinary layers on two grids"),
     "agreement": Benchmark("agreement", "how far coarse and fine gradients agree"),

@@ -1,7 +1,8 @@
 """Both gains on one accelerator, on generated data: letters at 256², and ellipsoids at 128³.
 
 It is `coarsefine compare` with one seed, so its figures are a first look and no scoreboard rows.
-Its trials train for under seven minutes in all. Only --tiny runs without a GPU.
+The volumes are raced with resolution="auto". The trials train for at most four minutes in all. Only
+--tiny runs without a GPU.
 """
 
 from argparse import Namespace
@@ -53,20 +54,21 @@ def race(make_data, count: int, edge: int, outputs: int, seconds: float, **optio
     _, channels, *grid = train[0].shape
     model = partial(Scaled, len(grid), channels, [outputs], **layer_sizes(grid))
     data = cf.compare(model, train, val, methods=["auto"], seconds=seconds, seeds=1, **options).data
-    return {"grid": grid, "seconds": seconds, **{key: data.get(key) for key in KEPT}}
+    setting = {"grid": grid, "seconds": seconds, "resolution": data["setup"]["resolution"]}
+    return {**setting, **{key: data.get(key) for key in KEPT}}
 
 
 def run(setup: Setup, args: Namespace) -> dict:
     device = choose_device(None, torch.device("cpu"))
     if device.type == "cpu" and not setup.tiny:
         raise MissingRequirementError("a GPU, and torch finds none. --tiny runs on any device")
-    sizes = [(8000, 256, len(LETTERS), 5.0), (1000, 128, 3, 5.0)]
-    options = {"device": device, "widening": 2, "ladder": [0.5, 2, 4]}
+    sizes = [(4000, 256, len(LETTERS), 4.0), (512, 128, 3, 4.0)]
+    options = {"device": device, "widening": 1, "expert": False, "ladder": [0.5, 2, 4]}
     if setup.tiny:
         sizes = [(32, 32, len(LETTERS), 0.1), (16, 16, 3, 0.1)]
         options |= {"tries": [], "ladder": [2]}
     races = []
-    for make_data, size in zip((images, volumes), sizes, strict=True):
-        races.append(race(make_data, *size, **options))
+    for make_data, size, resolution in zip((images, volumes), sizes, ("full", "auto"), strict=True):
+        races.append(race(make_data, *size, resolution=resolution, **options))
         print(races[-1], flush=True)
     return {"device": device_name(device), "torch": str(torch.__version__), "races": races}

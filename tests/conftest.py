@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 import pytest
@@ -17,6 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+if not os.environ.get("COARSEFINE_TEST_CUDA"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So the tests and their subprocesses use the CPU.
 ORDINARY_CPU = {**torch.cpu.get_capabilities(), "avx512_bf16": False}
 
 

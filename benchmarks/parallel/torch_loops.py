@@ -11,6 +11,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from benchmarks.internals import process_tuned, split_model, world
 from coarsefine import Tuning
 
+WARM_UPS = 3
+
 
 def ddp(model: nn.Module, x: Tensor, y: Tensor, steps: int) -> float:
     own = world().shard(len(x))
@@ -41,7 +43,7 @@ class _ChannelsLast(nn.Module):
 def _step_seconds(model: nn.Module, gradient: Callable[[], object], steps: int) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     with process_tuned(Tuning(), cuda=False):
-        for step in range(-3, steps):
+        for step in range(-WARM_UPS, steps):
             if step == 0:
                 start = time.perf_counter()
             optimizer.zero_grad()

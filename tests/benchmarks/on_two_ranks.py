@@ -11,6 +11,7 @@ SMALL = "--options={model: cifar-resnet, model_options: {depth: 8, width: 8}}"
 ARMS = "serial", "the first stage frozen", "serial on every rank", "{}", "{coupling: penalty}"
 OPTIONS = {
     "ranks": [],
+    "exchange": [],
     "layer-throughput": [SMALL],
     "layer-accuracy": [SMALL, "--cut=groups.0", "--arms", *ARMS],
 }

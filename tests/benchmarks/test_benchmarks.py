@@ -264,6 +264,7 @@ def test_agreement(tiny):
 def test_gpu(tiny):
     races = tiny("gpu")["races"]
     assert [race["grid"] for race in races] == [[32, 32], [16, 16, 16]]
+    assert [race["resolution"] for race in races] == ["full", "auto"]
     assert all(race["total_gain"]["auto"]["over"] == "plain-adamw" for race in races)
 
 
@@ -277,6 +278,7 @@ def test_the_benchmarks_of_two_ranks(tmp_path):
     found = {path.stem: json.loads(path.read_text("utf-8")) for path in tmp_path.glob("*.json")}
     assert set(found) == {name for name, one in command.BENCHMARKS.items() if one.ranks == 2}
     assert len(found["ranks"]["samples_a_second"]) == 7
+    assert found["exchange"]["time_over_ddp"] > 0
     speedups = found["layer-throughput"]["speedups"]
     assert len(speedups) == 8 and speedups["one thread"]["median"] == 1
     arms = found["layer-accuracy"]["arms"]
