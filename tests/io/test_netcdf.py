@@ -99,3 +99,52 @@ def test_a_prediction_has_the_coordinates_of_its_input(run):
         assert all(np.array_equal(found[name][:], given[name][:]) for name in MAP)
         assert found["time"].units == given["time"].units
         np.testing.assert_allclose(found["rain"][:, ::-1], due, atol=1e-5)
+
+
+def test_a_file_that_runs_the_other_way_is_the_same_data(run):
+    weather().to_netcdf("a.nc")
+    weather().sortby("lat").transpose("time", "lon", "lat").to_netcdf("b.nc")
+    run(f"train a.nc --input-key u --target-key rain {QUICK} --out r")
+    run("predict r b.nc --out p.npy")
+    due = cf.load("r")("a.nc").flip(2).transpose(2, 3)
+    np.testing.assert_allclose(np.load("p.npy"), due, atol=1e-5)
+    np.testing.assert_allclose(cf.load("r")("b.nc"), due, atol=1e-5)
+    run("train b.nc --init-from r --steps 1 --method plain --out s")
+    assert cf.load("s").trained.data.choices["dimensions"]["grid"] == ["-lat", "lon"]
+
+
+@pytest.mark.filterwarnings("ignore:.*missing cells")
+@pytest.mark.parametrize(
+    ("dtype", "attributes", "bad"),
+    [
+        ("f4", {}, np.ma.masked),
+        ("i2", {"scale_factor": 0.01}, np.ma.masked),
+        ("f4", {"valid_range": np.float32([-50, 50])}, -999),
+        ("i2", {"scale_factor": 0.01, "valid_max": np.int16(5000)}, 60),
+    ],
+)
+def test_cells_that_netcdf4_masks_are_missing(tmp_path, dtype, attributes, bad):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        for name, size in zip(MAP, weather().u.shape, strict=True):
+            file.createDimension(name, size)
+        u, kind = file.createVariable("u", dtype, MAP), file.createVariable("kind", "i2", MAP)
+        u.setncatts(attributes)
+        u[:], kind[:, 1:] = weather().u.values, weather().u.values[:, 1:] > 0
+        u[:, :, :2] = bad
+        due, labels = u[:].filled(np.nan), kind[:].filled(-1)
+    found = read(path, input_key="u", target_key="kind", val_fraction=0)
+    assert np.isnan(due).any() and found.description.task.ignore_index == -1
+    np.testing.assert_allclose(found.train[0][:][:, 0], due, atol=1e-5)
+    np.testing.assert_array_equal(found.train[1][:][..., 2:], labels[..., 2:])
+
+
+def test_channels_are_matched_by_their_coordinates(run):
+    data = weather().assign_coords(level=[500, 700, 850])
+    data["wind"] = xr.concat([data.u, data.v, data.u * 2], "level").transpose("time", ...)
+    data.to_netcdf("a.nc")
+    data.isel(level=[2, 0, 1]).to_netcdf("b.nc")
+    data.assign_coords(level=[200, 250, 300]).to_netcdf("c.nc")
+    run(f"train a.nc --input-key wind --target-key rain {QUICK} --out r")
+    np.testing.assert_array_equal(cf.load("r")("a.nc"), cf.load("r")("b.nc"))
+    with pytest.raises(CoarsefineError, match=r"200, 250, 300, but .* 500, 700, 850"):
+        cf.load("r")("c.nc")

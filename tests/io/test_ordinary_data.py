@@ -15,6 +15,9 @@ from coarsefine import CoarsefineError, CoarsefineWarning
 from coarsefine.data.fingerprints import of_sample
 from coarsefine.io import decoding, formats
 from coarsefine.runs.migrations.checkpoints import load_released, migrate
+from coarsefine.runtime.distributed import ProcessGroup
+from coarsefine.tasks.class_scores import ClassScores
+from coarsefine.tasks.labels import Classification, Segmentation
 
 QUICK = "--method plain --evaluations 1 --model-options.widths=[2,4]"
 
@@ -72,7 +75,10 @@ def test_labels_from_one_are_predicted_as_they_were_given(run):
     np.savez("d.npz", x=inputs, y=labels + 1)
     run(f"train d.npz --steps 30 --lr 0.03 {QUICK} --out r")
     assert torch.equal(cf.load("r")(inputs), labels + 1)
-    assert cf.load("r")(inputs, probabilities=True).shape == (24, 2)
+    assert torch.equal(cf.load("r")(inputs, probabilities=True).argmax(1), labels + 1)
+    assert cf.evaluate(cf.load("r"), (inputs, labels + 1))["accuracy"] == 1
+    data = json.loads(Path("r/summary.json").read_text())["data"]
+    assert (data["task"]["classes"], data["outputs"]) == (2, 3)
     assert json.loads(run("evaluate r d.npz --json"))["metrics"]["accuracy"] == 1
     run("predict r d.npz --out p.csv")
     assert np.loadtxt("p.csv", delimiter=",", skiprows=1)[:, 1].tolist() == (labels + 1).tolist()
@@ -86,8 +92,17 @@ def test_masks_from_one(tmp_path, unlabelled, options):
         save(tmp_path / f"masks/{n}.png", mask.astype(np.uint8))
     found = read(tmp_path, val_fraction=0, **options)
     task, labels = found.description.task, found.train[1][3]
-    assert (task.classes, task.background, found.description.mask_values) == (2, None, [1, 2])
-    assert np.array_equal(labels, np.where(mask == unlabelled, task.ignore_index, mask - 1))
+    assert (task.classes, task.foreground(3), task.ignore_index) == (3, [1, 2], unlabelled)
+    assert np.array_equal(labels, mask)
+
+
+@pytest.mark.parametrize("task", [Classification(), Segmentation(background=None)])
+def test_an_unused_output_is_in_no_average(task):
+    scores, group = ClassScores(task, range(3), torch.device("cpu")), ProcessGroup()
+    scores.add(torch.tensor([[0, 1, 2, 2]]), torch.tensor([[1, 1, 2, 2]]))
+    found = scores.metrics(scores.by_class(group), group)[0]
+    assert found["dice" if task.spatial else "macro_f1"] == pytest.approx((2 / 3 + 1) / 2)
+    assert found.get("mean_iou", 0.75) == pytest.approx(0.75)
 
 
 def test_a_released_run_resumes_with_its_classes_and_its_cells(tmp_path):
@@ -96,9 +111,7 @@ def test_a_released_run_resumes_with_its_classes_and_its_cells(tmp_path):
     for n in range(4):
         for side, cells in ("images", picture((8, 8), n)), ("masks", 1 + np.tri(8, dtype="u1")):
             write_ome(tmp_path / f"{side}/{n}.ome.tif", cells, (1 + n, 1))
-    data = read(
-        tmp_path, **{name: options[name] for name in ("first_label", "resample")}
-    ).description
+    data = read(tmp_path, resample=options["resample"]).description
     assert (data.task.classes, data.spacing, data.input_shape) == (3, None, [1, 8, 8])
 
 

@@ -1,5 +1,7 @@
 """GeoTIFF, OME-TIFF and OME-Zarr: masks of missing cells, and where a prediction lies."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import tifffile
@@ -135,3 +137,17 @@ def test_ome_zarr_from_bioformats2raw(tmp_path):
     write_bioformats2raw(path, cells, "1")
     with pytest.raises(CoarsefineError, match=r"several images.*--series"):
         read(path)
+
+
+@pytest.mark.parametrize(("top", "step", "fits"), [(80, -10, 1), (0, 10, 0), (90, -10, 0)])
+def test_a_geotiff_mask_must_lie_where_its_image_does(tmp_path, top, step, fits):
+    image = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 500, 80, 0))]
+    mask = [(34264, "d", 16, (10, 0, 0, 500, 0, step, 0, top, *[0] * 7, 1))]
+    for side, tags in ("images", image), ("masks", mask):
+        (tmp_path / side).mkdir()
+        for n in range(2):
+            tifffile.imwrite(
+                tmp_path / f"{side}/{n}.tif", np.tri(8, k=n, dtype="u1"), extratags=tags
+            )
+    with nullcontext() if fits else pytest.raises(CoarsefineError, match="elsewhere on the map"):
+        read(tmp_path, val_fraction=0)

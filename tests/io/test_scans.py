@@ -246,3 +246,39 @@ def test_lone_dicom_images_take_masks_as_png(run, tmp_path):
     run(f"train d {QUICK} --out r")
     run("predict r d/images --out p")
     assert formats.header(tmp_path / "p/0.png", None).grid == (10, 12)
+
+
+def test_a_class_that_looks_like_one_series_is_not_dropped(run, tmp_path):
+    rows = ["file,label"]
+    for name in "abc":
+        for n, cells in enumerate(scan()):
+            series = "1.2" if name == "c" else f"1.2.{n}"
+            write_slice(tmp_path / f"d/{name}/{n}.dcm", cells, series, (0, 0, n))
+            rows.append(f"{name}/{n}.dcm,{name}")
+    with pytest.raises(CoarsefineError, match=r"c would be left out.*CSV table"):
+        read(tmp_path / "d")
+    (tmp_path / "d/labels.csv").write_text("\n".join(rows))
+    run(f"train {tmp_path}/d/labels.csv {QUICK} --out r")
+    assert "Wrote 7 " in run(f"predict r {tmp_path}/d/c --out c.csv")
+    assert "Wrote 21 " in run(f"predict r {tmp_path}/d --out all.csv")
+
+
+@pytest.mark.filterwarnings("ignore:.*files were not read")
+@pytest.mark.parametrize("folders", [{"a": "a", "b": "b"}, {"images": "masks"}])
+def test_slices_that_have_pictures_are_images(tmp_path, folders):
+    for slices, pictures in folders.items():
+        for n, cells in enumerate(scan()):
+            write_slice(tmp_path / f"{slices}/{n}.dcm", cells, position=(0, 0, n))
+            save(tmp_path / f"{pictures}/{n}.png", mask_of(cells))
+    assert read(tmp_path, val_fraction=0).train[0].shape == (7 * len(folders), 1, 10, 12)
+
+
+def test_one_case_is_predicted_from_its_folder_or_from_one_of_its_files(run, tmp_path):
+    for n in range(4):
+        for name, cells in ("t1", scan(n)), ("t2", scan(n + 4)), ("seg", mask_of(scan(n))):
+            write_volume(tmp_path / f"d/case{n}/case{n}_{name}.nii.gz", cells)
+    run(f"train {tmp_path}/d {QUICK} --out r")
+    for given, out in ("", "all"), ("case0", "a.nii.gz"), ("case0/case0_t2.nii.gz", "b.nii.gz"):
+        run(f"predict r {tmp_path}/d/{given} --probabilities --out {out}")
+    for name in "a.nii.gz", "b.nii.gz":
+        np.testing.assert_array_equal(nib.load(name).dataobj, nib.load("all/case0.nii.gz").dataobj)

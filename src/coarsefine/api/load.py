@@ -22,14 +22,10 @@ class Predictor:
         self.trained = trained
         self.model: nn.Module = trained.model
         """The model alone, in eval mode. It takes and returns full-size samples."""
-        self.class_names: list[str] | None = (
-            None if trained.data.first_label else trained.data.class_names
-        )
+        self.class_names: list[str] | None = trained.data.class_names
 
     def __call__(self, inputs: Any, probabilities: bool = False) -> Any:
         """Return each sample's class number, label map or values, on the CPU.
-
-        Classes are numbered from 1 if the labels in the run's files were.
 
         Args:
             inputs: A raw batch, channels first; a tuple or a dict of such, if the run was trained
@@ -49,7 +45,7 @@ class Predictor:
             results = predicting.of_batch(inputs)
         found = [as_tensor(np.asarray(result)) for result in results]
         if self.trained.data.task.labelled and not probabilities:
-            found = [labels.long() + self.trained.data.first_label for labels in found]
+            found = [labels.long() for labels in found]
         return torch.stack(found) if len({one.shape for one in found}) == 1 else found
 
 

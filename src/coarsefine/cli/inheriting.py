@@ -17,7 +17,7 @@ from coarsefine.runs.init_from import EarlierRun
 OF_THE_INPUTS = (
     *("size", "spacing", "patch", "group", "nodata", "own_scale", "channel_axis", "input_key"),
     *("one_per_file", "masks_beside", "exif", "alpha", "unpack", "nodata_tags"),
-    *("keep_aspect", "channel_names"),
+    *("keep_aspect", "channel_names", "dimensions", "resample"),
 )
 OF_THE_TARGETS = "task", "target_key", "ignore_index", "background", "objects"
 FOR_OTHER_DATA = "size", "keep_aspect", "group"

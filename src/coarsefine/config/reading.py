@@ -98,8 +98,6 @@ class ReadOptions(TargetOptions):
     """The channels that are in physical units, which `own_scale` leaves as they are."""
     resample: bool | None = option(None, flag=False)
     """Whether files are brought to their median spacing, if no other is given."""
-    first_label: int | None = option(None, flag=False)
-    """The label of the first class: 1 if no label is 0, and otherwise 0."""
     dimensions: dict[str, list[str]] | None = option(None, flag=False)
     """Those of NetCDF variables that are a sample's channels, and those of its grid."""
 

@@ -1,28 +1,29 @@
 """Finds the samples to predict for, in a file of arrays or in files of one sample each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from coarsefine.data.entry import Entry
-from coarsefine.data.rows import Rows
+from coarsefine.data.rows import Array, Rows
 from coarsefine.data.sources import as_rows, check_counts, check_finite, columns_of
 from coarsefine.data.store import Store
 from coarsefine.data.structure import Columns
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference.trained_run import TrainedRun
-from coarsefine.io import formats
+from coarsefine.io import formats, paths
+from coarsefine.io.arrays import netcdf_files
 from coarsefine.io.arrays.axes import axis_like, channels_first
 from coarsefine.io.folders import case_channels, decathlon
 from coarsefine.io.folders.mask_layouts import masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
-from coarsefine.io.formats import npy
+from coarsefine.io.formats import dicom, npy
 from coarsefine.io.layouts import array_reader
 from coarsefine.io.missing import with_nan
-from coarsefine.io.paths import sample_files, unread_format, warn_of_unread
+from coarsefine.io.paths import all_files, unread_format, warn_of_unread
 
 
 def several_inputs(given: Any, trained: TrainedRun) -> Columns | None:
@@ -106,9 +107,24 @@ def stacked_inputs(path: Path, trained: TrainedRun) -> tuple[Rows, str, list[str
     return inputs, axis, names or [str(row) for row in range(len(inputs))]
 
 
-def input_files(path: Path) -> dict[Path, Path]:
-    """Return each sample's file, mapped to its path relative to `path`."""
-    files = sample_files(path) if formats.is_folder(path) else [path]
+def as_stored(results: Iterator[Array], path: Path, trained: TrainedRun) -> Iterator[Array]:
+    """Return the results for `stacked_inputs`, with each map lying as its sample does in `path`."""
+    if not (trained.data.task.spatial and array_reader(path) is netcdf_files):
+        return results
+    return netcdf_files.as_stored(path, trained.reading.input_key, trained.data, results)
+
+
+def input_files(path: Path, trained: TrainedRun) -> dict[Path, Path]:
+    """Return each sample's file, mapped to its path relative to `path`.
+
+    For a model of images, each slice of a DICOM series is a sample.
+    """
+    files = all_files(path) if formats.is_folder(path) else [path]
+    if len(trained.data.input_shape[1:]) == 2:
+        files = [one for f in files for one in (dicom.files_of(f) if dicom.is_series(f) else [f])]
+    if formats.is_folder(path):
+        suffixes = formats.commonest(map(formats.suffix, files))
+        files = [file for file in files if formats.suffix(file) in suffixes]
     if not files or formats.suffix(files[0]) not in formats.SUFFIXES:
         raise CoarsefineError(
             unread_format(path)
@@ -116,15 +132,16 @@ def input_files(path: Path) -> dict[Path, Path]:
             "the path."
         )
     if formats.is_folder(path):
-        warn_of_unread(path, files)
-    return {
-        file: file.relative_to(path if formats.is_folder(path) else path.parent) for file in files
-    }
+        warn_of_unread(path, [*files, *{file.parent for file in files}])
+    return {file: file.relative_to(path.parent if file == path else path) for file in files}
 
 
 def open_files(path: Path, trained: TrainedRun) -> tuple[dict[Path, Path], Stacking]:
     """Return each sample's file with its name within `path`, and how they become samples."""
-    names, data, channels = input_files(path), trained.data, None
+    names, data, channels = input_files(path, trained), trained.data, None
+    if trained.reading.channel_names and path in names:  # The other channels lie beside it.
+        beside = (f for f in paths.entries(path.parent) if formats.suffix(f) in formats.SUFFIXES)
+        names = {f: Path(f.name) for f in beside if formats.format_of(f) is formats.format_of(path)}
     if trained.reading.masks_beside:
         masks = masks_among(list(names), path, True, Store())
         names = {file: name for file, name in names.items() if file not in masks}

@@ -61,7 +61,8 @@ class Predicting:
     def of_path(self, path: Path) -> Iterator[Array]:
         reading.check_path(path, self.trained)
         if reading.is_stacked(path, self.trained):
-            return self.of_rows(reading.stacked_inputs(path, self.trained)[0])
+            results = self.of_rows(reading.stacked_inputs(path, self.trained)[0])
+            return reading.as_stored(results, path, self.trained)
         names, stacking = reading.open_files(path, self.trained)
         return self.of_files(list(names), stacking)
 

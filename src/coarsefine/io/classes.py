@@ -78,14 +78,13 @@ def read_classes(
         and (values := scattered_values(labels, ignored, splits[0]))
     ):
         _warn_of_values(values)
-        found, labels, ignored = _numbered(found, values, ignored), set(range(len(values))), None
-    elif not found.names and options.first_label != 0 and min(labels - {ignored}, default=0) == 1:
-        from_zero = with_labels(task, set(labels), ignored, None)
-        values = [*range(1, from_zero.classes or 0)]
-        found = replace(_numbered(found, values, from_zero.ignored), first_label=1)
-        labels, ignored = set(range(len(values))), None
-        untrained -= {from_zero.ignore_index}
+        numbered = [renumbered(split, values) for split in splits]
+        found = replace(found, splits=numbered, names=[*map(str, values)], values=values)
+        # What is unlabelled has become padding, since its value may now be a class's number.
+        found, labels, ignored = replace(found, unlabelled=ignored), set(range(len(values))), None
     task = with_labels(task, labels, ignored, found.names)
+    if not found.names and min(labels - {task.ignore_index}, default=0) == 1:
+        found = replace(found, first_label=1)
     if untrained := untrained - {task.ignore_index}:
         found = replace(found, rows_of_untrained=rows_with_classes(splits[-1], untrained, False))
     if (catalogue.padded or found.unlabelled is not None) and task.spatial:
@@ -100,15 +99,6 @@ def read_classes(
 def mask_values_of(task: Task, names: list[str] | None, painted: bool) -> list[str]:
     """Return each class as the option `background` names it."""
     return names or (["0", str(VOID)] if painted else [*map(str, range(task.classes or 0))])
-
-
-def _numbered(found: Classes, values: list[int], unlabelled: int | None) -> Classes:
-    """Return a class for each of `values`, which is named after it.
-
-    What is unlabelled becomes padding, since its value may now be a class's number.
-    """
-    splits, names = [renumbered(split, values) for split in found.splits], [*map(str, values)]
-    return replace(found, splits=splits, names=names, values=values, unlabelled=unlabelled)
 
 
 def _background(found: Classes, options: ReadOptions) -> int | None:

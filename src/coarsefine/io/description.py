@@ -1,7 +1,7 @@
 """What a run remembers of its data, so that new data can be read in the same way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from coarsefine.config.reading import ReadOptions
@@ -32,8 +32,10 @@ class Description(ReadSettings):
     """Whether masks held 0 and 255 for the classes 0 and 1."""
     corruption: Corruption | None = None
     """Set for a restoration task, whose `task` is a field."""
+    first_label: int = 0
+    """It is 1 if the labels start there. Output k is still that of label k."""
     mask_values: list[int] | None = None
-    """Each class's value in the masks, or labels, if those do not count up from 0."""
+    """Each class's value in the masks, if those were grey levels or other scattered numbers."""
     unlabelled_value: int | None = None
     """The value beside those that was ignored."""
     input_range: list[list[list[float]]] | None = None
@@ -46,7 +48,18 @@ class Description(ReadSettings):
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Description":
         corruption = stored["corruption"] and Corruption(**stored["corruption"])
-        return cls(**{**stored, "task": task_from(stored["task"]), "corruption": corruption})
+        fields, task = dict(stored), dict(stored["task"])
+        if "outputs" in fields:
+            task["classes"] = fields.pop("outputs")
+        return cls(**{**fields, "task": task_from(task), "corruption": corruption})
+
+    def facts(self) -> dict[str, Any]:
+        """Return the form in a run's summary, which does not count an unused output as a class."""
+        facts = asdict(self)
+        if self.first_label:
+            facts["outputs"] = self.outputs
+            facts["task"]["classes"] = self.outputs - self.first_label
+        return facts
 
     def reading(self, options: ReadOptions) -> ReadOptions:
         """Return `options`, completed so that new files are read as the run's were."""
@@ -81,10 +94,6 @@ class Description(ReadSettings):
     @property
     def unpacks(self) -> bool:
         return bool(self.choices["unpack"])
-
-    @property
-    def first_label(self) -> int:
-        return int(self.choices.get("first_label", 0))
 
     @property
     def known_targets(self) -> KnownTargets:

@@ -103,7 +103,8 @@ def _recognised(
         raise CoarsefineError(
             f"{series} is a DICOM series, which is one volume, and {path} has no targets for it. "
             "Put series into a folder for each class, list them in a table, or give each a mask "
-            "as NIfTI or NRRD."
+            "as NIfTI or NRRD. To train on its slices as images, list each file in a CSV table, "
+            "or put the slices into images/ and a PNG mask for each into masks/."
         )
     raise CoarsefineError(
         unread_format(path)

@@ -204,7 +204,6 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
     measured = some_samples(inputs, spaced_rows(len(inputs), MEASURED_SAMPLES))
     settings = catalogue.settings()
     settings["choices"] = DEFAULT_CHOICES | catalogue.choices | {"objects": bool(options.objects)}
-    settings["choices"]["first_label"] = classes.first_label
     settings["choices"]["nodata_tags"] = options.nodata_tags is not False
     dtype = catalogue.image_dtype or inputs.dtype.name
     settings["image_dtype"] = None if catalogue.channel_axis else dtype
@@ -219,6 +218,7 @@ def _decoded(path: Path, splitter: Splitter, division: Division, store: Store) -
         list(scale.std),
         painted_masks=classes.painted,
         corruption=corruption,
+        first_label=classes.first_label,
         mask_values=classes.values,
         unlabelled_value=classes.unlabelled,
         input_range=quantile_range(measured),

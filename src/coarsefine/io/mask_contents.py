@@ -109,7 +109,7 @@ def inferred_background(split: Split, names: Sequence[str], ignored: int) -> int
             labels, found = np.unique(values[values != ignored], return_counts=True)
             counts.update(dict(zip(labels.astype(int).tolist(), found.tolist(), strict=True)))
     usual = next((names.index(name) for name in ("#000000", "0", "#ffffff") if name in names), None)
-    if usual is None and not names[0].startswith("#") and names[0] != "1":
+    if usual is None and not names[0].startswith("#"):
         usual = 0
     for commonest, count in cells.most_common(1):
         surrounds = borders[commonest] >= SURROUNDS * borders.total()

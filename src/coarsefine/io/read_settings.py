@@ -15,7 +15,6 @@ DEFAULT_CHOICES: dict[str, Any] = {
     "nodata_tags": False,
     "unit_channels": [],
     "resample": False,
-    "first_label": 0,
 }
 """What a run records for the options of reading that its data gave no occasion to choose."""
 

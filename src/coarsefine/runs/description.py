@@ -68,7 +68,7 @@ class RunDescription:
         return {
             "method": self.options["method"],
             "model": self.model,
-            "data": asdict(self.data),
+            "data": self.data.facts(),
             "loss": self.options["loss"],
             "budget": asdict(self.budget),
             **self.setup,

@@ -38,9 +38,10 @@ def run(folder: Path, path: Path, options: PredictOptions, opening: OpenOptions)
     predicting = Predicting(trained, options.probabilities, options.tile, options.overlap)
     is_stacked = inputs.is_stacked(path, trained)
     is_one_array = inputs.holds_arrays(path) and not is_stacked
-    if task.spatial and netcdf_files.holds(path) and out.suffix.lower() != ".npy":
+    is_netcdf = netcdf_files.holds(path)
+    if task.spatial and is_netcdf and out.suffix.lower() != ".npy":
         count = _write_netcdf(predicting, path, out, options.overwrite)
-    elif isinstance(task, RestorationTask):
+    elif isinstance(task, RestorationTask) and not is_netcdf:
         count = restore.run(task, predicting, path, out, options.overwrite)
     elif task.has_label_maps and not is_stacked and (is_one_array or out.suffix.lower() != ".npy"):
         count = _write_masks(predicting, path, out, options.overwrite)
@@ -60,7 +61,7 @@ def _write_one_file(predicting: Predicting, path: Path, out: Path, overwrite: bo
         predicting = replace(predicting, probabilities=True)
     if is_stacked := inputs.is_stacked(path, trained):
         rows, _, names = inputs.stacked_inputs(path, trained)
-        files, results = [path], predicting.of_rows(rows)
+        files, results = [path], inputs.as_stored(predicting.of_rows(rows), path, trained)
     else:
         named, stacking = inputs.open_files(path, trained)
         files, names = list(named), [name.as_posix() for name in named.values()]

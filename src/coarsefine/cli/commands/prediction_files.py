@@ -19,7 +19,8 @@ def result_files(
     `suffixes_for` an input gives those that suit its result, the best first. An input keeps its
     own if that is among them. With `prefers_png`, it gets .png wherever that is the best.
     """
-    if not formats.is_folder(path) and out.suffix and not out.is_dir():
+    names_a_file = formats.suffix(out) in formats.SUFFIXES or not formats.is_folder(path)
+    if len(names) == 1 and names_a_file and out.suffix and not out.is_dir():
         check_suffix(out, suffixes_for(next(iter(names))))
         return [out]
     if out.is_file() or (

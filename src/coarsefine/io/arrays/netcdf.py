@@ -22,7 +22,8 @@ from coarsefine.data.rows import (
 from coarsefine.data.store import Store
 from coarsefine.errors import CoarsefineError, format_shape
 from coarsefine.io.arrays.naming import listing
-from coarsefine.io.arrays.netcdf_dimensions import Roles, directed, undirected
+from coarsefine.io.arrays.netcdf_dimensions import Roles, coordinates, directed, undirected
+from coarsefine.io.arrays.netcdf_validity import invalid, may_be_invalid
 from coarsefine.io.formats.common import extra, reading, written_by_name
 
 Dataset = Any
@@ -59,8 +60,23 @@ class Variables:
         return {name: slice(None, None, -1) for name, own in stored if own not in wanted}
 
     @cached_property
+    def channel_orders(self) -> dict[str, list[int]]:
+        """Where the file has each channel, along the dimensions whose coordinates are known."""
+        found = {}
+        for name in undirected(self.roles["channels"]):
+            wanted, own = self.roles.get(f"{name}="), coordinates(self.dataset, name)
+            if wanted and own and sorted(own) != sorted(wanted):
+                raise CoarsefineError(
+                    f"The channels in {self.path} have the {name} {', '.join(own)}, but the "
+                    f"model's have {', '.join(wanted)}. Save the file with just those."
+                )
+            if wanted and own and len(set(own)) == len(own):
+                found[name] = [*map(own.index, wanted)]
+        return found
+
+    @cached_property
     def variables(self) -> list[Any]:
-        """Each with its axes in order: those of the samples, of channels, and of the grid."""
+        """Each with its values unpacked."""
         dataset = self.dataset[self.names].copy()
         for name in FILL_VALUES if self.are_labels else ():  # Labels stay whole numbers.
             dataset[self.names[0]].attrs.pop(name, None)
@@ -68,7 +84,17 @@ class Variables:
             dataset = extra("xarray", self.path).decode_cf(
                 dataset, mask_and_scale=self.unpacks, decode_times=False, decode_timedelta=False
             )
-        dataset = dataset.isel(self.flips, missing_dims="ignore")
+        return self._arranged(dataset)
+
+    @cached_property
+    def checked(self) -> list[Any]:
+        """Each as it is stored if its cells must be checked for validity, and otherwise None."""
+        stored = self._arranged(self.dataset[self.names])
+        return [one if self.unpacks and may_be_invalid(one) else None for one in stored]
+
+    def _arranged(self, dataset: Dataset) -> list[Any]:
+        """Return each with its axes in order: those of the samples, of channels, and the grid."""
+        dataset = dataset.isel({**self.flips, **self.channel_orders}, missing_dims="ignore")
         order = *self.samples, ..., *undirected(self.roles["channels"]), *self.grid
         found = [dataset[n].variable.transpose(*order, missing_dims="ignore") for n in self.names]
         with reading(self.path, REMEDY):
@@ -96,15 +122,25 @@ class Variables:
     @cached_property
     def dtype(self) -> np.dtype:
         dtype = np.result_type(*(variable.dtype for variable in self.variables))
+        if not self.are_labels and any(one is not None for one in self.checked):
+            return np.dtype("f4")
         return np.dtype({"f": "f4", **dict.fromkeys("OSU", "U256")}.get(dtype.kind, dtype.name))
 
-    @property
+    @cached_property
     def ignore_index(self) -> int | None:
         attributes = self.dataset[self.names[0]].attrs if self.are_labels else {}
         fills = (attributes[name] for name in FILL_VALUES if name in attributes)
         fill = np.ravel(next(fills, math.nan))[0]
         # The cast is for bytes that a file of version 3 marks as unsigned.
-        return int(fill.astype(self.dtype)) if np.isfinite(fill) else None
+        if np.isfinite(fill):
+            return int(fill.astype(self.dtype))
+        if not self.are_labels or not self.grid or (stored := self.checked[0]) is None:
+            return None
+        with reading(self.path, REMEDY):
+            parts = (part.values for part in (stored if self.samples else [stored]))
+            if not any(invalid(stored, cells, cells).any() for cells in parts):
+                return None
+        return int(np.iinfo(self.dtype).max) if self.dtype.kind == "u" else -1
 
     def region(self, row: int, parts: Slices) -> Array:
         """Return a part of one sample, given a slice for each of its axes."""
@@ -118,9 +154,24 @@ class Variables:
             sizes = {name: size for name, size in part.sizes.items() if name not in box} | edges
             return np.reshape(part.set_dims(sizes).values, (-1, *edges.values()))
 
+        def valid_channels_of(variable: Any, stored: Any) -> Array:
+            cells, fill = channels_of(variable), self.ignore_index if self.are_labels else math.nan
+            if stored is None or fill is None:
+                return cells
+            return np.where(invalid(stored, channels_of(stored), cells), fill, cells)
+
         with reading(self.path, REMEDY):
-            cells = np.concatenate([*map(channels_of, self.variables)]).astype(self.dtype)
+            each = [*map(valid_channels_of, self.variables, self.checked)]
+        cells = np.concatenate(each).astype(self.dtype)
         return np.asarray(cells[0] if self.are_labels else cells[parts[0]])
+
+    def as_stored(self, result: Array) -> Array:
+        """Return a map for one sample with its axes in the file's order and direction."""
+        lead = result.ndim - len(self.grid)
+        turned = result[(..., *(self.flips.get(name, slice(None)) for name in self.grid))]
+        stored = [d for d in dimensions_of(self.dataset, self.path, self.names) if d in self.grid]
+        axes = *range(lead), *(lead + self.grid.index(name) for name in stored)
+        return np.ascontiguousarray(turned.transpose(axes))
 
     def value_of_each_sample(self, name: str | None) -> Array | None:
         """Return a variable or a coordinate, or a part of a date such as time.year, for --group."""
@@ -192,7 +243,7 @@ def targets_of(inputs: Variables, names: list[str], task: object) -> Variables:
     return replace(
         inputs,
         names=names,
-        roles={"channels": [shared.get(name, name) for name in others], "grid": grid},
+        roles=inputs.roles | {"channels": [shared.get(n, n) for n in others], "grid": grid},
         are_labels=may_be_labels and len(names) == 1 and not others,
     )
 

@@ -7,7 +7,10 @@ from typing import Any
 from coarsefine.config.reading import ReadOptions
 
 Roles = dict[str, list[str]]
-"""The dimensions under "channels" and "grid". A leading minus says that coordinates descend."""
+"""The dimensions under "channels" and "grid". A leading minus says that coordinates descend.
+
+The coordinates of a dimension of channels, such as level, are under "level=".
+"""
 
 SAMPLES = re.compile(
     r"(.*_)?(time|date|day|month|year|sample|example|batch|case|member|number|realization)s?", re.I
@@ -39,7 +42,8 @@ def roles_for_training(
     if options.channel_axis is not None:
         grid = {"first": own[1:], "last": own[:-1], "none": own}[options.channel_axis]
     channels = [name for name in own if name not in grid]
-    return {"channels": directed(dataset, channels), "grid": directed(dataset, grid)}
+    known = {f"{name}=": values for name in channels if (values := coordinates(dataset, name))}
+    return {"channels": directed(dataset, channels), "grid": directed(dataset, grid), **known}
 
 
 def roles_for_model(dataset: Any, inputs: Mapping[str, int], grid_axes: int) -> Roles:
@@ -47,6 +51,16 @@ def roles_for_model(dataset: Any, inputs: Mapping[str, int], grid_axes: int) -> 
     channels = [name for name in inputs if CHANNELS.fullmatch(name)]
     grid = [name for name in inputs if name not in channels][-grid_axes:]
     return {"channels": directed(dataset, channels), "grid": directed(dataset, grid)}
+
+
+def coordinates(dataset: Any, name: str) -> list[str]:
+    """Return what tells a dimension's channels apart. Times do not, since each file has its own."""
+    if name not in dataset.coords or SAMPLES.fullmatch(name):
+        return []
+    if " since " in str(dataset[name].attrs.get("units")):
+        return []
+    values = dataset[name].values
+    return [f"{x:g}" for x in values] if values.dtype.kind == "f" else values.astype(str).tolist()
 
 
 def directed(dataset: Any, names: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,7 @@ def find(
     return replace(
         catalogue,
         target_names=targets.names if has_one_name_each and not options.restoration else None,
-        ignore_index=targets.ignore_index,
+        ignore_index=next((y.ignore_index for _, y in every if y.ignore_index is not None), None),
         choices=catalogue.choices | {"dimensions": roles},
     )
 
@@ -88,6 +89,14 @@ def write_results(
     """Write the results for each file's samples to its target, with the file's coordinates."""
     for target, one in zip(targets, _inputs(path, key, like), strict=True):
         netcdf.write(target, one, results, like.target_names)
+
+
+def as_stored(
+    path: Path, key: str | None, like: Description, results: Iterator[Array]
+) -> Iterator[Array]:
+    """Yield each sample's map with the axes of its own file, which reading may have turned."""
+    for one in _inputs(path, key, like):
+        yield from map(one.as_stored, islice(results, one.count))
 
 
 def files_in(path: Path) -> list[Path]:

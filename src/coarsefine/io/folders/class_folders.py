@@ -19,9 +19,11 @@ from coarsefine.io.folders.case_folders import case_of_each, why_cases
 from coarsefine.io.folders.mask_layouts import IMAGE_FOLDERS, is_folder_of_masks, masks_among
 from coarsefine.io.folders.sample_files import Format
 from coarsefine.io.folders.stacking import Stacking
+from coarsefine.io.formats import dicom
 from coarsefine.io.paths import (
     SPLIT_NAMES,
     all_files,
+    entries,
     normalised,
     sample_files,
     split_folders,
@@ -57,6 +59,9 @@ def find(
         for name, files in classes.items():
             channels |= (own := case_channels.channel_files(files, options.channel_names or ()))
             classes[name] = [*own]
+    for split, classes in splits.items():
+        if split != "test" or classes.keys() & splits.get("train", {}).keys():
+            _refuse_unread_classes(folders[split], classes)
     known = splits.get("train") or next(iter(splits.values()))
     if "test" in splits and not splits["test"].keys() & known.keys():
         del splits["test"]  # Test images often come without labels.
@@ -66,8 +71,6 @@ def find(
                 f"{folders[split]} has no class folders with images. Fill it or remove it."
             )
     names = sorted(known)
-    for split, classes in splits.items():
-        _refuse_unread_classes(folders[split], classes)
     if len({SPLIT_NAMES[w] for name in names for w in words(name) if w in SPLIT_NAMES}) > 1:
         raise CoarsefineError(
             f"The folders {', '.join(names[:5])} in {root} look like splits, not classes. "
@@ -124,7 +127,19 @@ def _check_classes(
 
 
 def _refuse_unread_classes(folder: Path, classes: Collection[str]) -> None:
-    """Refuse a class that would be lost, since all its files are in a format that is not read."""
+    """Refuse a class that would be lost, since none of its files is read as a sample."""
+    for sub in filter(Path.is_dir, entries(folder)):
+        if normalised(sub.name) in classes:
+            continue
+        files = [sub] if formats.is_series(sub) else all_files(sub)
+        if any(formats.is_series(file) or dicom.is_file(file) for file in files):
+            raise CoarsefineError(
+                f"{sub} would be left out, since its DICOM files are not samples like those of "
+                "the other classes: a folder with three slices of a series is one volume. To "
+                "train on slices, list each file with its class in a CSV table, and give that as "
+                "DATA. For volumes, give each series a folder within its class. If it is no class, "
+                "move it away."
+            )
     for sub in subfolders(folder):
         if normalised(sub.name) not in classes and (cause := about_unread(all_files(sub), 0.5)):
             raise CoarsefineError(f"{cause} If {sub} is no class, move it away.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from coarsefine.data.regions import LazySample
 from coarsefine.data.rows import Array
 from coarsefine.errors import CoarsefineError
-from coarsefine.io.formats import audio, common, dicom, npy, ome_zarr, pictures, volumes
+from coarsefine.io.formats import audio, common, dicom, npy, ome_zarr, pictures, tiff_place, volumes
 from coarsefine.io.formats.common import Decoding, FileFormat, Header
 
 FORMATS = (
@@ -100,6 +100,7 @@ def check_aligned(sample: Path, other: Path, role: str) -> None:
         )
     if ours.check_aligned is not None:
         ours.check_aligned(sample, other, role)
+    tiff_place.check_aligned(sample, other, role)
 
 
 def lossless_suffixes(source: Path, channels: int, dims: int, dtype: str) -> tuple[str, ...]:

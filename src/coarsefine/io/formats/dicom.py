@@ -26,6 +26,7 @@ from coarsefine.io.formats.volume import Volume
 SUFFIXES = (".dcm", ".dicom", ".ima")
 SERIES, POSITION, IMAGE_TYPE = "0020|000e", "0020|0032", "0008|0008"
 FEWEST_SLICES, LOOKED_AT_FILES = 3, 12
+MASK_FOLDERS = "masks", "mask", "labels", "annotations"
 UNEVEN = 0.2
 """How far a slice may lie from its place on an even grid, as a share of the step between two."""
 HEAD_BYTES, REMEMBERED_FOLDERS = 512, 2**16
@@ -54,7 +55,18 @@ def _is_series(folder: Path, changed: int) -> bool:
     ]
     if len(files) < FEWEST_SLICES or any(map(Path.is_dir, _contents(folder))):
         return False
+    # Slices that each have a picture, as a copy or as a mask, are images.
+    beside = [folder.parent / name for name in MASK_FOLDERS]
+    beside += [folder.parent.parent / name / folder.name for name in MASK_FOLDERS]
+    if any(_has_pictures_of(files, one) for one in (folder, *beside)):
+        return False
     return bool(_stacks([*filter(None, map(_reader_or_none, files))]))
+
+
+def _has_pictures_of(files: Sequence[Path], folder: Path) -> bool:
+    """Return whether `folder` has a picture for most slices of the folder that holds `files`."""
+    count = sum(suffix(file) in pictures.FORMAT.suffixes for file in _contents(folder))
+    return count >= FEWEST_SLICES and count > len(files_of(files[0].parent)) / 2
 
 
 def files_of(folder: Path) -> list[Path]:

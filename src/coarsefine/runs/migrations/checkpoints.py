@@ -79,13 +79,12 @@ def _from_4(state: dict[str, Any], folder: Path) -> None:
 def _from_5(state: dict[str, Any], folder: Path) -> None:
     """Format 6 has the tensors of a loss or a step. None of them learned before.
 
-    It also has two choices of the readers. Before it, a TIFF had no size of cell, and there was a
-    class 0 even if no label had it.
+    It also has a choice of the readers. Before it, a TIFF had no size of cell.
     """
     for replica in (*replica_states(state), *(state.get("refiner") or [])[:1]):
         replica["outside"] = []
     state["run"]["setup"]["outside_parameters"] = 0
-    state["run"]["options"] |= {"resample": False, "first_label": 0}
+    state["run"]["options"] |= {"resample": False}
 
 
 MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {

@@ -36,6 +36,7 @@ def _migrate_data(stored: dict[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(("alpha", "masks_beside", "objects", "unpack"), False),
         "exif": True,
         "unit_channels": [],
+        "resample": data["spacing"] is not None,
         "nodata_tags": data.get("missing") is not None,
     }
     data["choices"] = choices | data.get("choices", {})
