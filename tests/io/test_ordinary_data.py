@@ -163,3 +163,16 @@ def test_a_format_that_is_not_read_is_named_in_every_layout(tmp_path, make, opti
 def test_stray_files_of_such_a_format_are_named_too(tmp_path):
     with pytest.warns(CoarsefineWarning, match="1 files were not read.*AVIF"):
         read(unread(class_folders(tmp_path), "dark/0.png", ".avif"))
+
+
+def test_a_run_from_one_that_was_not_resampled_is_not_either(run):
+    for n in range(4):
+        for side, cells in ("images", picture((8, 8), n)), ("masks", np.tri(8, dtype="u1")):
+            write_ome(Path(f"d/{side}/{n}.ome.tif"), cells, (1, 1))
+    run(f"train d --steps 1 {QUICK} --out r")
+    summary = json.loads((file := Path("r/summary.json")).read_text())
+    summary["data"]["spacing"] = None  # A released run has no spacing and no such choice.
+    del summary["data"]["choices"]["resample"]
+    file.write_text(json.dumps(summary))
+    run("train d --steps 1 --method plain --init-from r --out s")
+    assert cf.load("s").trained.data.spacing is None

@@ -28,7 +28,10 @@ def inherited_reading(
 ) -> ReadOptions:
     """Return `given` with the options of the `earlier` run that apply to the data at `path`."""
     flags = earlier.folder.read_config()
-    for options in _candidates(earlier, flags, given):
+    candidates = _candidates(earlier, flags, given)
+    # Other NetCDF files may have other dimensions, and still take the remaining options.
+    candidates += [one | {"dimensions": None} for one in candidates if "dimensions" in one]
+    for options in candidates:
         try:
             with catch_warnings(action="ignore"):  # They come again when the data is read.
                 splitter = open_splitter(path, given.filled_in(options), open_store(tuning))

@@ -140,7 +140,7 @@ def open_files(path: Path, trained: TrainedRun) -> tuple[dict[Path, Path], Stack
     """Return each sample's file with its name within `path`, and how they become samples."""
     names, data, channels = input_files(path, trained), trained.data, None
     if trained.reading.channel_names and path in names:  # The other channels lie beside it.
-        beside = (f for f in paths.entries(path.parent) if formats.suffix(f) in formats.SUFFIXES)
+        beside = [f for f in paths.entries(path.parent) if formats.suffix(f) in formats.SUFFIXES]
         names = {f: Path(f.name) for f in beside if formats.format_of(f) is formats.format_of(path)}
     if trained.reading.masks_beside:
         masks = masks_among(list(names), path, True, Store())

@@ -80,4 +80,4 @@ def _describe(data: TrainingData, description: Description, model: str) -> None:
         print_status(f"{len(names)} classes: {', '.join(shown)}")
     elif task.classes:
         ignored = "" if task.ignored is None else f"; the label {task.ignored} is ignored"
-        print_status(f"{task.classes} classes{ignored}")
+        print_status(f"{task.classes - description.first_label} classes{ignored}")

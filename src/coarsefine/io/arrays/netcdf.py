@@ -168,7 +168,9 @@ class Variables:
     def as_stored(self, result: Array) -> Array:
         """Return a map for one sample with its axes in the file's order and direction."""
         lead = result.ndim - len(self.grid)
-        turned = result[(..., *(self.flips.get(name, slice(None)) for name in self.grid))]
+        turned = np.flip(
+            result, [lead + n for n, name in enumerate(self.grid) if name in self.flips]
+        )
         stored = [d for d in dimensions_of(self.dataset, self.path, self.names) if d in self.grid]
         axes = *range(lead), *(lead + self.grid.index(name) for name in stored)
         return np.ascontiguousarray(turned.transpose(axes))

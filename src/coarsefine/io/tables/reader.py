@@ -40,7 +40,8 @@ def find(
     files = [_file_of(table, row, index) for table in tables for row in table.rows]
     _refuse_repeats(tables, files)
     cases = [index.cases.get(file, [file]) for file in files]
-    if like is None and (unlisted := set(index.files).difference(*cases)):
+    series = {file.parent for file in files}  # Rows may name the slices of one.
+    if like is None and (unlisted := set(index.files).difference(series, *cases)):
         warn(f"{len(unlisted):,} files are in no row, such as {min(unlisted)}.")
     names = options.channel_names
     if names is None and any(len(case) > 1 for case in cases):
