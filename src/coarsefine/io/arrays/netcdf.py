@@ -169,7 +169,7 @@ class Variables:
         """Return a map for one sample with its axes in the file's order and direction."""
         lead = result.ndim - len(self.grid)
         turned = np.flip(
-            result, [lead + n for n, name in enumerate(self.grid) if name in self.flips]
+            result, tuple(lead + n for n, d in enumerate(self.grid) if d in self.flips)
         )
         stored = [d for d in dimensions_of(self.dataset, self.path, self.names) if d in self.grid]
         axes = *range(lead), *(lead + self.grid.index(name) for name in stored)
