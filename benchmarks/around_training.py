@@ -143,7 +143,7 @@ def _large_volume(way: str, run_folder: Path, image, mask, copies: int) -> dict[
 def _python(*arguments: object, **variables: str) -> None:
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
     command = [sys.executable, *map(str, arguments)]
-    subprocess.run(command, check=True, stdout=sys.stderr, env=environment)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -172,7 +172,8 @@ def test_the_published_schedule_counts_its_work_units():
 
 def test_variances_are_those_of_autograd():
     model, (x, y) = dense(outputs=1), fields(6, (16, 16))
-    with bench(model, (x, y), cf.MGE(2, restriction="mean")) as b:
+    kinds = {"inputs[0]": "field", "targets[0]": "field"}
+    with bench(model, (x, y), cf.MGE(2, restriction="mean"), kinds=kinds) as b:
         parts = [b.at(0, [row, row + 1]) for row in (0, 2, 4)]
         found = measure_levels(b.replica, b.levels, parts, None, b.problem.group)
     parts = [part.tensors for part in parts]
@@ -200,9 +201,10 @@ def test_a_loader_that_does_not_shuffle_reaches_every_level():
     assert seen == set(product([16, 8], range(6)))
 
 
-def test_a_head_that_cannot_be_shared_is_found_by_the_probe():
-    with pytest.warns(cf.CoarsefineWarning, match="full size only.*DataParallel"):
-        fit(nn.DataParallel(flat()), bright_or_dark(), method=PUBLISHED, steps=1)
+def test_a_head_is_shared_inside_data_parallel_too():
+    fit(plain := flat(), bright_or_dark(), method=PUBLISHED, steps=1)
+    fit(nn.DataParallel(wrapped := flat()), bright_or_dark(), method=PUBLISHED, steps=1)
+    torch.testing.assert_close(wrapped.state_dict(), plain.state_dict())
 
 
 def offsets(count=64, edge=64):

@@ -31,7 +31,8 @@ def averaged(
     if not all(used_here):
         tail[2:] = to_device(torch.tensor(used_here, device="cpu"), device)
     flat = torch.cat([*(gradient.reshape(-1) for gradient in values), tail])
-    group.all_reduce(flat.mul_(weight))
+    flat[: -len(parameters)].mul_(weight)  # A rank of weight zero has used its parameters too.
+    group.all_reduce(flat)
     *parts, tail = flat.split([*(gradient.numel() for gradient in values), len(tail)])
     total = tail[1].masked_fill(tail[1] == 0, 1)
     for gradient, part in zip(values, parts, strict=True):

@@ -69,6 +69,8 @@ class GraphedUpdate:
     def _record_and_update(self, setting: object) -> None:
         """Take this step eagerly, and keep a graph if it does the same from the same start."""
         self._recordings_left, self._recorded_in = self._recordings_left - 1, None
+        # Destroying the old graph later would free the cuBLAS workspace of the new one.
+        self._graph: Any = None
         self._gradients: list[Any] = [parameter.grad for parameter in self._updated()]
         # While these are held, no other tensor can get their addresses.
         self._held = [tensor.data for tensor in self._tensors()]

@@ -90,6 +90,8 @@ class GraphedGradient:
     def _record(self) -> None:
         replica = self._replica
         self._recordings_left -= 1
+        # Destroying a graph frees its stream's cuBLAS workspace, so that must precede the next.
+        self._graph: Any = None
         with on_side_stream(replica.device, self._stream):
             self._warm_up()
             self._graph, self._loss = captured(self._pass, replica.device, self._stream)

@@ -9,6 +9,7 @@ all that is not to be searched runs with that flag on.
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
 from torch.backends import cudnn
 
 _is_held_back = False
@@ -18,7 +19,8 @@ _is_held_back = False
 def searches_held_back(allowed: bool) -> Iterator[None]:
     """Let cuDNN search only within `searching`, and only if that is `allowed`."""
     global _is_held_back
-    before, _is_held_back = _is_held_back, allowed and not cudnn.deterministic
+    must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    before, _is_held_back = _is_held_back, allowed and not must_repeat
     try:
         with _flags(benchmark=False, deterministic=_is_held_back or cudnn.deterministic):
             yield

@@ -87,7 +87,9 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def is_tf32_forbidden() -> bool:
-    """Return whether the user has asked torch for exact convolutions, by `fp32_precision`."""
+    """Return whether the user has asked torch for exact convolutions, by either of its settings."""
+    with suppress(RuntimeError):  # The older flag cannot be read if the newer one differs.
+        return not torch.backends.cudnn.allow_tf32
     return bool(torch.backends.cudnn.conv.fp32_precision == "ieee")  # type: ignore[attr-defined]
 
 

@@ -66,7 +66,8 @@ def save(state: Any, file: IO[bytes]) -> None:
 
 def load(file: Path | IO[bytes], mmap: bool = False) -> Any:
     """Return what `save` wrote, on the CPU. It may hold placeholders."""
-    return _decoded(torch.load(file, "cpu", weights_only=True, mmap=mmap))
+    with torch.sparse.check_sparse_tensor_invariants():
+        return _decoded(torch.load(file, "cpu", weights_only=True, mmap=mmap))
 
 
 def round_trip(state: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import nn
@@ -46,6 +47,8 @@ def recalibrate(
     if not (norms := tracking_norms(model)):
         return
     momenta = [norm.momentum for norm in norms]
+    if group.size > 1 and any(isinstance(norm, nn.SyncBatchNorm) for norm in norms):
+        batches = _while_all_have_one(batches, group)
     group.meet()
     with on_batch_statistics(model), norms_synchronised(model, group), torch.no_grad():
         try:
@@ -60,3 +63,11 @@ def recalibrate(
         for values in (x for norm in norms for x in (norm.running_mean, norm.running_var)):
             if values is not None:
                 group.all_reduce(values).div_(group.size)
+
+
+def _while_all_have_one(batches: Iterable[Batch], group: ProcessGroup) -> Iterator[Batch]:
+    """Each pass exchanges statistics, so no rank may take more batches than another."""
+    for batch in chain(batches, [None]):
+        if not all(group.all_gather(batch is not None)) or batch is None:
+            return
+        yield batch
