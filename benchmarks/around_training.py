@@ -72,7 +72,7 @@ def run(setup: Setup, args: Namespace) -> dict:
 
 def _commands(setup: Setup, train: tuple, data: Path, out: Path) -> dict[str, float]:
     """Return each command's and function's seconds, with an empty cache at first."""
-    inputs = data / "val" / "images" if data.is_dir() else data
+    inputs = [data / "val" / "images"] if data.is_dir() else [data, "--input-key=x_test"]
     predictions = out.with_suffix("" if data.is_dir() else ".csv").with_stem("predictions")
     commands = [
         ("--help",),
@@ -80,7 +80,7 @@ def _commands(setup: Setup, train: tuple, data: Path, out: Path) -> dict[str, fl
         ("plan", data, train[2], "--threads=1"),
         train,
         ("evaluate", out, data),
-        ("predict", out, inputs, f"--out={predictions}"),
+        ("predict", out, *inputs, f"--out={predictions}"),
         ("export", out, f"--out={out.with_suffix('.pt2')}"),
         ("cache", data),
     ]

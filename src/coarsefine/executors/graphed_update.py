@@ -27,6 +27,8 @@ class GraphedUpdate:
     with any others run eagerly. Both kinds read the rate from the device, so they round alike.
     """
 
+    _graph: Any
+
     def __init__(self, updater: Updater, device: torch.device) -> None:
         self._updater, self._optimizer, self._device = updater, updater.optimizer, device
         self._stream = torch.get_device_module(device).Stream()
@@ -69,8 +71,7 @@ class GraphedUpdate:
     def _record_and_update(self, setting: object) -> None:
         """Take this step eagerly, and keep a graph if it does the same from the same start."""
         self._recordings_left, self._recorded_in = self._recordings_left - 1, None
-        # Destroying the old graph later would free the cuBLAS workspace of the new one.
-        self._graph: Any = None
+        self._drop_graph()
         self._gradients: list[Any] = [parameter.grad for parameter in self._updated()]
         # While these are held, no other tensor can get their addresses.
         self._held = [tensor.data for tensor in self._tensors()]
@@ -109,10 +110,14 @@ class GraphedUpdate:
         for group in groups:
             group["capturable"] = True
         try:
-            self._graph, _ = captured(self._updater.eager_update, self._device, self._stream)
+            self._graph = captured(self._updater.eager_update, self._device, self._stream)[0]
         finally:
             for group in groups:
                 group["capturable"] = False
+
+    def _drop_graph(self) -> None:
+        """Destroying it after the next is recorded would free that one's cuBLAS workspace."""
+        self._graph = None
 
     def _give_up(self, why: str) -> None:
         self._recordings_left, self._graph, self._gradients = 0, None, []

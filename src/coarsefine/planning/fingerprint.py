@@ -51,6 +51,8 @@ class SampleFingerprint(Fingerprint):
     last_layer: Names
     later_layers: Names
     """A pretrained model's parameters that learn while others are frozen, if any can be."""
+    is_dense: bool = False
+    """Whether a sample has many targets, as with boxes."""
     measure: str = "variance of the inputs"
     """What the candidates keep."""
 

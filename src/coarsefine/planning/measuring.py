@@ -73,6 +73,7 @@ def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
         **fields,
         lr=probe.lr,
         follows_grid=probe.scale_fault is None and not probe.task.is_dense,
+        is_dense=probe.task.is_dense,
         measure=measure,
         last_layer=last_layer,
         later_layers=later_layers,

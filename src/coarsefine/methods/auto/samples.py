@@ -41,6 +41,8 @@ def plan(found: SampleFingerprint, last: Candidate, why: str) -> Decision:
     reasons: list[str] = []
     fallback = worthwhile_stages([(found.full, 1.0)], found.pace)[0]
     share_of_cells = last.level.work_units(found.full.grid)
+    if found.is_dense:  # Few samples are enough, so half of the saving goes to more steps.
+        share_of_cells = math.sqrt(share_of_cells)
     found = replace(found, pace=found.pace.with_smaller_samples(share_of_cells))
     stages = _ladder(found, last, reasons)
     if any(stage.batch_size > found.pace.batch_size for stage in stages):
