@@ -8,6 +8,7 @@ NumPy's, are written in terms of those. Code is never written: a function or an 
 import copy
 import inspect
 import io
+import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,7 +67,8 @@ def save(state: Any, file: IO[bytes]) -> None:
 
 def load(file: Path | IO[bytes], mmap: bool = False) -> Any:
     """Return what `save` wrote, on the CPU. It may hold placeholders."""
-    with torch.sparse.check_sparse_tensor_invariants():
+    with torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Validating sparse tensor invariants")
         return _decoded(torch.load(file, "cpu", weights_only=True, mmap=mmap))
 
 
