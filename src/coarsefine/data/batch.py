@@ -58,10 +58,6 @@ class Batch:
         return self.form.given(self.tensors)
 
     @property
-    def has_targets(self) -> bool:
-        return self.entries[-1].role == "target"
-
-    @property
     def inputs(self) -> Tensor:
         """The first input, of shape (samples, channels, *grid)."""
         return self.tensors[0]

@@ -89,12 +89,12 @@ class Planner:
         probe = self.probe
         for level in (one for one in probe.accepted() if one.work_units(probe.full.grid) < 0.3):
             if probe.work(level) > RESIZES * probe.work(probe.full) > LEAST_WORK:
-                return probe.warnings.append(
+                probe.warnings.append(
                     f"The model computes nearly as much at {format_shape(level.shape)} as at full "
                     "resolution, so it seems to resize its inputs. For coarse levels to save "
                     "time, turn that off, and give it samples of the size that it should see."
                 )
-        return None
+                return
 
     def _warn_of_idle_parameters(self) -> None:
         idle = self.probe.without_gradient
