@@ -45,7 +45,8 @@ validation:
 nav:
   - Start:
       - Overview: index.md
-      - Tutorial: tutorial.md
+      - Tutorial on images: tutorial.md
+      - Tutorial on volumes: tutorial-volumes.md
       - Will it help on my data?: will-it-help.md
       - Benchmarks: benchmarks.md
   - How to:

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import lightning
+import nibabel
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ from coarsefine.config.budget import Budget
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TUTORIAL = ROOT / "docs/tutorial.md"
+TUTORIALS = IMAGES, VOLUMES = ROOT / "docs/tutorial.md", ROOT / "docs/tutorial-volumes.md"
 SMALL = {
     "compare": ["--seconds=0.2", "--seeds=1", "--tries=[]", "--jobs=1", "--ladder", "2"],
     "simulate": ["--samples=10"],
@@ -35,7 +36,7 @@ def examples(language, containing=""):
     return [
         pytest.param(page.stem, text, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page != TUTORIAL
+        if page not in TUTORIALS
         for number, text in enumerate(
             re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
         )
@@ -105,14 +106,29 @@ def test_commands(text, folders):
     run_commands(text)
 
 
-def test_the_tutorial_runs_from_top_to_bottom():
-    for language, text in re.findall("```(python|sh)\n(.*?)```", TUTORIAL.read_text("utf-8"), re.S):
+def run_tutorial(page, size, tiny_size):
+    """Run the page from top to bottom, with less data."""
+    whole = page.read_text("utf-8")
+    assert size in whole
+    for language, text in re.findall("```(python|sh)\n(.*?)```", whole, re.S):
         if language == "sh":
             run_commands(text)
         else:
-            exec(text.replace(": 300", ": 7"), {})
+            exec(text.replace(size, tiny_size), {})
+
+
+def test_the_tutorial_on_images():
+    run_tutorial(IMAGES, ": 300", ": 7")
     assert len(Path("guesses.csv").read_text().splitlines()) == 7
     assert Path("runs/shapes/report.html").exists()
+
+
+def test_the_tutorial_on_volumes():
+    run_tutorial(VOLUMES, "[20, 20, 10]", "[2, 2, 1]")
+    scan, mask = (nibabel.load(f"{folder}/case20.nii.gz") for folder in ("new-scans", "masks"))
+    assert mask.shape == scan.shape
+    assert (mask.affine == scan.affine).all()
+    assert Path("runs/organs/report.html").exists()
 
 
 @pytest.mark.parametrize(("page", "text"), examples("yaml"))
