@@ -9,8 +9,14 @@ import torch.nn.functional as F
 from helpers import assert_same, dense, fit, pooled, waves, weights
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch import Tensor, nn
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 import coarsefine as cf
 from coarsefine.data.batch import Batch
@@ -94,6 +100,27 @@ def test_entries_on_the_grid_move_together(method, periodic):
     options = {"augment": cf.Augment((0, 1), 0.25), "periodic": periodic, "method": method}
     fit(Surrogate(), data, loss=loss, **options, **QUICK)
     assert seen - {(8, (2, 2)), (6, (2, 2))} == {(16, (1, 1))} != seen
+
+
+@pytest.mark.parametrize(
+    ("targets", "listed"),
+    [(torch.arange(12) % 2, list), (VECTOR, Tensor.tolist)],
+    ids=["labels", "vectors"],
+)
+def test_lists_from_a_collate_function_are_stacked_where_they_can_be(targets, listed):
+    def with_lists(samples):
+        fields, targets = default_collate(samples)
+        return {"input": list(fields)}, listed(targets)
+
+    def loader(collate):
+        return DataLoader(TensorDataset(FIELD, targets), 4, collate_fn=collate)
+
+    fit(expected := pooled(), loader(lambda samples: default_collate(samples)), **QUICK)
+    fit(model := pooled(), loader(with_lists), **QUICK)
+    assert_same(weights(model), weights(expected))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches = cf.CoarseLoader(loader(with_lists), model, optimizer, epochs=1)
+    torch.testing.assert_close(torch.cat([given for _, given in batches]), targets)
 
 
 def test_an_ambiguous_entry_says_how_to_declare_it():

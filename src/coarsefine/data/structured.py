@@ -19,7 +19,7 @@ from coarsefine.data.items import AS_LISTS, read_raw
 from coarsefine.data.mappings import Keys, picked
 from coarsefine.data.rows import as_numbers, spaced_rows
 from coarsefine.data.sources import check_not_empty, is_array, is_map_style
-from coarsefine.data.structure import Columns
+from coarsefine.data.structure import Columns, as_batch
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.coordinates import CORNERS
 from coarsefine.runtime.seeds import generators_preserved
@@ -27,6 +27,8 @@ from coarsefine.runtime.torch_compat import copy_loader
 
 EXAMINED, EXAMINED_VALUES = 32, 2**24
 """Up to so many samples, or values, show which entries differ in shape."""
+EXAMPLE_SIZES = 2, 3
+"""What differs in length between batches of these sizes has an item for each sample."""
 
 Collate = Callable[[list[Any]], Any]
 
@@ -39,6 +41,8 @@ class Structure:
     ) -> None:
         """`kernel` has the model's input channels and then its spatial axes, if it tells them."""
         self._collate: Collate = partial(_gathered, ragged=frozenset())
+        self.examples: list[Any] = []
+        """A batch of each of `EXAMPLE_SIZES`, if the data comes as single samples."""
         if (arrays := _arrays_in(train)) is not None:
             form = Form(arrays, None, "train")
         elif isinstance(train, DataLoader) and train.batch_sampler is None:
@@ -50,8 +54,8 @@ class Structure:
             )
             few = sorted(samples, key=_count_values, reverse=True)[:3]  # Some may have no boxes.
             with generators_preserved():
-                batches = [self._collate(list(islice(cycle(few), size))) for size in (2, 3)]
-            form = Form(batches[0], batches[1], "train")
+                self.examples = [self._collate(list(islice(cycle(few), n))) for n in EXAMPLE_SIZES]
+            form = Form(self.examples[0], self.examples[1], "train")
         self.form, self.entries = form, _entries(form, keys, kernel)
 
     def read(self, data: Any, name: str) -> Any:
@@ -61,28 +65,49 @@ class Structure:
                 tensors = self.form.tensors(arrays, name)
                 return Columns(tensors, self.entries)
             return Columns(tuple(self.form.leaves(arrays, name)), self.entries)
-        as_batch = _AsBatch(self._collate, self.form, self.entries, name)
+        collate = _AsBatch(self._collate, self.form, self.entries, name)
         if not isinstance(data, DataLoader):
-            return StructuredSamples(_as_dataset(data, name), as_batch)
+            return StructuredSamples(_as_dataset(data, name), collate)
         if (own := _own_collate(data)) or isinstance(data.dataset, IterableDataset):
-            as_batch = _AsBatch(own or self._collate, self.form, self.entries, name)
-            return copy_loader(data, collate_fn=as_batch)
+            collate = _AsBatch(own or self._collate, self.form, self.entries, name)
+            return copy_loader(data, collate_fn=collate)
         return copy_loader(
-            data, dataset=StructuredSamples(data.dataset, as_batch), collate_fn=Batch.stack
+            data, dataset=StructuredSamples(data.dataset, collate), collate_fn=Batch.stack
         )
 
 
 def has_listed_targets(data: Any, kinds: Mapping[str, str]) -> bool:
-    """Return whether pairs of inputs and targets have lists of samples, as in detection."""
+    """Return whether pairs of inputs and targets have lists of samples, as in detection.
+
+    A list that stacks into one tensor, such as one of labels, does not count unless it has boxes.
+    """
     if not (isinstance(data, DataLoader) or is_map_style(data)) or _arrays_in(data) is not None:
         return False
     try:
         if not (set(kinds.values()) & CORNERS.keys() or _own_collate(data) or _has_boxes(data)):
             return False
-        slots = Structure(data, None, kinds, ()).form.slots
+        structure = Structure(data, None, kinds, ())
     except Exception:  # The usual checks will say what is wrong.
         return False
-    return any(slot.layout == "listed" and slot.given_as == "tensor" for slot in slots)
+    lists = [s for s in structure.form.slots if s.layout == "listed" and s.given_as == "tensor"]
+    if any(_are_boxes(slot.path, slot.like.shape[1:], kinds) for slot in lists):
+        return True
+    return bool(lists) and not _stack_into_pairs(structure.examples)
+
+
+def _stack_into_pairs(examples: Sequence[Any]) -> bool:
+    """Return whether the examples can be read as inputs and targets with a row for each sample."""
+    try:
+        batches = [as_batch(example, "train", batched=True) for example in examples]
+    except CoarsefineError:
+        return False
+    rows = [{tensor.shape[:1] for tensor in batch.tensors} for batch in batches]
+    return rows == [{(size,)} for size in EXAMPLE_SIZES]
+
+
+def _are_boxes(path: Path, shape: Sequence[int], kinds: Mapping[str, str]) -> bool:
+    """Return whether a sample's leaf is a table of boxes, by its key or its declared kind."""
+    return bool(path) and kinds.get(path[-1], path[-1]) == "boxes" and len(shape) == 2
 
 
 def _has_boxes(data: Any) -> bool:
@@ -242,13 +267,12 @@ def _ragged_paths(samples: Sequence[Any], kinds: Mapping[str, str]) -> frozenset
     first, *others = map(_shapes, samples)
     ragged = {path for path in first if any(one.get(path) != first[path] for one in others)}
     for path, shape in first.items():
-        if path and kinds.get(path[-1], path[-1]) == "boxes" and len(shape) == 2:
-            beside = (
-                p for p, other in first.items() if p[:-1] == path[:-1] and other[:1] == shape[:1]
-            )
+        if _are_boxes(path, shape, kinds):
+            beside = {p: other for p, other in first.items() if p[:-1] == path[:-1]}
+            # An image is left out, though it may have as many channels as there are boxes.
             ragged |= {
-                p for p in beside if len(first[p]) < 3
-            }  # An image may have as many channels.
+                p for p, other in beside.items() if other[:1] == shape[:1] and len(other) < 3
+            }
     return frozenset(ragged)
 
 
