@@ -123,6 +123,23 @@ def test_lists_from_a_collate_function_are_stacked_where_they_can_be(targets, li
     torch.testing.assert_close(torch.cat([given for _, given in batches]), targets)
 
 
+@pytest.mark.parametrize(
+    ("name", "scale", "augment"),
+    [("setpoint", 9, None), ("boxes", 9, None), ("box", 1, cf.Augment())],
+)
+def test_a_vector_that_is_named_as_coordinates_is_passed_on_with_a_warning(name, scale, augment):
+    def loss(outputs, targets):
+        assert (targets[name] == vector).all()
+        return F.mse_loss(outputs, targets["flow"])
+
+    vector = scale * torch.tensor([0.1, 0.2, 0.6, 0.8])
+    data = FIELD, {"flow": FLOW, name: vector.expand(12, 4)}
+    options = QUICK | {"loss": loss, "method": cf.Progressive([2]), "augment": augment}
+    with pytest.warns(cf.CoarsefineWarning, match=f"kinds={{'{name}'.*passed on unchanged"):
+        run = fit(dense(outputs=1), data, **options)
+    assert len(run.summary["stages"]) == 2
+
+
 def test_an_ambiguous_entry_says_how_to_declare_it():
     class Ignoring(nn.Conv2d):
         def forward(self, x, other):

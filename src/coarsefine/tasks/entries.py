@@ -10,7 +10,7 @@ from coarsefine.config.training import Recipe
 from coarsefine.data.augment import Augment
 from coarsefine.data.batch import Batch
 from coarsefine.data.entry import ON_GRID, Entry, Kind
-from coarsefine.errors import CoarsefineError, check_choice, format_shape
+from coarsefine.errors import CoarsefineError, check_choice, format_shape, warn
 from coarsefine.grids.coordinates import CORNERS, are_shares, box_edges
 from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import is_integer
@@ -49,7 +49,9 @@ def entries_of(batch: Batch, task: Task, recipe: Recipe) -> tuple[Entry, ...]:
             shape = tuple(sample.tensors[place].shape[1:])
             entry = entry._replace(kind=_kind(batch, tensor, entry, shape, grids, asked))
             if asked is None and entry.kind == "other" and _may_be_coordinates(entry, shape, dims):
-                entry = entry._replace(kind=_kind_of_table(tensor, entry, dims, recipe))
+                entry = entry._replace(
+                    kind=_kind_of_coordinates(tensor, entry, shape, sample, recipe)
+                )
             if entry.on_grid and (entry.role == "input" or shape[-dims:] != target_grid):
                 edges = zip(shape[-dims:], sample.grid, strict=True)
                 entry = entry._replace(ratio=tuple(own / full for own, full in edges))
@@ -122,21 +124,36 @@ def _may_be_coordinates(entry: Entry, shape: Grid, dims: int) -> bool:
     return len(shape) > (0 if is_named else 1) and dims <= shape[-1] <= MOST_COLUMNS
 
 
-def _kind_of_table(table: Tensor, entry: Entry, dims: int, recipe: Recipe) -> Kind:
-    """Return the kind of an entry with a few columns. Coordinates must not pass unnoticed."""
-    how = f"Say which it is, as in kinds={{{entry.name!r}: 'points'}}, or 'boxes', or 'other'."
-    if table.any() and are_shares(table):
-        if isinstance(recipe.augment, Augment):
-            raise CoarsefineError(
-                f"The {entry.title} may be coordinates in shares of the edge, which Augment would "
-                f"not move with the image. Multiply those by the width and the height. {how}"
-            )
-        return "other"
-    if entry.name == "boxes" and table.shape[-1] == 2 * dims:
+def _kind_of_coordinates(
+    values: Tensor, entry: Entry, shape: Grid, sample: Batch, recipe: Recipe
+) -> Kind:
+    """Return the kind of what may be coordinates, which must not pass unnoticed.
+
+    A vector among plain inputs and targets is always passed on, so at worst it gets a warning.
+    Anything else is refused if there is a doubt.
+    """
+    dims = len(sample.grid)
+    is_table = len(shape) > 1
+    is_passed_on = not is_table and sample.form is None
+    if values.any() and are_shares(values):
+        if not isinstance(recipe.augment, Augment):
+            return "other"
+        doubt = (
+            "may be coordinates in shares of the edge, which Augment would not move with the "
+            "image. Multiply those by the width and the height."
+        )
+    elif entry.name == "boxes" and shape[-1] == 2 * dims and not is_passed_on:
         return "boxes"
-    raise CoarsefineError(
-        f"The {entry.title} has {table.shape[-1]} columns, which may be coordinates in cells. {how}"
+    else:
+        doubt = f"has {shape[-1]} columns, which may be coordinates in cells."
+    message = (
+        f"The {entry.title} {doubt} Say which it is, as in kinds={{{entry.name!r}: 'points'}}, or "
+        "'boxes', or 'other'."
     )
+    if not is_passed_on:
+        raise CoarsefineError(message)
+    warn(f"{message} Until then it is passed on unchanged.")
+    return "other"
 
 
 def _with_objects(entries: list[Entry], batch: Batch) -> list[Entry]:
