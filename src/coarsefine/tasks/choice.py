@@ -18,6 +18,7 @@ from coarsefine.tasks.kinds import KINDS, task_from
 from coarsefine.tasks.label_values import VOID, label_values
 from coarsefine.tasks.multi_label import MULTI_LABEL
 from coarsefine.tasks.restoration.corruption import Corruption
+from coarsefine.tasks.tables import is_target_table
 
 
 def task_of(
@@ -117,7 +118,8 @@ def infer_kind(
         gridded = len(output_shape) == 2 if output_shape else shape == tuple(inputs.shape[2:])
     if not gridded or (output_shape is not None and len(output_shape) < dims):
         return "regress"
-    if not (integers or follows_grid) and _is_table(shape, first.grid, output_shape is not None):
+    has_model = output_shape is not None
+    if not (integers or follows_grid) and is_target_table(shape, first.grid, has_model):
         return "regress"
     if math.prod(shape[:-dims]) > 1:
         return "field"
@@ -131,21 +133,6 @@ def infer_kind(
         values = label_values([samples.peek(16).targets], check=False)
         return "field" if len(values - {VOID, PATCH_PADDING}) > 3 else "segment"
     return "segment"
-
-
-def may_be_table(shape: tuple[int, ...]) -> bool:
-    """Return whether a target has as few columns as points and boxes have."""
-    return len(shape) > 1 and shape[-1] <= 4
-
-
-def _is_table(shape: tuple[int, ...], grid: tuple[int, ...], has_model: bool) -> bool:
-    """Return whether a target is such a table. A coarse map has channels and one stride."""
-    if not may_be_table(shape) or grid[-1] < 4 * shape[-1]:
-        return False
-    if has_model and len(shape) == 2:
-        return True
-    strides = [edge / own for edge, own in zip(grid, shape[-len(grid) :], strict=True)]
-    return max(strides) > 1.5 * min(strides)
 
 
 def _are_soft_labels(targets: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Decides how each entry of a batch follows a level, and which axes wrap around."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -16,11 +16,10 @@ from coarsefine.grids.level import Grid
 from coarsefine.grids.resample import is_integer
 from coarsefine.tasks.base import Task
 from coarsefine.tasks.noise import entries_with_noise
+from coarsefine.tasks.tables import ENTRY_COLUMNS, may_be_table
 
 FEW_LABELS = 32
 """Whole numbers on a grid are a label map if they have up to so many values."""
-MOST_COLUMNS = 8
-"""An entry whose last axis is no longer is a table, such as of boxes, unless it is on the grid."""
 NAMES_OF_COORDINATES = re.compile("box|point|landmark|corner")
 
 
@@ -45,16 +44,19 @@ def entries_of(batch: Batch, task: Task, recipe: Recipe) -> tuple[Entry, ...]:
             entry = entry._replace(kind=asked if asked and is_finer else task.target_kind)
         elif entry.kind != "shapes":
             sample = max(samples, key=lambda one: one.tensors[place].numel())
-            grids = [sample.grid] if entry.role == "input" else [sample.grid, target_grid]
             shape = tuple(sample.tensors[place].shape[1:])
-            entry = entry._replace(kind=_kind(batch, tensor, entry, shape, grids, asked))
-            if asked is None and entry.kind == "other" and _may_be_coordinates(entry, shape, dims):
-                entry = entry._replace(
-                    kind=_kind_of_coordinates(tensor, entry, shape, sample, recipe)
-                )
-            if entry.on_grid and (entry.role == "input" or shape[-dims:] != target_grid):
-                edges = zip(shape[-dims:], sample.grid, strict=True)
-                entry = entry._replace(ratio=tuple(own / full for own, full in edges))
+            has_target_grid = entry.role == "target" and shape[-dims:] == target_grid
+            if asked is not None and asked not in ON_GRID:
+                entry = entry._replace(kind=asked)
+            elif has_target_grid or _is_on_grid(shape, sample, asked):
+                entry = entry._replace(kind=asked or _kind_on_grid(tensor, entry, shape, batch))
+                if not has_target_grid:
+                    edges = zip(shape[-dims:], sample.grid, strict=True)
+                    entry = entry._replace(ratio=tuple(own / full for own, full in edges))
+            elif asked is not None or _may_be_map(shape, sample):
+                raise _off_grid_error(entry, shape, sample.grid)
+            else:
+                entry = entry._replace(kind=_kind_off_grid(tensor, entry, shape, sample, recipe))
         if entry.has_coordinates:
             _check_coordinates(tensor, entry, dims)
         found.append(entry._replace(periodic=periodic))
@@ -66,74 +68,76 @@ def entries_of(batch: Batch, task: Task, recipe: Recipe) -> tuple[Entry, ...]:
     )
 
 
-def _kind(
-    batch: Batch,
-    tensor: Tensor,
-    entry: Entry,
-    shape: Grid,
-    grids: Sequence[Grid | None],
-    declared: Kind | None,
-) -> Kind:
-    """Return the kind of a further entry, of which one sample has `shape`."""
-    grid = grids[0] or ()
-    is_on_grid = shape[-len(grid) :] in grids
-    if batch.form is not None and len(shape) >= len(grid) + (declared not in ON_GRID):
-        is_on_grid |= declared in ON_GRID or _is_in_proportion(shape[-len(grid) :], grid)
-    if declared is not None and declared not in ON_GRID:
-        return declared
-    how = f"Say which it is, as in kinds={{{entry.name!r}: 'other'}}"
-    if not is_on_grid and declared is None:
-        is_narrow = len(shape) > 1 and shape[-1] <= MOST_COLUMNS
-        if is_narrow and (batch.form is not None or shape[-2] > shape[-1] + 1):
-            return "other"
-        if len(shape) < max(len(grid), 2) + (batch.form is not None):
-            return "other"
-    if not is_on_grid:
-        raise CoarsefineError(
-            f"The {entry.title} is {format_shape(shape)}, which is not on the grid of "
-            f"{format_shape(grid)}, so it cannot follow a level. Resample it to that "
-            f"grid, or have it passed on as it is with kinds={{{entry.name!r}: 'other'}}."
-        )
+def _is_on_grid(shape: Grid, sample: Batch, declared: Kind | None) -> bool:
+    """Return whether a value of `shape` ends in the grid of its sample.
+
+    A step may also get a map of another size, if that is declared, or has channels and is a whole
+    factor finer or coarser.
+    """
+    grid, edges = sample.grid, shape[-len(sample.grid) :]
+    if edges == grid:
+        return True
+    if sample.form is None:
+        return False
     if declared is not None:
-        return declared
-    if len(shape) == 1:
-        raise CoarsefineError(
-            f"The {entry.title} is as long as the signal, so it may be a vector or lie along the "
-            f"signal. {how}, 'field' or 'label map'."
-        )
-    if not is_integer(tensor):
-        return "field"
-    if len(tensor.unique()) <= FEW_LABELS:
-        return "label map"
-    if batch.form and (tensor.dtype, tensor.shape) == (batch.inputs.dtype, batch.inputs.shape):
-        return "field"  # It is another view of the image.
-    raise CoarsefineError(
-        f"The {entry.title} holds many whole numbers, which may be values to average or labels "
-        f"to keep. {how.replace('other', 'field')}, or 'label map'."
-    )
+        return len(shape) >= len(grid)
+    return len(shape) > len(grid) and _is_in_proportion(edges, grid)
 
 
 def _is_in_proportion(edges: Grid, grid: Grid) -> bool:
     """Return whether `edges` are those of a map that is a whole factor finer or coarser."""
     [ratio, *others] = {max(a / b, b / a) for a, b in zip(edges, grid, strict=True)}
-    return len(grid) > 1 and min(edges) >= MOST_COLUMNS and not others and ratio.is_integer()
+    return len(grid) > 1 and min(edges) >= ENTRY_COLUMNS and not others and ratio.is_integer()
 
 
-def _may_be_coordinates(entry: Entry, shape: Grid, dims: int) -> bool:
-    is_named = NAMES_OF_COORDINATES.search(entry.name.lower()) is not None
-    return len(shape) > (0 if is_named else 1) and dims <= shape[-1] <= MOST_COLUMNS
+def _may_be_map(shape: Grid, sample: Batch) -> bool:
+    """Return whether a value that is not on the grid looks like a map all the same."""
+    map_axes, is_narrow = max(len(sample.grid), 2), may_be_table(shape, ENTRY_COLUMNS)
+    if sample.form is not None:  # A step may get anything, so only channels make a map.
+        return len(shape) > map_axes and not is_narrow
+    return len(shape) >= map_axes and not (is_narrow and shape[-2] > shape[-1] + 1)
 
 
-def _kind_of_coordinates(
+def _off_grid_error(entry: Entry, shape: Grid, grid: Grid) -> CoarsefineError:
+    return CoarsefineError(
+        f"The {entry.title} is {format_shape(shape)}, which is not on the grid of "
+        f"{format_shape(grid)}, so it cannot follow a level. Resample it to that "
+        f"grid, or have it passed on as it is with kinds={{{entry.name!r}: 'other'}}."
+    )
+
+
+def _kind_on_grid(values: Tensor, entry: Entry, shape: Grid, batch: Batch) -> Kind:
+    """Return whether an undeclared entry on the grid is a field or a label map."""
+    if len(shape) == 1:
+        raise CoarsefineError(
+            f"The {entry.title} is as long as the signal, so it may be a vector or lie along the "
+            f"signal. {_how_to_declare(entry, 'other')}, 'field' or 'label map'."
+        )
+    if not is_integer(values):
+        return "field"
+    if len(values.unique()) <= FEW_LABELS:
+        return "label map"
+    if batch.form and (values.dtype, values.shape) == (batch.inputs.dtype, batch.inputs.shape):
+        return "field"  # It is another view of the image.
+    raise CoarsefineError(
+        f"The {entry.title} holds many whole numbers, which may be values to average or labels "
+        f"to keep. {_how_to_declare(entry, 'field')}, or 'label map'."
+    )
+
+
+def _kind_off_grid(
     values: Tensor, entry: Entry, shape: Grid, sample: Batch, recipe: Recipe
 ) -> Kind:
-    """Return the kind of what may be coordinates, which must not pass unnoticed.
+    """Return the kind of an undeclared entry that is no map. Coordinates must not pass unnoticed.
 
     A vector among plain inputs and targets is always passed on, so at worst it gets a warning.
     Anything else is refused if there is a doubt.
     """
     dims = len(sample.grid)
-    is_table = len(shape) > 1
+    is_table = may_be_table(shape, ENTRY_COLUMNS)
+    is_named = len(shape) == 1 and NAMES_OF_COORDINATES.search(entry.name.lower()) is not None
+    if not ((is_table or is_named) and dims <= shape[-1] <= ENTRY_COLUMNS):
+        return "other"
     is_passed_on = not is_table and sample.form is None
     if values.any() and are_shares(values):
         if not isinstance(recipe.augment, Augment):
@@ -146,14 +150,15 @@ def _kind_of_coordinates(
         return "boxes"
     else:
         doubt = f"has {shape[-1]} columns, which may be coordinates in cells."
-    message = (
-        f"The {entry.title} {doubt} Say which it is, as in kinds={{{entry.name!r}: 'points'}}, or "
-        "'boxes', or 'other'."
-    )
+    message = f"The {entry.title} {doubt} {_how_to_declare(entry, 'points')}, 'boxes' or 'other'."
     if not is_passed_on:
         raise CoarsefineError(message)
     warn(f"{message} Until then it is passed on unchanged.")
     return "other"
+
+
+def _how_to_declare(entry: Entry, kind: Kind) -> str:
+    return f"Say which it is, as in kinds={{{entry.name!r}: {kind!r}}}"
 
 
 def _with_objects(entries: list[Entry], batch: Batch) -> list[Entry]:

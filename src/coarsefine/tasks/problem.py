@@ -20,7 +20,7 @@ from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.rescaling import why_outputs_cannot_scale
 from coarsefine.tasks.base import KnownTargets, Task
-from coarsefine.tasks.choice import check_options, inferred_task, may_be_table, task_of
+from coarsefine.tasks.choice import check_options, inferred_task, task_of
 from coarsefine.tasks.class_weights import class_weights
 from coarsefine.tasks.entries import entries_of
 from coarsefine.tasks.ignored_labels import find_ignored_label
@@ -34,6 +34,7 @@ from coarsefine.tasks.preprocessing import Preprocessor
 from coarsefine.tasks.probabilities import gives_probabilities
 from coarsefine.tasks.restoration.corruption import Corruption
 from coarsefine.tasks.restoration.task import RestorationTask
+from coarsefine.tasks.tables import TARGET_COLUMNS, may_be_table
 from coarsefine.tasks.user_loss import UserLoss
 
 MEASURED_SAMPLES, MEASURED_VALUES = 256, 2**23
@@ -152,7 +153,8 @@ def check_problem(
     shape = tuple(main_output(output).shape[1:])
 
     if corruption is None:
-        follows = may_be_table(shape) and _follows_grid(model, preprocessor.inputs(stored), shape)
+        is_narrow = may_be_table(shape, TARGET_COLUMNS)
+        follows = is_narrow and _follows_grid(model, preprocessor.inputs(stored), shape)
         task = inferred_task(config, train, val, shape, follows)
     else:
         task = task_of(train, corruption=corruption)
