@@ -76,13 +76,19 @@ class Batch:
 
     @property
     def given_inputs(self) -> Any:
-        """The inputs likewise, or else the entry that has the grid."""
+        """The inputs in the form in which the user gave them.
+
+        If a step's batch has only one input, or no targets, that is the entry that has the grid.
+        """
         if (form := self.form) is None:
             return self._given("input")
-        inputs = form.split(self.given)[0] if form.split else None
-        if inputs is None or len(self.entries[: self.input_count]) == 1 + self.entries[0].is_ragged:
-            return [one.inputs[0] for one in self.samples()] if self.is_uneven else self.inputs
-        return tuple(inputs) if isinstance(inputs, list) else inputs
+        tensors_of_first = 2 if self.entries[0].is_ragged else 1  # The second has its shapes.
+        if form.split and self.input_count > tensors_of_first:
+            inputs = form.split(self.given)[0]
+            return tuple(inputs) if isinstance(inputs, list) else inputs
+        if self.is_uneven:
+            return [sample.inputs[0] for sample in self.samples()]
+        return self.inputs
 
     @property
     def is_uneven(self) -> bool:

@@ -49,8 +49,8 @@ class ClassScores:
         if len(confusion):
             confusion = group.all_reduce(confusion)
         f1 = 2 * hits / (labelled + predicted)
-        if self._is_0_unused(labelled[0]):
-            f1[0] = torch.nan
+        if self.task.labelled and str(self._names[0]) == "0" and not labelled[0]:
+            f1[0] = torch.nan  # The labels start above 0, so that output stands for no class.
         return {
             "count": labelled.long().tolist(),
             "precision": (hits / predicted).tolist(),
@@ -68,17 +68,12 @@ class ClassScores:
         if self.task.spatial:
             mean, part, (names, dice) = "dice", "dice", self.dice_of_cases()
             total, cases = group.all_reduce(torch.stack([dice.nansum(0), (~dice.isnan()).sum(0)]))
-            scores = total / cases
-            if names[:1] == ["0"] and self._is_0_unused(by_class["count"][0]):
-                scores[0] = torch.nan
+            has_no_f1 = scores[self.task.foreground(len(self._names))].isnan()
+            scores = (total / cases).masked_fill(has_no_f1, torch.nan)
         overall = self.task.overall_scores(by_class) | {mean: float(scores.nanmean())}
         if len(names) > MOST_CLASSES:
             return overall, {}
         return overall, {f"{part}[{n}]": x for n, x in zip(names, scores.tolist(), strict=True)}
-
-    def _is_0_unused(self, count: float | Tensor) -> bool:
-        """Return whether the labels start above 0, whose output then stands for no class."""
-        return self.task.labelled and str(self._names[0]) == "0" and not count
 
     def dice_of_cases(self) -> tuple[list[str], Tensor]:
         """Return the foreground classes' names, and this rank's Dice scores as (cases, classes).
