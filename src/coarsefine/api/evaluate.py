@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from coarsefine.api.load import Predictor
+from coarsefine.api.signature import check_keywords
 from coarsefine.config.training import TrainConfig
 from coarsefine.errors import CoarsefineError
 from coarsefine.inference import evaluating
@@ -23,8 +24,8 @@ from coarsefine.training.preparation import TrainingData, is_structured, prepare
 
 OPTIONS = {
     *("task", "loss", "step", "metrics", "keys", "kinds", "ignore_index", "class_weights"),
-    *("patch", "periodic", "batch_size", "device", "seed", "tuning"),
-    *("keep_axes", "label_smoothing"),
+    *("label_smoothing", "patch", "periodic", "keep_axes", "batch_size", "device", "seed"),
+    "tuning",
 }
 
 
@@ -35,11 +36,10 @@ def evaluate(model: nn.Module | Predictor, data: Any, **options: Any) -> dict[st
         model: A module, such as `run.model`, or what `load` returns, with its preprocessing.
         data: In any form that `fit` takes. For the result of `load` it may also be a path.
         **options: Those of `fit` that say how to score: task, loss, step, metrics, keys, kinds,
-            ignore_index, class_weights, patch, periodic, batch_size, device, seed and tuning.
-            A detector needs no step, and then gets no loss.
+            ignore_index, class_weights, label_smoothing, patch, periodic, keep_axes, batch_size,
+            device, seed and tuning. A detector needs no step, and then gets no loss.
     """
-    if unknown := sorted(options.keys() - OPTIONS):
-        raise TypeError(f"evaluate() got an unexpected keyword argument {unknown[0]!r}")
+    check_keywords("evaluate", options, OPTIONS)
     trained = model.trained if isinstance(model, Predictor) else None
     if isinstance(data, str | PathLike):
         if trained is None or options:

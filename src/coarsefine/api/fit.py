@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from coarsefine.api.signature import takes
+from coarsefine.api.signature import check_keywords, takes
 from coarsefine.config.options import names_of
 from coarsefine.config.training import TrainConfig
 from coarsefine.runs.output import RunOutput
@@ -39,8 +39,7 @@ def fit(model: nn.Module, train: Any, val: Any = None, **options: Any) -> Run:
     raises `CoarsefineError` before training starts, and a loss that keeps becoming NaN, even at
     lower learning rates, raises `DivergedError`.
     """
-    if unknown := sorted(options.keys() - set(names_of(TrainConfig))):
-        raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
+    check_keywords("fit", options, names_of(TrainConfig))
     with (
         failing_together(options.get("tuning")),
         RunOutput(TrainConfig(**options), given=options) as output,

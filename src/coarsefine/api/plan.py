@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from coarsefine import methods
+from coarsefine.api.signature import check_keywords
 from coarsefine.config.options import names_of
 from coarsefine.config.training import TrainConfig
 from coarsefine.data.store import one_store
@@ -22,8 +23,7 @@ def plan(model: nn.Module, train: Any, val: Any = None, **options: Any) -> dict[
     The result is what `coarsefine plan --json` prints: `stages`, each with its level, steps,
     seconds and memory, `reasons`, `warnings`, and under the method auto `grids` and `fingerprint`.
     """
-    if unknown := sorted(options.keys() - set(names_of(TrainConfig))):
-        raise TypeError(f"plan() got an unexpected keyword argument {unknown[0]!r}")
+    check_keywords("plan", options, names_of(TrainConfig))
     config = TrainConfig(**options)
     config = replace(config, method=methods.resolve(config.method))
     config.check_budget()

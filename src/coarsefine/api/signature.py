@@ -1,8 +1,8 @@
-"""Gives `fit` and `compare` the signature and the documentation of their options."""
+"""Makes a function's `**options` behave as named arguments: in its signature, help and errors."""
 
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar, cast, get_type_hints
 
 import torch
@@ -34,3 +34,9 @@ def takes(
         return function
 
     return decorate
+
+
+def check_keywords(function: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Refuse an unknown keyword as Python does."""
+    if unknown := set(given).difference(known):
+        raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
