@@ -22,6 +22,7 @@ from coarsefine.config.training import RunOptions
 from coarsefine.errors import CoarsefineError, check_choice, describe
 from coarsefine.io.limits import CONFIG_BYTES, CONFIG_VALUES, check_limit
 from coarsefine.runs.migrations.records import migrate_config
+from coarsefine.runs.paths import RunPaths
 
 CONFIGURABLE = ("train", "plan", "compare")
 ODD_SPACES = "\u00a0\u2007\u2009\u200b\u202f\u3000"
@@ -52,9 +53,9 @@ def parse(name: str, argv: list[str]) -> tuple[list[Path | None], dict[str, Any]
         read = _read(Path(config), {*known, *unused}, given)
         given = _over({key: read[key] for key in read if key in known}, given)
     if name == "train" and given.get("resume") and "out" in given:
-        stored = Path(str(given["out"]), "config.yaml").expanduser()
-        if _died_before_checkpoint(stored):  # Otherwise the checkpoint has the run's options.
-            given = _over(_read(stored, known, given), given)
+        run = RunPaths(str(given["out"]))
+        if _died_before_checkpoint(run):  # Otherwise the checkpoint has the run's options.
+            given = _over(_read(run.config, known, given), given)
     values = {key: _checked(parser, paths, known[key], value) for key, value in given.items()}
     if command.needs_out and "out" not in values:
         raise CoarsefineError(f"{name} needs --out, to say where its results go.")
@@ -160,14 +161,14 @@ def _read(path: Path, known: Collection[str], given: dict[str, Any]) -> dict[str
 
 def _is_in_run_folder(path: Path) -> bool:
     """Return whether a file is a run's config.yaml, whatever it says of itself."""
-    others = "events.jsonl", "checkpoint.pt", "summary.json", "model.safetensors"
-    return path.name == "config.yaml" and sum(path.with_name(n).exists() for n in others) > 1
+    run = RunPaths(path.parent)
+    others = run.events, run.checkpoint, run.summary, run.weights
+    return path.name == run.config.name and sum(file.exists() for file in others) > 1
 
 
-def _died_before_checkpoint(config: Path) -> bool:
-    """Return whether a run wrote this config.yaml, and has saved nothing else to resume from."""
-    later = "checkpoint.pt", "checkpoint.previous.pt", "summary.json"
-    return config.is_file() and not any(config.with_name(name).exists() for name in later)
+def _died_before_checkpoint(run: RunPaths) -> bool:
+    """Return whether a run wrote its config.yaml, and has saved nothing else to resume from."""
+    return run.config.is_file() and not (run.has_checkpoint() or run.summary.exists())
 
 
 def _check_spaces(raw: bytes, path: Path) -> None:

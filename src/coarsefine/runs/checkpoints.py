@@ -19,6 +19,7 @@ from coarsefine.runs.migrations.checkpoints import (
     remove_prefixes,
     replica_states,
 )
+from coarsefine.runs.paths import previous_of
 from coarsefine.runtime import serialization
 from coarsefine.runtime.files import atomic_write
 from coarsefine.surgery.state import tensors
@@ -99,10 +100,6 @@ def match_names(checkpoint: dict[str, Any], model: nn.Module) -> RunDescription:
         frozen = replica["frozen_head"]
         replica["frozen_head"] = dict(zip(renamed(frozen), frozen.values(), strict=True))
     return RunDescription.from_dict(checkpoint["run"])
-
-
-def previous_of(path: Path) -> Path:
-    return path.with_suffix(".previous.pt")
 
 
 def check_storable(state: object, owner: str, initial: object = None) -> None:

@@ -15,13 +15,13 @@ from torch import nn
 
 from coarsefine.errors import CoarsefineError, describe
 from coarsefine.runs import ownership
-from coarsefine.runs.checkpoints import previous_of
 from coarsefine.runs.migrations.checkpoints import (
     load_released,
     migrate_weights,
     wrote_unmarked_weights,
 )
 from coarsefine.runs.migrations.records import migrate_config, migrate_summary
+from coarsefine.runs.paths import RunPaths
 from coarsefine.runtime import serialization
 from coarsefine.runtime.files import (
     LOCK,
@@ -43,20 +43,12 @@ EXTRA_TENSOR, METADATA_BYTES = "__extra_state__", 2**25
 """The file's metadata has a limit, so larger extra state goes into a tensor of bytes."""
 
 
-class RunFolder:
+class RunFolder(RunPaths):
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.config = self.path / "config.yaml"
-        self.split = self.path / "split.npz"
-        self.events = self.path / "events.jsonl"
-        self.checkpoint = self.path / "checkpoint.pt"
-        self.weights = self.path / "model.safetensors"
-        self.report = self.path / "report.html"
-        self.summary = self.path / "summary.json"
-        """Written last: a run has finished if and only if it has one."""
+        super().__init__(path)
         self._files: dict[Path, Callable[[Path], bool | None]] = {
             self.summary: ownership.is_summary,
-            previous_of(self.checkpoint): ownership.is_checkpoint,
+            self.previous_checkpoint: ownership.is_checkpoint,
             self.checkpoint: ownership.is_checkpoint,
             self.weights: self._is_weights,
             self.report: ownership.is_report,
@@ -85,8 +77,8 @@ class RunFolder:
 
     def recover_checkpoint(self) -> bool:
         """Replace a missing checkpoint with the previous one. Return whether there is one."""
-        if previous_of(self.checkpoint).exists() and not self.checkpoint.exists():
-            previous_of(self.checkpoint).replace(self.checkpoint)
+        if self.previous_checkpoint.exists() and not self.checkpoint.exists():
+            self.previous_checkpoint.replace(self.checkpoint)
         return self.checkpoint.exists()
 
     def check_free(self, resume: bool, overwrite: bool) -> None:
@@ -100,13 +92,12 @@ class RunFolder:
         foreign = self._foreign_files()
         if resume and self.has_finished() and self.summary not in foreign:
             # Nothing is written, unless the previous checkpoint takes the place of the last.
-            pair = self.checkpoint, previous_of(self.checkpoint)
+            pair = self.checkpoint, self.previous_checkpoint
             foreign = [file for file in foreign if file in pair and pair[1].exists()]
         if foreign:
             raise foreign_file_error(foreign[0], "a run")
         ours = {file.name for file in self._files if file.exists()}
-        saved = self.checkpoint.exists() or previous_of(self.checkpoint).exists()
-        if overwrite or not ours or (resume and (saved or self.has_finished())):
+        if overwrite or not ours or (resume and (self.has_checkpoint() or self.has_finished())):
             return
         # A run that died before its first checkpoint has nothing to lose.
         if resume and ours <= {self.config.name, self.split.name, self.events.name}:
@@ -186,7 +177,7 @@ class RunFolder:
             self.summary,
             {"format_version": FORMAT_VERSION, **summary, "weights_format": WEIGHTS_FORMAT},
         )
-        previous_of(self.checkpoint).unlink(missing_ok=True)
+        self.previous_checkpoint.unlink(missing_ok=True)
 
     def read_events(self) -> list[Event]:
         """Return the log as far as it can be read. The run's results do not depend on it."""
