@@ -322,15 +322,17 @@ def test_a_step_gets_no_more_patches_than_the_host_can_cut(monkeypatch):
     assert batch_size(0) > 256 and 16 <= batch_size(1e-4) <= 32
 
 
-@pytest.mark.parametrize(("loss", "waits"), [(None, 0), (F.mse_loss, 1)])
+@pytest.mark.parametrize(
+    ("options", "waits"), [({}, 0), ({"task": "multi-label"}, 0), ({"loss": F.mse_loss}, 1)]
+)
 def test_padded_patches_are_cut_ahead_and_wait_only_for_a_users_loss(
-    monkeypatch, each_step, loss, waits
+    monkeypatch, each_step, options, waits
 ):
     threads, fetch = set(), PatchSamples.fetch
     monkeypatch.setattr(PatchSamples, "fetch", lambda *x: threads.add(get_ident()) or fetch(*x))
     x = [X[n, :, : 6 + n, : 14 - n] for n in range(4)]
-    options = {"patch": 12, "method": "plain", "steps": 2, "loss": loss}
-    on_both(lambda: dense(outputs=1), (x, [2 * one for one in x]), **options)
+    data = x, [(one > 0).float() for one in x]
+    on_both(lambda: dense(outputs=1), data, patch=12, method="plain", steps=2, **options)
     assert each_step[-1]["waits"] == waits and len(threads) > 1
 
 

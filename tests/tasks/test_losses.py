@@ -90,3 +90,12 @@ def test_a_named_loss_is_the_one_that_is_reported_and_resumed(tmp_path):
 def test_a_loss_that_does_not_suit_is_refused(options, message):
     with pytest.raises(CoarsefineError, match=message):
         fit(pooled(), bright_or_dark(4), steps=1, **options)
+
+
+@pytest.mark.parametrize("name", losses.FOR_MULTI_LABEL)
+def test_a_multi_label_loss_leaves_padding_out(name):
+    loss, options = losses.FOR_MULTI_LABEL[name], losses.LossOptions(ignored=-100)
+    scores, masks = torch.randn(2, 3, 8, requires_grad=True), torch.rand(2, 3, 5).round()
+    padded = loss(scores, F.pad(masks, (0, 3), value=torch.nan), options._replace(has_gaps=True))
+    cropped = loss(scores[..., :5], masks, options)
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, scores)) for x in (padded, cropped)))

@@ -24,7 +24,7 @@ class LossOptions(NamedTuple):
     scales: Tensor | None = None
     """What each channel of real-valued predictions and targets is divided by."""
     has_gaps: bool = False
-    """Whether real-valued targets have missing cells, as NaN."""
+    """Whether targets other than labels have cells to leave out, as NaN."""
 
     def total_weight(self, labels: Tensor) -> Tensor:
         """Return what the labelled cells weigh together. Soft labels are shares of each class."""
@@ -63,17 +63,21 @@ def dice_and_cross_entropy(scores: Tensor, labels: Tensor, options: LossOptions)
     return dice(scores, labels, options) + cross_entropy(scores, labels, options)
 
 
-def binary_focal(scores: Tensor, targets: Tensor) -> Tensor:
-    each = F.binary_cross_entropy_with_logits(scores, targets, reduction="none")
-    return (_focus(each) * each).mean()
+def binary_cross_entropy(scores: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    return _binary_mean(_binary_cross_entropies(scores, targets, options), targets, options)
 
 
-def binary_dice(scores: Tensor, targets: Tensor) -> Tensor:
-    return _soft_dice(scores.sigmoid(), targets)
+def binary_focal(scores: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    each = _binary_cross_entropies(scores, targets, options)
+    return _binary_mean(_focus(each) * each, targets, options)
 
 
-def binary_dice_and_cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:
-    return binary_dice(scores, targets) + F.binary_cross_entropy_with_logits(scores, targets)
+def binary_dice(scores: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    return _soft_dice(*(_zero_in_gaps(x, targets, options) for x in (scores.sigmoid(), targets)))
+
+
+def binary_dice_and_cross_entropy(scores: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    return binary_dice(scores, targets, options) + binary_cross_entropy(scores, targets, options)
 
 
 def without_gaps(
@@ -83,6 +87,21 @@ def without_gaps(
     gaps = targets.isnan()
     mean = loss(scores.masked_fill(gaps, 0), targets.masked_fill(gaps, 0))
     return mean * gaps.numel() / (~gaps).sum().clamp(min=1)
+
+
+def _binary_cross_entropies(scores: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    filled = _zero_in_gaps(targets, targets, options)
+    return F.binary_cross_entropy_with_logits(scores, filled, reduction="none")
+
+
+def _binary_mean(each: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    if not options.has_gaps:
+        return each.mean()
+    return _zero_in_gaps(each, targets, options).sum() / (~targets.isnan()).sum().clamp(min=1)
+
+
+def _zero_in_gaps(values: Tensor, targets: Tensor, options: LossOptions) -> Tensor:
+    return values.masked_fill(targets.isnan(), 0) if options.has_gaps else values
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor, options: LossOptions, reduction: str) -> Tensor:
@@ -117,8 +136,8 @@ FOR_LABELS = {
     "dice-ce": dice_and_cross_entropy,
     "focal": focal,
 }
-FOR_MULTI_LABEL: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cross-entropy": F.binary_cross_entropy_with_logits,
+FOR_MULTI_LABEL = {
+    "cross-entropy": binary_cross_entropy,
     "dice": binary_dice,
     "dice-ce": binary_dice_and_cross_entropy,
     "focal": binary_focal,

@@ -38,6 +38,9 @@ class MultiLabelTask(CategoricalTask):
             return pair[0][:, None], pair[1][:, None]  # This is the axis of the one class.
         return pair
 
+    def loss(self, name: str, pair: Pair, options: losses.LossOptions) -> Tensor:
+        return losses.FOR_MULTI_LABEL[name](*pair, options)
+
     def default_metrics(self, columns: Sequence[object], has_user_loss: bool) -> Metrics:
         # Under a user-supplied loss, targets of 0 and 1 may also be values.
         return error_metrics(columns) if has_user_loss else Metrics({})

@@ -151,8 +151,7 @@ class Objective:
     def loss(self, output: Any, batch: Batch, training: bool = True) -> Tensor:
         """Return the mean loss. Label smoothing and deep supervision apply only in `training`."""
         dims = self.spec.padded_axes
-        can_skip_cells = self.users_loss is None and (self.task.labelled or self.task.allows_gaps)
-        if not dims or can_skip_cells:
+        if not dims or self.users_loss is None:  # Every built-in loss can leave cells out.
             return self._loss_of(output, self._padding_ignored(batch), training)
         real = batch.targets != PATCH_PADDING if self.task.labelled else ~batch.targets.isnan()
         return loss_without_padding(
@@ -188,7 +187,7 @@ class Objective:
             raise ValueError("its output does not have the shape of the targets")
         assert self.spec.loss is not None
         options = self._training_options if training else self._options
-        if spec.padded_axes and self.task.allows_gaps:  # A field's padding is NaN, as its gaps are.
+        if spec.padded_axes:  # A field's padding is NaN, as its gaps are.
             options = options._replace(has_gaps=True)
         return self.task.loss(self.spec.loss, pair, options)
 

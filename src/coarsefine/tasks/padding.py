@@ -1,4 +1,4 @@
-"""Takes the padding off patches, for a loss that cannot be told to leave cells out."""
+"""Takes the padding off patches, for a user's loss, which cannot be told to leave cells out."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +25,8 @@ def loss_without_padding(
         real.movedim(axis, 1).reshape(len(real), edge, -1).any(2)
         for axis, edge in enumerate(real.shape[1:], 1)
     ]
-    # The crops' shapes depend on these, so the host has to wait for them, once.
+    # The host needs these for the crops' shapes, and has to wait for them once. It cannot know
+    # them beforehand, since augmentation on the device moves the padding.
     planes = list(torch.cat(on_device, 1).cpu().split(list(real.shape[1:]), 1))
     if all(is_real.all() for is_real in planes):
         return loss(output, batch)
