@@ -147,6 +147,30 @@ def test_padding_is_found_after_a_shift_and_in_coarser_outputs():
     assert seen[1] == [(4, 4), (2, 2), (4, 4)]
 
 
+@pytest.mark.parametrize("rule", ["antialias", "mean", "decimate"])
+@pytest.mark.parametrize(
+    ("patch", "grid", "window", "periodic"),
+    [
+        ((12,), (4,), None, ()),
+        ((12, 12), (6, 3), (4, 2), ()),
+        ((12, 12), (4, 6), None, (1,)),
+        ((8, 12, 4), (2, 4, 4), None, ()),
+    ],
+)
+def test_coarse_patches_do_not_depend_on_free_memory(rule, patch, grid, window, periodic):
+    inputs = [torch.randn(2, *[edge + n for n in range(len(patch))]) for edge in (2, 11, 37)]
+    inputs[2].view(-1)[20] = torch.nan
+    cases = open_cases((inputs, [(x[0] > 0).long() for x in inputs]), "train", None)
+    level, found, stores = Level(grid, grid, rule, window), [], (Store(1), Store(0))
+    for store in stores:
+        made = PatchSamples(cases, patch, allows_nan=True, store=store)
+        made.entries = tuple(one._replace(periodic=periodic) for one in pair_entries("label map"))
+        made.cache_levels([level])
+        found.append(next(made.stream(level, 24, 0, 0)).tensors)
+    torch.testing.assert_close(*found, atol=0, rtol=0, equal_nan=True)
+    assert 1e9 - stores[0].free_bytes > -stores[1].free_bytes  # Only the first kept the level.
+
+
 def test_only_the_region_of_a_huge_sample_is_read():
     sizes = []
 

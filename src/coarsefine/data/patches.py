@@ -12,6 +12,7 @@ from torch import Tensor
 from coarsefine.data import checksums, rare_classes
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import Case, DatasetCases, open_cases, surveyed
+from coarsefine.data.coarse_cases import Coarsening
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.entry import Entry
 from coarsefine.data.fingerprints import of_arrays
@@ -69,7 +70,8 @@ class PatchSamples(Samples):
         super().__init__(store)
         self.cases, self.count, self._allows_nan = cases, len(cases), allows_nan
         self._first = first = cases[0]
-        self._cached_levels: set[Level] = set()
+        self._is_cached: dict[Level, bool] = {}
+        """For each level whose patches are cut from coarse cases, whether those are kept."""
         self.entries, self._kinds = first.entries, kinds or {}
         self._on_grid = [
             first.is_on_grid(place) and self._kinds.get(entry.name) != "other"
@@ -107,12 +109,8 @@ class PatchSamples(Samples):
         ratio = _stored_ratio(cases, extent, level)
         step = np.lcm(step, ratio)
         corners = self._corners(rows, cases, extent, positions)
-        if level.whole in self._cached_levels:
-            pairs = zip(rows.tolist(), cases, strict=True)
-            coarse = [self._coarse_case(row, case, level) for row, case in pairs]
-            room = np.maximum(0, np.subtract([case.grid for case in coarse], level.shape))
-            starts = (corners * level.grid / self.patch.grid).round().astype(int)
-            return self._cut(coarse, np.minimum(starts, room), level.shape, ratio)
+        if level.whole in self._is_cached:
+            return self._cut(*self._on_level(rows, cases, corners, level), level.shape, ratio)
         batch = self._cut(cases, corners // step * step, extent, ratio)
         if level == self.patch:
             return batch
@@ -140,36 +138,43 @@ class PatchSamples(Samples):
         return Batch(tuple(map(as_tensor, columns)), self.entries)
 
     def cache_levels(self, levels: Sequence[Level]) -> None:
-        coarse = (level.whole for level in levels if level.grid != self.patch.grid)
-        self._cached_levels |= {level for level in coarse if self._has_room_for(level)}
+        for level in (level.whole for level in levels):
+            if level not in self._is_cached and self._has_coarse_cases(level):
+                self._is_cached[level] = self._has_room_for(level)
 
-    def _has_room_for(self, level: Level) -> bool:
-        """Return whether all cases are at hand, and their copies on `level` fit in memory."""
+    def _has_coarse_cases(self, level: Level) -> bool:
+        """Return whether all cases are at hand, and `level` is a whole number of times coarser."""
         if not isinstance(self.cases, list) or self.patch.target_grid != self.patch.grid:
             return False
         is_lazy = any(isinstance(part, LazySample) for part in self._first.parts)
-        if is_lazy or np.mod(self.patch.grid, level.grid).any():
-            return False
+        is_coarser = level.grid != self.patch.grid
+        return is_coarser and not (is_lazy or np.mod(self.patch.grid, level.grid).any())
+
+    def _has_room_for(self, level: Level) -> bool:
         values = sum(math.prod(part.shape) for case in self.cases for part in case.parts)
         size = 4 * values * math.prod(level.grid) / math.prod(self.patch.grid)
         return size * self._cache.machine.size <= self._cache.free_bytes
 
-    def _coarse_case(self, row: int, case: Case, level: Level) -> Case:
-        """Return the whole of a case on `level`. It is restricted when it is first needed."""
+    def _on_level(
+        self, rows: Array, cases: list[Case], corners: Array, level: Level
+    ) -> tuple[list[Case], Array]:
+        """Return the cases on `level`, and where the patches start in them.
 
-        def restrict() -> Case:
-            ratio = np.floor_divide(self.patch.grid, level.grid)
-            grid = tuple(np.maximum(1, np.array(case.grid) // ratio).tolist())
-            # The few cells that fill no coarse one are left out, so that the scale is exact.
-            region = Region([0] * len(grid), np.multiply(grid, ratio).tolist(), case.grid)
-            with self.resampling:
-                crops = zip(case.parts, self._on_grid, strict=True)
-                cells = (region.crop(part) if on_grid else part for part, on_grid in crops)
-                whole = tuple(as_tensor(np.array(part))[None] for part in cells)
-                parts = Batch(whole, self.entries).at(Level(grid, grid, level.rule)).tensors
-            return Case([part[0].numpy() for part in parts], case.name, self.entries)
-
-        return self.cached((level.whole, row), restrict, required=True)
+        With room in the cache, a whole case is restricted when it is first needed. Without, only
+        the part around each patch is. The patches are the same, so memory never changes a run.
+        """
+        ratio = np.floor_divide(self.patch.grid, level.grid)
+        coarsening = Coarsening(ratio, level.rule, self.entries)
+        room = np.maximum(0, coarsening.grids_of(cases) - level.shape)
+        starts = np.minimum((corners / ratio).round().astype(int), room)
+        with self.resampling:
+            if self._is_cached[level.whole]:
+                return [
+                    self.cached((level.whole, row), partial(coarsening.whole, case), required=True)
+                    for row, case in zip(rows.tolist(), cases, strict=True)
+                ], starts
+            parts = [coarsening.around(*at, level.shape) for at in zip(cases, starts, strict=True)]
+        return [part for part, _ in parts], np.array([start for _, start in parts])
 
     def positions(self, level: Level, seed: int, seen: int, count: int) -> Array:
         return self._draws(derive_seed(seed, "patches", seen), seen, count)

@@ -55,7 +55,8 @@ def resample(
     missing = x.isnan()
     weights = resample_complete((~missing).to(x.dtype), grid, rule, periodic)
     means = resample_complete(x.masked_fill(missing, 0), grid, rule, periodic) / weights
-    return means.masked_fill(weights < LEAST_WEIGHT, math.nan)
+    # A cell's rounding must not depend on whether others, far from it, are missing.
+    return torch.where(y.isnan(), means.masked_fill(weights < LEAST_WEIGHT, math.nan), y)
 
 
 def interpolate(x: Tensor, grid: Grid, periodic: Sequence[int] = ()) -> Tensor:
