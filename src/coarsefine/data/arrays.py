@@ -1,6 +1,7 @@
 """Samples in arrays, in memory or in files, with each level cached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -126,6 +127,18 @@ class ArraySamples(Samples):
             part = self.fetch(np.arange(start, min(start + step, self.count)))
             for whole, values in zip(self._resident.tensors, part.tensors, strict=True):
                 whole[start : start + step] = to_device(values, device)
+
+    def rehearsal(
+        self, level: Level, count: int, move: Callable[[Samples], None]
+    ) -> Callable[[], Batch]:
+        """Two samples stand in for all, and are cached or kept on the device if all will be."""
+        is_cached = self._store is not None and not self.lacks_room_for(level)
+        arrays = [tensor.numpy() for tensor in self.peek(2).tensors]
+        few = ArraySamples(arrays, Store() if is_cached else None)
+        few.set_entries(self.entries)
+        move(few)
+        few.cache_levels([level])
+        return partial(few.fetch, np.arange(count) % 2, level, few.positions(level, 0, 0, count))
 
     def _from_device(
         self, resident: Batch, rows: Array, level: Level, positions: Array | None

@@ -9,7 +9,8 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -257,6 +258,20 @@ class Samples(ABC):
     def move_to(self, device: torch.device, room: int) -> None:
         """Restrict on an accelerator from now on. Keep the data there if it takes up to `room`."""
         self._device = device
+
+    def rehearsal(
+        self, level: Level, count: int, move: Callable[["Samples"], None]
+    ) -> Callable[[], Batch]:
+        """Return a function that does the work of making a batch of `count` at `level`, to time it.
+
+        From its second call on, it costs what it will once the level is cached. `move` does to some
+        of the samples what training will do to all by `move_to`. These samples stay as they are.
+        """
+        # A patch of a cached level costs what a window of its shape does at full resolution.
+        full = self.patch or Level(self.typical_grid)
+        window = replace(full, window=None if level.shape == full.grid else level.shape)
+        positions = self.positions(window, 0, 0, count)
+        return partial(self.fetch, np.zeros(count, np.int64), window, positions)
 
     def restricted(self, batch: Batch, level: Level, positions: Array | None = None) -> Batch:
         """Return a batch at full resolution on `level`, by the device if it has been named."""

@@ -129,6 +129,7 @@ class ExternalLoop:
             cache=cache,
             data_parallel=False,
             mixed_precision=False,
+            resident=False,
         )
         device = device_and_dtype(model)[0]
         config = TrainConfig.of(recipe, steps=steps, device=device, tuning=tuning)

@@ -32,7 +32,7 @@ def forecast(
         sizes = _bytes(tried, replica, problem) | {"cache_bytes": _cache_bytes(stage, problem)}
         stages.append({"stage": stage.to_dict(), **figures, **sizes})
     if probe.counts_windows and probe.times_costs:  # A whole step could take long to time.
-        plain = probe.pace.cost(probe.whole_batch * math.prod(probe.full.grid))
+        plain = probe.pace.cost(probe.whole_batch * math.prod(probe.full.grid), probe.whole_batch)
     else:
         plain = _step_seconds(Stage(probe.full, 1.0, probe.whole_batch), probe, replica, problem)
     return {
@@ -47,6 +47,7 @@ def forecast(
 
 def _step_seconds(stage: Stage, probe: Probe, replica: Replica, problem: Problem) -> float:
     seconds = probe.timer.stage_seconds(stage, passes=3)
+    seconds += probe.timer.making_seconds(stage.level) * stage.batch_size / problem.group.size
     if stage.multiples:
         seconds *= work_units((stage.level, *stage.coarser), stage.multiples, stage.level.grid)
     with replica.head.resized_to(stage.level.shape):

@@ -28,7 +28,7 @@ class Pace:
     epoch_size: int
     budget: Budget
     each_sample: float = 0.0
-    """What each sample adds beside its cells: the host's work in cutting a window or a patch."""
+    """What each sample adds beside its cells: the work of gathering it, or of cutting it out."""
 
     def cost(self, cells: float, samples: int = 0) -> float:
         """Return that of a step with so many cells, in all its `samples` together."""

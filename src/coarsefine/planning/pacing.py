@@ -32,7 +32,7 @@ def measure_pace(
                 break
             samples, many, slow = 4 * samples, 4 * many, larger
     each = max(slow - fast, slow / 100) / (many - few) if few < many else slow / many
-    for_cell, for_sample = _cutting(timer, usual, small, problem.group.size) if timed else (0, 0)
+    for_cell, for_sample = _making(timer, usual, small, problem.group.size) if timed else (0, 0)
     return Pace(
         fixed=max(0.0, slow - each * many),
         each=max(each + for_cell, 1e-15),
@@ -45,12 +45,15 @@ def measure_pace(
     )
 
 
-def _cutting(timer: StepTimer, usual: Level, small: Level, ranks: int) -> tuple[float, float]:
-    """Return what cutting a step's batch takes for each cell and for each sample, on all ranks."""
-    slow, fast = (timer.cutting_seconds(level) / ranks for level in (usual, small))
+def _making(timer: StepTimer, usual: Level, small: Level, ranks: int) -> tuple[float, float]:
+    """Return what making a step's batch takes for each cell and for each sample, on all ranks.
+
+    A coarse sample may take the longer, if it is restricted anew. The small level's time is kept.
+    """
+    slow, fast = (timer.making_seconds(level) / ranks for level in (usual, small))
     many, few = (math.prod(level.shape) for level in (usual, small))
     for_cell = min(slow / many, max(0.0, slow - fast) / (many - few)) if few < many else 0.0
-    return for_cell, slow - for_cell * many
+    return for_cell, max(0.0, fast - for_cell * few)
 
 
 def _step_seconds(timer: StepTimer, usual: Level, small: Level, passes: int) -> list[float]:

@@ -1,20 +1,17 @@
 """Times a step at each level, as briefly as the budget asks, and leaves the model as it is."""
 
 import math
-from dataclasses import replace
 from functools import cached_property, partial
-
-import numpy as np
-import torch
 
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import example_term
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.level import Level
 from coarsefine.planning.batch_size import check_batch_size
 from coarsefine.plans import Stage
 from coarsefine.runtime.clock import seconds_of
+from coarsefine.runtime.devices import to_device
 from coarsefine.tasks.problem import Problem
 
 TIMING_SHARE = 0.002
@@ -26,8 +23,9 @@ SLOW_SAMPLE, SLOW_SHARE, STAND_IN_SECONDS = 0.025, 0.003, 0.1
 """If a sample takes this long on a CPU, and a pass this share of the budget, only one pass is timed
 at full resolution. Settings are compared on a stand-in, and other levels' times are counted."""
 WHOLE_PASS_SHARE = 0.02
-CUT_SAMPLES, CUT_CELLS = 32, 2**22
-"""Cutting is timed on up to so many windows, of about so many cells in all."""
+CUT_SAMPLES, GATHERED_SAMPLES, MADE_VALUES = 32, 256, 2**24
+"""The making of a batch is timed on up to so many windows, or so many whole samples, which are far
+quicker to make. Together they have up to about so many values."""
 
 
 class StepTimer:
@@ -50,7 +48,7 @@ class StepTimer:
         ]
         """Enough samples to find out whether a step works."""
         self.seconds: dict[Level, float] = {}
-        self._cutting: dict[Grid, float] = {}
+        self._making: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
         self.is_slow = (
             self._budget.timed
@@ -79,27 +77,28 @@ class StepTimer:
         """Return the seconds of a step of the usual size: its passes, its batch and its update."""
         passes = self._problem.config.accumulate
         samples = self._group.largest_shard(self._batch_size) if level.window else None
-        cutting = self.cutting_seconds(level) * (samples or passes * len(self._stored))
+        making = self.making_seconds(level) * (samples or passes * len(self._stored))
         computing = self.pass_seconds(level) * (1 if level.window else passes)
-        return computing + cutting + self.update_seconds
+        return computing + making + self.update_seconds
 
-    def cutting_seconds(self, level: Level) -> float:
-        """Return how long the host takes to cut out one window or patch for an accelerator.
+    def making_seconds(self, level: Level) -> float:
+        """Return how long it takes to gather or cut out a sample and bring it to an accelerator.
 
-        A coarse level will be cut from its cached copy, which costs what a window of its shape does
-        at full resolution. On a CPU the cutting is slight beside the pass, and is not timed.
+        That is timed as training will do it: from the cached level, or from data on the device.
+        On a CPU it is slight beside the pass, and is not timed.
         """
-        train, full = self._problem.train, next(iter(self.work))
-        is_cut = level.window is not None or train.patch is not None
-        if self._on_cpu or not is_cut or train.makes_own_batches or self.loading_seconds:
+        problem, train = self._problem, self._problem.train
+        if self._on_cpu or train.makes_own_batches or self.loading_seconds:
             return 0.0
-        if level.shape not in self._cutting:
-            window = replace(full, window=None if level.shape == full.grid else level.shape)
-            count = min(CUT_SAMPLES, max(2, CUT_CELLS // math.prod(level.shape)))
-            rows, positions = np.zeros(count, np.int64), train.positions(window, 0, 0, count)
-            cut = partial(train.fetch, rows, window, positions)
-            self._cutting[level.shape] = seconds_of(cut, torch.device("cpu"), repeats=3) / count
-        return self._cutting[level.shape]
+        if level not in self._making:
+            is_cut = level.window is not None or train.patch is not None
+            read = self._stored.inputs.shape[1:2] + (level.shape if is_cut else self._stored.grid)
+            most = CUT_SAMPLES if is_cut else GATHERED_SAMPLES
+            count = min(most, max(2, MADE_VALUES // math.prod(read)))
+            make = train.rehearsal(level, count, problem.move_data)
+            move = partial(to_device, device=problem.device)
+            self._making[level] = seconds_of(lambda: make().map(move), problem.device, 3) / count
+        return self._making[level]
 
     @cached_property
     def loading_seconds(self) -> float:

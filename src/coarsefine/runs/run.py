@@ -26,7 +26,7 @@ from coarsefine.runs.resuming import apply_changes, resumed_description
 from coarsefine.runs.setup import Setup
 from coarsefine.runs.split import record_of
 from coarsefine.runtime.clock import Clock, Stopwatch
-from coarsefine.runtime.devices import device_and_dtype, forget_peak_memory, spare_memory
+from coarsefine.runtime.devices import device_and_dtype, forget_peak_memory
 from coarsefine.runtime.distributed import (
     Mesh,
     ProcessGroup,
@@ -246,13 +246,9 @@ def _first_state(setup: Setup, output: RunOutput, log: Log, facts: dict[str, Any
         if output.folder is not None:
             _check_states(setup)
         state = setup.start(log, facts)
-    # Only the host leaves missing cells out of resampling.
-    has_gaps = problem.preprocessor.fills_missing or problem.objective.spec.has_gaps
-    if problem.device.type != "cpu" and not has_gaps:
-        is_resident = setup.replica.tuning.resident and problem.group.size == 1
-        room = spare_memory(problem.device) // 4 if is_resident else 0
+    if problem.device.type != "cpu":
         with state.clock.phase("data"):
-            problem.train.move_to(problem.device, room)
+            problem.move_data(problem.train)
     return state
 
 

@@ -16,6 +16,7 @@ from coarsefine.data.standardise import Standardiser
 from coarsefine.data.structure import check_same_entries
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.grids.level import Grid, Level
+from coarsefine.runtime.devices import spare_memory
 from coarsefine.runtime.distributed import SINGLE_PROCESS, Mesh, ProcessGroup
 from coarsefine.surgery.modes import modes_preserved
 from coarsefine.surgery.rescaling import why_outputs_cannot_scale
@@ -99,6 +100,18 @@ class Problem:
 
     def with_config(self, config: TrainConfig) -> "Problem":
         return replace(self, preprocessor=replace(self.preprocessor, config=config))
+
+    def move_data(self, samples: Samples) -> None:
+        """Hand the training samples, or some of them, to an accelerator to restrict.
+
+        They are kept there if all would fit in a quarter of the memory that no step has needed.
+        """
+        # Only the host leaves missing cells out of resampling.
+        has_gaps = self.preprocessor.fills_missing or self.objective.spec.has_gaps
+        if self.device.type != "cpu" and not has_gaps:
+            may_stay = self.config.tuning_or_default.resident and self.group.size == 1
+            room = spare_memory(self.device) // 4 if may_stay else 0
+            samples.move_to(self.device, room * samples.count // self.train.count)
 
     def prepare(
         self,
