@@ -50,8 +50,9 @@ def test_it_is_set_whatever_the_user_chose_and_then_restored(choice, wanted):
     assert settings() == before
 
 
-def test_a_user_who_asks_for_exact_convolutions_gets_them(monkeypatch):
+@pytest.mark.parametrize("choice", ["exact convolutions", "the old flag of cuDNN"])
+def test_a_user_who_asks_for_exact_convolutions_gets_them(monkeypatch, choice):
     monkeypatch.setattr("coarsefine.executors.precision.has_tf32", lambda _: True)
     assert Precision(torch.device("cpu"), True, False).tf32
-    CHOICES["exact convolutions"]()
+    CHOICES[choice]()
     assert not Precision(torch.device("cpu"), True, False).tf32

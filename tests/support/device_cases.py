@@ -25,6 +25,7 @@ from coarsefine.lightning import CoarseToFine
 from coarsefine.models.unet import UNet
 from coarsefine.planning.planner import Planner
 from coarsefine.planning.probe import Probe
+from coarsefine.planning.step_timer import StepTimer
 from coarsefine.runtime.devices import forbidding_waits
 from coarsefine.training.trainer import Trainer
 
@@ -294,12 +295,43 @@ def started(model, data, **options):
     return stopped.value.args[0]
 
 
-def test_a_levels_cost_includes_the_update(monkeypatch):
+@pytest.mark.parametrize(
+    ("tuning", "coarse_bytes", "full_bytes"),
+    [
+        ({}, 8, 8),  # Only a sample's number goes to the device.
+        ({"resident": False}, 4 * 64 + 8, 4 * 256 + 8),
+        ({"resident": False, "cache": False}, 4 * 256 + 8, 4 * 256 + 8),
+    ],
+)
+def test_a_levels_cost_includes_the_update_and_the_making_of_its_batch(
+    monkeypatch, tuning, coarse_bytes, full_bytes
+):
+    """A pass takes a second for each cell of its grid, and a batch one for each byte it copies."""
+
+    def seconds_of(work, device, repeats=1):
+        before = state.counts["bytes copied"]
+        work()
+        return state.counts["bytes copied"] - before
+
+    monkeypatch.setattr("coarsefine.planning.step_timer.seconds_of", seconds_of)
     monkeypatch.setattr(Probe, "is_short", lambda *_: False)
     monkeypatch.setattr(Replica, "time_gradient", lambda _, terms: terms[0].batch.grid[0] ** 2)
     monkeypatch.setattr(Replica, "time_update", lambda _: 128)
-    start = started(pooled(), (X, Y), **SGD, method=cf.Progressive([2]))
-    assert start["costs"] == [(64 + 128) / (256 + 128), 1]
+    options = SGD | {"tuning": cf.Tuning(mixed_precision=False, **tuning)}
+    start = started(pooled(), (X, Y), **options, method=cf.Progressive([2]))
+    assert start["costs"] == [(64 + 128 + 4 * coarse_bytes) / (256 + 128 + 4 * full_bytes), 1]
+
+
+def test_a_level_is_left_out_if_gathering_its_samples_takes_most_of_a_step(monkeypatch):
+    def grids(gathering):
+        monkeypatch.setattr(StepTimer, "making_seconds", lambda *_: gathering)
+        start = started(pooled(), data, method="progressive", seconds=60, tuning=EXACT)
+        return {tuple(stage["level"]["grid"]) for stage in start["plan"]}
+
+    monkeypatch.setattr(Replica, "time_gradient", lambda _, x: 1e-6 * x[0].batch.inputs.numel())
+    monkeypatch.setattr(Replica, "time_update", lambda _: 0)
+    data = bright_or_dark(8, (32, 32))
+    assert grids(0) > grids(0.01) == {(32, 32)}
 
 
 def test_a_step_gets_no_more_patches_than_the_host_can_cut(monkeypatch):
@@ -376,6 +408,22 @@ def test_a_graph_follows_what_a_callback_changes():
         return weights(model)
 
     torch.testing.assert_close(trained(True), trained(False))
+
+
+def test_both_graphs_can_be_replayed_after_they_are_recorded_anew(each_step):
+    def change(event):
+        if event["event"] == "evaluation" and event["step"] == 4:
+            model[1].eps = made[-1].param_groups[0]["weight_decay"] = 0.02
+
+    def optimizer(parameters):
+        made.append(cf.Muon(parameters))
+        return made[-1]
+
+    model, made, before = without_conv_bias(), [], state.counts["captures"]
+    options = SGD | {"optimizer": optimizer, "lr": None, "method": "plain", "evaluations": 2}
+    options |= {"tuning": cf.Tuning(mixed_precision=False, graphs=True), "callbacks": [change]}
+    fit(model, (X, Y), (X[:4], Y[:4]), **options, device=None)
+    assert state.counts["captures"] - before == 4 and each_step[-1]["replays"] == 2
 
 
 def test_missing_cells_are_left_out_as_on_the_cpu():

@@ -52,7 +52,14 @@ class Event:
 
 
 class Graph(list):
+    """As in torch, destroying one frees the cuBLAS workspace of the stream that recorded it."""
+
+    def __del__(self):
+        self.stream.has_workspace = False
+
     def replay(self):
+        if not self.stream.has_workspace:
+            raise RuntimeError("The graph's workspace has been freed")
         state.counts["replays"] += 1
         for op, args, kwargs, results in self:
             for old, new in zip(results, tree_leaves(op(*args, **kwargs)), strict=True):
@@ -61,9 +68,11 @@ class Graph(list):
 
 
 @contextmanager
-def capturing(graph, **_):
+def capturing(graph, stream, **_):
     """The kernels run, and what they changed is put back, since a capture changes nothing."""
     state.tape, state.undo = graph, []
+    state.counts["captures"] += 1
+    graph.stream, stream.has_workspace = stream, True
     try:
         yield
     finally:
