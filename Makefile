@@ -25,11 +25,13 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
+# Each command is ended after so many seconds, and together they stay under ten minutes.
+WITHIN := timeout --foreground --verbose --signal=KILL
 gpu: .venv/installed-dev
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"
-	COARSEFINE_TEST_CUDA=1 $(BIN)/pytest -q tests/executors/test_cuda.py
-	$(BIN)/coarsefine doctor
-	$(BIN)/python -m benchmarks gpu --out gpu.json
+	$(WITHIN) 40 $(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no CUDA device.'"
+	COARSEFINE_TEST_CUDA=1 $(WITHIN) 70 $(BIN)/pytest -q tests/executors/test_cuda.py
+	$(WITHIN) 60 $(BIN)/coarsefine doctor
+	$(WITHIN) 420 $(BIN)/python -m benchmarks gpu --out gpu.json
 
 install: .venv/installed
 

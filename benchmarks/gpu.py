@@ -1,8 +1,12 @@
 """Both gains on one accelerator, on generated data: letters at 256², and ellipsoids at 128³.
 
 It is `coarsefine compare` with one seed, so its figures are a first look and no scoreboard rows.
-The volumes are raced with resolution="auto". The trials train for at most four minutes in all. Only
---tiny runs without a GPU.
+The volumes are raced with resolution="auto". Only --tiny runs without a GPU.
+
+`make gpu` gives it 420 s. In each race, three arms have four tries and one measured trial of 4 s,
+and the two baselines up to three more, of 26 s together. That makes at most 42 trials, which train
+for 224 s. Generating the data takes about 20 s, which leaves 4 s for each trial's start and score.
+No search is widened, since a baseline that found a better setting would be measured all over again.
 """
 
 from argparse import Namespace
@@ -63,7 +67,7 @@ def run(setup: Setup, args: Namespace) -> dict:
     if device.type == "cpu" and not setup.tiny:
         raise MissingRequirementError("a GPU, and torch finds none. --tiny runs on any device")
     sizes = [(4000, 256, len(LETTERS), 4.0), (512, 128, 3, 4.0)]
-    options = {"device": device, "widening": 1, "expert": False, "ladder": [0.5, 2, 4]}
+    options = {"device": device, "widening": 0, "expert": False, "ladder": [0.5, 2, 4]}
     if setup.tiny:
         sizes = [(32, 32, len(LETTERS), 0.1), (16, 16, 3, 0.1)]
         options |= {"tries": [], "ladder": [2]}

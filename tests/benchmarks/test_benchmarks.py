@@ -268,6 +268,12 @@ def test_gpu(tiny):
     assert all(race["total_gain"]["auto"]["over"] == "plain-adamw" for race in races)
 
 
+def test_make_gpu_limits_its_commands_to_under_ten_minutes():
+    makefile = (Path(__file__).parents[2] / "Makefile").read_text()
+    commands = makefile.partition("\ngpu:")[2].partition("\n\n")[0].splitlines()[1:]
+    assert 0 < sum(int(line.partition("$(WITHIN)")[2].split()[0]) for line in commands) < 600
+
+
 def test_projection(tiny):
     gains = [round(one["gain_at_equal_steps"], 1) for one in tiny("projection")["gpus"].values()]
     assert gains == [2.3, 2.1, 1.8]
