@@ -2,7 +2,7 @@
 
 Its tensors point at main memory, and the CPU's kernels do the work. Like a GPU it refuses to mix
 devices, and records graphs. `state` counts launches, copies, host waits and
-cuDNN's searches, and sets its limits.
+cuDNN's searches, and can make it lack float64 or memory.
 """
 
 import threading

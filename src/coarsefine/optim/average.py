@@ -19,7 +19,7 @@ however many there are (Karras et al., 2024)."""
 
 @torch.no_grad()
 def update_average(optimizer: Optimizer) -> None:
-    """Add the weights that have just been updated."""
+    """Add the weights that have just been updated. That is one launch, outside any CUDA graph."""
     updated = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     states = [optimizer.state[parameter] for parameter in updated]
     for parameter, state in zip(updated, states, strict=True):

@@ -26,7 +26,8 @@ USUAL_INPUTS = 128
 """AdamW moves an output in proportion to its inputs, so a wider layer gets a lower rate."""
 MOST_PADDING = 2**20
 """On an accelerator, kernels of one shape join those of another if that adds up to so many zeros.
-They cost about a billion multiplications, in place of 25 launches."""
+They cost about a billion multiplications, in place of 25 launches. An update then takes 49
+launches for a ResNet with 7 kernels, and 65 for a UNet with 15."""
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
