@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSa
 
 import coarsefine as cf
 from coarsefine.data.arrays import ArraySamples
+from coarsefine.data.entry import pair_entries
 from coarsefine.data.opening import open_samples
 from coarsefine.data.store import Store
 from coarsefine.grids.level import Level
@@ -122,3 +123,19 @@ def test_a_level_kept_on_the_device_holds_the_same_values():
     resident.move_to(torch.device("cpu"), 2**30)
     rows, level = np.array([5, 47, 0]), Level((12, 9))
     torch.testing.assert_close(resident.fetch(rows, level).tensors, host.fetch(rows, level).tensors)
+
+
+@pytest.mark.parametrize("periodic", [(), (0,)])
+@pytest.mark.parametrize("grid", [(200, 200), (100, 100)])
+def test_a_third_of_the_windows_of_label_maps_lie_on_a_rare_class(grid, periodic):
+    labels = np.zeros((2, 200, 200), np.uint8)
+    labels[:, :2, 70:72], labels[..., 180:] = 2, 255
+    samples = ArraySamples((labels[:, None].astype(np.float32), labels))
+    samples.set_entries(tuple(e._replace(periodic=periodic) for e in pair_entries("label map")))
+    samples.expect_labels(3, 255)
+    level = Level(grid, grid, window=(8, 8))
+    stream = samples.stream(level, 30, seed=0, seen=0)
+    found = next(stream).targets == 2
+    assert found.flatten(1).any(1)[::3].all() and found.flatten(1).any(1).sum() < 13
+    assert len(found[::3].flatten(1).unique(dim=0)) > 2
+    assert torch.equal(next(stream).targets, next(samples.stream(level, 30, 0, 30)).targets)

@@ -36,9 +36,9 @@ class Scripted(FastPath):
     ("seconds", "required", "is_accepted", "reason"),
     [
         (0.5, False, True, "The path at 8×8 takes a step from 1000.0 to 500.0 ms."),
-        (0.9, False, False, "900.0 ms. Going on without."),
+        (0.9, False, False, "900.0 ms. Training goes on without it."),
         (2.0, True, True, "2000.0 ms."),
-        (TypeError("no kernel"), False, False, "no kernel. Going on without."),
+        (TypeError("no kernel"), False, False, "no kernel. Training goes on without it."),
     ],
 )
 def test_a_path_is_accepted_if_it_works_and_is_faster_or_required(

@@ -31,7 +31,7 @@ def of_maps(widths, seconds=30, grid=(1024, 1024), spacing=None, **changes):
     ]
     fields = {"has_classes": True, "is_restoration": False, "is_patched": False, "view": 64}
     fields |= {"extent": grid, "spacing": spacing, "takes_windows": True, "can_refine": True}
-    fields |= {"must_stay_full": None, "samples": 500, "passes": 1, "pace": pace(seconds)}
+    fields |= {"must_stay_full": None, "passes": 1, "pace": pace(seconds)}
     fields["kept_axes"] = ()
     candidates = Candidate(1.0, full, (1.0,) * len(widths)), *coarse
     return MapFingerprint(candidates, **COMMON | fields | changes)
@@ -77,8 +77,23 @@ def test_a_deep_model_goes_finer_once_the_budget_affords_it():
     assert factors == [8, 4, 1]
 
 
-def test_few_samples_get_a_finer_grid_as_long_as_the_model_sees_enough():
-    assert [outline(of_maps([600], samples=n))[0] for n in (1000, 200, 2)] == [32, 16, 8]
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_label_maps_go_no_coarser_than_the_grid_on_which_the_model_sees_them_whole(is_patched):
+    (stage,) = Plan(decide(of_maps([600], is_patched=is_patched), "auto").stages).intended
+    assert stage.level.shape == stage.level.grid == (64, 64)
+    assert outline(of_maps([600], grid=(64, 64)))[0] == 1
+
+
+def test_a_model_that_cannot_see_whole_samples_gets_the_grid_that_holds_every_class():
+    assert outline(of_maps([600, 60, 60])) == (4, False)
+
+
+def test_seeing_whole_samples_is_worth_the_loss_of_a_few_thin_classes():
+    assert outline(of_maps([100] * 9 + [2], grid=(192, 256))) == (4, False)
+
+
+def test_a_class_that_the_grid_cannot_hold_gets_a_refiner_under_any_budget():
+    assert outline(of_maps([600, 3], seconds=5)) == (16, True)
 
 
 def test_thick_slices_are_coarsened_last():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coarsefine.data import checksums
+from coarsefine.data import checksums, rare_classes
 from coarsefine.data.batch import Batch
 from coarsefine.data.disk_cache import Key
 from coarsefine.data.entry import Entry, windows_at
@@ -19,6 +19,7 @@ from coarsefine.data.store import Store
 from coarsefine.data.structure import Columns
 from coarsefine.grids.level import Level
 from coarsefine.runtime.devices import to_device
+from coarsefine.runtime.seeds import derive_seed
 
 UPLOAD_BYTES = 2**26
 
@@ -139,6 +140,32 @@ class ArraySamples(Samples):
         move(few)
         few.cache_levels([level])
         return partial(few.fetch, np.arange(count) % 2, level, few.positions(level, 0, 0, count))
+
+    def _on_rare_classes(
+        self, rows: Array, level: Level, positions: Array, seed: int, numbers: Array
+    ) -> Array:
+        place = sum(entry.role == "input" for entry in self.entries)
+        if place == len(self.entries) or self.entries[place].kind != "label map":
+            return positions
+        entry, moved = self.entries[place], positions.copy()
+        grid, periodic = entry.grid_at(level) or level.grid, list(self.entries[0].periodic)
+        places = np.subtract(level.grid, level.shape) + 1
+        places[periodic] = np.array(level.grid)[periodic]
+
+        def search(row: int) -> list[Array]:
+            labels = self._pyramids[place].fetch(np.array([row]), grid, entry.rule_at(level))
+            found = rare_classes.search(labels[0].numpy(), len(grid), self._ignore_index)
+            return rare_classes.by_class(found)
+
+        for index in np.flatnonzero(numbers % rare_classes.EVERY == 0):
+            row = int(rows[index])
+            if classes := self.cached(("rare", grid, row), partial(search, row)):
+                generator = np.random.default_rng(derive_seed(seed, "rare", int(numbers[index])))
+                draws, scale = generator.random(2 + len(grid)), np.divide(level.grid, grid)
+                corner = np.floor(rare_classes.corner(classes, draws, level.shape, scale))
+                corner[periodic] %= places[periodic]
+                moved[index] = (corner.clip(0, places - 1) + 0.5) / places
+        return moved
 
     def _from_device(
         self, resident: Batch, rows: Array, level: Level, positions: Array | None

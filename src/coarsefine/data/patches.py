@@ -32,10 +32,6 @@ from coarsefine.runtime.seeds import derive_seed
 
 PATCH_PADDING = -101
 """The label of padding. It differs from all that mean unlabelled, and the objective hides it."""
-RARE_EVERY = 3
-"""Every so many patches of a label map, one lies on a rare class."""
-JITTER = 0.25
-"""That class is up to this share of the edge from the patch's middle, or a model would learn it."""
 CHECKED_CELLS, CHECKED_CELLS_OF_CASE = 2**27, 2**24
 """How much of the data is checked before training."""
 LARGEST_BATCH = 4096
@@ -358,21 +354,19 @@ class PatchSamples(Samples):
         each axis. That for the class is NaN if the patch may lie anywhere.
         """
         draws = np.random.default_rng(seed).random((count, 3 + len(self.patch.grid)))
-        draws[np.arange(first, first + count) % RARE_EVERY != 0, 1] = math.nan
+        draws[np.arange(first, first + count) % rare_classes.EVERY != 0, 1] = math.nan
         return draws
 
     def _corners(self, rows: Array, cases: list[Case], extent: Grid, draws: Array) -> Array:
         """Return where a patch starts in each of the `cases`, which are those of the `rows`."""
         room = np.maximum(0, np.subtract([case.grid for case in cases], extent))
         corners = draws[:, 3:] * (room + 1)
-        from_cell = np.multiply(extent, 0.5 + JITTER * (2 * draws[:, 3:] - 1))
         seeks_class = ~np.isnan(draws[:, 1]) & room.any(1) & self.oversamples_rare_classes
         for number in np.flatnonzero(seeks_class):
-            case, (_, rare_class, rare_cell) = cases[number], draws[number, :3].tolist()
+            case = cases[number]
             if classes := self.rare_cells(int(rows[number]), case):
-                cells = classes[int(rare_class * len(classes))]
-                cell = cells[int(rare_cell * len(cells))] * np.divide(case.grid, case.target_grid)
-                corners[number] = cell - from_cell[number]
+                scale = np.divide(case.grid, case.target_grid)
+                corners[number] = rare_classes.corner(classes, draws[number, 1:], extent, scale)
         return np.asarray(corners.clip(0, room), np.int64)
 
     def _part(self, case: Case, region: Region, place: int, ratio: Grid) -> Array:

@@ -18,6 +18,10 @@ from coarsefine.runtime.threads import map_ahead, threads_for
 
 PLACES_IN_BLOCK, PLACES = 64, 1024
 """How many cells of each class are noted in a block of a label map, and kept for the whole map."""
+EVERY = 3
+"""Every so many patches or windows of a label map, one lies on a rare class."""
+JITTER = 0.25
+"""That class is up to this share of the edge from the middle, or a model would learn its place."""
 
 
 def search(labels: Sample, dims: int, ignore_index: int) -> Array:
@@ -42,6 +46,17 @@ def search(labels: Sample, dims: int, ignore_index: int) -> Array:
 def by_class(found: Array) -> list[Array]:
     """Return the coordinates of each class in a result of `search`."""
     return [found[found[:, 0] == label, 1:] for label in np.unique(found[:, 0])]
+
+
+def corner(classes: Sequence[Array], draws: Array, size: Sequence[int], scale: Array) -> Array:
+    """Return where a region of `size` starts if it lies on one of the cells of `classes`.
+
+    `draws` are numbers in [0, 1): for the class, for its cell, and one for each axis. `scale` is
+    the region's cells for each cell of the map. The region may stick out of the sample.
+    """
+    cells = classes[int(draws[0] * len(classes))]
+    from_cell = np.multiply(size, 0.5 + JITTER * (2 * draws[2:] - 1))
+    return np.asarray(cells[int(draws[1] * len(cells))] * scale - from_cell)
 
 
 def search_once(

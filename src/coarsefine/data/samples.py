@@ -132,7 +132,11 @@ class Samples(ABC):
         def batch(order: tuple[int, Array]) -> Batch:
             first, rows = order
             positions = self.positions(level, seed, first, batch_size)
-            return self.fetch(rows[shard], level, None if positions is None else positions[shard])
+            if positions is None:
+                return self.fetch(rows[shard], level)
+            numbers = np.arange(first, first + batch_size)[shard]
+            moved = self._on_rare_classes(rows[shard], level, positions[shard], seed, numbers)
+            return self.fetch(rows[shard], level, moved)
 
         firsts = itertools.count(seen, batch_size)
         return self._batches(batch, zip(firsts, self.order(batch_size, seed, seen), strict=False))
@@ -308,6 +312,12 @@ class Samples(ABC):
     def reads_ahead(self) -> bool:
         """Whether the next batch is read on another thread: it is in files, and draws nothing."""
         return False
+
+    def _on_rare_classes(
+        self, rows: Array, level: Level, positions: Array, seed: int, numbers: Array
+    ) -> Array:
+        """Return `positions`, with some moved onto rare classes. `numbers` count the regions."""
+        return positions
 
     def _check_labels(self, labels: Array, name: str) -> None:
         """Refuse a label that no class has. Of much data, only a part was checked at the start."""

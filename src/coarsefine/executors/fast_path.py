@@ -14,7 +14,7 @@ from coarsefine.grids.level import Level
 from coarsefine.runtime.clock import Stopwatch
 from coarsefine.runtime.seeds import generators_preserved, reseed
 
-FALLBACK = "Going on without."
+FALLBACK = "Training goes on without it."
 """The last words of every outcome that is a fallback."""
 TIMINGS = 3
 TOLERANCE = 0.1

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from coarsefine.grids.level import Grid, Level
+from coarsefine.grids.level import Grid, Level, scaled
 from coarsefine.planning.pace import Pace
 
 Names = tuple[str, ...]
@@ -35,6 +35,10 @@ class Fingerprint:
     def full(self) -> Level:
         return self.candidates[0].level
 
+    def edges_on(self, grid: Candidate) -> Grid:
+        """Return the edges of a whole sample on `grid`."""
+        return grid.level.grid
+
     def without(self, grid: Grid) -> "Fingerprint":
         """Return it without a coarse grid on which a step has failed."""
         coarse = (one for one in self.candidates[1:] if one.level.grid != grid)
@@ -63,7 +67,6 @@ class MapFingerprint(Fingerprint):
 
     has_classes: bool
     is_restoration: bool
-    samples: int
     extent: Grid
     """The edges of a typical whole sample. They exceed the grid if that is one of a patch."""
     is_patched: bool
@@ -75,3 +78,6 @@ class MapFingerprint(Fingerprint):
     can_refine: bool
     passes: int
     """Those of a step, on all ranks together."""
+
+    def edges_on(self, grid: Candidate) -> Grid:
+        return scaled(self.extent, self.full.grid, grid.level.grid)

@@ -119,7 +119,6 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         **_common_fields(probe),
         has_classes=task.categorical,
         is_restoration=task.tied_to_cells,
-        samples=problem.train.count,
         extent=extent,
         is_patched=is_patched,
         spacing=spacing,

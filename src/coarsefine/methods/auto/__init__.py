@@ -154,7 +154,8 @@ def _cost(found: Fingerprint, grid: Candidate) -> float:
 
 
 def _step_cost(found: Fingerprint, grid: Candidate) -> float:
-    return found.pace.cost(found.pace.batch_size * math.prod(grid.level.grid))
+    size = found.pace.batch_size
+    return found.pace.cost(size * math.prod(grid.level.grid), size)
 
 
 def _row(found: Fingerprint, grid: Candidate) -> dict[str, Any]:
@@ -165,7 +166,7 @@ def _row(found: Fingerprint, grid: Candidate) -> dict[str, Any]:
         measure, bound = ("Dice", mean) if found.has_classes else ("relative error", 1 - mean)
     return {
         "factor": grid.factor,
-        "grid": grid.level.grid,
+        "grid": found.edges_on(grid),
         "cost": _cost(found, grid),
         "step_seconds": _step_cost(found, grid) if found.pace.is_timed else None,
         "measure": measure,

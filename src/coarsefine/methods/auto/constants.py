@@ -12,27 +12,27 @@ cosmology at 32³."""
 AMPLE_GAIN, SMOOTH = 2.0, 0.99
 """A ladder that multiplies the samples by less than the first is used only if its coarsest grid
 keeps the second, as a share of the inputs' variance. From the ECG, where a ladder loses."""
-ENOUGH_SAMPLES, SMALLEST_FINAL_EDGE = 100_000, 96
+ENOUGH_SAMPLES, SMALLEST_FINAL_EDGE, LEAST_KEPT = 100_000, 96, 0.9
 """A run ends on the finest grid on which its budget buys so many samples, but on none with a
-shorter edge than this. From the flowers."""
+shorter edge than this, or that keeps less of the inputs' variance. From the flowers."""
 HEAD_STEPS, HEAD_SHARE, HEAD_LR = 50, 0.25, 1e-2
 """A pretrained model's last layer first learns alone, for so many steps or this share, at up to
 this learning rate. From fine-tuning ResNet-18."""
 
 # Label maps and fields
 
-KEPT_BY_MOST = 0.9
-"""The model's grid is one on which two thirds of the classes or channels keep this much through a
-round trip. From CamVid and the heart, which gain, and the nuclei, which do not."""
-KEPT_BY_LARGEST, CONTEXT = 0.965, 32
-"""On the coarsest grid on which some class keeps the first, a model has to see so many cells
-across. From the atrium."""
+KEPT_WELL, CONTEXT = 0.965, 32
+"""A grid holds a class or a channel that keeps the first through a round trip. On the coarsest that
+holds any, a model has to see so many cells across. From the atrium."""
+KEPT_BY_MOST, WHOLE_VIEW = 0.92, 2 / 3
+"""Seeing whole samples is worth some detail, if two thirds of the classes keep the first. A model
+sees them if it sees the second of their longest edge. From CamVid, which gains, and the aerial
+images, which do not."""
+KEPT_BY_THIN = 0.75
+"""Classes that keep less get their share of any budget on a refiner. From generated lines."""
 LEAST_VIEW, AMPLE_VIEW = 0.4, 1.8
-"""A model that sees less than the first of these shares of that context needs a coarser grid. One
+"""A model that sees less than the first of these shares of its context needs a coarser grid. One
 that sees the second may have a finer one. From Darcy flow."""
-ENOUGH_LABELS = 2**19
-"""A model overfits if all label maps together have fewer cells on its grid. From generated discs in
-60 images of 1,024 px."""
 AMPLE_STEPS = 2000
 """A budget that buys more steps goes to a finer grid, or to larger steps."""
 WHOLE_SHARE = 0.3

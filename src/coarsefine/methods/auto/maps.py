@@ -7,7 +7,6 @@ what it has learned. The model therefore trains on one grid throughout.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 
 import numpy as np
@@ -30,32 +29,29 @@ def choose_grid(found: MapFingerprint) -> tuple[Candidate, str]:
         return found.candidates[0], "a restoration is about the finest detail"
     if found.is_pretrained:
         return found.candidates[0], "the model is pretrained, and has learned at that scale"
-    largest = _grid_of_largest(found)
-    most = _coarsest_keeping(found, partial(np.quantile, q=1 / 3), constants.KEPT_BY_MOST)
-    usual = min(largest, most, key=lambda one: one.factor)
-
-    def share_seen(grid: Candidate) -> float:
-        return (found.view or math.inf) / max(_context(found, grid))
-
-    why = "a coarser one would lose too much of the targets"
-    if usual is found.candidates[-1]:
-        why = "no coarser one is left to choose"
-    if usual is not largest and share_seen(usual) < constants.LEAST_VIEW:
-        usual, why = largest, "on a finer one the model would see too little of the largest classes"
-    for finer in reversed(found.candidates[: found.candidates.index(usual)]):
-        labels = found.samples * math.prod(_whole(found, usual))
-        steps = found.pace.steps(math.prod(_context(found, finer)), _smallest_step(found).windows)
-        has_few_labels = found.has_classes and labels < constants.ENOUGH_LABELS
-        if has_few_labels and share_seen(finer) >= constants.LEAST_VIEW:
-            usual, why = finer, "a coarser one would have too few labelled cells to learn from"
-        elif share_seen(finer) >= constants.AMPLE_VIEW and steps >= constants.AMPLE_STEPS:
-            usual, why = (
-                finer,
-                f"the model sees enough there, and the budget buys {steps:,.0f} steps",
-            )
-        else:
+    chosen, why = _grid_for_structures(found)
+    for finer in reversed(found.candidates[: found.candidates.index(chosen)]):
+        context = _context(found, finer)
+        steps = found.pace.steps(math.prod(context), _smallest_step(found).windows)
+        if _share_seen(found, context) < constants.AMPLE_VIEW or steps < constants.AMPLE_STEPS:
             break
-    return usual, why
+        chosen, why = finer, f"the model sees enough there, and the budget buys {steps:,.0f} steps"
+    return chosen, why
+
+
+def _grid_for_structures(found: MapFingerprint) -> tuple[Candidate, str]:
+    """Return the grid that suits the sizes of the targets' structures, however short the budget."""
+    largest = _grid_of_largest(found)
+    if largest is found.candidates[0] and _is_small(found, largest):
+        return largest, "the samples are small already"
+    sees_all = _share_seen(found, found.edges_on(largest)) >= constants.WHOLE_VIEW
+    if sees_all and largest.kept and np.quantile(largest.kept, 1 / 3) >= constants.KEPT_BY_MOST:
+        return largest, "the model sees a whole sample there, and most of the targets survive"
+    sharp = min(largest, _coarsest_keeping(found, min), key=lambda one: one.factor)
+    context = constants.CONTEXT * largest.factor / sharp.factor
+    if sharp is largest or _share_seen(found, [context]) >= constants.LEAST_VIEW:
+        return sharp, "a coarser one would lose too much of the targets"
+    return largest, "on a finer one the model would see too little of the largest structures"
 
 
 def plan(found: MapFingerprint, grid: Candidate, why: str, may_refine: bool) -> Decision:
@@ -77,25 +73,37 @@ def usual_level(found: MapFingerprint, grid: Candidate) -> Level:
     """Return the level of whole samples on `grid`, or of patches with as many cells as usual."""
     if not found.is_patched or grid.factor == 1:
         return grid.level
-    return replace(grid.level, window=_even(tuple(map(min, _whole(found, grid), found.full.grid))))
+    return replace(grid.level, window=_even(tuple(map(min, found.edges_on(grid), found.full.grid))))
 
 
-def _coarsest_keeping(
-    found: MapFingerprint, summary: Callable[[Sequence[float]], float], least: float
-) -> Candidate:
-    """Return the coarsest grid on which a `summary` of what the targets keep is at `least` so."""
-    holding = takewhile(lambda one: one.kept and summary(one.kept) >= least, found.candidates[1:])
+def _coarsest_keeping(found: MapFingerprint, pick: Callable[[Sequence[float]], float]) -> Candidate:
+    """Return the coarsest grid that holds the class or channel which `pick` takes on each."""
+    holding = takewhile(
+        lambda one: one.kept and pick(one.kept) >= constants.KEPT_WELL, found.candidates[1:]
+    )
     return [found.candidates[0], *holding][-1]
 
 
 def _grid_of_largest(found: MapFingerprint) -> Candidate:
-    """Return the coarsest grid that holds the class or the channel with the largest structures."""
-    return _coarsest_keeping(found, max, constants.KEPT_BY_LARGEST)
+    """Return the coarsest useful grid that holds the class or channel of the largest structures."""
+    return min(_coarsest_keeping(found, max), _coarsest_useful(found), key=lambda one: one.factor)
 
 
-def _whole(found: MapFingerprint, grid: Candidate) -> Grid:
-    """Return the edges of a whole sample on `grid`."""
-    return scaled(found.extent, found.full.grid, grid.level.grid)
+def _coarsest_useful(found: MapFingerprint) -> Candidate:
+    """Past the first grid with small samples, a model would see no more and have fewer labels."""
+    return next((one for one in found.candidates if _is_small(found, one)), found.candidates[-1])
+
+
+def _is_small(found: MapFingerprint, grid: Candidate) -> bool:
+    """Return whether two whole label maps fit in the smallest step, and the model sees them."""
+    whole = found.edges_on(grid)
+    fits = 2 * math.prod(whole) * found.passes <= _smallest_step(found).cells
+    return found.has_classes and fits and _share_seen(found, whole) >= constants.WHOLE_VIEW
+
+
+def _share_seen(found: MapFingerprint, edges: Sequence[float]) -> float:
+    """Return how much of the longest of these edges one of the model's outputs depends on."""
+    return (found.view or math.inf) / max(edges)
 
 
 def _spacing(found: MapFingerprint, grid: Candidate) -> list[float]:
@@ -105,8 +113,8 @@ def _spacing(found: MapFingerprint, grid: Candidate) -> list[float]:
 
 def _context(found: MapFingerprint, grid: Candidate) -> Grid:
     """Return the cells of `grid` that the model has to see, to make out the largest structures."""
-    largest, whole = _grid_of_largest(found), _whole(found, grid)
-    if largest is found.candidates[-1] and not found.is_restoration:  # They may be larger still.
+    largest, whole = _grid_of_largest(found), found.edges_on(grid)
+    if largest is _coarsest_useful(found) and not found.is_restoration:  # They may be larger still.
         return whole
     length = constants.CONTEXT * max(largest.factor, grid.factor) * min(found.spacing)
     axes = zip(whole, _spacing(found, grid), strict=True)
@@ -168,7 +176,7 @@ def _stages_on(
     # Whole samples also show the model where their borders are, which windows do not.
     borders_count = not (found.is_patched or found.is_restoration)
     saves_little = borders_count and 4 * math.prod(window) > math.prod(usual.shape)
-    if not found.takes_windows or saves_little or window == usual.shape:
+    if not found.takes_windows or saves_little or _is_small(found, grid) or window == usual.shape:
         return [stage_at(usual, share)]
     stage = stage_at(replace(usual, window=window), share)
     reasons.append(
@@ -192,12 +200,14 @@ def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) 
     pace, alone = found.pace, _stages_on(found, grid, 1.0, [])[-1]
     cells, windows, _ = constants.SMALLEST_STEPS[len(found.extent)]
     counted = pace.budget.steps(pace.epoch_size, alone.batch_size)
-    steps = counted or pace.budget.amount / pace.cost(_step_cells(found, 0))
+    steps = counted or pace.budget.amount / pace.cost(_step_cells(found, 0), alone.batch_size)
     learning = constants.LEARNS_CLASSES if found.has_classes else constants.LEARNS_FIELDS
     # The less the grid loses, the longer the model trains before that is what limits it.
     lost = 1 - min(grid.kept, default=1)
     needed = learning.steps * max(1, learning.error / max(lost, 1e-6))
-    if (share := min(MOST_SHARE, 1 - needed / steps)) < LEAST_SHARE:
+    # No amount of training teaches the model a class that its grid cannot hold.
+    thin = sum(kept < constants.KEPT_BY_THIN for kept in grid.kept) / max(1, len(grid.kept))
+    if (share := min(MOST_SHARE, max(thin, 1 - needed / steps))) < LEAST_SHARE:
         return None
     finer = [one for one in found.candidates if one.factor < grid.factor]
     fine = [one for one in finer if 1 - min(one.kept, default=1) <= learning.error / 5][-1]
@@ -205,7 +215,7 @@ def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) 
     window = shortened(region, cells / (2 * windows), _spacing(found, fine), found.kept_axes)
     reasons.append(
         f"A refiner at {grid_name(fine.factor)} gets the last {share:.0%}: a round trip to the "
-        f"model's grid loses up to {lost:.0%}, and the budget outlasts what the model can learn."
+        f"model's grid loses up to {lost:.0%}, which more training there cannot bring back."
     )
     level = replace(fine.level, window=window)
     return Stage(level, share, 2 * windows * found.passes, refines=True)

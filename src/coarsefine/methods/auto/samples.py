@@ -28,7 +28,7 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
             return chosen, f"the budget buys enough samples there, {samples:,.0f}"
         if max(coarser.level.grid) < smallest:
             break
-        if coarser.kept[0] < constants.KEPT_BY_MOST:
+        if coarser.kept[0] < constants.LEAST_KEPT:
             return chosen, f"a coarser one loses {1 - coarser.kept[0]:.0%} of the {found.measure}"
         if len(worthwhile_stages([(coarser.level, 1), (chosen.level, 1)], pace)) == 1:
             return chosen, "a coarser one is hardly cheaper"
@@ -76,7 +76,8 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
         return alone
 
     def cost(stage: Stage) -> float:
-        return pace.cost(stage.batch_size * math.prod(stage.level.grid)) / stage.batch_size
+        size = stage.batch_size
+        return pace.cost(size * math.prod(stage.level.grid), size) / size
 
     gain = sum(stage.share * cost(stages[-1]) / cost(stage) for stage in stages)
     coarsest = next(one for one in usable if one.level == stages[0].level)
