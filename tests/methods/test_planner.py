@@ -31,7 +31,7 @@ def of_maps(widths, seconds=30, grid=(1024, 1024), spacing=None, **changes):
     ]
     fields = {"has_classes": True, "is_restoration": False, "is_patched": False, "view": 64}
     fields |= {"extent": grid, "spacing": spacing, "takes_windows": True, "can_refine": True}
-    fields |= {"must_stay_full": None, "passes": 1, "pace": pace(seconds)}
+    fields |= {"must_stay_full": None, "layout": 0.0, "passes": 1, "pace": pace(seconds)}
     fields["kept_axes"] = ()
     candidates = Candidate(1.0, full, (1.0,) * len(widths)), *coarse
     return MapFingerprint(candidates, **COMMON | fields | changes)
@@ -84,12 +84,14 @@ def test_label_maps_go_no_coarser_than_the_grid_on_which_the_model_sees_them_who
     assert outline(of_maps([600], grid=(64, 64)))[0] == 1
 
 
-def test_a_model_that_cannot_see_whole_samples_gets_the_grid_that_holds_every_class():
+def test_samples_with_no_layout_get_the_grid_that_holds_every_class():
     assert outline(of_maps([600, 60, 60])) == (4, False)
 
 
-def test_seeing_whole_samples_is_worth_the_loss_of_a_few_thin_classes():
-    assert outline(of_maps([100] * 9 + [2], grid=(192, 256))) == (4, False)
+def test_a_shared_layout_is_worth_the_loss_of_a_few_thin_classes():
+    scenes = of_maps([100] * 9 + [2], grid=(192, 256))
+    assert outline(scenes) == (1, False)
+    assert outline(replace(scenes, layout=0.5)) == (4, False)
 
 
 def test_a_class_that_the_grid_cannot_hold_gets_a_refiner_under_any_budget():

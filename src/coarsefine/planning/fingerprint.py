@@ -66,6 +66,8 @@ class MapFingerprint(Fingerprint):
     """For label maps, fields and restorations."""
 
     has_classes: bool
+    layout: float
+    """How far the label maps of different samples agree beyond chance, from 0 to 1."""
     is_restoration: bool
     extent: Grid
     """The edges of a typical whole sample. They exceed the grid if that is one of a patch."""

@@ -16,6 +16,7 @@ from coarsefine.planning.fingerprint import (
     MapFingerprint,
     SampleFingerprint,
 )
+from coarsefine.planning.layout import layout_agreement
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.round_trips import some_maps, targets_kept, texture_lost, variance_kept
 from coarsefine.tasks.step import DetectionTask
@@ -118,6 +119,7 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         (Candidate(1.0, full, (1.0,) * len(coarse[0].kept if coarse else [1])), *coarse),
         **_common_fields(probe),
         has_classes=task.categorical,
+        layout=layout_agreement(problem.train) if coarse and task.labelled else 0.0,
         is_restoration=task.tied_to_cells,
         extent=extent,
         is_patched=is_patched,

@@ -24,10 +24,11 @@ this learning rate. From fine-tuning ResNet-18."""
 KEPT_WELL, CONTEXT = 0.965, 32
 """A grid holds a class or a channel that keeps the first through a round trip. On the coarsest that
 holds any, a model has to see so many cells across. From the atrium."""
-KEPT_BY_MOST, WHOLE_VIEW = 0.92, 2 / 3
-"""Seeing whole samples is worth some detail, if two thirds of the classes keep the first. A model
-sees them if it sees the second of their longest edge. From CamVid, which gains, and the aerial
-images, which do not."""
+SHARED_LAYOUT = 0.15
+"""If the maps of different samples agree so well, context counts for more than small classes do.
+From photographs of clothes and aerial images, which lie on either side."""
+WHOLE_VIEW = 2 / 3
+"""A model sees whole samples if it sees this much of their longest edge. From portraits."""
 KEPT_BY_THIN = 0.75
 """Classes that keep less get their share of any budget on a refiner. From generated lines."""
 LEAST_VIEW, AMPLE_VIEW = 0.4, 1.8

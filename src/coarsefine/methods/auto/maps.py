@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-import numpy as np
-
 from coarsefine.data.patch_size import shortened
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, grid_name, scaled
@@ -44,9 +42,8 @@ def _grid_for_structures(found: MapFingerprint) -> tuple[Candidate, str]:
     largest = _grid_of_largest(found)
     if largest is found.candidates[0] and _is_small(found, largest):
         return largest, "the samples are small already"
-    sees_all = _share_seen(found, found.edges_on(largest)) >= constants.WHOLE_VIEW
-    if sees_all and largest.kept and np.quantile(largest.kept, 1 / 3) >= constants.KEPT_BY_MOST:
-        return largest, "the model sees a whole sample there, and most of the targets survive"
+    if found.layout >= constants.SHARED_LAYOUT and largest.factor > 1:
+        return largest, "the samples share a layout, so seeing much of one is worth some detail"
     sharp = min(largest, _coarsest_keeping(found, min), key=lambda one: one.factor)
     context = constants.CONTEXT * largest.factor / sharp.factor
     if sharp is largest or _share_seen(found, [context]) >= constants.LEAST_VIEW:
