@@ -98,6 +98,15 @@ def test_a_class_that_the_grid_cannot_hold_gets_a_refiner_under_any_budget():
     assert outline(of_maps([600, 3], seconds=5)) == (16, True)
 
 
+def test_a_model_that_sees_all_its_input_ends_on_samples_as_large_as_it_can_afford():
+    def last(seconds):
+        return decide(of_maps([3], seconds, view=None), "full").stages[-1]
+
+    assert last(10_000).level.window is None
+    assert 0.3 * 30 / pace(30).cost(last(30).batch_size * math.prod(last(30).level.shape)) >= 50
+    assert min(last(30).level.shape) > 200
+
+
 def test_thick_slices_are_coarsened_last():
     full = Level((256, 256, 64), (256, 256, 64))
     grids = [level.grid for level in map_levels(full, full.grid, (1, 1, 4)).values()]

@@ -38,6 +38,12 @@ class Pace:
         """Return how many samples of `sample_cells` cost as much as so many `cells` alone."""
         return cells / (sample_cells + self.each_sample / self.each)
 
+    def cells_in(self, share: float) -> float:
+        """Return the cells of a step that takes a `share` of the budget, if that is of seconds."""
+        if not self.budget.timed:
+            return math.inf
+        return max(0.0, share * self.budget.amount - self.fixed) / self.each
+
     def steps(self, cells: float, batch_size: int) -> float:
         """Return how many steps the budget buys, on samples of so many cells each."""
         counted = self.budget.steps(self.epoch_size, batch_size)

@@ -132,8 +132,7 @@ def _step_cells(found: MapFingerprint, share: float) -> float:
     pace, fewest = found.pace, _smallest_step(found).cells
     if not pace.budget.timed:
         return fewest
-    seconds = share * pace.budget.amount / constants.AMPLE_STEPS
-    affordable = max(0.0, seconds - pace.fixed) / pace.each
+    affordable = pace.cells_in(share / constants.AMPLE_STEPS)
     # Time beyond the ample steps goes in equal parts to more steps and to larger ones.
     return max(fewest, pace.fixed / pace.each, math.sqrt(affordable * fewest))
 
@@ -184,6 +183,11 @@ def _stages_on(
         return [stage]
     reasons.append("The model sees all of its input at once, so it ends on larger samples.")
     last = stage_at(usual, share * constants.WHOLE_SHARE)
+    most = pace.cells_in(last.share / constants.WHOLE_STEPS)
+    if most < last.batch_size * math.prod(usual.shape):
+        count = 2 * found.passes if pace.may_change_batch else pace.batch_size
+        larger = shortened(usual.shape, most / count, _spacing(found, grid), found.kept_axes)
+        last = stage_at(replace(usual, window=tuple(map(max, window, _even(larger)))), last.share)
     return [replace(stage, share=share - last.share), last]
 
 
