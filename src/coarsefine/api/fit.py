@@ -20,7 +20,7 @@ class FitArguments(TrainConfig):
 
     Args:
         model: Any module. It keeps its class, `state_dict` keys and shapes, device and modes.
-        train: `(inputs, targets)` as tensors or arrays, channels first; a map-style `Dataset`; or a
+        train: `(inputs, targets)` as tensors or arrays, channels first; a `Dataset`; or a
             `DataLoader`. Values reach the model as given, but for resampling and a cast to float.
             With `step`, samples may have any structure, and need no targets.
         val: Held-out data, in any of the same forms.

@@ -43,6 +43,7 @@ class CoarseLoader:
             keep their shape.
         cache: Decode a repeatable dataset once, and keep each coarse level.
         loss: The loop's loss, as in `fit`. With it, "auto" gives up a grid that teaches nothing.
+            That needs one rank and no `preprocess`.
         step: What the loop does to get its loss, as in `fit`. With it, batches may have any
             structure. It is only called to plan and to calibrate batch norm.
         average: A moving average of the model that the loop updates, such as an `AveragedModel`.

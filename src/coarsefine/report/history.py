@@ -29,8 +29,8 @@ def history_of(events: Iterable[Event]) -> list[dict[str, Any]]:
 def loggable(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Return metrics under names that MLflow, TensorBoard and Weights & Biases accept.
 
-    `dice[left atrium]` becomes `dice/left_atrium`. Any character but a letter, a digit, "-" or "_"
-    becomes "_", and a name that is then taken gets a number at its end.
+    `dice[left atrium]` becomes `dice/left_atrium`. Any character but a letter, a digit, `-` or `_`
+    becomes `_`, and a name that is then taken gets a number at its end.
     """
     found: dict[str, Any] = {}
     for name, value in metrics.items():

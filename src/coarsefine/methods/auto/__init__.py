@@ -6,7 +6,7 @@ from typing import Any
 
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Level, coarsened, grid_name
-from coarsefine.methods.auto import maps, samples
+from coarsefine.methods.auto import map_grid, maps, samples
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import warn_full_size_only, why_rejected
 from coarsefine.planning.fingerprint import (
@@ -97,7 +97,7 @@ def decide(found: Fingerprint, resolution: str | float, factor: float | None = N
 
 def _choose_grid(found: Fingerprint) -> tuple[Candidate, str]:
     if isinstance(found, MapFingerprint):
-        return maps.choose_grid(found)
+        return map_grid.choose_grid(found)
     assert isinstance(found, SampleFingerprint)
     return samples.choose_grid(found)
 

@@ -5,50 +5,19 @@ what it has learned. The model therefore trains on one grid throughout.
 """
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from coarsefine.data.patch_size import shortened
 from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, grid_name, scaled
 from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
+from coarsefine.methods.auto.map_grid import context_on, is_small, smallest_step, spacing_on
 from coarsefine.planning.fingerprint import Candidate, MapFingerprint
 from coarsefine.plans import Stage
 
 LEAST_SHARE, MOST_SHARE = 0.15, 0.5
 """Of a refiner."""
-
-
-def choose_grid(found: MapFingerprint) -> tuple[Candidate, str]:
-    """Return the grid on which the model is to run, and why."""
-    if found.is_restoration:
-        return found.candidates[0], "a restoration is about the finest detail"
-    if found.is_pretrained:
-        return found.candidates[0], "the model is pretrained, and has learned at that scale"
-    chosen, why = _grid_for_structures(found)
-    for finer in reversed(found.candidates[: found.candidates.index(chosen)]):
-        context = _context(found, finer)
-        steps = found.pace.steps(math.prod(context), _smallest_step(found).windows)
-        if _share_seen(found, context) < constants.AMPLE_VIEW or steps < constants.AMPLE_STEPS:
-            break
-        chosen, why = finer, f"the model sees enough there, and the budget buys {steps:,.0f} steps"
-    return chosen, why
-
-
-def _grid_for_structures(found: MapFingerprint) -> tuple[Candidate, str]:
-    """Return the grid that suits the sizes of the targets' structures, however short the budget."""
-    largest = _grid_of_largest(found)
-    if largest is found.candidates[0] and _is_small(found, largest):
-        return largest, "the samples are small already"
-    if found.layout >= constants.SHARED_LAYOUT and largest.factor > 1:
-        return largest, "the samples share a layout, so seeing much of one is worth some detail"
-    sharp = min(largest, _coarsest_keeping(found, min), key=lambda one: one.factor)
-    context = constants.CONTEXT * largest.factor / sharp.factor
-    if sharp is largest or _share_seen(found, [context]) >= constants.LEAST_VIEW:
-        return sharp, "a coarser one would lose too much of the targets"
-    return largest, "on a finer one the model would see too little of the largest structures"
 
 
 def plan(found: MapFingerprint, grid: Candidate, why: str, may_refine: bool) -> Decision:
@@ -73,63 +42,9 @@ def usual_level(found: MapFingerprint, grid: Candidate) -> Level:
     return replace(grid.level, window=_even(tuple(map(min, found.edges_on(grid), found.full.grid))))
 
 
-def _coarsest_keeping(found: MapFingerprint, pick: Callable[[Sequence[float]], float]) -> Candidate:
-    """Return the coarsest grid that holds the class or channel which `pick` takes on each."""
-    holding = takewhile(
-        lambda one: one.kept and pick(one.kept) >= constants.KEPT_WELL, found.candidates[1:]
-    )
-    return [found.candidates[0], *holding][-1]
-
-
-def _grid_of_largest(found: MapFingerprint) -> Candidate:
-    """Return the coarsest useful grid that holds the class or channel of the largest structures."""
-    return min(_coarsest_keeping(found, max), _coarsest_useful(found), key=lambda one: one.factor)
-
-
-def _coarsest_useful(found: MapFingerprint) -> Candidate:
-    """Past the first grid with small samples, a model would see no more and have fewer labels."""
-    return next((one for one in found.candidates if _is_small(found, one)), found.candidates[-1])
-
-
-def _is_small(found: MapFingerprint, grid: Candidate) -> bool:
-    """Return whether two whole label maps fit in the smallest step, and the model sees them."""
-    whole = found.edges_on(grid)
-    fits = 2 * math.prod(whole) * found.passes <= _smallest_step(found).cells
-    return found.has_classes and fits and _share_seen(found, whole) >= constants.WHOLE_VIEW
-
-
-def _share_seen(found: MapFingerprint, edges: Sequence[float]) -> float:
-    """Return how much of the longest of these edges one of the model's outputs depends on."""
-    return (found.view or math.inf) / max(edges)
-
-
-def _spacing(found: MapFingerprint, grid: Candidate) -> list[float]:
-    axes = zip(found.spacing, found.full.grid, grid.level.grid, strict=True)
-    return [length * fine / coarse for length, fine, coarse in axes]
-
-
-def _context(found: MapFingerprint, grid: Candidate) -> Grid:
-    """Return the cells of `grid` that the model has to see, to make out the largest structures."""
-    largest, whole = _grid_of_largest(found), found.edges_on(grid)
-    if largest is _coarsest_useful(found) and not found.is_restoration:  # They may be larger still.
-        return whole
-    length = constants.CONTEXT * max(largest.factor, grid.factor) * min(found.spacing)
-    axes = zip(whole, _spacing(found, grid), strict=True)
-    return tuple(min(edge, math.ceil(length / cell)) for edge, cell in axes)
-
-
-def _smallest_step(found: MapFingerprint) -> constants.SmallestStep:
-    """Return the smallest step of all ranks together."""
-    cells, windows, edge = constants.SMALLEST_STEPS[min(3, len(found.extent))]
-    if found.is_restoration:  # Its targets are as rich as its inputs, so fewer cells do.
-        cells //= 2
-    windows = windows * found.passes if found.pace.may_change_batch else found.pace.batch_size
-    return constants.SmallestStep(cells * found.passes, windows, edge)
-
-
 def _step_cells(found: MapFingerprint, share: float) -> float:
     """Return the cells of a step: the fewest, or more if they are nearly free or time is ample."""
-    pace, fewest = found.pace, _smallest_step(found).cells
+    pace, fewest = found.pace, smallest_step(found).cells
     if not pace.budget.timed:
         return fewest
     affordable = pace.cells_in(share / constants.AMPLE_STEPS)
@@ -139,11 +54,11 @@ def _step_cells(found: MapFingerprint, share: float) -> float:
 
 def _window(found: MapFingerprint, grid: Candidate, cells: float) -> Grid:
     """Return the window of a step with so many cells."""
-    usual, smallest = usual_level(found, grid).shape, _smallest_step(found)
-    wanted = shortened(usual, cells / smallest.windows, _spacing(found, grid), found.kept_axes)
+    usual, smallest = usual_level(found, grid).shape, smallest_step(found)
+    wanted = shortened(usual, cells / smallest.windows, spacing_on(found, grid), found.kept_axes)
     # A deep network must see more than its padding, and a field all that its values depend on.
     edge = smallest.edge * max(1, (found.view or 0) // (2 * constants.CONTEXT))
-    least = (edge,) * len(usual) if found.has_classes else _context(found, grid)
+    least = (edge,) * len(usual) if found.has_classes else context_on(found, grid)
     axes = zip(usual, wanted, least, strict=True)
     return _even(tuple(min(top, max(size, fewest, edge)) for top, size, fewest in axes))
 
@@ -172,7 +87,7 @@ def _stages_on(
     # Whole samples also show the model where their borders are, which windows do not.
     borders_count = not (found.is_patched or found.is_restoration)
     saves_little = borders_count and 4 * math.prod(window) > math.prod(usual.shape)
-    if not found.takes_windows or saves_little or _is_small(found, grid) or window == usual.shape:
+    if not found.takes_windows or saves_little or is_small(found, grid) or window == usual.shape:
         return [stage_at(usual, share)]
     stage = stage_at(replace(usual, window=window), share)
     reasons.append(
@@ -183,11 +98,11 @@ def _stages_on(
         return [stage]
     reasons.append("The model sees all of its input at once, so it ends on larger samples.")
     last = stage_at(usual, share * constants.WHOLE_SHARE)
-    most = pace.cells_in(last.share / constants.WHOLE_STEPS)
-    if most < last.batch_size * math.prod(usual.shape):
-        count = 2 * found.passes if pace.may_change_batch else pace.batch_size
-        larger = shortened(usual.shape, most / count, _spacing(found, grid), found.kept_axes)
-        last = stage_at(replace(usual, window=tuple(map(max, window, _even(larger)))), last.share)
+    count = 2 * found.passes if pace.may_change_batch else pace.batch_size
+    most = max(4 * math.prod(window), pace.cells_in(last.share / constants.WHOLE_STEPS) / count)
+    if most < math.prod(usual.shape):
+        larger = shortened(usual.shape, most, spacing_on(found, grid), found.kept_axes)
+        last = stage_at(replace(usual, window=_even(larger)), last.share)
     return [replace(stage, share=share - last.share), last]
 
 
@@ -197,7 +112,7 @@ def _even(window: Grid) -> Grid:
 
 
 def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) -> Stage | None:
-    """Return a refiner's stage, if the budget outlasts what the model's grid can give."""
+    """Return a refiner's stage, if the model's grid loses classes or the budget outlasts it."""
     pace, alone = found.pace, _stages_on(found, grid, 1.0, [])[-1]
     cells, windows, _ = constants.SMALLEST_STEPS[len(found.extent)]
     counted = pace.budget.steps(pace.epoch_size, alone.batch_size)
@@ -213,7 +128,7 @@ def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) 
     finer = [one for one in found.candidates if one.factor < grid.factor]
     fine = [one for one in finer if 1 - min(one.kept, default=1) <= learning.error / 5][-1]
     region = scaled(alone.level.shape, alone.level.grid, fine.level.grid)
-    window = shortened(region, cells / (2 * windows), _spacing(found, fine), found.kept_axes)
+    window = shortened(region, cells / (2 * windows), spacing_on(found, fine), found.kept_axes)
     reasons.append(
         f"A refiner at {grid_name(fine.factor)} gets the last {share:.0%}: a round trip to the "
         f"model's grid loses up to {lost:.0%}, which more training there cannot bring back."
