@@ -314,3 +314,13 @@ def test_a_dataset_of_arrays_in_files_has_each_label_map_searched_once(monkeypat
     made = samples(InFiles(), (8, 8))
     next(made.stream(made.patch, 30, 0, 0))
     assert len(searches) == 2
+
+
+def test_padded_multi_label_masks_train_alike_as_floats_and_as_bytes():
+    inputs, found = ragged()[0], []
+    for dtype in torch.float32, torch.uint8:
+        masks = [torch.cat([x > 0, x > 0.5]).to(dtype) for x in inputs]
+        torch.manual_seed(0)
+        fit(model := cellwise(outputs=2), (inputs, masks), task="multi-label", patch=16, **QUICK)
+        found.append(weights(model))
+    torch.testing.assert_close(*found)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 import coarsefine as cf
+from coarsefine.data import rare_classes
 from coarsefine.data.arrays import ArraySamples
 from coarsefine.data.entry import pair_entries
 from coarsefine.data.opening import open_samples
@@ -139,3 +140,21 @@ def test_a_third_of_the_windows_of_label_maps_lie_on_a_rare_class(grid, periodic
     assert found.flatten(1).any(1)[::3].all() and found.flatten(1).any(1).sum() < 13
     assert len(found[::3].flatten(1).unique(dim=0)) > 2
     assert torch.equal(next(stream).targets, next(samples.stream(level, 30, 0, 30)).targets)
+
+
+def test_windows_of_a_mask_for_each_class_lie_anywhere():
+    masks = np.zeros((2, 3, 20, 20), np.uint8)
+    samples = ArraySamples((masks.astype(np.float32), masks))
+    samples.set_entries(pair_entries("label map"))
+    batch = next(samples.stream(Level((20, 20), (20, 20), window=(8, 8)), 4, seed=0, seen=0))
+    assert batch.targets.shape == (4, 3, 8, 8)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=60))
+def test_the_search_finds_every_cell_of_each_class_but_the_commonest(labels):
+    found = rare_classes.search(np.array(labels), 1, ignore_index=3).tolist()
+    missing = {label for label in labels if label != 3} - {label for label, _ in found}
+    assert len(missing) <= 1
+    left = [[label, cell] for cell, label in enumerate(labels) if label not in (3, *missing)]
+    assert found == sorted(left)
+    assert all(labels.count(one) >= labels.count(label) for one in missing for label, _ in found)

@@ -105,6 +105,8 @@ def test_a_model_that_sees_all_its_input_ends_on_samples_as_large_as_it_can_affo
     assert last(10_000).level.window is None
     assert 0.3 * 30 / pace(30).cost(last(30).batch_size * math.prod(last(30).level.shape)) >= 50
     assert min(last(30).level.shape) > 200
+    slow = of_maps([3], grid=(128, 128), view=None, pace=pace(30, each=4e-6, batch_size=8))
+    assert decide(slow, "full").stages[-1].batch_size == 2
 
 
 def test_thick_slices_are_coarsened_last():

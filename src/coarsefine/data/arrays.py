@@ -1,5 +1,6 @@
 """Samples in arrays, in memory or in files, with each level cached."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -146,6 +147,8 @@ class ArraySamples(Samples):
     ) -> Array:
         place = sum(entry.role == "input" for entry in self.entries)
         if place == len(self.entries) or self.entries[place].kind != "label map":
+            return positions
+        if math.prod(self.arrays[place].shape[1 : -len(level.grid)]) > 1:  # A mask for each class.
             return positions
         entry, moved = self.entries[place], positions.copy()
         grid, periodic = entry.grid_at(level) or level.grid, list(self.entries[0].periodic)

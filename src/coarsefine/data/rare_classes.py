@@ -80,8 +80,14 @@ def _classes_in(block: Array) -> list[tuple[int, int, Array]]:
     """Return each class with its number of cells, and the flat indices of some of them."""
     if (lowest := block.min()) == block.max():  # Most blocks of a large map are background.
         return [(int(lowest), block.size, spaced_rows(block.size, PLACES_IN_BLOCK))]
-    classes = []
-    for label in np.unique(block).tolist():
-        cells = np.flatnonzero(block == label)
-        classes.append((label, len(cells), cells[spaced_rows(len(cells), PLACES_IN_BLOCK)]))
+    # A map has far fewer runs of equal cells than cells, so each class is looked for among those.
+    flat, classes = block.ravel(), []
+    ends = np.append(np.flatnonzero(flat[1:] != flat[:-1]) + 1, flat.size)
+    labels, lengths = flat[ends - 1], np.diff(ends, prepend=0)
+    for label in np.unique(labels).tolist():
+        runs = np.flatnonzero(labels == label)
+        totals = lengths[runs].cumsum()
+        chosen = spaced_rows(count := int(totals[-1]), PLACES_IN_BLOCK)
+        places = np.searchsorted(totals, chosen, side="right")
+        classes.append((label, count, ends[runs[places]] - totals[places] + chosen))
     return classes

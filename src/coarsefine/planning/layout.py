@@ -1,6 +1,8 @@
 """Whether label maps share a layout, as street scenes do and aerial images do not."""
 
 import math
+from collections.abc import Iterator
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -9,30 +11,40 @@ from coarsefine.data.rows import Array, spaced_rows
 from coarsefine.data.samples import Samples
 
 FEWEST_SAMPLES, MOST_SAMPLES, MOST_CELLS = 4, 16, 2**24
-POINTS = 4096
+POINTS = 1024
 """About so many cells of each map are compared."""
 
 
-def layout_agreement(train: Samples) -> float:
+def layout_agreement(train: Samples, ignore_index: int) -> float:
     """Return Cohen's kappa between the label maps of different samples, stretched to one shape.
 
-    It is 0 if a cell's place says nothing of its class, and 1 if all maps are alike. Samples that
-    are too few or too large to compare also give 0.
+    It is 0 if a cell's place says nothing of its class, and 1 if all maps are alike. Unlabelled
+    cells do not count. Samples that are too few or too large to compare also give 0.
     """
-    dims = len(train.typical_grid)
-    count = min(MOST_SAMPLES, train.count, MOST_CELLS // math.prod(train.typical_grid))
+    grid = train.typical_grid
+    count = min(MOST_SAMPLES, train.count, MOST_CELLS // math.prod(grid))
     if count < FEWEST_SAMPLES:
         return 0.0
+    maps = [_points(one, len(grid)) for one in islice(_label_maps(train, count), count)]
+    agreeing = by_chance = compared = 0.0
+    for one, other in combinations(maps, 2):
+        is_known = (one != ignore_index) & (other != ignore_index)
+        first, second = one[is_known], other[is_known]
+        labels, counts = np.unique(first, return_counts=True)
+        agreeing += np.count_nonzero(first == second)
+        by_chance += counts @ (second == labels[:, None]).sum(1) / max(1, len(first))
+        compared += len(first)
+    return float((agreeing - by_chance) / (compared - by_chance)) if by_chance < compared else 0.0
+
+
+def _label_maps(train: Samples, count: int) -> Iterator[Array]:
+    """Yield the whole maps of at least `count` different samples."""
     if train.patch is None:
-        maps = list(train.peek(count).targets.cpu().numpy())
+        for batch in train.ordered(1, most=count):
+            yield from batch.targets.cpu().numpy()
     else:
-        maps = [train.cases[row].targets[WHOLE] for row in spaced_rows(train.count, count).tolist()]
-    labels = np.stack([_points(np.asarray(one), dims) for one in maps])
-    first, second = np.triu_indices(count, 1)
-    observed = (labels[first] == labels[second]).mean()
-    shares = np.stack([(labels == label).mean(1) for label in np.unique(labels)], 1)
-    by_chance = (shares[first] * shares[second]).sum(1).mean()
-    return float((observed - by_chance) / (1 - by_chance)) if by_chance < 1 else 0.0
+        for row in spaced_rows(train.count, count).tolist():
+            yield np.asarray(train.cases[row].targets[WHOLE])
 
 
 def _points(labels: Array, dims: int) -> Array:

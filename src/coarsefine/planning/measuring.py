@@ -114,12 +114,12 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
     coarse = _map_candidates(probe, levels, asked) if levels else []
-    view = probe.traits.receptive_field()
+    view, has_choice = probe.traits.receptive_field(), bool(coarse) and task.labelled
     return MapFingerprint(
         (Candidate(1.0, full, (1.0,) * len(coarse[0].kept if coarse else [1])), *coarse),
         **_common_fields(probe),
         has_classes=task.categorical,
-        layout=layout_agreement(problem.train) if coarse and task.labelled else 0.0,
+        layout=layout_agreement(problem.train, task.ignore_index) if has_choice else 0.0,
         is_restoration=task.tied_to_cells,
         extent=extent,
         is_patched=is_patched,

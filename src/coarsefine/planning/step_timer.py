@@ -88,7 +88,7 @@ class StepTimer:
         On a CPU it is slight beside the pass, and is not timed.
         """
         problem, train = self._problem, self._problem.train
-        if self._on_cpu or train.makes_own_batches or self.loading_seconds:
+        if self._on_cpu or train.makes_own_batches or train.reloads_samples:
             return 0.0
         if level not in self._making:
             is_cut = level.window is not None or train.patch is not None

@@ -63,6 +63,7 @@ def inferred_task(
     task = task_of(train, asked, output_shape, follows_grid=follows_grid)
     if task.multi_label and config.user_loss is None:
         some = train.peek(8).targets
+        some = some[some != PATCH_PADDING] if train.pads else some
         if (some < 0).any() or (some > 1).any():
             raise CoarsefineError(
                 f"A multi-label target has a 0 or 1 for each class, but these run up to "

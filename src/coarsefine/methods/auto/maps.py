@@ -97,12 +97,14 @@ def _stages_on(
     if found.view is not None:
         return [stage]
     reasons.append("The model sees all of its input at once, so it ends on larger samples.")
+    most = pace.cells_in(share * constants.WHOLE_SHARE / constants.WHOLE_STEPS)
+    fewest = 2 * found.passes if pace.may_change_batch else pace.batch_size
+    if (each := max(4 * math.prod(window), most / fewest)) < math.prod(usual.shape):
+        larger = shortened(usual.shape, each, spacing_on(found, grid), found.kept_axes)
+        usual = replace(usual, window=_even(larger))
     last = stage_at(usual, share * constants.WHOLE_SHARE)
-    count = 2 * found.passes if pace.may_change_batch else pace.batch_size
-    most = max(4 * math.prod(window), pace.cells_in(last.share / constants.WHOLE_STEPS) / count)
-    if most < math.prod(usual.shape):
-        larger = shortened(usual.shape, most, spacing_on(found, grid), found.kept_axes)
-        last = stage_at(replace(usual, window=_even(larger)), last.share)
+    size = min(last.batch_size, most / math.prod(usual.shape)) // found.passes * found.passes
+    last = replace(last, batch_size=max(min(fewest, last.batch_size), int(size)))
     return [replace(stage, share=share - last.share), last]
 
 
