@@ -29,8 +29,8 @@ KEPT = "total_gain", "method_gain", "notes"
 
 
 def images(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the demo's pictures, each with the number of its letter."""
-    pictures, masks = letters(count, edge, seed)
+    """Return the demo's pictures with more contrast, each with the number of its letter."""
+    pictures, masks = letters(count, edge, seed, contrast=160)
     return pictures, masks.flatten(1).amax(1).long() - 1
 
 

@@ -25,19 +25,20 @@ from coarsefine.tasks.base import KnownTargets
 from coarsefine.tasks.labels import Segmentation
 from coarsefine.training.preparation import TrainingData
 
-EDGE, TRAIN, VAL = 256, 400, 40
+EDGE, TRAIN, VAL = 512, 160, 16
 LADDER = (4,)
 """The baselines' other budget, as a multiple of the default method's."""
-LETTERS = "AEO"
+LETTERS = "AEGKORSZ"
 TILT = 20
 """The most that a letter is turned, in degrees."""
 
 
-def letters(count: int, edge: int, seed: int) -> tuple[Tensor, Tensor]:
+def letters(count: int, edge: int, seed: int, contrast: int = 40) -> tuple[Tensor, Tensor]:
     """Return images of a capital of random size, position, angle and colour, and their masks.
 
-    A mask has the letter's number on its cells, and 0 elsewhere. All letters are drawn alike, so a
-    model has to see most of one to tell which it is.
+    A mask has the letter's number on its cells, and 0 elsewhere. The letter is up to `contrast`
+    brighter than its ground. By default that is less than the ground's own blotches and noise, so
+    no threshold finds it.
     """
     rng = np.random.default_rng(seed)
     images, masks = (
@@ -51,11 +52,12 @@ def letters(count: int, edge: int, seed: int) -> tuple[Tensor, Tensor]:
         draw = ImageDraw.Draw(ink)
         draw.text(tuple(centre), LETTERS[label], 255, font, "mm", stroke_width=edge // 40)
         ink = ink.rotate(rng.uniform(-TILT, TILT), Image.Resampling.BILINEAR)
-        blotches = Image.fromarray(rng.integers(0, 170, (12, 12, 3), np.uint8))
-        image = blotches.resize((edge, edge), Image.Resampling.BILINEAR)
-        image.paste(tuple(rng.integers(130, 216, 3).tolist()), mask=ink)
-        images[row] = np.asarray(image) + rng.integers(40, size=(edge, edge, 1), dtype=np.uint8)
-        masks[row] = (np.asarray(ink) > 127) * (label + 1)
+        is_ink = np.asarray(ink) > 127
+        blotches = Image.fromarray(rng.integers(90, size=(12, 12, 3), dtype=np.uint8))
+        image = np.array(blotches.resize((edge, edge), Image.Resampling.BILINEAR), np.int16)
+        image[is_ink] += rng.integers(contrast // 4, contrast, 3, np.int16)
+        images[row] = (image + rng.integers(125, size=image.shape, dtype=np.int16)).clip(max=255)
+        masks[row] = is_ink * (label + 1)
     return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(masks)
 
 
@@ -63,8 +65,8 @@ def run(options: DemoOptions) -> None:
     out = Path(options.out or tempfile.mkdtemp(prefix="coarsefine-demo-")).expanduser()
     check_folder(out)
     print_status(
-        f"1. A UNet gets {options.seconds:g} s to outline and name the letter in each of {TRAIN} "
-        f"generated images of {EDGE}×{EDGE}."
+        f"1. A UNet gets {options.seconds:g} s to outline a faint letter in each of {TRAIN} "
+        f"noisy, generated images of {EDGE}×{EDGE}."
     )
     workload = _workload()
     trained = _train(workload, options, out / "run")
@@ -83,8 +85,8 @@ def run(options: DemoOptions) -> None:
     print_result(
         f"{run_comparison(workload, race, resume=False)}\n"
         "The total gain is over AdamW at full resolution. The method gain is over the same "
-        "optimizer at full resolution.\nThis was one short run. For tuned figures on your own "
-        "data, see 'coarsefine compare --help'.\n\n"
+        "optimizer at full resolution.\nThis was one short run, and nothing was tuned. For tuned "
+        "figures on your own data, see 'coarsefine compare --help'.\n\n"
         f"On {VAL} new images, at full size, the model has a mean IoU of "
         f"{trained.metrics['mean_iou']:.2f}.\n"
         f"Report: {out / 'run' / 'report.html'}\nPlot:   {out / 'compare.png'}"
@@ -92,8 +94,9 @@ def run(options: DemoOptions) -> None:
 
 
 def _workload() -> Workload:
-    train, val = letters(TRAIN, EDGE, seed=0), letters(VAL, EDGE, seed=1)
-    names, grid = ["background", *LETTERS], [EDGE, EDGE]
+    splits = letters(TRAIN, EDGE, seed=0), letters(VAL, EDGE, seed=1)
+    train, val = ((images, masks.clamp(max=1)) for images, masks in splits)
+    names, grid = ["background", "letter"], [EDGE, EDGE]
     description = Description(Segmentation("segment", len(names)), [3, *grid], grid)
     standardiser = Standardiser.measure(train[0].numpy())
     data = TrainingData(train, val, standardiser=standardiser, targets=KnownTargets(names))
