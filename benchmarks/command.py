@@ -31,6 +31,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "scoreboard": Benchmark("scoreboard.command", "time to a target, against tuned baselines"),
     "budgets": Benchmark("budgets", "the defaults' quality as their budget grows"),
+    "large-images": Benchmark("large_images", "the defaults against each grid, on new data"),
     "monai": Benchmark("monai_race", "the defaults against MONAI's recipe (needs monai)"),
     "ablation": Benchmark("ablation.command", "one change at a time to a schedule of levels"),
     "efficiency": Benchmark("efficiency", "the cost of a step, against a stock PyTorch loop"),

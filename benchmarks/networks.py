@@ -71,3 +71,10 @@ def pretrained(num_classes: int) -> nn.Module:
     model.load_state_dict(weights)
     model.fc = nn.Linear(512, num_classes)
     return model
+
+
+def monai_resnet(num_classes: int) -> nn.Module:
+    """MONAI's ResNet-10 for colour images, with a quarter of its widths. It needs `monai`."""
+    from monai.networks.nets import resnet10
+
+    return resnet10(spatial_dims=2, conv1_t_stride=2, widen_factor=0.25, num_classes=num_classes)

@@ -164,7 +164,7 @@ class Runs:
             return Result(math.nan, 0)
         quality = math.nan if only_timed else round(run.metrics[self.workload.metric], 5)
         loss = math.nan if only_timed else round(run.metrics["loss"], 5)
-        result = Result(quality, run.steps, grid=_grid_text(run.summary["resolution"]), loss=loss)
+        result = Result(quality, run.steps, grid=grid_text(run.summary["resolution"]), loss=loss)
         if job.steps:
             return result
         in_stages = sum(stage["seconds"] for stage in run.summary["stages"])
@@ -204,7 +204,7 @@ def _flags(job: Job) -> dict:
     return yaml.safe_load(f"{{{job.flags}}}")
 
 
-def _grid_text(resolution: dict | None) -> str:
+def grid_text(resolution: dict | None) -> str:
     if resolution is None:
         return "full"
     refined = ", refined" if resolution["refiner"] else ""

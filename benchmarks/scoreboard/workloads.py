@@ -220,6 +220,16 @@ WORKLOADS = {
                 is_deeper=True,
                 last_multiple=10,
             ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {64: 270, 32: 480}),
+                    Setting(1e-2, 64, 510, flags="resolution: 4"),
+                    Setting(1e-2, 64, 140, flags="resolution: 2"),
+                ],
+                first_multiple=4,
+                resolution=2.86,
+                last_multiple=14,
+            ),
         },
         options={"size": [320]},
         tiny_options={"size": [64]},
@@ -282,6 +292,21 @@ WORKLOADS = {
                 3.5,
             ),
         },
+    ),
+    "imagenette224": Workload(
+        "Imagenette, 224 px, with MONAI's ResNet-10",
+        "imagenette224",
+        "accuracy",
+        target=None,
+        doublings=3,
+        first_seconds=200,
+        baselines={
+            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 320, 16: 620, 64: 165}), 8),
+            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 310, 16: 580, 64: 160}), 8),
+        },
+        options={"model": "benchmarks.networks:monai_resnet"},
+        product_options={"resolution": "auto"},
+        target_arm="same-optimizer",
     ),
     "solar": Workload(
         "Solar cells, 300 px",
@@ -354,16 +379,20 @@ WORKLOADS = {
         tiny_options={"patch": [64]},
     ),
     "fine-tuning": Workload(
-        "Fine-tuning ResNet-18 on Imagenette",
-        "imagenette128",
+        "Fine-tuning ResNet-18 on the flowers, 224 px",
+        "flowers",
         "accuracy",
-        target=0.93,
-        doublings=1,
-        first_seconds=100,
-        baselines={"adamw": Baseline(around([3e-4, 1e-3, 3e-3], {64: 100, 32: 180, 128: 52}))},
+        target=None,
+        doublings=3,
+        first_seconds=90,
+        baselines={
+            "adamw": Baseline(
+                around([3e-4, 1e-3, 3e-3], {16: 35, 8: 65, 32: 18}), 4, last_multiple=8
+            )
+        },
         optimizer="adamw",
-        options={"model": "benchmarks.networks:pretrained"},
-        tiny_options={"model": "benchmarks.networks:untrained"},
+        options={"model": "benchmarks.networks:pretrained", "size": [224]},
+        tiny_options={"model": "benchmarks.networks:untrained", "size": [64]},
     ),
     "nuclei": Workload(
         "Nuclei, of differing sizes",

@@ -143,7 +143,12 @@ def test_budgets(tiny):
     assert second["seconds"] == 3 * first["seconds"] and second["quality"] > 0
 
 
-@pytest.mark.parametrize("name", ["denoise", "fine-tuning", "heart", "neuron"])
+def test_large_images(tiny):
+    found = tiny("large-images")["vessels"]
+    assert found["grid"] == "full" and min(found["defaults"], found["1/2"]) >= 0
+
+
+@pytest.mark.parametrize("name", ["denoise", "fine-tuning", "heart", "imagenette224", "neuron"])
 def test_the_other_workloads_train(name, tmp_path):
     board = runs.Runs(name, WORKLOADS[name], Setup.tiny_in(tmp_path), ["steps"])
     result = board.result(runs.Job.of("adamw", 0, board.workload.baselines["adamw"].tries[0], 1))
