@@ -56,11 +56,11 @@ def normalised(dims=2, outputs=2):
 
 @pytest.fixture
 def early_refiner(monkeypatch):
-    """A refiner follows after a few steps, and is small."""
+    """The model gets the grid of the largest class, and a small refiner after a few steps."""
     learning = Learning(20, 1e-5)
     for name in "LEARNS_CLASSES", "LEARNS_FIELDS":
         monkeypatch.setattr(f"coarsefine.methods.auto.constants.{name}", learning)
-    monkeypatch.setattr("coarsefine.methods.auto.constants.KEPT_BY_MOST", 0)
+    monkeypatch.setattr("coarsefine.methods.auto.constants.SHARED_LAYOUT", -1)
     monkeypatch.setattr("coarsefine.training.resolution.REFINER_WIDTHS", (8,))
 
 

@@ -79,4 +79,4 @@ def test_a_compiler_that_fails_does_not_end_the_run(tmp_path):
     model = torch.compile(nn.Sequential(*pooled()), backend=broken)
     run = fit(model, TRAIN, steps=5, method="plain", tuning=cf.Tuning(compile=True), out=tmp_path)
     assert run.summary["stages"][0]["compiled"] is False
-    assert "Going on without" in events(tmp_path, "decision")[0]["text"]
+    assert "Training goes on without it" in events(tmp_path, "decision")[0]["text"]

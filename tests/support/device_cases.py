@@ -451,7 +451,7 @@ def test_a_pass_that_no_graph_can_repeat_runs_eagerly(tmp_path, change, why):
         out=tmp_path,
     )
     [decision] = events(tmp_path, "decision")
-    assert why in decision["text"] and "Going on without" in decision["text"]
+    assert why in decision["text"] and "Training goes on without it" in decision["text"]
 
 
 @pytest.mark.parametrize("has_tf32", [False, True])
