@@ -264,15 +264,20 @@ def test_muon_pads_kernels_into_one_stack_and_agrees_with_the_cpu(layout):
     torch.testing.assert_close(weights(there.cpu()), weights(here), atol=1e-5, rtol=1e-4)
 
 
-def test_only_the_shapes_that_are_trained_on_are_searched(monkeypatch, each_step):
+@pytest.mark.parametrize(("asked", "searches"), [(True, 8), (None, 0)])
+def test_only_trained_shapes_are_searched_and_none_in_a_short_run(
+    monkeypatch, each_step, asked, searches
+):
     monkeypatch.setattr(state, "algorithms", {})
     monkeypatch.setattr(Probe, "is_short", lambda *_: False)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     before = state.counts["searches"]
-    fit(dense(outputs=1), (X, X), (X, X), method=cf.Progressive([2]), **SGD, device=None)
+    options = SGD | {"tuning": cf.Tuning(mixed_precision=False, cudnn_benchmark=asked)}
+    fit(dense(outputs=1), (X, X), (X, X), method=cf.Progressive([2]), **options, device=None)
     # Two levels, two convolutions, forward and backward.
-    assert state.counts["searches"] - before == sum(one["searches"] for one in each_step) == 8
-    assert not any(counts["guessed convolutions"] for counts in each_step)
+    in_steps = sum(one["searches"] for one in each_step)
+    assert state.counts["searches"] - before == in_steps == searches
+    assert any(counts["guessed convolutions"] for counts in each_step) != bool(asked)
     assert torch.backends.cudnn.benchmark and not torch.backends.cudnn.deterministic
 
 
@@ -316,10 +321,26 @@ def test_a_levels_cost_includes_the_update_and_the_making_of_its_batch(
     monkeypatch.setattr("coarsefine.planning.step_timer.seconds_of", seconds_of)
     monkeypatch.setattr(Probe, "is_short", lambda *_: False)
     monkeypatch.setattr(Replica, "time_gradient", lambda _, terms: terms[0].batch.grid[0] ** 2)
-    monkeypatch.setattr(Replica, "time_update", lambda _: 128)
+    monkeypatch.setattr(Replica, "time_update", lambda *_: 128)
     options = SGD | {"tuning": cf.Tuning(mixed_precision=False, **tuning)}
     start = started(pooled(), (X, Y), **options, method=cf.Progressive([2]))
     assert start["costs"] == [(64 + 128 + 4 * coarse_bytes) / (256 + 128 + 4 * full_bytes), 1]
+
+
+def test_a_step_is_priced_without_the_launches_that_its_graphs_will_save(monkeypatch):
+    def fixed_cost(model, graphs=None):
+        tuning = cf.Tuning(mixed_precision=False, graphs=graphs)
+        return started(model, (X, Y), seconds=60, tuning=tuning)["fingerprint"]["pace"]["fixed"]
+
+    def seconds_of(work, device, repeats=1):
+        before = state.counts["launches"]
+        work()
+        return 1e-5 * (state.counts["launches"] - before)
+
+    monkeypatch.setattr("coarsefine.executors.replica.seconds_of", seconds_of)
+    hooked = pooled()
+    hooked[0].register_forward_hook(lambda *_: None)  # Only its update can be recorded.
+    assert 5 * fixed_cost(pooled()) < fixed_cost(hooked) < fixed_cost(pooled(), graphs=False)
 
 
 def test_a_level_is_left_out_if_gathering_its_samples_takes_most_of_a_step(monkeypatch):
@@ -329,7 +350,7 @@ def test_a_level_is_left_out_if_gathering_its_samples_takes_most_of_a_step(monke
         return {tuple(stage["level"]["grid"]) for stage in start["plan"]}
 
     monkeypatch.setattr(Replica, "time_gradient", lambda _, x: 1e-6 * x[0].batch.inputs.numel())
-    monkeypatch.setattr(Replica, "time_update", lambda _: 0)
+    monkeypatch.setattr(Replica, "time_update", lambda *_: 0)
     data = bright_or_dark(8, (32, 32))
     assert grids(0) > grids(0.01) == {(32, 32)}
 
@@ -349,7 +370,7 @@ def test_a_step_gets_no_more_patches_than_the_host_can_cut(monkeypatch):
         return 3e-3 * (1 + terms[0].batch.inputs.numel() / 1e6)
 
     monkeypatch.setattr(Replica, "time_gradient", time_gradient)
-    monkeypatch.setattr(Replica, "time_update", lambda _: 0)
+    monkeypatch.setattr(Replica, "time_update", lambda *_: 0)
     cases = list(x := waves(4, (40, 40))), list((x[:, 0] > 0).long())
     assert batch_size(0) > 256 and 16 <= batch_size(1e-4) <= 32
 
@@ -419,11 +440,12 @@ def test_both_graphs_can_be_replayed_after_they_are_recorded_anew(each_step):
         made.append(cf.Muon(parameters))
         return made[-1]
 
-    model, made, before = without_conv_bias(), [], state.counts["captures"]
+    model, made = without_conv_bias(), []
     options = SGD | {"optimizer": optimizer, "lr": None, "method": "plain", "evaluations": 2}
     options |= {"tuning": cf.Tuning(mixed_precision=False, graphs=True), "callbacks": [change]}
     fit(model, (X, Y), (X[:4], Y[:4]), **options, device=None)
-    assert state.counts["captures"] - before == 4 and each_step[-1]["replays"] == 2
+    # The pass is first recorded before its stage, and the update within it.
+    assert sum(counts["captures"] for counts in each_step) == 3 and each_step[-1]["replays"] == 2
 
 
 def test_missing_cells_are_left_out_as_on_the_cpu():

@@ -27,6 +27,7 @@ class Tuning(Options):
         mixed_precision: Train under autocast where the hardware can. By default it does if that is
             faster, and as long as rounding causes under 1% of the error. Off forbids TF32 too.
         cudnn_benchmark: On CUDA, let cuDNN time its algorithms on the shapes that are trained on.
+            By default it does in the stages that are compiled, since that takes seconds.
         resident: On one GPU, hold the data there if it fits in a quarter of the spare memory.
         cache: Decode a repeatable dataset once, and cache each coarse level.
         cache_gb: Memory for the cache, past which it goes to disk. By default half of what is free.
@@ -43,7 +44,7 @@ class Tuning(Options):
     graphs: bool | None = option(None, check=check_boolean)
     keep_memory: bool = True
     mixed_precision: bool | None = option(None, check=check_boolean)
-    cudnn_benchmark: bool = True
+    cudnn_benchmark: bool | None = option(None, check=check_boolean)
     resident: bool = True
     cache: bool = True
     cache_gb: float | None = option(None, check=check_not_negative)

@@ -5,7 +5,7 @@ A small level does so little work that launching its kernels one by one takes mo
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,41 @@ from torch import Tensor, nn
 from coarsefine.errors import describe
 from coarsefine.executors.fast_path import DeviceLostError, FastPath
 from coarsefine.executors.replica import Replica, Term
-from coarsefine.runtime.devices import forbidding_waits
+from coarsefine.optim.updater import needs_closure
+from coarsefine.plans import Stage
+from coarsefine.runtime.devices import forbidding_waits, has_graphs
 from coarsefine.runtime.seeds import generator_states, generators_preserved
-from coarsefine.runtime.torch_compat import has_hooks, tensors_in
+from coarsefine.runtime.torch_compat import has_hooks, own_tensors, tensors_in
 from coarsefine.surgery.extra_state import extra_states
-from coarsefine.surgery.state import tensors
+from coarsefine.tasks.problem import Problem
 
 T = TypeVar("T")
+PLAIN = (int, float, str)
 WARM_UPS, MAX_RECORDINGS = 3, 50
+GRAPHED_STEPS, GRAPHED_SECONDS = 100, 0.5
+"""A shorter stage would not repay the twenty passes that recording and checking a graph take."""
+
+
+def wants_graphs(replica: Replica, problem: Problem, stage: Stage) -> bool:
+    """Return whether a stage's steps allow graphs, and are enough to repay them."""
+    budget = problem.config.budget
+    if stage.pipeline or not has_graphs(replica.device):
+        return False
+    if needs_closure(replica.optimizer) or replica.updater.scales_loss:
+        return False
+    if replica.tuning.graphs is not None:
+        return replica.tuning.graphs
+    steps = budget.steps(problem.train.epoch_size, stage.batch_size)
+    if steps is None:
+        return stage.share * budget.amount >= GRAPHED_SECONDS
+    return stage.share * steps >= GRAPHED_STEPS
+
+
+def may_record_passes(replica: Replica) -> bool:
+    """Nothing could tell whether a loss that is a plain function has state of its own."""
+    objective = replica.objective
+    is_known = objective.takes_logits or isinstance(objective.users_loss, nn.Module | None)
+    return is_known or bool(replica.tuning.graphs)
 
 
 @contextmanager
@@ -51,6 +78,30 @@ def captured(work: Callable[[], T], device: torch.device, stream: Any) -> tuple[
                 "recovered. In a new process, set Tuning(graphs=False) or --no-graphs."
             ) from error
         raise
+
+
+def recorded(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Return a function that replays `work`, which is done once first."""
+    stream = torch.get_device_module(device).Stream()
+    with on_side_stream(device, stream):
+        work()
+        graph, _ = captured(work, device, stream)
+    return cast(Callable[[], object], graph.replay)
+
+
+@contextmanager
+def replaying(replica: Replica, term: Term) -> Iterator[None]:
+    """Let the replica replay passes like `term` if they can be recorded, unchecked, for timing."""
+    try:
+        replica.graphed = GraphedGradient(replica, term)
+    except DeviceLostError:
+        raise
+    except Exception:  # Training will fail to record it too, and say why.
+        pass
+    try:
+        yield
+    finally:
+        replica.graphed = None
 
 
 class GraphedGradient:
@@ -147,21 +198,27 @@ def _signature(batch: Sequence[Tensor]) -> list[object]:
 
 def _setting(replica: Replica) -> list[Any]:
     """Return what a recorded pass depends on, beside the values in its tensors."""
-    held = [(x.data_ptr(), x.requires_grad) for x in tensors(replica.model).values()]
-    plain = [value for value in _attributes(replica) if isinstance(value, int | float | str)]
+    # This runs in every step, where it can take as long as the whole replay.
+    modules = _modules(replica)
+    held = [(x.data_ptr(), x.requires_grad) for x in own_tensors(modules)]
+    plain = [value for value in _attributes(modules) if isinstance(value, PLAIN)]
     return [held, plain, replica.precision.title]
 
 
 def _python_state(replica: Replica) -> list[Any]:
     """Return what a pass must leave as it is, if a graph is to take its place."""
-    values = _attributes(replica)
+    values = _attributes(_modules(replica))
     lengths = [len(value) for value in values if isinstance(value, list | dict | set)]
     held = [id(tensor) for tensor in tensors_in([v for v in values if not isinstance(v, dict)])]
     return [_setting(replica), generator_states(), lengths, held]
 
 
-def _attributes(replica: Replica) -> list[Any]:
+def _modules(replica: Replica) -> list[nn.Module]:
     modules = list(replica.model.modules())
     if isinstance(loss := replica.objective.users_loss, nn.Module):
         modules += loss.modules()
+    return modules
+
+
+def _attributes(modules: list[nn.Module]) -> list[Any]:
     return [value for module in modules for value in vars(module).values()]

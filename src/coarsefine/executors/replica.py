@@ -31,6 +31,7 @@ from coarsefine.tasks.objective import Objective
 from coarsefine.tasks.problem import rejection
 
 Surround = Callable[[], AbstractContextManager[None]]
+Work = Callable[[], object]
 FORWARD_SHARE = 0.4
 """About what a forward pass costs, as a share of a step."""
 UPDATE_COPIES = 4
@@ -275,14 +276,17 @@ class Replica:
         """Return the seconds of one `gradient`. Every timing of a step comes from here."""
         return seconds_of(lambda: self.gradient(terms), self.device)
 
-    def time_update(self) -> float:
-        """Return about the seconds of an optimizer step, without taking one."""
+    def time_update(self, launched: Callable[[Work], Work] = lambda work: work) -> float:
+        """Return about the seconds of an optimizer step, without taking one.
+
+        `launched` turns a piece of work into what training would call, such as a graph's replay.
+        """
 
         def copy_weights() -> None:
             for parameter in self.trained:
                 parameter.detach().clone()
 
-        seconds = UPDATE_COPIES * seconds_of(copy_weights, self.device, repeats=3)
+        seconds = UPDATE_COPIES * seconds_of(launched(copy_weights), self.device, repeats=3)
         if not info_of(self.optimizer).multiplies_matrices:
             return seconds
         shapes = [parameter.shape for parameter in self.trained if is_matrix(parameter)]
@@ -293,7 +297,7 @@ class Replica:
             for matrix in matrices:
                 matrix.grad = torch.ones_like(matrix)
             twin = twin_of(self.optimizer, matrices)
-            seconds += count * seconds_of(twin.step, self.device, repeats=2)
+            seconds += count * seconds_of(launched(twin.step), self.device, repeats=2)
         return seconds
 
     def weights_are_finite(self) -> bool:

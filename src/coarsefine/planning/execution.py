@@ -34,6 +34,12 @@ class ChannelsLast(FastPath):
     name = "The channels-last memory format"
     remedy = "Leave the layout on 'auto'."
 
+    def __init__(self, replica: Replica, level: Level) -> None:
+        super().__init__(replica, level)
+        if replica.device.type == "cuda":
+            # A step that is mostly launches hides a gain of up to threefold in larger steps.
+            self.min_speedup = 0.8
+
     def switch(self, on: bool) -> None:
         self.replica.set_channels_last(on)
 

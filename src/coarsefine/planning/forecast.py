@@ -51,7 +51,7 @@ def _step_seconds(stage: Stage, probe: Probe, replica: Replica, problem: Problem
     if stage.multiples:
         seconds *= work_units((stage.level, *stage.coarser), stage.multiples, stage.level.grid)
     with replica.head.resized_to(stage.level.shape):
-        seconds += replica.time_update()
+        seconds += probe.timer.time_update()
     if stage.pipeline and stage.pipeline.coupling != "serial" and problem.ranks > 1:
         seconds /= stage.pipeline.projected
     return seconds + probe.exchange_seconds

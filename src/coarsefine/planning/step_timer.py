@@ -6,8 +6,10 @@ from functools import cached_property, partial
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import example_term
+from coarsefine.executors.graphs import may_record_passes, recorded, replaying, wants_graphs
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
+from coarsefine.optim.updater import can_be_recorded
 from coarsefine.planning.batch_size import check_batch_size
 from coarsefine.plans import Stage
 from coarsefine.runtime.clock import seconds_of
@@ -26,6 +28,8 @@ WHOLE_PASS_SHARE = 0.02
 CUT_SAMPLES, GATHERED_SAMPLES, MADE_VALUES = 32, 256, 2**24
 """The making of a batch is timed on up to so many windows, or so many whole samples, which are far
 quicker to make. Together they have up to about so many values."""
+LAUNCH_BOUND = 0.1
+"""On a GPU, a pass of under so many seconds may be mostly launches, which a graph saves."""
 
 
 class StepTimer:
@@ -47,6 +51,7 @@ class StepTimer:
             : min(2, batch_size // problem.config.accumulate // self._group.size)
         ]
         """Enough samples to find out whether a step works."""
+        self._has_graphs = wants_graphs(replica, problem, Stage(Level(stored.grid), 1, batch_size))
         self.seconds: dict[Level, float] = {}
         self._making: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
@@ -117,7 +122,14 @@ class StepTimer:
     @cached_property
     def update_seconds(self) -> float:
         """Those of the optimizer's step, which no pass includes."""
-        return self._replica.time_update()
+        return self.time_update()
+
+    def time_update(self) -> float:
+        """Time the optimizer's step anew, as training will launch it."""
+        replica = self._replica
+        if self._has_graphs and can_be_recorded(replica.optimizer):
+            return replica.time_update(partial(recorded, device=replica.device))
+        return replica.time_update()
 
     def time(self, level: Level, passes: int = 3) -> float:
         """Time a pass at `level` anew, and return its seconds."""
@@ -222,4 +234,7 @@ class StepTimer:
                 return times[0]
             while len(times) < passes and (len(times) == 1 or sum(times) <= allowed):
                 times.append(replica.time_gradient([term]))
+            if self._has_graphs and may_record_passes(replica) and min(times) < LAUNCH_BOUND:
+                with replaying(replica, term):
+                    times += [replica.time_gradient([term]) for _ in range(3)]
         return min(times)

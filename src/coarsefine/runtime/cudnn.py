@@ -1,9 +1,9 @@
-"""When cuDNN may search for its fastest algorithms: only on the shapes that a stage trains on.
+"""When cuDNN may search for its fastest algorithms: on the shapes that a long stage trains on.
 
-A search times every algorithm on one shape, and the probe meets hundreds of shapes. Turning
-`benchmark` off for those is not enough. torch remembers the algorithm that it then guesses, and
-would never search that shape later. It remembers separately for each value of `deterministic`, so
-all that is not to be searched runs with that flag on.
+A search takes seconds for one shape of input and saves at most a tenth of a step, and the probe
+meets hundreds of shapes. Turning `benchmark` off for those is not enough. torch remembers the
+algorithm that it then guesses, and would never search that shape later. It remembers separately for
+each value of `deterministic`, so all that is not to be searched runs with that flag on.
 """
 
 from collections.abc import Iterator
@@ -12,25 +12,26 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch.backends import cudnn
 
-_is_held_back = False
+_asked: bool | None = False
 
 
 @contextmanager
-def searches_held_back(allowed: bool) -> Iterator[None]:
-    """Let cuDNN search only within `searching`, and only if that is `allowed`."""
-    global _is_held_back
+def searches_held_back(asked: bool | None) -> Iterator[None]:
+    """Let cuDNN search only within `searching`: always, never, or with None in long stages."""
+    global _asked
     must_repeat = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    before, _is_held_back = _is_held_back, allowed and not must_repeat
+    before, _asked = _asked, False if must_repeat else asked
     try:
-        with _flags(benchmark=False, deterministic=_is_held_back or cudnn.deterministic):
+        with _flags(benchmark=False, deterministic=_asked is not False or cudnn.deterministic):
             yield
     finally:
-        _is_held_back = before
+        _asked = before
 
 
-def searching() -> AbstractContextManager[None]:
+def searching(is_long: bool) -> AbstractContextManager[None]:
     """Surround passes on the shapes of a stage's steps."""
-    return _flags(benchmark=True, deterministic=False) if _is_held_back else nullcontext()
+    searches = is_long if _asked is None else _asked
+    return _flags(benchmark=True, deterministic=False) if searches else nullcontext()
 
 
 @contextmanager

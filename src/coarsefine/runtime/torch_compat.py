@@ -1,6 +1,6 @@
 """Every use of torch's private API. Check this module when a new torch is released."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 from datetime import timedelta
@@ -99,6 +99,12 @@ def with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _modules=module._modules | {name: child})
     return copy
+
+
+def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Return these modules' parameters and buffers, several times faster than torch's iterators."""
+    tables = (table for module in modules for table in (module._parameters, module._buffers))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
 def has_hooks(module: nn.Module) -> bool:

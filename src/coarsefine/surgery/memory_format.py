@@ -6,13 +6,26 @@ from torch import Tensor, nn
 from coarsefine.runtime.torch_compat import Conv
 from coarsefine.surgery.state import set_data
 
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _format(x: Tensor, channels_last: bool) -> torch.memory_format:
+    has_choice = channels_last and x.ndim in CHANNELS_LAST
+    return CHANNELS_LAST[x.ndim] if has_choice else torch.contiguous_format
+
 
 def to_memory_format(x: Tensor, channels_last: bool) -> Tensor:
     """Return `x` with its channels first or last in memory. Only 2D and 3D have a choice."""
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    if channels_last and x.ndim in formats:
-        return x.contiguous(memory_format=formats[x.ndim])
-    return x.contiguous()
+    return x.contiguous(memory_format=_format(x, channels_last))
+
+
+def kernel_in_memory_format(kernel: Tensor, channels_last: bool) -> Tensor:
+    """Do the same for a kernel, whose strides decide the format of a convolution's output.
+
+    With one input channel a kernel is contiguous in both formats, and only `to` gives it new ones.
+    """
+    moved = kernel.to(memory_format=_format(kernel, channels_last))  # type: ignore[call-overload]
+    return to_memory_format(moved, channels_last)
 
 
 def _kernels(model: nn.Module) -> list[nn.Parameter]:
@@ -35,4 +48,4 @@ def crashes_channels_last(model: nn.Module) -> bool:
 def set_memory_format(model: nn.Module, channels_last: bool) -> None:
     """Convert the convolutions' kernels in place. Each parameter stays the same object."""
     for kernel in _kernels(model):
-        set_data(kernel, to_memory_format(kernel.data, channels_last))
+        set_data(kernel, kernel_in_memory_format(kernel.data, channels_last))

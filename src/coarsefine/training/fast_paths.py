@@ -3,18 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from torch import nn
-
 from coarsefine.estimators.one_level import example_term
 from coarsefine.executors.compiling import Compiled
 from coarsefine.executors.fast_path import FastPath
 from coarsefine.executors.graphed_update import GraphedUpdate
-from coarsefine.executors.graphs import CudaGraph
-from coarsefine.executors.replica import Replica, Term
-from coarsefine.optim.updater import can_be_recorded, needs_closure
+from coarsefine.executors.graphs import CudaGraph, may_record_passes, wants_graphs
+from coarsefine.executors.replica import Term
+from coarsefine.optim.updater import can_be_recorded
 from coarsefine.plans import Stage
 from coarsefine.runtime.cudnn import searching
-from coarsefine.runtime.devices import has_graphs
 from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.surgery.messages import shared_norms
 from coarsefine.training import rounding
@@ -22,8 +19,6 @@ from coarsefine.training.stages import StageState
 from coarsefine.training.state import TrainingState
 
 CHECKED_SAMPLES = 16
-GRAPHED_STEPS, GRAPHED_SECONDS = 200, 2.0
-"""A shorter stage would not repay the twenty passes that recording and checking a graph take."""
 
 
 class FastPaths:
@@ -40,7 +35,7 @@ class FastPaths:
         """Surround a stage's steps, with the fastest way to their gradients and their updates."""
         stage, replica = self._controller.plan[state.stage], self._state.learner.executor.replica
         updating: AbstractContextManager[None] = nullcontext()
-        if self._wants_graphs(stage, replica) and can_be_recorded(replica.optimizer):
+        if wants_graphs(replica, self._problem, stage) and can_be_recorded(replica.optimizer):
             update = GraphedUpdate(replica.updater, replica.device)
             updating, self._decisions = update.enabled(), update.decisions
         with self._for_gradient(state, group), updating:
@@ -56,13 +51,17 @@ class FastPaths:
         if stage.compiled and state.compiled is not False and asked is not False:
             term = self._term(stage, group)
             compiled = Compiled(replica, term)
-            state.compiled = self._attempt(compiled, term, bool(state.compiled or asked))
+            state.compiled = self._attempt(compiled, stage, term, bool(state.compiled or asked))
             if state.compiled:
                 return compiled.enabled()
-        if self._wants_graphs(stage, replica) and self._may_record_passes(stage):
+        if (
+            wants_graphs(replica, self._problem, stage)
+            and not stage.coarser
+            and may_record_passes(replica)
+        ):
             term = self._term(stage, group)
             graph = CudaGraph(replica, term)
-            if self._attempt(graph, term, bool(replica.tuning.graphs), to_full=False):
+            if self._attempt(graph, stage, term, bool(replica.tuning.graphs), to_full=False):
                 return graph.enabled()
         return nullcontext()
 
@@ -91,14 +90,16 @@ class FastPaths:
             position.has_left_16_bits = True
             self._emit("decision", text=text)
 
-    def _attempt(self, path: FastPath, term: Term, required: bool, **details: object) -> bool:
+    def _attempt(
+        self, path: FastPath, stage: Stage, term: Term, required: bool, **details: object
+    ) -> bool:
         """Try a fast path on `term`, emit the decision, and return whether to take the path."""
 
         def time_step() -> float:
             with self._replica.trial_step():
                 return self._replica.time_gradient([term])
 
-        with self._clock.phase("compiling"), searching():
+        with self._clock.phase("compiling"), searching(is_long=stage.compiled):
             outcome = path.attempt(time_step, required)
         self._emit("decision", text=outcome.reason, **details)
         return outcome.is_accepted
@@ -110,22 +111,3 @@ class FastPaths:
         )
         term = example_term(self._problem, stored, stage.level, count)
         return term._replace(batch=term.batch.repeated(count))
-
-    def _may_record_passes(self, stage: Stage) -> bool:
-        objective = self._replica.objective
-        # Nothing could tell whether a plain function depends on more than its arguments.
-        is_known = objective.takes_logits or isinstance(objective.users_loss, nn.Module | None)
-        return not stage.coarser and (is_known or bool(self._replica.tuning.graphs))
-
-    def _wants_graphs(self, stage: Stage, replica: Replica) -> bool:
-        budget = self._problem.config.budget
-        if stage.pipeline or not has_graphs(replica.device):
-            return False
-        if needs_closure(replica.optimizer) or replica.updater.scales_loss:
-            return False
-        if replica.tuning.graphs is not None:
-            return replica.tuning.graphs
-        steps = budget.steps(self._problem.train.epoch_size, stage.batch_size)
-        if steps is None:
-            return stage.share * budget.amount >= GRAPHED_SECONDS
-        return stage.share * steps >= GRAPHED_STEPS

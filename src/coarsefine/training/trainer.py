@@ -106,6 +106,7 @@ class Trainer:
         Return the loss, and the step's first term under autocast, or else its first of all.
         """
         controller, steps = self.controller, self.controller.steps(state)
+        stage = controller.plan[state.stage]
         if allocation := estimator.measure(steps):
             state.work_units += estimator.work_units
             self.monitor.emit("allocation", **allocation)
@@ -116,10 +117,10 @@ class Trainer:
             reseed(self.problem.config.seed, "step", steps, group.rank)
             terms = estimator.draw(steps)
             progress = controller.lr_progress(state, steps_ahead=0.5)
-            factor = controller.plan[state.stage].lr_factor * controller.position.lr_scale
+            factor = stage.lr_factor * controller.position.lr_scale
             epochs = controller.seen(state) // train.epoch_size
             lr_schedule.before_step(steps, progress, factor, epochs)
-        with Stopwatch() as computing, searching():
+        with Stopwatch() as computing, searching(is_long=stage.compiled):
             loss = executor.step(terms)
         state.work_units += estimator.work_units
         resampling = train.resampling.seconds - resampled

@@ -45,7 +45,7 @@ def follow(model: nn.Module, recipe: Recipe, device: torch.device, mesh: Mesh) -
                 example = received.full_example.map(lambda tensor: tensor.to(device))
                 replica = Replica(model, recipe, objective, example, is_pipelined=True)
             worker = _make_worker(replica, received, mesh)
-            with searching():
+            with searching(is_long=False):
                 _serve(worker, group)
         return received
     finally:
