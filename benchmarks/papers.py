@@ -52,29 +52,59 @@ DARCY = Workload(
     baselines={"adamw": Baseline(around([1e-2, 2e-2, 4e-2], {4: 1000, 2: 2000, 8: 500}), 2)},
     options={"model": "benchmarks.operators:Operator", "loss": "mse"},
 )
+MANY_CELLS = Workload(
+    "Simulated neuron traces, 100,000 cells",
+    "traces100k.h5",
+    "mse",
+    target=0.0046,
+    doublings=1,
+    first_seconds=0,
+    baselines={
+        "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {128: 1560, 256: 790, 64: 3050, 512: 395}), 2)
+    },
+    options={"model": "neuron-inverter", "loss": "mse"},
+)
+MOSTLY_HALVED = "shares: [3, 14, 3]"
+"""70% of the steps at half resolution. On volumes that is about the default."""
 NEURON_TRIES = {
-    "": 1400,
+    MOSTLY_HALVED: 1400,
     "shares: [1, 1, 2]": 1100,
-    "fusions: 1": 1200,
+    "shares: [17, 3]": 1200,
     "fusions: 1, shares: [1, 1]": 1000,
-    "fusions: 1, restriction: decimate": 1200,
+    "shares: [17, 3], restriction: decimate": 1200,
     "fusions: 1, shares: [2, 1], batch_sizes: [32, 64]": 1400,
     "fusions: 1, shares: [3, 1], dense_share: 0.5": 1250,
 }
 """The options of `mrmf`, and the steps that take about equally long with them."""
+MANY_CELLS_TRIES = {
+    "": 1130,
+    "restriction: decimate": 1130,
+    "shares: [1, 1, 1]": 1320,
+    "factors: [4], shares: [1, 1]": 1230,
+}
 FLATTENED_TRIES = {
-    "": 1400,
+    MOSTLY_HALVED: 1400,
     "shares: [1, 2, 1]": 1240,
     "factors: [2, 1.333, 1], shares: [6, 3, 1]": 1180,
 }
 COARSE_ONLY = "factors: [2], shares: [1, 0]"
 """A control that never trains at full resolution, and is scored there."""
 CLAIMS = {
-    "cosmology": Claim(WORKLOADS["cosmology"], under_adamw("mrmf", [Setting(2e-3, 32, 700)])),
+    "cosmology": Claim(
+        WORKLOADS["cosmology"], under_adamw("mrmf", [Setting(2e-3, 32, 700, flags=MOSTLY_HALVED)])
+    ),
     "neuron": Claim(
         WORKLOADS["neuron"],
         under_adamw(
             "mrmf", [Setting(5e-4, 64, n, flags=flags) for flags, n in NEURON_TRIES.items()], 1.4
+        ),
+    ),
+    "neuron100k": Claim(
+        MANY_CELLS,
+        under_adamw(
+            "mrmf",
+            [Setting(1e-3, 256, n, flags=flags) for flags, n in MANY_CELLS_TRIES.items()],
+            1.5,
         ),
     ),
     "flattened": Claim(

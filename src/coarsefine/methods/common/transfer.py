@@ -19,9 +19,11 @@ from coarsefine.plans import Plateau, Stage
 
 RESTART_LR_FACTOR = 0.4
 """The authors' MRT restarts Adam at 8e-4 after 2e-3."""
-FULL_SHARE, RESTARTED_SHARE, COARSEST_SHARE = 0.15, 0.2, 0.15
-"""By default full resolution gets the first, or the second if its top has yet to be fitted. The
-levels below half resolution share the third."""
+FULL_COST, RESTARTED_COST = 0.6, 0.7
+"""By default full resolution gets this share of the run's cost, or the second if its top has yet to
+be fitted. So it gets more of the steps where coarse ones save little, as on signals."""
+COARSEST_STEPS = 0.18
+"""The share of the coarse steps that the levels below half resolution get."""
 MAX_HANDOVERS = 24
 
 
@@ -74,7 +76,9 @@ class TransferOptions:
         """Return each level's stage, coarsest first. `restarts` lowers later learning rates."""
         found = self._levels(probe)
         count = len(found)
-        shares = self.shares or _default_shares(count, RESTARTED_SHARE if restarts else FULL_SHARE)
+        shares = self.shares or _default_shares(
+            probe, found, RESTARTED_COST if restarts else FULL_COST
+        )
         sizes = [probe.batch_size] * count
         if self.batch_sizes:
             sizes = [size * probe.accumulate for size in self.batch_sizes]
@@ -142,6 +146,16 @@ def _halvings(count: int) -> tuple[float, ...]:
     return tuple(2.0**power for power in range(count, -1, -1))
 
 
-def _default_shares(count: int, full: float) -> list[float]:
-    coarsest = [COARSEST_SHARE / (count - 2) for _ in range(count - 2)]
-    return [*coarsest, 1 - full - sum(coarsest), full][-count:]
+def _default_shares(probe: Probe, found: list[Level], full_cost: float) -> list[float]:
+    """Return the levels' parts of the budget, in any scale. Only a timed one has timed costs."""
+    *coarse, full = found
+    if not coarse:
+        return [1.0]
+    steps = [COARSEST_STEPS / (len(coarse) - 1) for _ in coarse[1:]] + [1 - COARSEST_STEPS]
+    costs = [
+        probe.cost(level) if probe.budget.timed else probe.work(level) / probe.work(full)
+        for level in coarse
+    ]
+    spent = [share * cost for share, cost in zip(steps, costs, strict=True)]
+    at_full = sum(spent) * full_cost / (1 - full_cost)
+    return [*(spent if probe.budget.timed else steps), at_full]
