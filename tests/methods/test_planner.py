@@ -51,6 +51,14 @@ def outline(found, resolution="auto"):
     return decision.grid.factor, any(stage.refines for stage in decision.stages)
 
 
+@pytest.mark.parametrize(("seconds", "stages"), [(1000, 1), (4000, 3), (40_000, 3)])
+def test_pooled_quantities_get_a_hundred_steps_on_the_last_grid_or_no_ladder(seconds, stages):
+    found = replace(of_samples((128,) * 3, seconds), pools_values=True)
+    plan = Plan(decide(found, "full").stages).intended
+    steps = plan[-1].share * found.pace.steps(128**3, plan[-1].batch_size)
+    assert len(plan) == stages and (stages == 1 or steps > 99.9)
+
+
 def test_large_structures_stay_coarse_and_thin_ones_do_not():
     assert outline(of_maps([150])) == (8, False)
     assert outline(of_maps([3])) == (1, False)

@@ -57,6 +57,8 @@ class SampleFingerprint(Fingerprint):
     """A pretrained model's parameters that learn while others are frozen, if any can be."""
     is_dense: bool = False
     """Whether a sample has many targets, as with boxes."""
+    pools_values: bool = False
+    """Whether the targets are quantities, which the model reads from means over the grid."""
     measure: str = "variance of the inputs"
     """What the candidates keep."""
 
@@ -83,3 +85,8 @@ class MapFingerprint(Fingerprint):
 
     def edges_on(self, grid: Candidate) -> Grid:
         return scaled(self.extent, self.full.grid, grid.level.grid)
+
+    def spacing_on(self, grid: Candidate) -> list[float]:
+        """Return the lengths of a cell of `grid`."""
+        axes = zip(self.spacing, self.full.grid, grid.level.grid, strict=True)
+        return [length * fine / coarse for length, fine, coarse in axes]

@@ -75,6 +75,7 @@ def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
         lr=probe.lr,
         follows_grid=probe.scale_fault is None and not probe.task.is_dense,
         is_dense=probe.task.is_dense,
+        pools_values=probe.pools_values,
         measure=measure,
         last_layer=last_layer,
         later_layers=later_layers,
@@ -114,7 +115,7 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
     coarse = _map_candidates(probe, levels, asked) if levels else []
-    view, has_choice = probe.traits.receptive_field(), bool(coarse) and task.labelled
+    view, has_choice = probe.traits.receptive_field(), bool(coarse) and task.labelled and not asked
     return MapFingerprint(
         (Candidate(1.0, full, (1.0,) * len(coarse[0].kept if coarse else [1])), *coarse),
         **_common_fields(probe),

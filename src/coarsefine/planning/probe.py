@@ -196,6 +196,11 @@ class Probe:
         """What the model returns at full resolution, as tensors with no values."""
         return self._replica.head.output_at(self.full.grid)
 
+    @property
+    def pools_values(self) -> bool:
+        """Whether some target is a quantity, and the model's head fits any grid."""
+        return _has_values_as_targets(self._problem) and not self._replica.head.resized
+
     def why_not_coarse(self) -> str | None:
         """Return why the model cannot stay on a coarse grid, or None if it can."""
         head = self._replica.head

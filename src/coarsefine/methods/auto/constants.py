@@ -9,6 +9,9 @@ LADDER = ((4, 0.05), (2.83, 0.13), (2, 0.27), (1.41, 0.33), (1, 0.22))
 HALVINGS = ((4, 0.2), (2, 0.65), (1, 0.15))
 """The same for volumes, and where a budget buys too few steps to repay five grids. From
 cosmology at 32³."""
+REFIT_STEPS, MOST_REFIT_SHARE = 100, 0.6
+"""A quantity that is read from means over the grid takes so many steps to refit on a finer one. If
+they are more than this share of the budget, there is no ladder. From the sizes of ellipses."""
 AMPLE_GAIN, SMOOTH = 2.0, 0.99
 """A ladder that multiplies the samples by less than the first is used only if its coarsest grid
 keeps the second, as a share of the inputs' variance. From the ECG, where a ladder loses."""

@@ -1,6 +1,7 @@
 """The plan for one class or vector a sample: a ladder of grids, up to the finest that pays."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from coarsefine.errors import format_shape
@@ -63,9 +64,16 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
     pace, alone = found.pace, worthwhile_stages([(last.level, 1.0)], found.pace)
     if found.continues_a_run or not found.follows_grid:
         return alone
-    steps = pace.steps(math.prod(last.level.grid), pace.batch_size)
+    steps = pace.steps(math.prod(last.level.grid), alone[0].batch_size)
+    refitting = constants.REFIT_STEPS / steps if found.pools_values else 0.0
+    if refitting > constants.MOST_REFIT_SHARE:
+        reasons.append(
+            f"No coarser grids first: the budget buys {steps:,.0f} steps, and most would go to "
+            "fitting the outputs to the last grid again."
+        )
+        return alone
     is_costly = len(found.full.grid) > 2 or (pace.budget.timed and steps < FEWEST_STEPS / 3)
-    rungs = constants.HALVINGS if is_costly else constants.LADDER
+    rungs = _ending_with(constants.HALVINGS if is_costly else constants.LADDER, refitting)
     usable = [one for one in found.candidates if one.factor >= last.factor]
 
     def nearest(factor: float) -> Candidate:
@@ -91,6 +99,13 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
     costs = ", ".join(f"{cost(stage) / cost(stages[-1]):.0%}" for stage in stages[:-1])
     reasons.append(f"Coarser grids first: a sample there costs {costs} of one on the last.")
     return [*(replace(stage, reviewed=found.can_review) for stage in stages[:-1]), stages[-1]]
+
+
+def _ending_with(rungs: Sequence[tuple[float, float]], least: float) -> list[tuple[float, float]]:
+    """Return the factors and shares with at least this share on the last rung."""
+    *coarse, (factor, share) = rungs
+    last = max(share, least)
+    return [*((one, part * (1 - last) / (1 - share)) for one, part in coarse), (factor, last)]
 
 
 def _for_fine_tuning(
