@@ -40,7 +40,7 @@ def _grid_for_structures(found: MapFingerprint) -> tuple[Candidate, str]:
 
 
 def _coarsest_keeping(found: MapFingerprint, pick: Callable[[Sequence[float]], float]) -> Candidate:
-    """Return the coarsest grid that holds the class or channel which `pick` takes on each."""
+    """Return the coarsest grid that holds all classes or channels (`min`), or any (`max`)."""
     holding = takewhile(
         lambda one: one.kept and pick(one.kept) >= constants.KEPT_WELL, found.candidates[1:]
     )
@@ -69,18 +69,13 @@ def _share_seen(found: MapFingerprint, edges: Sequence[float]) -> float:
     return (found.view or math.inf) / max(edges)
 
 
-def spacing_on(found: MapFingerprint, grid: Candidate) -> list[float]:
-    axes = zip(found.spacing, found.full.grid, grid.level.grid, strict=True)
-    return [length * fine / coarse for length, fine, coarse in axes]
-
-
 def context_on(found: MapFingerprint, grid: Candidate) -> Grid:
     """Return the cells of `grid` that the model has to see, to make out the largest structures."""
     largest, whole = _grid_of_largest(found), found.edges_on(grid)
     if largest is _coarsest_useful(found) and not found.is_restoration:  # They may be larger still.
         return whole
     length = constants.CONTEXT * max(largest.factor, grid.factor) * min(found.spacing)
-    axes = zip(whole, spacing_on(found, grid), strict=True)
+    axes = zip(whole, found.spacing_on(grid), strict=True)
     return tuple(min(edge, math.ceil(length / cell)) for edge, cell in axes)
 
 

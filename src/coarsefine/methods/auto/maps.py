@@ -12,7 +12,7 @@ from coarsefine.errors import format_shape
 from coarsefine.grids.level import Grid, Level, grid_name, scaled
 from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
-from coarsefine.methods.auto.map_grid import context_on, is_small, smallest_step, spacing_on
+from coarsefine.methods.auto.map_grid import context_on, is_small, smallest_step
 from coarsefine.planning.fingerprint import Candidate, MapFingerprint
 from coarsefine.plans import Stage
 
@@ -55,7 +55,7 @@ def _step_cells(found: MapFingerprint, share: float) -> float:
 def _window(found: MapFingerprint, grid: Candidate, cells: float) -> Grid:
     """Return the window of a step with so many cells."""
     usual, smallest = usual_level(found, grid).shape, smallest_step(found)
-    wanted = shortened(usual, cells / smallest.windows, spacing_on(found, grid), found.kept_axes)
+    wanted = shortened(usual, cells / smallest.windows, found.spacing_on(grid), found.kept_axes)
     # A deep network must see more than its padding, and a field all that its values depend on.
     edge = smallest.edge * max(1, (found.view or 0) // (2 * constants.CONTEXT))
     least = (edge,) * len(usual) if found.has_classes else context_on(found, grid)
@@ -71,25 +71,14 @@ def _stages_on(
     if not (pace.budget.timed or found.is_restoration):  # Fewer cells would buy no more steps.
         return [Stage(usual, share, pace.batch_size)]
     cells = _step_cells(found, share)
-
-    def stage_at(level: Level, share: float) -> Stage:
-        if not pace.may_change_batch or level == found.full:
-            return Stage(level, share, pace.batch_size)
-        size = (
-            max(2, round(pace.affordable(cells, math.prod(level.shape)) / found.passes))
-            * found.passes
-        )
-        if level.window is None and not found.is_patched:
-            size = min(size, max(1, pace.epoch_size // found.passes) * found.passes)
-        return Stage(level, share, size)
-
     window = _window(found, grid, cells)
     # Whole samples also show the model where their borders are, which windows do not.
     borders_count = not (found.is_patched or found.is_restoration)
     saves_little = borders_count and 4 * math.prod(window) > math.prod(usual.shape)
     if not found.takes_windows or saves_little or is_small(found, grid) or window == usual.shape:
-        return [stage_at(usual, share)]
-    stage = stage_at(replace(usual, window=window), share)
+        return [Stage(usual, share, _batch_size(found, usual, cells))]
+    level = replace(usual, window=window)
+    stage = Stage(level, share, _batch_size(found, level, cells))
     reasons.append(
         f"Batches of {stage.batch_size} windows of {format_shape(window)}: small steps learn more "
         "in the same time."
@@ -97,15 +86,34 @@ def _stages_on(
     if found.view is not None:
         return [stage]
     reasons.append("The model sees all of its input at once, so it ends on larger samples.")
-    most = pace.cells_in(share * constants.WHOLE_SHARE / constants.WHOLE_STEPS)
-    fewest = 2 * found.passes if pace.may_change_batch else pace.batch_size
-    if (each := max(4 * math.prod(window), most / fewest)) < math.prod(usual.shape):
-        larger = shortened(usual.shape, each, spacing_on(found, grid), found.kept_axes)
-        usual = replace(usual, window=_even(larger))
-    last = stage_at(usual, share * constants.WHOLE_SHARE)
-    size = min(last.batch_size, most / math.prod(usual.shape)) // found.passes * found.passes
-    last = replace(last, batch_size=max(min(fewest, last.batch_size), int(size)))
+    last = _larger_stage(found, grid, stage)
     return [replace(stage, share=share - last.share), last]
+
+
+def _batch_size(found: MapFingerprint, level: Level, cells: float) -> int:
+    """Return how many samples or windows of `level` make a step of so many cells."""
+    pace, passes = found.pace, found.passes
+    if not pace.may_change_batch or level == found.full:
+        return pace.batch_size
+    size = max(2, round(pace.affordable(cells, math.prod(level.shape)) / passes))
+    if level.window is None and not found.is_patched:
+        size = min(size, max(1, pace.epoch_size // passes))
+    return size * passes
+
+
+def _larger_stage(found: MapFingerprint, grid: Candidate, windows: Stage) -> Stage:
+    """Return the end of a stage of `windows`, on the largest samples that it can afford."""
+    pace, passes, level = found.pace, found.passes, usual_level(found, grid)
+    share = windows.share * constants.WHOLE_SHARE
+    most_cells = pace.cells_in(share / constants.WHOLE_STEPS)
+    fewest = 2 * passes if pace.may_change_batch else pace.batch_size
+    each = max(4 * math.prod(windows.level.shape), most_cells / fewest)
+    if each < math.prod(level.shape):
+        larger = shortened(level.shape, each, found.spacing_on(grid), found.kept_axes)
+        level = replace(level, window=_even(larger))
+    usual = _batch_size(found, level, _step_cells(found, windows.share))
+    size = min(usual, most_cells / math.prod(level.shape)) // passes * passes
+    return Stage(level, share, max(min(fewest, usual), int(size)))
 
 
 def _even(window: Grid) -> Grid:
@@ -130,7 +138,7 @@ def _refining_stage(found: MapFingerprint, grid: Candidate, reasons: list[str]) 
     finer = [one for one in found.candidates if one.factor < grid.factor]
     fine = [one for one in finer if 1 - min(one.kept, default=1) <= learning.error / 5][-1]
     region = scaled(alone.level.shape, alone.level.grid, fine.level.grid)
-    window = shortened(region, cells / (2 * windows), spacing_on(found, fine), found.kept_axes)
+    window = shortened(region, cells / (2 * windows), found.spacing_on(fine), found.kept_axes)
     reasons.append(
         f"A refiner at {grid_name(fine.factor)} gets the last {share:.0%}: a round trip to the "
         f"model's grid loses up to {lost:.0%}, which more training there cannot bring back."
