@@ -19,6 +19,7 @@ from coarsefine.data.samples import PART_VALUES, Samples
 from coarsefine.data.store import Store
 from coarsefine.data.structure import Columns
 from coarsefine.grids.level import Level
+from coarsefine.grids.windows import position_of
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
 
@@ -151,9 +152,7 @@ class ArraySamples(Samples):
         if math.prod(self.arrays[place].shape[1 : -len(level.grid)]) > 1:  # A mask for each class.
             return positions
         entry, moved = self.entries[place], positions.copy()
-        grid, periodic = entry.grid_at(level) or level.grid, list(self.entries[0].periodic)
-        places = np.subtract(level.grid, level.shape) + 1
-        places[periodic] = np.array(level.grid)[periodic]
+        grid = entry.grid_at(level) or level.grid
 
         def search(row: int) -> list[Array]:
             labels = self._pyramids[place].fetch(np.array([row]), grid, entry.rule_at(level))
@@ -165,9 +164,8 @@ class ArraySamples(Samples):
             if classes := self.cached(("rare", grid, row), partial(search, row)):
                 generator = np.random.default_rng(derive_seed(seed, "rare", int(numbers[index])))
                 draws, scale = generator.random(2 + len(grid)), np.divide(level.grid, grid)
-                corner = np.floor(rare_classes.corner(classes, draws, level.shape, scale))
-                corner[periodic] %= places[periodic]
-                moved[index] = (corner.clip(0, places - 1) + 0.5) / places
+                corner = rare_classes.corner(classes, draws, level.shape, scale)
+                moved[index] = position_of(level, corner, self.entries[0].periodic)
         return moved
 
     def _from_device(

@@ -79,12 +79,24 @@ def windows(level: Level, positions: NDArray[Any], periodic: Sequence[int] = ())
     window may run over the end, and go on at the start. So does one that is larger than the grid,
     which is good enough for a trial step.
     """
+    starts = (positions * _places(level, periodic)).astype(np.int64) * strides(level)
+    wraps = bool(periodic) or bool(np.less(level.grid, level.shape).any())
+    return [Region(start, level.shape, level.grid, wraps) for start in starts.tolist()]
+
+
+def position_of(level: Level, corner: NDArray[Any], periodic: Sequence[int] = ()) -> NDArray[Any]:
+    """Return the position for which `windows` gives the window that starts nearest to `corner`."""
+    places, place = _places(level, periodic), corner // strides(level)
+    place[list(periodic)] %= places[list(periodic)]
+    return np.asarray((place.clip(0, places - 1) + 0.5) / places)
+
+
+def _places(level: Level, periodic: Sequence[int]) -> NDArray[Any]:
+    """Return at how many places a window can start along each axis."""
     edges, stride = np.array(level.grid), np.array(strides(level))
     places = np.maximum(0, edges - level.shape) // stride + 1
     places[list(periodic)] = (edges // stride)[list(periodic)]
-    starts = (positions * places).astype(np.int64) * stride
-    size, wraps = level.shape, bool(periodic) or bool((edges < level.shape).any())
-    return [Region(start, size, level.grid, wraps) for start in starts.tolist()]
+    return np.asarray(places)
 
 
 def tiles(grid: Grid, size: Grid, stride: int) -> list[Region]:
