@@ -389,6 +389,20 @@ def test_padded_patches_are_cut_ahead_and_wait_only_for_a_users_loss(
     assert each_step[-1]["waits"] == waits and len(threads) > 1
 
 
+@pytest.mark.parametrize("option", ["loss", "step"])
+def test_a_tensor_that_is_left_on_the_cpu_is_named_as_the_cause(option):
+    def loss(outputs, targets):
+        return ((outputs - targets) * torch.ones(16, 16)).square().mean()
+
+    def step(model, batch):
+        return loss(model(batch[0]), batch[1])
+
+    given = {option: {"loss": loss, "step": step}[option]}
+    with pytest.raises(cf.CoarsefineError, match=r"run is on standin.*pass device='cpu'"):
+        fit(dense(outputs=1), (X, X), **given, **SGD, method="plain", device=None)
+    assert fit(dense(outputs=1), (X, X), **given, **SGD, method="plain", device="cpu").steps == 8
+
+
 def test_the_unet_stays_in_bfloat16_under_autocast():
     model, types = small_unet().to(DEVICE), []
     model.up[-1].merge.register_forward_pre_hook(lambda _, x: types.append(x[0].dtype))

@@ -151,7 +151,7 @@ class GraphedGradient:
         self._logged = replica.logged
         self._recorded_in = _setting(replica)
         # While these are held, no other tensor can get their addresses.
-        self._held = [tensor.data for tensor in tensors(replica.model).values()]
+        self._held = [tensor.data for tensor in own_tensors(_modules(replica))]
 
     def _warm_up(self) -> None:
         """Let cuDNN choose its kernels, and raise if the pass does what a graph cannot repeat."""

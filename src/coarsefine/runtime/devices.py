@@ -1,6 +1,7 @@
 """Where a model lives and where it trains, what that device can do, and copies to and from it."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -14,6 +15,8 @@ from coarsefine.errors import CoarsefineError, describe
 
 OVERLAPPED_BYTES = 2**20
 """A larger copy to a CUDA device gets a stream of its own, so that it runs beside a step."""
+MIXED_DEVICES = re.compile(r"on the same device|type \(torch\.\w+Tensor\)")
+"""What torch says of tensors on two devices. A convolution names their types instead."""
 
 
 def device_and_dtype(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -60,6 +63,22 @@ def as_current(device: torch.device) -> AbstractContextManager[Any]:
     if device.type == "cpu" or torch.accelerator.device_count() < 2:
         return nullcontext()
     return torch.accelerator.device_index(device.index)
+
+
+@contextmanager
+def explaining_mixed_devices(device: torch.device) -> Iterator[None]:
+    """Give the right remedy if a trial fails on a tensor that the user has left on the CPU."""
+    try:
+        yield
+    except CoarsefineError as error:
+        cause = error.__cause__
+        if device.type == "cpu" or cause is None or not MIXED_DEVICES.search(str(cause)):
+            raise
+        raise CoarsefineError(
+            f"The run is on {device}, but something that it uses is not: {describe(cause)}. The "
+            "model, the batches, and a loss or step that is a module are moved for you. Move any "
+            "other tensor or network there yourself, or pass device='cpu'."
+        ) from cause
 
 
 def has_float64(device: torch.device) -> bool:

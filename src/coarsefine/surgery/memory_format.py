@@ -24,7 +24,7 @@ def kernel_in_memory_format(kernel: Tensor, channels_last: bool) -> Tensor:
 
     With one input channel a kernel is contiguous in both formats, and only `to` gives it new ones.
     """
-    moved = kernel.to(memory_format=_format(kernel, channels_last))  # type: ignore[call-overload]
+    moved = kernel.to(memory_format=_format(kernel, channels_last))
     return to_memory_format(moved, channels_last)
 
 

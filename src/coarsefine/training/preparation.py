@@ -28,7 +28,12 @@ from coarsefine.data.structured import Structure, has_listed_targets
 from coarsefine.data.tiles import cut_into_tiles
 from coarsefine.errors import CoarsefineError, DifferingShapesError
 from coarsefine.executors.compiling import eager
-from coarsefine.runtime.devices import as_current, choose_device, device_and_dtype
+from coarsefine.runtime.devices import (
+    as_current,
+    choose_device,
+    device_and_dtype,
+    explaining_mixed_devices,
+)
 from coarsefine.runtime.distributed import process_group
 from coarsefine.runtime.process import process_tuned
 from coarsefine.runtime.seeds import generators_preserved, reseed
@@ -98,6 +103,7 @@ def placed(model: nn.Module, recipe: Recipe) -> Iterator[torch.device]:
         training_on(model, device),
         without_own_messages(model),
         moved_to(recipe.step or recipe.loss, device),
+        explaining_mixed_devices(device),
     ):
         yield device
 
