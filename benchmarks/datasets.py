@@ -18,28 +18,36 @@ def _simulate(path: Path, *words: str) -> None:
         raise SystemExit(status)
 
 
-def boxes(path: Path, tiny: bool) -> None:
-    _simulate(path, "cosmology", *(["--samples=20", "--edge=16"] if tiny else ["--samples=2000"]))
+def boxes(path: Path, tiny: bool, count: int, edge: int) -> None:
+    count, edge = (20, 16) if tiny else (count, edge)
+    _simulate(path, "cosmology", f"--samples={count}", f"--edge={edge}")
 
 
-def traces(path: Path, tiny: bool) -> None:
+def traces(path: Path, tiny: bool, count: int) -> None:
     if not tiny:
-        _simulate(path, "neuron", "--sampling-rate=8000")
+        _simulate(path, "neuron", f"--samples={count}", "--sampling-rate=8000")
         return
     # Simulating even one cell takes seconds, so these are noise in the simulator's layout.
     rng = np.random.default_rng(0)
     with h5py.File(path, "w") as file:
-        for split, count in SPLITS.items():
-            file[f"{split}_frames"] = rng.normal(size=(count, 400, 3)).astype(np.float32)
-            file[f"{split}_unitStar_par"] = rng.uniform(-1, 1, (count, 4)).astype(np.float32)
+        for split, size in SPLITS.items():
+            file[f"{split}_frames"] = rng.normal(size=(size, 400, 3)).astype(np.float32)
+            file[f"{split}_unitStar_par"] = rng.uniform(-1, 1, (size, 4)).astype(np.float32)
 
 
-def darcy(path: Path, tiny: bool) -> None:
-    (x_train, y_train), (x_val, y_val) = flows(32 if tiny else 128, tiny)
+def darcy(path: Path, tiny: bool, edge: int) -> None:
+    (x_train, y_train), (x_val, y_val) = flows(32 if tiny else edge, tiny)
     np.savez(path, x_train=x_train, y_train=y_train, x_val=x_val, y_val=y_val)
 
 
-SIMULATIONS = {"boxes.h5": boxes, "traces.h5": traces, "darcy.npz": darcy}
+SIMULATIONS = {
+    "boxes.h5": partial(boxes, count=2000, edge=32),
+    "boxes64.h5": partial(boxes, count=1000, edge=64),
+    "traces.h5": partial(traces, count=10_000),
+    "traces100k.h5": partial(traces, count=100_000),
+    "darcy.npz": partial(darcy, edge=128),
+    "darcy256.npz": partial(darcy, edge=256),
+}
 
 
 def _save_image(cells: np.ndarray, path: Path) -> None:

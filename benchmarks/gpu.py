@@ -1,37 +1,29 @@
-"""Both gains on one accelerator, on generated data: letters at 256², and ellipsoids at 128³.
+"""Both gains on one accelerator, on generated data: label maps of 512², and volumes of 128³.
 
-It is `coarsefine compare` with one seed, so its figures are a first look and no scoreboard rows.
-The volumes are raced with resolution="auto". Only --tiny runs without a GPU.
+It is `coarsefine compare` with one seed and no tuning, so its figures are a first look and no
+scoreboard rows. Only --tiny runs without a GPU.
 
-`make gpu` gives it 420 s. In each race, three arms have four tries and one measured trial of 4 s,
-and the two baselines up to three more, of 26 s together. That makes at most 42 trials, which train
-for 224 s. Generating the data takes about 20 s, which leaves 4 s for each trial's start and score.
-No search is widened, since a baseline that found a better setting would be measured all over again.
+In each race, three arms have one trial of 8 s, and each baseline one more, of 4 or 32 s. So both
+races together train for at most 176 s.
 """
 
+import json
+import tempfile
 from argparse import Namespace
-from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 
-import coarsefine as cf
-from benchmarks.internals import (
-    LETTERS,
-    ResNet,
-    choose_device,
-    device_name,
-    layer_sizes,
-    letters,
-)
+from benchmarks.internals import choose_device, command, device_name, letters
 from benchmarks.run_setup import MissingRequirementError, Setup
 
 KEPT = "total_gain", "method_gain", "notes"
 
 
-def images(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the demo's pictures with more contrast, each with the number of its letter."""
-    pictures, masks = letters(count, edge, seed, contrast=160)
-    return pictures, masks.flatten(1).amax(1).long() - 1
+def outlines(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the demo's pictures with more contrast. Each of their letters is a class."""
+    return letters(count, edge, seed, contrast=80)
 
 
 def volumes(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,31 +40,36 @@ def volumes(count: int, edge: int, seed: int) -> tuple[torch.Tensor, torch.Tenso
     return cells, (axes - 0.2) / 0.06
 
 
-class Scaled(ResNet):
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return super().forward((inputs - 100) / 50)
-
-
-def race(make_data, count: int, edge: int, outputs: int, seconds: float, **options) -> dict:
-    train, val = make_data(count, edge, 0), make_data(max(8, count // 8), edge, 1)
-    _, channels, *grid = train[0].shape
-    model = partial(Scaled, len(grid), channels, [outputs], **layer_sizes(grid))
-    data = cf.compare(model, train, val, methods=["auto"], seconds=seconds, seeds=1, **options).data
-    setting = {"grid": grid, "seconds": seconds, "resolution": data["setup"]["resolution"]}
-    return {**setting, **{key: data.get(key) for key in KEPT}}
+def race(make_data, count: int, edge: int, seconds: float) -> dict:
+    (x_train, y_train), (x_val, y_val) = make_data(count, edge, 0), make_data(count // 8, edge, 1)
+    options = f"--methods auto --seconds {seconds} --seeds 1 --tries [] --ladder 0.5 4 --no-expert"
+    with tempfile.TemporaryDirectory() as scratch:
+        data, out = Path(scratch) / "data.npz", Path(scratch) / "race"
+        np.savez(data, x_train=x_train, y_train=y_train, x_val=x_val, y_val=y_val)
+        if status := command(["compare", str(data), f"--out={out}", *options.split()]):
+            raise SystemExit(status)
+        found = json.loads((out / "compare.json").read_text("utf-8"))
+    metric = found["metric"]
+    return {
+        "grid": list(x_train.shape[2:]),
+        "trials": [
+            {
+                "arm": one["arm"],
+                "seconds": one["seconds"],
+                metric: (one["metrics"] or {}).get(metric),
+            }
+            for one in found["trials"]
+        ],
+        **{key: found.get(key) for key in KEPT},
+    }
 
 
 def run(setup: Setup, args: Namespace) -> dict:
     device = choose_device(None, torch.device("cpu"))
     if device.type == "cpu" and not setup.tiny:
         raise MissingRequirementError("a GPU, and torch finds none. --tiny runs on any device")
-    sizes = [(4000, 256, len(LETTERS), 4.0), (512, 128, 3, 4.0)]
-    options = {"device": device, "widening": 0, "expert": False, "ladder": [0.5, 2, 4]}
-    if setup.tiny:
-        sizes = [(32, 32, len(LETTERS), 0.1), (16, 16, 3, 0.1)]
-        options |= {"tries": [], "ladder": [2]}
-    races = []
-    for make_data, size, resolution in zip((images, volumes), sizes, ("full", "auto"), strict=True):
-        races.append(race(make_data, *size, resolution=resolution, **options))
-        print(races[-1], flush=True)
+    races = [
+        race(outlines, *setup.size((800, 512, 8), tiny=(64, 32, 0.05))),
+        race(volumes, *setup.size((400, 128, 8), tiny=(32, 16, 0.05))),
+    ]
     return {"device": device_name(device), "torch": str(torch.__version__), "races": races}

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import coarsefine as cf
-from coarsefine.cli.commands.demo import LETTERS, letters
+from coarsefine.cli.commands.demo import letters
 from coarsefine.cli.main import main as command
 from coarsefine.cli.options import ModelOptions
 from coarsefine.cli.workload import assemble
@@ -34,6 +34,7 @@ from coarsefine.data.store import Store
 from coarsefine.grids.level import coarsened
 from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import at_level
+from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.loading import load as load_data
 from coarsefine.models import build as build_model
 from coarsefine.models.cosmoflow import MLPerfCosmoFlow
@@ -91,6 +92,20 @@ def with_network(work: Loaded, is_deeper: bool, **options) -> Loaded:
     if options:
         make_model = partial(make_model, options=make_model.keywords["options"] | options)
     return replace(work, make_model=make_model)
+
+
+def with_shrunk_inputs(work: Loaded, factor: int) -> Loaded:
+    """Return the workload with smaller samples, and a network that is built for them."""
+
+    def shrunk(split):
+        inputs, targets = stacked_pair(split)
+        grid = tuple(edge // factor for edge in inputs.shape[2:])
+        rows = (torch.tensor(inputs[row : row + 1]).float() for row in range(len(inputs)))
+        return torch.cat([resample(row, grid, "mean") for row in rows]), targets
+
+    train, val = shrunk(work.data.train), shrunk(work.data.val)
+    work = with_data(work, train=train, val=val, key=None)
+    return with_network(work, is_deeper=False, grid=list(train[0].shape[2:]))
 
 
 def with_short_validation(work: Loaded) -> Loaded | None:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 import psutil
+import torch
 import yaml
 
 import coarsefine as cf
@@ -146,6 +147,8 @@ class Runs:
         if (arm := self.workload.baselines.get(job.arm)) and arm.method == "plain":
             widths = {name: x for name, x in _flags(job).items() if name == "widths"}
             work = internals.with_network(work, arm.is_deeper, **widths)
+        if factor := _flags(job).get("shrink"):
+            work = internals.with_shrunk_inputs(work, factor)
         if COMPILED in _flags(job):
             tuning = replace(tuning, compile=True)
         if job.steps:
@@ -183,6 +186,8 @@ def load(workload: Workload, setup: Setup) -> internals.Loaded:
 
 def tuning_for_steps(workload: Workload) -> cf.Tuning:
     """Timings on a shared machine should not decide how a run by steps computes."""
+    if torch.cuda.is_available():  # Its rounding is watched, and refined where it matters.
+        return cf.Tuning(threads=1, compile=False)
     has_labels = workload.metric not in ("mse", "psnr")
     mixed = has_labels and internals.cpu_has_bfloat16()
     return cf.Tuning(threads=1, compile=False, mixed_precision=mixed)

@@ -15,7 +15,9 @@ class Setting(NamedTuple):
     crop: int = 0
     """The edge of its random crops, or of its patches if the samples differ in size."""
     flags: str = ""
-    """For `timm_run.py`. Or as YAML: a method's options, `widths`, `resolution` or `slices`."""
+    """For `timm_run.py`. Or as YAML: a method's options, `widths`, `resolution`, `slices`, or
+    `shrink`, the factor by which samples are shrunk for a network whose head has a fixed size.
+    """
 
 
 class Baseline(NamedTuple):
@@ -88,7 +90,8 @@ def around(
 
 FIVE_LEVELS = "widths: [8, 16, 32, 64, 128]"
 SIX_LEVELS = "widths: [8, 16, 32, 64, 128, 128]"
-DARCY_MEAN_SQUARE = 1.970
+SEVEN_LEVELS = "widths: [8, 16, 32, 64, 128, 128, 128]"
+DARCY_MEAN_SQUARE, DARCY256_MEAN_SQUARE = 1.970, 2.172
 """That of the validation targets, which turns a relative error into an MSE."""
 
 WORKLOADS = {
@@ -173,14 +176,7 @@ WORKLOADS = {
         first_seconds=15,
         baselines={
             "adamw": Baseline(
-                [
-                    *around(
-                        [1e-3, 3e-3, 9e-3], {4: 700, 8: 380, 2: 1200, 16: 200}, flags=SIX_LEVELS
-                    ),
-                    Setting(1e-3, 8, 380, flags=SIX_LEVELS),
-                ],
-                first_multiple=3,
-                last_multiple=10.2,
+                around([1e-3, 3e-3, 9e-3], {8: 1500, 4: 2800, 16: 790}, flags=SIX_LEVELS),
             ),
             "same-optimizer": Baseline(
                 [
@@ -192,10 +188,40 @@ WORKLOADS = {
             ),
             "expert": Baseline(
                 [
-                    *around([5e-3, 1e-2, 2e-2], {16: 450, 8: 650, 32: 270}),
+                    *around([5e-3, 1e-2, 2e-2], {16: 450, 8: 650, 32: 270, 64: 150}),
                     Setting(1e-2, 8, 450, flags=f"resolution: 2, {FIVE_LEVELS}"),
                 ],
                 resolution=4,
+            ),
+        },
+        target_arm="same-optimizer",
+    ),
+    "darcy256": Workload(
+        "Darcy flow, 256×256",
+        "darcy256.npz",
+        "mse",
+        target=round(0.03**2 * DARCY256_MEAN_SQUARE, 6),
+        doublings=0,
+        first_seconds=22.5,
+        baselines={
+            "adamw": Baseline(
+                around(
+                    [1e-3, 3e-3, 9e-3], {8: 1300, 4: 2500, 16: 660, 32: 335}, flags=SEVEN_LEVELS
+                ),
+                last_multiple=2.3,
+            ),
+            "same-optimizer": Baseline(
+                [
+                    *around([2.5e-3, 5e-3, 1e-2], {8: 540, 4: 1000, 16: 280}, flags=SEVEN_LEVELS),
+                    Setting(5e-3, 8, 570, flags=SIX_LEVELS),
+                ]
+            ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {32: 270, 16: 450, 64: 150}),
+                    Setting(1e-2, 8, 450, flags=f"resolution: 4, {FIVE_LEVELS}"),
+                ],
+                resolution=8,
             ),
         },
         target_arm="same-optimizer",
@@ -297,12 +323,14 @@ WORKLOADS = {
         "Imagenette, 224 px, with MONAI's ResNet-10",
         "imagenette224",
         "accuracy",
-        target=None,
+        target=0.86,
         doublings=3,
         first_seconds=200,
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 320, 16: 620, 64: 165}), 8),
-            "same-optimizer": Baseline(around([5e-3, 1e-2, 2e-2], {32: 310, 16: 580, 64: 160}), 8),
+            "same-optimizer": Baseline(
+                around([5e-3, 1e-2, 2e-2, 4e-2], {32: 310, 16: 580, 64: 160}), 8
+            ),
         },
         options={"model": "benchmarks.networks:monai_resnet"},
         product_options={"resolution": "auto"},
@@ -354,8 +382,34 @@ WORKLOADS = {
             "same-optimizer": Baseline(
                 around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105, 4: 700})
             ),
+            "expert": Baseline(
+                around([2.5e-3, 5e-3, 1e-2], {32: 750, 16: 1300, 64: 400}, flags="shrink: 2")
+            ),
         },
         options={"model": "cosmoflow", "loss": "mse"},
+    ),
+    "cosmology64": Workload(
+        "Simulated cosmology, 64³",
+        "boxes64.h5",
+        "mse",
+        target=0.13,
+        doublings=0,
+        first_seconds=120,
+        baselines={
+            # After ten minutes, a quarter of these steps, every try is on a plateau near 0.19.
+            "adamw": Baseline(
+                around([3e-4, 1e-3, 3e-3], {32: 400, 16: 800, 64: 200}), last_multiple=1.5
+            ),
+            "same-optimizer": Baseline(
+                around([1.25e-3, 2.5e-3, 5e-3, 1e-2], {16: 200, 8: 390, 32: 100})
+            ),
+            "expert": Baseline(
+                around([2.5e-3, 5e-3, 1e-2], {16: 480, 8: 880, 32: 250}, flags="shrink: 2"),
+                last_multiple=1,
+            ),
+        },
+        options={"model": "cosmoflow"},
+        target_arm="same-optimizer",
     ),
     "denoise": Workload(
         "Denoising photos",
@@ -465,6 +519,9 @@ WORKLOADS = {
                 around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220}), 3.5
             ),
             "same-optimizer": Baseline(around([1e-3, 2e-3, 5e-3], {64: 250, 128: 150, 256: 85}), 2),
+            "expert": Baseline(
+                around([1e-3, 2e-3, 4e-3], {128: 520, 64: 850, 256: 290}, flags="shrink: 2")
+            ),
         },
         options={"model": "neuron-inverter", "loss": "mse"},
     ),

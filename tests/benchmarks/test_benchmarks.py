@@ -269,7 +269,6 @@ def test_agreement(tiny):
 def test_gpu(tiny):
     races = tiny("gpu")["races"]
     assert [race["grid"] for race in races] == [[32, 32], [16, 16, 16]]
-    assert [race["resolution"] for race in races] == ["full", "auto"]
     assert all(race["total_gain"]["auto"]["over"] == "plain-adamw" for race in races)
 
 
