@@ -29,6 +29,11 @@ def with_one_norm(norm=nn.BatchNorm1d):
     return nn.Sequential(*bottom, norm(32), *top, last)
 
 
+def with_wide_head():
+    *body, _, flatten, _ = pooled()
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(32), flatten, nn.Linear(6 * 32**2, 2))
+
+
 def trained_without_norm():
     fit(model := unnormalised(), DATA, steps=40, lr=0.02, method="plain", evaluations=1)
     return model
@@ -62,6 +67,7 @@ def chosen(model, folder, **options):
         (unnormalised, {}, "muon", 4e-3, "no normalisation"),
         (with_one_norm, {}, "muon", 1e-3, "few normalisation"),
         (partial(with_one_norm, nn.LayerNorm), {}, "muon", 4e-3, "few normalisation"),
+        (with_wide_head, {}, "muon", 4e-3, "6,144 inputs"),
         (pooled, {"lr": 0.5}, "adamw", 0.5, "you set lr"),
         (pooled, {"weight_decay": 0}, "adamw", 1e-3, "you set weight_decay"),
         (pooled, {"scheduler": constant_rate}, "adamw", 1e-3, "you set scheduler"),

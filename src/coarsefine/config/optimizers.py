@@ -24,6 +24,8 @@ class OptimizerInfo:
         few_norms_lr: The default rate for a model with few normalisation layers or none, whose
             activations grow with its weights.
         few_batch_norms_lr: The default rate if one of those few is a batch norm.
+        wide_head_lr: The default rate for a model with a linear layer of very many inputs, whose
+            outputs a step changes in proportion.
     """
 
     import_path: str
@@ -36,6 +38,7 @@ class OptimizerInfo:
     wants_large_batches: bool = False
     few_norms_lr: float | None = None
     few_batch_norms_lr: float | None = None
+    wide_head_lr: float | None = None
 
 
 OPTIMIZERS = {
@@ -58,6 +61,7 @@ OPTIMIZERS = {
         # In Neuron Inverter, whose one batch norm follows a ReLU, the usual rate kills features and
         # leaves over ten times the error.
         few_batch_norms_lr=1e-3,
+        wide_head_lr=4e-3,
     ),
 }
 """Each key is the class's name in lower case, since a comparison identifies it by that name."""

@@ -18,6 +18,8 @@ LEAST_ORDINARY = 0.5
 """Muon is chosen only if this share of the weights is in convolutions and linear layers."""
 FEW_NORMS = 1 / 6
 """A model has few normalisation layers if under this share of its layers have one."""
+WIDE_HEAD = 4096
+"""A linear layer with more inputs takes flattened maps. From cosmology, and tried on Imagenette."""
 PRETRAINED_LR = 2e-4
 """For a pretrained model that has no batch norm to absorb a change of scale."""
 
@@ -80,4 +82,7 @@ def _learning_rate(model: nn.Module, problem: Problem, optimizer: str) -> tuple[
     if lower is not None and (share := normalised_share(model)) < FEW_NORMS:
         how_many = "few" if share else "no"
         return lower, f"lower than usual since the model has {how_many} normalisation layers"
+    widest = max((m.in_features for m in model.modules() if isinstance(m, nn.Linear)), default=0)
+    if info.wide_head_lr is not None and widest > WIDE_HEAD:
+        return info.wide_head_lr, f"lower than usual since a linear layer has {widest:,} inputs"
     return info.lr, "the usual one for this optimizer"
