@@ -398,7 +398,7 @@ WORKLOADS = {
         baselines={
             # After ten minutes, a quarter of these steps, every try is on a plateau near 0.19.
             "adamw": Baseline(
-                around([3e-4, 1e-3, 3e-3], {32: 400, 16: 800, 64: 200}), last_multiple=1.5
+                around([3e-4, 1e-3, 3e-3], {32: 400, 16: 800, 64: 200}), last_multiple=1
             ),
             "same-optimizer": Baseline(
                 around([1.25e-3, 2.5e-3, 5e-3, 1e-2], {16: 200, 8: 390, 32: 100})

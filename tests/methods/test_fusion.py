@@ -186,3 +186,13 @@ def test_bad_options_are_refused_before_training(make, message):
     with pytest.raises(cf.CoarsefineError, match=message):
         fit(model, DATA, method=make(), steps=10)
     assert_same(weights(model), weights(small()))
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize(("method", "of_cost", "least"), [(cf.MRMF, 0.6, 0.15), (cf.MRT, 0.7, 0.2)])
+def test_full_resolution_gets_a_share_of_the_cost_and_enough_steps(dims, method, of_cost, least):
+    data = bright_or_dark(8, [(4096,), (64, 64), (32, 32, 32)][dims - 1])
+    plan = cf.plan(pooled(dims), data, steps=1000, method=method(factors=[4]), device="cpu")
+    coarse = 4**-dims * of_cost / (1 - of_cost)
+    due = max(least, coarse / (1 + coarse))
+    assert plan["stages"][-1]["stage"]["share"] == pytest.approx(due, abs=0.01)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import assert_same, bright_or_dark, fit, flat
+from helpers import assert_same, bright_or_dark, events, fit, flat
 from torch import nn
 
 import coarsefine as cf
@@ -133,3 +133,20 @@ def test_an_optimizer_whose_steps_make_objects_is_refused_before_training(tmp_pa
     with pytest.raises(cf.CoarsefineError, match=r"optimizer cannot go .* Tally"):
         fit(flat(), DATA, steps=2, optimizer=lambda p: Tallying(p, 0.1), out=tmp_path / "r")
     assert not (tmp_path / "r").exists()
+
+
+class Viewing(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x).view(len(x), -1))
+
+
+def test_a_run_goes_on_if_its_model_fails_in_the_stored_memory_format(tmp_path):
+    def make():
+        return Viewing(nn.Conv2d(1, 4, 3, padding=1), nn.Linear(4 * 32**2, 2))
+
+    interrupt(make, tmp_path, steps=16, method="plain")
+    stored = torch.load(tmp_path / "checkpoint.pt")
+    stored["executor"]["channels_last"] = True
+    torch.save(stored, tmp_path / "checkpoint.pt")
+    assert fit(make(), DATA, DATA, out=tmp_path, resume=True).steps == 16
+    assert events(tmp_path, "resume")[0]["step"] > 0

@@ -343,6 +343,14 @@ def test_a_step_is_priced_without_the_launches_that_its_graphs_will_save(monkeyp
     assert 5 * fixed_cost(pooled()) < fixed_cost(hooked) < fixed_cost(pooled(), graphs=False)
 
 
+def test_a_run_goes_on_if_nothing_can_be_recorded_while_it_is_planned(monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("no room for a graph")
+
+    monkeypatch.setattr("coarsefine.executors.graphs.captured", refuse)
+    assert started(pooled(), (X, Y), seconds=60)["fingerprint"]["pace"]["fixed"] > 0
+
+
 def test_a_level_is_left_out_if_gathering_its_samples_takes_most_of_a_step(monkeypatch):
     def grids(gathering):
         monkeypatch.setattr(StepTimer, "making_seconds", lambda *_: gathering)

@@ -5,7 +5,7 @@ A small level does so little work that launching its kernels one by one takes mo
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from coarsefine.runtime.devices import forbidding_waits, has_graphs
 from coarsefine.runtime.seeds import generator_states, generators_preserved
 from coarsefine.runtime.torch_compat import has_hooks, own_tensors, tensors_in
 from coarsefine.surgery.extra_state import extra_states
+from coarsefine.surgery.messages import shared_norms
 from coarsefine.tasks.problem import Problem
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ GRAPHED_STEPS, GRAPHED_SECONDS = 100, 0.5
 def wants_graphs(replica: Replica, problem: Problem, stage: Stage) -> bool:
     """Return whether a stage's steps allow graphs, and are enough to repay them."""
     budget = problem.config.budget
-    if stage.pipeline or not has_graphs(replica.device):
+    if replica.is_pipelined or not has_graphs(replica.device):
         return False
     if needs_closure(replica.optimizer) or replica.updater.scales_loss:
         return False
@@ -43,8 +44,11 @@ def wants_graphs(replica: Replica, problem: Problem, stage: Stage) -> bool:
     return stage.share * steps >= GRAPHED_STEPS
 
 
-def may_record_passes(replica: Replica) -> bool:
-    """Nothing could tell whether a loss that is a plain function has state of its own."""
+def may_record_passes(replica: Replica, stage: Stage, ranks: int) -> bool:
+    """Return whether a stage's gradient is one pass that a rank can record by itself."""
+    if stage.coarser or stage.refines or (ranks > 1 and shared_norms(replica.model)):
+        return False
+    # Nothing could tell whether a plain function depends on more than its arguments.
     objective = replica.objective
     is_known = objective.takes_logits or isinstance(objective.users_loss, nn.Module | None)
     return is_known or bool(replica.tuning.graphs)
@@ -81,27 +85,34 @@ def captured(work: Callable[[], T], device: torch.device, stream: Any) -> tuple[
 
 
 def recorded(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """Return a function that replays `work`, which is done once first."""
+    """Return a function that replays `work`, or else `work` itself. It is done once first."""
     stream = torch.get_device_module(device).Stream()
-    with on_side_stream(device, stream):
+    with _unless_recording_fails(), on_side_stream(device, stream):
         work()
-        graph, _ = captured(work, device, stream)
-    return cast(Callable[[], object], graph.replay)
+        work = captured(work, device, stream)[0].replay
+    return work
 
 
 @contextmanager
-def replaying(replica: Replica, term: Term) -> Iterator[None]:
-    """Let the replica replay passes like `term` if they can be recorded, unchecked, for timing."""
-    try:
+def replaying(replica: Replica, term: Term) -> Iterator[bool]:
+    """Let the replica replay passes like `term`, unchecked, for timing. Yield whether it does."""
+    with _unless_recording_fails():
         replica.graphed = GraphedGradient(replica, term)
-    except DeviceLostError:
-        raise
-    except Exception:  # Training will fail to record it too, and say why.
-        pass
     try:
-        yield
+        yield replica.graphed is not None
     finally:
         replica.graphed = None
+
+
+@contextmanager
+def _unless_recording_fails() -> Iterator[None]:
+    """Go on without the graph. Training will fail to record it too, and say why."""
+    try:
+        yield
+    except DeviceLostError:
+        raise
+    except Exception:
+        return
 
 
 class GraphedGradient:
@@ -156,6 +167,8 @@ class GraphedGradient:
     def _warm_up(self) -> None:
         """Let cuDNN choose its kernels, and raise if the pass does what a graph cannot repeat."""
         replica = self._replica
+        if any(has_hooks(one) for one in replica.model.modules()):
+            raise ValueError("the model has hooks, which a graph would not call")
         with replica.trial_step():
             for _ in range(WARM_UPS):
                 self._pass()
@@ -164,8 +177,6 @@ class GraphedGradient:
                 self._pass()
             if _python_state(replica) != before or extra_states(replica.model):
                 raise ValueError("a pass changes Python's state, or draws from its generators")
-            if any(has_hooks(one) for one in replica.model.modules()):
-                raise ValueError("the model has hooks, which a graph would not call")
 
     def _pass(self) -> Tensor:
         """Compute on a copy of the recorded term, since a model may change its inputs in place."""

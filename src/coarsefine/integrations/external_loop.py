@@ -130,6 +130,7 @@ class ExternalLoop:
             data_parallel=False,
             mixed_precision=False,
             resident=False,
+            graphs=False,
         )
         device = device_and_dtype(model)[0]
         config = TrainConfig.of(recipe, steps=steps, device=device, tuning=tuning)

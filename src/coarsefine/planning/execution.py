@@ -14,6 +14,7 @@ from coarsefine.optim.updater import needs_closure
 from coarsefine.planning.kernel_checks import faulty_convolutions
 from coarsefine.planning.probe import Probe
 from coarsefine.plans import Plan, Stage
+from coarsefine.runtime.devices import is_out_of_memory
 from coarsefine.surgery.convolutions import Convolution
 from coarsefine.surgery.memory_format import crashes_channels_last
 from coarsefine.surgery.norms import tracking_norms
@@ -116,6 +117,21 @@ def _refusal(setting: str, wrong: Convolution) -> str:
 def _fault(wrong: Convolution) -> str:
     kernel, grid = format_shape(wrong.weight_shape), format_shape(wrong.input_shape[2:])
     return f"torch can give wrong results for a kernel of {kernel} on a grid of {grid}"
+
+
+def check_stored_layout(replica: Replica, probe: Probe, level: Level) -> None:
+    """Give up the channels-last format of a checkpoint if a pass fails in it.
+
+    Release 0.1.0 could store it for a model on which it had no effect, and which calls `view`.
+    """
+    if replica.channels_last:
+        try:
+            with replica.trial_step(level, no_grad=True):
+                replica.forward(probe.trial_at(level), level)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            replica.set_channels_last(False)
 
 
 def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:

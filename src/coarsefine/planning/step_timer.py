@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from coarsefine.data.batch import Batch
 from coarsefine.errors import CoarsefineError, describe, format_shape
 from coarsefine.estimators.one_level import example_term
+from coarsefine.executors.fast_path import DeviceLostError
 from coarsefine.executors.graphs import may_record_passes, recorded, replaying, wants_graphs
 from coarsefine.executors.replica import Replica, Term
 from coarsefine.grids.level import Level
@@ -28,7 +29,7 @@ WHOLE_PASS_SHARE = 0.02
 CUT_SAMPLES, GATHERED_SAMPLES, MADE_VALUES = 32, 256, 2**24
 """The making of a batch is timed on up to so many windows, or so many whole samples, which are far
 quicker to make. Together they have up to about so many values."""
-LAUNCH_BOUND = 0.1
+LAUNCH_BOUND = 0.05
 """On a GPU, a pass of under so many seconds may be mostly launches, which a graph saves."""
 
 
@@ -51,7 +52,9 @@ class StepTimer:
             : min(2, batch_size // problem.config.accumulate // self._group.size)
         ]
         """Enough samples to find out whether a step works."""
-        self._has_graphs = wants_graphs(replica, problem, Stage(Level(stored.grid), 1, batch_size))
+        whole_run = Stage(Level(stored.grid), 1, batch_size)
+        self._has_graphs = wants_graphs(replica, problem, whole_run)
+        self._replays = self._has_graphs and may_record_passes(replica, whole_run, self._group.size)
         self.seconds: dict[Level, float] = {}
         self._making: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
@@ -139,14 +142,22 @@ class StepTimer:
         return self.seconds[level]
 
     def stage_seconds(self, stage: Stage, passes: int = 1) -> float:
-        """Return the seconds of a stage's step, with its own batch size and trained layers."""
+        """Return the seconds of a stage's step, with its own batch size and trained layers.
+
+        One pass shows that the step works, and is not replayed.
+        """
         size, stored = stage.batch_size, self._stored
+        replays = passes > 1 and wants_graphs(self._replica, self._problem, stage)
+        replays = replays and may_record_passes(self._replica, stage, self._group.size)
         check_batch_size(self._problem, size)
         if stage.level.window is None:
             stored = self._problem.train.peek(self._group.largest_shard(size))
         self._replica.set_step(size, self._group.size, stage.trained_tensors)
         try:
-            return self._seconds_of(stored, stage.level, passes, size)
+            term = example_term(self._problem, stored, stage.level, self._group.largest_shard(size))
+            return self._timed(term, passes, replays)
+        except DeviceLostError:
+            raise
         except Exception as error:
             raise CoarsefineError(
                 f"A step of {size} samples fails at {format_shape(stage.level.shape)}: "
@@ -217,13 +228,11 @@ class StepTimer:
         count = max(FEWEST_TIMED, int(allowed / per_sample))
         return count if count < whole / 2 else whole
 
-    def _seconds_of(
-        self, stored: Batch, level: Level, passes: int, batch_size: int | None = None
-    ) -> float:
-        windows = self._group.largest_shard(batch_size or self._batch_size)
+    def _seconds_of(self, stored: Batch, level: Level, passes: int) -> float:
+        windows = self._group.largest_shard(self._batch_size)
         return self._timed(example_term(self._problem, stored, level, windows), passes)
 
-    def _timed(self, term: Term, passes: int) -> float:
+    def _timed(self, term: Term, passes: int, may_replay: bool = True) -> float:
         replica = self._replica
         allowed = self._budget.amount * TIMING_SHARE if self._budget.timed else math.inf
         with replica.trial_step(term.level):
@@ -234,7 +243,7 @@ class StepTimer:
                 return times[0]
             while len(times) < passes and (len(times) == 1 or sum(times) <= allowed):
                 times.append(replica.time_gradient([term]))
-            if self._has_graphs and may_record_passes(replica) and min(times) < LAUNCH_BOUND:
-                with replaying(replica, term):
-                    times += [replica.time_gradient([term]) for _ in range(3)]
+            if self._replays and may_replay and min(times) < LAUNCH_BOUND:
+                with replaying(replica, term) as self._replays:
+                    times += [replica.time_gradient([term]) for _ in range(2)]
         return min(times)

@@ -23,7 +23,7 @@ from coarsefine.planning.batch_size import (
     resumed_batch_sizes,
     usual_batch_size,
 )
-from coarsefine.planning.execution import adopt_settings
+from coarsefine.planning.execution import adopt_settings, check_stored_layout
 from coarsefine.planning.planner import Planner
 from coarsefine.planning.pretraining import decide_pretrained
 from coarsefine.planning.probe import Probe
@@ -100,6 +100,7 @@ class Setup:
         probe = self._accept(schedule)
         state = self._state(Clock(self.problem.device), log)
         state.load_state_dict(checkpoint)
+        check_stored_layout(self.replica, probe, schedule.plan.final.level)
         log.emit(
             "resume",
             seconds=checkpoint["seconds"],

@@ -54,11 +54,8 @@ class FastPaths:
             state.compiled = self._attempt(compiled, stage, term, bool(state.compiled or asked))
             if state.compiled:
                 return compiled.enabled()
-        if (
-            wants_graphs(replica, self._problem, stage)
-            and not stage.coarser
-            and may_record_passes(replica)
-        ):
+        is_wanted = wants_graphs(replica, self._problem, stage)
+        if is_wanted and may_record_passes(replica, stage, group.size):
             term = self._term(stage, group)
             graph = CudaGraph(replica, term)
             if self._attempt(graph, stage, term, bool(replica.tuning.graphs), to_full=False):

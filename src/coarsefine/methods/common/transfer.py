@@ -22,6 +22,8 @@ RESTART_LR_FACTOR = 0.4
 FULL_COST, RESTARTED_COST = 0.6, 0.7
 """By default full resolution gets this share of the run's cost, or the second if its top has yet to
 be fitted. So it gets more of the steps where coarse ones save little, as on signals."""
+FULL_STEPS, RESTARTED_STEPS = 0.15, 0.2
+"""Under a budget of steps or epochs, it gets at least these shares of them."""
 COARSEST_STEPS = 0.18
 """The share of the coarse steps that the levels below half resolution get."""
 MAX_HANDOVERS = 24
@@ -76,9 +78,7 @@ class TransferOptions:
         """Return each level's stage, coarsest first. `restarts` lowers later learning rates."""
         found = self._levels(probe)
         count = len(found)
-        shares = self.shares or _default_shares(
-            probe, found, RESTARTED_COST if restarts else FULL_COST
-        )
+        shares = self.shares or _default_shares(probe, found, restarts)
         sizes = [probe.batch_size] * count
         if self.batch_sizes:
             sizes = [size * probe.accumulate for size in self.batch_sizes]
@@ -146,16 +146,19 @@ def _halvings(count: int) -> tuple[float, ...]:
     return tuple(2.0**power for power in range(count, -1, -1))
 
 
-def _default_shares(probe: Probe, found: list[Level], full_cost: float) -> list[float]:
-    """Return the levels' parts of the budget, in any scale. Only a timed one has timed costs."""
+def _default_shares(probe: Probe, found: list[Level], restarts: bool) -> list[float]:
+    """Return the levels' parts of the budget, in any scale."""
     *coarse, full = found
     if not coarse:
         return [1.0]
+    of_cost, of_steps = (RESTARTED_COST, RESTARTED_STEPS) if restarts else (FULL_COST, FULL_STEPS)
     steps = [COARSEST_STEPS / (len(coarse) - 1) for _ in coarse[1:]] + [1 - COARSEST_STEPS]
-    costs = [
-        probe.cost(level) if probe.budget.timed else probe.work(level) / probe.work(full)
-        for level in coarse
-    ]
-    spent = [share * cost for share, cost in zip(steps, costs, strict=True)]
-    at_full = sum(spent) * full_cost / (1 - full_cost)
-    return [*(spent if probe.budget.timed else steps), at_full]
+    if probe.budget.timed:
+        times = [share * probe.cost(level) for share, level in zip(steps, coarse, strict=True)]
+        return [*times, sum(times) * _odds(of_cost)]
+    work = sum(share * probe.work(level) for share, level in zip(steps, coarse, strict=True))
+    return [*steps, max(work / probe.work(full) * _odds(of_cost), sum(steps) * _odds(of_steps))]
+
+
+def _odds(share: float) -> float:
+    return share / (1 - share)
