@@ -39,8 +39,8 @@ from coarsefine.tasks.problem import Problem
 from coarsefine.training.preparation import prepared
 from coarsefine.training.resolution import resolution_of
 
-LASTING = ("cache_dir", "cache_limit_gb", "cache_key")
-"""The settings of the cache between runs, on which no trial's time depends."""
+UNUSED = ("cache_dir", "cache_limit_gb", "cache_key", "cudnn_benchmark")
+"""The settings on which no trial's time depends: the cache between runs, and cuDNN's search."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def _prepare(workload: Workload, options: CompareOptions) -> tuple[Workload, Stu
             "processor": processor(problem.device),
             "jobs": options.jobs,
             "ranks": problem.group.size,
-            **{name: value for name, value in asdict(tuning).items() if name not in LASTING},
+            **{name: value for name, value in asdict(tuning).items() if name not in UNUSED},
         }
         usual, resolutions, factors = {}, {}, set()
         for name, method in methods.items():
