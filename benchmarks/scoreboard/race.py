@@ -8,7 +8,7 @@ from dataclasses import replace
 from benchmarks.internals import TUNING_SEED, Bounds, search, time_to_reach
 from benchmarks.records import MissingRunError
 from benchmarks.run_setup import SEEDS
-from benchmarks.scoreboard.runs import COMPILED, Job, Runs
+from benchmarks.scoreboard.runs import COMPILED, Job, Result, Runs
 from benchmarks.scoreboard.workloads import TINY_SECONDS, Baseline, Setting
 
 RATIO, MOST_RUNGS = 1.5, 3
@@ -108,8 +108,15 @@ class Race:
 
     def final_grids(self) -> list[str]:
         """Return the grids at which the product's runs ended."""
+        return sorted({one.grid for one in self._of_product()})
+
+    def commits(self) -> list[str]:
+        """Return the commits with which the product was timed."""
+        return sorted({one.commit for one in self._of_product()})
+
+    def _of_product(self) -> list[Result]:
         stored = self.runs.stored().items()
-        return sorted({one.grid for job, one in stored if job.arm == "product" and not job.flags})
+        return [one for job, one in stored if job.arm == "product" and not job.flags]
 
     def _priced(self, steps: Bounds, timing: Job) -> Bounds:
         timed = self.runs.result(timing)

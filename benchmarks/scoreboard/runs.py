@@ -59,6 +59,8 @@ class Result:
     """The one at which the run ended."""
     loss: float = math.nan
     """On the held-out samples."""
+    commit: str = ""
+    """Of a timed run: the last that had changed the package."""
 
     @property
     def seconds(self) -> float:
@@ -176,12 +178,21 @@ class Runs:
             stage_seconds=round(in_stages, 2),
             other_seconds=round(run.seconds - in_stages, 2),
             processor=internals.cpu_name(),
+            commit=last_commit(),
         )
 
 
 def load(workload: Workload, setup: Setup) -> internals.Loaded:
     read = detection.blood if workload.data == "blood" else internals.load_workload
     return read(setup.dataset(workload.data), **workload.options)
+
+
+def last_commit() -> str:
+    """Return the last commit that changed the package's source, or nothing outside a clone."""
+    command = "git", "log", "-1", "--format=%h", "--", "src"
+    return subprocess.run(
+        command, cwd=PACKAGE.parent, capture_output=True, text=True
+    ).stdout.strip()
 
 
 def tuning_for_steps(workload: Workload) -> cf.Tuning:

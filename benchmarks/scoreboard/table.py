@@ -43,6 +43,7 @@ def figures(race: Race) -> dict:
                 found[gain] = over_seeds([race.gain(baseline, seed) for seed in seeds])
     if "method_gain" in found:
         found["method_baseline"], found["grids"] = same, race.final_grids()
+        found["commits"] = race.commits()
     if "method_gain" in found and "expert" in workload.baselines:
         with suppress(MissingRunError):
             found["expert_gain"] = over_seeds(
@@ -64,10 +65,14 @@ def markdown(found: dict) -> str:
         times = [bounds_text(row[arm]["seconds"]["median"], 0) + " s" for arm in arms]
         gains = [with_seeds(row[gain]) if gain in row else "not measured" for gain in GAINS]
         target, grids = f"{row['metric']} {row['target']:g}", "; ".join(row["grids"])
-        rows.append([row["title"], target, *times, grids, *gains])
+        rows.append([row["title"], target, *times, grids, *gains, ", ".join(row["commits"])])
     header = ["Workload", "Target", "Full resolution", "coarsefine", "Its last grid"]
     header += [label.capitalize() for label in GAINS.values()]
-    lines = [markdown_table(header, rows)]
+    lines = [markdown_table([*header, "Commit"], rows), ""]
+    for gain, label in GAINS.items():
+        if medians := [row[gain]["median"] for row in _measured(found) if gain in row]:
+            mean = bounds_text(geometric_mean(medians), 1)
+            lines.append(f"Geometric mean, {label}, over {len(medians)} rows: {mean}×")
     missing = [n for n, row in found.items() if "method_gain" not in row and "losses" not in row]
     if missing:
         lines.append(f"\nNot yet measured: {', '.join(missing)}.")
@@ -107,6 +112,12 @@ def plot(found: dict) -> bytes:
         axes.set_xlabel("speed-up to the target\n(a dot for each seed with more than a bound)")
         figure.legend(loc="outside upper center", ncols=3)
         return png(figure)
+
+
+def geometric_mean(gains: list[tuple[float, float]]) -> tuple[float, float]:
+    """Return the bounds on the mean of gains, each of which has a lower and an upper bound."""
+    low, high = (math.prod(side) ** (1 / len(gains)) for side in zip(*gains, strict=True))
+    return low, high
 
 
 def _measured(found: dict) -> list[dict]:

@@ -394,7 +394,7 @@ WORKLOADS = {
         "mse",
         target=0.13,
         doublings=0,
-        first_seconds=120,
+        first_seconds=100,
         baselines={
             # After ten minutes, a quarter of these steps, every try is on a plateau near 0.19.
             "adamw": Baseline(
@@ -437,11 +437,11 @@ WORKLOADS = {
         "flowers",
         "accuracy",
         target=None,
-        doublings=3,
-        first_seconds=90,
+        doublings=1,
+        first_seconds=150,
         baselines={
             "adamw": Baseline(
-                around([3e-4, 1e-3, 3e-3], {16: 35, 8: 65, 32: 18}), 4, last_multiple=8
+                around([4e-4, 1e-3, 2.5e-3], {16: 135, 8: 260, 32: 68, 64: 34}), last_multiple=2.3
             )
         },
         optimizer="adamw",

@@ -65,6 +65,11 @@ def test_bounds_are_printed_as_bounds_and_rounded_outwards():
     assert table.with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
 
 
+def test_a_geometric_mean_with_a_bound_is_a_bound():
+    assert table.geometric_mean([(2, 2), (8, 8)]) == (4, 4)
+    assert table.geometric_mean([(2, 2), (8, math.inf)]) == (4, math.inf)
+
+
 def test_an_arm_with_a_method_is_tuned_over_its_options_and_priced_by_a_whole_schedule(
     tmp_path, monkeypatch
 ):
