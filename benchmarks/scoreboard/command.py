@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--timm", type=Path, help="a clone of timm, whose .venv has torchvision and coarsefine"
     )
-    parser.add_argument("--plot", type=Path, help="write the README's plot to this file")
+    parser.add_argument("--plot", type=Path, help="write the manual's plot to this file")
 
 
 def add_race_arguments(parser: ArgumentParser, workloads: Collection[str]) -> None:

@@ -92,7 +92,10 @@ def test_the_stored_runs_give_the_published_gains(say, tmp_path):
     assert len(gains) > len(WORKLOADS) and plot.read_bytes().startswith(b"\x89PNG")
     assert all(gain in MANUAL for gain in gains)
     repeated = [line for line in readme.splitlines() if "×**" in line]
-    assert len(repeated) > 3 and all(line in MANUAL for line in repeated)
+    assert len(repeated) > 3
+    for line in repeated:
+        (row,) = (one for one in scoreboard.splitlines() if one.startswith(line.split(" |")[0]))
+        assert re.findall(r"\*\*.*?\*\*", line) == re.findall(r"\*\*.*?\*\*", row)
     gains = re.findall(r"\| (?:mrmf|mge) (.*)", papers)
     assert len(gains) == 4 and all(gain in MANUAL for gain in gains)
     curves = re.findall(r"\S+ in \d+ s \(.*?\)", say("budgets", "--table"))
