@@ -55,6 +55,7 @@ class StepTimer:
         whole_run = Stage(Level(stored.grid), 1, batch_size)
         self._has_graphs = wants_graphs(replica, problem, whole_run)
         self._replays = self._has_graphs and may_record_passes(replica, whole_run, self._group.size)
+        self._has_replayed = False
         self.seconds: dict[Level, float] = {}
         self._making: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
@@ -244,6 +245,8 @@ class StepTimer:
             while len(times) < passes and (len(times) == 1 or sum(times) <= allowed):
                 times.append(replica.time_gradient([term]))
             if self._replays and may_replay and min(times) < LAUNCH_BOUND:
-                with replaying(replica, term) as self._replays:
+                with replaying(replica, term) as is_replayed:
+                    # After one success, a failure is of that batch alone, as for lack of memory.
+                    self._replays = self._has_replayed = self._has_replayed or is_replayed
                     times += [replica.time_gradient([term]) for _ in range(2)]
         return min(times)
