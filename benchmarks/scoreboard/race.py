@@ -89,7 +89,7 @@ class Race:
         steps = self.steps_to_target(arm, seed)
         timing = Job.of(arm, seed, self.best_setting(arm), seconds=self._timing_seconds)
         eager = self._priced(steps, timing)
-        if arm not in ("adamw", "same-optimizer") or eager.low < LONG_RUN:
+        if arm not in ("adamw", "same-optimizer") or (eager.low or eager.high) < LONG_RUN:
             return eager
         flags = ", ".join(filter(None, (timing.flags, COMPILED)))
         timing = replace(timing, seed=SEEDS[0], flags=flags, seconds=COMPILED_SECONDS)
