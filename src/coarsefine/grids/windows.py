@@ -85,7 +85,7 @@ def windows(level: Level, positions: NDArray[Any], periodic: Sequence[int] = ())
 
 
 def position_of(level: Level, corner: NDArray[Any], periodic: Sequence[int] = ()) -> NDArray[Any]:
-    """Return the position for which `windows` gives the last window that starts by `corner`."""
+    """Invert `windows`: return the position of the window that starts at or before `corner`."""
     places, place = _places(level, periodic), corner // strides(level)
     place[list(periodic)] %= places[list(periodic)]
     return np.asarray((place.clip(0, places - 1) + 0.5) / places)

@@ -54,8 +54,9 @@ class StepTimer:
         """Enough samples to find out whether a step works."""
         whole_run = Stage(Level(stored.grid), 1, batch_size)
         self._has_graphs = wants_graphs(replica, problem, whole_run)
-        self._replays = self._has_graphs and may_record_passes(replica, whole_run, self._group.size)
-        self._has_replayed = False
+        may_record = self._has_graphs and may_record_passes(replica, whole_run, self._group.size)
+        self._can_replay: bool | None = None if may_record else False
+        """Unknown until the first try. A later failure is of one batch, as for lack of memory."""
         self.seconds: dict[Level, float] = {}
         self._making: dict[Level, float] = {}
         self._seconds_per_value: float | None = None
@@ -145,7 +146,7 @@ class StepTimer:
     def stage_seconds(self, stage: Stage, passes: int = 1) -> float:
         """Return the seconds of a stage's step, with its own batch size and trained layers.
 
-        One pass shows that the step works, and is not replayed.
+        With one pass it only shows that the step works, so no graph is recorded.
         """
         size, stored = stage.batch_size, self._stored
         replays = passes > 1 and wants_graphs(self._replica, self._problem, stage)
@@ -244,9 +245,8 @@ class StepTimer:
                 return times[0]
             while len(times) < passes and (len(times) == 1 or sum(times) <= allowed):
                 times.append(replica.time_gradient([term]))
-            if self._replays and may_replay and min(times) < LAUNCH_BOUND:
+            if self._can_replay is not False and may_replay and min(times) < LAUNCH_BOUND:
                 with replaying(replica, term) as is_replayed:
-                    # After one success, a failure is of that batch alone, as for lack of memory.
-                    self._replays = self._has_replayed = self._has_replayed or is_replayed
+                    self._can_replay = self._can_replay or is_replayed
                     times += [replica.time_gradient([term]) for _ in range(2)]
         return min(times)

@@ -3,7 +3,7 @@
 A search takes seconds for one shape of input and saves at most a tenth of a step, and the probe
 meets hundreds of shapes. Turning `benchmark` off for those is not enough. torch remembers the
 algorithm that it then guesses, and would never search that shape later. It remembers separately for
-each value of `deterministic`, so all but the steps of a stage runs with that flag on.
+each value of `deterministic`, so that flag is on outside training steps.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def searches_held_back(asked: bool | None) -> Iterator[None]:
 
 
 def searching(is_long: bool) -> AbstractContextManager[None]:
-    """Surround passes on the shapes of a stage's steps."""
+    """Surround passes on the shapes of a stage's steps. A stage is long if it is compiled."""
     if _asked is False:
         return nullcontext()
     return _flags(benchmark=_asked or is_long, deterministic=False)

@@ -20,7 +20,7 @@ def to_memory_format(x: Tensor, channels_last: bool) -> Tensor:
 
 
 def kernel_in_memory_format(kernel: Tensor, channels_last: bool) -> Tensor:
-    """Do the same for a kernel, whose strides decide the format of a convolution's output.
+    """Return a kernel in that memory format, which its convolution's output then has too.
 
     With one input channel a kernel is contiguous in both formats, and only `to` gives it new ones.
     """
