@@ -96,6 +96,8 @@ def test_the_stored_runs_give_the_published_gains(say, tmp_path):
     for line in repeated:
         (row,) = (one for one in scoreboard.splitlines() if one.startswith(line.split(" |")[0]))
         assert re.findall(r"\*\*.*?\*\*", line) == re.findall(r"\*\*.*?\*\*", row)
+        (seconds, grid), cells = line.split(" | ")[1:3], row.split(" | ")
+        assert (seconds, grid) == (cells[3], cells[4].split(";")[0])
     gains = re.findall(r"\| (?:mrmf|mge) (.*)", papers)
     assert len(gains) == 4 and all(gain in MANUAL for gain in gains)
     curves = re.findall(r"\S+ in \d+ s \(.*?\)", say("budgets", "--table"))

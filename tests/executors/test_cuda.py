@@ -21,7 +21,7 @@ def test_mixed_precision_trains_and_returns_the_model(tmp_path):
     model = flat()
     options = {"steps": 40, "lr": 0.01, "device": "cuda", "augment": cf.Augment(), "out": tmp_path}
     run = fit(model, bright_or_dark(), **options)
-    assert run.metrics["accuracy"] == 1 and len(set(grids(run))) > 1
+    assert (run.metrics["accuracy"], len(grids(run))) == (1, 5)
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {("cpu", torch.float32)}
 
 
