@@ -59,6 +59,12 @@ def test_pooled_quantities_get_a_hundred_steps_on_the_last_grid_or_no_ladder(sec
     assert len(plan) == stages and (stages == 1 or steps > 99.9)
 
 
+@pytest.mark.parametrize(("stride", "edge"), [(4, 112), (16, 112), (32, 160), (64, 224)])
+def test_the_last_grid_leaves_the_deepest_map_five_cells(stride, edge):
+    found = replace(of_samples((224, 224), seconds=30), stride=stride)
+    assert decide(found, "auto").grid.level.grid == (edge, edge)
+
+
 def test_large_structures_stay_coarse_and_thin_ones_do_not():
     assert outline(of_maps([150])) == (8, False)
     assert outline(of_maps([3])) == (1, False)

@@ -18,7 +18,7 @@ def layer_sizes(grid: Sequence[int], may_stay_coarse: bool = False) -> dict[str,
     """Return the widths, strides and kernels of a `ResNet` that suits samples on `grid`.
 
     Large samples get a longer first stride, since most of the work is in the first layers. Images
-    that `may_stay_coarse` do not, as a coarser grid saves more.
+    that `may_stay_coarse` get neither that nor more layers, as a coarser grid saves more.
     """
     edge = max(grid)
     if len(grid) == 1 and edge >= SHORT_SIGNAL:
@@ -28,7 +28,7 @@ def layer_sizes(grid: Sequence[int], may_stay_coarse: bool = False) -> dict[str,
         sizes = {"stem_stride": stride, "stem_kernel": 2 * stride - 1, "kernel": 5}
         return {"widths": list(SIGNAL_WIDTHS[:layers]), **sizes}
     layers = min(8, max(4, round(math.log2(max(1, edge / 8)))))
-    if len(grid) == 2 and edge >= LARGE_EDGE and may_stay_coarse:
+    if len(grid) == 2 and layers > 4 and may_stay_coarse:
         return {"widths": [16, 32, 64, 128], "stem_stride": 2}
     if len(grid) > 1 and edge >= LARGE_EDGE:
         widths = [min(16 * 2**i, 128) for i in range(layers)]

@@ -59,6 +59,8 @@ class SampleFingerprint(Fingerprint):
     """Whether a sample has many targets, as with boxes."""
     pools_values: bool = False
     """Whether the targets are quantities, which the model reads from means over the grid."""
+    stride: float = 1.0
+    """How many cells of the input lie across one of the model's deepest map."""
     measure: str = "variance of the inputs"
     """What the candidates keep."""
 

@@ -201,6 +201,16 @@ class Probe:
         """Whether some target is a quantity, and the model's head fits any grid."""
         return _has_values_as_targets(self._problem) and not self._replica.head.resized
 
+    @property
+    def stride(self) -> float:
+        """How many cells of the input lie across one of the deepest map that a kernel moves on."""
+        moving = (
+            max(one.input_shape[2:])
+            for one in self._replica.head.convolutions_at(self.full.grid)
+            if max(one.weight_shape[2:]) > 1
+        )
+        return max(self.full.grid) / min(moving, default=max(self.full.grid))
+
     def why_not_coarse(self) -> str | None:
         """Return why the model cannot stay on a coarse grid, or None if it can."""
         head = self._replica.head

@@ -27,7 +27,7 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
         needed = constants.ENOUGH_SAMPLES * (1 if pace.budget.timed else cells / smallest**2 / 2)
         if samples >= needed:
             return chosen, f"the budget buys enough samples there, {samples:,.0f}"
-        if max(coarser.level.grid) < smallest:
+        if max(coarser.level.grid) < max(smallest, constants.SMALLEST_DEEPEST_MAP * found.stride):
             break
         if coarser.kept[0] < constants.LEAST_KEPT:
             return chosen, f"a coarser one loses {1 - coarser.kept[0]:.0%} of the {found.measure}"
