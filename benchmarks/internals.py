@@ -30,8 +30,10 @@ from coarsefine.config.training import Recipe, TrainConfig
 from coarsefine.data.batch import Batch
 from coarsefine.data.cases import open_cases
 from coarsefine.data.columns import SampleList
+from coarsefine.data.entry import Entry
 from coarsefine.data.store import Store
-from coarsefine.grids.level import coarsened
+from coarsefine.estimators.multilevel import telescope
+from coarsefine.grids.level import Level, coarsened
 from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import at_level
 from coarsefine.io.catalogue import stacked_pair
@@ -126,6 +128,28 @@ def as_model_inputs(predictor, volume: Tensor) -> Tensor:
 def restricted_inputs():
     """Return a context in which a restoration's coarse inputs are not degraded anew."""
     return patch.object(Corruption, "degraded_anew", lambda _, batch: batch)
+
+
+def telescoped_mse(model: nn.Module, batches: list[tuple]) -> Tensor:
+    """Return MGE's sum for a batch `(inputs, targets)` for each level, all at full resolution.
+
+    Decimation keeps the first cell of each pair.
+    """
+
+    def first_cells(x: Tensor, axis: int, edge: int) -> Tensor:
+        return x.index_select(axis, torch.arange(0, x.shape[axis], x.shape[axis] // edge))
+
+    grid = tuple(batches[0][1].shape[2:])
+    grids = [coarsened(grid, 2**n) for n in range(len(batches))]
+    levels = [Level(one, one, "decimate") for one in grids]
+    entries = Entry("input", "field", 0), Entry("input", "other", 1), Entry("target", "field")
+    with patch("coarsefine.grids.resample._decimate", first_cells):
+        pairs = zip(batches, levels, strict=True)
+        parts = [[Batch((*inputs, y), entries).at(level)] for (inputs, y), level in pairs]
+        terms = telescope(levels, parts, chunked=False, seed=0)
+    return sum(
+        t.weight * nn.functional.mse_loss(t.batch.call(model), t.batch.targets) for t in terms
+    )
 
 
 def split_model(model: nn.Module, inputs: Tensor, cut: str) -> list[nn.Module]:

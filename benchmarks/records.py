@@ -1,13 +1,31 @@
 """Stored runs, and the summary of several."""
 
 import csv
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
 
 class MissingRunError(Exception):
     """A run is needed that has not been made, and is not to be made now."""
+
+
+class StoredRuns:
+    """Runs by their names, in a JSON file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.runs: dict[str, dict] = json.loads(path.read_text("utf-8")) if path.exists() else {}
+
+    def once(self, name: str, make: Callable[..., dict], *args, **options) -> dict:
+        """Return the figures of a run, which is made first if there is none."""
+        if name not in self.runs:
+            self.runs[name] = make(*args, **options)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self.runs, indent=1) + "\n", "utf-8")
+            print(name, self.runs[name], flush=True)
+        return self.runs[name]
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:

@@ -116,7 +116,7 @@ class Runs:
             raise MissingRunError(job)
         options = f"--lr {job.lr} --batch-size {job.batch_size} --seed {job.seed} {job.flags}"
         options += f" --steps {job.steps or self._timing_steps}"
-        program = self._timm / ".venv/bin/python", "-m", "benchmarks.scoreboard.timm_run"
+        program = self._timm / ".venv/bin/python", "-m", "benchmarks.peers.timm_run"
         command = *program, self._timm, self.setup.dataset(self.workload.data), *options.split()
         printed = subprocess.check_output(command, cwd=PACKAGE.parent, text=True)
         run = json.loads(printed.splitlines()[-1])

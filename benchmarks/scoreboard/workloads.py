@@ -436,7 +436,7 @@ WORKLOADS = {
         "Fine-tuning ResNet-18 on the flowers, 224 px",
         "flowers",
         "accuracy",
-        target=None,
+        target=0.9,
         doublings=1,
         first_seconds=150,
         baselines={

@@ -14,8 +14,9 @@ from launching import torchrun
 
 from benchmarks import command, internals, large_samples
 from benchmarks.ablation.variants import SUBJECTS
+from benchmarks.peers import timm_run
 from benchmarks.run_setup import RESULTS, Setup
-from benchmarks.scoreboard import runs, timm_run
+from benchmarks.scoreboard import runs
 from benchmarks.scoreboard.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
@@ -81,7 +82,7 @@ def test_what_is_missing_is_named(say, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.gpu.choose_device", lambda *_: torch.device("cpu"))
     assert "needs a GPU" in say("gpu", status=1)
     monkeypatch.setitem(sys.modules, "monai", None)
-    monkeypatch.delitem(sys.modules, "benchmarks.monai_race", raising=False)
+    monkeypatch.delitem(sys.modules, "benchmarks.peers.monai_race", raising=False)
     assert "the package monai" in say("monai", status=1)
 
 

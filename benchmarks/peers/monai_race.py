@@ -7,21 +7,18 @@ and a cosine decay. Both sides get one thread and the same split, with each volu
 Each has its own network, so this compares whole recipes.
 """
 
-import json
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from functools import partial
 from itertools import chain, islice, repeat
 
 import numpy as np
 import torch
 from monai import data, inferers, losses, metrics, networks, transforms, utils
 
-import coarsefine as cf
-from benchmarks.internals import TUNING_SEED, load_workload, train
-from benchmarks.records import markdown_table
+from benchmarks.internals import TUNING_SEED, load_workload
+from benchmarks.peers.defaults import dice_in, table
+from benchmarks.records import StoredRuns
 from benchmarks.run_setup import Setup
 from benchmarks.scoreboard.runs import one_core
 
@@ -91,11 +88,6 @@ def monai_run(workload, setup: Setup, lr: float, steps: int, seed: int) -> dict[
     return {"dice": round(dice.aggregate().item(), 4), "seconds": round(seconds, 1)}
 
 
-def product_run(workload, seconds: float, seed: int) -> dict[str, float]:
-    run = train(workload, seed, seconds=seconds, tuning=cf.Tuning(threads=1))
-    return {"dice": round(run.metrics["dice"], 4), "seconds": round(run.seconds, 1)}
-
-
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--only", choices=["steps"], help="make only the runs that may share the machine"
@@ -103,51 +95,40 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(setup: Setup, args: Namespace) -> dict:
-    path = setup.results / "monai.json"
-    found = json.loads(path.read_text()) if path.exists() else {}
-
-    def once(name: str, make: Callable[[], dict], keep=("dice", "seconds")) -> dict[str, float]:
-        """Return the stored result of a run, which is made first if there is none."""
-        if name not in found:
-            result = make()
-            found[name] = {key: result[key] for key in keep}
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(found, indent=1) + "\n")
-        return found[name]
-
+    stored = StoredRuns(setup.results / "monai.json")
     if setup.data is not None:
         torch.set_num_threads(1)
         with warnings.catch_warnings(action="ignore"):
-            make_runs(setup, once, timed=args.only is None)
-    return found
+            make_runs(setup, stored, timed=args.only is None)
+    return stored.runs
 
 
-def make_runs(setup: Setup, once: Callable[..., dict[str, float]], timed: bool) -> None:
+def make_runs(setup: Setup, stored: StoredRuns, timed: bool) -> None:
     workload = load_workload(setup.dataset("hippocampus"))
     rates = setup.size(LEARNING_RATES, tiny=LEARNING_RATES[:1])
     tuning_steps, steps, timing_steps = setup.size(
         (TUNING_STEPS, STEPS, TIMING_STEPS), tiny=(2, 3, 2)
     )
 
+    def monai(name: str, figure: str, lr: float, steps: int, seed: int) -> float:
+        def make() -> dict[str, float]:
+            return {figure: monai_run(workload, setup, lr, steps, seed)[figure]}
+
+        return stored.once(f"{name} steps, seed {seed}", make)[figure]
+
     def monai_dice(lr: float, steps: int, seed: int) -> float:
-        make = partial(monai_run, workload, setup, lr, steps, seed)
-        return once(f"MONAI, lr {lr}, {steps} steps, seed {seed}", make, keep=["dice"])["dice"]
+        return monai(f"MONAI, lr {lr}, {steps}", "dice", lr, steps, seed)
 
     best = max(rates, key=lambda lr: monai_dice(lr, tuning_steps, TUNING_SEED))
     for seed in setup.seeds:
         monai_dice(best, steps, seed)
     for seed in setup.seeds if timed else ():
         with one_core():
-            name = f"MONAI's time for {timing_steps} steps, seed {seed}"
-            make = partial(monai_run, workload, setup, best, timing_steps, seed)
-            seconds = once(name, make, keep=["seconds"])["seconds"] * steps / timing_steps
+            short = monai(f"MONAI's time for {timing_steps}", "seconds", best, timing_steps, seed)
             for share in SHARES:
-                make = partial(product_run, workload, setup.size(share * seconds, tiny=0.1), seed)
-                once(f"coarsefine in 1/{1 / share:.0f} of it, seed {seed}", make)
+                seconds = setup.size(share * short * steps / timing_steps, tiny=0.1)
+                name = f"coarsefine in 1/{1 / share:.0f} of it, seed {seed}"
+                stored.once(name, dice_in, workload, seconds, seed)
 
 
-def markdown(found: dict) -> str:
-    rows = [
-        [name, str(run.get("dice", "")), str(run.get("seconds", ""))] for name, run in found.items()
-    ]
-    return markdown_table(["Run", "Dice", "Seconds"], rows)
+markdown = table

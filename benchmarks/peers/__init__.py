@@ -1,0 +1,1 @@
+"""Races against other people's programs. None of them is part of the project."""
