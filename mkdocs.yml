@@ -48,7 +48,11 @@ nav:
       - Tutorial on images: tutorial.md
       - Tutorial on volumes: tutorial-volumes.md
       - Will it help on my data?: will-it-help.md
-      - Benchmarks: benchmarks.md
+  - Benchmarks:
+      - The scoreboard: benchmarks.md
+      - The papers' methods: benchmarks-papers.md
+      - Costs and savings: benchmarks-costs.md
+      - Repeating them: benchmarks-running.md
   - How to:
       - Train your own model: python.md
       - Train from files: data.md

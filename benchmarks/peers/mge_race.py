@@ -3,8 +3,8 @@
 It prints the stored runs. With --data and --clone it first makes those that are missing, which
 needs torchvision, pandas and the machine to itself.
 
-Their losses, networks and optimizer run at 64 px, with a quarter of their batches and a 25th of
-their steps, on enlarged CIFAR-10 images.
+Their losses, networks and optimizer run at 64 px, with a finest batch of 4 and a 25th of their
+steps, on enlarged CIFAR-10 images.
 """
 
 import io

@@ -43,7 +43,10 @@ class Task:
 
 
 class DoublingBatches:
-    """Gives their loss function a batch for each level, each twice as large as the one before."""
+    """Gives their loss function a batch for each level, each twice as large as the one before.
+
+    That is the paper's method. Their own loader gives every level the same number of samples.
+    """
 
     def __init__(self, samples: Pair, size: int) -> None:
         self._samples, self._size = samples, size
@@ -89,9 +92,10 @@ def make_task(name: str, train: Tensor, val: Tensor) -> Task:
         edge, model = train.shape[-1], partial(models.resnet, 3, 3, 128, 2)
         degrade = script.blurFFT(edge, [BLUR * edge] * 2, device="cpu")
         loss = partial(loss, FP=degrade, device="cpu")
-    else:
-        loss = partial(loss, device="cpu")
+    else:  # Their inpainting cuts no holes, and uses its first batch on every level.
+        model, loss = partial(model, dropout=0.5), partial(loss, device="cpu")
     pair, val_pair = (((degrade(x), torch.zeros(len(x))), x) for x in (train, val))
+    torch.manual_seed(0)
     return Task(model, 5e-4, (train, train), loss, pair, augment(*val_pair), {"augment": augment})
 
 

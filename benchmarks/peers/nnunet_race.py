@@ -40,7 +40,7 @@ def run(setup: Setup, args: Namespace) -> dict:
     def nnunet(factor: int, steps: int, seed: int, *flags: str) -> dict[str, float]:
         program = args.python.absolute(), "-m", "benchmarks.peers.nnunet_run"
         options = f"--factor={factor}", f"--steps={steps}", f"--seed={seed}", *flags
-        command = *program, data, SIMULATED / "nnunet", *options
+        command = *program, data, setup.size(SIMULATED, tiny=setup.data) / "nnunet", *options
         printed = subprocess.check_output(command, cwd=PACKAGE.parent, text=True)
         return json.loads(printed.splitlines()[-1])
 

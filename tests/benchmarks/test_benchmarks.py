@@ -20,7 +20,7 @@ from benchmarks.scoreboard import runs
 from benchmarks.scoreboard.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+MANUAL = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/benchmarks*.md"))
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

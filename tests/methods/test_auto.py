@@ -60,7 +60,7 @@ class WithCoordinates(nn.Module):
 
 
 def test_the_stride_is_that_of_the_deepest_map_and_not_of_a_gate_on_its_mean():
-    layers = [nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(4), nn.Conv2d(2, 2, 3, padding=1)]
+    layers = [nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(2), nn.Conv2d(2, 2, 3, 2, 1)]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Conv2d(2, 2, 1), nn.Flatten())
     found = cf.plan(model, (torch.randn(8, 1, 64, 64), torch.arange(8) % 2), steps=4)
     assert found["fingerprint"]["stride"] == 8

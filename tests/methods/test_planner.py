@@ -59,10 +59,14 @@ def test_pooled_quantities_get_a_hundred_steps_on_the_last_grid_or_no_ladder(sec
     assert len(plan) == stages and (stages == 1 or steps > 99.9)
 
 
-@pytest.mark.parametrize(("stride", "edge"), [(4, 112), (16, 112), (32, 160), (64, 224)])
+@pytest.mark.parametrize(("stride", "edge"), [(4, 112), (16, 112), (32, 160), (224, 160)])
 def test_the_last_grid_leaves_the_deepest_map_five_cells(stride, edge):
     found = replace(of_samples((224, 224), seconds=30), stride=stride)
     assert decide(found, "auto").grid.level.grid == (edge, edge)
+
+
+def test_a_volume_may_end_coarse_whatever_its_stride():
+    assert decide(replace(of_samples((192,) * 3, 600), stride=32), "auto").grid.factor == 2
 
 
 def test_large_structures_stay_coarse_and_thin_ones_do_not():

@@ -76,7 +76,7 @@ def _of_samples(probe: Probe, asked: float | None) -> SampleFingerprint:
         follows_grid=probe.scale_fault is None and not probe.task.is_dense,
         is_dense=probe.task.is_dense,
         pools_values=probe.pools_values,
-        stride=1.0 if probe.task.is_dense else probe.stride,
+        stride=probe.stride,
         measure=measure,
         last_layer=last_layer,
         later_layers=later_layers,

@@ -203,13 +203,9 @@ class Probe:
 
     @property
     def stride(self) -> float:
-        """How many cells of the input lie across one of the deepest map that a kernel moves on."""
-        moving = (
-            max(one.input_shape[2:])
-            for one in self._replica.head.convolutions_at(self.full.grid)
-            if max(one.weight_shape[2:]) > 1
-        )
-        return max(self.full.grid) / min(moving, default=max(self.full.grid))
+        """How many cells of the input lie across one of the smallest map that a kernel makes."""
+        edge, used = max(self.full.grid), self._replica.head.convolutions_at(self.full.grid)
+        return edge / min((one.output_edge for one in used if one.mixes_cells), default=edge)
 
     def why_not_coarse(self) -> str | None:
         """Return why the model cannot stay on a coarse grid, or None if it can."""

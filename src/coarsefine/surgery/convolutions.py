@@ -34,6 +34,16 @@ class Convolution(NamedTuple):
         return cls(function, *shapes, tuple(map(_hashable, args[3:])), named)
 
     @property
+    def mixes_cells(self) -> bool:
+        """Whether it is an ordinary convolution with a kernel of more than one cell."""
+        return self.function not in TRANSPOSED and max(self.weight_shape[2:]) > 1
+
+    @property
+    def output_edge(self) -> float:
+        """The longest edge of an ordinary convolution's output, if it is padded."""
+        return float(max(self.input_shape[2:] / self._per_axis(0, "stride", 1)))
+
+    @property
     def is_unsafe_in_cpu_bfloat16(self) -> bool:
         """Whether this is a shape on which torch's kernel cannot be tested by running it.
 

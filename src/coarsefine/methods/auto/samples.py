@@ -19,6 +19,8 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
     if len(found.full.grid) == 1:
         return chosen, "halving a signal saves little, and blurs its spikes"
     smallest = constants.SMALLEST_FINAL_EDGE
+    is_image = len(found.full.grid) == 2 and not found.is_dense
+    stride = min(found.stride, constants.LONGEST_STRIDE) if is_image else 1
     for coarser in found.candidates[1:]:
         cells = math.prod(chosen.level.grid)
         size = pace.best_batch(cells)
@@ -27,8 +29,10 @@ def choose_grid(found: SampleFingerprint) -> tuple[Candidate, str]:
         needed = constants.ENOUGH_SAMPLES * (1 if pace.budget.timed else cells / smallest**2 / 2)
         if samples >= needed:
             return chosen, f"the budget buys enough samples there, {samples:,.0f}"
-        if max(coarser.level.grid) < max(smallest, constants.SMALLEST_DEEPEST_MAP * found.stride):
+        if max(coarser.level.grid) < smallest:
             break
+        if max(coarser.level.grid) < constants.SMALLEST_DEEPEST_MAP * stride:
+            return chosen, "on a coarser one the model's deepest map would have too few cells"
         if coarser.kept[0] < constants.LEAST_KEPT:
             return chosen, f"a coarser one loses {1 - coarser.kept[0]:.0%} of the {found.measure}"
         if len(worthwhile_stages([(coarser.level, 1), (chosen.level, 1)], pace)) == 1:
