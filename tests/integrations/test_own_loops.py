@@ -294,3 +294,13 @@ def test_lightning_with_an_average_inside_the_module_and_a_picture_in_the_batch(
     loader = DataLoader(TensorDataset(x, y, pictures), 4)
     trainer(tmp_path, CoarseToFine(), max_epochs=3).fit(module, loader)
     assert module.edges[0] == 8 and module.ema(x).shape == (16, 2)
+
+
+def test_a_third_of_the_windows_in_an_own_loop_lie_on_a_rare_class():
+    labels = torch.zeros(6, 128, 128, dtype=torch.long)
+    labels[:, 70:72, 30:32] = 1
+    loader = DataLoader(TensorDataset(labels[:, None].float(), labels), 6)
+    model = nn.Conv2d(1, 2, 3, padding=1)
+    optimizer = torch.optim.SGD(model.parameters())
+    [(_, windows)] = cf.CoarseLoader(loader, model, optimizer, epochs=1, method=cf.Windows(8))
+    assert windows.shape == (6, 8, 8) and windows[::3].flatten(1).any(1).all()

@@ -101,6 +101,15 @@ class Samples(ABC):
         generator = np.random.default_rng(derive_seed(seed, "windows", seen))
         return generator.random((count, len(level.grid)))
 
+    def draw(
+        self, rows: Array, level: Level, seed: int, seen: int, shard: slice = slice(None)
+    ) -> Batch:
+        """Return a `shard` of a training batch, whose regions come after `seen` others."""
+        if (positions := self.positions(level, seed, seen, len(rows))) is not None:
+            numbers = np.arange(seen, seen + len(rows))[shard]
+            positions = self._on_rare_classes(rows[shard], level, positions[shard], seed, numbers)
+        return self.fetch(rows[shard], level, positions)
+
     def at_level(self, batch: Batch, level: Level, seed: int, number: int) -> tuple[Batch, Batch]:
         """Return the regions of a user's batch of whole samples, at full resolution and `level`."""
         return batch, batch.at(level, self.positions(level, seed, number, len(batch)))
@@ -131,12 +140,7 @@ class Samples(ABC):
 
         def batch(order: tuple[int, Array]) -> Batch:
             first, rows = order
-            positions = self.positions(level, seed, first, batch_size)
-            if positions is None:
-                return self.fetch(rows[shard], level)
-            numbers = np.arange(first, first + batch_size)[shard]
-            moved = self._on_rare_classes(rows[shard], level, positions[shard], seed, numbers)
-            return self.fetch(rows[shard], level, moved)
+            return self.draw(rows, level, seed, first, shard)
 
         firsts = itertools.count(seen, batch_size)
         return self._batches(batch, zip(firsts, self.order(batch_size, seed, seen), strict=False))

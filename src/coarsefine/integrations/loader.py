@@ -155,7 +155,7 @@ class CoarseLoader:
             batch = Batch(tensors, train.entries)
             return batch.at(level, train.positions(level, 0, seen, len(batch)))
         train.cache_levels([level])
-        return train.fetch(np.array(item), level, train.positions(level, 0, seen, len(item)))
+        return train.draw(np.array(item), level, 0, seen)
 
     def _calibration_batches(self) -> Iterator[Batch]:
         problem = self._loop.problem
