@@ -99,6 +99,27 @@ def test_a_field_of_fine_detail_gets_windows_unless_position_counts(
     assert (stage["level"]["window"] is None) == has_coordinates
 
 
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * x.mean((2, 3), keepdim=True).sigmoid()
+
+
+class LowModes(nn.Module):
+    def forward(self, x):
+        return x + torch.fft.irfft2(torch.fft.rfft2(x)[..., :4, :4], x.shape[2:])
+
+
+@pytest.mark.parametrize(
+    ("layer", "takes_windows"),
+    [(nn.GroupNorm(2, 4), True), (nn.InstanceNorm2d(4), True), (Gate(), True), (LowModes(), False)],
+)
+def test_statistics_of_a_whole_field_do_not_rule_out_windows(layer, takes_windows):
+    noise = torch.randn(4, 1, 128, 128)
+    model = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), layer, nn.Conv2d(4, 1, 3, padding=1))
+    found = cf.plan(model, (noise + torch.randn_like(noise), noise), seconds=60)["fingerprint"]
+    assert (found["view"], found["takes_windows"]) == (None, takes_windows)
+
+
 def pretrained():
     """Its statistics and its kernels look trained."""
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ from coarsefine.planning.fingerprint import (
 from coarsefine.planning.layout import layout_agreement
 from coarsefine.planning.probe import Probe
 from coarsefine.planning.round_trips import some_maps, targets_kept, texture_lost, variance_kept
+from coarsefine.surgery.sample_statistics import WithoutSampleStatistics
 from coarsefine.tasks.step import DetectionTask
 
 MOST_TEXTURE_LOST = 0.3
@@ -165,8 +166,14 @@ def _takes_windows(probe: Probe, view: int | None) -> bool:
         return False
     if problem.train.patch is not None or probe.task.tied_to_cells:
         return True
-    # A model of a field that sees all of it, as a neural operator does, relies on that.
-    return probe.task.categorical if view is None else probe.traits.is_local(view)
+    if view is not None:
+        return probe.traits.is_local(view)
+    if probe.task.categorical:
+        return True
+    # A model of a field that sees all of it in other ways, as a neural operator does, needs to.
+    with WithoutSampleStatistics():
+        view = probe.traits.receptive_field()
+        return view is not None and probe.traits.is_local(view)
 
 
 def _can_refine(probe: Probe) -> bool:
