@@ -33,7 +33,7 @@ class Baseline(NamedTuple):
     resolution: str | float = "full"
     """The arm `expert` stays on this grid, unless a try's flags name another."""
     last_multiple: float = math.inf
-    """The multiple of its tuning run that takes about ten minutes, past which it may stop."""
+    """The multiple of its tuning run past which it may stop: as a rule that of ten minutes."""
 
 
 @dataclass(frozen=True)
@@ -325,7 +325,7 @@ WORKLOADS = {
         "accuracy",
         target=0.86,
         doublings=3,
-        first_seconds=200,
+        first_seconds=375,
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 320, 16: 620, 64: 165}), 8),
             "same-optimizer": Baseline(
@@ -438,7 +438,7 @@ WORKLOADS = {
         "accuracy",
         target=0.9,
         doublings=1,
-        first_seconds=150,
+        first_seconds=210,
         baselines={
             "adamw": Baseline(
                 around([4e-4, 1e-3, 2.5e-3], {16: 135, 8: 260, 32: 68, 64: 34}), last_multiple=2.3
