@@ -365,6 +365,14 @@ WORKLOADS = {
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2], {32: 160, 16: 260, 64: 90}), 1.75
             ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {32: 260, 16: 380, 64: 160}),
+                    Setting(1e-2, 32, 380, flags="resolution: 4"),
+                ],
+                resolution=2,
+                last_multiple=2.3,
+            ),
         },
     ),
     "cosmology": Workload(
@@ -471,6 +479,12 @@ WORKLOADS = {
                     Setting(1e-2, 8, 200, crop=64),
                     Setting(2.5e-3, 16, 350, crop=32),
                 ]
+            ),
+            "expert": Baseline(
+                around([2.5e-3, 5e-3, 1e-2], {16: 350, 8: 560, 32: 200}, crop=32),
+                first_multiple=1.5,
+                resolution=2,
+                last_multiple=1.5,
             ),
         },
         options={"flip": True},
