@@ -60,7 +60,7 @@ class SampleFingerprint(Fingerprint):
     pools_values: bool = False
     """Whether the targets are quantities, which the model reads from means over the grid."""
     stride: float = 1.0
-    """How many cells of the input lie across one of the model's deepest map."""
+    """The input's edge divided by that of the model's smallest feature map, as 32 in ResNet-18."""
     measure: str = "variance of the inputs"
     """What the candidates keep."""
 

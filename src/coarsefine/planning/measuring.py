@@ -170,7 +170,7 @@ def _takes_windows(probe: Probe, view: int | None) -> bool:
         return probe.traits.is_local(view)
     if probe.task.categorical:
         return True
-    # A model of a field that sees all of it in other ways, as a neural operator does, needs to.
+    # Norms and means over all cells work on a window too. A neural operator's FFT does not.
     with WithoutSampleStatistics():
         view = probe.traits.receptive_field()
         return view is not None and probe.traits.is_local(view)

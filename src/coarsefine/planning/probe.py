@@ -203,7 +203,7 @@ class Probe:
 
     @property
     def stride(self) -> float:
-        """How many cells of the input lie across one of the smallest map that a kernel makes."""
+        """The input's edge divided by that of the smallest feature map of a convolution."""
         edge, used = max(self.full.grid), self._replica.head.convolutions_at(self.full.grid)
         return edge / min((one.output_edge for one in used if one.mixes_cells), default=edge)
 

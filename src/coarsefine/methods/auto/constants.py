@@ -19,8 +19,8 @@ ENOUGH_SAMPLES, SMALLEST_FINAL_EDGE, LEAST_KEPT = 100_000, 96, 0.9
 """A run ends on the finest grid on which its budget buys so many samples, but on none with a
 shorter edge than this, or that keeps less of the inputs' variance. From the flowers."""
 SMALLEST_DEEPEST_MAP, LONGEST_STRIDE = 5, 32
-"""Nor does an image end on one that leaves the model's deepest map fewer cells across, for strides
-up to the second. From Imagenette at 224 px, and checked on the flowers."""
+"""An image's last grid leaves the model's smallest feature map at least the first as its edge. A
+longer stride counts as the second. From Imagenette at 224 px, and checked on the flowers."""
 HEAD_STEPS, HEAD_SHARE, HEAD_LR = 50, 0.25, 1e-2
 """A pretrained model's last layer first learns alone, for so many steps or this share, at up to
 this learning rate. From fine-tuning ResNet-18."""
