@@ -1,5 +1,6 @@
 import json
 
+import nibabel
 import numpy as np
 import pytest
 from helpers import bright_or_dark, events, waves
@@ -20,6 +21,21 @@ def test_plan_shows_what_train_then_does(run, tmp_path, method):
     [start] = events(tmp_path / "r", "start")
     assert [one["stage"]["level"] for one in planned] == [s["level"] for s in start["plan"]]
     assert sum(one["steps"] for one in planned) == pytest.approx(30, abs=3)
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["{name: mrmf, fusions: 2}", "{name: mge, levels: 3}", "{name: progressive, factors: [4, 1]}"],
+)
+def test_every_method_coarsens_thick_slices_last(run, tmp_path, method):
+    for number in range(8):
+        cells = np.random.default_rng(number).normal(number % 2, 1, (32, 32, 16)).astype("float32")
+        (folder := tmp_path / "d" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        nibabel.save(nibabel.Nifti1Image(cells, np.diag([1, 1, 4, 1])), folder / f"{number}.nii")
+    (tmp_path / "c.yaml").write_text(f"steps: 30\nmethod: {method}\nbatch_size: 2\n{SMALL}")
+    stages = [one["stage"] for one in json.loads(run("plan d --config c.yaml --json"))["stages"]]
+    grids = {tuple(level["grid"]) for one in stages for level in (one["level"], *one["coarser"])}
+    assert min(grids) == (8, 8, 16)
 
 
 def test_plan_counts_the_activations_that_autograd_keeps(run, tmp_path):

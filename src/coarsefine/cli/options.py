@@ -146,9 +146,9 @@ class PredictOptions:
 
     Args:
         out: A .csv file for classes and vectors, a folder for masks and restored files, one
-            image, or a .npy file.
-        tile: The edge of a sliding window, in cells. By default the size that the run was trained
-            on, and for restoration 592 for images.
+            image, a .nc file for fields in NetCDF, or a .npy file.
+        tile: The edge of a sliding window, in cells. By default that with which the run was
+            scored, and for restoration 592 for images.
         overlap: How many cells neighbouring windows share. If it is 8 more than twice the model's
             reach, the result is that of one pass. By default a quarter, and for restoration 72.
         probabilities: Write each class's probability: as further columns, or as the channels of

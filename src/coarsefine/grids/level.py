@@ -92,6 +92,12 @@ def coarsened(
     return with_kept_axes(edges, grid, kept)
 
 
+def spacing_on(grid: Grid, full: Grid, spacing: Sequence[float]) -> list[float]:
+    """Return the lengths of a cell of `grid`, given the `spacing` of the `full` one."""
+    axes = zip(spacing, full, grid, strict=True)
+    return [length * fine / coarse for length, fine, coarse in axes]
+
+
 def with_kept_axes(edges: Sequence[int], whole: Grid, kept: Collection[int]) -> Grid:
     """Return `edges`, but those of `whole` on the `kept` axes."""
     return tuple(whole[axis] if axis in kept else edge for axis, edge in enumerate(edges))

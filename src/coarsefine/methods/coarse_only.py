@@ -25,9 +25,9 @@ class CoarseOnly(Options):
         if probe.full.target_grid is not None:
             raise CoarsefineError(
                 "coarse-only would be scored against coarser targets than the other arms. For "
-                "label maps and fields use {name: progressive, factors: [2], shares: [1, 0]}."
+                "label maps and fields, give auto a resolution, such as --resolution 2."
             )
-        grid = coarsened(probe.full.grid, self.factor, kept=probe.kept_axes)
+        grid = coarsened(probe.full.grid, self.factor, 1, probe.spacing, probe.kept_axes)
         if (level := probe.level(grid, self.restriction)) is None:
             raise CoarsefineError(
                 f"coarse-only needs another factor: {levels.why_rejected(probe, grid)}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from coarsefine.grids.level import Grid, Level, scaled
+from coarsefine.grids.level import Grid, Level, scaled, spacing_on
 from coarsefine.planning.pace import Pace
 
 Names = tuple[str, ...]
@@ -90,5 +90,4 @@ class MapFingerprint(Fingerprint):
 
     def spacing_on(self, grid: Candidate) -> list[float]:
         """Return the lengths of a cell of `grid`."""
-        axes = zip(self.spacing, self.full.grid, grid.level.grid, strict=True)
-        return [length * fine / coarse for length, fine, coarse in axes]
+        return spacing_on(grid.level.grid, self.full.grid, self.spacing)

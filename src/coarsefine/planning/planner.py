@@ -71,7 +71,7 @@ class Planner:
             if ranks not in (1, pipeline.size):
                 raise CoarsefineError(
                     f"The model is cut into {pipeline.size} stages, and there are {ranks} "
-                    f"ranks. Start {pipeline.size}, or one that runs the stages in turn."
+                    f"ranks. Start a multiple of {pipeline.size}, or one that runs them in turn."
                 )
         self.probe.checks_scale = False  # The levels have been chosen, and only have to run.
         self.probe.check_full()

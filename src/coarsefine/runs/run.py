@@ -53,7 +53,7 @@ class Run:
     metrics: dict[str, float]
     """At full resolution, on `val`, or on training samples if there was none."""
     seconds: float
-    """Training time: everything but reading the data and evaluating."""
+    """Training time: everything but the first reading of the data, and evaluating."""
     steps: int
     out: Path | None
     summary: dict[str, Any] = field(repr=False)

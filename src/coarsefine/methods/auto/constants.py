@@ -1,4 +1,4 @@
-"""The constants of `auto`, each with the data that it comes from. docs/auto.md has the rules."""
+"""The constants of `auto`, each with the data that it comes from. docs/auto.md explains them."""
 
 from typing import NamedTuple
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from coarsefine.errors import CoarsefineError, check_choice, check_integer, format_shape
-from coarsefine.grids.level import RULES, Level, Rule, coarsened
+from coarsefine.grids.level import RULES, Level, Rule, coarsened, spacing_on
 from coarsefine.methods.common.levels import (
     SMALLEST_EDGE,
     is_coarser,
@@ -33,9 +33,9 @@ def hierarchy(probe: Probe, asked: int | None, rule: Rule | None) -> tuple[Level
     levels = [full]
     while len(levels) < (asked or LEVELS):
         finer = levels[-1].grid
-        wanted = coarsened(
-            finer, 2, SMALLEST_ASKED if asked else SMALLEST_EDGE, kept=probe.kept_axes
-        )
+        spacing = probe.spacing and spacing_on(finer, full.grid, probe.spacing)
+        smallest = SMALLEST_ASKED if asked else SMALLEST_EDGE
+        wanted = coarsened(finer, 2, smallest, spacing, probe.kept_axes)
         level = None if wanted == finer else probe.nearest(wanted, rule)
         if level and is_coarser(level, levels[-1]) and probe.can_join(level):
             levels.append(level)

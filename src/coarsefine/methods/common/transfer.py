@@ -31,7 +31,7 @@ MAX_HANDOVERS = 24
 
 @dataclass(frozen=True, kw_only=True)
 class TransferOptions:
-    """The options of both methods. docs/mrmf.md describes them."""
+    """The options of both methods. `MRMF` describes them."""
 
     factors: Sequence[Factor] | None = None
     shares: Sequence[float] | None = None
@@ -118,7 +118,7 @@ class TransferOptions:
         found = [probe.full]
         for factor in reversed((asked or _halvings(self.USUAL))[:-1]):
             smallest = 1 if asked else levels.SMALLEST_EDGE
-            grid = coarsened(probe.full.grid, factor, smallest, kept=probe.kept_axes)
+            grid = coarsened(probe.full.grid, factor, smallest, probe.spacing, probe.kept_axes)
             finer = found[0]
             level = finer if grid == finer.grid else probe.nearest(grid, self.restriction)
             if (
