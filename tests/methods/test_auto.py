@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import (
+    CONV,
     assert_same,
     bright_or_dark,
     dense,
@@ -117,7 +118,66 @@ def test_statistics_of_a_whole_field_do_not_rule_out_windows(layer, takes_window
     noise = torch.randn(4, 1, 128, 128)
     model = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), layer, nn.Conv2d(4, 1, 3, padding=1))
     found = cf.plan(model, (noise + torch.randn_like(noise), noise), seconds=60)["fingerprint"]
-    assert (found["view"], found["takes_windows"]) == (None, takes_windows)
+    assert (found["sees_all"], found["takes_windows"]) == (True, takes_windows)
+    assert found["view"] == (6 if takes_windows else None)
+
+
+def far_sighted(dims, gap, *first):
+    layers = CONV[dims](1, 2, 3, padding=gap, dilation=gap), nn.ReLU(), CONV[dims](2, 2, 1)
+    return nn.Sequential(*first, *layers)
+
+
+def takes_windows(model, inputs, targets):
+    return cf.plan(model, (inputs, targets), steps=4, batch_size=2)["fingerprint"]["takes_windows"]
+
+
+@pytest.mark.parametrize(("grid", "gap"), [((400, 400), 100), ((100, 100, 100), 35)])
+def test_a_model_that_sees_far_takes_windows_of_larger_samples(grid, gap):
+    inputs = torch.randn(2, 1, *grid)
+    assert takes_windows(far_sighted(len(grid), gap), inputs, (inputs[:, 0] > 0).long())
+
+
+@pytest.mark.parametrize("hidden_by", ["a wide view", "a norm", "a last layer of zeros"])
+def test_nothing_hides_that_position_counts(hidden_by):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 1, 400, 400)
+    model = far_sighted(2, 100 if hidden_by == "a wide view" else 1, WithCoordinates())
+    if hidden_by == "a norm":
+        model.insert(2, nn.InstanceNorm2d(2))
+    if hidden_by == "a last layer of zeros":
+        nn.init.zeros_(model[-1].weight)
+    before = weights(model)
+    assert not takes_windows(model, inputs, (inputs[:, 0] > 0).long())
+    assert_same(weights(model), before)
+
+
+def test_a_norm_of_each_sample_does_not_move_a_model_to_a_finer_grid():
+    def factor(norm):
+        model = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), norm, nn.Conv2d(2, 1, 3, padding=1))
+        grids = cf.plan(model, (fields, fields), steps=5000, resolution="auto")["grids"]
+        return next(one["factor"] for one in grids if one["chosen"])
+
+    fields = waves(4, (128, 128))
+    assert factor(nn.GroupNorm(1, 2)) == factor(nn.BatchNorm2d(2)) > 1
+
+
+class AtLeast(nn.Module):
+    def __init__(self, edge):
+        super().__init__()
+        self.edge = edge
+
+    def forward(self, x):
+        assert min(x.shape[2:]) >= self.edge
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:Probing took")
+def test_a_window_that_fails_does_not_rule_out_its_grid():
+    noise = torch.randn(2, 1, 400, 400)
+    model, data = strided().insert(0, AtLeast(100)), (noise, (noise[:, 0] > 0).long())
+    [planned] = cf.plan(model, data, seconds=1, resolution=2, batch_size=16)["stages"]
+    level = planned["stage"]["level"]
+    assert (list(level["grid"]), level["window"]) == ([200, 200], None)
 
 
 def pretrained():

@@ -30,6 +30,7 @@ def of_maps(widths, seconds=30, grid=(1024, 1024), spacing=None, **changes):
         for factor, level in map_levels(full, grid, spacing).items()
     ]
     fields = {"has_classes": True, "is_restoration": False, "is_patched": False, "view": 64}
+    fields["sees_all"] = changes.get("view", 64) is None
     fields |= {"extent": grid, "spacing": spacing, "takes_windows": True, "can_refine": True}
     fields |= {"must_stay_full": None, "layout": 0.0, "passes": 1, "pace": pace(seconds)}
     fields["kept_axes"] = ()

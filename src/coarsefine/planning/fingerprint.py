@@ -79,7 +79,9 @@ class MapFingerprint(Fingerprint):
     spacing: tuple[float, ...]
     kept_axes: tuple[int, ...]
     view: int | None
-    """How many cells across the model sees, or None if every output depends on all of its input."""
+    """How many cells across the model sees, or None if it sees every place of its input."""
+    sees_all: bool
+    """Whether every output depends on all of the input, if only through a norm or a mean."""
     takes_windows: bool
     can_refine: bool
     passes: int

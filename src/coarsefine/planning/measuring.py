@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -117,7 +118,11 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
     coarse = _map_candidates(probe, levels, asked) if levels else []
-    view, has_choice = probe.traits.receptive_field(), bool(coarse) and task.labelled and not asked
+    has_choice, view = bool(coarse) and task.labelled and not asked, probe.traits.receptive_field()
+    sees_all = view is None
+    if sees_all:  # Norms and means over all cells tell of no one place, and work on a window too.
+        with WithoutSampleStatistics():
+            view = probe.traits.receptive_field()
     return MapFingerprint(
         (Candidate(1.0, full, (1.0,) * len(coarse[0].kept if coarse else [1])), *coarse),
         **_common_fields(probe),
@@ -129,7 +134,8 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         spacing=spacing,
         kept_axes=probe.kept_axes,
         view=view,
-        takes_windows=_takes_windows(probe, view),
+        sees_all=sees_all,
+        takes_windows=_takes_windows(probe, view, sees_all),
         can_refine=probe.resolution == "auto" and bool(coarse) and _can_refine(probe),
         passes=probe.data_ranks * probe.accumulate,
     )
@@ -154,7 +160,7 @@ def _map_candidates(
     return candidates
 
 
-def _takes_windows(probe: Probe, view: int | None) -> bool:
+def _takes_windows(probe: Probe, view: int | None, sees_all: bool) -> bool:
     """Return whether a window of a sample is a fair example of the task for this model."""
     problem = probe.problem
     if any(entry.role == "target" and entry.kind == "other" for entry in problem.train.entries):
@@ -166,14 +172,10 @@ def _takes_windows(probe: Probe, view: int | None) -> bool:
         return False
     if problem.train.patch is not None or probe.task.tied_to_cells:
         return True
-    if view is not None:
+    if view is None:  # A class is seen nearby, but a field may depend on all of the input.
+        return probe.task.categorical
+    with WithoutSampleStatistics() if sees_all else nullcontext():
         return probe.traits.is_local(view)
-    if probe.task.categorical:
-        return True
-    # Norms and means over all cells work on a window too. A neural operator's FFT does not.
-    with WithoutSampleStatistics():
-        view = probe.traits.receptive_field()
-        return view is not None and probe.traits.is_local(view)
 
 
 def _can_refine(probe: Probe) -> bool:

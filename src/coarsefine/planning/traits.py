@@ -1,11 +1,12 @@
 """Cheap measurements of a model and its data, from which `auto` chooses its levels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from coarsefine.data.batch import Batch
 from coarsefine.executors.replica import Replica
@@ -18,7 +19,7 @@ from coarsefine.runtime.torch_compat import tensors_in
 from coarsefine.surgery.calls import outermost_calls
 from coarsefine.surgery.norms import on_batch_statistics
 from coarsefine.surgery.readout import StandInFeatures, smooth_like
-from coarsefine.surgery.state import state_preserved
+from coarsefine.surgery.state import state_preserved, values_preserved
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 
@@ -93,29 +94,38 @@ class Traits:
         return bool((output > 0).any() and (output < 0).any())
 
     def is_local(self, receptive_field: int) -> bool:
-        """Return whether the middle of a window gets the outputs that it has in the whole sample.
+        """Return whether the inside of a window gets the outputs that it has in the whole sample.
 
         It does not in a model that makes its own coordinates, or has weights for each position. It
         is False too if the sample has no room for a window that is wider than the model sees.
         """
         whole, edge = self._region, max(32, 16 * math.ceil(1.5 * receptive_field / 16))
         grid = whole.grid
-        if (window := tuple(min(edge, top) for top in grid)) == grid:
+        window = [
+            min(edge, top if top == full else 3 * top // 4 // 32 * 32)
+            for top, full in zip(grid, self._stored.grid, strict=True)
+        ]
+        if tuple(window) == grid:
             return False
         starts = [(top - size) // STRIDE * STRIDE for top, size in zip(grid, window, strict=True)]
         part = _cropped_inputs(whole, starts, window)
+        model = self._replica.model
         try:
-            with self._replica.trial_step(no_grad=True):
-                self._replica.model.eval()
+            with self._replica.trial_step(no_grad=True), _zero_weights_filled(model):
+                model.eval()
                 theirs, ours = (main_output(self._replica.forward(one)) for one in (whole, part))
         except Exception:
             return False
+        margin = receptive_field // 2 + 1
         for axis, start, size in zip(range(-len(grid), 0), starts, window, strict=True):
+            # Cells that can see a cut are left out.
+            first, last = margin * (start > 0), size - margin * (start + size < grid[axis])
+            if first >= last:
+                return False
             scale = theirs.shape[axis] / grid[axis]
-            margin = 0 if size == grid[axis] else receptive_field // 2 + 1
-            length = max(1, int((size - 2 * margin) * scale))
-            theirs = theirs.narrow(axis, math.ceil((start + margin) * scale), length)
-            ours = ours.narrow(axis, math.ceil(margin * scale), length)
+            length = max(1, int((last - first) * scale))
+            theirs = theirs.narrow(axis, int((start + first) * scale), length)
+            ours = ours.narrow(axis, int(first * scale), length)
         spread = (theirs - theirs.mean(list(range(-len(grid), 0)), keepdim=True)).norm()
         return bool((ours - theirs).norm() <= LOCAL_ERROR * spread)
 
@@ -175,6 +185,16 @@ class Traits:
                 reseed(0, "agreement")
                 replica.forward(batch, level, training=True)
             return as_real(main_output(calls[-1].output))
+
+
+@contextmanager
+def _zero_weights_filled(model: nn.Module) -> Iterator[None]:
+    """Give random values to the kernels that start at zero, which would hide what feeds them."""
+    zeros = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point() and not p.any()]
+    with values_preserved(zeros):
+        for weight in zeros:
+            weight.data.normal_(std=weight[0].numel() ** -0.5)
+        yield
 
 
 def _cropped_inputs(batch: Batch, starts: Sequence[int], size: Sequence[int]) -> Batch:

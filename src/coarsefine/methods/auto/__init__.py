@@ -64,11 +64,14 @@ class Auto:
             if None not in tried:
                 return found, decision._replace(stages=list(filter(None, tried)))
             failed = decision.stages[tried.index(None)].level
-            if asked and failed.grid == decision.grid.level.grid != probe.full.grid:
+            if isinstance(found, MapFingerprint) and _only_window_fails(probe, found, failed):
+                found = replace(found, takes_windows=False)
+            elif asked and failed.grid == decision.grid.level.grid:
                 raise CoarsefineError(
                     f"resolution needs another factor: {why_rejected(probe, failed.shape)}"
                 )
-            found = _without(found, failed)
+            else:
+                found = found.without(failed.grid)
 
 
 def decide(found: Fingerprint, resolution: str | float, factor: float | None = None) -> Decision:
@@ -120,10 +123,11 @@ def _tried(probe: Probe, stage: Stage) -> Stage | None:
     return None if level is None else replace(stage, level=level)
 
 
-def _without(found: Fingerprint, failed: Level) -> Fingerprint:
-    if isinstance(found, MapFingerprint) and failed.grid == found.full.grid:
-        return replace(found, takes_windows=False)
-    return found.without(failed.grid)
+def _only_window_fails(probe: Probe, found: MapFingerprint, failed: Level) -> bool:
+    """Return whether a step works on that level's grid with whole samples or whole patches."""
+    [grid, *_] = (one for one in found.candidates if one.level.grid == failed.grid)
+    usual = Stage(maps.usual_level(found, grid), 1.0, probe.batch_size)
+    return found.takes_windows and _tried(probe, usual) is not None
 
 
 def _explain(probe: Probe, found: Fingerprint, decision: Decision) -> None:

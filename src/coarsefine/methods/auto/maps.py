@@ -83,7 +83,7 @@ def _stages_on(
         f"Batches of {stage.batch_size} windows of {format_shape(window)}: small steps learn more "
         "in the same time."
     )
-    if found.view is not None:
+    if not found.sees_all:
         return [stage]
     reasons.append("The model sees all of its input at once, so it ends on larger samples.")
     last = _larger_stage(found, grid, stage)
