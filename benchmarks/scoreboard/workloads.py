@@ -270,7 +270,7 @@ WORKLOADS = {
         first_seconds=45,
         baselines={
             "adamw": Baseline(
-                around([1e-3, 3e-3, 9e-3], {2: 400, 4: 205, 1: 750}), 5, last_multiple=15
+                around([1e-3, 3e-3, 9e-3], {2: 400, 4: 205, 1: 750}), 10, last_multiple=15
             ),
             "same-optimizer": Baseline(
                 [
@@ -299,11 +299,18 @@ WORKLOADS = {
         "accuracy",
         target=0.85,
         doublings=0,
-        first_seconds=140,
+        first_seconds=200,
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 7 / 3),
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2], {32: 1000, 16: 1750, 64: 540, 128: 280}), 2.5
+            ),
+            # Half of the edge is ahead in runs as short as these, but levels off under 83%.
+            "expert": Baseline(
+                around([5e-3, 1e-2, 2e-2, 4e-2], {64: 480, 32: 870, 128: 250}),
+                first_multiple=3,
+                resolution=1.33,
+                last_multiple=4.5,
             ),
             "timm": Baseline(
                 [
@@ -327,9 +334,18 @@ WORKLOADS = {
         doublings=3,
         first_seconds=375,
         baselines={
-            "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 320, 16: 620, 64: 165}), 8),
+            "adamw": Baseline(
+                around([1e-3, 2e-3, 4e-3], {32: 320, 16: 620, 64: 165}), 8, last_multiple=8
+            ),
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2, 4e-2], {32: 310, 16: 580, 64: 160}), 8
+            ),
+            # 128 px is ahead in runs as short as these, but has only 84% after four times as long.
+            "expert": Baseline(
+                around([1e-2, 2e-2, 4e-2], {32: 520, 16: 930, 64: 275}),
+                first_multiple=4,
+                resolution=1.4,
+                last_multiple=4,
             ),
         },
         options={"model": "benchmarks.networks:monai_resnet"},
@@ -391,7 +407,11 @@ WORKLOADS = {
                 around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105, 4: 700})
             ),
             "expert": Baseline(
-                around([2.5e-3, 5e-3, 1e-2], {32: 750, 16: 1300, 64: 400}, flags="shrink: 2")
+                [
+                    *around([2.5e-3, 5e-3, 1e-2], {32: 750, 16: 1300, 64: 400}, flags="shrink: 2"),
+                    Setting(1.25e-3, 32, 750, flags="shrink: 2"),
+                ],
+                last_multiple=1,
             ),
         },
         options={"model": "cosmoflow", "loss": "mse"},
@@ -436,6 +456,8 @@ WORKLOADS = {
                 ],
                 2,
             ),
+            # Half of the edge cannot hold the detail that the target needs.
+            "expert": Baseline([Setting(4e-3, 2, 900)], 2, resolution=2, last_multiple=2),
         },
         options={"task": "denoise", "patch": [128]},
         tiny_options={"patch": [64]},
@@ -450,7 +472,16 @@ WORKLOADS = {
         baselines={
             "adamw": Baseline(
                 around([4e-4, 1e-3, 2.5e-3], {16: 135, 8: 260, 32: 68, 64: 34}), last_multiple=2.3
-            )
+            ),
+            "expert": Baseline(
+                [
+                    *around([4e-4, 1e-3, 2.5e-3], {32: 36, 16: 70, 64: 18}),
+                    Setting(1e-3, 32, 68, flags="resolution: 2"),
+                ],
+                first_multiple=2.25,
+                resolution=1.4,
+                last_multiple=2.3,
+            ),
         },
         optimizer="adamw",
         options={"model": "benchmarks.networks:pretrained", "size": [224]},
@@ -518,6 +549,15 @@ WORKLOADS = {
                 ],
                 3,
             ),
+            "expert": Baseline(
+                [
+                    *around([5e-3, 1e-2, 2e-2], {4: 190, 2: 330, 8: 100}, crop=32),
+                    Setting(1e-2, 8, 100, 32, "resolution: 2"),
+                ],
+                first_multiple=2,
+                resolution=4,
+                last_multiple=3,
+            ),
         },
         slices=8,
     ),
@@ -527,7 +567,7 @@ WORKLOADS = {
         "mse",
         target=0.009,
         doublings=3,
-        first_seconds=80,
+        first_seconds=95,
         baselines={
             "adamw": Baseline(
                 around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220}), 3.5
