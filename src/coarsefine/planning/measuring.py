@@ -118,9 +118,10 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
     coarse = _map_candidates(probe, levels, asked) if levels else []
-    has_choice, view = bool(coarse) and task.labelled and not asked, probe.traits.receptive_field()
+    has_choice = bool(coarse) and task.labelled and not asked
+    view = probe.traits.receptive_field()
     sees_all = view is None
-    if sees_all:  # Norms and means over all cells tell of no one place, and work on a window too.
+    if sees_all:  # That may be only through norms or means over all cells, so measure without them.
         with WithoutSampleStatistics():
             view = probe.traits.receptive_field()
     return MapFingerprint(

@@ -101,6 +101,7 @@ class Traits:
         """
         whole, edge = self._region, max(32, 16 * math.ceil(1.5 * receptive_field / 16))
         grid = whole.grid
+        # Of a larger sample's corner it takes at most 3/4, in a size that pooling can halve.
         window = [
             min(edge, top if top == full else 3 * top // 4 // 32 * 32)
             for top, full in zip(grid, self._stored.grid, strict=True)

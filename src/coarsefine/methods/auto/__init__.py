@@ -124,8 +124,8 @@ def _tried(probe: Probe, stage: Stage) -> Stage | None:
 
 
 def _only_window_fails(probe: Probe, found: MapFingerprint, failed: Level) -> bool:
-    """Return whether a step works on that level's grid with whole samples or whole patches."""
-    [grid, *_] = (one for one in found.candidates if one.level.grid == failed.grid)
+    """Return whether windows were allowed, and whole samples or patches work on that grid."""
+    grid = next(one for one in found.candidates if one.level.grid == failed.grid)
     usual = Stage(maps.usual_level(found, grid), 1.0, probe.batch_size)
     return found.takes_windows and _tried(probe, usual) is not None
 
