@@ -99,6 +99,8 @@ class Stage:
     """The names of the top's tensors, for the handovers that split the model."""
     trained: tuple[str, ...] = ()
     """The names of the only parameters to train, if the others are to be frozen."""
+    freezes_norms: bool = False
+    """Whether batch norm uses its running statistics, which then stay as they are for good."""
     plateau: Plateau | None = None
     effort: float | None = None
     """The stage's work, relative to its partner's, if the two may run at the same time."""

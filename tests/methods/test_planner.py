@@ -16,6 +16,7 @@ from coarsefine.planning.pace import NOISE_BATCHES, Pace
 from coarsefine.plans import Plan
 
 COMMON = {"can_review": True, "is_pretrained": False, "continues_a_run": False}
+COMMON["has_noisy_norms"] = False
 
 
 def pace(seconds, fixed=0.015, each=1e-6, batch_size=2):

@@ -156,7 +156,7 @@ def choose_compiled_stages(replica: Replica, probe: Probe, plan: Plan) -> Plan:
         return stage.share * steps * probe.timer.step_seconds(stage.level) * passes >= least
 
     plan = Plan(replace(stage, compiled=repays(stage)) for stage in plan)
-    chosen = [format_shape(stage.level.shape) for stage in plan.intended if stage.compiled]
+    chosen = dict.fromkeys(format_shape(one.level.shape) for one in plan.intended if one.compiled)
     if asked is None and chosen:
         probe.reasons.append(
             f"Compiling at {', '.join(chosen)}: a stage of over {least:.0f} s should repay that."

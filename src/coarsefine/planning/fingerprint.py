@@ -30,6 +30,8 @@ class Fingerprint:
     continues_a_run: bool
     must_stay_full: str | None
     """Why the model cannot stay on a coarse grid, if it cannot."""
+    has_noisy_norms: bool
+    """Whether the targets are quantities, and batch norm makes a prediction depend on its batch."""
 
     @property
     def full(self) -> Level:

@@ -45,6 +45,7 @@ def _common_fields(probe: Probe) -> dict[str, Any]:
         "is_pretrained": probe.traits.is_trained,
         "continues_a_run": probe.problem.continues_a_run,
         "must_stay_full": probe.why_not_coarse(),
+        "has_noisy_norms": probe.has_noisy_norms,
     }
 
 

@@ -32,6 +32,7 @@ from coarsefine.planning.pacing import measure_pace
 from coarsefine.planning.step_timer import StepTimer
 from coarsefine.planning.traits import Traits
 from coarsefine.runtime.devices import is_out_of_memory, to_device
+from coarsefine.surgery.norms import mixes_samples, tracking_norms
 from coarsefine.tasks.outputs import main_output
 from coarsefine.tasks.problem import Problem
 from coarsefine.tasks.step import DetectionTask
@@ -200,6 +201,13 @@ class Probe:
     def pools_values(self) -> bool:
         """Whether some target is a quantity, and the model's head fits any grid."""
         return _has_values_as_targets(self._problem) and not self._replica.head.resized
+
+    @property
+    def has_noisy_norms(self) -> bool:
+        """Whether the targets are quantities, and a batch norm could use running statistics."""
+        if self._problem.objective.step or self.task.categorical:
+            return False
+        return any(map(mixes_samples, tracking_norms(self._replica.model)))
 
     @property
     def stride(self) -> float:

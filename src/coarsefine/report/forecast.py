@@ -31,7 +31,8 @@ def forecast_text(forecast: dict[str, Any]) -> str:
         f"\nAbout {duration(total)} in all, of which probing takes "
         f"{duration(forecast['probing_seconds'])}. Reading and evaluating come on top.",
     ]
-    if len(stages) > 1 or stages[0]["stage"]["level"]["window"] or stages[0]["stage"]["scored"]:
+    first, *later = (Stage.from_dict(entry["stage"]) for entry in stages)
+    if first.level.window or first.scored or any(not stage.freezes_norms for stage in later):
         plain, planned = forecast["full_resolution_seconds"], total - forecast["probing_seconds"]
         lines.append(
             f"As many steps at full resolution would take {duration(plain)}, which is "
@@ -41,7 +42,7 @@ def forecast_text(forecast: dict[str, Any]) -> str:
     if len(grids := forecast.get("grids", [])) > 1:
         lines += ["", *table_lines(*grid_table(grids))]
     reasons = list(forecast["reasons"])
-    if any(Stage.from_dict(entry["stage"]).reviewed for entry in stages):
+    if any(stage.reviewed for stage in (first, *later)):
         reasons.append(
             "If a coarse grid teaches nothing, or a handover loses what was learned, the run moves "
             "to full resolution."

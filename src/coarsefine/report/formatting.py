@@ -73,6 +73,8 @@ def planned_stage_name(stage: dict[str, Any]) -> str:
         return f"{label} (dense model)"
     if planned.refines:
         return f"{label} (refiner)"
+    if planned.freezes_norms:
+        return f"{label} (frozen batch norm)"
     return f"{label} (partly frozen)" if planned.trained else label
 
 

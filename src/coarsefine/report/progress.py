@@ -82,6 +82,7 @@ class _Display:
         for stage in intended:
             stages += " with a dense model at " if Stage.from_dict(stage).is_dense else ", "
             stages += "a refiner on " if stage.get("refines") else ""
+            stages += "frozen batch norm on " if stage.get("freezes_norms") else ""
             stages += f"{planned_level_label(stage)} ({stage['share']:.0%})"
         ranks = f"; on {event['ranks']} ranks" if event["ranks"] > 1 else ""
         self._print(f"Stages: {stages.removeprefix(', ')}{ranks}")

@@ -1,6 +1,6 @@
 """Normalisation layers' running statistics, which depend on the resolution."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -35,6 +35,22 @@ def on_batch_statistics(model: nn.Module) -> Iterator[None]:
         for norm in norms:
             norm.training = True
         yield
+
+
+@contextmanager
+def frozen(norms: Sequence[NormWithStatistics]) -> Iterator[Callable[[], None]]:
+    """Have `norms` use their running statistics in training too.
+
+    It yields a function that freezes them again, for when the model's `train` may have been called.
+    """
+
+    def freeze() -> None:
+        for norm in norms:
+            norm.eval()
+
+    with modes_preserved(nn.ModuleList(norms)):
+        freeze()
+        yield freeze
 
 
 def recalibrate(

@@ -225,6 +225,7 @@ class Evaluator:
         """Make the running statistics those of `grid`, for which the model must be sized.
 
         Once a refiner trains, the model is final, and it is the refiner that is calibrated.
+        Statistics that were frozen during training stay as they are.
         """
         problem, controller, coarse_model = self._problem, self._controller, self.coarse_model
         if controller.refines and coarse_model is not None and coarse_model.refiner is not None:
@@ -232,6 +233,8 @@ class Evaluator:
             windows = (refining.windows(step) for step in range(batches))
             forward = partial(Batch.call, model=coarse_model.refiner)
             return recalibrate(coarse_model.refiner, forward, windows, problem.group)
+        if controller.has_frozen_norms:
+            return None
         stage = self.stage
         level = stage.level if calibrates_on_own_level(problem, stage) else None
         stored = islice(self._batches_of("calibration", level, stage, problem.group), batches)

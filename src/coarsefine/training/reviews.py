@@ -91,7 +91,9 @@ class Reviewer:
         if controller.steps(state) < LEAST_STEPS:
             return False
         if controller.position.reviews > 0:
-            return not controller.continues(state) and controller.progress() < LAST_REVIEW
+            level, following = (controller.plan[state.stage + n].level for n in (0, 1))
+            hands_over = following != level and not controller.continues(state)
+            return hands_over and controller.progress() < LAST_REVIEW
         return controller.progress() >= FIRST_REVIEW
 
     def review(self, state: StageState) -> dict[str, Any] | None:
@@ -100,7 +102,8 @@ class Reviewer:
         All ranks call it.
         """
         plan, position = self._controller.plan, self._controller.position
-        level, *later = (stage.level for stage in plan.intended[state.stage :] if not stage.refines)
+        level, ahead = plan[state.stage].level, plan.intended[state.stage + 1 :]
+        later = [stage.level for stage in ahead if not stage.refines and stage.level != level]
         with self._clock.phase("reviews"):
             found = self._problem.group.run_on_leader(lambda: self._in_time(level, later))
         position.reviews += 1

@@ -145,6 +145,16 @@ class StageController:
         states = [*self.position.finished, *self.position.current]
         return any(self.plan[state.stage].refines for state in states)
 
+    def freezes_norms(self, state: StageState) -> bool:
+        """Return whether a stage freezes batch norm. A stopped run has no time to settle first."""
+        return self.plan[state.stage].freezes_norms and not self.is_hurrying
+
+    @property
+    def has_frozen_norms(self) -> bool:
+        """Whether the weights have been trained for running statistics that must now stay."""
+        states = [*self.position.finished, *self.position.current]
+        return not self.has_fallen_back and any(self.freezes_norms(s) and s.steps for s in states)
+
     @property
     def total_steps(self) -> int:
         return self.position.steps + sum(state.steps for state in self.position.current)

@@ -13,7 +13,7 @@ from coarsefine.estimators.multilevel import Multilevel
 from coarsefine.estimators.one_level import FixedSamples, OneLevel
 from coarsefine.estimators.refining import Refining
 from coarsefine.executors.replica import Term
-from coarsefine.optim.average import adopt_average
+from coarsefine.optim.average import adopt_average, restart_average
 from coarsefine.runtime import interrupts
 from coarsefine.runtime.clock import OFF_THE_CLOCK, Stopwatch
 from coarsefine.runtime.cudnn import searching
@@ -21,6 +21,7 @@ from coarsefine.runtime.distributed import ProcessGroup
 from coarsefine.runtime.process import peak_memory
 from coarsefine.runtime.seeds import reseed
 from coarsefine.surgery.extra_state import extra_state_preserved
+from coarsefine.surgery.norms import frozen, tracking_norms
 from coarsefine.training.checkpointer import Checkpointer, CheckpointStore
 from coarsefine.training.fast_paths import FastPaths
 from coarsefine.training.fusion import FusionPair
@@ -70,12 +71,15 @@ class Trainer:
         executor = self.run_state.learner.executor
         executor.replica.set_step(stage.batch_size, group.size, stage.trained_tensors)
         self.monitor.before_stage(state, group)
+        norms = tracking_norms(self.replica.model) if self.controller.freezes_norms(state) else []
         with (
+            frozen(norms) as keep_frozen,
             executor.running(stage, group, self.monitor.emit),
             self.fast_paths.for_stage(state, group),
         ):
             estimator, before = self._estimator(state, group), self.clock.read()
             while self.controller.continues(state):
+                keep_frozen()
                 try:
                     loss, term = self._step(estimator, state, group)
                 except Exception as error:
@@ -158,10 +162,14 @@ class Trainer:
         stages = [self.controller.plan[state.stage] for state in current]
         with self.clock.phase("handover"):
             self.problem.train.cache_levels([stage.level for stage in stages])
-            if stages[0].is_fallback and current[0].steps == 0:
+            was_coarse = self.controller.plan.final.scored
+            if stages[0].is_fallback and current[0].steps == 0 and was_coarse:
                 self.run_state.selection = Selection()  # Its best model was on the coarse grid.
             if len(current) == 1 and current[0].steps == 0 and not stages[0].refines:
                 hand_over(self.replica, stages[0], self.run_state.untrained)
+        if self.controller.freezes_norms(current[0]) and current[0].steps == 0:
+            restart_average(self.replica.optimizer)  # The statistics will be these weights'.
+            self._calibrate()
 
     def _estimator(self, state: StageState, group: ProcessGroup) -> Estimator:
         stage, seen = self.controller.plan[state.stage], self.controller.seen(state)
@@ -175,12 +183,14 @@ class Trainer:
 
     def _finish_model(self) -> None:
         """Give the model its averaged weights, its final size and its running statistics."""
-        evaluator = self.run_state.evaluator
         with self.clock.phase("handover"):
             adopt_average(self.replica.optimizer)
-            self.replica.resize(evaluator.grid)
+            self.replica.resize(self.run_state.evaluator.grid)
+        self._calibrate()
+
+    def _calibrate(self) -> None:
         with self.clock.phase("calibration"), extra_state_preserved(self.replica.model):
-            evaluator.calibrate(self.controller.schedule.calibration_batches)
+            self.run_state.evaluator.calibrate(self.controller.schedule.calibration_batches)
 
     def _final_metrics(self) -> tuple[dict[str, float], int]:
         """Make the model what the user gets back. Return its metrics, and the step it is from."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from coarsefine.errors import CoarsefineError
 from coarsefine.grids.level import Level, coarsened, grid_name
-from coarsefine.methods.auto import map_grid, maps, samples
+from coarsefine.methods.auto import frozen_norms, map_grid, maps, samples
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import warn_full_size_only, why_rejected
 from coarsefine.planning.fingerprint import (
@@ -92,6 +92,8 @@ def decide(found: Fingerprint, resolution: str | float, factor: float | None = N
     else:
         assert isinstance(found, SampleFingerprint)
         decision = samples.plan(found, grid, why)
+    if found.has_noisy_norms and (found.continues_a_run or not found.is_pretrained):
+        decision = frozen_norms.added_to(decision, found)
     if factor is None:
         return decision
     stages = [replace(stage, reviewed=False) for stage in decision.stages if not stage.is_fallback]

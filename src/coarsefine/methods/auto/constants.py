@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+FROZEN_NORMS_SHARE, FROZEN_NORMS_STEPS = 0.5, 3
+"""With quantities as targets, batch norm is frozen for this share of the model's last stage, if
+that is at least so many steps. From the neuron traces, and checked on cosmology and Darcy flow."""
+
 # One class or vector a sample
 
 LADDER = ((4, 0.05), (2.83, 0.13), (2, 0.27), (1.41, 0.33), (1, 0.22))
