@@ -234,6 +234,7 @@ WORKLOADS = {
         doublings=2,
         first_seconds=80,
         baselines={
+            # A rate of 5e-4 is level with 1e-3 in runs as short as these, and was not raced.
             "adamw": Baseline(
                 around([1e-3, 2e-3, 4e-3], {32: 480, 16: 900, 64: 245}),
                 first_multiple=5,
@@ -335,7 +336,7 @@ WORKLOADS = {
         first_seconds=375,
         baselines={
             "adamw": Baseline(
-                around([1e-3, 2e-3, 4e-3], {32: 320, 16: 620, 64: 165}), 8, last_multiple=8
+                around([1e-3, 2e-3, 4e-3, 5e-4], {32: 320, 16: 620, 64: 165}), 8, last_multiple=8
             ),
             "same-optimizer": Baseline(
                 around([5e-3, 1e-2, 2e-2, 4e-2], {32: 310, 16: 580, 64: 160}), 8
@@ -567,7 +568,7 @@ WORKLOADS = {
         "mse",
         target=0.009,
         doublings=3,
-        first_seconds=95,
+        first_seconds=70,
         baselines={
             "adamw": Baseline(
                 around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220}), 3.5

@@ -8,6 +8,11 @@ from torch import nn
 HOW = {"steps": 20, "batch_size": 4, "evaluations": 4}
 
 
+@pytest.fixture(autouse=True)
+def in_short_runs_too(monkeypatch):
+    monkeypatch.setattr("coarsefine.methods.auto.constants.STEPS_BEFORE_FREEZING", 0)
+
+
 def means(count=24, grid=(8, 8)):
     inputs = waves(count, grid)
     return inputs, inputs.mean((2, 3))

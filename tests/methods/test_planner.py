@@ -67,6 +67,13 @@ def test_the_last_grid_leaves_the_deepest_map_five_cells(stride, edge):
     assert decide(found, "auto").grid.level.grid == (edge, edge)
 
 
+@pytest.mark.parametrize(("steps", "frozen"), [(100, [False]), (140, [False, True])])
+def test_batch_norm_is_frozen_only_once_the_weights_have_settled(steps, frozen):
+    found = replace(of_samples((64,), 30), has_noisy_norms=True, follows_grid=False)
+    found = replace(found, pace=replace(found.pace, budget=Budget("steps", steps)))
+    assert [stage.freezes_norms for stage in decide(found, "full").stages] == frozen
+
+
 def test_a_volume_may_end_coarse_whatever_its_stride():
     assert decide(replace(of_samples((192,) * 3, 600), stride=32), "auto").grid.factor == 2
 

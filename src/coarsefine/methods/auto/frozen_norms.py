@@ -11,20 +11,24 @@ from dataclasses import replace
 from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.planning.fingerprint import Fingerprint
-from coarsefine.plans import Plan
+from coarsefine.plans import Plan, Stage
 
 
 def added_to(decision: Decision, found: Fingerprint) -> Decision:
     """Return the decision with the model's last stage in two, if it has steps enough."""
     stages, last = list(decision.stages), Plan(decision.stages).final
-    share = constants.FROZEN_NORMS_SHARE * last.share
-    steps = share * found.pace.steps(math.prod(last.level.shape), last.batch_size)
-    if steps < constants.FROZEN_NORMS_STEPS:
+    index, share = stages.index(last), constants.FROZEN_NORMS_SHARE * last.share
+
+    def steps(stage: Stage) -> float:
+        return stage.share * found.pace.steps(math.prod(stage.level.shape), stage.batch_size)
+
+    frozen = constants.FROZEN_NORMS_SHARE * steps(last)
+    before = sum(map(steps, stages[: index + 1])) - frozen
+    if before < constants.STEPS_BEFORE_FREEZING or frozen < constants.FROZEN_NORMS_STEPS:
         return decision
     if any(stage.reviewed for stage in stages) and not stages[-1].is_fallback:
         # A failed review moves to the last stage, which must not be the frozen one.
         stages.append(replace(last, share=1.0, is_fallback=True))
-    index = stages.index(last)
     stages[index : index + 1] = (
         replace(last, share=last.share - share),
         replace(last, share=share, freezes_norms=True),
