@@ -6,7 +6,8 @@ FROZEN_NORMS_SHARE, FROZEN_NORMS_STEPS = 0.5, 3
 """With quantities as targets, batch norm is frozen for this share of the model's last stage, if
 that is at least so many steps. From the neuron traces, and checked on cosmology and Darcy flow."""
 STEPS_BEFORE_FREEZING = 65
-"""With fewer, the weights still move too far for fixed statistics. From Darcy flow."""
+"""The fewest steps that a model takes before that, since freezing it sooner raised the error. From
+Darcy flow, and checked on the sizes of ellipses."""
 
 # One class or vector a sample
 
