@@ -53,12 +53,20 @@ def outline(found, resolution="auto"):
     return decision.grid.factor, any(stage.refines for stage in decision.stages)
 
 
-@pytest.mark.parametrize(("seconds", "stages"), [(1000, 1), (4000, 3), (40_000, 3)])
+@pytest.mark.parametrize(("seconds", "stages"), [(1000, 1), (4000, 5), (40_000, 5)])
 def test_pooled_quantities_get_a_hundred_steps_on_the_last_grid_or_no_ladder(seconds, stages):
     found = replace(of_samples((128,) * 3, seconds), pools_values=True)
     plan = Plan(decide(found, "full").stages).intended
     steps = plan[-1].share * found.pace.steps(128**3, plan[-1].batch_size)
     assert len(plan) == stages and (stages == 1 or steps > 99.9)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+@pytest.mark.parametrize(("samples", "edges"), [(1000, [16, 32, 64]), (4000, [16, 24, 32, 48, 64])])
+def test_the_ladder_has_more_grids_if_the_budget_buys_samples_enough(axes, samples, edges):
+    found = of_samples((64,) * axes, seconds=samples, each=1 / 64**axes)
+    stages = Plan(decide(found, "full").stages).intended
+    assert [stage.level.grid[0] for stage in stages] == edges
 
 
 @pytest.mark.parametrize(("stride", "edge"), [(4, 112), (16, 112), (32, 160), (224, 160)])

@@ -17,13 +17,12 @@ def sample_levels(
 ) -> dict[float, Level]:
     """Return the levels for one class or vector a sample. There are two for each halving.
 
-    Volumes get only the halvings, since other grids have to be filtered, which is slow for them.
+    Volumes are averaged, since filtering is slow for them.
     """
-    per_halving = 1 if len(full) - len(kept) > 2 else 2
-    rule: Rule = "mean" if per_halving == 1 else "antialias"
+    rule: Rule = "mean" if len(full) - len(kept) > 2 else "antialias"
     factors: dict[Grid, float] = {full: 1.0}
-    for power in range(1, per_halving * HALVINGS + 1):
-        factor = 2 ** (power / per_halving)
+    for power in range(1, 2 * HALVINGS + 1):
+        factor = 2 ** (power / 2)
         edges = zip(coarsened(full, factor, SMALLEST_EDGE, spacing, kept), full, strict=True)
         grid = tuple(top if n == top else min(top, _rounded(n)) for n, top in edges)
         factors.setdefault(grid, round(factor, 2))

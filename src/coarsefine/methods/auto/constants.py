@@ -13,9 +13,9 @@ Darcy flow, and checked on the sizes of ellipses."""
 
 LADDER = ((4, 0.05), (2.83, 0.13), (2, 0.27), (1.41, 0.33), (1, 0.22))
 """Each stage's factor over the last stage's, and its share. From Imagenette at 128 px."""
-HALVINGS = ((4, 0.2), (2, 0.65), (1, 0.15))
-"""The same for volumes, and where a budget buys too few steps to repay five grids. From
-cosmology at 32³."""
+HALVINGS, LADDER_SAMPLES = ((4, 0.2), (2, 0.65), (1, 0.15)), 2000
+"""The ladder for a budget that buys fewer samples than this on the last grid. From cosmology at
+32³."""
 REFIT_STEPS, MOST_REFIT_SHARE = 100, 0.6
 """A quantity that is read from means over the grid takes so many steps to refit on a finer one. If
 they are more than this share of the budget, there is no ladder. From the sizes of ellipses."""

@@ -9,7 +9,6 @@ from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import worthwhile_stages
 from coarsefine.planning.fingerprint import Candidate, SampleFingerprint
-from coarsefine.planning.pace import FEWEST_STEPS
 from coarsefine.plans import Stage
 
 
@@ -76,8 +75,8 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
             "fitting the outputs to the last grid again."
         )
         return alone
-    is_costly = len(found.full.grid) > 2 or (pace.budget.timed and steps < FEWEST_STEPS / 3)
-    rungs = _ending_with(constants.HALVINGS if is_costly else constants.LADDER, refitting)
+    is_short = pace.budget.timed and steps * alone[0].batch_size < constants.LADDER_SAMPLES
+    rungs = _ending_with(constants.HALVINGS if is_short else constants.LADDER, refitting)
     usable = [one for one in found.candidates if one.factor >= last.factor]
 
     def nearest(factor: float) -> Candidate:
