@@ -70,6 +70,15 @@ def test_a_layer_on_which_torch_crashes_keeps_its_layout(tmp_path):
     assert events(tmp_path, "start")[0]["layout"] == "channels-first"
 
 
+@pytest.mark.parametrize("dims", [2, 3])
+def test_grey_samples_with_their_channel_last_in_memory_train_channels_first(dims):
+    x = torch.rand(8, *[8] * dims, 1).movedim(-1, 1)
+    model, seen = pooled(dims), []
+    model[0].register_forward_hook(lambda _, __, output: seen.append(output.is_contiguous()))
+    fit(model, (x, torch.arange(8) % 2), steps=3, tuning=cf.Tuning(layout="channels-first"))
+    assert seen and all(seen)
+
+
 def test_one_sample_a_step_counts_the_same_work(tmp_path):
     for size in (1, 2):
         fit(pooled(), bright_or_dark(), steps=6, batch_size=size, out=tmp_path / str(size))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from coarsefine.surgery.convolutions import Convolution
-from coarsefine.surgery.memory_format import kernel_in_memory_format, to_memory_format
+from coarsefine.surgery.memory_format import to_memory_format
 
 MAX_ERROR = 0.05
 """A result may differ by this share of its norm. Rounding to bfloat16 gives about 0.003."""
@@ -68,7 +68,7 @@ def _results(
         return to_memory_format(values.to(device, dtype), channels_last)
 
     inputs, kernel = random(convolution.input_shape), random(convolution.weight_shape)
-    leaves = [x.requires_grad_() for x in (inputs, kernel_in_memory_format(kernel, channels_last))]
+    leaves = [x.requires_grad_() for x in (inputs, to_memory_format(kernel, channels_last))]
     output = convolution.function(*leaves, None, *convolution.positional, **dict(convolution.named))
     weights = random(output.shape)
     _spoil_free_memory(leaves[1])

@@ -9,23 +9,15 @@ from coarsefine.surgery.state import set_data
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _format(x: Tensor, channels_last: bool) -> torch.memory_format:
-    has_choice = channels_last and x.ndim in CHANNELS_LAST
-    return CHANNELS_LAST[x.ndim] if has_choice else torch.contiguous_format
-
-
 def to_memory_format(x: Tensor, channels_last: bool) -> Tensor:
-    """Return `x` with its channels first or last in memory. Only 2D and 3D have a choice."""
-    return x.contiguous(memory_format=_format(x, channels_last))
+    """Return an input or a kernel with its channels first or last. Only 2D and 3D have a choice.
 
-
-def kernel_in_memory_format(kernel: Tensor, channels_last: bool) -> Tensor:
-    """Return a kernel in that memory format, which its convolution's output then has too.
-
-    With one input channel a kernel is contiguous in both formats, and only `to` gives it new ones.
+    A tensor of one channel is contiguous in both formats, yet its strides decide the format of a
+    convolution's output. Only `to` gives it new ones.
     """
-    moved = kernel.to(memory_format=_format(kernel, channels_last))
-    return to_memory_format(moved, channels_last)
+    has_choice = channels_last and x.ndim in CHANNELS_LAST
+    memory_format = CHANNELS_LAST[x.ndim] if has_choice else torch.contiguous_format
+    return x.to(memory_format=memory_format).contiguous(memory_format=memory_format)
 
 
 def _kernels(model: nn.Module) -> list[nn.Parameter]:
@@ -48,4 +40,4 @@ def crashes_channels_last(model: nn.Module) -> bool:
 def set_memory_format(model: nn.Module, channels_last: bool) -> None:
     """Convert the convolutions' kernels in place. Each parameter stays the same object."""
     for kernel in _kernels(model):
-        set_data(kernel, kernel_in_memory_format(kernel.data, channels_last))
+        set_data(kernel, to_memory_format(kernel.data, channels_last))
