@@ -10,7 +10,6 @@ from a small one.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -19,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from benchmarks.launching import start_ranks
 from benchmarks.run_setup import RESULTS, MissingRequirementError, Setup
 
 
@@ -32,6 +32,7 @@ BENCHMARKS = {
     "scoreboard": Benchmark("scoreboard.command", "time to a target, against tuned baselines"),
     "budgets": Benchmark("budgets", "the defaults' quality as their budget grows"),
     "large-images": Benchmark("large_images", "the defaults against each grid, on new data"),
+    "rules": Benchmark("rules", "each rule of the planner on and off, on new data"),
     "monai": Benchmark("peers.monai_race", "the defaults against MONAI's recipe (needs monai)"),
     "nnunet": Benchmark("peers.nnunet_race", "the defaults against nnU-Net, on the atrium"),
     "ablation": Benchmark("ablation.command", "one change at a time to a schedule of levels"),
@@ -68,7 +69,7 @@ def main(words: list[str]) -> int:
         return 1
     args = _parser(name, module).parse_args(words[1:])
     if benchmark.ranks > 1 and "RANK" not in os.environ:
-        return _start_ranks(benchmark.ranks, words)
+        return start_ranks(benchmark.ranks, "benchmarks", *words).returncode
 
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         setup = Setup.tiny_in(Path(scratch)) if args.tiny else Setup(args.data, args.results)
@@ -141,13 +142,3 @@ def _output_file(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} must be a file in a folder that exists")
     return path
-
-
-def _start_ranks(count: int, words: list[str]) -> int:
-    """Run the same command on several ranks of this machine, which talk over loopback."""
-    place = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    torchrun = sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={count}"
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    command = *torchrun, "-m", "--", "benchmarks", *words
-    return subprocess.run(command, env=environment).returncode

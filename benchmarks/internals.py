@@ -38,6 +38,7 @@ from coarsefine.grids.resample import resample
 from coarsefine.grids.spacing import at_level
 from coarsefine.io.catalogue import stacked_pair
 from coarsefine.io.loading import load as load_data
+from coarsefine.methods.auto import constants as planner_constants
 from coarsefine.models import build as build_model
 from coarsefine.models.cosmoflow import MLPerfCosmoFlow
 from coarsefine.models.resnet import ResNet, layer_sizes
@@ -108,6 +109,12 @@ def with_shrunk_inputs(work: Loaded, factor: int) -> Loaded:
     train, val = shrunk(work.data.train), shrunk(work.data.val)
     work = with_data(work, train=train, val=val, key=None)
     return with_network(work, is_deeper=False, grid=list(train[0].shape[2:]))
+
+
+def with_first_samples(work: Loaded, count: int) -> Loaded:
+    """Return the workload with no more than so many training samples."""
+    train = tuple(torch.tensor(part[:count]) for part in stacked_pair(work.data.train))
+    return with_data(work, train=train, key=None)
 
 
 def with_short_validation(work: Loaded) -> Loaded | None:

@@ -78,3 +78,10 @@ def monai_resnet(num_classes: int) -> nn.Module:
     from monai.networks.nets import resnet10
 
     return resnet10(spatial_dims=2, conv1_t_stride=2, widen_factor=0.25, num_classes=num_classes)
+
+
+def monai_unet(num_classes: int) -> nn.Module:
+    """MONAI's UNet for colour images, which has instance norm. It needs `monai`."""
+    from monai.networks.nets import UNet
+
+    return UNet(2, 3, num_classes, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2)

@@ -30,6 +30,12 @@ def under_adamw(
     return {method: Baseline(tries, first_multiple, method, "adamw")}
 
 
+def on_two_ranks(tries: list[Setting], first_multiple: float, last_multiple: float) -> Baseline:
+    return Baseline(
+        tries, first_multiple, "layer-parallel", "adamw", last_multiple=last_multiple, ranks=2
+    )
+
+
 FLATTENED = Workload(
     "Imagenette, with a flattened head",
     "imagenette128",
@@ -64,6 +70,19 @@ MANY_CELLS = Workload(
     },
     options={"model": "neuron-inverter", "loss": "mse"},
 )
+DEEP = Workload(
+    "ResNet-110 on 1,000 digits",
+    "mnist_subset.npz",
+    "accuracy",
+    target=0.93,
+    doublings=2,
+    first_seconds=0,
+    baselines={"adamw": Baseline(around([3e-3, 9e-3, 2.7e-2], {8: 330, 16: 210, 4: 440}), 1.5)},
+    options={"model": "cifar-resnet", "model_options": {"depth": 110, "width": 8}},
+    tiny_options={"model_options": {"depth": 38, "width": 2}},
+    samples=1000,
+    timing_steps=125,
+)
 MOSTLY_HALVED = "shares: [3, 14, 3]"
 """70% of the steps at half resolution. On volumes that is about the default."""
 NEURON_TRIES = {
@@ -86,6 +105,22 @@ FLATTENED_TRIES = {
     MOSTLY_HALVED: 1400,
     "shares: [1, 2, 1]": 1240,
     "factors: [2, 1.333, 1], shares: [6, 3, 1]": 1180,
+}
+STREAMING, PENALTY, LAGRANGIAN = (
+    f"coupling: {name}, cuts: [groups.1.5]"
+    for name in ("streaming", "penalty", "augmented-lagrangian")
+)
+"""With this cut the two stages of ResNet-110 take equally long."""
+STREAMING_TRIES = [
+    *around([3e-3, 9e-3], {8: 330, 16: 210}, flags=STREAMING),
+    Setting(9e-3, 8, 330, flags=f"{STREAMING}, delay: 1"),
+]
+STORED_TRIES = {
+    PENALTY: 440,
+    f"{PENALTY}, serial: 0.6, serial_first: 1, beta: 32": 400,
+    f"{PENALTY}, serial_first: 1, beta: 32": 440,
+    f"{PENALTY}, serial_first: 0": 440,
+    LAGRANGIAN: 440,
 }
 COARSE_ONLY = "factors: [2], shares: [1, 0]"
 """A control that never trains at full resolution, and is scored there."""
@@ -123,6 +158,15 @@ CLAIMS = {
             1.5,
         )
         | under_adamw("progressive", [Setting(2e-2, 4, 2000, flags=COARSE_ONLY)]),
+    ),
+    "resnet110": Claim(
+        DEEP,
+        {
+            "streaming": on_two_ranks(STREAMING_TRIES, 2.25, 8),
+            "stored": on_two_ranks(
+                [Setting(9e-3, 8, n, flags=flags) for flags, n in STORED_TRIES.items()], 2, 3
+            ),
+        },
     ),
 }
 

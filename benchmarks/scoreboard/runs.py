@@ -2,7 +2,9 @@
 
 import json
 import math
+import pickle
 import subprocess
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, fields, replace
@@ -15,13 +17,12 @@ import yaml
 
 import coarsefine as cf
 from benchmarks import detection, internals
+from benchmarks.launching import start_ranks
 from benchmarks.records import MissingRunError, append_row, read_rows
 from benchmarks.run_setup import PACKAGE, Setup
-from benchmarks.scoreboard.workloads import TINY_STEPS, Baseline, Setting, Workload
+from benchmarks.scoreboard.workloads import Baseline, Setting, Workload
 
 UNITS = ("steps", "seconds")
-TIMING_STEPS = 400
-"""A whole schedule of this length prices the steps of an arm whose steps differ in cost."""
 COMPILED = "compiled"
 """Among a job's flags, it compiles the steps of a baseline, however short the run."""
 
@@ -80,14 +81,12 @@ class Runs:
         self.workload = workload.shrunk() if setup.tiny else workload
         self.setup, self._units, self._timm = setup, units, timm
         self._path = setup.results / "scoreboard" / f"{name}.csv"
-        self._timing_steps = setup.size(TIMING_STEPS, tiny=TINY_STEPS)
 
     def result(self, job: Job) -> Result:
         if job not in (known := self.stored()):
             if ("steps" if job.steps else "seconds") not in self._units:
                 raise MissingRunError(job)
-            with nullcontext() if job.steps else one_core():
-                known[job] = self._train_timm(job) if job.arm == "timm" else self._train(job)
+            known[job] = self._make(job)
             append_row(self._path, asdict(job) | asdict(known[job]))
             print(job, f"{self.workload.metric} {known[job].quality:.4f}", flush=True)
         return known[job]
@@ -111,11 +110,25 @@ class Runs:
     def _loaded(self) -> internals.Loaded:
         return load(self.workload, self.setup)
 
+    def _make(self, job: Job) -> Result:
+        ranks = self.workload.baselines.get(job.arm, Baseline([])).ranks
+        if ranks > 1 and not job.steps:
+            return self._train_on_ranks(job, ranks)
+        with nullcontext() if job.steps else one_core():
+            return self._train_timm(job) if job.arm == "timm" else self.train(job)
+
+    def _train_on_ranks(self, job: Job, ranks: int) -> Result:
+        self.setup.dataset(self.workload.data)  # Or every rank would generate it.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "job").write_bytes(pickle.dumps((self.workload, self.setup, job)))
+            start_ranks(ranks, "benchmarks.scoreboard.on_ranks", folder).check_returncode()
+            return pickle.loads(Path(folder, "result").read_bytes())
+
     def _train_timm(self, job: Job) -> Result:
         if self._timm is None:
             raise MissingRunError(job)
         options = f"--lr {job.lr} --batch-size {job.batch_size} --seed {job.seed} {job.flags}"
-        options += f" --steps {job.steps or self._timing_steps}"
+        options += f" --steps {job.steps or self.workload.timing_steps}"
         program = self._timm / ".venv/bin/python", "-m", "benchmarks.peers.timm_run"
         command = *program, self._timm, self.setup.dataset(self.workload.data), *options.split()
         printed = subprocess.check_output(command, cwd=PACKAGE.parent, text=True)
@@ -142,7 +155,8 @@ class Runs:
             options["method"] = cf.Windows(job.crop)
         return options
 
-    def _train(self, job: Job) -> Result:
+    def train(self, job: Job) -> Result:
+        """Make a run in this process, and store nothing."""
         work, tuning = self._loaded, cf.Tuning(threads=1)
         is_product = job.arm == "product"
         options = self.workload.product_options if is_product else self._baseline_options(job)
@@ -157,7 +171,7 @@ class Runs:
             tuning = tuning_for_steps(self.workload)
         budget = {"steps": job.steps} if job.steps else {"seconds": job.seconds}
         if not job.steps and isinstance(options.get("method"), dict):
-            budget = {"steps": self._timing_steps}
+            budget = {"steps": self.workload.timing_steps}
         short = internals.with_short_validation(work)
         if only_timed := not is_product and not job.steps and short is not None:
             work = short  # Sliding over all samples would outlast the run.
@@ -184,7 +198,8 @@ class Runs:
 
 def load(workload: Workload, setup: Setup) -> internals.Loaded:
     read = detection.blood if workload.data == "blood" else internals.load_workload
-    return read(setup.dataset(workload.data), **workload.options)
+    work = read(setup.dataset(workload.data), **workload.options)
+    return internals.with_first_samples(work, workload.samples) if workload.samples else work
 
 
 def last_commit() -> str:

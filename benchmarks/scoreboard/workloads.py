@@ -34,6 +34,8 @@ class Baseline(NamedTuple):
     """The arm `expert` stays on this grid, unless a try's flags name another."""
     last_multiple: float = math.inf
     """The multiple of its tuning run past which it may stop: as a rule that of ten minutes."""
+    ranks: int = 1
+    """Of its timed runs. Its steps are counted in one process, which gives the same weights."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Workload:
     """Those that the product is given, although they are not its defaults."""
     slices: int = 0
     """The depth of a baseline's patches, for volumes of a few thick slices."""
+    samples: int = 0
+    """The number of training samples, if only the first are used."""
+    timing_steps: int = 400
+    """A whole schedule of this length prices the steps of an arm whose steps differ in cost."""
     target_arm: str = "adamw"
     is_noisy: bool = False
     """Whether its metric moves more between seeds than doubling a budget adds. Then it gets no
@@ -73,10 +79,9 @@ class Workload:
             first = baseline.tries[0]
             short = first._replace(batch_size=min(first.batch_size, TINY_BATCH), steps=TINY_STEPS)
             baselines[arm] = baseline._replace(tries=[short], first_multiple=1)
+        lengths = {"doublings": 0, "first_seconds": TINY_SECONDS, "timing_steps": TINY_STEPS}
         options = self.options | self.tiny_options
-        return replace(
-            self, baselines=baselines, doublings=0, first_seconds=TINY_SECONDS, options=options
-        )
+        return replace(self, baselines=baselines, options=options, **lengths)
 
 
 def around(

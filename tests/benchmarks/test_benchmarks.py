@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 from launching import torchrun
 
-from benchmarks import command, internals, large_samples
+from benchmarks import command, internals, large_samples, papers, rules
 from benchmarks.ablation.variants import SUBJECTS
 from benchmarks.peers import timm_run
 from benchmarks.run_setup import RESULTS, Setup
@@ -149,6 +150,13 @@ def test_budgets(tiny):
     assert second["seconds"] == 3 * first["seconds"] and second["quality"] > 0
 
 
+def test_rules(tiny):
+    names = "refitting-means", "thin-classes"
+    found = tiny("rules", "--rules", *names)
+    assert found.keys() == {rules.key(name, arm, 0) for name in names for arm in rules.ARMS}
+    assert all(run["quality"] > 0 and run["grids"] for run in found.values())
+
+
 def test_large_images(tiny):
     found = tiny("large-images")["vessels"]
     assert found["grid"] == "full" and min(found["defaults"], found["1/2"]) >= 0
@@ -195,6 +203,18 @@ def test_papers(name, method, tiny):
     arms = tiny("papers", "--workloads", name)[name]["arms"]
     assert arms[method].keys() == {"setting", "steps", "seconds", "gain"}
     assert "gain" not in arms["adamw"]
+
+
+def test_a_layer_parallel_arm_is_timed_on_two_ranks_with_the_result_of_one_process(tmp_path):
+    workload, arms = papers.CLAIMS["resnet110"]
+    board = runs.Runs(
+        "deep", replace(workload, baselines=arms), Setup.tiny_in(tmp_path), runs.UNITS
+    )
+    setting, steps = arms["streaming"].tries[0], board.workload.timing_steps
+    counted = board.result(runs.Job.of("streaming", 0, setting, steps))
+    timed = board.result(runs.Job.of("streaming", 0, setting, seconds=1))
+    assert timed.steps_taken == steps and timed.stage_seconds > 0 == counted.stage_seconds
+    assert timed.loss == pytest.approx(counted.loss, rel=0.02)
 
 
 def test_monai(tiny):

@@ -29,7 +29,7 @@ def board(tmp_path, monkeypatch):
             race.Race(runs.Runs("toy", workload, Setup(tmp_path, tmp_path), units))
         )
 
-    monkeypatch.setattr(runs.Runs, "_train", train)
+    monkeypatch.setattr(runs.Runs, "train", train)
     baseline, trained = Baseline(around([1, 2, 3], {8: 200})), []
     baselines = {"adamw": baseline, "same-optimizer": baseline}
     workload = Workload("Toy", "", "accuracy", 0.8, 1, 10, baselines)
@@ -79,11 +79,10 @@ def test_an_arm_with_a_method_is_tuned_over_its_options_and_priced_by_a_whole_sc
 
     trained, real = [], internals.train_model
     monkeypatch.setattr(internals, "train_model", train_model)
-    monkeypatch.setattr(runs, "TIMING_STEPS", 6)
     x = np.random.default_rng(0).random((12, 1, 32, 32), dtype=np.float32)
     np.savez(tmp_path / "toy.npz", x=x, y=np.arange(12) % 2)
     arms = {"mrt": Baseline([], method="mrt", optimizer="adamw")}
-    workload = Workload("Toy", "toy.npz", "accuracy", 0.8, 1, 10, arms)
+    workload = Workload("Toy", "toy.npz", "accuracy", 0.8, 1, 10, arms, timing_steps=6)
     job = runs.Job("mrt", 0, lr=1e-3, batch_size=3, flags="shares: [2, 1]", seconds=15)
     assert (
         runs.Runs("toy", workload, Setup(tmp_path, tmp_path), {"seconds"}).result(job).steps_taken
