@@ -196,3 +196,19 @@ def test_bad_tasks_are_refused(data, task, message):
 def test_clean_training_data_needs_clean_validation_data():
     with pytest.raises(cf.CoarsefineError, match="val holds pairs"):
         fit(dense(outputs=1), waves(4), (waves(4), -waves(4)), task="denoise", steps=1)
+
+
+def test_a_list_of_clean_inputs_and_one_of_targets_are_blurred_like_an_array():
+    x = waves(4, (32, 32))
+    forms = x, (list(x), list(x))
+    one, other = (fit(identity(), data, data, task="deblur", steps=1, lr=1e-9) for data in forms)
+    assert one.metrics == pytest.approx(other.metrics, rel=1e-4)
+
+
+@pytest.mark.parametrize("form", ["tuple", "dict", "items"])
+def test_several_inputs_are_refused(form):
+    x, t = waves(4, (32, 32)), torch.rand(4)
+    items = [((image, number), image) for image, number in zip(x, t, strict=True)]
+    data = {"tuple": ((x, t), x), "dict": ({"x": x, "t": t}, x), "items": items}[form]
+    with pytest.raises(cf.CoarsefineError, match="one input and one target, but train has 3"):
+        fit(identity(), data, task="denoise", steps=1)

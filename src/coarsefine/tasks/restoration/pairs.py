@@ -97,6 +97,8 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
     """Return clean `data` with its inputs blurred or coarsened."""
     if corruption.paired or not corruption.degrades:
         return data
+    if isinstance(data, tuple) and isinstance(data[0], list):
+        data = list(zip(*data, strict=True))
     if not isinstance(data, tuple | list) or not is_array(data[0]):
         return transformed(data, _Degrade(corruption))
     _, targets = columns_of(data, "the clean samples").values
@@ -159,8 +161,13 @@ def _excerpt(data: Any, name: str) -> tuple[Array, Array]:
     """Return the inputs and targets of a few samples, leaving the random state as it is."""
     with generators_preserved():
         reseed(0, "posing")
-        inputs, targets = open_samples(data, name, None).excerpt()
-    return inputs, targets
+        inputs, *targets = open_samples(data, name, None).excerpt()
+    if len(targets) > 1:
+        raise CoarsefineError(
+            f"A restoration has one input and one target, but {name} has {len(targets) + 1} "
+            "parts. Leave task out, and give corrupted inputs or corrupt them in augment."
+        )
+    return inputs, targets[0]
 
 
 def as_pairs(data: Any) -> Any:
@@ -169,8 +176,8 @@ def as_pairs(data: Any) -> Any:
         return data, data
     if isinstance(data, tuple | list) and data and is_array(data[0]) and len(data) <= 2:
         return data[0], data[-1]
-    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], list):
-        return data  # A list of inputs, and one of targets.
+    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], list | tuple | dict):
+        return data  # A list of inputs or several arrays of them, and the targets.
     return transformed(data, _item_as_pair)
 
 
