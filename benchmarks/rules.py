@@ -60,6 +60,7 @@ def with_mean_targets(source: Path, folder: Path) -> Path:
 
 SHALLOW = {"model_options": {"widths": [16, 32, 64]}}
 DEEP = {"model_options": {"widths": [16, 32, 64, 128, 128]}}
+WIDE_DENOISER = {"task": "denoise", "model_options": {"widths": [64, 128, 256]}}
 INSTANCE_NORM = {"model": "benchmarks.networks:monai_unet", "resolution": "auto", "patch": [256]}
 TRIALS = {
     "ladder": Trial("flowers", "accuracy", {"LADDER": ((1, 1),)}, {"size": [320]}),
@@ -76,6 +77,7 @@ TRIALS = {
     ),
     "least-view": Trial("weeds", "mean_iou", {"LEAST_VIEW": 0}, SHALLOW, derive=with_outlines),
     "thin-classes": Trial("weeds", "mean_iou", {"KEPT_BY_THIN": 0}, SHALLOW, derive=with_outlines),
+    "short-restoration": Trial("photos", "psnr", {"RESTORING_STEPS": 1e-6}, WIDE_DENOISER, 10),
     "larger-end": Trial("weeds", "mean_iou", {"WHOLE_SHARE": 1e-6}, INSTANCE_NORM),
     "finer-grid": Trial("weeds", "mean_iou", {"AMPLE_VIEW": math.inf}, DEEP, seconds=300, seeds=1),
 }

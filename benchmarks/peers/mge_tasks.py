@@ -111,6 +111,6 @@ def _super_resolution(script, models, loss: Callable, train: Tensor, val: Tensor
         lambda model, *args, **options: loss(model.network, *args, **options),
         pair,
         ((small,), large),
-        {"loss": dissimilarity},
+        {"loss": dissimilarity, "task": "super-resolve"},
         "mean",
     )

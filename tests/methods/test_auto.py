@@ -45,6 +45,17 @@ def test_a_model_that_sees_everything_ends_on_whole_samples():
     assert [stage["window"] for stage in run.summary["stages"]][-2:] == [(32, 32), None]
 
 
+def test_clean_inputs_that_augment_corrupts_are_a_restoration():
+    def add_noise(inputs, targets):
+        return inputs + torch.randn_like(inputs), targets
+
+    x, options = waves(4, (128, 128)), {"steps": 4, "resolution": "auto"}
+    run = fit(nn.Conv2d(1, 1, 3, padding=1), (x, x), augment=add_noise, **options)
+    assert [(one["grid"], one["window"]) for one in run.summary["stages"]] == [
+        ((128, 128), (32, 32))
+    ]
+
+
 def test_a_pretrained_model_is_spared_the_grids_that_it_does_not_recognise(tmp_path):
     (checked := pooled())(stripes(8, 0)[0])
     assert min(grids(fit(checked, stripes(64, 0), steps=20))) == (8, 8)

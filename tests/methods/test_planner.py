@@ -82,6 +82,14 @@ def test_batch_norm_is_frozen_only_once_the_weights_have_settled(steps, frozen):
     assert [stage.freezes_norms for stage in decide(found, "full").stages] == frozen
 
 
+@pytest.mark.parametrize("grid", [(32, 32), (256, 256)])
+@pytest.mark.parametrize(("seconds", "size"), [(0.1, 2), (44, 4), (100, 8)])
+def test_a_restoration_gets_smaller_batches_if_it_would_take_few_steps(grid, seconds, size):
+    costly = pace(seconds, each=5e-5, batch_size=16)
+    (stage,) = decide(of_maps([3], grid=grid, is_restoration=True, pace=costly), "full").stages
+    assert (stage.level.shape, stage.batch_size) == ((32, 32), size)
+
+
 def test_a_volume_may_end_coarse_whatever_its_stride():
     assert decide(replace(of_samples((192,) * 3, 600), stride=32), "auto").grid.factor == 2
 

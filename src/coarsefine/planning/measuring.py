@@ -114,7 +114,8 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
     spacing = tuple(probe.spacing or [1.0] * len(full.grid))
     is_patched = problem.train.reads_windows_alone and full.target_grid == full.grid
     extent = problem.train.typical_grid if is_patched else full.grid
-    levels = {} if task.tied_to_cells else map_levels(full, extent, spacing, probe.kept_axes)
+    is_restoration = task.tied_to_cells or _is_corrupted_by_augment(probe)
+    levels = {} if is_restoration else map_levels(full, extent, spacing, probe.kept_axes)
     if asked and (asked not in levels or probe.resolution == "auto"):
         levels[asked] = map_level(full, _asked_grid(probe, asked))
     levels = dict(sorted(levels.items()))
@@ -130,17 +131,23 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
         **_common_fields(probe),
         has_classes=task.categorical,
         layout=layout_agreement(problem.train, task.ignore_index) if has_choice else 0.0,
-        is_restoration=task.tied_to_cells,
+        is_restoration=is_restoration,
         extent=extent,
         is_patched=is_patched,
         spacing=spacing,
         kept_axes=probe.kept_axes,
         view=view,
         sees_all=sees_all,
-        takes_windows=_takes_windows(probe, view, sees_all),
+        takes_windows=_takes_windows(probe, view, sees_all, is_restoration),
         can_refine=probe.resolution == "auto" and bool(coarse) and _can_refine(probe),
         passes=probe.data_ranks * probe.accumulate,
     )
+
+
+def _is_corrupted_by_augment(probe: Probe) -> bool:
+    """Return whether the inputs equal the targets until `augment` changes them."""
+    some = probe.problem.train.peek(2)
+    return probe.problem.config.augment is not None and some.inputs.equal(some.targets)
 
 
 def _map_candidates(
@@ -162,17 +169,15 @@ def _map_candidates(
     return candidates
 
 
-def _takes_windows(probe: Probe, view: int | None, sees_all: bool) -> bool:
+def _takes_windows(probe: Probe, view: int | None, sees_all: bool, is_restoration: bool) -> bool:
     """Return whether a window of a sample is a fair example of the task for this model."""
     problem = probe.problem
     if any(entry.role == "target" and entry.kind == "other" for entry in problem.train.entries):
         return False
     # A dataset that loads a whole sample for each window should make use of what it loads.
-    if probe.trial_window is None or (
-        problem.train.reloads_samples and not probe.task.tied_to_cells
-    ):
+    if probe.trial_window is None or (problem.train.reloads_samples and not is_restoration):
         return False
-    if problem.train.patch is not None or probe.task.tied_to_cells:
+    if problem.train.patch is not None or is_restoration:
         return True
     if view is None:  # A class is seen nearby, but a field may depend on all of the input.
         return probe.task.categorical

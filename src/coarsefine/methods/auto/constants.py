@@ -49,6 +49,9 @@ LEAST_VIEW, AMPLE_VIEW = 0.4, 1.8
 that sees the second may have a finer one. From Darcy flow."""
 AMPLE_STEPS = 2000
 """A budget that buys more steps goes to a finer grid, or to larger steps."""
+RESTORING_STEPS = 200
+"""A restoration gets smaller steps than the smallest below, if its budget would buy fewer than
+these. From the MGE authors' networks."""
 WHOLE_SHARE, WHOLE_STEPS = 0.3, 50
 """A model that sees all of its input ends with this share on the largest samples of which it buys
 so many steps. From the heart, and from generated lines."""

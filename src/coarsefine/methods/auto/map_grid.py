@@ -83,6 +83,7 @@ def smallest_step(found: MapFingerprint) -> constants.SmallestStep:
     """Return the smallest step of all ranks together."""
     cells, windows, edge = constants.SMALLEST_STEPS[min(3, len(found.extent))]
     if found.is_restoration:  # Its targets are as rich as its inputs, so fewer cells do.
-        cells //= 2
+        affordable = found.pace.cells_in(1 / constants.RESTORING_STEPS) / found.passes
+        cells = max(1, round(min(cells / 2, affordable)))
     windows = windows * found.passes if found.pace.may_change_batch else found.pace.batch_size
     return constants.SmallestStep(cells * found.passes, windows, edge)

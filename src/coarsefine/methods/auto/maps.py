@@ -93,12 +93,13 @@ def _stages_on(
 def _batch_size(found: MapFingerprint, level: Level, cells: float) -> int:
     """Return how many samples or windows of `level` make a step of so many cells."""
     pace, passes = found.pace, found.passes
-    if not pace.may_change_batch or level == found.full:
+    takes_small_steps = found.is_restoration and pace.budget.timed
+    if not pace.may_change_batch or (level == found.full and not takes_small_steps):
         return pace.batch_size
     size = max(2, round(pace.affordable(cells, math.prod(level.shape)) / passes))
     if level.window is None and not found.is_patched:
         size = min(size, max(1, pace.epoch_size // passes))
-    return size * passes
+    return min(size * passes, pace.batch_size) if level == found.full else size * passes
 
 
 def _larger_stage(found: MapFingerprint, grid: Candidate, windows: Stage) -> Stage:
