@@ -81,7 +81,7 @@ DEEP = Workload(
     options={"model": "cifar-resnet", "model_options": {"depth": 110, "width": 8}},
     tiny_options={"model_options": {"depth": 38, "width": 2}},
     samples=1000,
-    timing_steps=125,
+    timing_steps=250,
 )
 MOSTLY_HALVED = "shares: [3, 14, 3]"
 """70% of the steps at half resolution. On volumes that is about the default."""

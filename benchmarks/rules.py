@@ -61,13 +61,14 @@ def with_mean_targets(source: Path, folder: Path) -> Path:
 SHALLOW = {"model_options": {"widths": [16, 32, 64]}}
 DEEP = {"model_options": {"widths": [16, 32, 64, 128, 128]}}
 WIDE_DENOISER = {"task": "denoise", "model_options": {"widths": [64, 128, 256]}}
+OWN_RESNET = {"model": "benchmarks.networks:monai_resnet", "resolution": "auto"}
 INSTANCE_NORM = {"model": "benchmarks.networks:monai_unet", "resolution": "auto", "patch": [256]}
 TRIALS = {
     "ladder": Trial("flowers", "accuracy", {"LADDER": ((1, 1),)}, {"size": [320]}),
     "short-ladder": Trial(
         "flowers", "accuracy", {"LADDER_SAMPLES": 0}, {"size": [320], "resolution": "full"}
     ),
-    "coarse-end": Trial("imagenette224", "accuracy", {"ENOUGH_SAMPLES": 0}),
+    "coarse-end": Trial("imagenette224", "accuracy", {"ENOUGH_SAMPLES": 0}, OWN_RESNET),
     "refitting": Trial("boxes.h5", "mse", {"REFIT_STEPS": 0}, seconds=30),
     "refitting-means": Trial("darcy.npz", "mse", {"REFIT_STEPS": 0}, derive=with_mean_targets),
     "small-saving": Trial("traces.h5", "mse", {"AMPLE_GAIN": 0}, {"model": "neuron-inverter"}),
@@ -92,8 +93,13 @@ def one_run(trial: Trial, work: internals.Loaded, arm: str, seed: int, seconds: 
     turned_off = patch.multiple(internals.planner_constants, **trial.without)
     with turned_off if arm == "without" else nullcontext():
         run = internals.train(work, seed, seconds=seconds, tuning=cf.Tuning(threads=1))
-    grids = ["×".join(map(str, stage["grid"])) for stage in run.summary["stages"]]
-    return {"quality": float(f"{run.metrics[trial.metric]:.4g}"), "grids": ", ".join(grids)}
+    stages = ", ".join(map(stage_text, run.summary["stages"]))
+    return {"quality": float(f"{run.metrics[trial.metric]:.4g}"), "stages": stages}
+
+
+def stage_text(stage: dict) -> str:
+    shapes = ("×".join(map(str, stage[part])) for part in ("window", "grid") if stage[part])
+    return f"{stage['steps']} steps on {' of '.join(shapes)}"
 
 
 def run(setup: Setup, args: Namespace) -> dict:

@@ -154,7 +154,9 @@ def test_rules(tiny):
     names = "refitting-means", "thin-classes"
     found = tiny("rules", "--rules", *names)
     assert found.keys() == {rules.key(name, arm, 0) for name in names for arm in rules.ARMS}
-    assert all(run["quality"] > 0 and run["grids"] for run in found.values())
+    assert all(run["quality"] > 0 and "steps on" in run["stages"] for run in found.values())
+    for trial in rules.TRIALS.values():
+        assert all(getattr(internals.planner_constants, k) != x for k, x in trial.without.items())
 
 
 def test_large_images(tiny):

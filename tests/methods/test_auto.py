@@ -45,15 +45,28 @@ def test_a_model_that_sees_everything_ends_on_whole_samples():
     assert [stage["window"] for stage in run.summary["stages"]][-2:] == [(32, 32), None]
 
 
-def test_clean_inputs_that_augment_corrupts_are_a_restoration():
-    def add_noise(inputs, targets):
-        return inputs + torch.randn_like(inputs), targets
+def add_noise(inputs, targets):
+    return inputs + torch.randn_like(inputs), targets
 
-    x, options = waves(4, (128, 128)), {"steps": 4, "resolution": "auto"}
-    run = fit(nn.Conv2d(1, 1, 3, padding=1), (x, x), augment=add_noise, **options)
-    assert [(one["grid"], one["window"]) for one in run.summary["stages"]] == [
-        ((128, 128), (32, 32))
-    ]
+
+def cut_a_hole_beyond_any_window(inputs, targets):
+    return inputs.index_fill(-1, torch.arange(inputs.shape[-1])[200:], 0), targets
+
+
+@pytest.mark.parametrize(
+    ("augment", "scale", "expected"),
+    [
+        (add_noise, 1, True),
+        (add_noise, 0, False),
+        (cf.Augment(), 1, False),
+        (cut_a_hole_beyond_any_window, 1, False),
+    ],
+)
+def test_clean_inputs_that_augment_corrupts_are_a_restoration(augment, scale, expected):
+    x, model = waves(4, (256, 256)), nn.Conv2d(1, 1, 3, padding=1)
+    x[[0, -1]] *= scale
+    plan = cf.plan(model, (x, x), augment=augment, seconds=10, resolution="auto")
+    assert ("a restoration is about the finest detail" in str(plan)) == expected
 
 
 def test_a_pretrained_model_is_spared_the_grids_that_it_does_not_recognise(tmp_path):

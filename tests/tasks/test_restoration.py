@@ -198,9 +198,10 @@ def test_clean_training_data_needs_clean_validation_data():
         fit(dense(outputs=1), waves(4), (waves(4), -waves(4)), task="denoise", steps=1)
 
 
-def test_a_list_of_clean_inputs_and_one_of_targets_are_blurred_like_an_array():
+@pytest.mark.parametrize("has_lists", [True, False])
+def test_clean_inputs_with_their_targets_are_blurred_like_an_array(has_lists):
     x = waves(4, (32, 32))
-    forms = x, (list(x), list(x))
+    forms = x, (list(x), list(x)) if has_lists else ((x,), x)
     one, other = (fit(identity(), data, data, task="deblur", steps=1, lr=1e-9) for data in forms)
     assert one.metrics == pytest.approx(other.metrics, rel=1e-4)
 

@@ -149,13 +149,15 @@ def _mean(x: Tensor, axis: int, edge: int) -> Tensor:
     # Lengths are in units of 1 / (old * edge), in which every cell boundary is a whole number.
     starts = torch.arange(edge, device=x.device) * old
     shape = (edge,) + (1,) * (x.ndim - axis - 1)
-    total = x.new_zeros(())
-    for offset in range(old // edge + 2):
+
+    def part(offset: int) -> Tensor:
         cells = starts // edge + offset
         overlap = ((cells + 1) * edge).minimum(starts + old) - (cells * edge).maximum(starts)
         weights = overlap.clamp(min=0).to(x.dtype).view(shape) / old
-        total = total + weights * x.index_select(axis, cells.clamp(max=old - 1))
-    return total
+        return x.index_select(axis, cells.clamp(max=old - 1)).mul_(weights)
+
+    most_covered = math.ceil((old + edge - math.gcd(old, edge)) / edge)
+    return reduce(Tensor.add_, map(part, range(most_covered)))
 
 
 def _decimate(x: Tensor, axis: int, edge: int) -> Tensor:

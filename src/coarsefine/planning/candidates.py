@@ -17,7 +17,7 @@ def sample_levels(
 ) -> dict[float, Level]:
     """Return the levels for one class or vector a sample. There are two for each halving.
 
-    Volumes are averaged, since filtering is slow for them.
+    Volumes are averaged, which at the halvings is far faster than filtering them.
     """
     rule: Rule = "mean" if len(full) - len(kept) > 2 else "antialias"
     factors: dict[Grid, float] = {full: 1.0}

@@ -145,9 +145,18 @@ def _of_maps(probe: Probe, asked: float | None) -> MapFingerprint:
 
 
 def _is_corrupted_by_augment(probe: Probe) -> bool:
-    """Return whether the inputs equal the targets until `augment` changes them."""
-    some = probe.problem.train.peek(2)
-    return probe.problem.config.augment is not None and some.inputs.equal(some.targets)
+    """Return whether a window's inputs equal its targets until `augment` corrupts them.
+
+    Under a budget of steps or epochs, windows would save nothing, so it does not matter.
+    """
+    problem = probe.problem
+    if problem.config.augment is None or probe.task.categorical or not probe.budget.timed:
+        return False
+    some = problem.train.peek(2)
+    if not (some.inputs.equal(some.targets) and some.inputs.any() and probe.trial_window):
+        return False
+    clean, seen = (problem.prepare_at(some, probe.trial_window, flag) for flag in (False, True))
+    return clean.inputs.equal(clean.targets) and not seen.inputs.equal(seen.targets)
 
 
 def _map_candidates(

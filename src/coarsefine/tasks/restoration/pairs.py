@@ -99,7 +99,7 @@ def degraded(corruption: Corruption, data: Any, store: Store | None) -> Any:
         return data
     if isinstance(data, tuple) and isinstance(data[0], list):
         data = list(zip(*data, strict=True))
-    if not isinstance(data, tuple | list) or not is_array(data[0]):
+    if not isinstance(data, tuple):
         return transformed(data, _Degrade(corruption))
     _, targets = columns_of(data, "the clean samples").values
     clean = mapped(as_rows(targets, "clean samples"), partial(_trimmed, scale=corruption.scale))
