@@ -33,7 +33,6 @@ class Trial:
     """Values of the planner's constants that turn the rule off."""
     options: dict = field(default_factory=dict)
     seconds: float = 20
-    seeds: int = len(SEEDS)
     derive: Callable[[Path, Path], Path] | None = None
     """Writes a variant of the data set into a folder, and returns its path."""
 
@@ -59,7 +58,6 @@ def with_mean_targets(source: Path, folder: Path) -> Path:
 
 
 SHALLOW = {"model_options": {"widths": [16, 32, 64]}}
-DEEP = {"model_options": {"widths": [16, 32, 64, 128, 128]}}
 WIDE_DENOISER = {"task": "denoise", "model_options": {"widths": [64, 128, 256]}}
 OWN_RESNET = {"model": "benchmarks.networks:monai_resnet", "resolution": "auto"}
 INSTANCE_NORM = {"model": "benchmarks.networks:monai_unet", "resolution": "auto", "patch": [256]}
@@ -80,7 +78,6 @@ TRIALS = {
     "thin-classes": Trial("weeds", "mean_iou", {"KEPT_BY_THIN": 0}, SHALLOW, derive=with_outlines),
     "short-restoration": Trial("photos", "psnr", {"RESTORING_STEPS": 1e-6}, WIDE_DENOISER, 10),
     "larger-end": Trial("weeds", "mean_iou", {"WHOLE_SHARE": 1e-6}, INSTANCE_NORM),
-    "finer-grid": Trial("weeds", "mean_iou", {"AMPLE_VIEW": math.inf}, DEEP, seconds=300, seeds=1),
 }
 ARMS = ("with", "without")
 
@@ -110,7 +107,7 @@ def run(setup: Setup, args: Namespace) -> dict:
         with tempfile.TemporaryDirectory() as scratch:
             path = trial.derive(path, Path(scratch)) if trial.derive else path
             work = internals.load_workload(path, **trial.options)
-            for seed in setup.seeds[: trial.seeds]:
+            for seed in setup.seeds:
                 for arm in ARMS:
                     stored.once(key(name, arm, seed), one_run, trial, work, arm, seed, seconds)
     return stored.runs

@@ -115,9 +115,9 @@ def test_a_longer_budget_gives_the_refiner_a_larger_share():
     assert share(30) == 0 < share(150) < share(3000)
 
 
-def test_a_deep_model_goes_finer_once_the_budget_affords_it():
-    factors = [outline(of_maps([150], seconds, view=600))[0] for seconds in (30, 120, 30_000)]
-    assert factors == [8, 4, 1]
+def test_a_long_budget_adds_a_refiner_and_leaves_a_deep_model_on_its_grid():
+    plans = [outline(of_maps([150], seconds, view=600)) for seconds in (30, 30_000)]
+    assert plans == [(8, False), (8, True)]
 
 
 @pytest.mark.parametrize("is_patched", [False, True])

@@ -44,11 +44,10 @@ WHOLE_VIEW = 2 / 3
 """A model sees whole samples if it sees this much of their longest edge. From portraits."""
 KEPT_BY_THIN = 0.75
 """Classes that keep less get their share of any budget on a refiner. From generated lines."""
-LEAST_VIEW, AMPLE_VIEW = 0.4, 1.8
-"""A model that sees less than the first of these shares of its context needs a coarser grid. One
-that sees the second may have a finer one. From Darcy flow."""
+LEAST_VIEW = 0.4
+"""A model that sees less than this share of its context needs a coarser grid. From Darcy flow."""
 AMPLE_STEPS = 2000
-"""A budget that buys more steps goes to a finer grid, or to larger steps."""
+"""A budget that buys more steps goes partly to larger ones."""
 RESTORING_STEPS = 200
 """A restoration gets smaller steps than the smallest below, if its budget would buy fewer than
 these. From the MGE authors' networks."""

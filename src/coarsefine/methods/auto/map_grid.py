@@ -15,18 +15,6 @@ def choose_grid(found: MapFingerprint) -> tuple[Candidate, str]:
         return found.candidates[0], "a restoration is about the finest detail"
     if found.is_pretrained:
         return found.candidates[0], "the model is pretrained, and has learned at that scale"
-    chosen, why = _grid_for_structures(found)
-    for finer in reversed(found.candidates[: found.candidates.index(chosen)]):
-        context = context_on(found, finer)
-        steps = found.pace.steps(math.prod(context), smallest_step(found).windows)
-        if _share_seen(found, context) < constants.AMPLE_VIEW or steps < constants.AMPLE_STEPS:
-            break
-        chosen, why = finer, f"the model sees enough there, and the budget buys {steps:,.0f} steps"
-    return chosen, why
-
-
-def _grid_for_structures(found: MapFingerprint) -> tuple[Candidate, str]:
-    """Return the grid that suits the sizes of the targets' structures, however short the budget."""
     largest = _grid_of_largest(found)
     if largest is found.candidates[0] and is_small(found, largest):
         return largest, "the samples are small already"
