@@ -60,11 +60,15 @@ def with_mean_targets(source: Path, folder: Path) -> Path:
 SHALLOW = {"model_options": {"widths": [16, 32, 64]}}
 WIDE_DENOISER = {"task": "denoise", "model_options": {"widths": [64, 128, 256]}}
 OWN_RESNET = {"model": "benchmarks.networks:monai_resnet", "resolution": "auto"}
-INSTANCE_NORM = {"model": "benchmarks.networks:monai_unet", "resolution": "auto", "patch": [256]}
+ON_PATCHES = {"model": "benchmarks.networks:monai_unet", "patch": [256]}
+INSTANCE_NORM = ON_PATCHES | {"resolution": "auto"}
 TRIALS = {
     "ladder": Trial("flowers", "accuracy", {"LADDER": ((1, 1),)}, {"size": [320]}),
     "short-ladder": Trial(
         "flowers", "accuracy", {"LADDER_SAMPLES": 0}, {"size": [320], "resolution": "full"}
+    ),
+    "short-ladder-volumes": Trial(
+        "boxes64.h5", "mse", {"LADDER_SAMPLES": 0}, {"model": "cosmoflow"}, seconds=60
     ),
     "coarse-end": Trial("imagenette224", "accuracy", {"ENOUGH_SAMPLES": 0}, OWN_RESNET),
     "refitting": Trial("boxes.h5", "mse", {"REFIT_STEPS": 0}, seconds=30),
@@ -78,6 +82,7 @@ TRIALS = {
     "thin-classes": Trial("weeds", "mean_iou", {"KEPT_BY_THIN": 0}, SHALLOW, derive=with_outlines),
     "short-restoration": Trial("photos", "psnr", {"RESTORING_STEPS": 1e-6}, WIDE_DENOISER, 10),
     "larger-end": Trial("weeds", "mean_iou", {"WHOLE_SHARE": 1e-6}, INSTANCE_NORM),
+    "larger-end-nuclei": Trial("nuclei", "dice", {"WHOLE_SHARE": 1e-6}, ON_PATCHES),
 }
 ARMS = ("with", "without")
 
