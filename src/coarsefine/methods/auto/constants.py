@@ -1,4 +1,7 @@
-"""The constants of `auto`, each with the data that it comes from. docs/auto.md explains them."""
+"""The constants of `auto`, each with the data that it comes from. docs/auto.md explains them.
+
+`python -m benchmarks rules` tests the rules on other data.
+"""
 
 from typing import NamedTuple
 
