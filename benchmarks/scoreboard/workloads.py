@@ -106,7 +106,7 @@ WORKLOADS = {
         "dice",
         target=0.9,
         doublings=0,
-        first_seconds=45,
+        first_seconds=12,
         baselines={
             "adamw": Baseline(
                 around([1e-3, 3e-3, 9e-3], {2: 105, 1: 200, 4: 53}, 80, FIVE_LEVELS),
@@ -141,7 +141,7 @@ WORKLOADS = {
         "mean_iou",
         target=0.52,
         doublings=0,
-        first_seconds=45,
+        first_seconds=26,
         baselines={
             "adamw": Baseline(
                 [
@@ -178,7 +178,7 @@ WORKLOADS = {
         "mse",
         target=round(0.03**2 * DARCY_MEAN_SQUARE, 6),
         doublings=0,
-        first_seconds=15,
+        first_seconds=6,
         baselines={
             "adamw": Baseline(
                 around([1e-3, 3e-3, 9e-3], {8: 1500, 4: 2800, 16: 790}, flags=SIX_LEVELS),
@@ -403,7 +403,7 @@ WORKLOADS = {
         "mse",
         target=0.1,
         doublings=1,
-        first_seconds=30,
+        first_seconds=26,
         baselines={
             # Most tries with small batches sit on a plateau near 0.166.
             "adamw": Baseline(
