@@ -273,7 +273,7 @@ WORKLOADS = {
         "map",
         target=0.53,
         doublings=3,
-        first_seconds=45,
+        first_seconds=16,
         baselines={
             "adamw": Baseline(
                 around([1e-3, 3e-3, 9e-3], {2: 400, 4: 205, 1: 750}), 10, last_multiple=15
@@ -381,7 +381,7 @@ WORKLOADS = {
         "accuracy",
         target=0.78,
         doublings=2,
-        first_seconds=12,
+        first_seconds=7,
         baselines={
             "adamw": Baseline(around([1e-3, 3e-3, 9e-3], {32: 500, 16: 850, 64: 270, 128: 140})),
             "same-optimizer": Baseline(
@@ -499,7 +499,7 @@ WORKLOADS = {
         "dice",
         target=0.75,
         doublings=2,
-        first_seconds=30,
+        first_seconds=11,
         baselines={
             "adamw": Baseline(
                 [
@@ -532,7 +532,7 @@ WORKLOADS = {
         "dice",
         target=0.83,
         doublings=3,
-        first_seconds=60,
+        first_seconds=17,
         baselines={
             "adamw": Baseline(
                 [
