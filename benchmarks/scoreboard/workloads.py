@@ -237,7 +237,7 @@ WORKLOADS = {
         "accuracy",
         target=0.85,
         doublings=2,
-        first_seconds=80,
+        first_seconds=40,
         baselines={
             # A rate of 5e-4 is level with 1e-3 in runs as short as these, and was not raced.
             "adamw": Baseline(
