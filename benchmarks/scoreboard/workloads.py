@@ -451,7 +451,7 @@ WORKLOADS = {
         "psnr",
         target=30.5,
         doublings=2,
-        first_seconds=20,
+        first_seconds=13,
         baselines={
             "adamw": Baseline(around([7.5e-4, 1.5e-3, 3e-3], {1: 3600, 2: 1840}), 4),
             "same-optimizer": Baseline(
@@ -573,7 +573,7 @@ WORKLOADS = {
         "mse",
         target=0.009,
         doublings=3,
-        first_seconds=70,
+        first_seconds=45,
         baselines={
             "adamw": Baseline(
                 around([1.25e-4, 2.5e-4, 5e-4, 1e-3], {64: 400, 32: 700, 128: 220}), 3.5

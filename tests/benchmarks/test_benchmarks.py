@@ -104,6 +104,8 @@ def test_the_stored_runs_give_the_published_gains(say, tmp_path):
     assert len(gains) == 6 and all(gain in MANUAL for gain in gains)
     curves = re.findall(r"\S+ in \d+ s \(.*?\)", say("budgets", "--table"))
     assert len(curves) == 12 and all(cell in MANUAL for cell in curves)
+    races = [line.split(" | ", 1)[1] for line in say("mge-authors", "--table").splitlines()[2:]]
+    assert len(races) == 4 and all(race in MANUAL for race in races)
     pairs = [line.split(" | ", 2)[2] for line in say("rules", "--table").splitlines()[2:]]
     assert len(pairs) == len(rules.TRIALS) and all(pair in MANUAL for pair in pairs)
 
