@@ -207,7 +207,7 @@ WORKLOADS = {
         "mse",
         target=round(0.03**2 * DARCY256_MEAN_SQUARE, 6),
         doublings=0,
-        first_seconds=22.5,
+        first_seconds=7,
         baselines={
             "adamw": Baseline(
                 around(
@@ -428,7 +428,7 @@ WORKLOADS = {
         "mse",
         target=0.13,
         doublings=0,
-        first_seconds=100,
+        first_seconds=45,
         baselines={
             # After ten minutes, a quarter of these steps, every try is on a plateau near 0.19.
             "adamw": Baseline(
