@@ -66,7 +66,13 @@ MANY_CELLS = Workload(
     doublings=1,
     first_seconds=0,
     baselines={
-        "adamw": Baseline(around([5e-4, 1e-3, 2e-3], {128: 1560, 256: 790, 64: 3050, 512: 395}), 2)
+        "adamw": Baseline(
+            [
+                *around([5e-4, 1e-3, 2e-3], {128: 1560, 256: 790, 64: 3050, 512: 395}),
+                Setting(5e-4, 256, 790),
+            ],
+            2.4,
+        )
     },
     options={"model": "neuron-inverter", "loss": "mse"},
 )
@@ -96,7 +102,6 @@ NEURON_TRIES = {
 }
 """The options of `mrmf`, and the steps that take about equally long with them."""
 MANY_CELLS_TRIES = {
-    "": 1130,
     "restriction: decimate": 1130,
     "shares: [1, 1, 1]": 1320,
     "factors: [4], shares: [1, 1]": 1230,
@@ -139,8 +144,9 @@ CLAIMS = {
         under_adamw(
             "mrmf",
             [Setting(1e-3, 256, n, flags=flags) for flags, n in MANY_CELLS_TRIES.items()],
-            1.5,
-        ),
+            1.8,
+        )
+        | {"defaults": Baseline([Setting(1e-3, 256, 1130)], 2, "mrmf", "adamw")},
     ),
     "flattened": Claim(
         FLATTENED,

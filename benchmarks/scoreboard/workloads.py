@@ -305,7 +305,7 @@ WORKLOADS = {
         "accuracy",
         target=0.85,
         doublings=0,
-        first_seconds=200,
+        first_seconds=75,
         baselines={
             "adamw": Baseline(around([1e-3, 2e-3, 4e-3], {32: 2000, 16: 3700, 64: 1030}), 7 / 3),
             "same-optimizer": Baseline(
@@ -412,11 +412,13 @@ WORKLOADS = {
             "same-optimizer": Baseline(
                 around([1.25e-3, 2.5e-3, 5e-3], {16: 200, 8: 380, 32: 105, 4: 700})
             ),
+            # Its error need not fall with a longer run, so it starts with a short one.
             "expert": Baseline(
                 [
                     *around([2.5e-3, 5e-3, 1e-2], {32: 750, 16: 1300, 64: 400}, flags="shrink: 2"),
                     Setting(1.25e-3, 32, 750, flags="shrink: 2"),
                 ],
+                first_multiple=4 / 9,
                 last_multiple=1,
             ),
         },
@@ -439,6 +441,7 @@ WORKLOADS = {
             ),
             "expert": Baseline(
                 around([2.5e-3, 5e-3, 1e-2], {16: 480, 8: 880, 32: 250}, flags="shrink: 2"),
+                first_multiple=8 / 27,
                 last_multiple=1,
             ),
         },
@@ -474,7 +477,7 @@ WORKLOADS = {
         "accuracy",
         target=0.9,
         doublings=1,
-        first_seconds=210,
+        first_seconds=40,
         baselines={
             "adamw": Baseline(
                 around([4e-4, 1e-3, 2.5e-3], {16: 135, 8: 260, 32: 68, 64: 34}), last_multiple=2.3
