@@ -70,6 +70,7 @@ MANY_CELLS = Workload(
             [
                 *around([5e-4, 1e-3, 2e-3], {128: 1560, 256: 790, 64: 3050, 512: 395}),
                 Setting(5e-4, 256, 790),
+                Setting(1e-3, 1024, 198),
             ],
             2.4,
         )
@@ -146,7 +147,7 @@ CLAIMS = {
             [Setting(1e-3, 256, n, flags=flags) for flags, n in MANY_CELLS_TRIES.items()],
             1.8,
         )
-        | {"defaults": Baseline([Setting(1e-3, 256, 1130)], 2, "mrmf", "adamw")},
+        | {"defaults": Baseline([Setting(1e-3, 256, 1130)], 1.8, "mrmf", "adamw")},
     ),
     "flattened": Claim(
         FLATTENED,

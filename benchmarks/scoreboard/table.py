@@ -144,4 +144,6 @@ def bounds_text(bounds: tuple[float, float], digits: int) -> str:
 
 def with_seeds(gain: dict) -> str:
     seeds = ", ".join(bounds_text(seed, 1) for seed in sorted(gain["seeds"]))
+    for words, sign in {"at least ": "≥", "at most ": "≤", "between ": "", " and ": "–"}.items():
+        seeds = seeds.replace(words, sign)  # A cell of the table is narrow.
     return f"**{bounds_text(gain['median'], 1)}×** ({seeds})"

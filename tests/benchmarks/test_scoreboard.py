@@ -62,7 +62,7 @@ def test_a_long_baseline_is_compiled_if_that_is_faster(board, monkeypatch):
 
 def test_bounds_are_printed_as_bounds_and_rounded_outwards():
     gain = {"median": (0.36, 0.65), "seeds": [(1.29, math.inf), (0.65, 0.65), (0, 0.31)]}
-    assert table.with_seeds(gain) == "**between 0.3 and 0.7×** (at most 0.4, 0.7, at least 1.2)"
+    assert table.with_seeds(gain) == "**between 0.3 and 0.7×** (≤0.4, 0.7, ≥1.2)"
 
 
 def test_a_geometric_mean_with_a_bound_is_a_bound():
