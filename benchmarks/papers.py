@@ -72,7 +72,7 @@ MANY_CELLS = Workload(
                 Setting(5e-4, 256, 790),
                 Setting(1e-3, 1024, 198),
             ],
-            2.4,
+            1.6,
         )
     },
     options={"model": "neuron-inverter", "loss": "mse"},
@@ -144,7 +144,10 @@ CLAIMS = {
         MANY_CELLS,
         under_adamw(
             "mrmf",
-            [Setting(1e-3, 256, n, flags=flags) for flags, n in MANY_CELLS_TRIES.items()],
+            [
+                *(Setting(1e-3, 256, n, flags=flags) for flags, n in MANY_CELLS_TRIES.items()),
+                Setting(1e-3, 512, 565, flags="restriction: decimate"),
+            ],
             1.8,
         )
         | {"defaults": Baseline([Setting(1e-3, 256, 1130)], 1.8, "mrmf", "adamw")},
