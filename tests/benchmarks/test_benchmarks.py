@@ -100,8 +100,8 @@ def test_the_stored_runs_give_the_published_gains(say, tmp_path):
         assert re.findall(r"\*\*.*?\*\*", line) == re.findall(r"\*\*.*?\*\*", row)
         (seconds, grid), cells = line.split(" | ")[1:3], row.split(" | ")
         assert (seconds, grid) == (cells[3], cells[4].split(";")[0])
-    gains = re.findall(r"\| (?:mrmf|mge|streaming|stored) (.*)", papers)
-    assert len(gains) == 6 and all(gain in MANUAL for gain in gains)
+    gains = re.findall(r"\| (?:mrmf|defaults|mge|streaming|stored) (.*)", papers)
+    assert len(gains) == 8 and all(gain in MANUAL for gain in gains)
     curves = re.findall(r"\S+ in \d+ s \(.*?\)", say("budgets", "--table"))
     assert len(curves) == 12 and all(cell in MANUAL for cell in curves)
     races = [line.split(" | ", 1)[1] for line in say("mge-authors", "--table").splitlines()[2:]]
