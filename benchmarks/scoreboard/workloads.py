@@ -338,7 +338,7 @@ WORKLOADS = {
         "accuracy",
         target=0.86,
         doublings=3,
-        first_seconds=375,
+        first_seconds=180,
         baselines={
             "adamw": Baseline(
                 around([1e-3, 2e-3, 4e-3, 5e-4], {32: 320, 16: 620, 64: 165}), 8, last_multiple=8
