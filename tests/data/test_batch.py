@@ -32,8 +32,38 @@ def test_each_entry_follows_a_level_by_its_kind():
     field, vector, mask, target = BATCH.at(Level((4, 4), (2, 2), "mean")).tensors
     torch.testing.assert_close(field, F.avg_pool2d(FIELD, 2))
     assert vector is VECTOR
-    assert torch.equal(mask, MASK[:, 2::4, 2::4])
+    assert torch.equal(mask, MASK[:, [[2, 1], [6, 5]], [[2, 6], [1, 5]]])
     torch.testing.assert_close(target, -F.avg_pool2d(FIELD, 4))
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_coarse_label_maps_lie_where_their_inputs_do(axes, factor):
+    """Picking the same cell of each block would move the balls by half a cell on every axis."""
+    seeded = torch.Generator().manual_seed(0)
+    places = torch.stack(torch.meshgrid([torch.arange(24.0)] * axes, indexing="ij"))
+    centres = 8 + 8 * torch.rand(200, axes, *[1] * axes, generator=seeded)
+    balls = (places - centres).square().sum(1) < 7.3**2
+    entries = Entry("input", "field"), Entry("target", "label map")
+    grid = (24 // factor,) * axes
+    batch = Batch((places.expand(200, *places.shape), balls), entries).at(Level(grid, grid, "mean"))
+    middle = batch.inputs.movedim(1, -1)[batch.targets].mean(0)
+    torch.testing.assert_close(middle, centres.mean(0).flatten(), atol=0.15, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("rule", "other"),
+    [
+        ("decimate", Entry("input", "field")),
+        ("mean", Entry("input", "label map")),
+        ("mean", Entry("input", "noise")),
+    ],
+)
+def test_a_label_map_stays_aligned_with_an_input_that_is_decimated(rule, other):
+    cells = torch.arange(64).view(1, 1, 8, 8)
+    entries = Entry("input", "field"), other, Entry("target", "label map")
+    batch = Batch((cells.float(), cells, cells), entries).at(Level((4, 4), (4, 4), rule))
+    assert batch.tensors[1].tolist() == batch.targets.tolist()
 
 
 def test_the_cache_gives_what_a_batch_does_to_itself():

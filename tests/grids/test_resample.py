@@ -69,3 +69,28 @@ def test_bytes_stay_bytes_within_rounding(grid):
     small = resample(x, grid)
     assert small.dtype == torch.uint8
     assert (small - resample(x.float(), grid)).abs().max() <= 1.5
+
+
+@given(grid_pairs)
+def test_alternating_picks_a_cell_that_touches_each_centre(pairs):
+    old, new = zip(*pairs, strict=True)
+    axes = torch.meshgrid([torch.arange(edge) for edge in old], indexing="ij")
+    picked = resample(torch.stack(axes), new, "alternate")
+    centres = torch.meshgrid([(torch.arange(b) + 0.5) * a / b for a, b in pairs], indexing="ij")
+    assert picked.dtype == torch.int64
+    assert (picked + 0.5 - torch.stack(centres)).abs().max() < 0.5 + 1e-5
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_halving_by_alternating_keeps_the_share_of_every_thin_line_or_plane(axes):
+    for planes in torch.meshgrid([torch.arange(8)] * axes, indexing="ij"):
+        counts = resample(planes, (4,) * axes, "alternate").flatten().bincount()
+        assert counts.tolist() == [4**axes // 8] * 8
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_repeated_halving_by_alternating_shifts_nothing(axes):
+    places = torch.stack(torch.meshgrid([torch.arange(32.0)] * axes, indexing="ij"))
+    for edge in (16, 8, 4):
+        places = resample(places, (edge,) * axes, "alternate")
+        assert places.flatten(1).mean(1).tolist() == [15.5] * axes

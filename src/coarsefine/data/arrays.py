@@ -11,14 +11,14 @@ from torch import Tensor
 from coarsefine.data import checksums, rare_classes
 from coarsefine.data.batch import Batch
 from coarsefine.data.disk_cache import Key
-from coarsefine.data.entry import Entry, windows_at
+from coarsefine.data.entry import Entry, rules_at, windows_at
 from coarsefine.data.fingerprints import TOTAL_VALUES, of_arrays
 from coarsefine.data.pyramid import Pyramid
 from coarsefine.data.rows import Array, LazyArray, Rows, as_tensor, chunks, spread_together
 from coarsefine.data.samples import PART_VALUES, Samples
 from coarsefine.data.store import Store
 from coarsefine.data.structure import Columns
-from coarsefine.grids.level import Level
+from coarsefine.grids.level import EntryRule, Grid, Level
 from coarsefine.grids.windows import position_of
 from coarsefine.runtime.devices import to_device
 from coarsefine.runtime.seeds import derive_seed
@@ -54,7 +54,7 @@ class ArraySamples(Samples):
             return self._from_host(rows, Level(self.arrays[0].shape[2:]))
         if self._resident is not None:
             return self._from_device(self._resident, rows, level, positions)
-        is_cached = self._pyramids[0].has_level(level.grid, self.entries[0].rule_at(level))
+        is_cached = self._pyramids[0].has_level(level.grid, rules_at(level, self.entries)[0])
         if self._device is not None and level.window is None and not is_cached:
             return self.restricted(self.fetch(rows), level)
         return self._from_host(rows, level, positions)
@@ -95,8 +95,8 @@ class ArraySamples(Samples):
         return np.add.reduce([of_arrays(array, hashed_values) for array in inputs])
 
     def cache_levels(self, levels: Sequence[Level]) -> None:
-        for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
-            wanted = [(entry.grid_at(level), entry.rule_at(level)) for level in levels]
+        for place, pyramid in enumerate(self._pyramids):
+            wanted = [self._restrictions(level)[place] for level in levels]
             if self._resident is None:
                 pyramid.cache_levels(wanted)
 
@@ -108,9 +108,9 @@ class ArraySamples(Samples):
     def save_level(self, level: Level) -> bool:
         """Make all of a coarse level for later runs. Return whether it had room."""
         return all(
-            pyramid.save_level(grid, entry.rule_at(level))
-            for pyramid, entry in zip(self._pyramids, self.entries, strict=True)
-            if (grid := entry.grid_at(level))
+            pyramid.save_level(grid, rule)
+            for pyramid, (grid, rule) in zip(self._pyramids, self._restrictions(level), strict=True)
+            if grid
         )
 
     def lacks_room_for(self, level: Level) -> bool:
@@ -151,11 +151,11 @@ class ArraySamples(Samples):
             return positions
         if math.prod(self.arrays[place].shape[1 : -len(level.grid)]) > 1:  # A mask for each class.
             return positions
-        entry, moved = self.entries[place], positions.copy()
-        grid = entry.grid_at(level) or level.grid
+        own_grid, rule = self._restrictions(level)[place]
+        grid, moved = own_grid or level.grid, positions.copy()
 
         def search(row: int) -> list[Array]:
-            labels = self._pyramids[place].fetch(np.array([row]), grid, entry.rule_at(level))
+            labels = self._pyramids[place].fetch(np.array([row]), grid, rule)
             found = rare_classes.search(labels[0].numpy(), len(grid), self._ignore_index)
             return rare_classes.by_class(found)
 
@@ -182,13 +182,17 @@ class ArraySamples(Samples):
     def bytes_at(self, level: Level) -> int:
         if self._store is None or level.grid == self.arrays[0].shape[2:]:
             return 0
-        parts = zip(self._pyramids, self.entries, strict=True)
-        return sum(one.bytes_at(entry.grid_at(level), entry.rule_at(level)) for one, entry in parts)
+        parts = zip(self._pyramids, self._restrictions(level), strict=True)
+        return sum(pyramid.bytes_at(grid, rule) for pyramid, (grid, rule) in parts)
+
+    def _restrictions(self, level: Level) -> list[tuple[Grid | None, EntryRule]]:
+        """Return each entry's grid at `level`, and the rule that takes it there."""
+        grids = [entry.grid_at(level) for entry in self.entries]
+        return list(zip(grids, rules_at(level, self.entries), strict=True))
 
     def _from_host(self, rows: Array, level: Level, positions: Array | None = None) -> Batch:
         tensors, windows = [], windows_at(level, positions, len(rows), self.entries)
-        for pyramid, entry in zip(self._pyramids, self.entries, strict=True):
-            grid, rule = entry.grid_at(level), entry.rule_at(level)
+        for pyramid, (grid, rule) in zip(self._pyramids, self._restrictions(level), strict=True):
             tensors.append(pyramid.fetch(rows, grid, rule, windows if grid else None))
         full = self.arrays[0].shape[2:]
         return Batch(tuple(tensors), self.entries).following(full, level, windows)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coarsefine.data.entry import Entry, Role, pair_entries, windows_at
+from coarsefine.data.entry import Entry, Role, pair_entries, rules_at, windows_at
 from coarsefine.data.forms import Form, padded_cat, unpadded
 from coarsefine.data.rows import Array
 from coarsefine.grids import coordinates
@@ -155,12 +155,13 @@ class Batch:
                 parts.append(sample.at(Level(own, None, level.rule, window), place))
             return Batch.of_samples(parts, level.shape)
         moved, regions = [], windows_at(level, positions, len(self), self.entries)
-        for tensor, entry in zip(self.tensors, self.entries, strict=True):
+        rules = rules_at(level, self.entries)
+        for tensor, entry, rule in zip(self.tensors, self.entries, rules, strict=True):
             grid = entry.grid_at(level)
             if grid is not None and tensor.shape[-len(grid) :] != grid:
                 if entry.kind == "field" and is_integer(tensor):
                     tensor = tensor.float()
-                tensor = resample(tensor, grid, entry.rule_at(level), entry.periodic)
+                tensor = resample(tensor, grid, rule, entry.periodic)
             if grid is not None and regions:
                 tensor = torch.stack(crop_each(tensor, regions))
             moved.append(tensor)

@@ -35,6 +35,7 @@ class Coarsening:
         """Return a part of the coarse case that holds a region, and the region's start in it."""
         grid, periodic = self.grids_of([case])[0], list(self._entries[0].periodic)
         low, high = np.maximum(0, start - REACH), np.minimum(grid, start + size + REACH)
+        low -= low % 2  # Which cell a label map gives depends on whether its place is odd or even.
         low[periodic], high[periodic] = 0, grid[periodic]  # The filter wraps around on these.
         return self._part(case, low, high - low), start - low
 

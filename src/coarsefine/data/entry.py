@@ -9,14 +9,14 @@ import numpy as np
 from coarsefine.data.forms import Form, Path
 from coarsefine.data.rows import Array
 from coarsefine.grids import coordinates
-from coarsefine.grids.level import Grid, Level, Rule
+from coarsefine.grids.level import EntryRule, Grid, Level
 from coarsefine.grids.windows import Region, windows
 
 Role = Literal["input", "target"]
 Kind = Literal["field", "label map", "noise", "boxes", "points", "shapes", "other"]
-"""A field is averaged onto a coarser grid. A label map is decimated, and so is a field that holds
-noise, which averaging would weaken. Boxes and points are scaled, and "shapes" are those of the
-ragged entry before them."""
+"""A field is averaged onto a coarser grid. Cells are picked from a label map, and from a field that
+holds noise, which averaging would weaken. Boxes and points are scaled, and "shapes" are those of
+the ragged entry before them."""
 ON_GRID = ("field", "label map", "noise")
 
 
@@ -69,8 +69,19 @@ class Entry(NamedTuple):
             return tuple(max(1, round(n * r)) for n, r in zip(level.grid, self.ratio, strict=True))
         return level.grid if self.role == "input" else level.target_grid
 
-    def rule_at(self, level: Level) -> Rule:
-        return level.rule if self.kind == "field" else "decimate"
+
+def rules_at(level: Level, entries: Sequence[Entry]) -> list[EntryRule]:
+    """Return how each entry is restricted to `level`.
+
+    Label maps alternate between cells. But they stay aligned with whatever is decimated: the fields
+    of a level with that rule, noise, and label maps among the inputs.
+    """
+    decimates = level.rule == "decimate" or any(
+        entry.kind == "noise" or (entry.kind == "label map" and entry.role == "input")
+        for entry in entries
+    )
+    picking: EntryRule = "decimate" if decimates else "alternate"
+    return [level.rule if entry.kind == "field" else picking for entry in entries]
 
 
 def windows_at(

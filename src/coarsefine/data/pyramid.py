@@ -21,7 +21,7 @@ from coarsefine.data.rows import (
 )
 from coarsefine.data.store import Store
 from coarsefine.errors import format_shape
-from coarsefine.grids.level import Grid, Rule
+from coarsefine.grids.level import EntryRule, Grid
 from coarsefine.grids.resample import resample
 from coarsefine.grids.windows import Region, crop_each
 from coarsefine.runtime.clock import Stopwatch
@@ -45,12 +45,12 @@ class Pyramid:
         self, full: Rows, store: Store | None, resampling: Stopwatch, key: Key | None = None
     ) -> None:
         self.full, self.store, self._resampling, self._key = full, store, resampling, key
-        self._levels: dict[tuple[Grid, Rule], Cached] = {}
+        self._levels: dict[tuple[Grid, EntryRule], Cached] = {}
         self.periodic: tuple[int, ...] = ()
         self._read: Cached | None = None
         self._roundable: bool | None = None
 
-    def cache_levels(self, levels: Iterable[tuple[Grid | None, Rule]]) -> None:
+    def cache_levels(self, levels: Iterable[tuple[Grid | None, EntryRule]]) -> None:
         """Make room for `levels`, and free all others. The ranks of a machine call it together."""
         wanted = [(grid, rule) for grid, rule in levels if grid and not self._is_full(grid)]
         self._release([level for level in self._levels if level not in wanted])
@@ -76,7 +76,7 @@ class Pyramid:
         if self.store is not None:
             self.store.finish_writing()
 
-    def save_level(self, grid: Grid, rule: Rule) -> bool:
+    def save_level(self, grid: Grid, rule: EntryRule) -> bool:
         """Make all of a level for later runs, on several threads. Return whether it had room."""
         assert self._key is not None and self.store is not None
         shape, dtype = self._shape(grid), self._dtype(rule)
@@ -94,10 +94,10 @@ class Pyramid:
         key = self._key_at(self._key, grid, rule)
         return self.store.save(key, self.bytes_at(grid, rule), make)
 
-    def has_level(self, grid: Grid, rule: Rule) -> bool:
+    def has_level(self, grid: Grid, rule: EntryRule) -> bool:
         return bool(self._levels.get((grid, rule)))
 
-    def bytes_at(self, grid: Grid | None, rule: Rule) -> int:
+    def bytes_at(self, grid: Grid | None, rule: EntryRule) -> int:
         if not grid or self._is_full(grid):
             return self.full.size * self.full.dtype.itemsize
         return math.prod(self._shape(grid)) * self._dtype(rule).itemsize
@@ -106,7 +106,7 @@ class Pyramid:
         self,
         rows: Array,
         grid: Grid | None,
-        rule: Rule,
+        rule: EntryRule,
         windows: Sequence[Region] | None = None,
     ) -> Tensor:
         """Return the samples `rows` on `grid`. The values do not depend on what is cached."""
@@ -124,11 +124,11 @@ class Pyramid:
     def _shape(self, grid: Grid) -> tuple[int, ...]:
         return (*self.full.shape[: -len(grid)], *grid)
 
-    def _key_at(self, key: Key, grid: Grid, rule: Rule) -> Key:
+    def _key_at(self, key: Key, grid: Grid, rule: EntryRule) -> Key:
         key = key.given(self.full.shape, self.full.dtype.str, self.periodic)
         return key.part(f"at {format_shape(grid)} ({rule})")
 
-    def _release(self, levels: list[tuple[Grid, Rule]]) -> None:
+    def _release(self, levels: list[tuple[Grid, EntryRule]]) -> None:
         for level in levels:
             cached = self._levels.pop(level)
             if (
@@ -152,7 +152,7 @@ class Pyramid:
         """Return an array that has the samples `rows` at full resolution, in their own places."""
         return _filled(self._read, rows, partial(take, self.full)) if self._read else self.full
 
-    def _restrict(self, rows: Array, grid: Grid, rule: Rule) -> Array:
+    def _restrict(self, rows: Array, grid: Grid, rule: EntryRule) -> Array:
         with self._resampling:
             x, dtype = as_tensor(take(self._at_full(rows), rows)), self._dtype(rule)
             if dtype.kind == "f" and not x.is_floating_point():
@@ -162,10 +162,10 @@ class Pyramid:
                 x = x.round()
         return x.numpy().astype(dtype, copy=False)
 
-    def _dtype(self, rule: Rule) -> np.dtype:
+    def _dtype(self, rule: EntryRule) -> np.dtype:
         """Return the source's dtype, unless means of small integers would be lost by rounding."""
         dtype = self.full.dtype.newbyteorder("=")
-        if rule == "decimate" or dtype.kind in "fc":
+        if rule in ("decimate", "alternate") or dtype.kind in "fc":
             return dtype
         if self._roundable is None:
             sample = take(self.full, spaced_rows(len(self.full), 4))

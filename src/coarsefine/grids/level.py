@@ -17,6 +17,8 @@ Factor = float | Sequence[float]
 
 Rule = Literal["antialias", "mean", "decimate"]
 RULES: tuple[Rule, ...] = ("antialias", "mean", "decimate")
+EntryRule = Literal[Rule, "alternate"]
+"""The rule of one tensor of a batch. Label maps have one of their own, which no level names."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from coarsefine.grids.level import Grid, Rule
+from coarsefine.grids.level import EntryRule, Grid, Rule
 
 LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 LEAST_WEIGHT = 1e-9
@@ -30,23 +30,28 @@ def as_real(x: Tensor) -> Tensor:
 
 
 def resample(
-    x: Tensor, grid: Grid, rule: Rule = "antialias", periodic: Sequence[int] = ()
+    x: Tensor, grid: Grid, rule: EntryRule = "antialias", periodic: Sequence[int] = ()
 ) -> Tensor:
     """Return `x` resampled to `grid`, which replaces its last `len(grid)` axes.
 
     - `antialias` filters with a triangle as wide as two cells of the coarser grid. It wraps
       around on the `periodic` axes of the grid. The other rules never look past an end.
     - `mean` averages what each new cell covers, so it conserves the integral.
-    - `decimate` takes the value under each new cell's centre. It is the rule for label maps.
+    - `decimate` takes the value under each new cell's centre. At an even factor that lies
+      between two cells, and it takes the later one, which shifts the values by half a cell.
+    - `alternate` takes the later and the earlier one in turn. So on average a label map stays
+      aligned with the means of its inputs. Unlike a majority vote, it does not erase thin classes.
 
-    Floats, real or complex, keep their dtype. So do integers under `decimate`, and uint8 under
-    `antialias` on the CPU, which is rounded. Other integers become float32.
+    Floats, real or complex, keep their dtype. So do integers under the last two rules, and uint8
+    under `antialias` on the CPU, which is rounded. Other integers become float32.
 
     NaN is a missing cell. On the CPU a new cell is the mean of those that are not, if it has any.
     Elsewhere looking would make the host wait, so one missing cell makes the new one missing.
     """
     if tuple(x.shape[x.ndim - len(grid) :]) == tuple(grid):
         return x
+    if rule == "alternate":
+        return _alternate(x, grid)
     if x.is_complex():
         return torch.complex(*(resample(part, grid, rule, periodic) for part in (x.real, x.imag)))
     y = resample_complete(x, grid, rule, periodic)
@@ -160,6 +165,22 @@ def _mean(x: Tensor, axis: int, edge: int) -> Tensor:
     return reduce(Tensor.add_, map(part, range(most_covered)))
 
 
-def _decimate(x: Tensor, axis: int, edge: int) -> Tensor:
-    centres = (2 * torch.arange(edge, device=x.device) + 1) * x.shape[axis] // (2 * edge)
-    return x[(slice(None),) * axis + (centres,)]
+def _cells_under(old: int, edge: int, device: torch.device, takes_earlier: bool = False) -> Tensor:
+    """Return which of `old` cells lies under the centre of each of `edge` new ones."""
+    return ((2 * torch.arange(edge, device=device) + 1) * old - int(takes_earlier)) // (2 * edge)
+
+
+def _decimate(x: Tensor, axis: int, edge: int, takes_earlier: bool = False) -> Tensor:
+    return x[(slice(None),) * axis + (_cells_under(x.shape[axis], edge, x.device, takes_earlier),)]
+
+
+def _alternate(x: Tensor, grid: Grid) -> Tensor:
+    # Each axis's choice alternates along the next axis that changes, so that all of a centre's
+    # neighbours get their turn.
+    edges = dict(enumerate(grid, x.ndim - len(grid)))
+    axes = [axis for axis, edge in edges.items() if x.shape[axis] != edge]
+    for axis, along in zip(axes, axes[1:] + axes[:1], strict=True):
+        earlier, later = (_decimate(x, axis, edges[axis], flag) for flag in (True, False))
+        is_odd = _cells_under(edges[along], later.shape[along], x.device) % 2 == 1
+        x = torch.where(is_odd.view(-1, *[1] * (x.ndim - along - 1)), earlier, later)
+    return x
