@@ -70,6 +70,9 @@ TRIALS = {
     "short-ladder-volumes": Trial(
         "boxes64.h5", "mse", {"LADDER_SAMPLES": 0}, {"model": "cosmoflow"}, seconds=60
     ),
+    "coarse-batch": Trial(
+        "flowers", "accuracy", {"COARSE_BATCH": 0}, {"size": [320], "resolution": "full"}, 8
+    ),
     "coarse-end": Trial("imagenette224", "accuracy", {"ENOUGH_SAMPLES": 0}, OWN_RESNET),
     "refitting": Trial("boxes.h5", "mse", {"REFIT_STEPS": 0}, seconds=30),
     "refitting-means": Trial("darcy.npz", "mse", {"REFIT_STEPS": 0}, derive=with_mean_targets),

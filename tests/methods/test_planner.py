@@ -69,6 +69,31 @@ def test_the_ladder_has_more_grids_if_the_budget_buys_samples_enough(axes, sampl
     assert [stage.level.grid[0] for stage in stages] == edges
 
 
+@pytest.mark.parametrize(
+    ("grid", "unit", "sizes"),
+    [
+        ((64, 64, 64), "seconds", [16, 16, 4]),
+        ((4096,), "seconds", [16, 8, 4]),
+        ((64, 64, 64), "steps", [4, 4, 4, 4, 4]),
+    ],
+)
+def test_a_batch_that_is_small_on_the_last_grid_is_larger_on_the_coarser_ones(grid, unit, sizes):
+    slow = replace(pace(1, 0, 1e-3 / math.prod(grid), 4), budget=Budget(unit, 1))
+    stages = Plan(decide(replace(of_samples(grid, 1), pace=slow), "full").stages).intended
+    assert [stage.batch_size for stage in stages] == sizes
+    assert {stage.lr_factor for stage in stages} == {1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "largest"),
+    [({"epoch_size": 64}, 8), ({"may_change_batch": False}, 4), ({"fixed": 0.1}, 64)],
+)
+def test_coarse_batches_keep_to_the_limits_of_any_batch(changes, largest):
+    limited = replace(pace(100, 0, 0.1 / 64**3, 4), **changes)
+    stages = decide(replace(of_samples((64,) * 3, 1), pace=limited), "full").stages
+    assert 4 <= max(stage.batch_size for stage in stages) <= largest
+
+
 @pytest.mark.parametrize(("stride", "edge"), [(4, 112), (16, 112), (32, 160), (224, 160)])
 def test_the_last_grid_leaves_the_deepest_map_five_cells(stride, edge):
     found = replace(of_samples((224, 224), seconds=30), stride=stride)

@@ -64,9 +64,12 @@ class Pace:
             size *= 2
         return size
 
-    def with_smaller_samples(self, share: float) -> "Pace":
-        """Return the pace for samples with a `share` of the cells, whose usual batch is larger."""
-        size, most = self.batch_size, min(LARGEST, self.batch_size / share, self.epoch_size)
+    def with_smaller_samples(self, share: float, largest: int = LARGEST) -> "Pace":
+        """Return the pace for samples with a `share` of the cells.
+
+        Its usual batch has as many cells as before, but grows to no more than `largest` samples.
+        """
+        size, most = self.batch_size, min(largest, self.batch_size / share, self.epoch_size)
         while self.may_change_batch and 2 * size <= most:
             size *= 2
         return replace(self, batch_size=size)

@@ -19,6 +19,9 @@ LADDER = ((4, 0.05), (2.83, 0.13), (2, 0.27), (1.41, 0.33), (1, 0.22))
 HALVINGS, LADDER_SAMPLES = ((4, 0.2), (2, 0.65), (1, 0.15)), 2000
 """The ladder for a budget that buys fewer samples than this on the last grid. From cosmology at
 32³."""
+COARSE_BATCH = 16
+"""A smaller batch grows to this on a ladder's coarser grids, while it has no more cells than on the
+last. From cosmology at 64³."""
 REFIT_STEPS, MOST_REFIT_SHARE = 100, 0.6
 """A quantity that is read from means over the grid takes so many steps to refit on a finer one. If
 they are more than this share of the budget, there is no ladder. From the sizes of ellipses."""

@@ -9,6 +9,7 @@ from coarsefine.methods.auto import constants
 from coarsefine.methods.auto.decision import Decision
 from coarsefine.methods.common.levels import worthwhile_stages
 from coarsefine.planning.fingerprint import Candidate, SampleFingerprint
+from coarsefine.planning.pace import FEWEST_BATCHES
 from coarsefine.plans import Stage
 
 
@@ -52,9 +53,10 @@ def plan(found: SampleFingerprint, last: Candidate, why: str) -> Decision:
     if any(stage.batch_size > found.pace.batch_size for stage in stages):
         sizes = ", ".join(f"{s.batch_size} at {format_shape(s.level.grid)}" for s in stages)
         reasons.append(
-            f"Batches of {sizes}: a step has a fixed cost that smaller ones would not repay. The "
-            "learning rate rises with the root of the batch, at most to double."
+            f"Batches of {sizes}: smaller ones would be noisy, or not repay a step's fixed cost."
         )
+    if any(stage.lr_factor > 1 for stage in stages):
+        reasons.append("The largest batches get a higher learning rate, of up to double.")
     if found.later_layers and not found.continues_a_run:
         stages = _for_fine_tuning(found, stages, reasons)
     stages = [replace(stage, scored=stage.level == last.level != found.full) for stage in stages]
@@ -82,7 +84,11 @@ def _ladder(found: SampleFingerprint, last: Candidate, reasons: list[str]) -> li
     def nearest(factor: float) -> Candidate:
         return min(usable, key=lambda one: abs(math.log(one.factor / last.factor / factor)))
 
-    stages = worthwhile_stages([(nearest(factor).level, share) for factor, share in rungs], pace)
+    # Under a budget of steps, larger batches would use up what the coarse grids save, and under one
+    # of epochs they would leave fewer steps.
+    most = pace.epoch_size // FEWEST_BATCHES if pace.budget.timed else 0
+    proposed = [(nearest(factor).level, share) for factor, share in rungs]
+    stages = worthwhile_stages(proposed, pace, min(constants.COARSE_BATCH, most))
     if len(stages) == 1:
         return alone
 

@@ -63,19 +63,23 @@ def is_worthwhile(probe: Probe, level: Level, finer: Level) -> bool:
     return cheaper
 
 
-def worthwhile_stages(proposed: Sequence[tuple[Level, float]], pace: Pace) -> list[Stage]:
+def worthwhile_stages(
+    proposed: Sequence[tuple[Level, float]], pace: Pace, coarse_batch: int = 0
+) -> list[Stage]:
     """Return a stage for each level and share, which run from coarse to fine.
 
     A level on which a sample is hardly cheaper than on the next finer one gives that its share.
+    The coarser levels' usual batches grow towards `coarse_batch`, as far as their cells allow.
     """
     stages: list[Stage] = []
-    finer_cost = math.inf
+    finer_cost, finest = math.inf, proposed[-1][0]
     for level, share in reversed(proposed):
-        size = pace.best_batch(cells := math.prod(level.grid))
+        own = pace.with_smaller_samples(level.work_units(finest.grid), coarse_batch)
+        size = max(own.batch_size, pace.best_batch(cells := math.prod(level.grid)))
         if (cost := pace.cost(size * cells, size) / size) > WORTHWHILE * finer_cost:
             stages[0] = replace(stages[0], share=stages[0].share + share)
             continue
-        stages.insert(0, Stage(level, share, size, lr_factor=pace.lr_factor(size)))
+        stages.insert(0, Stage(level, share, size, lr_factor=own.lr_factor(size)))
         finer_cost = cost
     return stages
 
