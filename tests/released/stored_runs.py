@@ -8,6 +8,7 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 
 import coarsefine as cf
 from coarsefine.cli.main import main
+from coarsefine.grids.resample import resample
 
 STORED = Path(__file__).parents[1] / "fixtures" / "methods-1"
 COMMAND_DATA = {
@@ -100,8 +102,12 @@ def events(folder, kind):
 
 
 def assert_resumes_as_released(name, scratch, stored=STORED):
-    """Returns the finished run's folder. Other CPU instructions move its weights by about 1e-6."""
-    out = resume(name, scratch, stored)
+    """Returns the finished run's folder. Other CPU instructions move its weights by about 1e-6.
+
+    The release decimated coarse label maps, so its weights are reached only with that rule.
+    """
+    with patch("coarsefine.grids.resample._alternate", partial(resample, rule="decimate")):
+        out = resume(name, scratch, stored)
     [resumed], [end] = events(out, "resume"), events(out, "end")
     assert 0 < resumed["step"] < end["steps"]
     expected = load_file(STORED / "finished" / f"{name}.safetensors")
