@@ -82,8 +82,15 @@ def streams(divided):
     return result(net(), Rows(divided), Rows(divided), steps=1, batch_size=12, method="plain")
 
 
+class AurocOfLogits(torchmetrics.classification.MulticlassAUROC):
+    """torchmetrics takes a batch for probabilities if its logits all happen to lie in [0, 1]."""
+
+    def update(self, logits, labels):
+        super().update(logits.softmax(1), labels)
+
+
 def own_metrics(val=VAL):
-    metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=2), "ce": F.cross_entropy}
+    metrics = {"auroc": AurocOfLogits(num_classes=2), "ce": F.cross_entropy}
     return result(net(), DATA, val, metrics=metrics, evaluations=3)
 
 
