@@ -51,6 +51,13 @@ def test_a_run_of_the_command_resumes_evaluates_and_predicts(name, tmp_path, cap
     assert count_of(tmp_path / target) == sum(summary["samples"].values())
 
 
+def test_a_run_on_coarse_label_maps_resumes_with_labels_that_alternate(tmp_path):
+    out = resume("progressive", tmp_path)
+    [resumed], [end] = events(out, "resume"), events(out, "end")
+    assert 0 < resumed["step"] < end["steps"]
+    assert np.isfinite(json.loads((out / "summary.json").read_text())["metrics"]["loss"])
+
+
 @pytest.mark.parametrize("name", PYTHON_CALLS)
 def test_a_run_of_fit_resumes(name, tmp_path):
     assert_resumes_as_released(name, tmp_path)
