@@ -21,7 +21,7 @@ HALVINGS, LADDER_SAMPLES = ((4, 0.2), (2, 0.65), (1, 0.15)), 2000
 32³."""
 COARSE_BATCH = 16
 """A smaller batch grows to this on a ladder's coarser grids, while it has no more cells than on the
-last. From cosmology at 64³."""
+last. From cosmology at 64³, and checked on the flowers."""
 REFIT_STEPS, MOST_REFIT_SHARE = 100, 0.6
 """A quantity that is read from means over the grid takes so many steps to refit on a finer one. If
 they are more than this share of the budget, there is no ladder. From the sizes of ellipses."""
